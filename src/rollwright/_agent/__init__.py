@@ -1,0 +1,1 @@
+"""What an agent talks to: messages to tokens, tool calls, recording and scoring."""

@@ -1,0 +1,1 @@
+"""Validated settings, and the files that they name."""

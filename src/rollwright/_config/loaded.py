@@ -1,0 +1,32 @@
+"""A task after its code has been imported and its data read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollwright._records.episode import Example
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskCode:
+    """What a worker needs to play and score a task's episodes."""
+
+    name: str
+    agent: Callable[..., Any] | None = None
+    rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    group_rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    reward_weights: Mapping[str, float] = field(default_factory=dict)
+    max_tokens: int = 1024
+    max_context: int | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    timeout: float = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskData:
+    """What the training loop needs to choose a task's examples."""
+
+    name: str
+    train: Sequence[Example] | Callable[[int], Example]
+    held_out: Sequence[Example] | Callable[[int], Example] = ()
+    weight: float = 1.0

@@ -1,0 +1,1 @@
+"""What runs when. No torch, no sockets, no clock of its own."""

@@ -1,0 +1,1 @@
+"""A transformers model with tree attention and chunked log-probabilities."""

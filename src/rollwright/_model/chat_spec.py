@@ -1,0 +1,58 @@
+"""Reads a model's tokenizer, template and limits, without touching its weights."""
+
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from rollwright._records.errors import SettingsError
+from rollwright._records.sampling import ChatSpec
+
+# Recurrent models state no limit.
+_DEFAULT_CONTEXT = 32_768
+# For base models, which come with no template.
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:"
+    "{% if message.role == 'assistant' %}{{ message.content }}{{ eos_token }}{% else %} {{ message.content }}"
+    "{% endif %}{{ '\\n\\n' }}{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def read_chat_spec(model: str) -> ChatSpec:
+    try:
+        config = AutoConfig.from_pretrained(model).get_text_config()
+        tokenizer = AutoTokenizer.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise SettingsError(
+            f"Cannot load the model {model!r}. Set `model` to a folder written by save_pretrained, with its tokenizer, "
+            f"or to a Hugging Face name that you can download. transformers says: {cause}"
+        ) from error
+    try:
+        generation_ends = GenerationConfig.from_pretrained(model).eos_token_id
+    except OSError:
+        generation_ends = None
+    ends = _ids(generation_ends) | _ids(getattr(config, "eos_token_id", None))
+    return chat_spec(tokenizer, ends, getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+
+
+def chat_spec(tokenizer: Any, end_ids: set[int], context: int) -> ChatSpec:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or backend.get_vocab_size() <= len(tokenizer.all_special_ids):
+        raise SettingsError(
+            f"The model {tokenizer.name_or_path!r} has no tokenizer.json. Save its fast tokenizer into the same folder."
+        )
+    templates = tokenizer.chat_template or _PLAIN_TEMPLATE
+    if isinstance(templates, str):
+        templates = {"default": templates}
+    return ChatSpec(
+        tokenizer_json=backend.to_str(),
+        template=templates["default"],
+        tool_template=templates.get("tool_use"),
+        template_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        end_ids=frozenset(end_ids | _ids(tokenizer.eos_token_id)),
+        context=context,
+    )
+
+
+def _ids(value: int | list[int] | None) -> set[int]:
+    return {value} if isinstance(value, int) else set(value or ())

@@ -1,0 +1,86 @@
+"""What happened in an episode, down to the token."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+Message = dict[str, Any]
+Example = dict[str, Any]
+Metrics = dict[str, Any]
+Split = Literal["train", "eval"]
+Status = Literal["ok", "truncated", "filtered", "failed", "cancelled"]
+
+
+class Turn(Struct, kw_only=True):
+    """One call to the policy, and the reply exactly as it was sampled."""
+
+    parent: int | None = None
+    """The index of the earlier turn whose prompt and reply ids begin this prompt. None starts a branch."""
+    messages: list[Message] = field(default_factory=list)
+    """The messages that the agent sent."""
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    finish_reason: Literal["stop", "length", "tool_calls"] = "stop"
+    prompt_ids: list[int]
+    token_ids: list[int]
+    """Every sampled id, the end token included, and no other."""
+    logprobs: list[float]
+    versions: list[int]
+    """The version of the weights that sampled each token."""
+    temperature: float = 1.0
+    choice_ids: list[list[int]] | None = None
+    """The replies that `choices` allowed, each with its end token."""
+    train: bool = True
+    reward: float | None = None
+    """The sum of what `Reply.reward` gave this turn, if anything."""
+    player: str | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    advantage: float | None = None
+
+
+class Episode(Struct, kw_only=True):
+    """One attempt of an agent at one example."""
+
+    id: str
+    task: str
+    example: Example
+    group: str
+    status: Status = "ok"
+    reason: str | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+    """The named parts, before their weights. Turn rewards are on the turns."""
+    reward: float | None = None
+    """The weighted sum of the parts, plus the turn rewards. None if the episode could not be scored."""
+    info: dict[str, Any] = field(default_factory=dict)
+    turns: list[Turn] = field(default_factory=list)
+    step: int | None = None
+    """The first step that trained on it, or the step that it evaluated."""
+
+    @property
+    def answer(self) -> str:
+        """The text of the last reply, leaving aside opponents and simulated users."""
+        return next((turn.text for turn in reversed(self.turns) if turn.train), "")
+
+
+class EpisodeInfo(Struct, frozen=True, kw_only=True):
+    """Which episode this is: `policy.info`."""
+
+    episode_id: str
+    seed: int
+    group_seed: int
+    """The same for all episodes of a group, so that they can face the same environment."""
+    index: int
+    """The episode's place in its group."""
+    split: Split
+    attempt: int = 0
+
+
+class EpisodeJob(Struct, frozen=True, kw_only=True):
+    """An episode that is yet to be played."""
+
+    info: EpisodeInfo
+    task: str
+    group: str
+    example: Example
+    temperature: float

@@ -1,0 +1,13 @@
+"""The errors that users see."""
+
+
+class SettingsError(ValueError):
+    """The settings, or something that they name, cannot be used. The message gives the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A run had to stop. What it had finished is in its folder."""
+
+
+class ContextFull(Exception):
+    """No token of a reply fits in the context."""

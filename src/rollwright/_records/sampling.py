@@ -1,0 +1,54 @@
+"""The contract between an agent's policy and a sampler."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """The caller makes sure that the prompt plus `max_tokens` fits the model's context."""
+
+    prompt_ids: list[int]
+    max_tokens: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    seed: int = 0
+    end_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    """The reply ends with the token that completes one of these, which may overshoot it."""
+    choice_ids: list[list[int]] | None = None
+    """The only replies allowed. Each ends with one of `end_ids`."""
+
+
+class Completion(Struct, frozen=True, kw_only=True):
+    """A finished reply. `token_ids` holds the end token if one was sampled."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    finish_reason: Literal["stop", "length"]
+
+
+Generate = Callable[[Request], Awaitable[Completion]]
+"""Cancelling the call aborts the request."""
+
+
+class ChatSpec(Struct, frozen=True, kw_only=True):
+    """All that it takes to turn messages into a model's tokens, in a process that has no torch."""
+
+    tokenizer_json: str
+    template: str
+    tool_template: str | None = None
+    """Some models keep a second template for calls with tools."""
+    template_tokens: dict[str, str]
+    """The variables that templates expect, such as `bos_token`."""
+    end_ids: frozenset[int]
+    """Every end token that the tokenizer, the model or its generation settings name."""
+    context: int
+
+
+def allowed_next(choice_ids: Sequence[list[int]], reply: list[int]) -> tuple[int, ...]:
+    """The ids that may follow `reply`. The sampler and the learner both renormalise over exactly these."""
+    depth = len(reply)
+    return tuple(sorted({ids[depth] for ids in choice_ids if len(ids) > depth and ids[:depth] == reply}))

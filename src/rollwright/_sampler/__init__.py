@@ -1,0 +1,1 @@
+"""The built-in sampler: token ids in, token ids out."""
