@@ -1,48 +1,205 @@
-"""Every setting of a run."""
+"""Every setting of a run, and the checks that need no file to be read."""
 
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError, ValidationInfo, field_validator
 
-from rollwright._config.task import Task
+from rollwright._config.explain import explain, unknown_key
+from rollwright._config.task import Task, is_function
+from rollwright._config.wording import brief, suggest
+from rollwright._records.errors import SettingsError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
-
-class Pool(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    kind: Literal["agent", "reward"]
-    replicas: int = Field(default=1, ge=1)
+_TASK_KEYS = [field.name for field in dataclasses.fields(Task)]
 
 
-class Settings(BaseModel):
+class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    model: str
-    tasks: list[InstanceOf[Task]] = Field(min_length=1)
-    out: Path
-    steps: int | None = Field(default=None, ge=1)
-    epochs: int | None = Field(default=None, ge=1)
-    groups_per_step: int = Field(default=8, ge=1)
-    group_size: int = Field(default=8, ge=1)
-    max_lag: int = Field(default=1, ge=0)
-    lr: float | None = Field(default=None, ge=0)
-    warmup_steps: int = Field(default=0, ge=0)
-    lr_decay: Literal["none", "linear", "cosine"] = "none"
-    seed: int = 0
-    temperature: float = Field(default=1.0, gt=0)
-    advantage: Literal["grpo"] = "grpo"
-    loss: Literal["dppo"] = "dppo"
-    lora: int | None = Field(default=None, ge=1)
-    precision: Precision | None = None
-    micro_batch_tokens: int | None = Field(default=None, ge=1)
-    activation_checkpointing: bool | None = None
-    cache_tokens: int | None = Field(default=None, ge=2)
-    eval_every: int | None = Field(default=None, ge=1)
-    eval_samples: int = Field(default=1, ge=1)
-    eval_temperature: float | None = Field(default=None, ge=0)
-    checkpoint_every: int | None = Field(default=None, ge=1)
-    runtime: Literal["local"] = "local"
-    pools: dict[str, Pool] = Field(default_factory=dict)
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_bool(cls, value: object, info: ValidationInfo) -> object:
+        # pydantic would read lora=True as rank 1.
+        field = cls.model_fields[info.field_name or ""]
+        if isinstance(value, bool) and field.annotation != bool | None:
+            raise ValueError("cannot be true or false")
+        return value
+
+
+class Pool(_Table):
+    kind: Literal["agent", "reward"] = Field(description="What the pool's workers run.")
+    replicas: int = Field(default=1, ge=1, description="The number of worker processes.")
+
+
+class Settings(_Table):
+    model: str = Field(min_length=1, description="A folder written by save_pretrained, or a Hugging Face model name.")
+    tasks: list[InstanceOf[Task]] = Field(min_length=1, description="What to learn: one or more tasks.")
+    out: Path = Field(description="A new or empty folder for the run's model, journal and log.")
+    steps: int | None = Field(
+        default=None, ge=1, description="The number of steps. Tasks are drawn in proportion to their `weight`."
+    )
+    epochs: int | None = Field(
+        default=None, ge=1, description="How often each example is trained on. 1 if `steps` is not set either."
+    )
+    groups_per_step: int = Field(default=8, ge=1, description="The number of examples in a step.")
+    group_size: int = Field(default=8, ge=1, description="The number of episodes played on each example.")
+    max_lag: int = Field(default=1, ge=0, description="How many steps old a trained token may be. 0 is on-policy.")
+    lr: float | None = Field(default=None, ge=0, description="AdamW's learning rate. Unset: 1e-6, or 1e-5 with LoRA.")
+    warmup_steps: int = Field(default=0, ge=0, description="Step s of these w steps gets s/w of the learning rate.")
+    lr_decay: Literal["none", "linear", "cosine"] = Field(
+        default="none", description="How the learning rate falls towards 0 over the steps after the warm-up."
+    )
+    seed: int = Field(default=0, description="Seeds the order of the examples, the episodes and the sampling.")
+    temperature: float = Field(default=1.0, gt=0, description="The sampling temperature in training.")
+    advantage: Literal["grpo"] = Field(default="grpo", description="How rewards become advantages.")
+    loss: Literal["dppo"] = Field(default="dppo", description="The policy loss.")
+    lora: int | None = Field(
+        default=None, ge=1, description="The rank of a LoRA adapter on all linear layers. Unset: full fine-tuning."
+    )
+    precision: Precision | None = Field(
+        default=None, description="The type of the arithmetic. Unset: fp32 on a CPU, bf16 on CUDA."
+    )
+    micro_batch_tokens: int | None = Field(
+        default=None, ge=1, description="Tree tokens in one pass of the learner. Unset: 1024 on a CPU, 8192 on CUDA."
+    )
+    activation_checkpointing: bool | None = Field(
+        default=None, description="Saves memory by recomputing activations. Unset: on for CUDA only."
+    )
+    cache_tokens: int | None = Field(
+        default=None,
+        ge=2,
+        description="The size of the sampler's cache, which also caps the context. Unset: a quarter of free memory.",
+    )
+    eval_every: int | None = Field(
+        default=None, ge=1, description="Steps between evaluations. Unset: only before the first and after the last."
+    )
+    eval_samples: int = Field(default=1, ge=1, description="The number of episodes played on each held-out example.")
+    eval_temperature: float | None = Field(
+        default=None, ge=0, description="The sampling temperature in evaluation. 0 is greedy. Unset: as in training."
+    )
+    checkpoint_every: int | None = Field(
+        default=None, ge=1, description="Steps between saves of a loadable model. Unset: only the final model."
+    )
+    runtime: Literal["local"] = Field(default="local", description="Where the workers live.")
+    pools: dict[str, Pool] = Field(
+        default_factory=dict, description="Named pools that set the numbers of agent and reward processes."
+    )
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Checks the settings, and leaves exactly one of `steps` and `epochs` set."""
+    values = dict(values)
+    for key in values:
+        if key not in Settings.model_fields:
+            raise SettingsError(unknown_key(str(key), Settings.model_fields, _TASK_KEYS))
+    _check_local(values)
+    if "tasks" in values:
+        values["tasks"] = _parse_tasks(values["tasks"])
+    if isinstance(values.get("model"), str | os.PathLike):
+        values["model"] = _locate_model(values["model"])
+    if isinstance(values.get("out"), str | os.PathLike):
+        values["out"] = _locate_out(values["out"])
+    if values.get("steps") is None and values.get("epochs") is None:
+        values["epochs"] = 1
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        raise SettingsError(explain(error, Settings, Pool)) from None
+    _check_together(settings)
+    return settings
+
+
+def _check_local(values: Mapping[str, Any]) -> None:
+    if isinstance(values.get("runtime"), str) and values["runtime"] == "ray":
+        raise SettingsError('`runtime` is "ray", but only the local runtime is available. Leave `runtime` out.')
+    pools = values.get("pools")
+    for name, pool in pools.items() if isinstance(pools, Mapping) else ():
+        if isinstance(pool, Mapping) and pool.get("kind") in ("sampler", "learner"):
+            raise SettingsError(
+                f"The pool {name!r} is a {pool['kind']} pool, but only the local {pool['kind']} is available. "
+                'Remove the pool: `kind` can be "agent" or "reward".'
+            )
+
+
+def _parse_tasks(tasks: object) -> list[Task]:
+    if isinstance(tasks, Task | Mapping):
+        tasks = [tasks]
+    if not isinstance(tasks, Sequence) or isinstance(tasks, str) or not tasks:
+        raise SettingsError(
+            f"`tasks` must hold at least one task, but it is {brief(tasks)}. "
+            "Give a list of Task objects, or [[tasks]] tables in a config file."
+        )
+    return [_parse_task(task, index) for index, task in enumerate(tasks)]
+
+
+def _parse_task(task: object, index: int) -> Task:
+    if isinstance(task, Task):
+        return task
+    if not isinstance(task, Mapping):
+        raise SettingsError(f"`tasks.{index}` must be a Task or a dict of its fields, but it is {brief(task)}.")
+    label = f"Task {task['name']!r}" if "name" in task else f"`tasks.{index}`"
+    for key in task:
+        if key in Settings.model_fields:
+            raise SettingsError(
+                f"{label}: `{key}` is a setting of the run, not of a task. "
+                "Move it out of the task: in a config file, above the first [[tasks]]."
+            )
+        if key not in _TASK_KEYS:
+            raise SettingsError(f"{label}: {unknown_key(str(key), _TASK_KEYS)}")
+    for key, example in (("name", '"qa"'), ("data", '"train.jsonl"')):
+        if key not in task:
+            raise SettingsError(f"{label} has no `{key}`. Add one, such as {key} = {example}.")
+    return Task(**task)
+
+
+def is_clearly_path(model: str) -> bool:
+    """A Hugging Face name is "name" or "owner/name"."""
+    return model.startswith(("/", ".", "~")) or model.endswith("/") or model.count("/") > 1
+
+
+def _locate_model(model: str | os.PathLike[str]) -> str:
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return os.path.abspath(path)
+    if isinstance(model, str) and not is_clearly_path(model) and not os.path.exists(path):
+        return model
+    cause = "is a file" if os.path.exists(path) else "does not exist"
+    raise SettingsError(
+        f"The model folder {os.path.abspath(path)} {cause}. "
+        'Set `model` to a folder written by save_pretrained, or to a Hugging Face name such as "owner/name".'
+    )
+
+
+def _locate_out(out: str | os.PathLike[str]) -> Path:
+    if not os.fspath(out).strip():
+        raise SettingsError('`out` is empty. Set it to a new folder for the run, such as "runs/first".')
+    return Path(os.path.abspath(os.path.expanduser(out)))
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.steps is not None and settings.epochs is not None:
+        raise SettingsError("Both `steps` and `epochs` are set, and each gives the length of the run. Keep only one.")
+    if settings.group_size == 1:
+        raise SettingsError(
+            f"`group_size` is 1, but the {settings.advantage!r} advantage has a group baseline: it compares the "
+            "episodes of a group, so a lone episode teaches nothing. Set `group_size` to 2 or more."
+        )
+    for name, count in Counter(task.name for task in settings.tasks).items():
+        if count > 1:
+            raise SettingsError(f"{count} tasks are named {name!r}. Give each task its own `name`.")
+    agent_pools = [name for name, pool in settings.pools.items() if pool.kind == "agent"]
+    for task in settings.tasks:
+        if task.pool is not None and task.pool not in agent_pools:
+            fix = suggest(task.pool, agent_pools) if agent_pools else 'Add it to `pools` with kind = "agent".'
+            raise SettingsError(f"Task {task.name!r}: `pool` is {task.pool!r}, which is not an agent pool. {fix}")
+        if settings.epochs is not None and is_function(task.data):
+            raise SettingsError(
+                f"Task {task.name!r}: `data` is a function, so it has no end and cannot be counted in `epochs`. "
+                "Set `steps` instead."
+            )

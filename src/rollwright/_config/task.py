@@ -1,16 +1,22 @@
 """A task: an agent, its examples and its rewards."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NoReturn
 
+from rollwright._config.wording import brief
 from rollwright._records.episode import Example
+from rollwright._records.errors import SettingsError
 
 Code = Callable[..., Any] | str
 """A function, or where to find one: "file.py:name"."""
 Rewards = Code | Sequence[Code] | Mapping[str, Code]
 Data = Iterable[Example] | str | os.PathLike[str] | Callable[[int], Example]
+
+_CODE = 'a function or "file.py:name"'
 
 
 @dataclass(frozen=True)
@@ -19,15 +25,117 @@ class Task:
 
     name: str
     agent: Code | None = None
+    """Takes a policy and an example, and may return a reward."""
     _: KW_ONLY
     data: Data
+    """A list of dicts, a .jsonl or .json file, a Hugging Face Dataset, or a function of a seed."""
     eval_data: Data | None = None
+    """Held-out examples. A function gives 100 of them, at seeds that training never uses."""
     reward: Rewards | None = None
+    """Takes an episode and returns a number, a dict of named parts, or None if it cannot be scored."""
     group_reward: Rewards | None = None
+    """Takes the episodes of a group and returns one such value for each."""
     reward_weights: Mapping[str, float] = field(default_factory=dict)
+    """The weight of each named part of the reward, where it is not 1."""
     weight: float = 1.0
+    """With `steps`, tasks are drawn in proportion to this. With `epochs` it only sets the order."""
     max_tokens: int = 1024
+    """The most tokens in one reply."""
     max_context: int | None = None
+    """The most tokens in a prompt and its reply. None is the model's limit."""
     template_args: Mapping[str, Any] = field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`."""
     timeout: float = 600.0
+    """Seconds of an episode's own time. Waits for the sampler do not count."""
     pool: str | None = None
+    """The pool of agent workers that plays this task."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise SettingsError(
+                f"A task's `name` must be some text, but it is {brief(self.name)}. "
+                'The name comes first: Task("qa", agent, data=...).'
+            )
+        self._check_code()
+        self._check_data("data")
+        if self.eval_data is not None:
+            self._check_data("eval_data")
+        self._check_numbers()
+        if not _is_named(self.template_args, lambda _: True):
+            self._refuse("template_args", "a dict of the chat template's variables")
+        if self.pool is not None and not isinstance(self.pool, str):
+            self._refuse("pool", "the name of an agent pool")
+
+    def _check_code(self) -> None:
+        if self.agent is not None and not _is_code(self.agent):
+            self._refuse("agent", _CODE)
+        scored = self.agent is not None
+        for key in ("reward", "group_reward"):
+            value = getattr(self, key)
+            listed = isinstance(value, Sequence) and all(map(_is_code, value))
+            if not (value is None or _is_code(value) or listed or _is_named(value, _is_code)):
+                self._refuse(key, f"{_CODE}, or a list or dict of them")
+            scored = scored or _is_code(value) or bool(value)
+        if not scored:
+            raise SettingsError(
+                f"Task {self.name!r} has no agent and no reward, so its episodes cannot be scored. "
+                "Give it a `reward`, a `group_reward`, or an `agent` that returns a reward."
+            )
+
+    def _check_data(self, key: str) -> None:
+        value = getattr(self, key)
+        if isinstance(value, Mapping):
+            raise SettingsError(
+                f"Task {self.name!r}: `{key}` is a dict with the keys {brief(list(value))}, not a list of examples. "
+                'If it holds splits, choose one, as in data["train"]. If it is one example, put it in a list.'
+            )
+        # A torch Dataset is iterable through __getitem__ alone.
+        usable = isinstance(value, Iterable | os.PathLike) or callable(value) or hasattr(value, "__getitem__")
+        if not usable or isinstance(value, bytes) or (isinstance(value, str) and not value):
+            self._refuse(key, "a list of dicts, a .jsonl or .json file, or a function of a seed")
+
+    def _check_numbers(self) -> None:
+        # They are stored as Python's own numbers, because numpy's do not survive every serialiser.
+        for key in ("weight", "timeout"):
+            value = getattr(self, key)
+            if not _is_number(value) or value <= 0:
+                self._refuse(key, "a finite number above 0")
+            object.__setattr__(self, key, float(value))
+        for key, least in (("max_tokens", 1), ("max_context", 2)):
+            value = getattr(self, key)
+            if value is None and key == "max_context":
+                continue
+            if not _is_number(value) or not isinstance(value, Integral) or int(value) < least:
+                self._refuse(key, f"a whole number of at least {least}")
+            object.__setattr__(self, key, int(value))
+        if not _is_named(self.reward_weights, _is_number):
+            self._refuse("reward_weights", "a dict from the names of rewards to numbers")
+        object.__setattr__(self, "reward_weights", {name: float(w) for name, w in self.reward_weights.items()})
+
+    def _refuse(self, key: str, wanted: str) -> NoReturn:
+        raise SettingsError(f"Task {self.name!r}: `{key}` must be {wanted}, but it is {brief(getattr(self, key))}.")
+
+
+def split_reference(value: object) -> tuple[str, str] | None:
+    """The file and the name in "file.py:name", or None if `value` is anything else."""
+    if not isinstance(value, str):
+        return None
+    file, _, name = value.rpartition(":")
+    return (file, name) if file.endswith(".py") and name else None
+
+
+def is_function(data: object) -> bool:
+    """Whether examples come from a function of a seed, and so have no end."""
+    return callable(data) or split_reference(data) is not None
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, str)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _is_named(value: object, valid: Callable[[object], bool]) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(name, str) and valid(item) for name, item in value.items())

@@ -1,0 +1,95 @@
+"""Finds a task's functions, and checks that they can be called the way they will be."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rollwright._config.importing import import_file
+from rollwright._config.loaded import TaskCode
+from rollwright._config.task import Code, Rewards, Task, split_reference
+from rollwright._config.wording import brief, suggest
+from rollwright._records.errors import SettingsError
+
+Function = Callable[..., Any]
+
+
+def load_code(task: Task) -> TaskCode:
+    label = f"Task {task.name!r}"
+    agent = None if task.agent is None else load_function(task.agent, f"{label}: `agent`", ("policy", "example"))
+    rewards = _load_rewards(task.reward, f"{label}: `reward`", "episode", taken={})
+    return TaskCode(
+        name=task.name,
+        agent=agent,
+        rewards=rewards,
+        group_rewards=_load_rewards(task.group_reward, f"{label}: `group_reward`", "episodes", taken=rewards),
+        reward_weights=task.reward_weights,
+        max_tokens=task.max_tokens,
+        max_context=task.max_context,
+        template_args=task.template_args,
+        timeout=task.timeout,
+    )
+
+
+def load_function(code: Code, label: str, arguments: tuple[str, ...]) -> Function:
+    """`label` says in errors which setting this is."""
+    function = _resolve(code, label) if isinstance(code, str) else code
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise SettingsError(f"{label} is a generator. Make it `return` its result instead of yielding it.")
+    try:
+        # A decorator may supply some of the arguments of the function that it wraps.
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return function  # Some built-in functions state no signature.
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        raise SettingsError(
+            f"{label} is called with ({', '.join(arguments)}), but the function takes "
+            f"({', '.join(signature.parameters)}). Change its parameters, or give the others defaults."
+        ) from None
+    return function
+
+
+def _resolve(code: str, label: str) -> Function:
+    reference = split_reference(code)
+    if reference is None:
+        raise SettingsError(f'{label} is {code!r}, which names no function. Write it as "file.py:name".')
+    file, name = reference
+    found: Any = import_file(file, label)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            functions = [key for key in dir(found) if not key.startswith("_") and callable(getattr(found, key, None))]
+            raise SettingsError(f"{label}: {file} defines no `{name}`. {suggest(part, functions)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise SettingsError(f"{label}: `{name}` in {file} is {brief(found)}, not a function. Name a function.")
+    function: Function = found
+    return function
+
+
+def _load_rewards(
+    rewards: Rewards | None, label: str, argument: str, taken: Mapping[str, Function]
+) -> dict[str, Function]:
+    named: dict[str, Code] = {}
+    if isinstance(rewards, Mapping):
+        named.update(rewards)
+        if clash := sorted(named.keys() & taken.keys()):
+            raise SettingsError(f"{label} and `reward` both have a part named {clash[0]!r}. Rename one of them.")
+    elif rewards is not None:
+        for code in [rewards] if isinstance(rewards, str) or callable(rewards) else rewards:
+            name, count = _name_of(code), 1
+            while name in named or name in taken:
+                count += 1
+                name = f"{_name_of(code)}_{count}"
+            named[name] = code
+    return {name: load_function(code, f"{label} {name!r}", (argument,)) for name, code in named.items()}
+
+
+def _name_of(code: Code) -> str:
+    if isinstance(code, str):
+        return code.rpartition(":")[2]
+    if isinstance(code, functools.partial):
+        return _name_of(code.func)
+    name = str(getattr(code, "__name__", type(code).__name__))
+    return "reward" if name == "<lambda>" else name

@@ -1,0 +1,81 @@
+"""Turns what pydantic found into sentences that name the cause and the fix."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from rollwright._config.wording import brief, suggest
+
+_TRUNCATIONS = ("top_p", "top_k", "min_p")
+# What other trainers call our settings, where the spelling gives no clue.
+_ELSEWHERE = {
+    "batch_size": "groups_per_step",
+    "eval_dataset": "eval_data",
+    "gradient_checkpointing": "activation_checkpointing",
+    "learning_rate": "lr",
+    "max_completion_length": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_steps": "steps",
+    "num_generations": "group_size",
+    "num_train_epochs": "epochs",
+    "output_dir": "out",
+    "reward_funcs": "reward",
+    "train_dataset": "data",
+}
+_DEMANDS = {
+    "bool": "must be true or false",
+    "dict": "must be a dict (a table in TOML)",
+    "finite": "must be a finite number",
+    "float": "must be a number",
+    "int": "must be a whole number",
+    "model": "must be a dict (a table in TOML)",
+    "path": "must be a path",
+    "string": "must be some text",
+}
+
+
+def unknown_key(key: str, known: Collection[str], task_keys: Collection[str] = ()) -> str:
+    if key in _TRUNCATIONS:
+        return (
+            f"`{key}` is not offered: the learner would have to renormalise over the set of tokens that the sampler "
+            "kept, or else train on another distribution than the one sampled. Remove it and use `temperature`."
+        )
+    meant = _ELSEWHERE.get(key, key)
+    if meant in task_keys:
+        return f"Unknown setting `{key}`. Set `{meant}` on a task; on the command line that is tasks.NAME.{meant}=..."
+    return f"Unknown setting `{key}`. {suggest(meant if meant in known else key, known)}"
+
+
+def explain(error: ValidationError, settings: type[BaseModel], pool: type[BaseModel]) -> str:
+    """One line for each bad setting."""
+    lines = []
+    for problem in error.errors():
+        place = problem["loc"]
+        key = ".".join(map(str, place))
+        fields = pool.model_fields if len(place) == 3 else settings.model_fields
+        if problem["type"] == "extra_forbidden":
+            lines.append(f"Unknown setting `{key}`. {suggest(str(place[-1]), fields)}")
+            continue
+        field = fields.get(str(place[-1])) if len(place) != 2 else None
+        meaning = f" ({field.description})" if field else ""
+        if problem["type"] == "missing":
+            lines.append(f"`{key}` is missing. Set it.{meaning}")
+        else:
+            lines.append(f"`{key}` {_demand(problem)}, but it is {brief(problem['input'])}.{meaning}")
+    return "\n".join(lines)
+
+
+def _demand(problem: Mapping[str, Any]) -> str:
+    context = problem.get("ctx", {})
+    match problem["type"]:
+        case "greater_than":
+            return f"must be above {context['gt']:g}"
+        case "greater_than_equal":
+            return f"must be at least {context['ge']:g}"
+        case "literal_error":
+            return f"must be {context['expected']}"
+        case "value_error":
+            return str(context["error"])
+        case kind:
+            return _DEMANDS.get(kind.partition("_")[0], "needs another value")

@@ -1,0 +1,54 @@
+"""An episode as the journal keeps it: each turn is its difference from an earlier one, so size is linear in turns."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from rollwright._records.episode import Episode, Turn
+from rollwright._store.values import plain
+
+
+def episode_to_entry(episode: Episode) -> dict[str, Any]:
+    # Compared in their stored form, because == on an array in a message would raise.
+    messages = [[plain(message) for message in turn.messages] for turn in episode.turns]
+    turns = []
+    for index, turn in enumerate(episode.turns):
+        shared_ids = shared_messages = 0
+        if (base := _base(turn.parent, index)) is not None:
+            earlier = episode.turns[base]
+            shared_ids = _shared([*earlier.prompt_ids, *earlier.token_ids], turn.prompt_ids)
+            shared_messages = _shared(messages[base], messages[index])
+        turns.append(
+            asdict(turn)
+            | {"shared_ids": shared_ids, "prompt_ids": turn.prompt_ids[shared_ids:]}
+            | {"shared_messages": shared_messages, "messages": messages[index][shared_messages:]}
+        )
+    return asdict(episode) | {"turns": turns}
+
+
+def episode_from_entry(entry: dict[str, Any]) -> Episode:
+    turns: list[Turn] = []
+    for index, fields in enumerate(entry["turns"]):
+        shared_ids, shared_messages = fields.pop("shared_ids"), fields.pop("shared_messages")
+        turn = Turn(**fields)
+        if (base := _base(turn.parent, index)) is not None:
+            earlier = turns[base]
+            turn.prompt_ids[:0] = (earlier.prompt_ids + earlier.token_ids)[:shared_ids]
+            turn.messages[:0] = earlier.messages[:shared_messages]
+        turns.append(turn)
+    return Episode(**entry | {"turns": turns})
+
+
+def _base(parent: int | None, index: int) -> int | None:
+    """A turn that starts a branch still has much in common with the turn before it."""
+    if parent is not None and 0 <= parent < index:
+        return parent
+    return index - 1 if index else None
+
+
+def _shared(earlier: list[Any], later: list[Any]) -> int:
+    """The length of the common prefix."""
+    length = min(len(earlier), len(later))
+    if earlier[:length] == later[:length]:
+        return length
+    return next(index for index in range(length) if earlier[index] != later[index])

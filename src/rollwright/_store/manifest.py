@@ -1,0 +1,71 @@
+"""run.json: the mark that a folder is a run, its format, and the settings that it was started with."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Mapping, Sized
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rollwright._config.settings import Settings
+from rollwright._config.task import Task
+from rollwright._records.errors import SettingsError
+from rollwright._store.segments import sync_folder
+
+FORMAT = 1
+NAME = "run.json"
+DRAFT_NAME = ".rollwright.draft"
+_KIND = "rollwright-run"
+_MAX_DEPTH = 16
+
+
+def write_manifest(folder: Path, settings: Settings) -> None:
+    values = settings.model_dump(exclude={"tasks"}) | {"tasks": [_describe_task(task) for task in settings.tasks]}
+    manifest = {"kind": _KIND, "format": FORMAT, "version": version("rollwright"), "settings": _describe(values)}
+    with (folder / DRAFT_NAME).open("w", encoding="utf-8") as file:
+        file.write(json.dumps(manifest, indent=2) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    (folder / DRAFT_NAME).replace(folder / NAME)
+    sync_folder(folder)
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None if the folder is not a run. Other tools write files called run.json too."""
+    try:
+        manifest = json.loads((folder / NAME).read_bytes())
+    except PermissionError:
+        raise SettingsError(f"Cannot read {folder / NAME}. Change its permissions, or choose another folder.") from None
+    except (OSError, ValueError):
+        return None
+    if not isinstance(manifest, dict) or manifest.get("kind") != _KIND or not isinstance(manifest.get("format"), int):
+        return None
+    if manifest["format"] > FORMAT:
+        raise SettingsError(
+            f"The run in {folder} has format {manifest['format']}, which is newer than this Rollwright can read "
+            f"(format {FORMAT}). Upgrade Rollwright, or choose another folder."
+        )
+    return manifest
+
+
+def _describe_task(task: Task) -> dict[str, Any]:
+    values = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
+    for key in ("data", "eval_data"):
+        if isinstance(values[key], Sized) and not isinstance(values[key], str):
+            values[key] = f"<{len(values[key])} examples>"
+    return values
+
+
+def _describe(value: object, depth: int = 0) -> Any:
+    """As JSON, with a name in place of whatever JSON cannot hold."""
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping) and depth < _MAX_DEPTH:
+        return {str(key): _describe(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth < _MAX_DEPTH:
+        return [_describe(item, depth + 1) for item in value]
+    return f"<{getattr(value, '__qualname__', type(value).__qualname__)}>"

@@ -1,0 +1,72 @@
+"""Reads a run back from its folder."""
+
+import os
+from pathlib import Path
+
+from rollwright._records.episode import Episode, Metrics, Split
+from rollwright._records.errors import SettingsError
+from rollwright._store.episodes import episode_from_entry
+from rollwright._store.folder import RunFolder
+from rollwright._store.journal import EPISODE_KINDS, SCORE_FIELDS, Kind, read_entries
+from rollwright._store.manifest import read_manifest
+
+
+class Run:
+    """A finished or live run. Each call reads what the folder holds at that moment."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        """The run folder."""
+        return self._folder.path
+
+    @property
+    def model_path(self) -> Path:
+        """The folder of the trained model, for `from_pretrained`. It exists once the run has finished."""
+        return self._folder.model_path
+
+    def metrics(self) -> list[Metrics]:
+        """One dict for each training step."""
+        return [entry["metrics"] for _, entry in read_entries(self._folder.journal_path, Kind.STEP)]
+
+    def evaluations(self) -> list[Metrics]:
+        """One dict for each evaluation."""
+        return [entry["metrics"] for _, entry in read_entries(self._folder.journal_path, Kind.EVALUATION)]
+
+    def episodes(self, split: Split = "train") -> list[Episode]:
+        """Every episode of the split, whatever its status, in the order in which they finished."""
+        if split not in EPISODE_KINDS:
+            raise ValueError(f'`split` must be "train" or "eval", but it is {split!r}.')
+        episodes: dict[str, Episode] = {}
+        for kind, entry in read_entries(self._folder.journal_path, EPISODE_KINDS[split], Kind.RESCORE, Kind.STEP):
+            if kind is Kind.STEP:
+                for episode_id, advantages in entry["advantages"].items():
+                    if split == "train" and episode_id in episodes:
+                        _mark_trained(episodes[episode_id], entry["metrics"]["step"], advantages)
+            elif kind is not Kind.RESCORE:
+                episodes[entry["id"]] = episode_from_entry(entry)
+            elif entry["id"] in episodes:
+                for key in SCORE_FIELDS:
+                    setattr(episodes[entry["id"]], key, entry[key])
+        return list(episodes.values())
+
+
+def _mark_trained(episode: Episode, step: int, advantages: list[float | None]) -> None:
+    if episode.step is None or step <= episode.step:
+        episode.step = step
+        for turn, advantage in zip(episode.turns, advantages, strict=False):
+            turn.advantage = advantage
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """Opens the run in a folder that was given as `out`."""
+    run = Run(path)
+    if read_manifest(run.path) is None:
+        cause = "it has no run.json that Rollwright wrote" if os.path.exists(run.path) else "it does not exist"
+        raise SettingsError(f"{run.path} is not a Rollwright run: {cause}. Give the folder that was the run's `out`.")
+    return run

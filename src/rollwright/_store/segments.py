@@ -1,0 +1,120 @@
+"""An append-only sequence of checksummed frames, kept in numbered files.
+
+Only the end of the last file can be unfinished, so damage anywhere else is an error.
+"""
+
+import contextlib
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+from zlib import crc32
+
+from rollwright._records.errors import RunError
+
+_SEGMENT_BYTES = 64 * 2**20
+# Kind, length of the payload, checksum of the payload. The header has a checksum of its own, or else a damaged length
+# would look like a torn tail and hide every later frame.
+_FIELDS = struct.Struct("<BQI")
+_HEADER_BYTES = _FIELDS.size + 4
+
+
+class SegmentWriter:
+    def __init__(self, folder: Path, segment_bytes: int = _SEGMENT_BYTES) -> None:
+        self._folder = folder
+        self._segment_bytes = segment_bytes
+        folder.mkdir(parents=True, exist_ok=True)
+        existing = _list_segments(folder)
+        self._number = max(len(existing), 1)
+        self._size = sum(_HEADER_BYTES + len(payload) for path in existing[-1:] for _, payload in _frames(path, True))
+        self._file = self._open()
+
+    def append(self, kind: int, payload: bytes) -> None:
+        """The frame has reached the operating system when this returns."""
+        if self._size >= self._segment_bytes:
+            self.close()
+            self._number, self._size = self._number + 1, 0
+            self._file = self._open()
+        fields = _FIELDS.pack(kind, len(payload), crc32(payload))
+        rest = memoryview(fields + crc32(fields).to_bytes(4, "little") + payload)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except BaseException:
+            # Half a frame must not end up in the middle of the file.
+            with contextlib.suppress(OSError):
+                self._file.truncate(self._size)
+            raise
+        self._size += _HEADER_BYTES + len(payload)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        if not self._file.closed:
+            with self._file:
+                self.sync()
+
+    def _open(self) -> BinaryIO:
+        file = _segment_path(self._folder, self._number).open("ab", buffering=0)
+        file.truncate(self._size)  # Drops the torn tail of an earlier writer.
+        sync_folder(self._folder)
+        return file
+
+
+def read_frames(folder: Path) -> Iterator[tuple[int, bytes]]:
+    """The kind and payload of each whole frame, in order. Safe while a writer appends."""
+    paths = _list_segments(folder)
+    for path in paths:
+        yield from _frames(path, may_be_torn=path == paths[-1])
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes new names durable, on the file systems that can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _segment_path(folder: Path, number: int) -> Path:
+    return folder / f"{number:06d}.seg"
+
+
+def _list_segments(folder: Path) -> list[Path]:
+    paths = sorted(folder.glob("[0-9]" * 6 + ".seg"))
+    for number, path in enumerate(paths, 1):
+        if path != (expected := _segment_path(folder, number)):
+            raise RunError(f"The journal is damaged: {expected} is missing. Restore it from a copy.")
+    return paths
+
+
+def _frames(path: Path, may_be_torn: bool) -> Iterator[tuple[int, bytes]]:
+    with path.open("rb") as file:
+        # What a live writer adds from here on is left for the next read.
+        size = os.fstat(file.fileno()).st_size
+        while (start := file.tell()) < size:
+            frame = _read_frame(file, size)
+            if frame is not None:
+                yield frame
+            # After a power cut a file can have its full length, with zeros for the blocks that were not written.
+            elif may_be_torn and not file.read(max(size - file.tell(), 0)).strip(b"\0"):
+                return
+            else:
+                raise RunError(
+                    f"The journal is damaged: the entry at byte {start} of {path} is cut short or fails its checksum. "
+                    "Restore the file from a copy."
+                )
+
+
+def _read_frame(file: BinaryIO, size: int) -> tuple[int, bytes] | None:
+    header = file.read(min(_HEADER_BYTES, size - file.tell()))
+    fields, checksum = header[: _FIELDS.size], header[_FIELDS.size :]
+    if len(header) < _HEADER_BYTES or crc32(fields) != int.from_bytes(checksum, "little"):
+        return None
+    kind, length, expected = _FIELDS.unpack(fields)
+    payload = file.read(min(length, size - file.tell()))
+    return (kind, payload) if len(payload) == length and crc32(payload) == expected else None
