@@ -69,7 +69,7 @@ def _parse_override(override: str) -> tuple[list[str], Any]:
 def _assign(values: dict[str, Any], keys: list[str], value: Any) -> None:
     holder: Any = values
     for depth, key in enumerate(keys):
-        slot: str | int = key
+        slot: Any = key
         if isinstance(holder, list):
             slot = _find(holder, key, keys)
         elif not isinstance(holder, dict):

@@ -36,7 +36,8 @@ def episode_from_entry(entry: dict[str, Any]) -> Episode:
             turn.prompt_ids[:0] = (earlier.prompt_ids + earlier.token_ids)[:shared_ids]
             turn.messages[:0] = earlier.messages[:shared_messages]
         turns.append(turn)
-    return Episode(**entry | {"turns": turns})
+    entry["turns"] = turns
+    return Episode(**entry)
 
 
 def _base(parent: int | None, index: int) -> int | None:

@@ -56,9 +56,12 @@ def _compound(value: Any, parents: tuple[int, ...]) -> Any:
 
 def _key(key: object) -> Any:
     kept = plain(key)
-    if isinstance(kept, list | dict | msgpack.Ext):  # These cannot be hashed.
+    if not isinstance(kept, list | dict | msgpack.Ext):  # These cannot be hashed.
+        return kept
+    try:
         return str(key).encode(errors="backslashreplace").decode()
-    return kept
+    except Exception:
+        return f"<{type(key).__name__}>"
 
 
 def _text(text: str) -> str | msgpack.Ext:
