@@ -33,7 +33,7 @@ def train(
     config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file of settings.")],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[key=value ...]", help="Settings to change: steps=10 tasks.NAME.max_tokens=64"),
+        typer.Argument(metavar="key=value", help="Settings to change: steps=10 tasks.NAME.max_tokens=64"),
     ] = None,
 ) -> None:
     """Train a model on the tasks of a config file."""
