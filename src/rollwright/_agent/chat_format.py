@@ -1,0 +1,90 @@
+"""One model's way from messages to tokens and back."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from rollwright._agent.messages import inline_reasoning, inline_tools, normalise, snapshot
+from rollwright._agent.parsing import MARKUP, CallStyle, Parsed, split_calls, split_reasoning
+from rollwright._agent.template import Template
+from rollwright._agent.tokens import Codec
+from rollwright._agent.tools import Tool, ToolLike, read_tools
+from rollwright._records.episode import Message
+from rollwright._records.sampling import ChatSpec
+
+
+class ChatFormat:
+    def __init__(self, spec: ChatSpec) -> None:
+        tokenizer = Tokenizer.from_str(spec.tokenizer_json)
+        self._template = Template(spec)
+        after_reply = self._template.after_reply.lstrip()
+        added = {
+            token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.content.strip()
+        }
+        closer = max(filter(after_reply.startswith, added), key=len, default=None)
+        eos = tokenizer.token_to_id(closer or spec.template_tokens.get("eos_token", ""))
+        self._end_of_turn: int | None = min(spec.end_ids, default=None) if eos is None else eos
+        # Llama 3 ends a tool call with this in place of its usual token.
+        self._end_of_call: int | None = added.get("<|eom_id|>")
+
+        self.context: int = spec.context
+        self.end_ids: frozenset[int] = spec.end_ids | ({added[closer]} if closer else set())
+        self.call_style: CallStyle = self._template.call_style or "hermes"
+        self.codec = Codec(tokenizer, self.end_ids)
+        ends = [re.escape(alias) for id_, alias in self.codec.aliases.items() if id_ in self.end_ids]
+        self._any_end = re.compile("|".join(ends) or "(?!)")
+
+    def prompt_ids(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[ToolLike] | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """A fresh prompt, up to and including the header of the reply."""
+        return self.codec.encode(self.render(snapshot(messages), read_tools(tools), template_args or {}))
+
+    def render(self, messages: list[Message], tools: Mapping[str, Tool], args: Mapping[str, Any]) -> str:
+        """The prompt as text for `codec`."""
+        schemas = [tool.schema for tool in tools.values()] or None
+        messages = [normalise(message) for message in messages]
+        if not self._template.reads_reasoning:
+            messages = [inline_reasoning(message) for message in messages]
+        if self._template.call_style is None:
+            messages, schemas = inline_tools(messages, schemas), None
+        swap = self.codec.swap
+        return str(swap(self._template.render(swap(messages), swap(schemas), args)))
+
+    def ids_after(self, reply: Parsed, reply_ids: list[int], rest: str) -> list[int] | None:
+        """What the template adds after a reply, or None if it does not show the whole reply.
+
+        `rest` is a later prompt's text, from where the reply begins.
+        """
+        if end := self._any_end.search(rest):  # Data cannot spell an end token, so the first one closes the reply.
+            cut = end.start()
+        elif not reply.calls and rest.lstrip().startswith(reply.text.strip()):
+            cut = rest.index(reply.text.strip()) + len(reply.text.strip())
+        else:
+            return None
+        shown = "".join(rest[:cut].split())
+        written = (reply.reasoning, reply.text, "</think>" if reply.closed_reasoning else "")
+        if not all("".join(part.split()) in shown for part in written):
+            return None
+        ids = self.codec.encode_continuation(rest[cut:])
+        closed = end and reply_ids and reply_ids[-1] in (ids[0], self._end_of_call)
+        return ids[1:] if closed else ids
+
+    def choice_ids(self, choice: str) -> list[int]:
+        if self._end_of_turn is None:
+            raise ValueError("`choices` needs an end token, and this model has none. Set its tokenizer's eos_token.")
+        return [*self.codec.encode_continuation(choice), self._end_of_turn]
+
+    def parse(self, ids: list[int], *, stop: Sequence[str], thinking: bool, tools: bool, cut_off: bool) -> Parsed:
+        """Reads a sampled reply. `thinking` says that its prompt opened the reasoning."""
+        raw = self.codec.decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids, keep=(*MARKUP, *stop))
+        raw = raw[: min((raw.index(text) for text in stop if text in raw), default=None)]
+        reasoning, text = split_reasoning(raw, thinking)
+        text, calls = split_calls(text, self.call_style, cut_off) if tools else (text, ())
+        return Parsed(text, reasoning, calls, closed_reasoning=text != raw and "</think>" in raw)

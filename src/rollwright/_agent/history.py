@@ -1,0 +1,114 @@
+"""Builds each prompt of an episode from the ids that were really sampled.
+
+A call continues an earlier turn if its messages hold that turn's reply, and its text begins with that turn's prompt and
+still shows the whole reply. Anything else, whether the agent or the template did it, starts a branch.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollwright._agent.chat_format import ChatFormat
+from rollwright._agent.messages import normalise
+from rollwright._agent.parsing import Parsed, load_json, split_calls, split_reasoning
+from rollwright._agent.tools import Tool
+from rollwright._records.episode import Message, Turn
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    parent: int | None
+    """The number of the call that this one continues."""
+    messages: list[Message]
+    text_length: int
+    text_hash: int
+    """In place of the text, which would take memory quadratic in the length of the episode."""
+    thinking: bool
+
+
+@dataclass(frozen=True)
+class _Entry:
+    number: int
+    prompt: Prompt
+    turn: Turn
+    parsed: Parsed
+    message: Message
+    """The very dict that the agent got."""
+    gist: str
+
+
+class History:
+    def __init__(self, chat: ChatFormat, template_args: Mapping[str, Any]) -> None:
+        self._chat = chat
+        self._template_args = template_args
+        self._entries: list[_Entry] = []
+        self._messages: dict[str, Message] = {}
+        self._gists: dict[int, str] = {}
+
+    def share(self, messages: list[Message]) -> list[Message]:
+        """The same messages, stored once however many turns send them."""
+        shared = [self._messages.setdefault(repr(message), message) for message in messages]
+        for message in shared:
+            if message["role"] == "assistant" and id(message) not in self._gists:
+                self._gists[id(message)] = self._gist(message)
+        return shared
+
+    def prompt(self, messages: list[Message], originals: list[Any], tools: Mapping[str, Tool]) -> Prompt:
+        """`messages` come from `share`, and `originals` are the agent's own objects."""
+        candidates = self._candidates(messages, originals)
+        # Earlier replies are rendered as they were last time, even if the agent has since trimmed them.
+        for entry in candidates:
+            earlier = entry.prompt.messages
+            if all(map(self._same, earlier, messages)):
+                messages = earlier + messages[len(earlier) :]
+                break
+        text = self._chat.render(messages, tools, self._template_args)
+        parent, ids = self._continue(candidates, text) or (None, self._chat.codec.encode(text))
+        return Prompt(ids, parent, messages, len(text), hash(text), text.rstrip().endswith("<think>"))
+
+    def add(self, number: int, prompt: Prompt, turn: Turn, parsed: Parsed, message: Message) -> None:
+        self._entries.append(_Entry(number, prompt, turn, parsed, message, self._gist(message)))
+
+    def turns(self) -> list[Turn]:
+        """In the order of the calls, which does not depend on how fast each was served."""
+        entries = sorted(self._entries, key=lambda entry: entry.number)
+        places: dict[int | None, int] = {entry.number: place for place, entry in enumerate(entries)}
+        return [replace(entry.turn, parent=places.get(entry.prompt.parent)) for entry in entries]
+
+    def _candidates(self, messages: list[Message], originals: list[Any]) -> list[_Entry]:
+        """The turns whose reply is in its place among `messages`, deepest first."""
+        ranked = {}
+        for entry in self._entries:
+            place = len(entry.prompt.messages)
+            if place < len(messages) and self._gists.get(id(messages[place])) == entry.gist:
+                # Replies that read the same can differ in their ids, so prefer the one that the agent passed back.
+                ranked[place, originals[place] is entry.message, entry.number] = entry
+        return [ranked[rank] for rank in sorted(ranked, reverse=True)]
+
+    def _continue(self, candidates: list[_Entry], text: str) -> tuple[int, list[int]] | None:
+        for entry in candidates:
+            length, turn = entry.prompt.text_length, entry.turn
+            if hash(text[:length]) == entry.prompt.text_hash:
+                added = self._chat.ids_after(entry.parsed, turn.token_ids, text[length:])
+                if added is not None:
+                    return entry.number, turn.prompt_ids + turn.token_ids + added
+        return None
+
+    def _same(self, one: Message, other: Message) -> bool:
+        return self._gists.get(id(one), id(one)) == self._gists.get(id(other), id(other))
+
+    def _gist(self, message: Message) -> str:
+        """What a reply says, apart from outer white space and from how its reasoning and its calls are written."""
+        message = normalise(message)
+        reasoning, text = split_reasoning(message["content"])
+        text, inline = split_calls(text, self._chat.call_style)
+        calls = [{"name": call.name, "arguments": load_json(call.arguments)} for call in inline if not call.error]
+        calls += [{"name": call.name, "arguments": call.arguments} for call in inline if call.error]
+        calls += [call["function"] for call in message.get("tool_calls", ())]
+        return json.dumps(
+            [message.get("reasoning_content", "").strip() + reasoning, text.strip(), calls], sort_keys=True
+        )

@@ -1,0 +1,102 @@
+"""Checks OpenAI-style messages and puts them in the form that a template needs."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rollwright._agent.parsing import load_json
+from rollwright._agent.values import clean, plain
+from rollwright._records.episode import Message
+
+_TOOL_GUIDE = """You can call these tools:
+{tools}
+
+To call one, reply with:
+<tool_call>
+{{"name": <tool name>, "arguments": <JSON object>}}
+</tool_call>"""
+
+
+def snapshot(messages: Any) -> list[Message]:
+    """A checked copy, which later changes by the agent do not reach."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError(
+            'messages must be a list with at least one message, such as [{"role": "user", "content": "Hello"}], '
+            f"not {messages!r:.80}."
+        )
+    return [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _checked(message: Any, where: str) -> Message:
+    if hasattr(message, "model_dump"):
+        message = message.model_dump(exclude_none=True)
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f'{where} must be a dict with a "role" and a "content", not {message!r:.80}.')
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        for part in content:
+            kind = part.get("type") if isinstance(part, Mapping) else None
+            if kind in ("image", "image_url"):
+                raise ValueError(f"{where} holds an image, and images are not supported yet. Send text only.")
+            if kind != "text" or not isinstance(part.get("text"), str):
+                raise ValueError(f'The parts of {where} must be {{"type": "text", "text": ...}}, not {part!r:.80}.')
+    elif not isinstance(content, str) and (content is not None or message["role"] != "assistant"):
+        raise ValueError(f'The "content" of {where} must be a string or a list of text parts, not {content!r:.80}.')
+    copy: Message = plain(message, where)
+    for call in copy.get("tool_calls") or ():
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise ValueError(f'Each tool call of {where} needs {{"function": {{"name": ..., "arguments": ...}}}}.')
+    return copy
+
+
+def normalise(message: Message) -> Message:
+    """Content as one string, arguments as objects, and no empty fields, which templates mistake for full ones."""
+    result = {key: value for key, value in message.items() if value is not None and value != []}
+    content = result.get("content", "")
+    result["content"] = content if isinstance(content, str) else "".join(part["text"] for part in content)
+    if reasoning := result.get("reasoning_content") or result.get("thinking") or result.get("reasoning"):
+        result["reasoning_content"] = result["thinking"] = str(reasoning)
+    if "tool_calls" in result:
+        result["tool_calls"] = [_normalise_call(call) for call in result["tool_calls"]]
+    return result
+
+
+def _normalise_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", call)
+    arguments = function.get("arguments", {})
+    if isinstance(arguments, str) and isinstance(loaded := load_json(arguments), dict):
+        arguments = json.loads(clean(json.dumps(loaded, ensure_ascii=False)))
+    return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def inline_reasoning(message: Message) -> Message:
+    """For a template that knows only `content`, and would lose the reasoning without meaning to."""
+    if not message.get("reasoning_content"):
+        return message
+    return message | {"content": f"<think>\n{message['reasoning_content']}\n</think>\n\n{message['content']}"}
+
+
+def inline_tools(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    """For a template with no tools: descriptions, calls and results all become the text of ordinary messages."""
+    result: list[Message] = []
+    previous_role = None
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            content = f"<tool_response>\n{content}\n</tool_response>"
+        for call in message.get("tool_calls", ()):
+            block = f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
+            content = f"{content}\n{block}" if content else block
+        if previous_role == "tool" and role in ("tool", "user"):  # Some templates insist that roles alternate.
+            result[-1]["content"] += f"\n{content}"
+        else:
+            result.append(message | {"role": "user" if role == "tool" else role, "content": content})
+            result[-1].pop("tool_calls", None)
+        previous_role = role
+    if tools:
+        lines = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        guide, first = _TOOL_GUIDE.format(tools="\n".join(lines)), result[0]
+        parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
+        first["content"] = "\n\n".join(parts)
+    return result

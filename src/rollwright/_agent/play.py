@@ -1,0 +1,86 @@
+"""Plays one episode. Whatever the agent does, the result is an `Episode` that says what happened."""
+
+from copy import deepcopy
+from typing import Any
+
+from rollwright._agent import threads
+from rollwright._agent.chat_format import ChatFormat
+from rollwright._agent.policy import Policy
+from rollwright._agent.recorder import Recorder
+from rollwright._agent.values import plain, reward_parts, user_traceback
+from rollwright._config.loaded import TaskCode
+from rollwright._records.episode import Episode, EpisodeJob, Example
+from rollwright._records.errors import ContextFull
+from rollwright._records.sampling import Generate
+
+
+async def play(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> Episode:
+    """Cancelling this cancels the agent and its requests. An error from `generate` fails the episode."""
+    episode = Episode(id=job.info.episode_id, task=job.task, example=job.example, group=job.group)
+    recorder = Recorder(job, task, chat, generate)
+    policy, lifetime = Policy(recorder), recorder.lifetime
+
+    async def run_agent() -> None:
+        try:
+            result = await threads.call(task.agent or _reply_once, policy, deepcopy(job.example))
+        except BaseException as error:  # SystemExit would otherwise stop the event loop.
+            if not lifetime.over:
+                _record_error(episode, error)
+        else:
+            if not lifetime.over:
+                _record_result(episode, result)
+        finally:
+            lifetime.end()
+
+    lifetime.start(run_agent())
+    await lifetime.wait()
+    if lifetime.fault:
+        _fail(episode, lifetime.fault)
+    episode.info = _copy_notes(episode, policy.notes, "policy.notes")
+    episode.turns = recorder.history.turns()
+    for turn in episode.turns:
+        turn.info = _copy_notes(episode, turn.info, "reply.info")
+    return episode
+
+
+async def _reply_once(policy: Policy, example: Example) -> None:
+    if "messages" not in example:
+        raise ValueError(
+            f'A task with no agent replies to example["messages"], but this example has only {list(example)}. '
+            "Add that column, or give the task an agent."
+        )
+    await policy.chat(example["messages"])
+
+
+def _record_result(episode: Episode, result: Any) -> None:
+    try:
+        episode.rewards = {} if result is None else reward_parts(result, "agent")
+    except Exception as error:
+        _fail(episode, str(error))
+
+
+def _record_error(episode: Episode, error: BaseException) -> None:
+    leaves = _leaves(error)
+    if all(isinstance(leaf, ContextFull) for leaf in leaves):
+        episode.status, episode.reason = "truncated", str(leaves[0]) or "The agent raised ContextFull."
+    else:
+        _fail(episode, user_traceback(error))
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
+    return [error]
+
+
+def _copy_notes(episode: Episode, notes: dict[str, Any], where: str) -> dict[str, Any]:
+    try:
+        return dict(plain(notes, where))
+    except Exception as error:
+        _fail(episode, f"{where} contains itself." if isinstance(error, RecursionError) else str(error))
+        return {}
+
+
+def _fail(episode: Episode, reason: str) -> None:
+    if episode.status != "failed":  # The first cause is the one to fix.
+        episode.status, episode.reason = "failed", reason

@@ -1,0 +1,122 @@
+"""Turns each call of an episode into a request, and each completion into a turn."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rollwright._agent.chat_format import ChatFormat
+from rollwright._agent.history import History
+from rollwright._agent.lifetime import Lifetime
+from rollwright._agent.parsing import Parsed
+from rollwright._agent.reply import Reply
+from rollwright._agent.tools import Tool
+from rollwright._agent.values import user_traceback
+from rollwright._config.loaded import TaskCode
+from rollwright._records.episode import EpisodeJob, Message, Turn
+from rollwright._records.errors import ContextFull
+from rollwright._records.sampling import Completion, Generate, Request
+from rollwright._records.seeds import derive_seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatCall:
+    """The checked arguments of `Policy.chat`."""
+
+    number: int
+    messages: list[Message]
+    originals: list[Any]
+    tools: Mapping[str, Tool]
+    max_tokens: int | None
+    stop: tuple[str, ...]
+    choices: tuple[str, ...]
+    player: str | None
+    train: bool
+
+
+class Recorder:
+    def __init__(self, job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> None:
+        self.job = job
+        self.lifetime = Lifetime(task.timeout)
+        self.history = History(chat, task.template_args)
+        self._task = task
+        self._chat = chat
+        self._generate = generate
+
+    async def answer(self, call: ChatCall) -> Reply:
+        messages = self.history.share(call.messages)
+        prompt = self.history.prompt(messages, call.originals, call.tools)
+        request = self._request(call, prompt.ids)
+        completion = await self._sample(request)
+
+        ids = list(completion.token_ids)
+        cut_off = completion.finish_reason == "length" and self._chat.end_ids.isdisjoint(ids[-1:])
+        if request.choice_ids and ids in request.choice_ids:
+            parsed = Parsed(call.choices[request.choice_ids.index(ids)])
+        else:
+            parsed = self._chat.parse(
+                ids, stop=call.stop, thinking=prompt.thinking, tools=bool(call.tools), cut_off=cut_off
+            )
+        finish: Literal["stop", "tool_calls"] = "tool_calls" if parsed.calls else "stop"
+        turn = Turn(
+            messages=messages,
+            text=parsed.text,
+            reasoning=parsed.reasoning,
+            tool_calls=[
+                {
+                    "id": f"call_{call.number}_{index}",  # Not random: some templates print it.
+                    "type": "function",
+                    "function": {"name": made.name, "arguments": made.arguments},
+                }
+                for index, made in enumerate(parsed.calls)
+            ],
+            finish_reason="length" if cut_off else finish,
+            prompt_ids=prompt.ids,
+            token_ids=ids,
+            logprobs=list(completion.logprobs),
+            versions=list(completion.versions),
+            temperature=request.temperature,
+            choice_ids=request.choice_ids,
+            train=call.train,
+            player=call.player,
+        )
+        reply = Reply(turn, parsed.calls, call.tools, self.lifetime)
+        self.history.add(call.number, prompt, turn, parsed, reply.message)
+        return reply
+
+    def _request(self, call: ChatCall, prompt_ids: list[int]) -> Request:
+        max_tokens = call.max_tokens or self._task.max_tokens
+        choice_ids = [self._chat.choice_ids(choice) for choice in call.choices]
+        needed = max(map(len, choice_ids), default=1)
+        if needed > max_tokens:
+            raise ValueError(
+                f"The longest choice takes {needed} tokens with its end token, but `max_tokens` is {max_tokens}. "
+                "Raise it or shorten the choice."
+            )
+        limit = min(self._task.max_context or self._chat.context, self._chat.context)
+        if len(prompt_ids) + needed > limit:
+            fix = (
+                "raise the task's `max_context`" if limit < self._chat.context else "use a model with a longer context"
+            )
+            raise ContextFull(
+                f"The prompt has {len(prompt_ids)} tokens and the limit is {limit}, which leaves no room for "
+                f"{'the longest choice' if choice_ids else 'a reply'}. Shorten the messages, or {fix}."
+            )
+        return Request(
+            prompt_ids=prompt_ids,
+            max_tokens=min(max_tokens, limit - len(prompt_ids)),
+            temperature=self.job.temperature,
+            seed=derive_seed(self.job.info.seed, "call", call.number),
+            end_ids=self._chat.end_ids,
+            stop=call.stop,
+            choice_ids=choice_ids or None,
+        )
+
+    async def _sample(self, request: Request) -> Completion:
+        try:
+            with self.lifetime.paused():
+                return await self._generate(request)
+        except Exception as error:
+            # The agent is not told: it might catch the error and report our failure as a reward of 0.
+            self.lifetime.end(f"The sampler failed:\n{user_traceback(error)}")
+            raise asyncio.CancelledError from error

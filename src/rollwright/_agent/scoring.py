@@ -1,0 +1,121 @@
+"""Runs a task's reward functions. An episode that cannot be scored fails: it never gets 0 in place of a score."""
+
+import asyncio
+import inspect
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollwright._agent.values import reward_parts, user_traceback
+from rollwright._config.loaded import TaskCode
+from rollwright._records.episode import Episode
+
+
+class _Unscored(Exception):
+    """The message is the episode's reason."""
+
+
+async def score(episode: Episode, task: TaskCode) -> Episode:
+    """If the task has group rewards, the total stays provisional until `score_group`."""
+    for name, function in task.rewards.items():
+        if _scorable(episode):
+            try:
+                episode = _with_parts(episode, name, await _call(name, function, _copy(episode), task.timeout))
+            except _Unscored as error:
+                episode = _failed(episode, str(error))
+    return _with_total(episode, task, final=not task.group_rewards)
+
+
+async def score_group(episodes: Sequence[Episode], task: TaskCode) -> list[Episode]:
+    """Adds the group rewards to episodes that have been through `score`."""
+    group = list(episodes)
+    for name, function in task.group_rewards.items():
+        places = [place for place, episode in enumerate(group) if _scorable(episode)]
+        if not places:
+            break
+        try:
+            result = await _call(name, function, [_copy(group[place]) for place in places], task.timeout)
+            values = _one_each(name, result, len(places))
+        except _Unscored as error:
+            return [_failed(episode, str(error)) if _scorable(episode) else episode for episode in group]
+        for place, value in zip(places, values, strict=True):
+            group[place] = _with_parts(group[place], name, value)
+    return [_with_total(episode, task, final=True) for episode in group]
+
+
+async def _call(name: str, function: Callable[[Any], Any], argument: Any, timeout: float) -> Any:
+    deadline = asyncio.timeout(timeout)
+    try:
+        # On this thread, because checkers that use `signal.alarm` work on the main thread only.
+        result = function(argument)
+        if inspect.isawaitable(result):
+            async with deadline:
+                result = await result
+        return list(result) if inspect.isgenerator(result) else result
+    except BaseException as error:
+        caller = asyncio.current_task()
+        if isinstance(error, KeyboardInterrupt | GeneratorExit) or (caller and caller.cancelling()):
+            raise
+        if deadline.expired():
+            raise _Unscored(
+                f"The reward {name!r} timed out after {timeout:g} s. If it needs longer, raise the task's `timeout`."
+            ) from None
+        raise _Unscored(f"The reward {name!r} raised an exception:\n{user_traceback(error)}") from None
+
+
+def _one_each(name: str, result: Any, count: int) -> list[Any]:
+    result = result.tolist() if hasattr(result, "tolist") else result
+    values = list(result) if isinstance(result, Iterable) and not isinstance(result, str | Mapping) else None
+    if values is None or len(values) != count:
+        raise _Unscored(
+            f"The group reward {name!r} must return a list with one value for each of the {count} episodes that it "
+            f"was given, not {reprlib.repr(result)}."
+        )
+    return values
+
+
+def _with_parts(episode: Episode, name: str, value: Any) -> Episode:
+    if value is None:
+        return _failed(episode, f"The episode could not be scored: the reward {name!r} returned None.")
+    try:
+        parts = reward_parts(value, name)
+    except (ValueError, OverflowError) as error:
+        return _failed(episode, f"The episode could not be scored. {error}")
+    if clashes := sorted(parts.keys() & episode.rewards.keys()):
+        return _failed(episode, f"The reward {name!r} gave the part {clashes[0]!r}, which is taken. Rename one.")
+    return replace(episode, rewards=episode.rewards | parts)
+
+
+def _with_total(episode: Episode, task: TaskCode, final: bool) -> Episode:
+    if not _scorable(episode):
+        return episode
+    terms = [task.reward_weights.get(name, 1.0) * part for name, part in episode.rewards.items()]
+    terms += [turn.reward for turn in episode.turns if turn.reward is not None]
+    if final and not terms and episode.status != "truncated":
+        return _failed(
+            episode,
+            "The episode could not be scored: nothing gave it a reward. Return one from the agent, call "
+            "`reply.reward`, or give the task a `reward`.",
+        )
+    total = sum(terms, 0.0)
+    return replace(episode, reward=total) if math.isfinite(total) else _failed(episode, f"The rewards sum to {total}.")
+
+
+def _scorable(episode: Episode) -> bool:
+    return episode.status in ("ok", "truncated")
+
+
+def _failed(episode: Episode, reason: str) -> Episode:
+    return replace(episode, status="failed", reason=reason, reward=None)
+
+
+def _copy(episode: Episode) -> Episode:
+    """A copy that a reward function may change. The long flat lists are copied whole, which is far faster."""
+    flat: list[list[Any]] = []
+    for turn in episode.turns:
+        flat += [turn.prompt_ids, turn.token_ids, turn.logprobs, turn.versions]
+    return deepcopy(episode, {id(values): values.copy() for values in flat})
