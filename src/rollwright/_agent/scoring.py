@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -55,7 +55,7 @@ async def _call(name: str, function: Callable[[Any], Any], argument: Any, timeou
         if inspect.isawaitable(result):
             async with deadline:
                 result = await result
-        return list(result) if inspect.isgenerator(result) else result
+        return list(result) if isinstance(result, Iterator) else result
     except BaseException as error:
         caller = asyncio.current_task()
         if isinstance(error, KeyboardInterrupt | GeneratorExit) or (caller and caller.cancelling()):
