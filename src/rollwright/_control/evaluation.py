@@ -1,0 +1,37 @@
+"""One pass over the held-out examples. The loop holds the next weight update back until it is over."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from rollwright._control.groups import Group
+from rollwright._records.episode import Episode, Example
+
+# A large held-out set must not open all of its environments at once.
+_MOST_OPEN_EPISODES = 256
+
+
+class Evaluation:
+    def __init__(self, step: int, examples: Sequence[tuple[str, Example]], samples: int) -> None:
+        self.step = step
+        self.episodes: list[Episode] = []
+        self.total = len(examples) * samples
+        self._open = 0
+        self._queue = deque(
+            Group(id=f"eval{step}-{number}", number=number, split="eval", task=task, example=example, size=samples)
+            for number, (task, example) in enumerate(examples)
+        )
+
+    @property
+    def done(self) -> bool:
+        return len(self.episodes) == self.total
+
+    def admit(self) -> list[Group]:
+        groups = []
+        while self._queue and self._open < _MOST_OPEN_EPISODES:
+            groups.append(self._queue.popleft())
+            self._open += groups[-1].size
+        return groups
+
+    def finish(self, group: Group) -> None:
+        self._open -= group.size
+        self.episodes += group.episodes

@@ -1,0 +1,61 @@
+"""One pass over the tree of a micro-batch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rollwright._learner.batching import Sample
+from rollwright._model.logprobs import token_logprobs
+from rollwright._model.network import Distribution, Network
+from rollwright._model.tree_attention import TreePlan
+from rollwright._records.episode import Turn
+from rollwright._records.sampling import allowed_next
+from rollwright._records.tree import TokenTree
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry for each sampled token, in the order of the samples."""
+
+    logprobs: Tensor
+    entropies: Tensor
+    tokens_computed: int
+
+
+def score_samples(network: Network, samples: Sequence[Sample]) -> Scores:
+    tree = TokenTree([sample.inputs for sample in samples])
+    # Replies that share a node also share its row of logits.
+    row_of: dict[tuple[int, Distribution], int] = {}
+    rows = [
+        row_of.setdefault(key, len(row_of))
+        for sample, path in zip(samples, tree.paths, strict=True)
+        for key in zip(path[-len(sample.turn.token_ids) :].tolist(), _distributions(sample.turn), strict=True)
+    ]
+    plan = TreePlan(tree, network.device)
+    hidden = network.hidden(plan.tokens, plan.positions, plan)
+    logprobs, entropies = token_logprobs(
+        network,
+        hidden[[node for node, _ in row_of]],
+        [distribution for _, distribution in row_of],
+        torch.tensor(rows, device=network.device),
+        torch.tensor([token for sample in samples for token in sample.turn.token_ids], device=network.device),
+    )
+    return Scores(logprobs, entropies, len(tree))
+
+
+def _distributions(turn: Turn) -> Iterator[Distribution]:
+    for depth in range(len(turn.token_ids)):
+        allowed = allowed_next(turn.choice_ids, turn.token_ids[:depth]) if turn.choice_ids else None
+        yield Distribution(turn.temperature, allowed)
+
+
+def checkpoint_activations(network: Network) -> None:
+    """transformers' own switch works only in training mode, which would turn dropout on too."""
+    for layer in network.module.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]

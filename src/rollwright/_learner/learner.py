@@ -1,0 +1,149 @@
+"""Accumulates a step's gradient as its groups arrive.
+
+The step's token count is not known until its last group is in. So losses are summed, and the gradient is divided once,
+at the update. That also makes it independent of how the step was cut into micro-batches.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from rollwright._algorithms.advantages import Estimator, grpo, turn_advantages
+from rollwright._algorithms.losses import Loss, dppo
+from rollwright._learner.batching import Sample, micro_batches
+from rollwright._learner.forward import score_samples
+from rollwright._learner.optimizer import LossScale, Optimizer, Schedule
+from rollwright._model.network import Network
+from rollwright._records.episode import Episode, Turn
+from rollwright._records.step import StepResult
+
+
+@dataclass
+class _Sums:
+    """Totals over the tokens that went through the model."""
+
+    loss: float = 0.0
+    entropy: float = 0.0
+    scored: int = 0
+    gap: float = 0.0
+    fresh: int = 0
+    computed: int = 0
+
+
+@dataclass
+class _OpenStep:
+    advantages: dict[str, list[float | None]] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
+    batched: int = 0
+    """How many of `samples` have been cut into batches."""
+    batches: deque[list[Sample]] = field(default_factory=deque)
+    trained_tokens: int = 0
+    flat_groups: int = 0
+    sums: _Sums = field(default_factory=_Sums)
+
+
+class Learner:
+    def __init__(
+        self,
+        network: Network,
+        schedule: Schedule,
+        *,
+        estimator: Estimator = grpo,
+        loss: Loss = dppo,
+        micro_batch_tokens: int | None = None,
+    ) -> None:
+        self.network = network
+        self.version = 0
+        self._schedule, self._estimator, self._loss = schedule, estimator, loss
+        self._budget = micro_batch_tokens or (1024 if network.device.type == "cpu" else 8192)
+        self._optimizer = Optimizer(list(network.trainable().values()))
+        self._scale = LossScale(enabled=network.dtype == torch.float16)
+        self._step = _OpenStep()
+
+    def add(self, group: Sequence[Episode]) -> None:
+        """Tokens with zero advantage count in the mean, but cost no compute."""
+        step, before = self._step, len(self._step.samples)
+        advantages = turn_advantages(group, self._estimator)
+        step.advantages |= advantages
+        for episode in group:
+            for turn, advantage in zip(episode.turns, advantages.get(episode.id, ()), strict=False):
+                if advantage is not None:
+                    step.trained_tokens += len(turn.token_ids)
+                if advantage:
+                    step.samples.append(Sample.of(turn, advantage))
+        step.flat_groups += len(step.samples) == before
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._step.batches) or self._step.batched < len(self._step.samples)
+
+    def work(self) -> None:
+        """Adds one micro-batch to the gradient."""
+        step = self._step
+        if not step.batches:
+            step.batches.extend(self._split(step.samples[step.batched :]))
+            step.batched = len(step.samples)
+        self._accumulate(step.batches.popleft())
+
+    def finish_step(self) -> StepResult:
+        """Turns the weights into the next version."""
+        step, lr = self._step, self._schedule.at(self.version + 1)
+        while True:
+            while self.has_work:
+                self.work()
+            norm = self._optimizer.update(lr, step.trained_tokens * self._scale.value)
+            if math.isfinite(norm):
+                self._scale.record_good_step()
+                break
+            if not self._scale.lower():
+                break
+            # An overflow in fp16 says nothing about the episodes, so learn from them again rather than lose them.
+            step.batched, step.sums = 0, _Sums(computed=step.sums.computed)
+        self.version += 1
+        self._step = _OpenStep()
+        sums = step.sums
+        metrics = {
+            "step": self.version,
+            "loss": sums.loss / max(step.trained_tokens, 1),
+            "grad_norm": norm,
+            "lr": lr,
+            "entropy": sums.entropy / sums.scored if sums.scored else None,
+            "logprob_gap": sums.gap / sums.fresh if sums.fresh else None,
+            "tokens_trained": step.trained_tokens,
+            "tokens_computed": sums.computed,
+            "flat_groups": step.flat_groups,
+        }
+        skipped = f"Step {self.version} left the weights unchanged, because its gradient was not finite."
+        return StepResult(metrics, step.advantages, [] if math.isfinite(norm) else [skipped])
+
+    @torch.no_grad()
+    def logprob_gap(self, turns: Sequence[Turn]) -> float:
+        """The mean absolute difference between the turns' recorded log-probabilities and ours."""
+        batches = self._split([Sample.of(turn, 0.0) for turn in turns])
+        gaps = [score_samples(self.network, batch).logprobs - self._recorded(batch) for batch in batches]
+        return float(torch.cat(gaps).abs().mean())
+
+    def _split(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        return micro_batches(samples, self._budget, branching=not self.network.unshared_because)
+
+    def _recorded(self, batch: Sequence[Sample]) -> torch.Tensor:
+        return torch.tensor([value for sample in batch for value in sample.turn.logprobs], device=self.network.device)
+
+    def _accumulate(self, batch: Sequence[Sample]) -> None:
+        device = self.network.device
+        recorded = self._recorded(batch)
+        advantages = torch.tensor([sample.advantage for sample in batch for _ in sample.turn.token_ids], device=device)
+        fresh = torch.tensor([v == self.version for sample in batch for v in sample.turn.versions], device=device)
+        scores = score_samples(self.network, batch)
+        loss = self._loss(scores.logprobs, recorded, advantages).sum()
+        (loss * self._scale.value).backward()
+        sums = self._step.sums
+        sums.loss += loss.item()
+        sums.entropy += scores.entropies.sum().item()
+        sums.scored += len(recorded)
+        sums.gap += (scores.logprobs - recorded)[fresh].abs().sum().item()
+        sums.fresh += int(fresh.sum())
+        sums.computed += scores.tokens_computed

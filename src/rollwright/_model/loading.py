@@ -1,0 +1,75 @@
+"""Loads a model for training, and makes the sampler's copy of it."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rollwright._model.compatibility import enable_tree_attention
+from rollwright._model.network import Network
+from rollwright._records.errors import SettingsError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# A fixed alpha keeps the best learning rate nearly the same at every rank.
+_LORA_ALPHA = 32
+
+
+def load_network(model: str, *, precision: str | None = None, lora: int | None = None, seed: int = 0) -> Network:
+    """Trainable weights are fp32 whatever the precision, since 16 bits would round small updates away."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = _DTYPES[precision or ("bf16" if device.type == "cuda" else "fp32")]
+    storage = dtype if lora else torch.float32
+    try:
+        module: Any = AutoModelForCausalLM.from_pretrained(model, dtype=storage)
+    except (OSError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot load the weights of {model!r}. `model` must name a causal language model. "
+            f"transformers says: {str(error).strip().splitlines()[0]}"
+        ) from error
+    module.to(device).eval()
+    if storage != torch.float32:
+        _keep_residuals_wide(module)
+    vocabulary = max(AutoTokenizer.from_pretrained(model).get_vocab().values()) + 1
+    network = Network(module, min(vocabulary, len(module.get_output_embeddings().weight)), dtype)
+    enable_tree_attention(network)
+    if lora:
+        _add_lora(module, lora, seed)
+    return network
+
+
+def sampling_copy(network: Network) -> Network:
+    """Shares the frozen weights, and holds trainable matrices in the precision that autocast would give them."""
+    weights = {
+        id(weight): torch.nn.Parameter(weight.detach().to(_sampling_dtype(weight, network), copy=True))
+        if weight.requires_grad
+        else weight
+        for weight in network.module.parameters()
+    }
+    module = copy.deepcopy(network.module, memo=weights)
+    if network.dtype != torch.float32:
+        _keep_residuals_wide(module)
+    return replace(network, module=module)
+
+
+def _sampling_dtype(weight: Tensor, network: Network) -> torch.dtype:
+    return network.dtype if weight.ndim > 1 else weight.dtype
+
+
+def _keep_residuals_wide(module: Any) -> None:
+    """Only matrices need to be narrow. With fp32 norms and residuals, the model computes as it does under autocast."""
+    for weight in module.parameters():
+        if weight.ndim < 2:
+            weight.data = weight.data.float()
+    module.get_input_embeddings().register_forward_hook(lambda _module, _inputs, output: output.float())
+
+
+def _add_lora(module: Any, rank: int, seed: int) -> None:
+    from peft import LoraConfig, get_peft_model  # slow to import
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=rank, lora_alpha=_LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+    config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
+    get_peft_model(module, config).eval()

@@ -1,0 +1,83 @@
+"""A transformers model, split into the body that gives hidden states and the head that gives a distribution.
+
+The sampler and the learner both get their distribution from `Network.log_distribution`, so they cannot differ on it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollwright._model.attention import AttentionPlan
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """How the next token is drawn from the model's logits."""
+
+    temperature: float = 1.0
+    allowed: tuple[int, ...] | None = None
+
+
+@dataclass
+class Network:
+    module: Any
+    """The causal language model, with any LoRA layers injected. Always in eval mode: dropout would bias the ratio."""
+    vocabulary: int
+    """The head may be wider than the tokenizer. Ids from here on are never sampled."""
+    dtype: torch.dtype
+    """The precision of matrix products."""
+    unshared_because: str | None = None
+    """Why the model cannot run on a token tree, if it cannot."""
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.head.weight.device
+        return device
+
+    @property
+    def head(self) -> torch.nn.Linear:
+        head: torch.nn.Linear = self.module.get_output_embeddings()
+        return head
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def trainable(self) -> dict[str, Tensor]:
+        """A tied head appears once, as the embedding."""
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def hidden(self, tokens: Tensor, positions: Tensor, plan: AttentionPlan) -> Tensor:
+        """The last hidden state of each token. On an unshared model the tokens must be one plain sequence."""
+        options = {} if self.unshared_because else {"position_ids": positions[None], "attention_plan": plan}
+        with self.autocast():
+            states: Tensor = self.module.base_model(input_ids=tokens[None], use_cache=False, **options)[0][0]
+        return states
+
+    def log_distribution(self, head_output: Tensor, distributions: Sequence[Distribution]) -> Tensor:
+        """Log-probabilities [rows, vocabulary] in fp32."""
+        logits = self._shape_logits(head_output[:, : self.vocabulary].float())
+        temperatures = [distribution.temperature for distribution in distributions]
+        if any(temperature != 1 for temperature in temperatures):
+            logits = logits / torch.tensor(temperatures, device=logits.device)[:, None]
+        if any(distribution.allowed for distribution in distributions):
+            banned = torch.zeros_like(logits, dtype=torch.bool)
+            for row, distribution in enumerate(distributions):
+                if distribution.allowed:
+                    banned[row] = True
+                    banned[row, list(distribution.allowed)] = False
+            logits = logits.masked_fill(banned, -torch.inf)
+        return logits.log_softmax(-1)
+
+    def _shape_logits(self, logits: Tensor) -> Tensor:
+        """What some families do after their head. Loading checks the result against the model's own logits."""
+        config = self.module.config.get_text_config()
+        if scale := getattr(config, "logit_scale", None):
+            logits = logits * scale
+        if divisor := getattr(config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits

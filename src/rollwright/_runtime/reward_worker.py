@@ -1,0 +1,23 @@
+"""Runs reward functions, on the main thread so that they may use signals."""
+
+import asyncio
+
+from rollwright._agent.scoring import score, score_group
+from rollwright._config.loaded import TaskCode
+from rollwright._control.ports import EpisodeScored, GroupScored
+from rollwright._records.sampling import ChatSpec
+from rollwright._runtime.channel import Channel
+from rollwright._runtime.messages import Played, ScoreGroup
+from rollwright._runtime.task_serving import Handler, serve_tasks
+
+
+def serve(driver: Channel, _peers: list[Channel]) -> None:
+    def make_handler(tasks: dict[str, TaskCode], _spec: ChatSpec) -> Handler:
+        async def handle(message: Played | ScoreGroup) -> EpisodeScored | GroupScored:
+            if isinstance(message, Played):
+                return EpisodeScored(await score(message.episode, tasks[message.episode.task]))
+            return GroupScored(await score_group(message.episodes, tasks[message.episodes[0].task]))
+
+        return handle
+
+    asyncio.run(serve_tasks(driver, make_handler))

@@ -1,0 +1,54 @@
+"""What agent workers and reward workers have in common: the user's tasks, and a coroutine for each job."""
+
+import asyncio
+import pickle
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+
+from rollwright._config.code import load_code
+from rollwright._config.loaded import TaskCode
+from rollwright._config.task import Task
+from rollwright._records.errors import SettingsError
+from rollwright._records.sampling import ChatSpec
+from rollwright._runtime.channel import Channel
+from rollwright._runtime.messages import LoadTasks, TasksLoaded
+from rollwright._runtime.process import listen_to_driver
+
+Handler = Callable[[Any], Awaitable[object]]
+
+
+def pack_task(task: Task) -> bytes:
+    """The task without its data, for another process."""
+    try:
+        packed: bytes = cloudpickle.dumps(replace(task, data=(), eval_data=None))
+    except Exception as error:
+        raise SettingsError(
+            f"The code of task {task.name!r} cannot be sent to a worker process: {error}. It refers to something that "
+            'cannot be pickled. Create that inside the function, or put the function in a file and give "file.py:name".'
+        ) from error
+    return packed
+
+
+async def serve_tasks(driver: Channel, make_handler: Callable[[dict[str, TaskCode], ChatSpec], Handler]) -> None:
+    """Answers each message from the driver with what the handler returns for it, in whatever order they finish."""
+    loop = asyncio.get_running_loop()
+    inbox: asyncio.Queue[object] = asyncio.Queue()
+    listen_to_driver(driver, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
+    setup = await inbox.get()
+    assert isinstance(setup, LoadTasks)
+    tasks = [load_code(pickle.loads(packed)) for packed in setup.tasks]
+    handle = make_handler({task.name: task for task in tasks}, setup.chat)
+    driver.send(TasksLoaded())
+
+    async def answer(message: object) -> None:
+        driver.send(await handle(message))
+
+    async with asyncio.TaskGroup() as jobs:
+        while True:
+            message = await inbox.get()
+            if isinstance(message, Exception):
+                raise message
+            jobs.create_task(answer(message))

@@ -1,0 +1,35 @@
+"""Draws each stream's next token."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rollwright._model.network import Distribution, Network
+from rollwright._records.errors import RunError
+from rollwright._records.seeds import derive_uniform
+from rollwright._sampler.decoding import Stream
+
+
+def draw(network: Network, hidden: Tensor, streams: Sequence[Stream]) -> list[tuple[int, float]]:
+    """A token and its log-probability for each stream.
+
+    The random number depends only on the request's seed and the token's place, so a reply does not depend on its
+    neighbours in the batch. At temperature 0 the distribution is a point, and the log-probability is 0.
+    """
+    with network.autocast():
+        head_output = network.head(hidden)
+    logs = network.log_distribution(
+        head_output, [Distribution(s.request.temperature or 1, s.allowed()) for s in streams]
+    )
+    # In fp32 the running sum would swallow the tail of a large vocabulary.
+    cumulative = logs.exp().cumsum(-1, dtype=torch.float64)
+    totals = cumulative[:, -1:]
+    if not totals.isfinite().all():
+        raise RunError("The model's logits are not finite. Lower `lr`, or choose a wider `precision`.")
+    points = totals.new_tensor([[derive_uniform(stream.request.seed, len(stream.logprobs))] for stream in streams])
+    tokens = torch.searchsorted(cumulative, points * totals, right=True)
+    logprobs = logs.gather(1, tokens)
+    if greedy := [row for row, stream in enumerate(streams) if stream.request.temperature == 0]:
+        tokens[greedy], logprobs[greedy] = logs[greedy].argmax(-1, keepdim=True), 0.0
+    return list(zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True))

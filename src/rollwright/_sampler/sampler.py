@@ -1,0 +1,140 @@
+"""Continuous batching. Requests join, leave and get new weights between any two steps."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from rollwright._model.checksums import checksum
+from rollwright._model.network import Network
+from rollwright._records.errors import RunError
+from rollwright._records.sampling import Completion, Request
+from rollwright._sampler.decoding import Decoder, Stream
+from rollwright._sampler.draw import draw
+from rollwright._sampler.shared_decoder import SharedDecoder
+from rollwright._sampler.unshared_decoder import UnsharedDecoder
+
+# Bounds the logits of one step.
+_MOST_STREAMS = 256
+
+
+class Sampler:
+    def __init__(
+        self, network: Network, detokenize: Callable[[list[int]], str], *, cache_tokens: int | None = None
+    ) -> None:
+        self.network = network
+        self.version = 0
+        self.decoder: Decoder = (UnsharedDecoder if network.unshared_because else SharedDecoder)(network, cache_tokens)
+        self._detokenize = detokenize
+        self._waiting: dict[Hashable, Stream] = {}
+        self._running: dict[Hashable, Stream] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, key: Hashable, request: Request) -> None:
+        stream = Stream(request)
+        if not request.prompt_ids or request.max_tokens < 1:
+            raise ValueError("A request needs a prompt, and room for at least one token.")
+        if stream.most_cached > self.decoder.capacity:
+            raise ValueError(f"A request of {stream.most_cached} tokens cannot fit a cache of {self.decoder.capacity}.")
+        self._waiting[key] = stream
+
+    def abort(self, key: Hashable) -> None:
+        """Does nothing if the request has just finished."""
+        self._waiting.pop(key, None)
+        if stream := self._running.pop(key, None):
+            self.decoder.release(stream)
+
+    @torch.inference_mode()
+    def step(self) -> dict[Hashable, Completion]:
+        """Runs the model at most once, and returns the replies that ended."""
+        self._admit()
+        # A token that `choices` forces needs no model, so such streams sit this step out.
+        undecided = [stream for stream in self._running.values() if not self._append_forced(stream)]
+        ready, hidden = self.decoder.advance(undecided) if undecided else ([], torch.empty(0))
+        if ready:
+            for stream, (token, logprob) in zip(ready, draw(self.network, hidden, ready), strict=True):
+                self._append(stream, token, logprob)
+        finished = {
+            key: Completion(
+                token_ids=stream.reply, logprobs=stream.logprobs, versions=stream.versions, finish_reason=why
+            )
+            for key, stream in self._running.items()
+            if (why := self._finish_reason(stream))
+        }
+        for key in finished:
+            self.abort(key)
+        return finished
+
+    @torch.no_grad()
+    def load_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
+        """Replies in flight keep their tokens, and go on from a cache that is rebuilt under the new weights."""
+        own = self.network.trainable()
+        if unmatched := sorted(own.keys() ^ weights.keys()):
+            raise RunError(f"The weight sync failed: only one of the learner and the sampler has {unmatched[0]}.")
+        for name, weight in own.items():
+            weight.copy_(weights[name])
+        self.version = version
+        self._requeue()
+
+    def verify_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
+        for name, own in self.network.trainable().items():
+            if self.version != version or checksum(own) != checksum(weights[name].to(own.dtype)):
+                raise RunError(
+                    f"The weight sync failed: the sampler's {name} is not that of version {version}. "
+                    "The run stops here, since it would go on sampling from other weights than it trains."
+                )
+
+    def run_now(self, requests: Sequence[Request]) -> list[Completion]:
+        """Serves these alone. It drops the cache, so the time for it is right after new weights."""
+        self._requeue()
+        postponed, self._waiting = self._waiting, {}
+        for index, request in enumerate(requests):
+            self.add(index, request)
+        finished: dict[Hashable, Completion] = {}
+        while self.busy:
+            finished |= self.step()
+        self._waiting = postponed
+        return [finished[index] for index in range(len(requests))]
+
+    def _requeue(self) -> None:
+        self.decoder.clear()
+        self._waiting, self._running = self._running | self._waiting, {}
+
+    def _admit(self) -> None:
+        """Strictly in order of arrival, so that small requests cannot starve a large one."""
+        while self._waiting and len(self._running) < _MOST_STREAMS:
+            key = next(iter(self._waiting))
+            if not self.decoder.admit(self._waiting[key]):
+                break
+            self._running[key] = self._waiting.pop(key)
+
+    def _append(self, stream: Stream, token: int, logprob: float) -> None:
+        stream.tokens.append(token)
+        stream.logprobs.append(logprob)
+        stream.versions.append(self.version)
+
+    def _append_forced(self, stream: Stream) -> bool:
+        """True if the forced tokens end the reply."""
+        while (allowed := stream.allowed()) and len(allowed) == 1:
+            self._append(stream, allowed[0], 0.0)
+            if self._finish_reason(stream):
+                return True
+        return False
+
+    def _finish_reason(self, stream: Stream) -> Literal["stop", "length"] | None:
+        request, sampled = stream.request, len(stream.logprobs)
+        if not sampled:
+            return None
+        if stream.tokens[-1] in request.end_ids:
+            return "stop"
+        if request.stop:
+            # A token is at least one byte. One token more, since decoding may strip a space from the first.
+            reach = min(sampled, max(len(stop.encode()) for stop in request.stop) + 1)
+            tail = self._detokenize(stream.tokens[-reach:])
+            if any(stop in tail for stop in request.stop):
+                return "stop"
+        return "length" if sampled >= request.max_tokens else None

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+# Tiny models gain nothing from threads, and the tests run several processes at once.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a tiny random model, by the name of its architecture."""
+    from tiny_models import save_tiny_model
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(name="llama"):
+        if not (root / name).exists():
+            save_tiny_model(name, root / name)
+        return str(root / name)
+
+    return folder

@@ -1,0 +1,164 @@
+"""Tree equals flat."""
+
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import PeftModel
+
+from flat_reference import (
+    flat_gradients,
+    make_group,
+    make_turn,
+    plain_model,
+    random_groups,
+    random_ids,
+    relative_error,
+)
+from rollwright._learner.batching import Sample
+from rollwright._learner.forward import checkpoint_activations, score_samples
+from rollwright._learner.learner import Learner
+from rollwright._learner.optimizer import Schedule
+from rollwright._model.loading import load_network
+from rollwright._model.saving import save_model
+from tiny_models import ALL_MODELS, END, TREE_MODELS, UNSHARED_MODELS
+
+
+def learn(network, groups, *, stream=False, **options):
+    """The step's metrics, and the gradient as the optimizer saw it with clipping undone."""
+    learner = Learner(network, Schedule(peak=0.0, steps=1), **options)
+    seen = {}
+    learner._optimizer._adam.register_step_pre_hook(
+        lambda *_: seen.update({n: w.grad.clone() for n, w in network.trainable().items() if w.grad is not None})
+    )
+    for group in groups:
+        learner.add(group)
+        if stream and learner.has_work:
+            learner.work()
+    metrics = learner.finish_step().metrics
+    return metrics, {name: gradient * max(1, metrics["grad_norm"]) for name, gradient in seen.items()}
+
+
+def exact(folder, **options):
+    return load_network(folder, precision="fp32", **options)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", [*ALL_MODELS, "wide_head"])
+def test_gradients_match_plain_transformers(tiny, name, recompute):
+    # The prompt spans more than one attention tile and many windows.
+    groups = random_groups(1, prompt_length=12 if name in UNSHARED_MODELS else 140)
+    network = exact(tiny(name))
+    assert bool(network.unshared_because) == (name in UNSHARED_MODELS)
+    if recompute:
+        checkpoint_activations(network)
+    metrics, gradients = learn(network, groups)
+    loss, reference = flat_gradients(plain_model(tiny(name)), groups)
+    assert relative_error(gradients, reference) < 1e-4
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-4)
+    assert metrics["grad_norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(reference.values())), rel=1e-4)
+
+
+@settings(max_examples=25)
+@given(seed=st.integers(0, 10_000), budget=st.integers(1, 80), stream=st.booleans())
+def test_any_cut_into_micro_batches_gives_the_flat_gradient(tiny, seed, budget, stream):
+    groups = random_groups(seed)
+    _, gradients = learn(exact(tiny("gemma3")), groups, stream=stream, micro_batch_tokens=budget)
+    assert relative_error(gradients, flat_gradients(plain_model(tiny("gemma3")), groups)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("budget", [1, 100])
+def test_the_loss_is_a_mean_over_the_tokens_of_the_whole_step(tiny, budget):
+    group = make_group([[make_turn([3], [4])], [make_turn([5], [6, 7, 8])]], [1.0, 0.0])
+    four_then_zeros = lambda logprobs, _, advantages: 4.0 * (advantages > 0) + 0 * logprobs  # noqa: E731
+    metrics, _ = learn(exact(tiny()), [group], loss=four_then_zeros, micro_batch_tokens=budget)
+    assert metrics["loss"] == 1.0
+
+
+def test_a_shared_prefix_is_computed_once(tiny):
+    group = make_group([[make_turn([3] * 50, [token, 9, END])] for token in (4, 5, 6, 6)], [1.0, 0.0, 0.0, 0.0])
+    metrics, _ = learn(exact(tiny()), [group])
+    assert metrics["tokens_computed"] == 50 + 3 * 2
+    assert metrics["tokens_trained"] == 12
+
+
+def test_flat_groups_cost_no_compute_but_count_in_the_mean(tiny):
+    groups = random_groups(2)
+    for episode in groups[1]:
+        episode.reward = 0.5
+    metrics, gradients = learn(exact(tiny()), groups)
+    assert metrics["flat_groups"] == 1
+    assert metrics["tokens_computed"] == learn(exact(tiny()), groups[:1])[0]["tokens_computed"]
+    assert relative_error(gradients, flat_gradients(plain_model(tiny()), groups)[1]) < 1e-4
+
+
+def test_choices_are_renormalised_as_they_were_sampled(tiny):
+    choices = [[4, 5, END], [4, 6, END], [4, END], [7, END]]
+    group = make_group([[make_turn([3, 3], reply, choice_ids=choices)] for reply in choices], [1.0, 0.0, 0.3, 0.1])
+    metrics, gradients = learn(exact(tiny()), [group])
+    assert relative_error(gradients, flat_gradients(plain_model(tiny()), [group])[1]) < 1e-4
+    assert 0 < metrics["entropy"] < math.log(3)
+
+
+def test_an_end_token_that_is_also_the_padding_is_trained(tiny):
+    group = make_group([[make_turn([3], [5, 6, END])], [make_turn([3], [7, END])]], [1.0, 0.0])
+    metrics, gradients = learn(exact(tiny()), [group])
+    assert metrics["tokens_trained"] == 5
+    assert relative_error(gradients, flat_gradients(plain_model(tiny()), [group])[1]) < 1e-4
+
+
+def test_untrained_turns_and_unscored_episodes_leave_no_trace(tiny):
+    groups = random_groups(3)
+    clean_metrics, clean = learn(exact(tiny()), groups)
+    groups[0][0].turns.append(make_turn([3], [4, 5], logprobs=[math.nan, -math.inf], train=False))
+    groups[0] += make_group([[make_turn([3], [4], logprobs=[math.nan])]], [None], "failed")
+    metrics, gradients = learn(exact(tiny()), groups)
+    assert metrics == pytest.approx(clean_metrics)
+    assert relative_error(gradients, {name: gradient.cpu() for name, gradient in clean.items()}) < 1e-6
+
+
+@pytest.mark.parametrize("name", ALL_MODELS)
+def test_a_sequence_is_not_affected_by_its_neighbour(tiny, name):
+    network, rng = exact(tiny(name)), random.Random(0)
+    prompt, reply = [40, *random_ids(rng, 9)], random_ids(rng, 5)
+    alone = score_samples(network, [Sample.of(make_turn(prompt, reply), 1.0)]).logprobs.tolist()
+    learner = Learner(network, Schedule(peak=0.0, steps=1))
+    for _ in range(2):
+        other = make_turn([3, *random_ids(rng, 11)], random_ids(rng, 5))
+        other.logprobs = score_samples(network, [Sample.of(other, 1.0)]).logprobs.tolist()
+        assert learner.logprob_gap([other, make_turn(prompt, reply, logprobs=alone)]) < 1e-5
+
+
+@pytest.mark.parametrize("name", [*TREE_MODELS, "qwen3_5"])
+def test_lora_gradients_match_peft_and_the_saved_model_is_the_trained_one(tiny, name, tmp_path):
+    network, groups = exact(tiny(name), lora=4), random_groups(4)
+    with torch.no_grad():
+        for weight in network.trainable().values():
+            weight.normal_(std=0.02)
+    _, gradients = learn(network, groups)
+    save_model(network, tiny(name), tmp_path / "model", tmp_path / "adapter")
+    adapted = PeftModel.from_pretrained(plain_model(tiny(name)), tmp_path / "adapter", is_trainable=True).eval()
+    loss, reference = flat_gradients(adapted.get_base_model(), groups)
+    assert all("lora_" in name for name in gradients)
+    assert relative_error(gradients, reference) < 1e-4
+    assert flat_gradients(plain_model(tmp_path / "model"), groups)[0] == pytest.approx(loss, rel=1e-4)
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.3), ("fp16", 0.05)])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "qwen3_moe"])
+def test_16_bit_compute_gives_nearly_the_fp32_gradient(tiny, name, precision, tolerance, lora):
+    groups = random_groups(5)
+    network = load_network(tiny(name), precision=precision, lora=lora)
+    assert not network.unshared_because
+    assert {weight.dtype for weight in network.trainable().values()} == {torch.float32}
+    assert {weight.element_size() for weight in network.module.parameters() if not weight.requires_grad} <= {2}
+    reference = {name: gradient.cpu() for name, gradient in learn(exact(tiny(name), lora=lora), groups)[1].items()}
+    assert 0 < relative_error(learn(network, groups)[1], reference) < tolerance
+
+
+def test_attention_that_the_tree_cannot_express_falls_back(tiny):
+    assert "capped" in exact(tiny("capped_attention")).unshared_because

@@ -1,0 +1,94 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from flat_reference import make_turn
+from rollwright._learner.batching import Sample
+from rollwright._learner.forward import checkpoint_activations, score_samples
+from rollwright._model import logprobs
+from rollwright._model.loading import load_network
+from rollwright._model.network import Distribution
+
+
+class LargestTensor(TorchDispatchMode):
+    """Sees every tensor that an operator makes, in the backward pass too."""
+
+    def __init__(self, width=None):
+        super().__init__()
+        self.width, self.size = width, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.ndim and self.width in (None, tensor.shape[-1]):
+                self.size = max(self.size, tensor.untyped_storage().nbytes())
+        return result
+
+
+def saved_bytes(function):
+    storages = {}
+
+    def keep(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        result = function()
+    return sum(storages.values()), result
+
+
+@pytest.fixture
+def network(tiny, monkeypatch):
+    network = load_network(tiny("qwen3"), precision="fp32")
+    monkeypatch.setitem(logprobs._CHUNK_LOGITS, network.device.type, 50 * network.vocabulary)
+    return network
+
+
+def test_chunked_logprobs_entropies_and_gradients_equal_the_naive_ones(network):
+    torch.manual_seed(0)
+    with network.device:
+        hidden = torch.randn(120, 32, requires_grad=True)
+        rows, tokens, mix = torch.randint(120, (200,)), torch.randint(network.vocabulary, (200,)), torch.randn(2, 200)
+    network.head.bias = torch.nn.Parameter(torch.randn(network.vocabulary, device=network.device))
+    inputs = (hidden, network.head.weight, network.head.bias)
+    ours = torch.stack(logprobs.token_logprobs(network, hidden, [Distribution(0.7)] * 120, rows, tokens))
+    naive = torch.distributions.Categorical(logits=network.head(hidden[rows]) / 0.7)
+    reference = torch.stack([naive.log_prob(tokens), naive.entropy()])
+    torch.testing.assert_close(ours, reference)
+    gradients = [torch.autograd.grad((values * mix).sum(), inputs) for values in (ours, reference)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_logit_memory_stays_flat_when_the_length_doubles(network):
+    def measure(length):
+        hidden = torch.randn(length, 32, requires_grad=True, device=network.device)
+        rows = torch.arange(length, device=network.device)
+        with LargestTensor(network.vocabulary) as largest:
+            kept, (values, entropies) = saved_bytes(
+                lambda: logprobs.token_logprobs(network, hidden, [Distribution()] * length, rows, rows * 0)
+            )
+            (values + entropies).sum().backward()
+        return largest.size, kept - hidden.nbytes - rows.nbytes
+
+    assert measure(400) == measure(800)
+
+
+def test_the_learners_memory_is_linear_in_its_tokens(network):
+    def measure(length):
+        with LargestTensor() as largest:
+            sample = Sample.of(make_turn([5] * length, [6]), 1.0)
+            kept, scores = saved_bytes(lambda: score_samples(network, [sample]))
+            scores.logprobs.sum().backward()
+        return largest.size, kept
+
+    for short, long in zip(measure(2048), measure(8192), strict=True):
+        assert long <= 4 * short
+
+
+def test_activation_checkpointing_keeps_far_less(network):
+    samples = [Sample.of(make_turn([5] * 500, [6]), 1.0)]
+    before, _ = saved_bytes(lambda: score_samples(network, samples))
+    checkpoint_activations(network)
+    after, _ = saved_bytes(lambda: score_samples(network, samples))
+    assert after < before / 4
