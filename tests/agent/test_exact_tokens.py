@@ -3,9 +3,10 @@ import json
 import pickle
 
 import pytest
-from agent.support import FAMILIES, Script, assistant, conversation, hermes, model, run, search, turns, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from agent.support import FAMILIES, Script, assistant, conversation, hermes, model, run, search, turns, user
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,8 +4,8 @@ import threading
 
 import numpy as np
 import pytest
-from agent.support import Script, conversation, hermes, job, model, run, search, turns, user
 
+from agent.support import Script, conversation, hermes, job, model, run, search, turns, user
 from rollwright._agent.play import play
 from rollwright._config.loaded import TaskCode
 from rollwright._records.errors import ContextFull

@@ -2,10 +2,10 @@ import subprocess
 import sys
 
 import pytest
-from agent.support import FAMILIES, Model, assistant, conversation, model, search, template, turns, user
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from agent.support import FAMILIES, Model, assistant, conversation, model, search, template, turns, user
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.tools import read_tools
 from rollwright._model.chat_spec import chat_spec

@@ -6,9 +6,9 @@ from typing import Literal
 
 import pydantic
 import pytest
-from agent.support import conversation, hermes, model, run, search, turns, user
 from transformers.utils import get_json_schema
 
+from agent.support import conversation, hermes, model, run, search, turns, user
 from rollwright._agent.tools import read_tools
 
 

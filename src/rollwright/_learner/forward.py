@@ -58,4 +58,4 @@ def checkpoint_activations(network: Network) -> None:
     """transformers' own switch works only in training mode, which would turn dropout on too."""
     for layer in network.module.modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -18,7 +18,7 @@ def token_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """For each `i`, the log-probability of `tokens[i]` under row `rows[i]` of `hidden`, and that row's entropy."""
     head = _Head(network, distributions, rows, tokens)
-    logprobs, entropies = _ChunkedHead.apply(hidden, network.head.weight, network.head.bias, head)
+    logprobs, entropies = _ChunkedHead.apply(hidden, network.head.weight, network.head.bias, head)  # type: ignore[no-untyped-call]
     return logprobs, entropies[rows]
 
 

@@ -22,7 +22,7 @@ class TreePlan:
         self._tile = 128 if device.type == "cpu" else 2048
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        output: Tensor = _TiledAttention.apply(query, key, value, self, layer)
+        output: Tensor = _TiledAttention.apply(query, key, value, self, layer)  # type: ignore[no-untyped-call]
         return output
 
     def tiles(self, window: int | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Tensor]]:

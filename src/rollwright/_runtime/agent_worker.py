@@ -25,10 +25,10 @@ class _SamplerClient:
 
     async def generate(self, request: Request) -> Completion:
         request_id = next(self._ids)
-        future = self._open[request_id] = self._loop.create_future()
+        self._open[request_id] = self._loop.create_future()
         self._channel.send(Sample(request_id, request))
         try:
-            return await future
+            return await self._open[request_id]
         except asyncio.CancelledError:
             self._channel.send(Abort(request_id))
             raise

@@ -8,8 +8,8 @@ import sys
 import time
 from functools import partial
 
-import huggingface_hub.utils
 import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
 
 from rollwright._model.chat_spec import read_chat_spec
 from rollwright._model.saving import save_model
@@ -37,7 +37,7 @@ def serve(driver: Channel, agents: list[Channel]) -> None:
     assert isinstance(setup, LoadModel)
     transformers.logging.disable_progress_bar()
     if sys.stderr.isatty():
-        huggingface_hub.utils.enable_progress_bars()
+        enable_progress_bars()  # for downloads only
     chat = read_chat_spec(setup.settings.model)
     driver.send(chat)
     engine = Engine(setup.settings, setup.steps, chat)

@@ -1,9 +1,12 @@
 """What agent workers and reward workers have in common: the user's tasks, and a coroutine for each job."""
 
 import asyncio
+import io
+import marshal
 import pickle
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -20,16 +23,25 @@ from rollwright._runtime.process import listen_to_driver
 Handler = Callable[[Any], Awaitable[object]]
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        """cloudpickle drops a function's file name, and the user's tracebacks would lose their source lines."""
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def pack_task(task: Task) -> bytes:
     """The task without its data, for another process."""
+    packed = io.BytesIO()
     try:
-        packed: bytes = cloudpickle.dumps(replace(task, data=(), eval_data=None))
+        _Pickler(packed).dump(replace(task, data=(), eval_data=None))
     except Exception as error:
         raise SettingsError(
             f"The code of task {task.name!r} cannot be sent to a worker process: {error}. It refers to something that "
             'cannot be pickled. Create that inside the function, or put the function in a file and give "file.py:name".'
         ) from error
-    return packed
+    return packed.getvalue()
 
 
 async def serve_tasks(driver: Channel, make_handler: Callable[[dict[str, TaskCode], ChatSpec], Handler]) -> None:

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SEED ?= 0
+
+.PHONY: install demo test lint benchmark
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/python examples/lookup.py runs/demo-$$(date +%Y%m%d-%H%M%S) $(SEED)
+
+test: .venv/.dev-installed
+	$(BIN)/pytest
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.dev-installed
+	$(BIN)/python benchmarks/against_trl.py $(ARGS)
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev-installed: .venv/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
