@@ -1,0 +1,55 @@
+"""Trains a workload with Rollwright and records each step."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import rollwright as rw
+from timing import Job, Step, serve
+from workloads import GROUP_SIZE, LR, MODEL, Workload, reward
+
+
+def train(job: Job, workload: Workload, out: Path) -> list[Step]:
+    positions = itertools.count()
+
+    def next_example(_seed: int) -> dict[str, Any]:
+        # A list would be shuffled, and TRL would see other prompts at the same step.
+        example = workload.example(next(positions))
+        return {"messages": example.prompt, "result": example.result}
+
+    # Plain values, so that the worker that runs the agent needs no module of this folder.
+    rewards = [reward(index) for index in range(GROUP_SIZE)]
+
+    async def play(policy: rw.Policy, example: dict[str, Any]) -> float:
+        reply = await policy.chat(example["messages"])
+        if example["result"]:
+            await policy.chat([*example["messages"], reply.message, example["result"]])
+        return rewards[policy.info.index]
+
+    run = rw.train(
+        model=MODEL,
+        tasks=[rw.Task(workload.name, play, data=next_example, max_tokens=workload.max_tokens)],
+        out=out,
+        steps=job.steps,
+        groups_per_step=workload.groups_per_step,
+        group_size=GROUP_SIZE,
+        max_lag=job.max_lag,
+        lr=LR,
+        temperature=1.0,
+        precision="fp32",
+    )
+    return [
+        Step(
+            seconds=metrics["seconds"],
+            flat_tokens=int(metrics["tokens"]),
+            sampled_tokens=int(metrics["tokens_trained"]),
+            any_flat_group=metrics["flat_groups"] > 0,
+            computed_tokens=int(metrics["tokens_computed"]),
+        )
+        for metrics in run.metrics()
+        if metrics["step"] > 0
+    ]
+
+
+if __name__ == "__main__":
+    serve(train)

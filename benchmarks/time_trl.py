@@ -1,0 +1,87 @@
+"""Trains a workload with TRL's GRPOTrainer and records each step."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from timing import Job, Step, serve
+from workloads import GROUP_SIZE, LR, MODEL, Workload, reward
+
+# The fastest that were measured on two cores. Smaller micro-batches need less memory. Eager attention, a static cache
+# and continuous batching gained nothing.
+MICRO_BATCH = {"maths": 4, "agent": 16}
+
+
+def configure(job: Job, workload: Workload, out: Path) -> dict[str, Any]:
+    micro_batch = MICRO_BATCH[workload.name]
+    return {
+        "output_dir": str(out),
+        "max_steps": job.steps,
+        "num_generations": GROUP_SIZE,
+        "max_completion_length": workload.max_tokens,
+        "temperature": 1.0,
+        "beta": 0.0,
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 1.0,
+        "shuffle_dataset": False,
+        # One generation per update, so TRL needs no pass for the old log-probabilities.
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": workload.groups_per_step * GROUP_SIZE // micro_batch,
+        # TRL turns both on by default. One repeats the forward pass, and the other is not fp32.
+        "gradient_checkpointing": False,
+        "bf16": False,
+        "model_init_kwargs": {"dtype": torch.float32, "attn_implementation": "sdpa"},
+        "optim": "adamw_torch_fused",
+        "use_cpu": True,
+        "logging_steps": 1,
+        "disable_tqdm": True,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+
+
+class Recorder(TrainerCallback):
+    def __init__(self, episodes_per_step: int) -> None:
+        self.steps: list[Step] = []
+        self._episodes_per_step = episodes_per_step
+        self._last = time.perf_counter()
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "num_tokens" not in logs:  # The closing summary.
+            return
+        now = time.perf_counter()
+        step = Step(
+            seconds=now - self._last,
+            flat_tokens=round(logs["num_tokens"]) - sum(step.flat_tokens for step in self.steps),
+            sampled_tokens=round(logs["completions/mean_length"] * self._episodes_per_step),
+            any_flat_group=logs["frac_reward_zero_std"] > 0,
+        )
+        self.steps.append(step)
+        self._last = now
+
+
+def by_index(completions: list[Any], **_: Any) -> list[float]:
+    return [reward(position % GROUP_SIZE) for position in range(len(completions))]
+
+
+def train(job: Job, workload: Workload, out: Path) -> list[Step]:
+    prompts = [workload.example(position).history for position in range(job.steps * workload.groups_per_step)]
+    recorder = Recorder(workload.groups_per_step * GROUP_SIZE)
+    GRPOTrainer(
+        model=MODEL,
+        args=GRPOConfig(**configure(job, workload, out)),
+        reward_funcs=by_index,
+        train_dataset=Dataset.from_dict({"prompt": prompts}),
+        callbacks=[recorder],
+    ).train()
+    return recorder.steps
+
+
+if __name__ == "__main__":
+    serve(train)

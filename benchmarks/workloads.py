@@ -1,0 +1,101 @@
+"""What both trainers are given: the model, the examples and the reward."""
+
+import json
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LR = 1e-6
+GROUP_SIZE = 8
+
+Message = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: list[Message]
+    call: Message | None = None
+    """The right first turn of an agent. TRL is handed it; Rollwright samples its own."""
+    result: Message | None = None
+    """What the agent reads after its first turn, whatever that was."""
+
+    @property
+    def history(self) -> list[Message]:
+        """Everything before the last turn."""
+        return [*self.prompt, self.call, self.result] if self.call and self.result else self.prompt
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    groups_per_step: int
+    max_tokens: int
+    examples: list[Example]
+
+    def example(self, position: int) -> Example:
+        return self.examples[position % len(self.examples)]
+
+
+def reward(index_in_group: int) -> float:
+    """Ignores the text, so that no advantage is zero and neither trainer can skip an episode."""
+    return float(index_in_group % 2)
+
+
+def load(name: str, gsm8k: Path | None = None) -> Workload:
+    if name == "agent":
+        return Workload(name, groups_per_step=4, max_tokens=8, examples=_lookups())
+    questions = _typical_questions(gsm8k) if gsm8k else _WORD_PROBLEMS
+    examples = [Example([_user(question)]) for question in questions]
+    return Workload(name, groups_per_step=2, max_tokens=48, examples=examples)
+
+
+def _typical_questions(path: Path) -> list[str]:
+    """Nearest the median length first: a few steps then stand for the file, and TRL wastes little on padding."""
+    questions = [json.loads(line)["question"] for line in path.read_text("utf-8").splitlines() if line.strip()]
+    median = statistics.median(map(len, questions))
+    return sorted(questions, key=lambda question: abs(len(question) - median))
+
+
+def _lookups() -> list[Example]:
+    worked = [
+        {"role": "system", "content": "Call search(name), then answer(city)."},
+        _user("Where does Tom live?"),
+        _assistant("search(Tom)"),
+        _user("Tom lives in Rome."),
+        _assistant("answer(Rome)"),
+    ]
+    return [
+        Example(
+            [*worked, _user(f"Where does {name} live?")],
+            call=_assistant(f"search({name})"),
+            result=_user(f"{name} lives in {_CITIES[position % len(_CITIES)]}."),
+        )
+        for position, name in enumerate(_NAMES)
+    ]
+
+
+def _user(content: str) -> Message:
+    return {"role": "user", "content": content}
+
+
+def _assistant(content: str) -> Message:
+    return {"role": "assistant", "content": content}
+
+
+_NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack", "Kate", "Leo"]
+_CITIES = ["Paris", "London", "Berlin", "Madrid", "Tokyo", "Cairo", "Boston"]
+_WORD_PROBLEMS = [
+    "A bakery makes 14 trays of rolls each morning, with 12 rolls on every tray. It sells three quarters of the rolls "
+    "before noon and gives 15 of the rest to a shelter. How many rolls does the bakery have left for the afternoon?",
+    "Priya cycles 6 kilometres to work and the same distance home on five days of the week. On Saturday she rides "
+    "twice as far as she does on a whole working day. How many kilometres does Priya cycle in four weeks?",
+    "A school hires 3 buses for a trip at $180 each and buys a $7 museum ticket for each of its 96 pupils. The "
+    "parents' club pays a third of the total cost of the trip. How much money does the school itself have to pay?",
+    "Omar has a tank that holds 240 litres of water and is half full. He uses 18 litres on his garden every day for "
+    "five days, and then a storm adds 65 litres. How many more litres does Omar need to fill the tank to the top?",
+    "A library had 450 novels on its shelves on Monday. Readers borrowed 38 novels on Tuesday and twice as many on "
+    "Wednesday. On Thursday they returned half of all the borrowed novels. How many are on the shelves now?",
+    "Lena earns $16 an hour at a garden centre and half as much again for every hour beyond 35 in a week. Last week "
+    "she worked 41 hours and spent a quarter of her pay on rent. How much of her pay did Lena have left?",
+]
