@@ -14,7 +14,7 @@ import workloads
 from measure import measure
 from timing import Job
 
-WORKLOADS = ("maths", "agent")
+WORKLOADS = ("maths", "agent", "agent-scattered")
 WARM_UP_STEPS = 1
 
 
@@ -48,7 +48,7 @@ def time_trainer(trainer: Trainer, workload: str, timed_steps: int, gsm8k: Path 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, help="default: both")
+    parser.add_argument("--workload", choices=WORKLOADS, help="default: all")
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="timed steps (default: 3)")
     parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="GSM8K as JSONL (default: built-in word problems)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every timed step here")

@@ -14,8 +14,9 @@ import psutil
 
 from timing import Job, Step
 
-# Both sides get the same environment: no telemetry, and no GPU, since TRL's settings were tuned for a CPU.
-_ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
+# Both sides get the same environment: no telemetry; no GPU, since TRL's settings were tuned for a CPU; and the huge
+# pages that Rollwright asks for by itself.
+_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 _POLL_SECONDS = 0.2
 _WATCHER_SHARE = 0.02
 """Of one core. Reading a proportional set size walks the page tables, which costs more as a process grows."""

@@ -14,7 +14,7 @@ from workloads import GROUP_SIZE, LR, MODEL, Workload, reward
 
 # The fastest that were measured on two cores. Smaller micro-batches need less memory. Eager attention, a static cache
 # and continuous batching gained nothing.
-MICRO_BATCH = {"maths": 4, "agent": 16}
+MICRO_BATCH = {"maths": 4, "agent": 16, "agent-scattered": 16}
 
 
 def configure(job: Job, workload: Workload, out: Path) -> dict[str, Any]:

@@ -43,8 +43,8 @@ def reward(index_in_group: int) -> float:
 
 
 def load(name: str, gsm8k: Path | None = None) -> Workload:
-    if name == "agent":
-        return Workload(name, groups_per_step=4, max_tokens=8, examples=_lookups())
+    if name in _LOOKUP_WORDING:
+        return Workload(name, groups_per_step=4, max_tokens=8, examples=_lookups(*_LOOKUP_WORDING[name]))
     questions = _typical_questions(gsm8k) if gsm8k else _WORD_PROBLEMS
     examples = [Example([_user(question)]) for question in questions]
     return Workload(name, groups_per_step=2, max_tokens=48, examples=examples)
@@ -57,17 +57,17 @@ def _typical_questions(path: Path) -> list[str]:
     return sorted(questions, key=lambda question: abs(len(question) - median))
 
 
-def _lookups() -> list[Example]:
+def _lookups(system: str, question: str) -> list[Example]:
     worked = [
-        {"role": "system", "content": "Call search(name), then answer(city)."},
-        _user("Where does Tom live?"),
+        {"role": "system", "content": system},
+        _user(question.format("Tom")),
         _assistant("search(Tom)"),
         _user("Tom lives in Rome."),
         _assistant("answer(Rome)"),
     ]
     return [
         Example(
-            [*worked, _user(f"Where does {name} live?")],
+            [*worked, _user(question.format(name))],
             call=_assistant(f"search({name})"),
             result=_user(f"{name} lives in {_CITIES[position % len(_CITIES)]}."),
         )
@@ -83,6 +83,12 @@ def _assistant(content: str) -> Message:
     return {"role": "assistant", "content": content}
 
 
+# How much a tree saves depends on how far a group's episodes agree. Under the first wording most first calls are right,
+# as they are once a task is being learned. Under the second few are, and the histories part at once.
+_LOOKUP_WORDING = {
+    "agent": ("Reply only with search(name) or answer(city).", "search for {}"),
+    "agent-scattered": ("Call search(name), then answer(city).", "Where does {} live?"),
+}
 _NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Iris", "Jack", "Kate", "Leo"]
 _CITIES = ["Paris", "London", "Berlin", "Madrid", "Tokyo", "Cairo", "Boston"]
 _WORD_PROBLEMS = [

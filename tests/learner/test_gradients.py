@@ -155,7 +155,8 @@ def test_16_bit_compute_gives_nearly_the_fp32_gradient(tiny, name, precision, to
     network = load_network(tiny(name), precision=precision, lora=lora)
     assert not network.unshared_because
     assert {weight.dtype for weight in network.trainable().values()} == {torch.float32}
-    assert {weight.element_size() for weight in network.module.parameters() if not weight.requires_grad} <= {2}
+    frozen = [weight for weight in network.module.parameters() if not weight.requires_grad and weight.ndim > 1]
+    assert {weight.element_size() for weight in frozen} == ({2} if lora else set())
     reference = {name: gradient.cpu() for name, gradient in learn(exact(tiny(name), lora=lora), groups)[1].items()}
     assert 0 < relative_error(learn(network, groups)[1], reference) < tolerance
 

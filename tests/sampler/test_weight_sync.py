@@ -74,7 +74,7 @@ def test_a_lora_update_reaches_the_sampler(tiny):
     assert engine.finish_step().metrics["logprob_gap"] < 1e-5
 
 
-@pytest.mark.parametrize("options", [{"lora": 4}, {"lr": 1e-7}, {"lr": 1e-4, "precision": "bf16"}])
+@pytest.mark.parametrize("options", [{"lora": 4}, {"lora": 4, "lr": 1e-9}, {"lr": 1e-4, "precision": "bf16"}])
 def test_a_sync_that_copies_nothing_stops_the_run(tiny, options, monkeypatch):
     engine = make_engine(tiny(), **options)
     monkeypatch.setattr(engine.sampler, "load_weights", lambda version, _: setattr(engine.sampler, "version", version))
@@ -83,7 +83,7 @@ def test_a_sync_that_copies_nothing_stops_the_run(tiny, options, monkeypatch):
 
 
 def test_a_tied_head_follows_its_embedding(tiny):
-    engine = make_engine(tiny())
+    engine = make_engine(tiny(), precision="bf16")  # In fp32 the sampler has no copy that could go stale.
     weights = engine.learner.network.trainable()
     greedy = Request(prompt_ids=[3, 4], max_tokens=1, temperature=0)
     (usual,) = engine.sampler.run_now([greedy])[0].token_ids

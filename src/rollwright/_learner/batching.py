@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,20 +25,20 @@ class Sample:
 def micro_batches(samples: Sequence[Sample], budget: int, *, branching: bool) -> list[list[Sample]]:
     """Each batch is a tree of at most `budget` tokens or, without `branching`, one plain sequence.
 
-    A cut computes the prefix at that point again. So a batch may grow to twice that prefix before it is cut, and a
-    sequence is never parted from the turn that it extends.
+    A cut computes the prefix at that point again. So a batch may grow to twice that prefix, or along one sequence, and
+    is then cut where the prefix is shortest in its second half.
     """
-    batches: list[list[Sample]] = []
-    previous: Ids = np.empty(0, dtype=np.int64)
-    size = 0
-    for index in depth_first_order([sample.inputs for sample in samples]):
-        sample = samples[index]
-        shared = shared_prefix(previous, sample.inputs)
-        size += len(sample.inputs) - shared
-        fits = size == len(sample.inputs) or (branching and size <= max(budget, 2 * shared))
-        if not (batches and fits):
-            batches.append([])
-            size = len(sample.inputs)
-        batches[-1].append(sample)
-        previous = sample.inputs
+    ordered = [samples[index] for index in depth_first_order([sample.inputs for sample in samples])]
+    shared = [0, *(shared_prefix(one.inputs, other.inputs) for one, other in pairwise(ordered))]
+    batches, start = [], 0
+    while start < len(ordered):
+        size, stop = len(ordered[start].inputs), start + 1
+        while stop < len(ordered):
+            size += len(ordered[stop].inputs) - shared[stop]
+            if size > len(ordered[stop].inputs) and not (branching and size <= max(budget, 2 * shared[stop])):
+                stop = min(range(stop, (start + stop) // 2, -1), key=shared.__getitem__) if branching else stop
+                break
+            stop += 1
+        batches.append(ordered[start:stop])
+        start = stop
     return batches

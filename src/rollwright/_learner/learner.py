@@ -58,7 +58,7 @@ class Learner:
         self.network = network
         self.version = 0
         self._schedule, self._estimator, self._loss = schedule, estimator, loss
-        self._budget = micro_batch_tokens or (1024 if network.device.type == "cpu" else 8192)
+        self._budget = micro_batch_tokens or (512 if network.device.type == "cpu" else 8192)
         self._optimizer = Optimizer(list(network.trainable().values()))
         self._scale = LossScale(enabled=network.dtype == torch.float16)
         self._step = _OpenStep()

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollwright._model.compatibility import enable_tree_attention
+from rollwright._model.few_rows import use_onednn_for_few_rows
 from rollwright._model.network import Network
 from rollwright._records.errors import SettingsError
 
@@ -41,21 +42,27 @@ def load_network(model: str, *, precision: str | None = None, lora: int | None =
 
 
 def sampling_copy(network: Network) -> Network:
-    """Shares the frozen weights, and holds trainable matrices in the precision that autocast would give them."""
-    weights = {
-        id(weight): torch.nn.Parameter(weight.detach().to(_sampling_dtype(weight, network), copy=True))
-        if weight.requires_grad
-        else weight
-        for weight in network.module.parameters()
+    """Holds trainable matrices in the precision that autocast would give them, and shares all that it can.
+
+    Under full fine-tuning in fp32 a copy would only repeat the master weights. Sharing them is safe because the
+    learner changes them between the sampler's steps.
+    """
+    weights = list(network.module.parameters())
+    shares_all = network.dtype == torch.float32 and all(weight.requires_grad for weight in weights)
+    replacements = {
+        id(weight): weight if shares_all or not weight.requires_grad else _narrow_copy(weight, network.dtype)
+        for weight in weights
     }
-    module = copy.deepcopy(network.module, memo=weights)
+    module = copy.deepcopy(network.module, memo=replacements)
     if network.dtype != torch.float32:
         _keep_residuals_wide(module)
+    elif network.device.type == "cpu":
+        use_onednn_for_few_rows(module)
     return replace(network, module=module)
 
 
-def _sampling_dtype(weight: Tensor, network: Network) -> torch.dtype:
-    return network.dtype if weight.ndim > 1 else weight.dtype
+def _narrow_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.nn.Parameter(weight.detach().to(dtype if weight.ndim > 1 else weight.dtype, copy=True))
 
 
 def _keep_residuals_wide(module: Any) -> None:

@@ -40,10 +40,14 @@ class _Head:
             yield chunk, drawn, linear(hidden[chunk], weight, bias)
 
     def read(self, chunk: slice, drawn: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The drawn tokens' log-probabilities, and the whole rows that they come from."""
         logs = self.network.log_distribution(output, self.distributions[chunk])
-        # The floor keeps banned ids at 0 * finite, where 0 * -inf would be NaN.
-        entropy = -(logs.exp() * logs.clamp(min=-1e4)).sum(-1)
-        return logs[self.rows[drawn] - chunk.start, self.tokens[drawn]], entropy
+        return logs[self.rows[drawn] - chunk.start, self.tokens[drawn]], logs
+
+
+def _entropy(logs: Tensor) -> Tensor:
+    # The floor keeps banned ids at 0 * finite, where 0 * -inf would be NaN.
+    return -(logs.exp() * logs.clamp(min=-1e4)).sum(-1)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -55,21 +59,23 @@ class _ChunkedHead(torch.autograd.Function):
         logprobs = torch.empty(len(head.tokens), device=hidden.device)
         entropies = torch.empty(len(hidden), device=hidden.device)
         for chunk, drawn, output in head.chunks(hidden, weight, bias):
-            logprobs[drawn], entropies[chunk] = head.read(chunk, drawn, output)
+            logprobs[drawn], logs = head.read(chunk, drawn, output)
+            entropies[chunk] = _entropy(logs)
         return logprobs, entropies
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
+        logprob_grad, entropy_grad = grad_outputs
         narrow_weight = weight.to(ctx.head.network.dtype)
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for chunk, drawn, output in ctx.head.chunks(hidden, narrow_weight, bias):
             with torch.enable_grad():
-                results = ctx.head.read(chunk, drawn, output.requires_grad_())
-                parts = zip(results, grad_outputs, (drawn, chunk), strict=True)
-                total = torch.stack([result @ grad[index] for result, grad, index in parts if grad is not None]).sum()
+                logprobs, logs = ctx.head.read(chunk, drawn, output.requires_grad_())
+                total: Any = 0 if logprob_grad is None else logprobs @ logprob_grad[drawn]
+                total += 0 if entropy_grad is None else _entropy(logs) @ entropy_grad[chunk]
             (output_grad,) = torch.autograd.grad(total, output)
             hidden_grad[chunk] = output_grad @ narrow_weight
             if weight_grad is not None and output_grad.dtype == weight_grad.dtype:

@@ -19,7 +19,7 @@ class TreePlan:
         self.tokens = torch.as_tensor(tree.tokens, device=device)
         self.positions = torch.as_tensor(tree.positions, device=device)
         self._ends = torch.as_tensor(tree.ends, device=device)
-        self._tile = 128 if device.type == "cpu" else 2048
+        self._tile = 64 if device.type == "cpu" else 2048
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         output: Tensor = _TiledAttention.apply(query, key, value, self, layer)  # type: ignore[no-untyped-call]

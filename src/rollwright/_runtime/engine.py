@@ -47,8 +47,11 @@ class Engine:
             loss=LOSSES[settings.loss],
             micro_batch_tokens=settings.micro_batch_tokens,
         )
-        probe = tokenizer.encode(_PROBE_TEXT).ids[: min(8, self.sampler.decoder.capacity, chat.context)]
-        self._probe = [Request(prompt_ids=probe[: end + 1], max_tokens=1, seed=end) for end in range(len(probe))]
+        # Two tokens, so that both a prefill and a decoding step are checked.
+        prompt = tokenizer.encode(_PROBE_TEXT).ids[: min(8, self.sampler.decoder.capacity - 1)]
+        self._probe = [
+            Request(prompt_ids=prompt, max_tokens=2, temperature=settings.temperature, seed=seed) for seed in range(4)
+        ]
         self._warned_of_gap = False
 
     def describe(self) -> list[str]:
@@ -75,7 +78,13 @@ class Engine:
     def _probe_gap(self) -> float:
         """For a step that trained on no token of the weights it started from."""
         turns = [
-            Turn(prompt_ids=ask.prompt_ids, token_ids=got.token_ids, logprobs=got.logprobs, versions=got.versions)
+            Turn(
+                prompt_ids=ask.prompt_ids,
+                temperature=ask.temperature,
+                token_ids=got.token_ids,
+                logprobs=got.logprobs,
+                versions=got.versions,
+            )
             for ask, got in zip(self._probe, self.sampler.run_now(self._probe), strict=True)
         ]
         return self.learner.logprob_gap(turns)

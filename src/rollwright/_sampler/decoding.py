@@ -42,5 +42,5 @@ class Decoder(Protocol):
     def clear(self) -> None:
         """Releases every stream and forgets all that was computed."""
 
-    def advance(self, streams: Sequence[Stream]) -> tuple[list[Stream], Tensor]:
-        """Runs the model once. Returns the streams that are ready for a token, and their last hidden states."""
+    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
+        """Runs the model once. Returns hidden states, and which row is the last of each stream that is ready."""

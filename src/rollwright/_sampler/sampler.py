@@ -54,7 +54,7 @@ class Sampler:
         self._admit()
         # A token that `choices` forces needs no model, so such streams sit this step out.
         undecided = [stream for stream in self._running.values() if not self._append_forced(stream)]
-        ready, hidden = self.decoder.advance(undecided) if undecided else ([], torch.empty(0))
+        ready, hidden = self.decoder.advance(undecided) if undecided else ({}, torch.empty(0))
         if ready:
             for stream, (token, logprob) in zip(ready, draw(self.network, hidden, ready), strict=True):
                 self._append(stream, token, logprob)
@@ -76,13 +76,15 @@ class Sampler:
         if unmatched := sorted(own.keys() ^ weights.keys()):
             raise RunError(f"The weight sync failed: only one of the learner and the sampler has {unmatched[0]}.")
         for name, weight in own.items():
-            weight.copy_(weights[name])
+            if weight is not weights[name]:
+                weight.copy_(weights[name])
         self.version = version
         self._requeue()
 
     def verify_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
         for name, own in self.network.trainable().items():
-            if self.version != version or checksum(own) != checksum(weights[name].to(own.dtype)):
+            same = own is weights[name] or checksum(own) == checksum(weights[name].to(own.dtype))
+            if not same or self.version != version:
                 raise RunError(
                     f"The weight sync failed: the sampler's {name} is not that of version {version}. "
                     "The run stops here, since it would go on sampling from other weights than it trains."

@@ -58,10 +58,11 @@ class SharedDecoder:
         self._reserved -= stream.most_cached - len(path.nodes)
         self._tree.release(path.nodes)
 
-    def advance(self, streams: Sequence[Stream]) -> tuple[list[Stream], Tensor]:
+    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
         device = self._network.device
         budget = _PREFILL_TOKENS[device.type]
-        spans, ready, tips = [], [], []
+        spans, ready = [], {}
+        row_of_slot: dict[int, int] = {}
         for stream in streams:
             path = self._hold_new_tokens(stream)
             start = path.computed
@@ -77,13 +78,12 @@ class SharedDecoder:
                     node.computed = True
                 spans.append(Span(stream.tokens[start : path.computed], path.slots[: path.computed]))
             if count == missing:
-                ready.append(stream)
-                tips.append(path.nodes[-1].slot)
+                ready[stream] = row_of_slot.setdefault(path.nodes[-1].slot, len(row_of_slot))
         if spans:
             plan = CachePlan(self._store, spans, device)
             self._hidden[plan.slots] = self._network.hidden(plan.tokens, plan.positions, plan).float()
             self.tokens_computed += len(plan.tokens)
-        return ready, self._hidden[tips]
+        return ready, self._hidden[list(row_of_slot)]
 
     def _hold_new_tokens(self, stream: Stream) -> _Path:
         path = self._paths[stream]

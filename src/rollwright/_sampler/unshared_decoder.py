@@ -37,8 +37,9 @@ class UnsharedDecoder:
     def clear(self) -> None:
         self._states.clear()
 
-    def advance(self, streams: Sequence[Stream]) -> tuple[list[Stream], Tensor]:
-        return list(streams), torch.stack([self._last_hidden(stream) for stream in streams])
+    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
+        rows = {stream: row for row, stream in enumerate(streams)}
+        return rows, torch.stack([self._last_hidden(stream) for stream in streams])
 
     def _last_hidden(self, stream: Stream) -> Tensor:
         cache, cached = self._states[stream]
