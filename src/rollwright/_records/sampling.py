@@ -48,6 +48,14 @@ class ChatSpec(Struct, frozen=True, kw_only=True):
     context: int
 
 
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """An OpenAI-compatible server, which can be evaluated in place of a local model."""
+
+    base_url: str
+    model: str
+    api_key: str | None = None
+
+
 def allowed_next(choice_ids: Sequence[list[int]], reply: list[int]) -> tuple[int, ...]:
     """The ids that may follow `reply`. The sampler and the learner both renormalise over exactly these."""
     depth = len(reply)
