@@ -51,7 +51,7 @@ def train(**settings: Any) -> Run:
         for note in loaded.notes:
             progress.note(note)
         if loaded.cache_tokens < spec.context:
-            progress.note(f"Free memory limits the context to {loaded.cache_tokens} tokens. `cache_tokens` sets this.")
+            progress.note(f"The context is limited to {loaded.cache_tokens} tokens, which `cache_tokens` can raise.")
         try:
             TrainingLoop(config, data, runtime, journal, progress).run()
         except RunError:
@@ -66,7 +66,6 @@ def _saves(config: Settings, folder: RunFolder, steps: int) -> dict[int, list[Sa
     saves = defaultdict(list)
     if every := config.checkpoint_every:
         for step in range(every, steps + 1, every):
-            checkpoint = folder.checkpoint_path(step)
-            saves[step].append(Save(checkpoint, checkpoint.with_name(f"{checkpoint.name}-adapter")))
+            saves[step].append(Save(folder.checkpoint_path(step)))
     saves[steps].append(Save(folder.model_path, folder.adapter_path))
     return saves

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from control.virtual import simulate
 from rollwright._config.loaded import TaskData
+from rollwright._config.task import Task
 from rollwright._records.errors import RunError
 
 
@@ -111,3 +112,17 @@ def test_a_task_that_always_fails_stops_the_run_with_the_cause(steps):
 def test_a_long_wait_says_what_it_is_waiting_for():
     world = simulate([task("sandbox")], lambda job: 200, steps=1, groups_per_step=2)
     assert ["2 of sandbox" in note for note in world.notes] == [True]
+
+
+def test_a_small_held_out_set_that_always_fails_stops_the_run_before_its_first_step():
+    def reward(job):
+        assert not job.group.startswith("g9"), "it should have stopped by now"
+        return None if job.info.split == "eval" else 1.0
+
+    with pytest.raises(RunError, match="No eval episode"):
+        simulate([task(held_out=[{}] * 3)], reward=reward, steps=100, groups_per_step=1)
+
+
+def test_a_weight_that_matches_no_part_is_reported_once():
+    world = simulate([task()], steps=3, tasks=[Task("a", data=[], reward=len, reward_weights={"lenght": 2})])
+    assert ["lenght" in note for note in world.notes] == [True]

@@ -80,7 +80,7 @@ class World:
     step = evaluation = status
 
 
-def simulate(tasks, duration=lambda job: 1.0, reward=lambda job: float(job.info.index), **settings):
+def simulate(data, duration=lambda job: 1.0, reward=lambda job: float(job.info.index), **settings):
     world = World(duration, reward)
-    TrainingLoop(Settings.model_construct(**{"group_size": 2} | settings), tasks, world, world, world).run()
+    TrainingLoop(Settings.model_construct(**{"group_size": 2, "tasks": []} | settings), data, world, world, world).run()
     return world

@@ -54,8 +54,10 @@ def test_an_fp16_overflow_is_learned_again_at_a_lower_scale(tiny):
 def test_a_gradient_that_is_not_finite_is_reported_and_not_applied(tiny, precision):
     network = load_network(tiny(), precision=precision)
     learner = Learner(network, Schedule(peak=0.1, steps=1), loss=lambda logprobs, *_: logprobs * math.inf)
+    scale = learner._scale.value
     result, moved = step(learner, random_groups(0))
     assert not moved
+    assert learner._scale.value == scale
     assert "not finite" in result.notes[0]
 
 

@@ -52,11 +52,14 @@ def test_a_config_file_trains_from_any_folder(tiny, tmp_path):
 
 def test_a_script_needs_no_main_guard_and_its_own_process_loads_no_torch(tiny, tmp_path):
     (tmp_path / "script.py").write_text(
+        "from __future__ import annotations\n"
         "import sys, rollwright as rw\n"
+        "from typing import Literal\n"
         "print('started')\n"
+        "def go(way: Literal['up', 'down']): pass\n"
         "class Question(str): pass\n"
         "async def agent(policy, example):\n"
-        "    return len((await policy.chat([{'role': 'user', 'content': example['q']}])).text)\n"
+        "    return len((await policy.chat([{'role': 'user', 'content': example['q']}], tools=[go])).text)\n"
         "task = rw.Task('t', agent, data=[{'q': Question('hi')}], max_tokens=4)\n"
         f"run = rw.train(model={tiny()!r}, tasks=[task], steps=1, out='out')\n"
         "print(len(run.metrics()), 'torch' in sys.modules)\n"

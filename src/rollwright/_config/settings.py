@@ -66,7 +66,7 @@ class Settings(_Table):
         default=None, description="The type of the arithmetic. Unset: fp32 on a CPU, bf16 on CUDA."
     )
     micro_batch_tokens: int | None = Field(
-        default=None, ge=1, description="Tree tokens in one pass of the learner. Unset: 1024 on a CPU, 8192 on CUDA."
+        default=None, ge=1, description="Tree tokens in one pass of the learner. Unset: 512 on a CPU, 8192 on CUDA."
     )
     activation_checkpointing: bool | None = Field(
         default=None, description="Saves memory by recomputing activations. Unset: on for CUDA only."

@@ -1,11 +1,11 @@
 """Tells the user of failing episodes, and stops a run in which a task gives nothing to learn from."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from rollwright._control.groups import Group
-from rollwright._records.episode import Episode
+from rollwright._records.episode import Episode, Split
 from rollwright._records.errors import RunError
 
 _TRIAL_GROUPS = 8
@@ -23,7 +23,9 @@ class _Trial:
 
 
 class Health:
-    def __init__(self, note: Callable[[str], None]) -> None:
+    def __init__(self, note: Callable[[str], None], weighted_parts: Mapping[str, Collection[str]]) -> None:
+        """`weighted_parts` has the keys of each task's `reward_weights`."""
+        self._unchecked_weights = dict(weighted_parts)
         self._note = note
         self._trials: defaultdict[tuple[str, str], _Trial] = defaultdict(_Trial)
 
@@ -43,16 +45,26 @@ class Health:
             if cause and is_new and len(trial.causes) < _MOST_NOTES:
                 trial.causes.append(cause)
         if trial.passed:
+            self._check_weights(group)
             for cause in trial.causes[noted:]:
                 self._note(f"An episode of task {group.task!r} gave nothing to learn from. The run goes on.\n{cause}")
         elif trial.started == _TRIAL_GROUPS and not trial.unfinished:
             raise _hopeless(group.task, group.split, trial)
 
-    def check_all(self) -> None:
-        """For the end of a run that was too short for a full trial."""
-        for (task, split), trial in self._trials.items():
-            if not trial.passed:
+    def check_all(self, split: Split) -> None:
+        """For the end of an evaluation or a run that was too short for a full trial."""
+        for (task, trial_split), trial in self._trials.items():
+            if trial_split == split and not trial.passed:
                 raise _hopeless(task, split, trial)
+
+    def _check_weights(self, group: Group) -> None:
+        """Parts get their names at run time, so a misspelt weight cannot be found earlier."""
+        parts = {part for episode in group.episodes for part in episode.rewards}
+        if unused := sorted(set(self._unchecked_weights.pop(group.task, ())) - parts):
+            self._note(
+                f"Task {group.task!r}: `reward_weights` names {unused}, but its first group's rewards have only the "
+                f"parts {sorted(parts)}. A part with no weight counts 1."
+            )
 
 
 def _hopeless(task: str, split: str, trial: _Trial) -> RunError:

@@ -26,7 +26,7 @@ class TrainingLoop:
         self._scheduler = Scheduler(step_sizes(settings, tasks), settings.max_lag)
         self._examples = training_examples(tasks, settings.seed, by_epoch=settings.epochs is not None)
         self._held_out = [(task.name, example) for task in tasks for example in held_out_examples(task)]
-        self._health = Health(reporter.note)
+        self._health = Health(reporter.note, {task.name: task.reward_weights for task in settings.tasks})
         self._running: dict[str, Group] = {}
         self._finished: dict[int, Group] = {}
         self._batch: list[Episode] = []
@@ -49,7 +49,7 @@ class TrainingLoop:
                     self._on_step(result)
                 case None:
                     self._reporter.note(f"Nothing has finished for {_LONG_WAIT_SECONDS:.0f} s: {self._waiting_for()}.")
-        self._health.check_all()
+        self._health.check_all("train")
 
     def _start_groups(self) -> None:
         settings = self._settings
@@ -94,6 +94,7 @@ class TrainingLoop:
         elif evaluation := self._evaluation:
             evaluation.finish(group)
             if evaluation.done:
+                self._health.check_all("eval")
                 metrics = {"step": evaluation.step, **outcomes(evaluation.episodes)}
                 self._journal.add_evaluation(metrics)
                 self._reporter.evaluation(metrics)

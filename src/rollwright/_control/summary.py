@@ -16,12 +16,15 @@ def outcomes(episodes: Sequence[Episode]) -> Metrics:
             rewards[f"reward/{episode.task}"].append(episode.reward)
             for part, value in episode.rewards.items():
                 rewards[f"reward/{episode.task}/{part}"].append(value)
+    replies = [turn for episode in episodes for turn in episode.turns if turn.train]
     return {
         "reward": None,
         **{name: fmean(values) for name, values in sorted(rewards.items())},
         "episodes": len(episodes),
         "failed": sum(episode.status == "failed" for episode in episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
+        "cut_off": fmean(turn.finish_reason == "length" for turn in replies) if replies else 0.0,
+        "reply_tokens": fmean(len(turn.token_ids) for turn in replies) if replies else 0.0,
         "branches": fmean(sum(turn.parent is None for turn in episode.turns) for episode in episodes),
     }
 

@@ -90,7 +90,7 @@ class Learner:
 
     def finish_step(self) -> StepResult:
         """Turns the weights into the next version."""
-        step, lr = self._step, self._schedule.at(self.version + 1)
+        step, lr, scale = self._step, self._schedule.at(self.version + 1), self._scale.value
         while True:
             while self.has_work:
                 self.work()
@@ -99,6 +99,7 @@ class Learner:
                 self._scale.record_good_step()
                 break
             if not self._scale.lower():
+                self._scale.value = scale  # It was no overflow, and so low a scale would starve later steps.
                 break
             # An overflow in fp16 says nothing about the episodes, so learn from them again rather than lose them.
             step.batched, step.sums = 0, _Sums(computed=step.sums.computed)

@@ -3,11 +3,13 @@
 A forward pass sees one row of tokens in any order. The plan that travels with it says which keys each token sees.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -37,7 +39,9 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sc
     # Key heads take the place of the batch, so that grouped queries need no copy of their keys.
     query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
     key, value = (x.transpose(0, 1).unsqueeze(1).expand(-1, query.shape[1], -1, -1) for x in (key, value))
-    output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale)
+    # cuDNN's kernel would plan again for each new shape, and ours change at every call.
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]) if query.is_cuda else nullcontext():
+        output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale)
     return output.permute(2, 0, 1, 3).flatten(1, 2)
 
 

@@ -10,7 +10,7 @@ from rollwright._records.sampling import ChatSpec
 # Recurrent models state no limit.
 _DEFAULT_CONTEXT = 32_768
 # For base models, which come with no template.
-_PLAIN_TEMPLATE = (
+PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message.role | capitalize }}:"
     "{% if message.role == 'assistant' %}{{ message.content }}{{ eos_token }}{% else %} {{ message.content }}"
     "{% endif %}{{ '\\n\\n' }}{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
@@ -32,7 +32,19 @@ def read_chat_spec(model: str) -> ChatSpec:
     except OSError:
         generation_ends = None
     ends = _ids(generation_ends) | _ids(getattr(config, "eos_token_id", None))
-    return chat_spec(tokenizer, ends, getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+    return chat_spec(tokenizer, ends, _context(config))
+
+
+def template_notes(spec: ChatSpec) -> list[str]:
+    plain = 'The model has no chat template, so turns are written as "User: ..." and "Assistant: ...".'
+    return [plain] if spec.template == PLAIN_TEMPLATE else []
+
+
+def _context(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past this length LongRoPE changes the frequencies of a whole batch, so a token would depend on its neighbours.
+    short = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    return short or getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
 
 
 def chat_spec(tokenizer: Any, end_ids: set[int], context: int) -> ChatSpec:
@@ -41,7 +53,7 @@ def chat_spec(tokenizer: Any, end_ids: set[int], context: int) -> ChatSpec:
         raise SettingsError(
             f"The model {tokenizer.name_or_path!r} has no tokenizer.json. Save its fast tokenizer into the same folder."
         )
-    templates = tokenizer.chat_template or _PLAIN_TEMPLATE
+    templates = tokenizer.chat_template or PLAIN_TEMPLATE
     if isinstance(templates, str):
         templates = {"default": templates}
     return ChatSpec(

@@ -42,7 +42,7 @@ def _obstacle(network: Network, tree: TokenTree, flat_hidden: Tensor) -> str | N
     plan = TreePlan(tree, network.device)
     try:
         hidden = network.hidden(plan.tokens, plan.positions, plan)
-    except (NotImplementedError, TypeError, AttributeError) as error:
+    except (RuntimeError, ValueError, TypeError, AttributeError) as error:
         return str(error)
     if not _agree(network, hidden[np.concatenate(tree.paths)], flat_hidden):
         return "its outputs on a tree differ from those on plain sequences"

@@ -2,21 +2,31 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.hub import cached_file
 
+from rollwright._model.chat_spec import PLAIN_TEMPLATE
 from rollwright._model.network import Network
 
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
-def save_model(network: Network, source: str, path: Path, adapter_path: Path) -> None:
-    """Saves in fp32, where the small changes that RL makes survive. A LoRA is saved both apart and merged."""
+
+def save_model(network: Network, source: str, path: Path, adapter_path: Path | None = None) -> None:
+    """Saves in fp32, where the small changes that RL makes survive.
+
+    A LoRA is saved alone or, given `adapter_path`, there and also merged into `path`.
+    """
     module = network.module
     if getattr(module, "peft_config", None):
+        if adapter_path is None:
+            _save_adapter(module, path)
+            return
         _save_adapter(module, adapter_path)
         module = _merged(source, adapter_path)
     # transformers refuses to save sampling options that greedy decoding ignores, although many models ship them.
@@ -25,7 +35,13 @@ def save_model(network: Network, source: str, path: Path, adapter_path: Path) ->
         generation.do_sample = True
     with _atomic_folder(path) as folder:
         module.save_pretrained(folder)
-        AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(source)
+        tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+        tokenizer.save_pretrained(folder)
+        # A model that can also see needs these, although only its text side was trained.
+        for name in _PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():
+            with suppress(OSError):
+                shutil.copyfile(str(cached_file(source, name)), folder / name)
 
 
 def _save_adapter(module: Any, path: Path) -> None:

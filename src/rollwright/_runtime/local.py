@@ -62,7 +62,7 @@ class LocalRuntime:
 
     def start(self) -> ChatSpec:
         """Returns as soon as the tokenizer is read. The weights go on loading, while the caller checks its prompts."""
-        pools, default = self._settings.pools, max(1, min(8, (os.cpu_count() or 1) // 2))
+        pools, default = self._settings.pools, max(1, min(8, _cores() // 2))
         sizes = {name: pool.replicas for name, pool in pools.items() if pool.kind == "agent"} or {"": default}
         sampler_ends = []
         agents: dict[str, list[WorkerProcess]] = {name: [] for name in sizes}
@@ -159,6 +159,10 @@ class LocalRuntime:
         received = self._receive(None)
         assert received and isinstance(received[1], kind)
         return received[1]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _send_to_least_loaded(workers: Sequence[WorkerProcess], job: object) -> None:

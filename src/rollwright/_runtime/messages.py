@@ -62,7 +62,7 @@ class FinishStep(Struct):
 
 class Save(Struct):
     path: Path
-    adapter_path: Path
+    adapter_path: Path | None = None
 
 
 class Saved(Struct):

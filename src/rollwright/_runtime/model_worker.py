@@ -8,11 +8,13 @@ import sys
 import time
 from functools import partial
 
+import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 
-from rollwright._model.chat_spec import read_chat_spec
+from rollwright._model.chat_spec import read_chat_spec, template_notes
 from rollwright._model.saving import save_model
+from rollwright._records.errors import RunError
 from rollwright._runtime.channel import Channel
 from rollwright._runtime.engine import Engine
 from rollwright._runtime.messages import Abort, FinishStep, Learn, LoadModel, ModelLoaded, Sample, Sampled, Save, Saved
@@ -27,6 +29,16 @@ Inbox = queue.SimpleQueue[tuple[int, object]]
 
 
 def serve(driver: Channel, agents: list[Channel]) -> None:
+    try:
+        _serve(driver, agents)
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            "The device ran out of memory. Lower `micro_batch_tokens`, `cache_tokens` or a task's `max_context`, "
+            f"or set `lora`. torch says: {error}"
+        ) from None
+
+
+def _serve(driver: Channel, agents: list[Channel]) -> None:
     inbox: Inbox = queue.SimpleQueue()
 
     def deliver(sender: int, message: object) -> None:
@@ -41,7 +53,7 @@ def serve(driver: Channel, agents: list[Channel]) -> None:
     chat = read_chat_spec(setup.settings.model)
     driver.send(chat)
     engine = Engine(setup.settings, setup.steps, chat)
-    driver.send(ModelLoaded(engine.sampler.decoder.capacity, engine.describe()))
+    driver.send(ModelLoaded(engine.sampler.decoder.capacity, engine.describe() + template_notes(chat)))
     for index, agent in enumerate(agents):
         agent.listen(partial(deliver, index))
 

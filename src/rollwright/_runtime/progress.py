@@ -107,6 +107,8 @@ def _make_bar() -> bars.Progress:
 def _line(title: str, metrics: Metrics, columns: list[str]) -> str:
     reward = metrics.get("reward")
     troubles = [f"{label} {metrics[key]}" for key, label in _TROUBLES if metrics.get(key)]
+    if metrics.get("cut_off"):
+        troubles.append(f"cut by max_tokens {metrics['cut_off']:.0%}")
     if (metrics.get("branches") or 0) > 1:
         troubles.append(f"branches {metrics['branches']:.2f}")
     head = [title, "reward none" if reward is None else f"reward {reward:.3f}"]

@@ -25,7 +25,11 @@ def check_prompts(task: TaskCode, data: TaskData, chat: ChatFormat) -> None:
             except ValueError as error:
                 raise SettingsError(f"{where} cannot be made into a prompt. {error}") from error
             if length >= limit:
-                remedy = "raise the task's `max_context`" if limit < chat.context else "use a longer context"
+                remedy = (
+                    "raise the task's `max_context`"
+                    if limit < chat.context
+                    else "use a model, or a `cache_tokens`, that holds more"
+                )
                 raise SettingsError(
                     f"{where} has a prompt of {length} tokens, which leaves no room for a reply in a context of "
                     f"{limit}. Shorten or remove the example, or {remedy}."

@@ -1,12 +1,14 @@
 """What agent workers and reward workers have in common: the user's tasks, and a coroutine for each job."""
 
 import asyncio
+import inspect
 import io
 import marshal
 import pickle
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -25,9 +27,13 @@ Handler = Callable[[Any], Awaitable[object]]
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
-        """cloudpickle drops a function's file name, and the user's tracebacks would lose their source lines."""
+        # cloudpickle drops a function's file name, and the user's tracebacks would lose their source lines.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        # It also leaves behind the globals that only postponed annotations name, and a tool's schema needs them.
+        if isinstance(value, FunctionType) and value.__module__ == "__main__":
+            with suppress(Exception):
+                value.__annotations__ = inspect.get_annotations(value, eval_str=True)
         return super().reducer_override(value)
 
 

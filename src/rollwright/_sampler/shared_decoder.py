@@ -33,7 +33,7 @@ class SharedDecoder:
     def __init__(self, network: Network, capacity: int | None) -> None:
         self._network = network
         width = network.head.weight.shape[1]
-        self.capacity = capacity or min(_free_bytes(network.device) // 4 // self._slot_bytes(width), _MOST_SLOTS)
+        self.capacity = capacity or min(_free_bytes(network) // 4 // self._slot_bytes(width), _MOST_SLOTS)
         self.tokens_computed = 0
         self._store = KeyValueStore(self.capacity)
         self._hidden = torch.empty(self.capacity, width, device=network.device)
@@ -102,5 +102,8 @@ class SharedDecoder:
         return 4 * width + sum(key.nbytes + value.nbytes for key, value in store.layers.values())
 
 
-def _free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+def _free_bytes(network: Network) -> int:
+    """What will be left once the learner has made a gradient and two moments for each trainable weight."""
+    device = network.device
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    return max(free // 16, free - 12 * sum(weight.numel() for weight in network.trainable().values()))
