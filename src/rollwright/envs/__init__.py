@@ -1,0 +1,10 @@
+"""Adapters for outside environments. Each library is imported only when its adapter is called."""
+
+from rollwright.envs._gem import gem
+from rollwright.envs._gymnasium import gymnasium
+from rollwright.envs._openenv import openenv
+from rollwright.envs._reasoning_gym import reasoning_gym
+from rollwright.envs._seeds import seeds
+from rollwright.envs._textarena import textarena
+
+__all__ = ["gem", "gymnasium", "openenv", "reasoning_gym", "seeds", "textarena"]

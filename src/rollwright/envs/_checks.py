@@ -1,0 +1,51 @@
+"""Finds mistakes when an adapter is called, in the user's process and before a model is loaded."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rollwright import SettingsError
+from rollwright.envs._randomness import borrowed_generators
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise SettingsError(f"`{name}` must be a whole number of at least {least}, but it is {value!r:.80}.")
+
+
+def check_system(system: object) -> None:
+    if system is not None and not isinstance(system, str):
+        raise SettingsError(f"`system` must be some text, but it is {system!r:.80}.")
+
+
+def check_env(env: str | Callable[..., Any], options: Mapping[str, Any] | None) -> None:
+    if not isinstance(env, str) and not callable(env):
+        raise SettingsError(
+            f"Each episode needs an environment of its own, so give its name or a function that makes one, not "
+            f"{env!r:.80}."
+        )
+    if options and not isinstance(env, str):
+        raise SettingsError("`options` go with an environment's name. Let your function pass them itself.")
+
+
+def check_known(library: str, name: str, known: Iterable[str]) -> None:
+    if name not in (names := list(known)):
+        close = difflib.get_close_matches(name, names, n=3, cutoff=0.5)
+        hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else f"See {library}'s list of names."
+        raise SettingsError(f"{library} has nothing named {name!r}. {hint}")
+
+
+@contextmanager
+def trial(library: str, env: object) -> Iterator[None]:
+    """Whatever goes wrong within this is a mistake in the adapter's arguments."""
+    try:
+        with borrowed_generators(0):
+            yield
+    except SettingsError:
+        raise
+    except Exception as error:
+        raise SettingsError(
+            f"{library} could not set up {getattr(env, '__name__', env)!r}. Check its name and its options. "
+            f"{type(error).__name__}: {error}"
+        ) from error

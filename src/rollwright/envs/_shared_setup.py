@@ -1,0 +1,15 @@
+"""Sokoban's generators keep their search in module variables, so two threads at once would mix their rooms up."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+
+_one_at_a_time = threading.Lock()
+
+
+def shares_setup(bare_env: object) -> bool:
+    return any("sokoban" in kind.__name__.lower() for kind in type(bare_env).__mro__)
+
+
+def setup_turn(shared: bool) -> AbstractContextManager[object]:
+    """Hold this while an environment is made and reset."""
+    return _one_at_a_time if shared else nullcontext()
