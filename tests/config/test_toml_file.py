@@ -89,3 +89,10 @@ def test_a_bad_file_is_explained(config, content, message):
     config.write_bytes(content)
     with pytest.raises(SettingsError, match=message):
         read_config(config, [])
+
+
+def test_names_of_built_in_rewards_and_of_data_sets_are_not_paths(config):
+    overrides = ["tasks.qa.reward=math", "tasks.qa.data=openai/gsm8k:main:train[:10%]", "tasks.qa.columns.target=2024"]
+    task = parse_settings(read_config(config, [*overrides, "tasks.qa.eval_data=code/task.py:make"])).tasks[0]
+    assert (task.reward, task.data, task.columns) == ("math", "openai/gsm8k:main:train[:10%]", {"target": "2024"})
+    assert task.eval_data == f"{config.parent.parent}/code/task.py:make"

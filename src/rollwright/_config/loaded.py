@@ -30,3 +30,5 @@ class TaskData:
     train: Sequence[Example] | Callable[[int], Example]
     held_out: Sequence[Example] | Callable[[int], Example] = ()
     weight: float = 1.0
+    notes: tuple[str, ...] = ()
+    """What the user should be told about the examples, such as duplicates."""

@@ -2,10 +2,11 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from rollwright._config.wording import brief
 from rollwright._records.episode import Example
@@ -17,6 +18,7 @@ Rewards = Code | Sequence[Code] | Mapping[str, Code]
 Data = Iterable[Example] | str | os.PathLike[str] | Callable[[int], Example]
 
 _CODE = 'a function or "file.py:name"'
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?:(\w+(?:\[[\d:%-]+\])?)")
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,11 @@ class Task:
     """Takes a policy and an example, and may return a reward."""
     _: KW_ONLY
     data: Data
-    """A list of dicts, a .jsonl or .json file, a Hugging Face Dataset, or a function of a seed."""
+    """A list of dicts, a data file, a Hugging Face data set or its "owner/name:split", or a function of a seed."""
     eval_data: Data | None = None
     """Held-out examples. A function gives 100 of them, at seeds that training never uses."""
+    columns: Mapping[str, str] | None = None
+    """The columns that `messages` and `target` come from, where they cannot be told."""
     reward: Rewards | None = None
     """Takes an episode and returns a number, a dict of named parts, or None if it cannot be scored."""
     group_reward: Rewards | None = None
@@ -60,6 +64,7 @@ class Task:
         self._check_data("data")
         if self.eval_data is not None:
             self._check_data("eval_data")
+        check_columns(self.columns, f"Task {self.name!r}: ")
         self._check_numbers()
         if not _is_named(self.template_args, lambda _: True):
             self._refuse("template_args", "a dict of the chat template's variables")
@@ -74,7 +79,7 @@ class Task:
             value = getattr(self, key)
             listed = isinstance(value, Sequence) and all(map(_is_code, value))
             if not (value is None or _is_code(value) or listed or _is_named(value, _is_code)):
-                self._refuse(key, f"{_CODE}, or a list or dict of them")
+                self._refuse(key, f"{_CODE}, the name of a built-in, or a list or dict of them")
             scored = scored or _is_code(value) or bool(value)
         if not scored:
             raise SettingsError(
@@ -92,7 +97,7 @@ class Task:
         # A torch Dataset is iterable through __getitem__ alone.
         usable = isinstance(value, Iterable | os.PathLike) or callable(value) or hasattr(value, "__getitem__")
         if not usable or isinstance(value, bytes) or (isinstance(value, str) and not value):
-            self._refuse(key, "a list of dicts, a .jsonl or .json file, or a function of a seed")
+            self._refuse(key, "a list of dicts, a data file, a Hugging Face data set, or a function of a seed")
 
     def _check_numbers(self) -> None:
         # They are stored as Python's own numbers, because numpy's do not survive every serialiser.
@@ -114,6 +119,29 @@ class Task:
 
     def _refuse(self, key: str, wanted: str) -> NoReturn:
         raise SettingsError(f"Task {self.name!r}: `{key}` must be {wanted}, but it is {brief(getattr(self, key))}.")
+
+
+class HubName(NamedTuple):
+    name: str
+    config: str | None
+    split: str
+
+
+def hub_name(data: object) -> HubName | None:
+    """The parts of "owner/name:config:split". The split is required, so a mistyped path never goes to the network."""
+    match = _HUB_NAME.fullmatch(data) if isinstance(data, str) and not split_reference(data) else None
+    return HubName(match[1], match[2], match[3]) if match else None
+
+
+def check_columns(columns: Mapping[str, str] | None, label: str = "") -> Mapping[str, str]:
+    if columns is None:
+        return {}
+    if not _is_named(columns, lambda name: isinstance(name, str)) or columns.keys() - {"messages", "target"}:
+        raise SettingsError(
+            f"{label}`columns` is {brief(columns)}. It must name the column of `messages` (the prompt), of `target` "
+            'or of both, as in {"messages": "question", "target": "gold"}.'
+        )
+    return columns
 
 
 def split_reference(value: object) -> tuple[str, str] | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright._config.settings import is_clearly_path
-from rollwright._config.task import split_reference
+from rollwright._config.task import hub_name, split_reference
 from rollwright._config.wording import brief, suggest
 from rollwright._records.errors import SettingsError
 
@@ -61,7 +61,8 @@ def _parse_override(override: str) -> tuple[list[str], Any]:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return keys, text
-    if isinstance(value, datetime.date | datetime.time) or (keys[-1] in _TEXT_KEYS and not isinstance(value, str)):
+    is_text = keys[-1] in _TEXT_KEYS or keys[-2:-1] == ["columns"]
+    if isinstance(value, datetime.date | datetime.time) or (is_text and not isinstance(value, str)):
         return keys, text
     return keys, value
 
@@ -111,7 +112,7 @@ def _anchor_paths(values: dict[str, Any], base: Path) -> None:
         for key in task.keys() & {"data", "eval_data"}:
             if split_reference(task[key]):
                 task[key] = _anchor_code(task[key], base)
-            elif isinstance(task[key], str) and task[key]:
+            elif isinstance(task[key], str) and task[key] and not hub_name(task[key]):
                 task[key] = _join(base, task[key])
 
 

@@ -1,0 +1,56 @@
+"""Keeps rows on disk. As Python objects they take several times the size of their file."""
+
+import contextlib
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from typing import IO, Any, NoReturn
+
+from rollwright._records.errors import SettingsError
+
+
+class Spool:
+    """A list in a nameless temporary file, so a run does not notice when its data file is changed or removed."""
+
+    def __init__(self) -> None:
+        try:
+            self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
+        except OSError as error:
+            _refuse(error)
+        weakref.finalize(self, _discard, self._file)
+        self._offsets = array("Q", [0])
+
+    def append(self, row: object) -> None:
+        try:
+            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
+        except OSError as error:
+            _refuse(error)
+
+    def finish(self) -> None:
+        """Makes the rows readable."""
+        try:
+            self._file.flush()
+        except OSError as error:
+            _refuse(error)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Any:
+        # pread moves no file position, so threads and forked processes can read at once.
+        start = self._offsets[index]
+        return pickle.loads(os.pread(self._file.fileno(), self._offsets[index + 1] - start, start))
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, the last flush fails again.
+        file.close()
+
+
+def _refuse(error: OSError) -> NoReturn:
+    raise SettingsError(
+        f"Cannot keep the examples in a temporary file: {error.strerror}. "
+        "Free some space, or set TMPDIR to a folder on a larger disk."
+    ) from None

@@ -1,0 +1,166 @@
+import csv
+import io
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollwright._config.data import json_files, load_data, read_examples
+from rollwright._records.errors import SettingsError
+
+ROWS = [
+    {"question": 'Café; "one", two\u2028three\nfour?', "answer": "025"},
+    {"question": "two", "answer": "1.50"},
+    {"question": "NA", "answer": "true"},
+]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def table(rows=ROWS, **dialect):
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", **dialect).writerows([rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, columns=None):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_examples(tmp_path / name, columns)
+
+    return read
+
+
+SAVED = {
+    "plain.jsonl": "\n".join(LINES),
+    "windows.JSONL": "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n \r\n",
+    "joined.jsonl": "".join(f"\ufeff{line}\n" for line in LINES),
+    "list.json": "\ufeff" + json.dumps(ROWS, indent=2),
+    "list.jsonl": json.dumps(ROWS),
+    "lines.json": "\n".join(LINES),
+    "jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "plain.csv": table(),
+    "excel.CSV": "\ufeff" + table().replace("\n", "\r\n") + ",\r\n\r\n",
+    "mac.csv": table().replace("\n", "\r"),
+    "blank-rows.csv": "\n \n" + table().replace("\ntwo", "\n\n,\ntwo"),
+    "semicolons.csv": table(delimiter=";"),
+    "sep-line.csv": "sep=;\n" + table(delimiter=";"),
+    "title.csv": "Sums, set 2\n\n" + table(delimiter=";"),
+    "padded-title.csv": "Problem,\nExported,today\n,\n" + table(),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "spaces.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "empty-column.csv": table([row | {"": ""} for row in ROWS]),
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
+    "plain.tsv": table(delimiter="\t"),
+    "tabs.csv": table(delimiter="\t"),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them_give_the_same_examples(read, name):
+    expected = [
+        row | {"messages": [{"role": "user", "content": row["question"]}], "target": row["answer"]} for row in ROWS
+    ]
+    assert read(name, SAVED[name]).examples == expected
+
+
+def test_a_header_keeps_its_case_and_is_still_understood(read):
+    [example] = read("a.csv", "Question , ANSWER\nWhy?, 025\n").examples
+    assert example == {"Question": "Why?", "ANSWER": "025", "target": "025"} | {
+        "messages": [{"role": "user", "content": "Why?"}]
+    }
+
+
+def test_skipped_rows_are_reported(read):
+    [note] = read("a.csv", "Sums\n\n" + table()).notes
+    assert note.endswith("a.csv: line 3 is taken as the header. Skipped above it: ['Sums'].")
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("Words, 2024\nword;kind\nanswer;noun, verb\n", [{"word": "answer", "kind": "noun, verb"}]),
+        ("word,kind\nanswer,noun\ngo,verb\n", [{"word": "answer", "kind": "noun"}, {"word": "go", "kind": "verb"}]),
+        ("city\nOslo\nRome\n", [{"city": "Oslo"}, {"city": "Rome"}]),
+        (",city\n0,Oslo\n1,Rome\n", [{"column_1": "0", "city": "Oslo"}, {"column_1": "1", "city": "Rome"}]),
+        ("a,b,c\n1,,\n2,,\n", [{"a": "1", "b": "", "c": ""}, {"a": "2", "b": "", "c": ""}]),
+        ("text\n" + "x" * 200_000, [{"text": "x" * 200_000}]),
+    ],
+    ids=["title", "a known name as a cell", "one column", "pandas index", "empty cells", "a long cell"],
+)
+def test_a_header_of_unknown_names_is_found(read, content, rows):
+    assert read("a.csv", content).examples == rows
+
+
+def test_one_column_of_prompts_is_not_split_at_their_semicolons(read):
+    assert [row["prompt"] for row in read("a.csv", "prompt\na; b\nc; d\n").examples] == ["a; b", "c; d"]
+
+
+BAD = [
+    ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": \n', "a.jsonl, line 3 is not valid JSON"),
+    ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', r"a.jsonl, line 2 is not valid JSON \(.* on line 3"),
+    ("a.jsonl", '{"prompt": "a"}\n[1]', r"a.jsonl, line 2 is \[1\], not a dict"),
+    ("a.jsonl", b'{"a": 1}\n' * 9999 + b'{"a": "\xe9"}', "a.jsonl, line 10000 is not UTF-8"),
+    ("a.jsonl", LINES[1].encode("utf-16"), "a.jsonl, line 1 is not UTF-8.*UTF-16"),
+    ("a.jsonl", LINES[1].encode("utf-16-le"), "a.jsonl, line 1 is not UTF-8.*UTF-16"),
+    ("a.jsonl", '{"a":' * 100_000, "a.jsonl, line 1 cannot be read"),
+    ("a.jsonl", "\n", "a.jsonl is empty"),
+    ("a.jsonl", None, "a.jsonl does not exist"),
+    ("a.json", "[\n{},\n{'a': 1}]", "a.json, line 3 is not valid JSON"),
+    ("a.json", "[\n{},\n{}", "a.json, line 3 ends before the list does"),
+    ("a.json", "[{}]\n[{}]", "a.json, line 2 goes on after the end"),
+    ("a.json", '{"data": []}', r"does not hold a list, but one object with the keys \['data'\]"),
+    ("a.csv", table().encode("utf-16"), "a.csv, line 1 is not UTF-8.*UTF-16"),
+    ("a.csv", b"question,answer\na,1\ncaf\xe9,2\n", "a.csv, line 3 is not UTF-8"),
+    ("a.csv", 'question,answer\n"a\nb",1\nc,1,000\n', "a.csv, line 4 has 3 cell"),
+    ("a.csv", "question,answer\na,1\nb\n", "a.csv, line 3 has 1 cell"),
+    ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "a.csv, line 3 has a quote that is stray or open"),
+    ("a.csv", "question,answer,answer\na,1,2\n", "line 1 has 2 columns named 'answer'"),
+    ("a.csv", "question,answer\n", "a.csv is empty"),
+    ("a.csv", ",,\n", "a.csv is empty"),
+    ("a.parquet", "version https://example.org/spec/v1\n", "a.parquet cannot be read as Parquet"),
+    ("a.xlsx", "PK", "a.xlsx is not a .jsonl"),
+    ("gsm8k", None, "does not exist.*owner/name:split"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD, ids=[case[2] for case in BAD])
+def test_a_bad_file_is_named_with_its_line_and_the_cause(read, name, content, message):
+    with pytest.raises(SettingsError, match=message):
+        read(name, content)
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text('a"\\\n\u2028]},😀'),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("xy"), inner),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.fixed_dictionaries({"v": VALUES}), min_size=1), st.integers(1, 40), st.sampled_from([None, 1]))
+def test_json_is_read_alike_wherever_its_chunks_end(tmp_path_factory, rows, chunk, indent):
+    path = tmp_path_factory.getbasetemp() / "chunks.json"
+    path.write_text(json.dumps(rows, indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_files, "_CHUNK", chunk)
+        assert read_examples(path, None).examples == rows
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv"])
+def test_rows_are_not_kept_in_memory(tmp_path, suffix):
+    rows = [{"question": f"{n} " + "word " * 400, "answer": str(n)} for n in range(4000)]
+    path = tmp_path / f"a.{suffix}"
+    path.write_text(json.dumps(rows) if suffix == "json" else table(rows))
+    load_data(rows[:1])  # The imports are not what is measured.
+    tracemalloc.start()
+    try:
+        examples = load_data(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 2
+    assert examples[3210]["target"] == "3210"
