@@ -1,0 +1,51 @@
+"""`rollwright export`: takes the model or the episodes out of a run."""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollwright._records.errors import SettingsError
+
+# A folder with such a name would be a surprise.
+_OTHER_FILES = {".bin", ".csv", ".gguf", ".gz", ".json", ".pt", ".safetensors", ".tar", ".tsv", ".txt", ".zip"}
+
+
+class _Split(StrEnum):
+    train = "train"
+    eval = "eval"
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder that was the run's `out`.")],
+    dest: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DEST", help="A new folder for the model, or a new .jsonl or .parquet file for episodes."
+        ),
+    ],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Export the LoRA adapter alone, not merged into the model.")
+    ] = False,
+    split: Annotated[_Split | None, typer.Option(help="Which episodes to export. The default is train.")] = None,
+) -> None:
+    """Export a run's model, or its episodes."""
+    from rollwright._store.export import EPISODE_WRITERS, export_episodes, export_model
+    from rollwright._store.run import open_run
+
+    opened, dest = open_run(run), Path(os.path.abspath(os.path.expanduser(dest)))
+    if dest.suffix.lower() in EPISODE_WRITERS:
+        if adapter:
+            raise SettingsError(f"--adapter exports a folder, but {dest} names a file of episodes. Name a folder.")
+        count = export_episodes(opened, dest, "eval" if split is _Split.eval else "train")
+        print(f"Wrote {count:,} episodes to {dest}")
+    elif split is not None or dest.suffix.lower() in _OTHER_FILES:
+        raise SettingsError(
+            f"Cannot export to {dest}. Name a .jsonl or .parquet file for the episodes, "
+            "or a folder, without --split, for the model."
+        )
+    else:
+        export_model(opened, dest, adapter=adapter)
+        print(f"Wrote the {'adapter' if adapter else 'model'} to {dest}")
