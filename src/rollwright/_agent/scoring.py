@@ -1,6 +1,7 @@
 """Runs a task's reward functions. An episode that cannot be scored fails: it never gets 0 in place of a score."""
 
 import asyncio
+import functools
 import inspect
 import math
 import reprlib
@@ -10,27 +11,41 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollwright._agent.chat_format import ChatFormat
+from rollwright._agent.parsing import MARKUP
 from rollwright._agent.values import reward_parts, user_traceback
+from rollwright._config.foreign_arguments import Decode
+from rollwright._config.foreign_rewards import ForeignReward
 from rollwright._config.loaded import TaskCode
 from rollwright._records.episode import Episode
+from rollwright._records.sampling import ChatSpec, Endpoint
 
 
 class _Unscored(Exception):
     """The message is the episode's reason."""
 
 
-async def score(episode: Episode, task: TaskCode) -> Episode:
+def decoder(model: ChatSpec | Endpoint) -> Decode | None:
+    """Gives TRL's and verl's functions a reply exactly as it was written. Others never make it load the tokenizer."""
+    if isinstance(model, Endpoint):
+        return None
+    chat = functools.cache(lambda: ChatFormat(model))
+    return lambda ids: chat().codec.decode(ids, keep=MARKUP)
+
+
+async def score(episode: Episode, task: TaskCode, decode: Decode | None = None) -> Episode:
     """If the task has group rewards, the total stays provisional until `score_group`."""
     for name, function in task.rewards.items():
         if _scorable(episode):
             try:
-                episode = _with_parts(episode, name, await _call(name, function, _copy(episode), task.timeout))
+                value = await _call(name, function, _copy(episode), task.timeout, decode)
+                episode = _with_parts(episode, name, value)
             except _Unscored as error:
                 episode = _failed(episode, str(error))
     return _with_total(episode, task, final=not task.group_rewards)
 
 
-async def score_group(episodes: Sequence[Episode], task: TaskCode) -> list[Episode]:
+async def score_group(episodes: Sequence[Episode], task: TaskCode, decode: Decode | None = None) -> list[Episode]:
     """Adds the group rewards to episodes that have been through `score`."""
     group = list(episodes)
     for name, function in task.group_rewards.items():
@@ -38,7 +53,7 @@ async def score_group(episodes: Sequence[Episode], task: TaskCode) -> list[Episo
         if not places:
             break
         try:
-            result = await _call(name, function, [_copy(group[place]) for place in places], task.timeout)
+            result = await _call(name, function, [_copy(group[place]) for place in places], task.timeout, decode)
             values = _one_each(name, result, len(places))
         except _Unscored as error:
             return [_failed(episode, str(error)) if _scorable(episode) else episode for episode in group]
@@ -47,11 +62,11 @@ async def score_group(episodes: Sequence[Episode], task: TaskCode) -> list[Episo
     return [_with_total(episode, task, final=True) for episode in group]
 
 
-async def _call(name: str, function: Callable[[Any], Any], argument: Any, timeout: float) -> Any:
+async def _call(name: str, function: Callable[..., Any], argument: Any, timeout: float, decode: Decode | None) -> Any:
     deadline = asyncio.timeout(timeout)
     try:
         # On this thread, because checkers that use `signal.alarm` work on the main thread only.
-        result = function(argument)
+        result = function(argument, decode) if isinstance(function, ForeignReward) else function(argument)
         if inspect.isawaitable(result):
             async with deadline:
                 result = await result
@@ -93,8 +108,16 @@ def _with_parts(episode: Episode, name: str, value: Any) -> Episode:
 def _with_total(episode: Episode, task: TaskCode, final: bool) -> Episode:
     if not _scorable(episode):
         return episode
-    terms = [task.reward_weights.get(name, 1.0) * part for name, part in episode.rewards.items()]
+    foreign = [name for name, each in {**task.rewards, **task.group_rewards}.items() if isinstance(each, ForeignReward)]
+    only_logged = tuple(f"{name}." for name in foreign)
+    terms = [
+        task.reward_weights.get(name, 1.0) * part
+        for name, part in episode.rewards.items()
+        if name in task.reward_weights or not name.startswith(only_logged)
+    ]
     terms += [turn.reward for turn in episode.turns if turn.reward is not None]
+    if final and not terms and foreign:
+        return _failed(episode, "The episode could not be scored: every reward function returned None for it.")
     if final and not terms and episode.status != "truncated":
         return _failed(
             episode,

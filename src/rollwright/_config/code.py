@@ -1,10 +1,12 @@
 """Finds a task's functions, and checks that they can be called the way they will be."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from rollwright._config.foreign_rewards import ForeignReward, recognise
 from rollwright._config.importing import import_file
 from rollwright._config.loaded import TaskCode
 from rollwright._config.task import Code, Rewards, Task, split_reference
@@ -13,16 +15,27 @@ from rollwright._records.errors import SettingsError
 
 Function = Callable[..., Any]
 
+_BY_NAME = ("exact", "math", "unit_tests")
+_WITH_OPTIONS = ("judge", "regex")
+
 
 def load_code(task: Task) -> TaskCode:
     label = f"Task {task.name!r}"
     agent = None if task.agent is None else load_function(task.agent, f"{label}: `agent`", ("policy", "example"))
     rewards = _load_rewards(task.reward, f"{label}: `reward`", "episode", taken={})
+    group_rewards = _load_rewards(task.group_reward, f"{label}: `group_reward`", "episodes", taken=rewards)
+    functions = rewards | group_rewards
+    # Another trainer's function goes where its signature belongs, whichever key it was given under.
+    batched = {
+        name
+        for name, function in functions.items()
+        if (function.style != "verl" if isinstance(function, ForeignReward) else name in group_rewards)
+    }
     return TaskCode(
         name=task.name,
         agent=agent,
-        rewards=rewards,
-        group_rewards=_load_rewards(task.group_reward, f"{label}: `group_reward`", "episodes", taken=rewards),
+        rewards={name: function for name, function in functions.items() if name not in batched},
+        group_rewards={name: function for name, function in functions.items() if name in batched},
         reward_weights=task.reward_weights,
         max_tokens=task.max_tokens,
         max_context=task.max_context,
@@ -83,7 +96,32 @@ def _load_rewards(
                 count += 1
                 name = f"{_name_of(code)}_{count}"
             named[name] = code
-    return {name: load_function(code, f"{label} {name!r}", (argument,)) for name, code in named.items()}
+    return {name: _load_reward(code, name, f"{label} {name!r}", argument) for name, code in named.items()}
+
+
+def _load_reward(code: Code, name: str, label: str, argument: str) -> Function:
+    if isinstance(code, str) and code.isidentifier():
+        return _built_in(code, label, argument)
+    function = _resolve(code, label) if isinstance(code, str) else code
+    return recognise(function, name, label) or load_function(function, label, (argument,))
+
+
+def _built_in(name: str, label: str, argument: str) -> Function:
+    if name in _WITH_OPTIONS:
+        raise SettingsError(
+            f"{label} needs options. Write `mine = rollwright.rewards.{name}(...)` in a file, "
+            'and name that as "file.py:mine".'
+        )
+    if name not in _BY_NAME:
+        raise SettingsError(
+            f"{label} is not a built-in reward. {suggest(name, _BY_NAME + _WITH_OPTIONS)} "
+            'Write a function of your own as "file.py:name".'
+        )
+    if argument != "episode":
+        raise SettingsError(f"{label} scores one episode at a time. Give it as `reward`.")
+    # By name, because the built-in rewards are a layer above this one.
+    function: Function = getattr(importlib.import_module("rollwright.rewards"), name)
+    return function
 
 
 def _name_of(code: Code) -> str:

@@ -1,0 +1,54 @@
+"""The reward for maths answers."""
+
+import re
+import threading
+from decimal import Decimal
+
+from rollwright._records.episode import Episode
+from rollwright.rewards._math_answer import MAX_LENGTH, NUMBER, stated_answer, tidy
+from rollwright.rewards._targets import accepted, target_of
+
+
+def math(episode: Episode) -> float:
+    """1 if the reply's final answer equals the example's `target`, as `math_match` judges it."""
+    return float(math_match(episode.answer, target_of(episode.example)))
+
+
+def math_match(text: str, target: object) -> bool:
+    """Whether the final answer in `text` equals `target`: a number, LaTeX, a worked solution or a list of alternatives.
+
+    The answer is the last one in `\\boxed{}` or after `####`, `Answer:` or `A:`, or else the last expression.
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"`math_match` takes the model's text first, as a string, but got a {type(text).__name__}.")
+    golds = [stated_answer(item) or tidy(item[: MAX_LENGTH + 1]) for item in accepted(target)]
+    answer = stated_answer(text)
+    if answer is not None:
+        return len(answer) <= MAX_LENGTH and any(_equal(answer, gold) for gold in golds)
+    if len(text) <= MAX_LENGTH and _is_bare(text):
+        return any(_equal(tidy(text), gold) for gold in golds)
+    return any(_symbolic(text[-MAX_LENGTH:], gold, prose=True) for gold in golds)
+
+
+def _is_bare(text: str) -> bool:
+    """Whether the text is an answer with no sentence around it."""
+    return "\n" not in text.strip() and len(re.findall(r"(?<![\\A-Za-z{])[A-Za-z]{3,}", text)) <= 1
+
+
+def _equal(answer: str, gold: str) -> bool:
+    if not (re.fullmatch(NUMBER, answer) and re.fullmatch(NUMBER, gold)):
+        return bool(answer) and (answer == gold or _symbolic(answer, gold, prose=False))
+    ours, theirs = (Decimal(number.replace(",", "").rstrip("%")) for number in (answer, gold))
+    if answer.endswith("%") == gold.endswith("%"):
+        return ours == theirs
+    percent, other = (ours, theirs) if answer.endswith("%") else (theirs, ours)
+    return other in (percent, percent / 100)  # 25% answers both "what percentage" and "what share".
+
+
+def _symbolic(answer: str, gold: str, prose: bool) -> bool:
+    # Imported here because sympy is slow to load, and plain numbers never need it.
+    if threading.current_thread() is threading.main_thread():
+        from rollwright.rewards._math_compare import compare
+    else:
+        from rollwright.rewards._math_process import compare
+    return compare(answer, gold, prose)

@@ -1,0 +1,84 @@
+"""Finds the final answer that a text states."""
+
+import re
+
+NUMBER = r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,4})?%?"
+MAX_LENGTH = 2000
+"""Of an answer, in characters."""
+
+_MARKER = re.compile(r"(?<!#)####(?!#)|\b(?i:answer)\**:|^[ \t*]{0,8}A\**:", re.MULTILINE)
+_PHRASE = re.compile(r"\banswer is\b:?", re.IGNORECASE)
+_HEADING = re.compile(r"[ \t*]*(?:(?:Step|Part|Case) \d|\d\. \**[A-Za-z].*\n\s*\S|[A-Za-z ]{3,}[:*]*[ \t]*\n\s*\S)")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]")
+_JOINER = re.compile(r"(?:[\s,$]|\\[][()]|\\q?quad|\\text\{|\}|and|or)*")
+_SPAN = re.compile(r"\$\$([^$]+)\$\$|(?<!\\)\$([^$\n]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
+_WORD = re.compile(r"(?<![\\A-Za-z\d])[A-Za-z]{2,}|(?<=\d)[A-Za-z]{5,}")
+_MATH_WORD = re.compile(
+    r"\b(?:pi|sqrt|root|squared|cubed|(?:arc)?(?:sin|cos|tan)|log|ln|exp|not|negative|minus"
+    r"|dozen|hundred|thousand|[mb]illion|trillion)s?\b",
+    re.IGNORECASE,
+)
+_UNIT = re.compile(r"(?<=[\d}])(?:\s|~|\\[ ,;])*\\(?:text|mbox|mathrm)\{(\s[^{}\d]+|[^{}\d]{2,})\}(?:\^\{?\d\}?)?$")
+
+
+def stated_answer(text: str) -> str | None:
+    """What the last box or marker holds. "The answer is" counts only where there is neither."""
+    found = [answer for answer in (_last_box(text), _last_marked(text, _MARKER)) if answer]
+    last = max(found, default=None) or _last_marked(text, _PHRASE)
+    return tidy(last[1]) if last else None
+
+
+def tidy(answer: str) -> str:
+    """The answer without the emphasis, delimiters, currency, units and words around it."""
+    answer = answer.strip().strip("*").strip().removesuffix(".").rstrip("*").replace("\N{MINUS SIGN}", "-")
+    spans = ["".join(groups).strip() for groups in _SPAN.findall(answer)]
+    if spans and not re.search(r"[\d%]", _SPAN.sub("", answer)):
+        answer = ", ".join(dict.fromkeys(spans))
+    answer = re.sub(r"\\?\$|[€£¥₹]|\\!", "", answer).replace("{,}", ",").strip()
+    answer = re.sub(r"(?<=\d) ?(?:\\?%|percent\b)", "%", answer)
+    if _MATH_WORD.search(answer):  # "2 million" is not 2.
+        return answer
+    answer = _UNIT.sub("", answer)
+    if "\\" not in answer and _WORD.search(answer):
+        numbers: list[str] = re.findall(NUMBER, last := answer.rpartition("=")[2])
+        if len(numbers) == 1 and not re.search(r"[+^<>]|\d[A-Za-z]\b| - ", last.replace(numbers[0], "0")):
+            return numbers[0]
+    return answer
+
+
+def _last_marked(text: str, markers: re.Pattern[str]) -> tuple[int, str] | None:
+    for marker in reversed(list(markers.finditer(text))):
+        rest = text[marker.end() : marker.end() + MAX_LENGTH + 100]
+        if marker[0] == "####" and _HEADING.match(rest):  # Markdown
+            continue
+        rest = rest.lstrip("* \t\r\n")
+        display = _SPAN.match(rest) if rest.startswith(("$$", "\\[")) else None
+        answer = display[0] if display else re.split(r"\n|\.\**\s", rest, maxsplit=1)[0]
+        is_prose = len(_WORD.findall(answer)) >= 3 and not re.search(r"[\d\\$]", answer)
+        if answer and not is_prose:
+            return marker.end(), answer
+    return None
+
+
+def _last_box(text: str) -> tuple[int, str] | None:
+    """Boxes that stand side by side are one answer in several parts, so that a list of guesses is not right."""
+    parts: list[str] = []
+    end = 0
+    for box in _BOX.finditer(text):
+        if box.start() < end or (close := _closing_brace(text, box.end())) is None:
+            continue
+        if not _JOINER.fullmatch(text, end, box.start()):
+            parts = []
+        parts.append(text[box.end() : close].strip())
+        end = close + 1
+    return (end, ", ".join(dict.fromkeys(parts))) if parts else None
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start, start + MAX_LENGTH + 1):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return brace.start()
+    return None
