@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -17,6 +18,8 @@ class Lifetime:
         self.over = False
         self.fault: str | None = None
         """Why the episode was ended from outside, if it was."""
+        self.thread_id = threading.get_ident()
+        """The thread that runs the event loop."""
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._tasks: set[asyncio.Future[Any]] = set()
@@ -28,6 +31,16 @@ class Lifetime:
         if not self.over:
             self.over, self.fault = True, fault
             self._ended.set()
+
+    def end_from_thread(self, fault: str) -> None:
+        """Takes effect at once, so that an agent that is blocking the loop cannot return a reward first."""
+        if not self.over:
+            self.over, self.fault = True, fault
+            self._loop.call_soon_threadsafe(self._ended.set)
+
+    def holds_loop(self) -> bool:
+        """Whether the loop is running this episode's agent at this moment. Any thread may ask."""
+        return asyncio.current_task(self._loop) in self._tasks
 
     async def wait(self) -> None:
         """Waits for the end, and then cancels whatever is still running."""

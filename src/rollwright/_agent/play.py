@@ -1,12 +1,13 @@
 """Plays one episode. Whatever the agent does, the result is an `Episode` that says what happened."""
 
 from copy import deepcopy
+from subprocess import CalledProcessError
 from typing import Any
 
 from rollwright._agent import threads
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.policy import Policy
-from rollwright._agent.recorder import Recorder
+from rollwright._agent.recorder import Recorder, TokenRecorder
 from rollwright._agent.values import plain, reward_parts, user_traceback
 from rollwright._config.loaded import TaskCode
 from rollwright._records.episode import Episode, EpisodeJob, Example
@@ -16,8 +17,12 @@ from rollwright._records.sampling import Generate
 
 async def play(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> Episode:
     """Cancelling this cancels the agent and its requests. An error from `generate` fails the episode."""
+    return await play_with(TokenRecorder(job, task, chat, generate))
+
+
+async def play_with(recorder: Recorder) -> Episode:
+    job, task = recorder.job, recorder.task
     episode = Episode(id=job.info.episode_id, task=job.task, example=job.example, group=job.group)
-    recorder = Recorder(job, task, chat, generate)
     policy, lifetime = Policy(recorder), recorder.lifetime
 
     async def run_agent() -> None:
@@ -25,7 +30,7 @@ async def play(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Gene
             result = await threads.call(task.agent or _reply_once, policy, deepcopy(job.example))
         except BaseException as error:  # SystemExit would otherwise stop the event loop.
             if not lifetime.over:
-                _record_error(episode, error)
+                _record_error(episode, error, recorder)
         else:
             if not lifetime.over:
                 _record_result(episode, result)
@@ -37,7 +42,7 @@ async def play(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Gene
     if lifetime.fault:
         _fail(episode, lifetime.fault)
     episode.info = _copy_notes(episode, policy.notes, "policy.notes")
-    episode.turns = recorder.history.turns()
+    episode.turns = recorder.turns()
     for turn in episode.turns:
         turn.info = _copy_notes(episode, turn.info, "reply.info")
     return episode
@@ -59,12 +64,25 @@ def _record_result(episode: Episode, result: Any) -> None:
         _fail(episode, str(error))
 
 
-def _record_error(episode: Episode, error: BaseException) -> None:
+def _record_error(episode: Episode, error: BaseException, recorder: Recorder) -> None:
     leaves = _leaves(error)
     if all(isinstance(leaf, ContextFull) for leaf in leaves):
         episode.status, episode.reason = "truncated", str(leaves[0]) or "The agent raised ContextFull."
+    elif recorder.overflow and all(_reports_overflow(leaf, recorder) for leaf in leaves):
+        episode.status, episode.reason = "truncated", recorder.overflow
     else:
         _fail(episode, user_traceback(error))
+
+
+def _reports_overflow(error: BaseException, recorder: Recorder) -> bool:
+    """Whether this is an HTTP client's form of the gateway's context error. Each library has a class of its own."""
+    if isinstance(error, CalledProcessError):  # A program has only its exit code to say why it ended.
+        return recorder.overflow_is_last
+    causes = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    signs = ("context_length_exceeded", str(recorder.overflow))
+    return any(isinstance(cause, ContextFull) or any(sign in str(cause) for sign in signs) for cause in causes)
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

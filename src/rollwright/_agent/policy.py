@@ -1,6 +1,6 @@
 """The model as an agent sees it."""
 
-import itertools
+import secrets
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -18,7 +18,7 @@ class Policy:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._notes: dict[str, Any] = {}
-        self._numbers = itertools.count()
+        self._key = f"rw-{secrets.token_urlsafe(24)}"
 
     @property
     def info(self) -> EpisodeInfo:
@@ -29,6 +29,21 @@ class Policy:
     def notes(self) -> dict[str, Any]:
         """A JSON dict for the agent to fill. It becomes `Episode.info`, which rewards can read."""
         return self._notes
+
+    @property
+    def base_url(self) -> str:
+        """Where an OpenAI client reaches this policy, given `api_key`. Its calls are recorded like those of `chat`."""
+        from rollwright._agent import gateway  # Most agents never need a web server.
+
+        return gateway.base_url()
+
+    @property
+    def api_key(self) -> str:
+        """The key for `base_url`. It stands for this episode, and ends with it."""
+        from rollwright._agent import gateway
+
+        gateway.admit(self._key, self._recorder)
+        return self._key
 
     def chat(
         self,
@@ -75,7 +90,7 @@ class Policy:
             choices=options,
             player=plain(player, "player"),
             train=bool(train),
-            number=next(self._numbers),
+            number=next(self._recorder.numbers),
         )
         return self._recorder.lifetime.call(lambda: self._recorder.answer(call))
 

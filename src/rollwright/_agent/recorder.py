@@ -1,9 +1,11 @@
 """Turns each call of an episode into a request, and each completion into a turn."""
 
 import asyncio
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.history import History
@@ -34,14 +36,41 @@ class ChatCall:
     train: bool
 
 
-class Recorder:
-    def __init__(self, job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> None:
+class Recorder(ABC):
+    """Answers the calls of one episode, and keeps them as turns."""
+
+    def __init__(self, job: EpisodeJob, task: TaskCode) -> None:
         self.job = job
+        self.task = task
         self.lifetime = Lifetime(task.timeout)
+        self.numbers = itertools.count()
+        self.overflow: str | None = None
+        """The message of the latest `ContextFull` that the gateway turned into an HTTP error."""
+        self.overflow_is_last = False
+        """Whether the gateway has had no request since."""
+
+    @abstractmethod
+    async def answer(self, call: ChatCall) -> Reply: ...
+
+    @abstractmethod
+    def turns(self) -> list[Turn]:
+        """In the order of the calls."""
+
+    def _give_up(self, fault: str) -> NoReturn:
+        """The agent is not told: it might catch the error and report our failure as a reward of 0."""
+        self.lifetime.end(fault)
+        raise asyncio.CancelledError
+
+
+class TokenRecorder(Recorder):
+    def __init__(self, job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> None:
+        super().__init__(job, task)
         self.history = History(chat, task.template_args)
-        self._task = task
         self._chat = chat
         self._generate = generate
+
+    def turns(self) -> list[Turn]:
+        return self.history.turns()
 
     async def answer(self, call: ChatCall) -> Reply:
         messages = self.history.share(call.messages)
@@ -54,9 +83,7 @@ class Recorder:
         if request.choice_ids and ids in request.choice_ids:
             parsed = Parsed(call.choices[request.choice_ids.index(ids)])
         else:
-            parsed = self._chat.parse(
-                ids, stop=call.stop, thinking=prompt.thinking, tools=bool(call.tools), cut_off=cut_off
-            )
+            parsed = self._chat.parse(ids, stop=call.stop, thinking=prompt.thinking, tools=call.tools, cut_off=cut_off)
         finish: Literal["stop", "tool_calls"] = "tool_calls" if parsed.calls else "stop"
         turn = Turn(
             messages=messages,
@@ -85,7 +112,7 @@ class Recorder:
         return reply
 
     def _request(self, call: ChatCall, prompt_ids: list[int]) -> Request:
-        max_tokens = call.max_tokens or self._task.max_tokens
+        max_tokens = call.max_tokens or self.task.max_tokens
         choice_ids = [self._chat.choice_ids(choice) for choice in call.choices]
         needed = max(map(len, choice_ids), default=1)
         if needed > max_tokens:
@@ -93,7 +120,7 @@ class Recorder:
                 f"The longest choice takes {needed} tokens with its end token, but `max_tokens` is {max_tokens}. "
                 "Raise it or shorten the choice."
             )
-        limit = min(self._task.max_context or self._chat.context, self._chat.context)
+        limit = min(self.task.max_context or self._chat.context, self._chat.context)
         if len(prompt_ids) + needed > limit:
             fix = (
                 "raise the task's `max_context`" if limit < self._chat.context else "use a model with a longer context"
@@ -117,6 +144,4 @@ class Recorder:
             with self.lifetime.paused():
                 return await self._generate(request)
         except Exception as error:
-            # The agent is not told: it might catch the error and report our failure as a reward of 0.
-            self.lifetime.end(f"The sampler failed:\n{user_traceback(error)}")
-            raise asyncio.CancelledError from error
+            self._give_up(f"The sampler failed:\n{user_traceback(error)}")

@@ -1,0 +1,106 @@
+"""The server behind `policy.base_url`: one for the process, on its own thread. A key names the episode."""
+
+import asyncio
+import resource
+import socket
+import threading
+from contextlib import suppress
+from functools import cache, partial
+from weakref import WeakValueDictionary
+
+from aiohttp import web
+
+from rollwright._agent.gateway_deadlock import watch_for_deadlock
+from rollwright._agent.gateway_request import CONTEXT_CODE, ApiError, ChatRequest, answer
+from rollwright._agent.gateway_routes import Complete, bearer, start_routes
+from rollwright._agent.recorder import Recorder
+from rollwright._agent.reply import Reply
+
+_OPEN_FILES = 65536
+_episodes: WeakValueDictionary[str, Recorder] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def base_url() -> str:
+    with _lock:
+        return _start()
+
+
+def admit(key: str, recorder: Recorder) -> None:
+    _episodes[key] = recorder
+
+
+@cache
+def _start() -> str:
+    # Each episode holds both ends of its connections, and a few hundred would pass the usual limit of 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
+    listener = socket.create_server(("127.0.0.1", 0))
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rollwright-gateway", daemon=True).start()
+    asyncio.run_coroutine_threadsafe(start_routes(listener, "policy", _authorise), loop).result(timeout=60)
+    return f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+
+
+def _authorise(http: web.Request) -> Complete:
+    recorder = _episodes.get(bearer(http))
+    if recorder is None or recorder.lifetime.over:
+        raise _no_episode()
+    return partial(_relay, recorder, http.get_extra_info("peername"))
+
+
+def _no_episode() -> ApiError:
+    message = "This key belongs to no running episode. Use `policy.api_key`, which is new for each episode."
+    return ApiError(401, message, code="invalid_api_key")
+
+
+async def _relay(recorder: Recorder, client: object, request: ChatRequest) -> list[Reply]:
+    """Hands a request to the episode's own event loop, where everything else about the episode happens."""
+    taken = threading.Event()
+
+    async def work() -> list[Reply]:
+        taken.set()
+        return await _answer(recorder, request)
+
+    relayed: asyncio.Future[list[Reply]] = asyncio.ensure_future(recorder.lifetime.call(work))
+    try:
+        await watch_for_deadlock(recorder.lifetime, client, relayed, taken)
+        if not taken.is_set() and recorder.lifetime.over:
+            raise _no_episode()
+        await asyncio.wait([relayed])
+        if relayed.cancelled():
+            raise _no_episode()
+        return relayed.result()
+    finally:
+        relayed.cancel()
+
+
+async def _answer(recorder: Recorder, request: ChatRequest) -> list[Reply]:
+    recorder.overflow_is_last = False
+    try:
+        replies = await answer(recorder, request)
+    except ApiError as error:
+        if error.code == CONTEXT_CODE:
+            recorder.overflow, recorder.overflow_is_last = str(error), True
+        raise
+    if notice := _notice(recorder, request):
+        for reply in replies:
+            reply.info["notice"] = notice
+    return replies
+
+
+def _notice(recorder: Recorder, request: ChatRequest) -> str | None:
+    """Names no values, so that a client that varies them still causes only one line in the log."""
+    differs = {
+        "temperature": request.temperature not in (None, recorder.job.temperature),
+        **dict.fromkeys(request.unmet_sampling(), True),
+        "seed": request.seed is not None,
+        "parallel_tool_calls": getattr(request, "parallel_tool_calls", None) is False,
+        "chat_template_kwargs": request.chat_template_kwargs not in ({}, dict(recorder.task.template_args)),
+    }
+    names = ", ".join(f"`{name}`" for name, overridden in differs.items() if overridden)
+    if not names:
+        return None
+    return f"The run's settings override what the OpenAI client of task {recorder.job.task!r} sends as {names}."
