@@ -1,0 +1,79 @@
+"""The gateway's routes on a model that is not in training. Each request is an episode of its own."""
+
+import asyncio
+import ipaddress
+import itertools
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from aiohttp import web
+
+from rollwright._agent.chat_format import ChatFormat
+from rollwright._agent.gateway_request import MOST_CHOICES, ApiError, ChatRequest, answer
+from rollwright._agent.gateway_routes import Complete, bearer, start_routes
+from rollwright._agent.recorder import TokenRecorder
+from rollwright._agent.reply import Reply
+from rollwright._config.loaded import TaskCode
+from rollwright._records.episode import EpisodeInfo, EpisodeJob
+from rollwright._records.sampling import Generate
+
+
+@asynccontextmanager
+async def serving(
+    listener: socket.socket, model: str, chat: ChatFormat, generate: Generate, api_key: str | None
+) -> AsyncIterator[None]:
+    def authorise(http: web.Request) -> Complete:
+        if api_key is None:
+            _refuse_web_pages(http)
+        elif not secrets.compare_digest(bearer(http).encode(errors="replace"), api_key.encode()):
+            raise ApiError(401, "The API key is wrong. Send the one given as --api-key.", code="invalid_api_key")
+        return partial(_complete, chat, generate)
+
+    runner = await start_routes(listener, model, authorise)
+    try:
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _refuse_web_pages(http: web.Request) -> None:
+    """Any page that is open in the user's browser can reach loopback."""
+    host = http.host[1:].partition("]")[0] if http.host.startswith("[") else http.host.partition(":")[0]
+    if "Origin" in http.headers or not is_loopback(host):
+        raise ApiError(
+            403, "A request from a web page, or to another name than localhost, needs a server with --api-key."
+        )
+
+
+async def _complete(chat: ChatFormat, generate: Generate, request: ChatRequest) -> list[Reply]:
+    if unmet := request.unmet_sampling():
+        message = f"`{unmet[0]}` is not supported: only `temperature` shapes the distribution. Leave it out."
+        raise ApiError(400, message, code="unsupported_parameter", param=unmet[0])
+    seed = secrets.randbits(63) if request.seed is None else request.seed
+    info = EpisodeInfo(episode_id="", seed=seed, group_seed=seed, index=0, split="eval")
+    temperature = 1.0 if request.temperature is None else request.temperature
+    # Dividing by a temperature near 0 overflows the logits, which would stop the sampler for every client.
+    job = EpisodeJob(info=info, task="", group="", example={}, temperature=temperature if temperature >= 1e-4 else 0.0)
+    task = TaskCode(name="", max_tokens=chat.context, template_args=request.chat_template_kwargs)
+    recorder = TokenRecorder(job, task, chat, generate)
+    # Tool calls are named after these numbers, and must not share a name within a conversation.
+    recorder.numbers = itertools.count(len(request.messages) * MOST_CHOICES)
+    try:
+        return await answer(recorder, request)
+    except asyncio.CancelledError:
+        if recorder.lifetime.fault:
+            raise ApiError(500, f"The sampler failed: {recorder.lifetime.fault.splitlines()[-1]}") from None
+        raise
+    finally:
+        recorder.lifetime.end()
+        await recorder.lifetime.wait()

@@ -1,0 +1,72 @@
+"""`rollwright serve`."""
+
+import os
+import socket
+import sys
+from typing import Annotated
+
+import typer
+
+from rollwright._records.errors import SettingsError
+
+
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL_OR_RUN", help="A run's folder, or a model's folder or name.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="Any address beyond loopback needs a key.")] = "127.0.0.1",
+    api_key: Annotated[
+        str | None, typer.Option(envvar="ROLLWRIGHT_API_KEY", show_envvar=True, help="The key that clients must send.")
+    ] = None,
+) -> None:
+    """Serve a model to OpenAI clients."""
+    import asyncio
+
+    source = _model_source(model)
+    with _bind(host, port, api_key) as listener:  # Before the model, which takes long to load.
+        asyncio.run(_serve(model, source, listener, api_key))
+
+
+def _model_source(model: str) -> str:
+    from rollwright._store.manifest import read_manifest
+    from rollwright._store.run import Run
+
+    model = os.path.expanduser(model)
+    run = Run(model)
+    if read_manifest(run.path) is None:
+        return model
+    if not run.model_path.is_dir():
+        raise SettingsError(f"The run in {model} has not finished, so it has no model yet. Finish it, or name a model.")
+    return str(run.model_path)
+
+
+def _bind(host: str, port: int, api_key: str | None) -> socket.socket:
+    from rollwright._agent.gateway_serving import is_loopback
+
+    if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
+        raise SettingsError("--api-key must be one or more ASCII letters, digits or signs, with no spaces.")
+    if api_key is None and not is_loopback(host):
+        raise SettingsError(
+            f"--host {host!r} is not a loopback address, so other machines could use the model. "
+            "Give --api-key, or set ROLLWRIGHT_API_KEY."
+        )
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        raise SettingsError(f"Cannot listen on {host}, port {port}: {error}. Change --port or --host.") from None
+
+
+async def _serve(name: str, source: str, listener: socket.socket, api_key: str | None) -> None:
+    import asyncio
+    import signal
+
+    from rollwright._agent.chat_format import ChatFormat
+    from rollwright._agent.gateway_serving import serving
+    from rollwright._runtime.served_model import served_model
+
+    host, port = listener.getsockname()[:2]
+    async with served_model(source) as (spec, generate), serving(listener, name, ChatFormat(spec), generate, api_key):
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
+        await stop.wait()
