@@ -18,6 +18,18 @@ from rollwright._records.sampling import Completion, Request
 
 _LLAMA = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>", "<|python_tag|>"]
 _GEMMA = ["<bos>", "<start_of_turn>", "<end_of_turn>"]
+_MISTRAL = [f"[{end}{name}]" for name in ("INST", "AVAILABLE_TOOLS", "TOOL_RESULTS", "THINK") for end in ("", "/")]
+_MISTRAL += ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"]
+# trl has no template of the Mistral 7B v0.3 and Nemo kind: calls in a JSON list, and ids of nine characters.
+_MISTRAL_LISTS = """{% macro id(text) %}
+{{- text | tojson if text | length == 9 and text.isalnum() else raise_exception("bad id") -}}
+{% endmacro %}{{ bos_token }}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% for m in messages %}
+{% if m.role == "user" %}[INST]{{ m.content }}[/INST]
+{%- elif m.role == "tool" %}[TOOL_RESULTS]{"content": {{ m.content }}, "call_id": {{
+id(m.tool_call_id) }}}[/TOOL_RESULTS]
+{%- elif m.tool_calls %}[TOOL_CALLS][{% for c in m.tool_calls %}
+{{- (c.function | tojson)[:-1] }}, "id": {{ id(c.id) }}}{{ "" if loop.last else ", " }}{% endfor %}]{{ eos_token }}
+{%- else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"""
 END_OF_TURN = {
     **dict.fromkeys(["smollm2", "qwen2_5", "qwen3"], "<|im_end|>"),
     **dict.fromkeys(["llama3", "llama3_1", "llama3_2"], "<|eot_id|>"),
@@ -27,6 +39,8 @@ FAMILIES = list(END_OF_TURN)
 
 
 def template(name: str) -> str:
+    if name == "mistral_lists":
+        return _MISTRAL_LISTS
     return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text(encoding="utf-8")
 
 
@@ -60,7 +74,7 @@ def _tokenizer() -> Any:
         tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True)
     except OSError:
         tokenizer = AutoTokenizer.from_pretrained(name)
-    tokenizer.add_tokens(_LLAMA + _GEMMA, special_tokens=True)
+    tokenizer.add_tokens(_LLAMA + _GEMMA + _MISTRAL, special_tokens=True)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     tokenizer.eos_token = "<|endoftext|>"  # No template's end of turn, so that has to be found in the template.
     return tokenizer
@@ -76,7 +90,8 @@ def model(name: str = "qwen2_5", ends: tuple[str, ...] = ()) -> Model:
     tokenizer = _tokenizer()
     tokenizer.chat_template = template(name)
     tokenizer.bos_token = "<bos>" if name.startswith("gemma") else "<|begin_of_text|>"
-    return Model(tokenizer, _chat(name, ends), tokenizer.convert_tokens_to_ids(END_OF_TURN.get(name, "<|im_end|>")))
+    end = tokenizer.eos_token if name.startswith("mistral") else END_OF_TURN.get(name, "<|im_end|>")
+    return Model(tokenizer, _chat(name, ends), tokenizer.convert_tokens_to_ids(end))
 
 
 class Script:

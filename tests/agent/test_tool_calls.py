@@ -2,6 +2,7 @@ import asyncio
 import functools
 import sys
 import threading
+from contextlib import suppress
 from typing import Literal
 
 import pydantic
@@ -9,12 +10,12 @@ import pytest
 from transformers.utils import get_json_schema
 
 from agent.support import conversation, hermes, model, run, search, turns, user
-from rollwright._agent.tools import read_tools
+from rollwright._agent.tools import ToolUnavailable, read_tools
 
 
 def results(m, reply, tools):
     first, second = turns(m, conversation(2, tools=tools), [reply, m.says("ok")])
-    assert second.parent == 0
+    assert (second.parent, first.token_ids, second.token_ids) == (0, reply, m.says("ok"))  # Results are only context.
     return first, [message["content"] for message in second.messages if message["role"] == "tool"]
 
 
@@ -85,13 +86,84 @@ def test_a_bad_call_becomes_an_error_that_the_model_reads(family, body, error):
     assert first.info == {"tool_errors": 1}
 
 
+FORMS = {
+    "qwen3": lambda name, arguments: hermes(f'{{"name": "{name}", "arguments": {arguments}}}'),
+    "llama3_1": lambda name, arguments: f'{{"name": "{name}", "parameters": {arguments}}}',
+    "mistral_large_4": lambda name, arguments: f"[TOOL_CALLS]{name}[ARGS]{arguments}",
+    "mistral_lists": lambda name, arguments: f'[TOOL_CALLS][{{"name": "{name}", "arguments": {arguments}}}]',
+    "qwen3_coder": lambda name, arguments: hermes(f'{{"name": "{name}", "arguments": {arguments}}}'),
+}
+
+
+@pytest.mark.parametrize("family", FORMS)
+@pytest.mark.parametrize(
+    ("name", "arguments", "error"),
+    [
+        ("search", '"{\\"name\\": \\"Ada\\"}"', "must be a JSON object"),
+        ("search", '["Ada"]', "must be a JSON object"),
+        ("search", '{"name": "Ad', "valid JSON"),
+        ("", "{}", 'no "name"'),
+        ("fly", "{}", "no tool named 'fly'"),
+        ("broken", "{}", "KeyError"),
+    ],
+)
+def test_every_format_answers_and_counts_each_kind_of_bad_call(family, name, arguments, error):
+    m = model(family)
+    first, [seen] = results(m, m.says(FORMS[family](name, arguments)), [search, broken])
+    assert seen.startswith("Error: ") and error in seen
+    assert first.info == {"tool_errors": 1}
+
+
+def test_each_bad_call_of_a_reply_is_counted_and_the_good_ones_still_run():
+    m = model()
+    first, seen = results(m, m.says(hermes("{") + hermes() + hermes('{"name":"broken"}')), [search, broken])
+    assert [text.startswith("Error: ") for text in seen] == [True, False, True]
+    assert first.info == {"tool_errors": 2}
+
+
+@pytest.mark.parametrize("error", [ToolUnavailable("no index"), ExceptionGroup("", [ToolUnavailable("no index")])])
+@pytest.mark.parametrize("blocking", [False, True])
+def test_an_unavailable_tool_fails_the_episode_whatever_the_agent_catches(error, blocking):
+    def search(name: str):
+        raise error
+
+    async def agent(policy, example):
+        reply = await policy.chat([user("q")], tools=[search])
+        with suppress(BaseException):
+            await (asyncio.to_thread(reply.run_tools) if blocking else reply.run_tools())
+        return 0.0
+
+    m = model()
+    episode = run(m, agent, [m.says(hermes())])
+    assert (episode.status, episode.rewards, episode.turns[0].info) == ("failed", {}, {})
+    assert "no index" in episode.reason
+
+
+def test_a_function_can_bring_its_own_schema():
+    def anything(**arguments):
+        return arguments
+
+    anything.openai_schema = get_json_schema(search)
+    m = model()
+    assert results(m, m.says(hermes()), [anything])[1] == ['{"name": "Ada"}']
+
+
 def test_a_closing_tag_inside_an_argument_does_not_end_the_call():
     m = model()
     reply = m.says(hermes('{"name":"search","arguments":{"name":"</tool_call>"}}'))
     assert results(m, reply, [search])[1] == ["</tool_call> lives in Oslo."]
 
 
-@pytest.mark.parametrize(("family", "text"), [("qwen2_5", '<tool_call>\n{"name": "se'), ("llama3_1", '{"name": "se')])
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("qwen2_5", '<tool_call>\n{"name": "se'),
+        ("llama3_1", '{"name": "se'),
+        ("mistral_large_4", '[TOOL_CALLS]search[ARGS]{"na'),
+        ("mistral_lists", '[TOOL_CALLS][{"na'),
+        ("qwen3_coder", "<tool_call>\n<function=se"),
+    ],
+)
 def test_a_call_cut_off_by_the_limit_is_not_a_parse_error(family, text):
     m = model(family)
     first, seen = results(m, m.ids(text), [search])
@@ -117,7 +189,7 @@ def test_llama_calls_are_told_from_answers_in_json(text, expected):
     assert results(m, m.says(text), [search])[1] == expected
 
 
-@pytest.mark.parametrize("family", ["smollm2", "gemma", "llama3", "qwen3_coder"])
+@pytest.mark.parametrize("family", ["smollm2", "gemma", "llama3", "mistral", "mistral_v2", "mistral_v3", "glm4moe"])
 def test_other_templates_get_tools_as_text(family):
     m = model(family)
     second = turns(m, conversation(2, tools=[search]), [m.says(hermes())] * 2)[1]

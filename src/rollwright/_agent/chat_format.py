@@ -6,7 +6,14 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from rollwright._agent.messages import inline_reasoning, inline_tools, normalise, snapshot
+from rollwright._agent.messages import (
+    inline_reasoning,
+    inline_tools,
+    normalise,
+    snapshot,
+    with_mistral_ids,
+    without_bad_arguments,
+)
 from rollwright._agent.parsing import MARKUP, CallStyle, Parsed, split_calls, split_reasoning
 from rollwright._agent.template import Template
 from rollwright._agent.tokens import Codec
@@ -32,6 +39,7 @@ class ChatFormat:
         self.context: int = spec.context
         self.end_ids: frozenset[int] = spec.end_ids | ({added[closer]} if closer else set())
         self.call_style: CallStyle = self._template.call_style or "hermes"
+        self.think_tags = self._template.think_tags
         self.codec = Codec(tokenizer, self.end_ids)
         ends = [re.escape(alias) for id_, alias in self.codec.aliases.items() if id_ in self.end_ids]
         self._any_end = re.compile("|".join(ends) or "(?!)")
@@ -46,14 +54,28 @@ class ChatFormat:
         """A fresh prompt, up to and including the header of the reply."""
         return self.codec.encode(self.render(snapshot(messages), read_tools(tools), template_args or {}))
 
-    def render(self, messages: list[Message], tools: Mapping[str, Tool], args: Mapping[str, Any]) -> str:
-        """The prompt as text for `codec`."""
+    def render(
+        self,
+        messages: list[Message],
+        tools: Mapping[str, Tool],
+        args: Mapping[str, Any],
+        written_ids: Mapping[str, str] = {},
+    ) -> str:
+        """The prompt as text for `codec`. `written_ids` maps the ids of calls to those that the model wrote in them."""
         schemas = [tool.schema for tool in tools.values()] or None
         messages = [normalise(message) for message in messages]
         if not self._template.reads_reasoning:
             messages = [inline_reasoning(message) for message in messages]
         if self._template.call_style is None:
             messages, schemas = inline_tools(messages, schemas), None
+        elif self.call_style == "mistral":
+            messages = [with_mistral_ids(message, written_ids) for message in messages]
+        elif self.call_style == "xml":
+            messages = [without_bad_arguments(message) for message in messages]
+        if self._template.refuses_empty_reply:  # A model can end its turn at once, and the episode must go on.
+            for message in messages:
+                if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message:
+                    message["content"] = " "
         swap = self.codec.swap
         return str(swap(self._template.render(swap(messages), swap(schemas), args)))
 
@@ -81,10 +103,16 @@ class ChatFormat:
             raise ValueError("`choices` needs an end token, and this model has none. Set its tokenizer's eos_token.")
         return [*self.codec.encode_continuation(choice), self._end_of_turn]
 
-    def parse(self, ids: list[int], *, stop: Sequence[str], thinking: bool, tools: bool, cut_off: bool) -> Parsed:
-        """Reads a sampled reply. `thinking` says that its prompt opened the reasoning."""
+    def parse(
+        self, ids: list[int], *, stop: Sequence[str], thinking: bool, tools: Mapping[str, Tool] | bool, cut_off: bool
+    ) -> Parsed:
+        """Reads a sampled reply. `thinking` says that its prompt opened the reasoning.
+
+        With `tools=True`, the types of arguments in XML are guessed from how they look.
+        """
         raw = self.codec.decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids, keep=(*MARKUP, *stop))
         raw = raw[: min((raw.index(text) for text in stop if text in raw), default=None)]
-        reasoning, text = split_reasoning(raw, thinking)
-        text, calls = split_calls(text, self.call_style, cut_off) if tools else (text, ())
+        reasoning, text = split_reasoning(raw, thinking, self.think_tags)
+        schemas = {} if isinstance(tools, bool) else {name: tool.schema for name, tool in tools.items()}
+        text, calls = split_calls(text, self.call_style, cut_off, schemas) if tools else (text, ())
         return Parsed(text, reasoning, calls, closed_reasoning=text != raw and "</think>" in raw)

@@ -48,6 +48,7 @@ class History:
         self._entries: list[_Entry] = []
         self._messages: dict[str, Message] = {}
         self._gists: dict[int, str] = {}
+        self._written_ids: dict[str, str] = {}
 
     def share(self, messages: list[Message]) -> list[Message]:
         """The same messages, stored once however many turns send them."""
@@ -66,12 +67,15 @@ class History:
             if all(map(self._same, earlier, messages)):
                 messages = earlier + messages[len(earlier) :]
                 break
-        text = self._chat.render(messages, tools, self._template_args)
+        text = self._chat.render(messages, tools, self._template_args, self._written_ids)
         parent, ids = self._continue(candidates, text) or (None, self._chat.codec.encode(text))
         return Prompt(ids, parent, messages, len(text), hash(text), text.rstrip().endswith("<think>"))
 
     def add(self, number: int, prompt: Prompt, turn: Turn, parsed: Parsed, message: Message) -> None:
         self._entries.append(_Entry(number, prompt, turn, parsed, message, self._gist(message)))
+        for call, written in zip(turn.tool_calls, parsed.calls, strict=True):
+            if written.id:
+                self._written_ids[call["id"]] = written.id
 
     def turns(self) -> list[Turn]:
         """In the order of the calls, which does not depend on how fast each was served."""
@@ -104,7 +108,7 @@ class History:
     def _gist(self, message: Message) -> str:
         """What a reply says, apart from outer white space and from how its reasoning and its calls are written."""
         message = normalise(message)
-        reasoning, text = split_reasoning(message["content"])
+        reasoning, text = split_reasoning(message["content"], tags=self._chat.think_tags)
         text, inline = split_calls(text, self._chat.call_style)
         calls = [{"name": call.name, "arguments": load_json(call.arguments)} for call in inline if not call.error]
         calls += [{"name": call.name, "arguments": call.arguments} for call in inline if call.error]

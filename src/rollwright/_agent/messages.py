@@ -1,6 +1,8 @@
 """Checks OpenAI-style messages and puts them in the form that a template needs."""
 
+import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,6 +70,26 @@ def _normalise_call(call: dict[str, Any]) -> dict[str, Any]:
     if isinstance(arguments, str) and isinstance(loaded := load_json(arguments), dict):
         arguments = json.loads(clean(json.dumps(loaded, ensure_ascii=False)))
     return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def with_mistral_ids(message: Message, written: Mapping[str, str]) -> Message:
+    """Mistral's templates take only ids of nine letters and digits. `written` has those that the model chose."""
+
+    def short(id_: Any) -> str:
+        text = written.get(str(id_), str(id_))
+        return text if re.fullmatch("[A-Za-z0-9]{9}", text) else hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
+    return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+
+
+def without_bad_arguments(message: Message) -> Message:
+    """For a template that loops over the arguments, and so would refuse those of a malformed call."""
+    for call in message.get("tool_calls", ()):
+        if not isinstance(call["function"]["arguments"], dict):
+            call["function"]["arguments"] = {}
+    return message
 
 
 def inline_reasoning(message: Message) -> Message:

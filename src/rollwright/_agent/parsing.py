@@ -2,14 +2,19 @@
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from rollwright._agent.values import clean
 
-CallStyle = Literal["hermes", "llama"]
-MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+CallStyle = Literal["hermes", "xml", "llama", "mistral"]
+THINK, MISTRAL_THINK = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+MARKUP = (*THINK, *MISTRAL_THINK, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+_XML_CALL = re.compile(r"<function=([^<>]*)>(.*)</function>", re.DOTALL)
+_XML_PARAMETER = re.compile(r"\s*<parameter=([^<>]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
 _LLAMA_CALL = re.compile(r'\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:')
 
 
@@ -19,6 +24,8 @@ class Call:
     arguments: str
     """A JSON object, unless there is an error."""
     error: str | None = None
+    id: str | None = None
+    """The id that the model wrote, as some of Mistral's do."""
 
 
 @dataclass(frozen=True)
@@ -30,18 +37,26 @@ class Parsed:
     """Whether it wrote `</think>`, even after no reasoning."""
 
 
-def split_reasoning(text: str, opened: bool = False) -> tuple[str, str]:
+def split_reasoning(text: str, opened: bool = False, tags: tuple[str, str] = THINK) -> tuple[str, str]:
     """The reasoning and the rest. `opened` says that the prompt ended with `<think>`."""
-    if not opened and not text.lstrip().startswith("<think>"):
+    if not opened and not text.lstrip().startswith(tags[0]):
         return "", text
-    reasoning, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
+    reasoning, _, rest = text.lstrip().removeprefix(tags[0]).partition(tags[1])
     return reasoning.strip(), rest.lstrip()
 
 
-def split_calls(text: str, style: CallStyle, cut_off: bool = False) -> tuple[str, tuple[Call, ...]]:
+def split_calls(
+    text: str, style: CallStyle, cut_off: bool = False, schemas: Mapping[str, Any] = {}
+) -> tuple[str, tuple[Call, ...]]:
     """The text around the calls, and the calls. One that a length limit `cut_off` stays text: it is no mistake."""
     if style == "llama":
         return _split_llama(text, cut_off)
+    if style == "mistral":
+        return _split_mistral(text, cut_off)
+    return _split_tagged(text, cut_off, _read_call if style == "hermes" else lambda body: _read_xml(body, schemas))
+
+
+def _split_tagged(text: str, cut_off: bool, read: Callable[[str], Call]) -> tuple[str, tuple[Call, ...]]:
     around, calls, rest = "", [], text
     while "<tool_call>" in rest:
         before, _, inside = rest.partition("<tool_call>")
@@ -49,7 +64,7 @@ def split_calls(text: str, style: CallStyle, cut_off: bool = False) -> tuple[str
         if end < 0 and cut_off:
             break
         end = len(inside) if end < 0 else end
-        calls.append(_read_call(inside[:end].strip()))
+        calls.append(read(inside[:end].strip()))
         around, rest = around + before, inside[end:].removeprefix("</tool_call>")
     return ((around + rest).strip() if calls else text), tuple(calls)
 
@@ -71,6 +86,66 @@ def _split_llama(text: str, cut_off: bool) -> tuple[str, tuple[Call, ...]]:
     return ("", (_read_call(text.strip()),)) if is_call else (text, ())
 
 
+def _split_mistral(text: str, cut_off: bool) -> tuple[str, tuple[Call, ...]]:
+    """After `[TOOL_CALLS]` comes `name[ARGS]{...}`, or in the older format a JSON list of calls. Nothing closes it."""
+    around, marker, rest = text.partition("[TOOL_CALLS]")
+    calls: list[Call] = []
+    while marker:
+        head, named, tail = rest.partition("[ARGS]")
+        if not named or "[TOOL_CALLS]" in head or "{" in head:
+            head, named, tail = "", "", rest
+        length = _json_length(tail)
+        if cut_off and not length and marker not in tail:
+            around += marker + rest
+            break
+        after, marker, rest = tail[length:].partition(marker)
+        source = (tail[:length] if length else after).strip()
+        around += after if length else ""
+        value = load_json(source)
+        if named:
+            name, _, id_ = (part.strip() for part in head.partition("[CALL_ID]"))
+            whole = {"name": name, "arguments": value, "id": id_}
+            calls.append(_call(whole, source) if length else Call(name, source, "the arguments are not valid JSON."))
+        elif value and isinstance(value, list):
+            calls += [_call(item, clean(json.dumps(item, ensure_ascii=False))) for item in value]
+        else:
+            calls.append(_call(value, source))
+    return (around.strip() if calls else text), tuple(calls)
+
+
+def _read_xml(source: str, schemas: Mapping[str, Any]) -> Call:
+    """`<function=name><parameter=key>value</parameter></function>`, in which only the schema tells 1 from "1"."""
+    if source.startswith("{"):
+        return _read_call(source)
+    if not (match := _XML_CALL.fullmatch(source)):
+        return Call("", source, "the tool call is not one whole <function=name>...</function> block.")
+    name, body, arguments, place = match[1].strip(), match[2].rstrip(), {}, 0
+    described = schemas.get(name, {})
+    properties = (described.get("function", described).get("parameters") or {}).get("properties") or {}
+    while place < len(body):
+        if not (parameter := _XML_PARAMETER.match(body, place)):
+            return Call(name, source, "each argument must be one whole <parameter=name>...</parameter> block.")
+        key, place = parameter[1].strip(), parameter.end()
+        arguments[key] = _typed(parameter[2], _types(properties.get(key)))
+    return _call({"name": name, "arguments": arguments}, source)
+
+
+def _types(schema: Any) -> list[Any]:
+    if not isinstance(schema, dict):
+        return []
+    own = schema.get("type")
+    options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
+    return [*(own if isinstance(own, list) else [own]), *(kind for option in options for kind in _types(option))]
+
+
+def _typed(text: str, types: list[Any]) -> Any:
+    word = text.strip().lower()  # The templates print Python's True and None.
+    if "string" in types:
+        return None if "null" in types and word in ("null", "none") else text
+    value = load_json(text)
+    return _WORDS.get(word, text) if value is None else value
+
+
 def _json_length(text: str) -> int:
     """Where the leading JSON value ends, so that a closing tag inside one of its strings is passed over."""
     with suppress(ValueError, RecursionError):
@@ -79,7 +154,10 @@ def _json_length(text: str) -> int:
 
 
 def _read_call(source: str) -> Call:
-    value = load_json(source)
+    return _call(load_json(source), source)
+
+
+def _call(value: Any, source: str) -> Call:
     if not isinstance(value, dict):
         return Call("", source, "the tool call is not one valid JSON object.")
     name = value.get("name")
@@ -87,4 +165,5 @@ def _read_call(source: str) -> Call:
         return Call("", source, 'the tool call has no "name".')
     arguments = value.get("arguments", value.get("parameters", {}))
     error = None if isinstance(arguments, dict) else "the arguments must be a JSON object."
-    return Call(clean(name), clean(json.dumps(arguments, ensure_ascii=False)), error)
+    id_ = value.get("id") if isinstance(value.get("id"), str) else None
+    return Call(clean(name), clean(json.dumps(arguments, ensure_ascii=False)), error, id_ or None)

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from rollwright._agent.lifetime import Lifetime
 from rollwright._agent.parsing import Call
-from rollwright._agent.tools import Tool, run_call
-from rollwright._agent.values import finite, plain
+from rollwright._agent.tools import Tool, ToolUnavailable, run_call
+from rollwright._agent.values import finite, plain, user_traceback
 from rollwright._records.episode import Message, Turn
 
 
@@ -70,12 +70,18 @@ class Reply:
         """Runs the calls concurrently and gives a list of tool messages, one for each. Await it, as `Policy.chat`.
 
         A malformed call, an unknown tool or an exception becomes a message that the model can read.
+        `ToolUnavailable` fails the episode instead.
         """
         return self._lifetime.call(self._run_tools)
 
     async def _run_tools(self) -> list[Message]:
         running = [self._lifetime.start(run_call(call, self._tools)) for call in self._calls]
-        results = await asyncio.gather(*running)
+        try:
+            results = await asyncio.gather(*running)
+        except ToolUnavailable as error:
+            # The agent is not told either: it might catch the error and report a reward of 0.
+            self._lifetime.end(f"A tool is unavailable:\n{user_traceback(error)}")
+            raise asyncio.CancelledError from error
         if errors := sum(failed for _, failed in results):
             self._turn.info["tool_errors"] = errors
         return [

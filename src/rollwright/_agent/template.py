@@ -11,12 +11,13 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from rollwright._agent.parsing import CallStyle, split_calls
+from rollwright._agent.parsing import MISTRAL_THINK, THINK, CallStyle, split_calls
 from rollwright._records.episode import Message
 from rollwright._records.sampling import ChatSpec
 
 _PROBE = "probe_4f1c"
 _QUESTION = {"role": "user", "content": "question"}
+_OPENERS: dict[CallStyle, str] = {"hermes": "<tool_call>", "xml": "<tool_call>", "mistral": "[TOOL_CALLS]"}
 
 
 class Template:
@@ -30,6 +31,8 @@ class Template:
             self._wants_parts = _PROBE in self._try([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
         self.after_reply = self._try([_QUESTION, {"role": "assistant", "content": _PROBE}]).partition(_PROBE)[2]
         self.reads_reasoning = "reasoning_content" in spec.template
+        self.think_tags = MISTRAL_THINK if self.reads_reasoning and MISTRAL_THINK[0] in spec.template else THINK
+        self.refuses_empty_reply = not self._try([_QUESTION, {"role": "assistant", "content": ""}, _QUESTION])
         self.call_style = self._call_style()
         """None if the template has no tools, or writes calls in a form that we cannot read."""
 
@@ -57,11 +60,12 @@ class Template:
         tools = [{"type": "function", "function": {"name": _PROBE, "description": "x", "parameters": parameters}}]
         if _PROBE not in self._try([_QUESTION], tools):
             return None
-        call = {"id": "call_0_00", "type": "function", "function": {"name": _PROBE, "arguments": {"x": 1}}}
+        call = {"id": "call00000", "type": "function", "function": {"name": _PROBE, "arguments": {"x": 1}}}
         text = self._try([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], tools)
-        last_block = text[text.rfind("<tool_call>") :]
-        if any(found.name == _PROBE and not found.error for found in split_calls(last_block, "hermes")[1]):
-            return "hermes"
+        for style, opener in _OPENERS.items():
+            calls = split_calls(text[text.rfind(opener) :], style)[1]
+            if any(found.name == _PROBE and found.arguments == '{"x": 1}' for found in calls):
+                return style
         return "llama" if f'{{"name": "{_PROBE}", "parameters": {{"x": 1}}}}' in text else None
 
 

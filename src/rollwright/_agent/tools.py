@@ -21,11 +21,16 @@ _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Yields):[ \t]
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 
 
+class ToolUnavailable(Exception):
+    """A tool cannot work, whatever the model asks of it. This fails the episode, and the model is not told."""
+
+
 @dataclass(frozen=True)
 class Tool:
     schema: dict[str, Any]
     function: Callable[..., Any] | None = None
-    arguments: type[pydantic.BaseModel] = pydantic.BaseModel
+    arguments: type[pydantic.BaseModel] | None = None
+    """None for a function that brought its own schema, and so checks its own arguments."""
 
 
 def read_tools(tools: Sequence[ToolLike] | None) -> dict[str, Tool]:
@@ -33,7 +38,9 @@ def read_tools(tools: Sequence[ToolLike] | None) -> dict[str, Tool]:
         raise ValueError(f"tools must be a list of functions or OpenAI tool schemas, not {tools!r:.80}.")
     found = {}
     for item in tools or ():
-        if callable(item):
+        if callable(item) and isinstance(schema := getattr(item, "openai_schema", None), Mapping):
+            tool = Tool(plain(schema, "A tool"), item)
+        elif callable(item):
             tool = _from_function(item) if isinstance(item, Hashable) else _from_function.__wrapped__(item)
         else:
             tool = Tool(plain(item, "A tool"))
@@ -57,18 +64,27 @@ async def run_call(call: Call, tools: Mapping[str, Tool]) -> tuple[str, bool]:
         raise ValueError(f"run_tools() cannot run {call.name!r}, which was given as a schema. Pass the function.")
     try:
         try:
-            given = tool.arguments.model_validate_json(call.arguments)
+            arguments = _read_arguments(call, tool)
         except pydantic.ValidationError as invalid:
             faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in invalid.errors())
             return f"Error: wrong arguments for {call.name}. {faults}", True
-        fields = tool.arguments.model_fields
-        arguments = {str(fields[key].alias): getattr(given, key) for key in fields if key in given.model_fields_set}
         result = await threads.call(tool.function, **arguments)
         if not isinstance(result, str):
             result = json.dumps(to_jsonable_python(result, fallback=_show), ensure_ascii=False)
         return clean(result), False
+    except ToolUnavailable:
+        raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, ExceptionGroup) and error.subgroup(ToolUnavailable):
+            raise ToolUnavailable(f"The tool {call.name!r} is unavailable.") from error
         return clean(f"Error: {type(error).__name__}: {_show(error)}"), True
+
+
+def _read_arguments(call: Call, tool: Tool) -> dict[str, Any]:
+    if tool.arguments is None:
+        return dict(json.loads(call.arguments))
+    given, fields = tool.arguments.model_validate_json(call.arguments), tool.arguments.model_fields
+    return {str(fields[key].alias): getattr(given, key) for key in fields if key in given.model_fields_set}
 
 
 def _show(value: Any) -> str:
