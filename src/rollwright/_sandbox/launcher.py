@@ -21,6 +21,8 @@ def main(status: int, user: int, memory: int, scratch: int, processes: int) -> N
     with open("main.py", "wb") as file:
         file.write(sys.stdin.buffer.read())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.closerange(3, status)
+    os.closerange(status + 1, max(map(int, os.listdir("/dev/fd"))) + 1)
     limit(resource.RLIMIT_CORE, 0)
     limit(resource.RLIMIT_NOFILE, 256)
     limit(resource.RLIMIT_FSIZE, scratch)

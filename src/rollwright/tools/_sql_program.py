@@ -1,0 +1,73 @@
+"""Runs one query, in a process of its own. It is passed to the interpreter as text, so it can import nothing of ours.
+
+It prints the rows or the query's fault as JSON, and exits with an error only if the database itself is at fault.
+"""
+
+import csv
+import io
+import json
+import sqlite3
+import sys
+
+READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE}
+READING_PRAGMAS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info", "foreign_key_list"}
+DATABASE_FAULTS = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_NOTADB,
+}
+
+
+def authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
+    first, second = (first or "").lower(), (second or "").lower()
+    allowed = (
+        action in READING
+        or (action == sqlite3.SQLITE_FUNCTION and second not in ("load_extension", "fts3_tokenizer"))
+        or (action == sqlite3.SQLITE_PRAGMA and first in READING_PRAGMAS)
+        # SQLite asks for these itself, to open a virtual table such as json_each or a full-text index.
+        or (action == sqlite3.SQLITE_PRAGMA and first in ("data_version", "page_size") and not second)
+        or (action == sqlite3.SQLITE_UPDATE and first == "sqlite_master")
+    )
+    return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
+
+
+def table(cursor: sqlite3.Cursor, max_rows: int, max_output: int) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(column[0] for column in cursor.description or ())
+    count, note = 0, ""
+    for count, row in enumerate(cursor, start=1):
+        if count > max_rows:
+            note = f"\n[only the first {max_rows} rows are shown]"
+            break
+        writer.writerow("NULL" if v is None else f"<{len(v)} bytes>" if isinstance(v, bytes) else v for v in row)
+        if text.tell() > max_output + 1:
+            break
+    shown = text.getvalue().removesuffix("\n")
+    if len(shown) > max_output:
+        return f"{shown[:max_output]}\n[cut at {max_output} characters]"
+    return shown + (note if count else "\n[no rows]")
+
+
+def main(uri: str, query: str, max_rows: int, max_output: int) -> None:
+    try:
+        connection = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=2)
+        connection.execute("SELECT count(*) FROM sqlite_master").fetchall()
+    except sqlite3.Error as error:
+        sys.exit(str(error))
+    connection.text_factory = lambda data: data.decode(errors="replace")
+    connection.execute("PRAGMA temp_store = MEMORY")  # Where the limit on memory covers it.
+    connection.set_authorizer(authorize)
+    try:
+        answer = {"rows": table(connection.execute(query), max_rows, max_output)}
+    except MemoryError:
+        answer = {"error": "the query needs too much memory."}
+    except (sqlite3.Error, ValueError) as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code in DATABASE_FAULTS:
+            sys.exit(str(error))
+        hint = ". The database is read-only: use SELECT." if code == sqlite3.SQLITE_AUTH else ""
+        answer = {"error": str(error)[:max_output] + hint}
+    print(json.dumps(answer))
