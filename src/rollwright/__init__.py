@@ -2,15 +2,22 @@
 
 from rollwright._agent.policy import Policy
 from rollwright._agent.reply import Reply
+from rollwright._config.data.examples import load_data
 from rollwright._config.task import Task
+from rollwright._evaluate import Evaluation, evaluate
 from rollwright._records.episode import Episode, Turn
 from rollwright._records.errors import ContextFull, RunError, SettingsError
 from rollwright._store.run import Run, open_run
 from rollwright._train import train
 
+# isort: split
+# These are written on the names above.
+from rollwright import envs, rewards, tools
+
 __all__ = [
     "ContextFull",
     "Episode",
+    "Evaluation",
     "Policy",
     "Reply",
     "Run",
@@ -18,6 +25,11 @@ __all__ = [
     "SettingsError",
     "Task",
     "Turn",
+    "envs",
+    "evaluate",
+    "load_data",
     "open_run",
+    "rewards",
+    "tools",
     "train",
 ]

@@ -4,9 +4,6 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 from typing import Any
 
-from msgspec.structs import replace
-
-from rollwright._agent.chat_format import ChatFormat
 from rollwright._config.code import load_code
 from rollwright._config.data import load_task_data
 from rollwright._config.settings import Settings, parse_settings
@@ -16,7 +13,7 @@ from rollwright._records.errors import RunError
 from rollwright._runtime.local import LocalRuntime
 from rollwright._runtime.messages import Save
 from rollwright._runtime.progress import Progress
-from rollwright._runtime.prompt_check import check_prompts
+from rollwright._runtime.start_up import start_up
 from rollwright._store.folder import RunFolder
 from rollwright._store.journal import JournalWriter
 from rollwright._store.run import Run, open_run
@@ -35,23 +32,14 @@ def train(**settings: Any) -> Run:
     data = [load_task_data(task) for task in config.tasks]
     steps = len(step_sizes(config, data))
     with ExitStack() as stack:
-        runtime = stack.enter_context(LocalRuntime(config, code, steps, _saves(config, folder, steps)))
-        spec = runtime.start()
-        spec = replace(spec, context=min(spec.context, config.cache_tokens or spec.context))
-        chat = ChatFormat(spec)
-        for task, examples in zip(code, data, strict=True):
-            check_prompts(task, examples, chat)
-        loaded = runtime.wait_for_model()
-        runtime.load_tasks(replace(spec, context=min(spec.context, loaded.cache_tokens)))
-
+        runtime = stack.enter_context(LocalRuntime(config, code, _saves(config, folder, steps)))
+        _, notes = start_up(runtime, config, code, data, steps)
         folder.create(config)
         stack.callback(folder.close)
         journal = stack.enter_context(closing(JournalWriter(folder.journal_path)))
         progress = stack.enter_context(Progress(folder.log_path, steps))
-        for note in loaded.notes:
+        for note in notes:
             progress.note(note)
-        if loaded.cache_tokens < spec.context:
-            progress.note(f"The context is limited to {loaded.cache_tokens} tokens, which `cache_tokens` can raise.")
         try:
             TrainingLoop(config, data, runtime, journal, progress).run()
         except RunError:

@@ -109,8 +109,8 @@ def test_a_reward_that_always_raises_stops_the_run_with_its_traceback(tiny, tmp_
 
 
 def test_a_worker_that_dies_stops_the_run(tiny, tmp_path):
-    with pytest.raises(rw.RunError, match="reward worker died with exit code 7"):
-        train(tiny, tmp_path, reward=lambda episode: os._exit(7))
+    with pytest.raises(rw.RunError, match="agent worker died with exit code 7"):
+        train(tiny, tmp_path, lambda policy, example: os._exit(7))
 
 
 def test_code_that_cannot_reach_a_worker_is_refused_with_the_fix(tiny, tmp_path):

@@ -1,11 +1,18 @@
 """The `rollwright` command. Heavy imports wait until a subcommand needs them."""
 
+import functools
 import sys
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
 
+from rollwright._cli.check import check
+from rollwright._cli.data import data
+from rollwright._cli.evaluate import evaluate
+from rollwright._cli.export import export
+from rollwright._cli.options import Config, Overrides
+from rollwright._cli.serve import serve
 from rollwright._records.errors import RunError, SettingsError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,29 +35,39 @@ def _options(
     """Train language agents with reinforcement learning."""
 
 
-@app.command()
-def train(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML file of settings.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="key=value", help="Settings to change: steps=10 tasks.NAME.max_tokens=64"),
-    ] = None,
-) -> None:
+def train(config: Config, overrides: Overrides = None) -> None:
     """Train a model on the tasks of a config file."""
-    try:
-        from rollwright._config.toml_file import read_config
+    from rollwright._config.toml_file import read_config
 
-        values = read_config(config, overrides or [])
+    values = read_config(config, overrides or [])
 
-        from rollwright._train import train as run_training
+    from rollwright._train import train as run_training
 
-        run_training(**values)
-    except SettingsError as error:
-        _fail(f"Error: {error}", 2)
-    except RunError as error:
-        _fail(f"Error: {error}", 1)
-    except KeyboardInterrupt:
-        _fail("Interrupted.", 130)
+    run_training(**values)
+
+
+def _register(name: str, command: Callable[..., None]) -> None:
+    """Every command ends a mistake or a stopped run in one message, with no traceback."""
+
+    @app.command(name)
+    @functools.wraps(command)
+    def guarded(**arguments: object) -> None:
+        try:
+            command(**arguments)
+        except SettingsError as error:
+            _fail(f"Error: {error}", 2)
+        except RunError as error:
+            _fail(f"Error: {error}", 1)
+        except KeyboardInterrupt:
+            _fail("Interrupted.", 130)
+
+
+_register("train", train)
+_register("eval", evaluate)
+_register("check", check)
+_register("data", data)
+_register("serve", serve)
+_register("export", export)
 
 
 def _fail(message: str, code: int) -> NoReturn:

@@ -27,6 +27,7 @@ class Health:
         """`weighted_parts` has the keys of each task's `reward_weights`."""
         self._unchecked_weights = dict(weighted_parts)
         self._note = note
+        self._notices: set[str] = set()
         self._trials: defaultdict[tuple[str, str], _Trial] = defaultdict(_Trial)
 
     def started(self, group: Group) -> None:
@@ -38,6 +39,10 @@ class Health:
     def finished(self, group: Group) -> None:
         trial = self._trials[group.task, group.split]
         trial.unfinished.discard(group.id)
+        notices = {str(turn.info["notice"]) for e in group.episodes for turn in e.turns if "notice" in turn.info}
+        for notice in sorted(notices - self._notices)[: max(0, _MOST_NOTES - len(self._notices))]:
+            self._notices.add(notice)
+            self._note(notice)
         noted = len(trial.causes) if trial.passed else 0
         for cause in map(_cause, group.episodes):
             trial.passed |= cause is None

@@ -53,7 +53,7 @@ class LossScale:
 class Optimizer:
     def __init__(self, weights: list[Tensor]) -> None:
         self._weights = weights
-        self._adam = torch.optim.AdamW(weights, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        self._adam = torch.optim.AdamW([{"params": weights}], betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
     def update(self, lr: float, divisor: float) -> float:
         """Steps along the accumulated gradient over `divisor`, and returns its norm before clipping.

@@ -18,11 +18,13 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LORA_ALPHA = 32
 
 
-def load_network(model: str, *, precision: str | None = None, lora: int | None = None, seed: int = 0) -> Network:
+def load_network(
+    model: str, *, precision: str | None = None, lora: int | None = None, seed: int = 0, frozen: bool = False
+) -> Network:
     """Trainable weights are fp32 whatever the precision, since 16 bits would round small updates away."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = _DTYPES[precision or ("bf16" if device.type == "cuda" else "fp32")]
-    storage = dtype if lora else torch.float32
+    storage = dtype if lora or frozen else torch.float32
     try:
         module: Any = AutoModelForCausalLM.from_pretrained(model, dtype=storage)
     except (OSError, ValueError) as error:
@@ -30,7 +32,7 @@ def load_network(model: str, *, precision: str | None = None, lora: int | None =
             f"Cannot load the weights of {model!r}. `model` must name a causal language model. "
             f"transformers says: {str(error).strip().splitlines()[0]}"
         ) from error
-    module.to(device).eval()
+    module.to(device).eval().requires_grad_(not frozen)
     if storage != torch.float32:
         _keep_residuals_wide(module)
     vocabulary = max(AutoTokenizer.from_pretrained(model).get_vocab().values()) + 1

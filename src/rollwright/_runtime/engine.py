@@ -23,7 +23,9 @@ _PROBE_TEXT = "The answer to a short question is"
 
 class Engine:
     def __init__(self, settings: Settings, steps: int, chat: ChatSpec) -> None:
-        network = load_network(settings.model, precision=settings.precision, lora=settings.lora, seed=settings.seed)
+        network = load_network(
+            settings.model, precision=settings.precision, lora=settings.lora, seed=settings.seed, frozen=not steps
+        )
         tokenizer = Tokenizer.from_str(chat.tokenizer_json)
         self.sampler = Sampler(
             sampling_copy(network),
@@ -58,7 +60,8 @@ class Engine:
         network = self.learner.network
         trained = sum(weight.numel() for weight in network.trainable().values())
         precision = str(network.dtype).removeprefix("torch.")
-        notes = [f"Training {trained:,} weights of {type(network.module).__name__} on {network.device} in {precision}."]
+        action = f"Training {trained:,} weights of" if trained else "Running"
+        notes = [f"{action} {type(network.module).__name__} on {network.device} in {precision}."]
         if network.unshared_because:
             notes.append(
                 f"This model cannot run on a token tree: {network.unshared_because}. "

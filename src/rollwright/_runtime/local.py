@@ -14,10 +14,8 @@ from rollwright._config.loaded import TaskCode
 from rollwright._config.settings import Settings
 from rollwright._control.ports import EpisodeScored, Event, GroupScored
 from rollwright._records.episode import Episode, EpisodeJob
-from rollwright._records.errors import RunError
-from rollwright._records.sampling import ChatSpec
+from rollwright._records.sampling import ChatSpec, Endpoint
 from rollwright._records.step import StepResult
-from rollwright._runtime.channel import Closed
 from rollwright._runtime.messages import (
     FinishStep,
     Learn,
@@ -25,32 +23,31 @@ from rollwright._runtime.messages import (
     LoadTasks,
     ModelLoaded,
     Played,
+    Ready,
     Save,
     Saved,
     ScoreGroup,
-    TasksLoaded,
 )
-from rollwright._runtime.process import WorkerProcess
+from rollwright._runtime.process import MODEL_ENVIRONMENT, WorkerProcess
+from rollwright._runtime.reward_pool import RewardPool
 from rollwright._runtime.task_serving import pack_task
 
 T = TypeVar("T")
 
-# Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
-_MODEL_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "TOKENIZERS_PARALLELISM": "false"}
+_POLL_SECONDS = 0.25
 
 
 class LocalRuntime:
-    def __init__(
-        self, settings: Settings, code: Sequence[TaskCode], steps: int, saves: Mapping[int, list[Save]]
-    ) -> None:
+    def __init__(self, settings: Settings, code: Sequence[TaskCode], saves: Mapping[int, list[Save]] = {}) -> None:
         """`saves` says where to write the model after which steps."""
-        self._settings, self._steps, self._saves = settings, steps, saves
+        self._settings, self._saves = settings, saves
         self._code = {task.name: task for task in code}
         self._packed_tasks = [pack_task(task) for task in settings.tasks]
         self._inbox: queue.SimpleQueue[tuple[WorkerProcess, object]] = queue.SimpleQueue()
-        self._answered_here: deque[Event] = deque()
-        self._workers: list[WorkerProcess] = []
+        self._events: deque[Event] = deque()
+        self._workers: set[WorkerProcess] = set()
         self._agents: dict[str, list[WorkerProcess]] = {}
+        self._rewards = RewardPool(self._code, lambda: self._spawn("reward"), self._retire, self._events.append)
         self._open_saves = 0
 
     def __enter__(self) -> Self:
@@ -60,49 +57,43 @@ class LocalRuntime:
         for worker in self._workers:
             worker.kill()
 
-    def start(self) -> ChatSpec:
+    def start(self, steps: int) -> ChatSpec:
         """Returns as soon as the tokenizer is read. The weights go on loading, while the caller checks its prompts."""
-        pools, default = self._settings.pools, max(1, min(8, _cores() // 2))
-        sizes = {name: pool.replicas for name, pool in pools.items() if pool.kind == "agent"} or {"": default}
-        sampler_ends = []
-        agents: dict[str, list[WorkerProcess]] = {name: [] for name in sizes}
-        for name, size in sizes.items():
-            for _ in range(size):
-                agent_end, sampler_end = socket.socketpair()
-                agents[name].append(self._spawn("agent", [agent_end]))
-                sampler_ends.append(sampler_end)
-        everyone = [worker for workers in agents.values() for worker in workers]
-        self._agents = {task.name: agents[task.pool] if task.pool else everyone for task in self._settings.tasks}
-        rewarded = any(task.rewards or task.group_rewards for task in self._code.values())
-        size = sum(pool.replicas for pool in pools.values() if pool.kind == "reward") or max(2, default)
-        self._rewards = [self._spawn("reward") for _ in range(size if rewarded else 0)]
-        self._model = self._spawn("model", sampler_ends, _MODEL_ENVIRONMENT)
-        self._model.channel.send(LoadModel(self._settings.model_copy(update={"tasks": []}), self._steps))
-        return self._expect(ChatSpec)
+        self._model = self._spawn("model", self._start_task_workers(), MODEL_ENVIRONMENT)
+        self._model.channel.send(LoadModel(self._settings.model_copy(update={"tasks": []}), steps))
+        return self._expect(ChatSpec)[1]
+
+    def start_without_model(self) -> None:
+        for unused in self._start_task_workers():
+            unused.close()
 
     def wait_for_model(self) -> ModelLoaded:
-        return self._expect(ModelLoaded)
+        return self._expect(ModelLoaded)[1]
 
-    def load_tasks(self, chat: ChatSpec) -> None:
-        workers = [worker for worker in self._workers if worker is not self._model]
+    def load_tasks(self, model: ChatSpec | Endpoint) -> None:
+        self._rewards.setup = setup = LoadTasks(self._packed_tasks, model)
+        workers = [worker for worker in self._workers if worker.kind != "model"]
         for worker in workers:
-            worker.channel.send(LoadTasks(self._packed_tasks, chat))
-        for _ in workers:
-            self._expect(TasksLoaded)
+            worker.channel.send(setup)
+        for worker, ready in [self._expect(Ready) for _ in workers]:
+            if worker.kind == "reward":
+                self._rewards.receive(worker, ready)
 
     def wait_for_saves(self) -> None:
         while self._open_saves:
-            self.next_event(0.02)
+            self._handle_next(_POLL_SECONDS)
 
     def play(self, jobs: list[EpisodeJob]) -> None:
         for job in jobs:
-            _send_to_least_loaded(self._agents[job.task], job)
+            worker = min(self._agents[job.task], key=lambda worker: worker.load)
+            worker.load += 1
+            worker.channel.send(job)
 
     def score_group(self, episodes: list[Episode]) -> None:
         if self._code[episodes[0].task].group_rewards:
-            _send_to_least_loaded(self._rewards, ScoreGroup(episodes))
+            self._rewards.submit(ScoreGroup(episodes))
         else:
-            self._answered_here.append(GroupScored(episodes))
+            self._events.append(GroupScored(episodes))
 
     def learn(self, groups: list[list[Episode]]) -> None:
         self._model.channel.send(Learn([[_tokens_only(episode) for episode in group] for group in groups]))
@@ -114,61 +105,72 @@ class LocalRuntime:
             self._model.channel.send(save)
 
     def next_event(self, timeout: float) -> Event | None:
-        if self._answered_here:
-            return self._answered_here.popleft()
-        while received := self._receive(timeout):
-            worker, message = received
-            match message:
-                case Played():
-                    worker.load -= 1
-                    _send_to_least_loaded(self._rewards, message)
-                case EpisodeScored() | GroupScored():
-                    worker.load -= 1
-                    return message
-                case StepResult():
-                    return message
-                case Saved():
-                    self._open_saves -= 1
-        return None
+        deadline = self.now() + timeout
+        while not self._events and (left := deadline - self.now()) > 0:
+            self._handle_next(min(left, _POLL_SECONDS))
+        return self._events.popleft() if self._events else None
 
     def now(self) -> float:
         return time.monotonic()
 
-    def _spawn(
-        self, kind: str, peers: Sequence[socket.socket] = (), variables: Mapping[str, str] = {}
-    ) -> WorkerProcess:
-        self._workers.append(WorkerProcess(kind, lambda *received: self._inbox.put(received), peers, variables))
-        return self._workers[-1]
-
-    def _receive(self, timeout: float | None) -> tuple[WorkerProcess, object] | None:
+    def _handle_next(self, timeout: float) -> None:
+        self._rewards.end_overdue()
         try:
             worker, message = self._inbox.get(timeout=timeout)
         except queue.Empty:
-            return None
-        if isinstance(message, Closed):
-            self._open_saves = 0
-            code = worker.kill()
-            hint = " That is how the system ends a process when memory runs out." if code == -9 else ""
-            raise RunError(f"The {worker.kind} worker died with exit code {code}.{hint}")
-        if isinstance(message, Exception):
-            self._open_saves = 0
-            raise message
-        return worker, message
+            return
+        if worker not in self._workers:
+            return
+        if worker.kind == "reward" and self._rewards.receive(worker, message):
+            return
+        match message:
+            case Played():
+                worker.load -= 1
+                self._rewards.submit(message)
+            case EpisodeScored():
+                worker.load -= 1
+                self._events.append(message)
+            case StepResult():
+                self._events.append(message)
+            case Saved():
+                self._open_saves -= 1
+            case _:
+                self._open_saves = 0
+                raise worker.failure(message)
 
-    def _expect(self, kind: type[T]) -> T:
-        received = self._receive(None)
-        assert received and isinstance(received[1], kind)
-        return received[1]
+    def _start_task_workers(self) -> list[socket.socket]:
+        """Returns the sampler's end of each agent worker's line to it."""
+        pools, default = self._settings.pools, max(1, min(8, _cores() // 2))
+        sizes = {name: pool.replicas for name, pool in pools.items() if pool.kind == "agent"} or {"": default}
+        lines = {name: [socket.socketpair() for _ in range(size)] for name, size in sizes.items()}
+        agents = {name: [self._spawn("agent", [end]) for end, _ in pairs] for name, pairs in lines.items()}
+        everyone = [worker for workers in agents.values() for worker in workers]
+        self._agents = {task.name: agents[task.pool] if task.pool else everyone for task in self._settings.tasks}
+        if any(task.rewards or task.group_rewards for task in self._code.values()):
+            for _ in range(sum(pool.replicas for pool in pools.values() if pool.kind == "reward") or max(2, default)):
+                self._spawn("reward")
+        return [end for pairs in lines.values() for _, end in pairs]
+
+    def _spawn(
+        self, kind: str, peers: Sequence[socket.socket] = (), variables: Mapping[str, str] = {}
+    ) -> WorkerProcess:
+        worker = WorkerProcess(kind, lambda *received: self._inbox.put(received), peers, variables)
+        self._workers.add(worker)
+        return worker
+
+    def _retire(self, worker: WorkerProcess) -> int:
+        self._workers.remove(worker)
+        return worker.kill()
+
+    def _expect(self, kind: type[T]) -> tuple[WorkerProcess, T]:
+        worker, message = self._inbox.get()
+        if not isinstance(message, kind):
+            raise worker.failure(message)
+        return worker, message
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _send_to_least_loaded(workers: Sequence[WorkerProcess], job: object) -> None:
-    worker = min(workers, key=lambda worker: worker.load)
-    worker.load += 1
-    worker.channel.send(job)
 
 
 def _tokens_only(episode: Episode) -> Episode:

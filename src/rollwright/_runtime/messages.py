@@ -6,13 +6,14 @@ from msgspec import Struct
 
 from rollwright._config.settings import Settings
 from rollwright._records.episode import Episode
-from rollwright._records.sampling import ChatSpec, Completion, Request
+from rollwright._records.sampling import ChatSpec, Completion, Endpoint, Request
 
 
 class LoadModel(Struct):
     settings: Settings
     """Without the tasks: the model's process runs none of the user's code."""
     steps: int
+    """0 loads the model for sampling only."""
 
 
 class ModelLoaded(Struct):
@@ -23,11 +24,11 @@ class ModelLoaded(Struct):
 class LoadTasks(Struct):
     tasks: list[bytes]
     """Pickled one by one, so that a task that cannot travel is named."""
-    chat: ChatSpec
+    model: ChatSpec | Endpoint
 
 
-class TasksLoaded(Struct):
-    pass
+class Ready(Struct):
+    """The worker has loaded the tasks, or its last job has stopped blocking it."""
 
 
 class Sample(Struct):

@@ -19,6 +19,9 @@ from rollwright._runtime.channel import Channel, Closed
 
 Deliver = Callable[[object], object]
 
+# Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
+MODEL_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "TOKENIZERS_PARALLELISM": "false"}
+
 
 class WorkerProcess:
     def __init__(
@@ -54,6 +57,14 @@ class WorkerProcess:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         return self._process.wait()
+
+    def failure(self, message: object) -> Exception:
+        """What to raise when the worker has sent an error, or has gone."""
+        if isinstance(message, Exception):
+            return message
+        code = self.kill()
+        hint = " That is how the system ends a process when memory runs out." if code == -signal.SIGKILL else ""
+        return RunError(f"The {self.kind} worker died with exit code {code}.{hint}")
 
 
 def listen_to_driver(driver: Channel, deliver: Deliver) -> None:

@@ -30,15 +30,15 @@ _TROUBLES = (("failed", "failed"), ("truncated", "truncated"), ("flat_groups", "
 
 
 class Progress:
-    def __init__(self, log_path: Path, total_steps: int) -> None:
-        self._log_path = Path(log_path)
+    def __init__(self, log_path: Path | None, total_steps: int) -> None:
+        self._log_path = log_path
         self._total_steps = total_steps
         self._bar: bars.Progress | None = None
 
     def __enter__(self) -> Self:
         if sys.stderr is not None and sys.stderr.isatty():
             self._bar = _make_bar()
-            self._task = self._bar.add_task("", total=self._total_steps)
+            self._task = self._bar.add_task("", total=self._total_steps or None)
             self._bar.start()
         return self
 
@@ -62,6 +62,8 @@ class Progress:
         self._say(_line(f"step {metrics['step']}/{self._total_steps}", metrics, columns))
 
     def evaluation(self, metrics: Metrics) -> None:
+        if not self._total_steps:  # With no training, the caller prints the scores in full.
+            return
         columns = [f"episodes {metrics['episodes']}"] if "episodes" in metrics else []
         self._say(_line(f"eval at step {metrics['step']}", metrics, columns), style="bold")
 
@@ -70,22 +72,24 @@ class Progress:
 
     def status(self, text: str) -> None:
         if self._bar is not None:
-            self._bar.update(self._task, description=" ".join(_printable(text).split()))
+            self._bar.update(self._task, description=" ".join(printable(text).split()))
 
     def _say(self, text: str, style: str = "") -> None:
         self._log(text)
         # A closed pipe or a lost terminal is no reason to end a run.
         with contextlib.suppress(OSError):
             if self._bar is not None:
-                self._bar.console.print(Text(_printable(text), style=style), soft_wrap=True)
+                self._bar.console.print(Text(printable(text), style=style), soft_wrap=True)
             elif sys.stderr is not None:
-                print(_printable(text), file=sys.stderr, flush=True)
+                print(printable(text), file=sys.stderr, flush=True)
 
     def _log(self, text: str) -> None:
+        if self._log_path is None:
+            return
         stamp = time.strftime("%Y-%m-%d %H:%M:%S")
         # If the disk is full, the journal's next write stops the run and says so.
         with contextlib.suppress(OSError), self._log_path.open("a", encoding="utf-8") as log:
-            log.writelines(f"{stamp} {line}\n" for line in _printable(text).split("\n"))
+            log.writelines(f"{stamp} {line}\n" for line in printable(text).split("\n"))
 
 
 def _make_bar() -> bars.Progress:
@@ -127,6 +131,6 @@ def _reward_details(metrics: Metrics) -> list[str]:
     return [f"({', '.join(details)})"] if details else []
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Text from a model or from data may hold terminal escapes and lone surrogates."""
     return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -5,14 +5,13 @@ import asyncio
 from rollwright._agent.scoring import score, score_group
 from rollwright._config.loaded import TaskCode
 from rollwright._control.ports import EpisodeScored, GroupScored
-from rollwright._records.sampling import ChatSpec
 from rollwright._runtime.channel import Channel
 from rollwright._runtime.messages import Played, ScoreGroup
 from rollwright._runtime.task_serving import Handler, serve_tasks
 
 
 def serve(driver: Channel, _peers: list[Channel]) -> None:
-    def make_handler(tasks: dict[str, TaskCode], _spec: ChatSpec) -> Handler:
+    def make_handler(tasks: dict[str, TaskCode], _model: object) -> Handler:
         async def handle(message: Played | ScoreGroup) -> EpisodeScored | GroupScored:
             if isinstance(message, Played):
                 return EpisodeScored(await score(message.episode, tasks[message.episode.task]))
@@ -20,4 +19,4 @@ def serve(driver: Channel, _peers: list[Channel]) -> None:
 
         return handle
 
-    asyncio.run(serve_tasks(driver, make_handler))
+    asyncio.run(serve_tasks(driver, make_handler, paced=True))

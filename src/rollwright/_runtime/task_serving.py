@@ -17,9 +17,9 @@ from rollwright._config.code import load_code
 from rollwright._config.loaded import TaskCode
 from rollwright._config.task import Task
 from rollwright._records.errors import SettingsError
-from rollwright._records.sampling import ChatSpec
+from rollwright._records.sampling import ChatSpec, Endpoint
 from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import LoadTasks, TasksLoaded
+from rollwright._runtime.messages import LoadTasks, Ready
 from rollwright._runtime.process import listen_to_driver
 
 Handler = Callable[[Any], Awaitable[object]]
@@ -50,16 +50,21 @@ def pack_task(task: Task) -> bytes:
     return packed.getvalue()
 
 
-async def serve_tasks(driver: Channel, make_handler: Callable[[dict[str, TaskCode], ChatSpec], Handler]) -> None:
-    """Answers each message from the driver with what the handler returns for it, in whatever order they finish."""
+async def serve_tasks(
+    driver: Channel, make_handler: Callable[[dict[str, TaskCode], ChatSpec | Endpoint], Handler], *, paced: bool = False
+) -> None:
+    """Answers each message from the driver with what the handler returns for it, in whatever order they finish.
+
+    A `paced` worker asks for each next job, once the last has ended or awaits something.
+    """
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[object] = asyncio.Queue()
     listen_to_driver(driver, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
     setup = await inbox.get()
     assert isinstance(setup, LoadTasks)
     tasks = [load_code(pickle.loads(packed)) for packed in setup.tasks]
-    handle = make_handler({task.name: task for task in tasks}, setup.chat)
-    driver.send(TasksLoaded())
+    handle = make_handler({task.name: task for task in tasks}, setup.model)
+    driver.send(Ready())
 
     async def answer(message: object) -> None:
         driver.send(await handle(message))
@@ -70,3 +75,5 @@ async def serve_tasks(driver: Channel, make_handler: Callable[[dict[str, TaskCod
             if isinstance(message, Exception):
                 raise message
             jobs.create_task(answer(message))
+            if paced:
+                loop.call_soon(driver.send, Ready())

@@ -1,0 +1,43 @@
+"""`rollwright check`."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from rollwright._cli.options import Config, Overrides
+
+
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    examples: Annotated[int, typer.Option(min=1, help="How many examples of each task to play a group on.")] = 2,
+) -> None:
+    """Play a few episodes, show what would be trained, and warn of what would keep a run from learning."""
+    from rich.console import Console
+    from tokenizers import Tokenizer
+
+    from rollwright._cli.transcript import transcript, warnings
+    from rollwright._config.settings import parse_settings
+    from rollwright._config.toml_file import read_config
+    from rollwright._runtime.trial import play_trial
+
+    settings = parse_settings({"out": "."} | read_config(config, overrides or []))
+    as_in_training = {
+        "tasks": [replace(task, eval_data=None) for task in settings.tasks],
+        "eval_samples": settings.group_size,
+        "eval_temperature": settings.temperature,
+    }
+    episodes, spec = play_trial(settings.model_copy(update=as_in_training), limit=examples)
+    assert spec
+    tokenizer, console = Tokenizer.from_str(spec.tokenizer_json), Console(soft_wrap=True, markup=False, highlight=False)
+    console.print("Trained tokens stand between ⟦ and ⟧. Each group's best and worst episodes are shown.")
+    found = []
+    for task in settings.tasks:
+        played = [episode for episode in episodes if episode.task == task.name]
+        for name in dict.fromkeys(episode.group for episode in played):
+            console.print(transcript([episode for episode in played if episode.group == name], tokenizer))
+        found += warnings(played)
+    console.print(
+        "\n".join(f"Warning: {text}" for text in found) or "No warnings.", style="bold yellow" if found else ""
+    )

@@ -1,0 +1,70 @@
+"""Plays and scores episodes with no training: the training loop, run for no steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rollwright._config.code import load_code
+from rollwright._config.data import load_task_data
+from rollwright._config.loaded import TaskData
+from rollwright._config.settings import Settings
+from rollwright._control.examples import held_out_examples
+from rollwright._control.loop import TrainingLoop
+from rollwright._records.episode import Episode, Metrics, Split
+from rollwright._records.sampling import ChatSpec, Endpoint
+from rollwright._runtime.local import LocalRuntime
+from rollwright._runtime.progress import Progress
+from rollwright._runtime.start_up import start_up
+
+
+class _Episodes:
+    """A journal in memory."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, Episode] = {}
+
+    def add_episode(self, episode: Episode, split: Split) -> None:
+        self.by_id[episode.id] = episode
+
+    def rescore(self, episode: Episode) -> None:
+        self.by_id[episode.id] = episode
+
+    def add_step(self, metrics: Metrics, advantages: dict[str, list[float | None]]) -> None:
+        raise AssertionError("a trial has no steps")
+
+    def add_evaluation(self, metrics: Metrics) -> None:
+        pass
+
+
+def play_trial(
+    settings: Settings, *, limit: int | None, endpoint: Endpoint | None = None
+) -> tuple[list[Episode], ChatSpec | None]:
+    """Plays the first `limit` of each task's held-out examples or, if it has none, of its training examples."""
+    tasks = [
+        task if task.eval_data is None else replace(task, data=task.eval_data, eval_data=None)
+        for task in settings.tasks
+    ]
+    settings = settings.model_copy(update={"tasks": tasks, "steps": 0, "epochs": None, "lora": None})
+    code = [load_code(task) for task in tasks]
+    data = [_as_held_out(load_task_data(task), limit) for task in tasks]
+    journal, spec, notes = _Episodes(), None, list[str]()
+    with LocalRuntime(settings, code) as runtime:
+        if endpoint:
+            runtime.start_without_model()
+            runtime.load_tasks(endpoint)
+        else:
+            spec, notes = start_up(runtime, settings, code, data, steps=0)
+        with Progress(None, 0) as progress:
+            for note in notes:
+                progress.note(note)
+            TrainingLoop(settings, data, runtime, journal, progress).run()
+    return sorted(journal.by_id.values(), key=_place), spec
+
+
+def _as_held_out(data: TaskData, limit: int | None) -> TaskData:
+    examples = held_out_examples(replace(data, held_out=data.train))
+    count = min(len(examples), limit or len(examples))
+    return replace(data, train=(), held_out=[examples[index] for index in range(count)])
+
+
+def _place(episode: Episode) -> Sequence[int]:
+    return [int(number) for number in episode.id.rpartition("-")[2].split(".")]
