@@ -36,7 +36,9 @@ TRAINERS = (
 
 
 def time_trainer(trainer: Trainer, workload: str, timed_steps: int, gsm8k: Path | None) -> report.Result:
-    end = WARM_UP_STEPS + timed_steps
+    # With a lag, long and short steps take turns, so only whole cycles give a fair mean.
+    cycle = trainer.max_lag + 1
+    end = WARM_UP_STEPS + max(1, timed_steps // cycle) * cycle
     job = Job(workload, end + trainer.closing_steps, str(gsm8k) if gsm8k else None, trainer.max_lag)
     print(f"{workload}: {trainer.name}, {job.steps} steps ...", end=" ", file=sys.stderr, flush=True)
     steps, peak_bytes = measure(trainer.script, job)
@@ -75,7 +77,9 @@ def main() -> None:
     }
     objections = report.objections(comparisons)
     print(report.table(comparisons), end="\n\n")
-    print(f"- {workloads.MODEL} in fp32. Seconds and tokens are means per step; timed steps: {arguments.steps}.")
+    print(
+        f"- {workloads.MODEL} in fp32. Seconds and tokens are means per step; timed steps: {arguments.steps} (whole cycles of max_lag + 1)."
+    )
     print("- Memory is the proportional set size of the whole process tree, over the whole run.")
     print(f"- {machine['hardware']}.\n- {machine['versions']}.")
     if arguments.json:
