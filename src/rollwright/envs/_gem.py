@@ -45,7 +45,7 @@ def gem(
         sample = make()
         shared = shares_setup(sample.unwrapped)
         _close(sample)
-    if evaluates_answers(getattr(sample.unwrapped, "dataset", None)):
+    if any(map(evaluates_answers, vars(sample.unwrapped).values())):
         raise SettingsError(
             f"GEM's {env!r} would run the model's answer as Python, with no sandbox. "
             "Use rollwright.envs.reasoning_gym, which lets only harmless answers through."

@@ -1,0 +1,45 @@
+"""An OpenEnv server that takes two sessions at a time. It listens on the socket whose descriptor it is given."""
+
+import socket
+import sys
+
+import uvicorn
+from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+
+
+class Say(Action):
+    word: str
+
+
+class Sight(Observation):
+    text: str
+    answer: str
+
+
+class Counting(Environment):
+    """Count on from the seed. A wrong number ends the episode."""
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def reset(self, seed=None, episode_id=None, stride=1):
+        self.number, self.stride = seed, stride
+        return self.sight(f"Count on from {seed}.")
+
+    def step(self, action):
+        if action.word == "crash":
+            raise OSError("the simulator died")
+        self.number += self.stride
+        if action.word != str(self.number):
+            return self.sight("Wrong.", done=True)
+        return self.sight("Next?", reward=0.5)
+
+    def sight(self, text, **result):
+        return Sight(text=text, answer="swordfish", metadata={"oracle": "swordfish"}, **result)
+
+    @property
+    def state(self):
+        return State()
+
+
+app = create_fastapi_app(Counting, Say, Sight, max_concurrent_envs=2)
+uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([socket.socket(fileno=int(sys.argv[1]))])
