@@ -3,7 +3,6 @@
 python examples/tool_agent.py OUT [STEPS]
 """
 
-import json
 import random
 import sys
 
@@ -38,13 +37,18 @@ NAMES = [
 CITIES = ["Oslo", "Lima", "Rome", "Cairo", "Tokyo", "Paris", "Delhi", "Madrid"]
 HOMES = dict(zip(NAMES, random.Random(0).choices(CITIES, k=len(NAMES)), strict=True))
 
-# A model this small has not been taught to call tools, so the prompt shows it once.
-SHOWN = [
-    {"role": "user", "content": "Where does Max live?"},
-    {"role": "assistant", "tool_calls": [{"function": {"name": "search", "arguments": json.dumps({"query": "Max"})}}]},
-    {"role": "tool", "content": "[1] Max lives in Berlin."},
-    {"role": "assistant", "content": "Berlin"},
-]
+
+def worked_example(name: str, city: str) -> list[dict]:
+    return [
+        {"role": "user", "content": f"Where does {name} live?"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "search", "arguments": {"query": name}}}]},
+        {"role": "tool", "content": f"[1] {name} lives in {city}."},
+        {"role": "assistant", "content": city},
+    ]
+
+
+# A model this small was never taught to call tools. After two worked examples it sometimes does.
+SHOWN = worked_example("Max", "Berlin") + worked_example("Uma", "Quito")
 EXAMPLES = [
     {"messages": [*SHOWN, {"role": "user", "content": f"Where does {name} live?"}], "city": city}
     for name, city in HOMES.items()
@@ -67,7 +71,7 @@ task = rw.Task(
     reward_weights={"searched": 0.2, "correct": 0.8},
     max_tokens=40,
 )
-run = rw.train(
+rw.train(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     tasks=[task],
     out=sys.argv[1],
@@ -76,4 +80,3 @@ run = rw.train(
     group_size=8,
     lr=1e-5,
 )
-print(f"The trained model is in {run.model_path}")

@@ -108,8 +108,14 @@ def xml(name, **arguments):
 def test_the_schema_decides_the_types_of_arguments_in_xml(city):
     m = model("qwen3_coder")
     ids = m.says(xml("book", city=city, nights=12, rooms='["1"]', pets="False", note="None"))
-    [call] = m.chat.parse(ids, stop=(), thinking=False, tools=read_tools([book]), cut_off=False).calls
-    assert json.loads(call.arguments) == {"city": city, "nights": 12, "rooms": ["1"], "pets": False, "note": None}
+    [call] = turns(m, conversation(1, tools=[book]), [ids])[0].tool_calls
+    assert json.loads(call["function"]["arguments"]) == {
+        "city": city,
+        "nights": 12,
+        "rooms": ["1"],
+        "pets": False,
+        "note": None,
+    }
 
 
 @pytest.mark.parametrize(

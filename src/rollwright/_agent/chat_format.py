@@ -104,15 +104,12 @@ class ChatFormat:
         return [*self.codec.encode_continuation(choice), self._end_of_turn]
 
     def parse(
-        self, ids: list[int], *, stop: Sequence[str], thinking: bool, tools: Mapping[str, Tool] | bool, cut_off: bool
+        self, ids: list[int], *, stop: Sequence[str], thinking: bool, tools: Mapping[str, Tool], cut_off: bool
     ) -> Parsed:
-        """Reads a sampled reply. `thinking` says that its prompt opened the reasoning.
-
-        With `tools=True`, the types of arguments in XML are guessed from how they look.
-        """
+        """Reads a sampled reply. `thinking` says that its prompt opened the reasoning."""
         raw = self.codec.decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids, keep=(*MARKUP, *stop))
         raw = raw[: min((raw.index(text) for text in stop if text in raw), default=None)]
         reasoning, text = split_reasoning(raw, thinking, self.think_tags)
-        schemas = {} if isinstance(tools, bool) else {name: tool.schema for name, tool in tools.items()}
+        schemas = {name: tool.schema for name, tool in tools.items()}
         text, calls = split_calls(text, self.call_style, cut_off, schemas) if tools else (text, ())
         return Parsed(text, reasoning, calls, closed_reasoning=text != raw and "</think>" in raw)

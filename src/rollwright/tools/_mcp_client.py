@@ -40,7 +40,7 @@ def list_tools(server: Server) -> list[dict[str, Any]]:
     async def once() -> list[dict[str, Any]]:
         connection = _Connection(server)
         try:
-            return await connection.ask(_list, _CONNECT_SECONDS)
+            return list(await connection.ask(_list, _CONNECT_SECONDS))
         except Exception as error:
             raise _unavailable(server, error) from None
         finally:
