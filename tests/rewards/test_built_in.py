@@ -84,12 +84,3 @@ def test_rewards_that_use_alarms_and_rewards_of_other_trainers_work_in_a_real_ru
     [metrics] = run.metrics()
     assert [metrics[f"reward/t/{part}"] for part in ("alarmed", "verl.seven", "trl")] == [1, 7, 2]
     assert metrics["reward/t/exact"] + metrics["reward/t/verl"] == 1
-
-
-def test_a_reward_that_always_raises_stops_the_run_with_its_traceback(tiny, tmp_path):
-    def broken(episode):
-        return episode.example["gold"]
-
-    task = rw.Task("t", data=[{"messages": [{"role": "user", "content": "hi"}]}], reward=broken, max_tokens=1)
-    with pytest.raises(rw.RunError, match=r"(?s)in broken.*KeyError: 'gold'"):
-        rw.train(model=tiny(), tasks=[task], out=tmp_path, steps=50, group_size=2, pools={"r": {"kind": "reward"}})

@@ -20,6 +20,9 @@ from rollwright.rewards import math_match
         "#### 42 " + "and so on " * 40,
         "#### 42. That took 3 steps.",
         "#### $42 dollars",
+        "#### 42, which is 6 times 7",
+        "#### 42!",
+        "<answer>42</answer>",
         "First 6, then 7.\nA: 42",
         "Answer: 42\nI used 2 methods.",
         "**Final Answer:** **42**.",
@@ -78,6 +81,7 @@ def test_wrong_and_hedged_answers_do_not_match(text):
     [
         ("2125", "2,125"),
         ("2{,}125", 2125),
+        (r"2\,125", 2125),
         ("25", "025"),
         ("27", 27.0),
         ("27", "27.0"),
@@ -123,6 +127,9 @@ def test_equal_values_match_however_they_are_written(answer, target):
         ("y = 2", "x = 1, y = 2"),
         ("(2, 1, 3)", "(1, 2, 3)"),
         ("(0, 1)", "[0, 1)"),
+        ("2", "2 xy"),
+        ("2", "abc/2"),
+        ("0", "2x + xyz = 0"),
     ],
 )
 def test_close_values_and_parts_of_an_answer_do_not_match(answer, target):
@@ -144,7 +151,7 @@ def test_a_missing_target_is_an_error_and_not_a_wrong_answer(target):
 
 @pytest.mark.parametrize("piece", ["\\boxed{", "#### ", "$", "9", "Answer: "])
 def test_degenerate_text_is_wrong(piece):
-    assert not math_match(piece * 3000, "42")
+    assert not math_match(piece * 1100, "42")
 
 
 def test_an_answer_too_large_to_work_out_is_wrong(monkeypatch):

@@ -5,7 +5,7 @@ import threading
 from decimal import Decimal
 
 from rollwright._records.episode import Episode
-from rollwright.rewards._math_answer import MAX_LENGTH, NUMBER, stated_answer, tidy
+from rollwright.rewards._math_answer import MAX_LENGTH, NUMBER, count_words, stated_answer, tidy
 from rollwright.rewards._targets import accepted, target_of
 
 
@@ -17,7 +17,7 @@ def math(episode: Episode) -> float:
 def math_match(text: str, target: object) -> bool:
     """Whether the final answer in `text` equals `target`: a number, LaTeX, a worked solution or a list of alternatives.
 
-    The answer is the last one in `\\boxed{}` or after `####`, `Answer:` or `A:`, or else the last expression.
+    The answer is the last one in `\\boxed{}` or after a marker such as `####`, or else the last expression.
     """
     if not isinstance(text, str):
         raise TypeError(f"`math_match` takes the model's text first, as a string, but got a {type(text).__name__}.")
@@ -37,7 +37,9 @@ def _is_bare(text: str) -> bool:
 
 def _equal(answer: str, gold: str) -> bool:
     if not (re.fullmatch(NUMBER, answer) and re.fullmatch(NUMBER, gold)):
-        return bool(answer) and (answer == gold or _symbolic(answer, gold, prose=False))
+        if answer == gold or not answer or count_words(answer) > count_words(gold) + 8:  # Prose is slow to parse.
+            return bool(answer) and answer == gold
+        return _symbolic(answer, gold, prose=False)
     ours, theirs = (Decimal(number.replace(",", "").rstrip("%")) for number in (answer, gold))
     if answer.endswith("%") == gold.endswith("%"):
         return ours == theirs

@@ -6,16 +6,19 @@ NUMBER = r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\
 MAX_LENGTH = 2000
 """Of an answer, in characters."""
 
-_MARKER = re.compile(r"(?<!#)####(?!#)|\b(?i:answer)\**:|^[ \t*]{0,8}A\**:", re.MULTILINE)
+_MARKER = re.compile(r"(?<!#)####(?!#)|\b(?i:answer)\**:|<answer>|^[ \t*]{0,8}A\**:", re.MULTILINE)
 _PHRASE = re.compile(r"\banswer is\b:?", re.IGNORECASE)
 _HEADING = re.compile(r"[ \t*]*(?:(?:Step|Part|Case) \d|\d\. \**[A-Za-z].*\n\s*\S|[A-Za-z ]{3,}[:*]*[ \t]*\n\s*\S)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _JOINER = re.compile(r"(?:[\s,$]|\\[][()]|\\q?quad|\\text\{|\}|and|or)*")
 _SPAN = re.compile(r"\$\$([^$]+)\$\$|(?<!\\)\$([^$\n]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
-_WORD = re.compile(r"(?<![\\A-Za-z\d])[A-Za-z]{2,}|(?<=\d)[A-Za-z]{5,}")
+# Two letters are more often a product of variables than a word.
+_WORD = re.compile(r"(?<![\\A-Za-z\d])[A-Za-z]{3,}|(?<=\d)[A-Za-z]{5,}|\b(?:is|in|[ckm]m|[km]g|ml|ft|lb|oz|hr)\b")
+_SPACED = re.compile(r"-?\d{1,3}(?:(?:\\,| )\d{3})+")
+_CLAUSE_END = re.compile(r"\n|\.\**\s|</answer>|,? (?:which|because|since) ")
 _MATH_WORD = re.compile(
-    r"\b(?:pi|sqrt|root|squared|cubed|(?:arc)?(?:sin|cos|tan)|log|ln|exp|not|negative|minus"
+    r"\b(?:pi|sqrt|root|squared|cubed|(?:arc)?(?:sin|cos|tan)|log|ln|exp|not(?= -?\d)|negative|minus"
     r"|dozen|hundred|thousand|[mb]illion|trillion)s?\b",
     re.IGNORECASE,
 )
@@ -37,14 +40,25 @@ def tidy(answer: str) -> str:
         answer = ", ".join(dict.fromkeys(spans))
     answer = re.sub(r"\\?\$|[€£¥₹]|\\!", "", answer).replace("{,}", ",").strip()
     answer = re.sub(r"(?<=\d) ?(?:\\?%|percent\b)", "%", answer)
+    answer = re.sub(r"(?<=\d)(?:\\,| )(?=\d{3}\b)", "", answer) if _SPACED.fullmatch(answer) else answer
     if _MATH_WORD.search(answer):  # "2 million" is not 2.
         return answer
     answer = _UNIT.sub("", answer)
-    if "\\" not in answer and _WORD.search(answer):
-        numbers: list[str] = re.findall(NUMBER, last := answer.rpartition("=")[2])
-        if len(numbers) == 1 and not re.search(r"[+^<>]|\d[A-Za-z]\b| - ", last.replace(numbers[0], "0")):
-            return numbers[0]
-    return answer
+    return answer if "\\" in answer else _only_number(answer) or answer
+
+
+def count_words(text: str) -> int:
+    return len(_WORD.findall(text))
+
+
+def _only_number(sentence: str) -> str | None:
+    """The number in "42 eggs", but not the one in "abc/2" or "xyz = 0"."""
+    last = sentence.rpartition("=")[2]
+    numbers: list[str] = re.findall(rf"{NUMBER}(?:/\d+)?", last)
+    if len(numbers) != 1 or not (count_words(last) or count_words(sentence) >= 3):
+        return None
+    algebra = r"[+*^<>]|0[A-Za-z]\b|[\w)/]0|[-/] 0|0 ?[-/] ?[a-z]\b"
+    return None if re.search(algebra, last.replace(numbers[0], "0")) else numbers[0]
 
 
 def _last_marked(text: str, markers: re.Pattern[str]) -> tuple[int, str] | None:
@@ -54,8 +68,8 @@ def _last_marked(text: str, markers: re.Pattern[str]) -> tuple[int, str] | None:
             continue
         rest = rest.lstrip("* \t\r\n")
         display = _SPAN.match(rest) if rest.startswith(("$$", "\\[")) else None
-        answer = display[0] if display else re.split(r"\n|\.\**\s", rest, maxsplit=1)[0]
-        is_prose = len(_WORD.findall(answer)) >= 3 and not re.search(r"[\d\\$]", answer)
+        answer = display[0] if display else _CLAUSE_END.split(rest, maxsplit=1)[0].rstrip(",;! \r")
+        is_prose = count_words(answer) >= 3 and not re.search(r"[\d\\$]", answer)
         if answer and not is_prose:
             return marker.end(), answer
     return None
