@@ -22,7 +22,7 @@ def evaluate(
     from rollwright._config.settings import parse_settings
     from rollwright._config.toml_file import read_config
 
-    values = {"out": "."} | read_config(config, overrides or [])
+    values = {"out": "."} | read_config(config, overrides or [], local_model=not base_url)
     name = values.get("model") if base_url else None
     settings = parse_settings(values | ({"model": "endpoint"} if name else {}))
     scores = _evaluate.evaluate(

@@ -16,11 +16,13 @@ from rollwright._records.errors import SettingsError
 _TEXT_KEYS = ("model", "out", "name", "pool")
 
 
-def read_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The values for `parse_settings`, with their paths made absolute."""
+def read_config(
+    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, local_model: bool = True
+) -> dict[str, Any]:
+    """The values for `parse_settings`, with their paths made absolute. A server's model name is no path."""
     file = Path(os.path.abspath(os.path.expanduser(path)))
     values = _read(file)
-    _anchor_paths(values, file.parent)
+    _anchor_paths(values, file.parent, local_model)
     changes = [_parse_override(override) for override in overrides]
     if any(keys in (["steps"], ["epochs"]) and value is not None for keys, value in changes):
         values.pop("steps", None)
@@ -28,7 +30,7 @@ def read_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     for keys, value in changes:
         _assign(values, keys, value)
     # The file's paths are absolute by now, so this moves only those of the overrides.
-    _anchor_paths(values, Path.cwd())
+    _anchor_paths(values, Path.cwd(), local_model)
     return values
 
 
@@ -97,9 +99,9 @@ def _find(items: list[Any], key: str, keys: list[str]) -> int:
     return places[key]
 
 
-def _anchor_paths(values: dict[str, Any], base: Path) -> None:
+def _anchor_paths(values: dict[str, Any], base: Path, local_model: bool) -> None:
     """Values of the wrong type are left for `parse_settings` to explain."""
-    out, model, tasks = values.get("out"), values.get("model"), values.get("tasks")
+    out, model, tasks = values.get("out"), values.get("model") if local_model else None, values.get("tasks")
     if isinstance(out, str) and out.strip():
         values["out"] = _join(base, out)
     if isinstance(model, str) and model and (is_clearly_path(model) or os.path.isdir(_join(base, model))):
