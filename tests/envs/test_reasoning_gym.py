@@ -69,6 +69,11 @@ def test_scorers_that_evaluate_accept_right_answers_and_run_no_code(name, tmp_pa
     assert mark.exists()  # The library alone does run it.
 
 
+def test_a_list_of_decimals_is_let_through():
+    questions = envs.reasoning_gym("number_sorting")
+    assert scored(questions, questions(2), f"<answer>{questions(2)['target']}</answer>") == 1
+
+
 def test_a_composite_is_guarded_too(tmp_path):
     questions = envs.reasoning_gym("composite", options={"datasets": [DatasetSpec("spiral_matrix", 1.0, {})]})
     example = questions(2)

@@ -3,8 +3,8 @@
 import re
 
 _EVALUATORS = {"eval", "exec", "parse_expr", "sympify"}
-# Lists and grids. With no brackets for a call and no dot for an attribute, they can do nothing.
-_GRID = re.compile(r"""[A-Za-z0-9_\s,'"\[\]-]*""")
+# Lists and grids. With no parentheses for a call, and dots only in numbers, they can do nothing.
+_GRID = re.compile(r"""(?:[A-Za-z0-9_\s,'"\[\]-]|\.(?=[0-9]))*""")
 # Formulas. With no quotes there is no string for sympy to evaluate in turn.
 _FORMULA = re.compile(r"[A-Za-z0-9_\s,.()+*/^-]*")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]+")
