@@ -1,5 +1,6 @@
 """Trains an agent that is written on the official OpenAI client. Usage: openai_agent.py OUT [STEPS]"""
 
+import re
 import sys
 
 from openai import OpenAI
@@ -11,15 +12,15 @@ def ask_twice(client: OpenAI, question: str) -> str:
     """The existing agent, which knows nothing of training: it drafts an answer and then shortens it."""
     messages = [{"role": "user", "content": question}]
     draft = client.chat.completions.create(model="any", messages=messages, max_tokens=16)
-    messages += [draft.choices[0].message, {"role": "user", "content": "Now give only the number."}]
-    return client.chat.completions.create(model="any", messages=messages, max_tokens=6).choices[0].message.content
+    messages += [draft.choices[0].message, {"role": "user", "content": f"Again, briefly: {question}"}]
+    return client.chat.completions.create(model="any", messages=messages, max_tokens=16).choices[0].message.content
 
 
 def agent(policy: rw.Policy, example: dict) -> dict:
     with OpenAI(base_url=policy.base_url, api_key=policy.api_key) as client:
         answer = ask_twice(client, f"What is {example['a']} + {example['b']}?")
-    total = str(example["a"] + example["b"])
-    return {"mentioned": 0.5 * (total in answer), "exact": 0.5 * (answer.strip(" .\n") == total)}
+    correct = re.findall(r"\d+", answer)[-1:] == [str(example["a"] + example["b"])]
+    return {"correct": correct, "brevity": -len(answer) / 200}
 
 
 sums = [{"a": a, "b": b} for a in range(1, 10) for b in range(1, 10)]

@@ -169,7 +169,7 @@ def _as_text(arguments: Any) -> str:
 
 def _for_the_wire(message: Message) -> Message:
     """`policy.chat` also takes calls as transformers writes them, with an object for arguments. Servers do not."""
-    calls = []
+    calls: list[dict[str, Any]] = []
     for call in message.get("tool_calls") or ():
         function = call.get("function", call)
         wire = {"name": function["name"], "arguments": _as_text(function.get("arguments"))}

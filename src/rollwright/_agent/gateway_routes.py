@@ -59,9 +59,9 @@ def bearer(http: web.Request) -> str:
 
 
 @web.middleware
-async def _errors(http: web.Request, handler: Handler) -> web.StreamResponse:
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except ApiError as raised:
         error = raised
     except web.HTTPRequestEntityTooLarge:
@@ -70,7 +70,7 @@ async def _errors(http: web.Request, handler: Handler) -> web.StreamResponse:
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as raised:
         error = ApiError(
             raised.status,
-            f"There is no {http.method} {http.path:.80}. Use POST /v1/chat/completions or GET /v1/models.",
+            f"There is no {request.method} {request.path:.80}. Use POST /v1/chat/completions or GET /v1/models.",
             code="unknown_url",
         )
     except web.RequestPayloadError:
