@@ -20,6 +20,8 @@ def load(data, agent=None):
         ([], "is empty"),
         (["a prompt"], "not a dict"),
         ([{"messages": [{"role": "assistant", "content": "4"}]}], "has no prompt"),
+        ([{"messages": [USER, {"role": "gpt", "content": "4"}]}], "has no prompt"),
+        ([{"messages": [{"role": "user", "content": None}]}], "has no prompt"),
         (lambda: ROWS, r"called with \(seed\)"),
         (lambda seed: ROWS, "not a dict"),
         (lambda seed: 1 / 0, "ZeroDivisionError"),

@@ -63,7 +63,7 @@ def test_named_columns_win_and_may_be_nested():
     row = {"question": "no", "answer": "no", "Word problem": "2 + 2?", "meta": {"gold": "4"}}
     examples = load_data([row], columns={"messages": "word_problem", "target": "meta.gold"})
     assert examples == [row | {"messages": [USER], "target": "4"}]
-    with pytest.raises(SettingsError, match="has no column 'gold'. Name one of: question, answer, Word problem, meta"):
+    with pytest.raises(SettingsError, match=r"has no column 'gold'. Name one of: question, answer, Word problem, meta"):
         load_data([row], columns={"target": "gold"})
 
 

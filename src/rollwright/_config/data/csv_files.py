@@ -87,11 +87,11 @@ def _layout(records: list[_Record], separator: str, known: set[str]) -> _Layout 
     candidates = itertools.chain(
         (i for i in range(len(top)) if hits[i] > 1),
         (i for i in range(len(top)) if hits[i] and sizes[i] > max(sizes[:i], default=0)),
-        (i for i in range(len(top)) if top[i].filled[-1] + 1 >= width and sizes[i] >= min(width, 2)),
+        (i for i in range(len(top)) if top[i].filled[-1] + 1 >= width),
     )
     index = next(candidates, 0)
     regular = statistics.fmean(len(record.cells) == len(top[index].cells) for record in records[index:])
-    return _Layout((hits[index], sizes[index] > 1, regular, -index), separator, top[index], records[:index])
+    return _Layout((hits[index], top[index].filled[-1] > 0, regular, -index), separator, top[index], records[:index])
 
 
 def _rows(lines: Iterator[str], first: int, path: Path, layout: _Layout) -> Rows:
@@ -108,8 +108,8 @@ def _rows(lines: Iterator[str], first: int, path: Path, layout: _Layout) -> Rows
     for line, cells in records:
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
             raise SettingsError(
-                f"{path}, line {line} has {len(cells)} cell(s), but the header on line {start} names "
-                f"{len(names)} column(s): {brief(names)}. {_QUOTING}"
+                f"{path}, line {line} has {len(cells)} cell(s), {brief(cells)}, but the header on line {start} names "
+                f"{len(names)} column(s), {brief(names)}. Remove the line if it is not an example. {_QUOTING}"
             )
         if cells != header.cells:  # Joined files repeat their header.
             pairs = enumerate(zip(names, cells, strict=False), 1)

@@ -103,6 +103,7 @@ def example_at(row: object, place: str, columns: Mapping[str, str]) -> Example:
 def no_prompt(example: Example, place: str) -> SettingsError:
     return SettingsError(
         f"{place} has no prompt. Its columns are: {', '.join(map(str, example)) or 'none'}. A task with no agent "
-        f"needs text, or a list of {{role, content}} messages to reply to, in one of: {', '.join(PROMPT_COLUMNS)}. "
+        "needs text, or a list of {role, content} messages that ends with the user's, the system's or a tool's, "
+        f"in one of: {', '.join(PROMPT_COLUMNS)}. "
         'Fill it in, name another column with columns = {"messages": "NAME"}, or write an agent.'
     )

@@ -15,6 +15,8 @@ Row = Mapping[str, Any]
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "input")
 TARGET_COLUMNS = ("answer", "solution", "ground_truth", "label", "completion")
 
+_ASKING_ROLES = ("user", "system", "developer")
+_RESULT_ROLES = ("tool", "function", "ipython")
 _GSM8K_ANSWER = re.compile(r"(?:^|\s)####[ \t]*(\S[^\n]*)\Z")
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:""", re.DOTALL)
 
@@ -45,7 +47,11 @@ def complete(row: object, columns: Mapping[str, str]) -> Example:
 
 
 def has_prompt(example: Example) -> bool:
-    return _is_conversation(example.get("messages"))
+    """Whether there is something to reply to. A last message of an unknown role, such as "gpt", may be the answer."""
+    if not _is_conversation(example.get("messages")):
+        return False
+    last = example["messages"][-1]
+    return last["role"] in _RESULT_ROLES or (last["role"] in _ASKING_ROLES and not is_blank(last.get("content")))
 
 
 def is_blank(value: object) -> bool:
