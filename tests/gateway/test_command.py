@@ -14,7 +14,7 @@ import pytest
 
 from agent.support import model, run, user
 from rollwright import SettingsError
-from rollwright.envs._command import command
+from rollwright.envs import command
 
 _PRELUDE = """
 import json, os, sys
@@ -137,7 +137,7 @@ time.sleep(100)
 def test_killing_the_workers_process_group_kills_the_program_and_its_children(tmp_path):
     worker = """
 import asyncio, types
-from rollwright.envs._command import command
+from rollwright.envs import command
 policy = types.SimpleNamespace(base_url="", api_key="", notes={}, info=types.SimpleNamespace(seed=0))
 script = 'sleep 100 & echo $$ $! "$ROLLWRIGHT_EXAMPLE_FILE" > draft; mv draft started; wait'
 asyncio.run(command(["sh", "-c", script])(policy, {}))

@@ -25,6 +25,7 @@ def outcomes(episodes: Sequence[Episode]) -> Metrics:
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "cut_off": fmean(turn.finish_reason == "length" for turn in replies) if replies else 0.0,
         "reply_tokens": fmean(len(turn.token_ids) for turn in replies) if replies else 0.0,
+        "tool_errors": sum(turn.info.get("tool_errors", 0) for turn in replies),
         "branches": fmean(sum(turn.parent is None for turn in episode.turns) for episode in episodes),
     }
 

@@ -26,7 +26,12 @@ _STEP_COLUMNS = (
     ("tokens_computed", "computed", ".0f"),
     ("seconds", "seconds", ".1f"),
 )
-_TROUBLES = (("failed", "failed"), ("truncated", "truncated"), ("flat_groups", "flat groups"))
+_TROUBLES = (
+    ("failed", "failed"),
+    ("truncated", "truncated"),
+    ("tool_errors", "tool errors"),
+    ("flat_groups", "flat groups"),
+)
 
 
 class Progress:

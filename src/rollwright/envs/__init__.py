@@ -1,5 +1,6 @@
 """Adapters for outside environments. Each library is imported only when its adapter is called."""
 
+from rollwright.envs._command import command
 from rollwright.envs._gem import gem
 from rollwright.envs._gymnasium import gymnasium
 from rollwright.envs._openenv import openenv
@@ -7,4 +8,4 @@ from rollwright.envs._reasoning_gym import reasoning_gym
 from rollwright.envs._seeds import seeds
 from rollwright.envs._textarena import textarena
 
-__all__ = ["gem", "gymnasium", "openenv", "reasoning_gym", "seeds", "textarena"]
+__all__ = ["command", "gem", "gymnasium", "openenv", "reasoning_gym", "seeds", "textarena"]
