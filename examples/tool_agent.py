@@ -9,33 +9,9 @@ import sys
 import rollwright as rw
 from rollwright import tools
 
-NAMES = [
-    "Ada",
-    "Ben",
-    "Cleo",
-    "Dan",
-    "Eva",
-    "Finn",
-    "Gina",
-    "Hugo",
-    "Ida",
-    "Jon",
-    "Kim",
-    "Leo",
-    "Mia",
-    "Ned",
-    "Olga",
-    "Paul",
-    "Rosa",
-    "Sam",
-    "Tina",
-    "Vera",
-    "Will",
-    "Yara",
-    "Zoe",
-]
+NAMES = "Ada Ben Cleo Dan Eva Finn Gina Hugo Ida Jon Kim Leo Mia Ned Olga Paul Rosa Sam Tina Vera Will Zoe"
 CITIES = ["Oslo", "Lima", "Rome", "Cairo", "Tokyo", "Paris", "Delhi", "Madrid"]
-HOMES = dict(zip(NAMES, random.Random(0).choices(CITIES, k=len(NAMES)), strict=True))
+HOMES = {name: random.Random(name).choice(CITIES) for name in NAMES.split()}
 
 
 def worked_example(name: str, city: str) -> list[dict]:

@@ -95,3 +95,9 @@ def test_examples_are_a_sequence_that_outlives_its_file(tmp_path):
     assert pickle.loads(pickle.dumps(examples)) == rows
     with pytest.raises(IndexError):
         examples[5]
+
+
+def test_a_system_column_opens_the_prompt_and_a_begun_reply_is_not_the_target():
+    begun = {"role": "assistant", "content": "Let me think."}
+    (example,) = load_data([{"system": "Be brief.", "prompt": [USER, begun], "reward_model": {"ground_truth": "4"}}])
+    assert (example["messages"], example["target"]) == ([{"role": "system", "content": "Be brief."}, USER], "4")

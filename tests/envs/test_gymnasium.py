@@ -106,3 +106,12 @@ def test_an_error_in_the_environment_fails_the_episode_and_closes_it():
 def test_mistakes_are_reported_at_once(env, options, message):
     with pytest.raises(rw.SettingsError, match=message):
         envs.gymnasium(env, **options)
+
+
+def test_an_unreadable_reply_costs_a_turn_and_is_still_scored():
+    read = {name: number for number, name in enumerate(MOVES)}.get
+    episode = play_one(
+        envs.gymnasium("FrozenLake-v1", options={"is_slippery": False}, actions=read), ["hm", *TO_THE_GOAL]
+    )
+    assert views(episode)[1] == "That is not a valid action."
+    assert rewards(episode) == [0] * 6 + [1]

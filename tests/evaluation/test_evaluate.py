@@ -9,6 +9,9 @@ import pytest
 
 import rollwright as rw
 from flat_reference import flat_logprobs, plain_model
+from tiny_models import detokenize
+
+TOOLS = json.dumps([{"type": "function", "function": {"name": "zebra", "parameters": {}}}])
 
 
 def command(*arguments, cwd):
@@ -49,7 +52,9 @@ def test_a_local_model_is_scored_on_held_out_data_with_failures_left_out(tiny, t
     questions = [{"question": f"q{n}"} for n in range(30)]
     tasks = [
         rw.Task("pick", pick, data="never read.jsonl", eval_data=questions),
-        rw.Task("long", data=questions[:3], max_tokens=2, reward=lambda episode: 0.5),
+        rw.Task(
+            "long", data=[row | {"tools": TOOLS} for row in questions[:3]], max_tokens=2, reward=lambda episode: 0.5
+        ),
     ]
     result = rw.evaluate(model=tiny(), tasks=tasks, samples=4, limit=21, precision="fp32")
     scores, picks = result.scores["pick"], [e for e in result.episodes if e.task == "pick" and e.status == "ok"]
@@ -59,6 +64,7 @@ def test_a_local_model_is_scored_on_held_out_data_with_failures_left_out(tiny, t
     assert scores["interval"][0] < scores["reward"] < scores["interval"][1]
     assert (result.scores["long"]["reward"], result.scores["long"]["pass@4"]) == (0.5, 0)
     turn = result.episodes[-1].turns[0]
+    assert "zebra" in detokenize(turn.prompt_ids)
     expected = flat_logprobs(plain_model(tiny()), turn.prompt_ids, turn.token_ids)
     assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     assert not list(tmp_path.iterdir())

@@ -168,3 +168,17 @@ def test_other_threads_get_the_same_verdicts():
 def test_plain_numbers_load_no_heavy_library():
     code = "import sys, rollwright.rewards as r; print(r.math_match('#### 1', 1), {'sympy', 'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True set()\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        ("A: Janet has 16 eggs. She uses 7. The answer is 18.", "18", "16"),
+        ("\\boxed{42}\n\nChecking the answer: 42 / 6 = 7.", "42", "7"),
+        ("\\boxed{4:30}", "04:30", "2:15"),
+        ("\\boxed{listen}", "Listen", "silent"),
+    ],
+)
+def test_working_checks_times_and_words_are_not_mistaken_for_other_answers(text, right, wrong):
+    assert math_match(text, right)
+    assert not math_match(text, wrong)

@@ -89,3 +89,14 @@ def test_a_missing_sandbox_is_not_a_zero_and_can_be_waived_by_name(monkeypatch, 
     [result] = scored(episode(RIGHT, **PROBLEM), reward="unit_tests")
     assert result.reward is None and "bubblewrap" in result.reason
     assert rewards(episode(RIGHT, **PROBLEM), reward=functools.partial(unit_tests, unsafe_no_sandbox=True)) == [1]
+
+
+def test_a_list_of_tests_in_a_cell_is_run_and_a_replys_own_tests_are_not_its_solution(sandbox):
+    tests = '["assert double(1) == 2", "assert double(2) == 4"]'
+    replies = [f"```python\n{RIGHT}```\n```python\ndef test_double():\n    pass\n```", "x = 1"]
+    assert rewards(*(episode(reply, tests=tests) for reply in replies), reward="unit_tests") == [1, 0]
+
+
+@pytest.mark.parametrize("tests", ['[{"input": "1"}]', '"Docs."\nCASES = [1]\ndef run_tests():\n    assert False'])
+def test_tests_that_would_never_run_pay_nobody(tests):
+    assert rewards(episode("x = 1", tests=tests), reward="unit_tests") == [None]

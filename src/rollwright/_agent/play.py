@@ -1,5 +1,6 @@
 """Plays one episode. Whatever the agent does, the result is an `Episode` that says what happened."""
 
+import json
 from copy import deepcopy
 from subprocess import CalledProcessError
 from typing import Any
@@ -54,7 +55,13 @@ async def _reply_once(policy: Policy, example: Example) -> None:
             f'A task with no agent replies to example["messages"], but this example has only {list(example)}. '
             "Add that column, or give the task an agent."
         )
-    await policy.chat(example["messages"])
+    await policy.chat(example["messages"], tools=tools_of(example))
+
+
+def tools_of(example: Example) -> Any:
+    """The schemas in a `tools` column, which a table or a TRL data set holds as JSON text."""
+    tools = example.get("tools")
+    return (json.loads(tools) if isinstance(tools, str) and tools.strip() else tools) or None
 
 
 def _record_result(episode: Episode, result: Any) -> None:

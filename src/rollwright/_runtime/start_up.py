@@ -7,6 +7,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from rollwright._agent.chat_format import ChatFormat
+from rollwright._agent.play import tools_of
 from rollwright._config.loaded import TaskCode, TaskData
 from rollwright._config.settings import Settings
 from rollwright._records.errors import SettingsError
@@ -43,11 +44,15 @@ def _check_prompts(task: TaskCode, data: TaskData, chat: ChatFormat) -> None:
     for source, examples in (("data", data.train), ("eval_data", data.held_out)):
         if callable(examples):
             continue
-        numbered = enumerate((example["messages"] for example in islice(examples, _MOST_READ)), start=1)
-        for number, messages in heapq.nlargest(_LONGEST_CHECKED, numbered, key=lambda item: len(str(item[1]))):
+        numbered = enumerate(islice(examples, _MOST_READ), start=1)
+        for number, example in heapq.nlargest(
+            _LONGEST_CHECKED, numbered, key=lambda item: len(str(item[1]["messages"]))
+        ):
             where = f"Example {number} in the {source} of task {task.name!r}"
             try:
-                length = len(chat.prompt_ids(messages, template_args=task.template_args))
+                length = len(
+                    chat.prompt_ids(example["messages"], tools=tools_of(example), template_args=task.template_args)
+                )
             except ValueError as error:
                 raise SettingsError(f"{where} cannot be made into a prompt. {error}") from error
             if length >= limit:

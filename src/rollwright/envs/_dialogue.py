@@ -22,6 +22,10 @@ class Outcome:
     done: bool
 
 
+# Failing the episode instead would hide such replies from training, and from a score.
+INVALID_ACTION = Outcome("That is not a valid action.", 0.0, False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Dialogue:
     system: str | None

@@ -8,7 +8,7 @@ from typing import Any
 from rollwright import Policy, SettingsError
 from rollwright._records.extras import require
 from rollwright.envs._checks import check_env, trial
-from rollwright.envs._dialogue import Agent, Dialogue, Outcome, as_view
+from rollwright.envs._dialogue import INVALID_ACTION, Agent, Dialogue, Outcome, as_view
 from rollwright.envs._randomness import own_generators
 from rollwright.envs._seeds import instance_seed
 
@@ -32,7 +32,7 @@ def gymnasium(
         env: A registered name, or a function that makes an environment from the example.
         options: Keyword arguments for `gymnasium.make`.
         actions: A name for each action of a `Discrete` space, in order: these are then the only replies allowed. Or a
-            function from a free reply to an action. A `Text` space needs neither.
+            function from a free reply to an action, or to None if it has none. A `Text` space needs neither.
         view: Gives text from the observation and the environment. By default the model sees an observation that is
             text, or else the "ansi" rendering.
         system: The system message.
@@ -63,7 +63,9 @@ def gymnasium(
                 return as_view((view or _plain_view)(observation, game))
 
             def step(reply: str) -> Outcome:
-                observation, reward, terminated, truncated, _ = game.step(read(reply))
+                if (action := read(reply)) is None:
+                    return INVALID_ACTION
+                observation, reward, terminated, truncated, _ = game.step(action)
                 done = bool(terminated or truncated)
                 return Outcome("" if done else see(observation), float(reward), done)
 

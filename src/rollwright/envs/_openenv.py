@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from rollwright import Policy, SettingsError
 from rollwright._records.extras import require
-from rollwright.envs._dialogue import Agent, Dialogue, Outcome, as_view
+from rollwright.envs._dialogue import INVALID_ACTION, Agent, Dialogue, Outcome, as_view
 from rollwright.envs._seeds import instance_seed
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
@@ -25,7 +25,7 @@ def openenv(
     url: str,
     *,
     view: str | Callable[[dict[str, Any]], str],
-    action: str | Callable[[str], dict[str, Any]],
+    action: str | Callable[[str], dict[str, Any] | None],
     options: Mapping[str, Any] | None = None,
     system: str | None = None,
     history: int | None = None,
@@ -59,7 +59,9 @@ def openenv(
         with _session(address, {"seed": instance_seed(policy, example), **arguments}, policy.notes) as (socket, first):
 
             def step(reply: str) -> Outcome:
-                result = _ask(socket, "step", {action: reply} if isinstance(action, str) else action(reply))
+                if (move := {action: reply} if isinstance(action, str) else action(reply)) is None:
+                    return INVALID_ACTION
+                result = _ask(socket, "step", move)
                 done = bool(result.get("done"))
                 return Outcome("" if done else see(result["observation"]), float(result.get("reward") or 0), done)
 

@@ -8,6 +8,9 @@ from rollwright._records.episode import Episode
 from rollwright.rewards._math_answer import MAX_LENGTH, NUMBER, count_words, stated_answer, tidy
 from rollwright.rewards._targets import accepted, target_of
 
+# math-verify would read a time as a ratio, and a word as a product that equals its anagrams.
+_NOT_MATHS = re.compile(r"\d{1,2}:[0-5]\d|[a-z]{4,}|yes|no|on", re.IGNORECASE)
+
 
 def math(episode: Episode) -> float:
     """1 if the reply's final answer equals the example's `target`, as `math_match` judges it."""
@@ -36,6 +39,8 @@ def _is_bare(text: str) -> bool:
 
 
 def _equal(answer: str, gold: str) -> bool:
+    if _NOT_MATHS.fullmatch(gold) and _NOT_MATHS.fullmatch(answer):
+        return answer.casefold().lstrip("0") == gold.casefold().lstrip("0")
     if not (re.fullmatch(NUMBER, answer) and re.fullmatch(NUMBER, gold)):
         if answer == gold or not answer or count_words(answer) > count_words(gold) + 8:  # Prose is slow to parse.
             return bool(answer) and answer == gold

@@ -7,6 +7,10 @@ MAX_LENGTH = 2000
 """Of an answer, in characters."""
 
 _MARKER = re.compile(r"(?<!#)####(?!#)|\b(?i:answer)\**:|<answer>|^[ \t*]{0,8}A\**:", re.MULTILINE)
+# After a box, "to check the answer: ..." begins no new answer.
+_MARKER_AFTER_BOX = re.compile(
+    r"(?<!#)####(?!#)|(?:\bAnswer|\b(?i:final answer)|^[ \t*]{0,8}(?:A|(?i:answer)))\**:|<answer>", re.MULTILINE
+)
 _PHRASE = re.compile(r"\banswer is\b:?", re.IGNORECASE)
 _HEADING = re.compile(r"[ \t*]*(?:(?:Step|Part|Case) \d|\d\. \**[A-Za-z].*\n\s*\S|[A-Za-z ]{3,}[:*]*[ \t]*\n\s*\S)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
@@ -26,9 +30,12 @@ _UNIT = re.compile(r"(?<=[\d}])(?:\s|~|\\[ ,;])*\\(?:text|mbox|mathrm)\{(\s[^{}\
 
 
 def stated_answer(text: str) -> str | None:
-    """What the last box or marker holds. "The answer is" counts only where there is neither."""
-    found = [answer for answer in (_last_box(text), _last_marked(text, _MARKER)) if answer]
-    last = max(found, default=None) or _last_marked(text, _PHRASE)
+    """What the last box or marker holds. "The answer is" counts where there is neither, or after a marked sentence."""
+    box = _last_box(text)
+    marked = _last_marked(text, _MARKER_AFTER_BOX if box else _MARKER)
+    # Few-shot prompts have the whole working after "A:".
+    is_open = not box and (not marked or count_words(marked[1]) >= 2)
+    last = max(filter(None, (box, marked, _last_marked(text, _PHRASE) if is_open else None)), default=None)
     return tidy(last[1]) if last else None
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from contextlib import suppress
 
 from rollwright._records.episode import Example
 
@@ -11,6 +12,9 @@ _DEFINITION = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 def read_tests(example: Example, entry_point: str) -> tuple[str, list[str]]:
     """Their source, and the names of the functions and classes that it defines."""
     source = example.get("tests") or example.get("test")
+    if isinstance(source, str) and source.lstrip().startswith("["):  # A list, as a table's cell holds it.
+        with suppress(ValueError, SyntaxError):
+            source = ast.literal_eval(source.strip())
     if isinstance(source, list | tuple) and all(isinstance(line, str) for line in source):
         source = "\n".join(source)
     if not isinstance(source, str):
@@ -38,7 +42,7 @@ def _runs(node: ast.stmt) -> bool:
         return node.name.startswith("test") and not node.args.args
     if isinstance(node, ast.ClassDef):
         return node.name.startswith("Test") or any("TestCase" in ast.unparse(base) for base in node.bases)
-    return not isinstance(node, ast.Import | ast.ImportFrom)
+    return any(isinstance(inner, ast.Assert | ast.Call | ast.Raise) for inner in ast.walk(node))
 
 
 def _check_imports(tree: ast.Module) -> None:

@@ -12,6 +12,7 @@ from rollwright._sandbox import run_python
 from rollwright.rewards._test_source import read_tests
 
 _FENCE = re.compile(r"^([ \t]*)```+[ \t]*(\w*)[^\n`]*\n(.*?)(?:^[ \t]*```|\Z)", re.MULTILINE | re.DOTALL)
+_DEFINED = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
 
 
 async def unit_tests(episode: Episode, *, timeout: float = 10.0, unsafe_no_sandbox: bool = False) -> float:
@@ -19,7 +20,7 @@ async def unit_tests(episode: Episode, *, timeout: float = 10.0, unsafe_no_sandb
     example = episode.example
     entry_point = str(example.get("entry_point") or "").strip()
     tests, defined = read_tests(example, entry_point)
-    preamble, solution = _preamble(example, entry_point), _solution(episode.answer, entry_point)
+    preamble, solution = _preamble(example, entry_point), _solution(episode.answer, entry_point, tests)
     if solution.lstrip("\r\n").startswith((" ", "\t")):  # It is the body of the function that the prompt began.
         preamble, solution = "", f"{preamble}\n{solution}" if preamble else textwrap.dedent(solution)
     elif preamble:
@@ -58,12 +59,12 @@ def _completed(source: str) -> str | None:
     return None
 
 
-def _solution(reply: str, entry_point: str) -> str:
-    """The last block that defines something, because replies often end with an example of its use."""
+def _solution(reply: str, entry_point: str, tests: str) -> str:
+    """The last block that defines what the tests use, because replies often end with examples or tests of their own."""
     blocks = [
         re.sub(f"(?m)^{indent}", "", code)
         for indent, language, code in _FENCE.findall(reply)
         if language.lower() in ("", "py", "python", "python3")
     ]
-    definition = re.compile(rf"^(?:async def|def|class) {re.escape(entry_point)}", re.MULTILINE)
-    return ([block for block in blocks if definition.search(block)] or blocks or [reply])[-1]
+    wanted = {entry_point} if entry_point else set(re.findall(r"\w+", tests)) - set(_DEFINED.findall(tests))
+    return ([block for block in blocks if wanted.intersection(_DEFINED.findall(block))] or blocks or [reply])[-1]

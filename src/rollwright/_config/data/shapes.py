@@ -88,6 +88,9 @@ def _prompt(row: Row, names: Mapping[str, str]) -> list[Message]:
         # Beside an `instruction`, as in Alpaca, `input` is only a part of the prompt.
         usable = column in names and not (column == "input" and "instruction" in names)
         if usable and (messages := _as_messages(row[names[column]])):
+            system = row[names["system"]] if "system" in names else None
+            if isinstance(system, str) and system.strip() and messages[0]["role"] == "user":
+                messages.insert(0, {"role": "system", "content": system})
             return messages
     return []
 
@@ -95,10 +98,11 @@ def _prompt(row: Row, names: Mapping[str, str]) -> list[Message]:
 def _target(row: Row, names: Mapping[str, str], replies: list[Message]) -> Any:
     if "target" in names and not is_blank(row[names["target"]]):
         return row[names["target"]]
-    if replies and (said := _said(replies[0])):
-        return said
+    # verl's rows may end with the first words of a reply, which are not its answer.
     if isinstance(verl := row.get("reward_model"), Mapping) and not is_blank(verl.get("ground_truth")):
         return verl["ground_truth"]
+    if replies and (said := _said(replies[0])):
+        return said
     for column in TARGET_COLUMNS:
         if column in names and not is_blank(value := row[names[column]]):
             # In TRL's preference data, a true or false `label` says whether the `completion` is any good.
