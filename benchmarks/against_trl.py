@@ -77,9 +77,8 @@ def main() -> None:
     }
     objections = report.objections(comparisons)
     print(report.table(comparisons), end="\n\n")
-    print(
-        f"- {workloads.MODEL} in fp32. Seconds and tokens are means per step; timed steps: {arguments.steps} (whole cycles of max_lag + 1)."
-    )
+    print(f"- {workloads.MODEL} in fp32. Seconds and tokens are means per step; timed steps: {arguments.steps}.")
+    print("- With a lag, that number is rounded to whole cycles of max_lag + 1 steps.")
     print("- Memory is the proportional set size of the whole process tree, over the whole run.")
     print(f"- {machine['hardware']}.\n- {machine['versions']}.")
     if arguments.json:
