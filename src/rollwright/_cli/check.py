@@ -32,7 +32,7 @@ def check(
     assert spec
     tokenizer, console = Tokenizer.from_str(spec.tokenizer_json), Console(soft_wrap=True, markup=False, highlight=False)
     console.print("Trained tokens stand between ⟦ and ⟧. Each group's best and worst episodes are shown.")
-    found = []
+    found: list[str] = []
     for task in settings.tasks:
         played = [episode for episode in episodes if episode.task == task.name]
         for name in dict.fromkeys(episode.group for episode in played):

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -28,7 +29,7 @@ async def served_model(model: str, *, precision: str | None = None) -> AsyncIter
     worker = WorkerProcess("model", deliver, [theirs], MODEL_ENVIRONMENT)
     client = SamplerClient(Channel(ours.detach()))
     try:
-        values = {"model": model, "precision": precision, "tasks": []}
+        values: dict[str, Any] = {"model": model, "precision": precision, "tasks": []}
         worker.channel.send(LoadModel(Settings.model_construct(None, **values), steps=0))
         if not isinstance(spec := await inbox.get(), ChatSpec):
             raise worker.failure(spec)

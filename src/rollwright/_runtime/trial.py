@@ -1,6 +1,5 @@
 """Plays and scores episodes with no training: the training loop, run for no steps."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from rollwright._config.code import load_code
@@ -66,5 +65,5 @@ def _as_held_out(data: TaskData, limit: int | None) -> TaskData:
     return replace(data, train=(), held_out=[examples[index] for index in range(count)])
 
 
-def _place(episode: Episode) -> Sequence[int]:
+def _place(episode: Episode) -> list[int]:
     return [int(number) for number in episode.id.rpartition("-")[2].split(".")]
