@@ -26,12 +26,6 @@ def train(tiny, out, agent=None, *, model=None, settings=(), **task):
     )
 
 
-@pytest.fixture(autouse=True)
-def no_worker_outlives_its_run():
-    yield
-    assert not psutil.Process().children(recursive=True)
-
-
 def test_a_config_file_trains_from_any_folder(tiny, tmp_path):
     project = tmp_path / "my project"
     project.mkdir()

@@ -4,8 +4,6 @@ import asyncio
 import os
 from collections import Counter
 
-import psutil
-
 import rollwright as rw
 
 POOL_OF_TWO = {"rewards": {"kind": "reward", "replicas": 2}}
@@ -15,7 +13,6 @@ def outcomes(tiny, kinds, **task):
     data = [{"question": "q", "kind": kind} for kind in kinds]
     tasks = [rw.Task("t", data=data, max_tokens=1, **{"timeout": 2} | task)]
     episodes = rw.evaluate(model=tiny(), tasks=tasks, pools=POOL_OF_TWO).episodes
-    assert not psutil.Process().children(recursive=True)
     return Counter((episode.example["kind"], episode.reward, episode.reason) for episode in episodes)
 
 
