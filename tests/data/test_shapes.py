@@ -101,3 +101,7 @@ def test_a_system_column_opens_the_prompt_and_a_begun_reply_is_not_the_target():
     begun = {"role": "assistant", "content": "Let me think."}
     (example,) = load_data([{"system": "Be brief.", "prompt": [USER, begun], "reward_model": {"ground_truth": "4"}}])
     assert (example["messages"], example["target"]) == ([{"role": "system", "content": "Be brief."}, USER], "4")
+
+
+def test_a_no_break_space_after_the_answer_marker_is_a_space():
+    assert load_data([{"question": "2 + 2?", "answer": "Add.\n####\N{NO-BREAK SPACE}4"}])[0]["target"] == "4"

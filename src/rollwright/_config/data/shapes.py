@@ -17,7 +17,7 @@ TARGET_COLUMNS = ("answer", "solution", "ground_truth", "label", "completion")
 
 _ASKING_ROLES = ("user", "system", "developer")
 _RESULT_ROLES = ("tool", "function", "ipython")
-_GSM8K_ANSWER = re.compile(r"(?:^|\s)####[ \t]*(\S[^\n]*)\Z")
+_GSM8K_ANSWER = re.compile(r"(?:^|\s)####[^\S\n]*(\S[^\n]*)\Z")
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{.*?["']role["']\s*:""", re.DOTALL)
 
 
