@@ -29,7 +29,7 @@ def evaluate(
         model=str(name or settings.model),
         tasks=settings.tasks,
         samples=settings.eval_samples,
-        temperature=settings.temperature if settings.eval_temperature is None else settings.eval_temperature,
+        temperature=settings.held_out_temperature,
         limit=limit,
         pass_reward=pass_reward,
         seed=settings.seed,

@@ -91,6 +91,10 @@ class Settings(_Table):
         default_factory=dict, description="Named pools that set the numbers of agent and reward processes."
     )
 
+    @property
+    def held_out_temperature(self) -> float:
+        return self.temperature if self.eval_temperature is None else self.eval_temperature
+
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Checks the settings, and leaves exactly one of `steps` and `epochs` set."""

@@ -61,8 +61,8 @@ class TrainingLoop:
         for group in groups:
             self._running[group.id] = group
             self._health.started(group)
-            temperature = settings.eval_temperature if group.split == "eval" else None
-            self._runtime.play(group.jobs(settings.seed, settings.temperature if temperature is None else temperature))
+            temperature = settings.held_out_temperature if group.split == "eval" else settings.temperature
+            self._runtime.play(group.jobs(settings.seed, temperature))
 
     def _feed_learner(self) -> None:
         if groups := [self._finished.pop(number).episodes for number in self._scheduler.take()]:

@@ -1,6 +1,5 @@
 """Runs the workers as processes on this machine."""
 
-import os
 import queue
 import socket
 import time
@@ -14,6 +13,7 @@ from rollwright._config.loaded import TaskCode
 from rollwright._config.settings import Settings
 from rollwright._control.ports import EpisodeScored, Event, GroupScored
 from rollwright._records.episode import Episode, EpisodeJob
+from rollwright._records.machine import usable_cores
 from rollwright._records.sampling import ChatSpec, Endpoint
 from rollwright._records.step import StepResult
 from rollwright._runtime.messages import (
@@ -140,7 +140,7 @@ class LocalRuntime:
 
     def _start_task_workers(self) -> list[socket.socket]:
         """Returns the sampler's end of each agent worker's line to it."""
-        pools, default = self._settings.pools, max(1, min(8, _cores() // 2))
+        pools, default = self._settings.pools, max(1, min(8, usable_cores() // 2))
         sizes = {name: pool.replicas for name, pool in pools.items() if pool.kind == "agent"} or {"": default}
         lines = {name: [socket.socketpair() for _ in range(size)] for name, size in sizes.items()}
         agents = {name: [self._spawn("agent", [end]) for end, _ in pairs] for name, pairs in lines.items()}
@@ -167,10 +167,6 @@ class LocalRuntime:
         if not isinstance(message, kind):
             raise worker.failure(message)
         return worker, message
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _tokens_only(episode: Episode) -> Episode:

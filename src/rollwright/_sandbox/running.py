@@ -7,12 +7,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from rollwright._records.machine import usable_cores
 from rollwright._sandbox.records import Limits, Result, SandboxError
 from rollwright._sandbox.starting import START_SECONDS, kill, started
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Up to eight workers share the cores. Were each to fill them all, right code would run out of time.
-CONCURRENCY = max(2, _CORES // 8)
+CONCURRENCY = max(2, usable_cores() // 8)
 # Threads, so that one bound holds for every event loop of the process.
 _POOL = ThreadPoolExecutor(CONCURRENCY, thread_name_prefix="sandbox")
 _POLL_SECONDS = 0.05
