@@ -6,6 +6,14 @@ from typing import Literal
 from msgspec import Struct
 
 
+class Tokens(Struct, frozen=True):
+    """A stretch of a reply."""
+
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    versions: list[int] = []
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """The caller makes sure that the prompt plus `max_tokens` fits the model's context."""
 
@@ -19,6 +27,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """The reply ends with the token that completes one of these, which may overshoot it."""
     choice_ids: list[list[int]] | None = None
     """The only replies allowed. Each ends with one of `end_ids`."""
+    begun: Tokens = Tokens()
+    """The unfinished reply of a sampler that was lost. It counts towards `max_tokens`, and begins the completion."""
 
 
 class Completion(Struct, frozen=True, kw_only=True):
