@@ -17,7 +17,7 @@ class Evaluation:
         self.total = len(examples) * samples
         self._open = 0
         self._queue = deque(
-            Group(id=f"eval{step}-{number}", number=number, split="eval", task=task, example=example, size=samples)
+            Group(number=number, evaluates=step, task=task, example=example, size=samples)
             for number, (task, example) in enumerate(examples)
         )
 

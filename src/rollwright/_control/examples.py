@@ -2,12 +2,13 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 
 from rollwright._config.loaded import TaskData
 from rollwright._config.settings import Settings
 from rollwright._records.episode import Example
 from rollwright._records.seeds import derive_seed
+from rollwright._records.step import Position
 
 _GENERATED_HELD_OUT = 100
 
@@ -20,18 +21,23 @@ def step_sizes(settings: Settings, tasks: Sequence[TaskData]) -> list[int]:
     return ([settings.groups_per_step] * full + [rest] * bool(rest)) * settings.epochs
 
 
-def training_examples(tasks: Sequence[TaskData], seed: int, *, by_epoch: bool) -> Iterator[tuple[str, Example]]:
-    """Task names and examples without end. Tasks take turns by weight, so that even a short stretch has the mix.
+class TrainingExamples:
+    """The run's examples by number. The order depends on the seed and the tasks alone, so a number is a position."""
 
-    With `by_epoch`, a task whose examples have all been drawn waits for the others.
-    """
-    streams = {task.name: _shuffled(task, seed) for task in tasks}
-    while True:
-        drawn = dict.fromkeys(streams, 0)
-        while open_tasks := [task for task in tasks if not by_epoch or drawn[task.name] < _size(task)]:
-            task = min(open_tasks, key=lambda task: (drawn[task.name] + 0.5) / task.weight)
-            drawn[task.name] += 1
-            yield task.name, next(streams[task.name])
+    def __init__(self, settings: Settings, tasks: Sequence[TaskData], position: Position) -> None:
+        self._draws = enumerate(_draws(tasks, settings.seed, by_epoch=settings.epochs is not None))
+        passed = set(position.passed)
+        self._untrained = {number: draw for number, draw in islice(self._draws, position.reached) if number in passed}
+
+    def __getitem__(self, number: int) -> tuple[str, Example]:
+        """The task's name and the example."""
+        while number not in self._untrained:
+            self._untrained.update([next(self._draws)])
+        task, key = self._untrained[number]
+        return task.name, task.train(key) if callable(task.train) else task.train[key]
+
+    def forget(self, number: int) -> None:
+        del self._untrained[number]
 
 
 def held_out_examples(task: TaskData) -> Sequence[Example]:
@@ -41,14 +47,29 @@ def held_out_examples(task: TaskData) -> Sequence[Example]:
     return task.held_out
 
 
-def _shuffled(task: TaskData, seed: int) -> Iterator[Example]:
+def _draws(tasks: Sequence[TaskData], seed: int, *, by_epoch: bool) -> Iterator[tuple[TaskData, int]]:
+    """Tasks take turns by weight, so that even a short stretch has the mix.
+
+    With `by_epoch`, a task whose examples have all been drawn waits for the others.
+    """
+    streams = {task.name: _shuffled(task, seed) for task in tasks}
+    while True:
+        drawn = dict.fromkeys(streams, 0)
+        while open_tasks := [task for task in tasks if not by_epoch or drawn[task.name] < _size(task)]:
+            task = min(open_tasks, key=lambda task: (drawn[task.name] + 0.5) / task.weight)
+            drawn[task.name] += 1
+            yield task, next(streams[task.name])
+
+
+def _shuffled(task: TaskData, seed: int) -> Iterator[int]:
+    """Indices of examples, or seeds of generated ones."""
     for index in count():
         if callable(task.train):
-            yield task.train(derive_seed(seed, task.name, index) // 2 * 2)
+            yield derive_seed(seed, task.name, index) // 2 * 2
         else:
             order = list(range(len(task.train)))
             random.Random(derive_seed(seed, task.name, index)).shuffle(order)
-            yield from (task.train[position] for position in order)
+            yield from order
 
 
 def _size(task: TaskData) -> int:

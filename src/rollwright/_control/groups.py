@@ -1,5 +1,7 @@
-"""The episodes of one example, from their start until all are scored."""
+"""The episodes of one example, from their start until enough are scored."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rollwright._records.episode import Episode, EpisodeInfo, EpisodeJob, Example, Split
@@ -8,16 +10,40 @@ from rollwright._records.seeds import derive_seed
 
 @dataclass(kw_only=True)
 class Group:
-    id: str
     number: int
-    split: Split
     task: str
     example: Example
     size: int
+    spares: int = 0
+    evaluates: int | None = None
+    """The step, for a held-out example."""
+    round: int = 0
+    """How many earlier groups on this example were given up."""
     episodes: list[Episode] = field(default_factory=list)
+    """Those that have ended."""
+    playing: dict[str, EpisodeJob] = field(default_factory=dict)
+    cancelled: list[Episode] = field(default_factory=list)
+    """Those that were stopped under way, and are not yet in the journal."""
 
-    def jobs(self, run_seed: int, temperature: float) -> list[EpisodeJob]:
-        """Seeds leave the step out, so that every evaluation faces the same environments and random numbers."""
+    @property
+    def split(self) -> Split:
+        return "train" if self.evaluates is None else "eval"
+
+    @property
+    def name(self) -> str:
+        """What all rounds on the example have in common."""
+        return f"g{self.number}" if self.evaluates is None else f"eval{self.evaluates}-{self.number}"
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}r{self.round}" if self.round else self.name
+
+    @property
+    def complete(self) -> bool:
+        return not self.playing or sum(episode.reward is not None for episode in self.episodes) >= self.size
+
+    def jobs(self, run_seed: int, temperature: float) -> dict[str, EpisodeJob]:
+        """Seeds leave out the step and the round, so that each faces the same environments and random numbers."""
         group_seed = derive_seed(run_seed, self.split, self.number)
         infos = (
             EpisodeInfo(
@@ -27,20 +53,28 @@ class Group:
                 index=index,
                 split=self.split,
             )
-            for index in range(self.size)
+            for index in range(self.size + self.spares)
         )
-        return [
-            EpisodeJob(info=info, task=self.task, group=self.id, example=self.example, temperature=temperature)
+        common = {"task": self.task, "group": self.id}
+        return {
+            info.episode_id: EpisodeJob(info=info, example=self.example, temperature=temperature, **common)
             for info in infos
-        ]
+        }
 
-    def add(self, episode: Episode) -> bool:
-        """True when the group is complete. Its episodes are then in the order of their indices."""
-        self.episodes.append(episode)
-        if len(self.episodes) < self.size:
-            return False
-        self.episodes.sort(key=lambda episode: int(episode.id.rpartition(".")[2]))
-        return True
 
-    def oldest_version(self) -> int | None:
-        return min((turn.versions[0] for e in self.episodes for turn in e.turns if turn.train), default=None)
+def parse_group_id(group_id: str) -> tuple[str, int, int]:
+    """The name, the number and the round."""
+    match = re.fullmatch(r"((?:g|eval\d+-)(\d+))(?:r(\d+))?", group_id)
+    assert match, group_id
+    return match[1], int(match[2]), int(match[3] or 0)
+
+
+def episode_index(episode: Episode) -> int:
+    return int(episode.id.rpartition(".")[2])
+
+
+def oldest_version(episodes: Iterable[Episode]) -> int | None:
+    """Of the tokens that would be trained on."""
+    scored = (episode for episode in episodes if episode.reward is not None)
+    # Not always the first token's: a reply may go on in another sampler, which is behind.
+    return min((min(turn.versions) for e in scored for turn in e.turns if turn.train and turn.versions), default=None)

@@ -1,25 +1,27 @@
 """Tells the user of failing episodes, and stops a run in which a task gives nothing to learn from."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from rollwright._control.groups import Group
-from rollwright._records.episode import Episode, Split
+from rollwright._records.episode import Episode, Split, episode_teaches
 from rollwright._records.errors import RunError
 
-_TRIAL_GROUPS = 8
+# Later trials catch an environment that has gone down. They are longer, since a long run has many.
+_FIRST_TRIAL, _LATER_TRIAL = 8, 32
 _MOST_NOTES = 3
 
 
 @dataclass
 class _Trial:
-    """A task is judged on the first groups to start. The first to end would be biased towards quick failures."""
+    """A task is judged on the next groups to start. The next to end would be biased towards quick failures."""
 
+    size: int = _FIRST_TRIAL
     started: int = 0
     unfinished: set[str] = field(default_factory=set)
-    passed: bool = False
-    causes: list[str] = field(default_factory=list)
+    causes: dict[str, str] = field(default_factory=dict)
+    """By their last lines."""
 
 
 class Health:
@@ -27,40 +29,56 @@ class Health:
         """`weighted_parts` has the keys of each task's `reward_weights`."""
         self._unchecked_weights = dict(weighted_parts)
         self._note = note
-        self._notices: set[str] = set()
-        self._trials: defaultdict[tuple[str, str], _Trial] = defaultdict(_Trial)
+        self._said: defaultdict[Hashable, set[str]] = defaultdict(set)
+        self._trials: defaultdict[tuple[str, Split], _Trial] = defaultdict(_Trial)
 
     def started(self, group: Group) -> None:
         trial = self._trials[group.task, group.split]
-        if trial.started < _TRIAL_GROUPS:
+        if trial.started < trial.size:
             trial.started += 1
             trial.unfinished.add(group.id)
 
-    def finished(self, group: Group) -> None:
+    def dropped(self, group: Group) -> None:
         trial = self._trials[group.task, group.split]
+        if group.id in trial.unfinished:
+            trial.unfinished.remove(group.id)
+            trial.started -= 1
+
+    def retried(self, episode: Episode) -> None:
+        text = f"An episode of task {episode.task!r} failed, and is played again.\n{episode.reason}"
+        self._say(("retried", episode.task), text)
+
+    def finished(self, group: Group) -> None:
+        key = group.task, group.split
+        trial = self._trials[key]
         trial.unfinished.discard(group.id)
-        notices = {str(turn.info["notice"]) for e in group.episodes for turn in e.turns if "notice" in turn.info}
-        for notice in sorted(notices - self._notices)[: max(0, _MOST_NOTES - len(self._notices))]:
-            self._notices.add(notice)
-            self._note(notice)
-        noted = len(trial.causes) if trial.passed else 0
-        for cause in map(_cause, group.episodes):
-            trial.passed |= cause is None
-            is_new = cause and all(_last_line(cause) != _last_line(other) for other in trial.causes)
-            if cause and is_new and len(trial.causes) < _MOST_NOTES:
-                trial.causes.append(cause)
-        if trial.passed:
+        for notice in sorted({str(t.info["notice"]) for e in group.episodes for t in e.turns if "notice" in t.info}):
+            self._say("notice", notice)
+        causes = [_cause(episode) for episode in group.episodes]
+        for cause in filter(None, causes):
+            if len(trial.causes) < _MOST_NOTES:
+                trial.causes.setdefault(_last_line(cause), cause)
+        if None in causes:
+            self._trials[key] = _Trial(_LATER_TRIAL)
             self._check_weights(group)
-            for cause in trial.causes[noted:]:
-                self._note(f"An episode of task {group.task!r} gave nothing to learn from. The run goes on.\n{cause}")
-        elif trial.started == _TRIAL_GROUPS and not trial.unfinished:
-            raise _hopeless(group.task, group.split, trial)
+        elif trial.started == trial.size and not trial.unfinished:
+            raise _hopeless(*key, trial)
+        if self._trials[key].size == _LATER_TRIAL:
+            for cause in trial.causes.values():
+                text = f"An episode of task {group.task!r} gave nothing to learn from. The run goes on.\n{cause}"
+                self._say(key, text)
 
     def check_all(self, split: Split) -> None:
         """For the end of an evaluation or a run that was too short for a full trial."""
         for (task, trial_split), trial in self._trials.items():
-            if trial_split == split and not trial.passed:
+            if trial_split == split and trial.size == _FIRST_TRIAL and trial.causes:
                 raise _hopeless(task, split, trial)
+
+    def _say(self, topic: Hashable, text: str) -> None:
+        said = self._said[topic]
+        if len(said) < _MOST_NOTES and _last_line(text) not in said:
+            said.add(_last_line(text))
+            self._note(text)
 
     def _check_weights(self, group: Group) -> None:
         """Parts get their names at run time, so a misspelt weight cannot be found earlier."""
@@ -73,11 +91,13 @@ class Health:
 
 
 def _hopeless(task: str, split: str, trial: _Trial) -> RunError:
-    return RunError(f"No {split} episode of task {task!r} gave a scored reply. The first cause:\n{trial.causes[0]}")
+    lately = "" if trial.size == _FIRST_TRIAL else f" in its last {trial.size} groups"
+    cause = next(iter(trial.causes.values()))
+    return RunError(f"No {split} episode of task {task!r} gave a scored reply{lately}. The first cause:\n{cause}")
 
 
 def _cause(episode: Episode) -> str | None:
-    if episode.reward is not None and any(turn.train for turn in episode.turns):
+    if episode_teaches(episode):
         return None
     return episode.reason or "The agent never called policy.chat with training on."
 

@@ -1,96 +1,116 @@
 """The training loop: start what may start, learn from what has finished, wait for the next event."""
 
-from collections import Counter
+import math
 from collections.abc import Sequence
 
 from rollwright._config.loaded import TaskData
 from rollwright._config.settings import Settings
+from rollwright._control import ports
 from rollwright._control.evaluation import Evaluation
-from rollwright._control.examples import held_out_examples, step_sizes, training_examples
+from rollwright._control.examples import held_out_examples
 from rollwright._control.groups import Group
 from rollwright._control.health import Health
-from rollwright._control.ports import EpisodeScored, GroupScored, Journal, Reporter, Runtime
-from rollwright._control.scheduler import Scheduler
+from rollwright._control.learning import Learning
+from rollwright._control.rollouts import Rollouts
+from rollwright._control.schedule import Schedule
 from rollwright._control.summary import outcomes, trained_tokens
+from rollwright._control.supply import Supply
+from rollwright._control.waste import Waste
 from rollwright._records.episode import Episode
-from rollwright._records.step import StepResult
+from rollwright._records.past import Past
+from rollwright._records.step import Batch, StepResult
 
 _LONG_WAIT_SECONDS = 120.0
+# Whoever sent the signal may follow it with SIGKILL, often after ten seconds.
+_STOP_SECONDS = 8.0
 
 
 class TrainingLoop:
     def __init__(
-        self, settings: Settings, tasks: Sequence[TaskData], runtime: Runtime, journal: Journal, reporter: Reporter
+        self,
+        settings: Settings,
+        tasks: Sequence[TaskData],
+        runtime: ports.Runtime,
+        journal: ports.Journal,
+        reporter: ports.Reporter,
+        past: Past,
     ) -> None:
         self._settings, self._runtime, self._journal, self._reporter = settings, runtime, journal, reporter
-        self._scheduler = Scheduler(step_sizes(settings, tasks), settings.max_lag)
-        self._examples = training_examples(tasks, settings.seed, by_epoch=settings.epochs is not None)
-        self._held_out = [(task.name, example) for task in tasks for example in held_out_examples(task)]
         self._health = Health(reporter.note, {task.name: task.reward_weights for task in settings.tasks})
-        self._running: dict[str, Group] = {}
-        self._finished: dict[int, Group] = {}
-        self._batch: list[Episode] = []
+        self._rollouts = Rollouts(settings, runtime, journal, self._health, past)
+        self._supply = Supply(settings, tasks, self._rollouts, past)
+        self._scheduler = self._supply.scheduler
+        self._schedule = Schedule.of(settings, self._scheduler.steps)
+        self._learning = Learning(runtime, journal, past, self._scheduler.steps, settings.checkpoint_every)
+        self._held_out = [(task.name, example) for task in tasks for example in held_out_examples(task)]
         self._evaluation: Evaluation | None = None
-        self._updating = False
-        self._last_step_at = runtime.now()
+        self._fresh = past.position.step == 0
+        self._last_step_at = self._progress_at = runtime.now()
+        if past.evaluated != past.position.step and not past.unfinished:
+            self._evaluate_if_due(begun=any(name.startswith("eval") for name in past.waiting))
 
-    def run(self) -> None:
-        self._evaluate_if_due()
-        while self._evaluation or not self._scheduler.done:
-            self._start_groups()
-            self._feed_learner()
-            self._reporter.status(self._waiting_for())
-            match self._runtime.next_event(_LONG_WAIT_SECONDS):
-                case EpisodeScored(episode):
-                    self._on_episode(episode)
-                case GroupScored(episodes):
-                    self._on_group(episodes)
-                case StepResult() as result:
-                    self._on_step(result)
-                case None:
-                    self._reporter.note(f"Nothing has finished for {_LONG_WAIT_SECONDS:.0f} s: {self._waiting_for()}.")
-        self._health.check_all("train")
+    def run(self) -> bool:
+        """False if it was asked to stop before the end."""
+        learning, stop_by = self._learning, math.inf
+        while True:
+            learning.save_if_due(stopping=stop_by < math.inf)
+            if stop_by == math.inf:
+                self._advance()
+            if learning.model_saved and not self._evaluation:
+                return True
+            now, nothing_to_save = self._runtime.now(), learning.saved == learning.position.step
+            if now >= stop_by or (stop_by < math.inf and (nothing_to_save or not learning.caught_up)):
+                return False
+            self._report_wait(now)
+            wake_at = min(stop_by, self._rollouts.retry(), self._progress_at + _LONG_WAIT_SECONDS)
+            match self._runtime.next_event(max(wake_at - now, 0.0)):
+                case ports.Stop():
+                    stop_by = min(stop_by, self._runtime.now() + _STOP_SECONDS)
+                case event if event is not None:
+                    self._on_event(event)
 
-    def _start_groups(self) -> None:
-        settings = self._settings
-        groups = self._evaluation.admit() if self._evaluation else []
-        for number in self._scheduler.admit():
-            task, example = next(self._examples)
-            size = settings.group_size
-            groups.append(Group(id=f"g{number}", number=number, split="train", task=task, example=example, size=size))
-        for group in groups:
-            self._running[group.id] = group
-            self._health.started(group)
-            temperature = settings.held_out_temperature if group.split == "eval" else settings.temperature
-            self._runtime.play(group.jobs(settings.seed, temperature))
-
-    def _feed_learner(self) -> None:
-        if groups := [self._finished.pop(number).episodes for number in self._scheduler.take()]:
-            self._batch += [episode for group in groups for episode in group]
-            self._runtime.learn(groups)
+    def _advance(self) -> None:
+        scheduler, rollouts = self._scheduler, self._rollouts
+        while True:
+            self._supply.start()
+            if self._evaluation and scheduler.served == self._evaluation.step:
+                for group in self._evaluation.admit():
+                    rollouts.start(group)
+            if not rollouts.finished:
+                break
+            self._on_group(rollouts.finished.pop(0))
+        if scheduler.missing and (groups := self._supply.take()):
+            self._learning.add([group.episodes for group in groups])
         # An evaluation sees one version from start to end, so it holds the update back. All else goes on.
-        if not (self._scheduler.missing or self._updating or self._evaluation):
-            self._updating = True
-            self._runtime.finish_step(self._scheduler.version + 1)
+        if not (scheduler.missing or scheduler.done or self._learning.batch or self._evaluation):
+            step, groups = scheduler.version + 1, self._supply.close_step()
+            if step == scheduler.steps and self._fresh:
+                self._health.check_all("train")
+            ids, numbers = [group.id for group in groups], [group.number for group in groups]
+            self._learning.finish_step(Batch(step=step, lr=self._schedule.at(step), groups=ids, numbers=numbers))
+        self._supply.start()
 
-    def _on_episode(self, episode: Episode) -> None:
-        group = self._running[episode.group]
-        if self._evaluation and group.split == "eval":
-            episode.step = self._evaluation.step
-        self._journal.add_episode(episode, group.split)
-        if group.add(episode):
-            self._runtime.score_group(group.episodes)
+    def _on_event(self, event: ports.Event) -> None:
+        match event:
+            case ports.EpisodeScored(episode, retryable):
+                self._rollouts.on_episode(episode, retryable)
+            case ports.GroupScored(episodes):
+                self._rollouts.on_group(episodes)
+            case ports.Cancelled(tokens):
+                self._rollouts.waste.cancelled_lengths.append(tokens)
+            case ports.Restarted(cause, episodes):
+                self._rollouts.waste.restarts += episodes
+                self._reporter.note(cause)
+            case ports.Serving(version):
+                self._scheduler.served = max(self._scheduler.served, version)
+            case ports.LearnerStarted() | StepResult() | ports.Saved() | ports.ModelSaved():
+                if learned := self._learning.on_event(event):
+                    self._on_step(*learned)
 
-    def _on_group(self, episodes: list[Episode]) -> None:
-        group = self._running.pop(episodes[0].group)
-        for before, after in zip(group.episodes, episodes, strict=True):
-            if after is not before:
-                self._journal.rescore(after)
-        group.episodes = episodes
-        self._health.finished(group)
+    def _on_group(self, group: Group) -> None:
+        self._progress_at = self._runtime.now()
         if group.split == "train":
-            self._finished[group.number] = group
-            self._scheduler.finish(group.number, group.oldest_version())
+            self._supply.finish(group)
         elif evaluation := self._evaluation:
             evaluation.finish(group)
             if evaluation.done:
@@ -100,28 +120,35 @@ class TrainingLoop:
                 self._reporter.evaluation(metrics)
                 self._evaluation = None
 
-    def _on_step(self, result: StepResult) -> None:
+    def _on_step(self, result: StepResult, episodes: list[Episode]) -> None:
         self._scheduler.advance()
         now = self._runtime.now()
-        metrics = result.metrics | outcomes(self._batch) | trained_tokens(self._batch, self._scheduler.version)
-        metrics["seconds"] = now - self._last_step_at
+        metrics = result.metrics | outcomes(episodes) | trained_tokens(episodes, self._scheduler.version)
+        metrics |= self._rollouts.waste.metrics(episodes) | {"seconds": now - self._last_step_at}
         self._journal.add_step(metrics, result.advantages)
         self._reporter.step(metrics)
         for note in result.notes:
             self._reporter.note(note)
-        self._batch, self._updating, self._last_step_at = [], False, now
+        self._rollouts.waste, self._last_step_at, self._progress_at = Waste(), now, now
         self._evaluate_if_due()
 
-    def _evaluate_if_due(self) -> None:
+    def _evaluate_if_due(self, begun: bool = False) -> None:
         step, every = self._scheduler.version, self._settings.eval_every
-        if self._held_out and (step == 0 or self._scheduler.done or (every and step % every == 0)):
+        if self._held_out and (begun or step == 0 or self._scheduler.done or (every and step % every == 0)):
             self._evaluation = Evaluation(step, self._held_out, self._settings.eval_samples)
 
-    def _waiting_for(self) -> str:
-        if self._evaluation:
-            return f"evaluating, {len(self._evaluation.episodes)} of {self._evaluation.total} episodes done"
-        if self._updating:
-            return "learning"
-        tasks = Counter(group.task for group in self._running.values())
-        playing = ", ".join(f"{count} of {task}" for task, count in tasks.items())
-        return f"the step needs {self._scheduler.missing} more groups; under way: {playing}"
+    def _report_wait(self, now: float) -> None:
+        if self._scheduler.steps and not self._learning.caught_up:
+            what = f"the learner is getting back to step {self._scheduler.version}"
+        elif self._evaluation:
+            what = f"evaluating, {len(self._evaluation.episodes)} of {self._evaluation.total} episodes done"
+        elif self._learning.batch or self._scheduler.done:
+            what = "learning" if self._learning.batch else "saving the model"
+        elif self._scheduler.served < self._scheduler.version:
+            what = f"the samplers are loading version {self._scheduler.version}; {self._rollouts.describe()}"
+        else:
+            what = f"the step needs {self._scheduler.missing} more groups; {self._rollouts.describe()}"
+        self._reporter.status(what)
+        if now >= self._progress_at + _LONG_WAIT_SECONDS:
+            self._progress_at = now
+            self._reporter.note(f"Nothing has finished for {_LONG_WAIT_SECONDS:.0f} s: {what}.")

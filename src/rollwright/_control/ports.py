@@ -1,38 +1,96 @@
 """All that the training loop knows of the outside world."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 from msgspec import Struct
 
 from rollwright._records.episode import Episode, EpisodeJob, Metrics, Split
-from rollwright._records.step import StepResult
+from rollwright._records.step import Batch, Position, StepResult
 
 
 class EpisodeScored(Struct, frozen=True):
     episode: Episode
+    retryable: bool = False
+    """The episode failed, and playing it again might help."""
 
 
 class GroupScored(Struct, frozen=True):
     episodes: list[Episode]
 
 
-Event = EpisodeScored | GroupScored | StepResult
+class Cancelled(Struct, frozen=True):
+    """A cancelled episode has stopped, after so many sampled tokens."""
+
+    tokens: int
+
+
+class Restarted(Struct, frozen=True):
+    """A worker was lost, and the runtime is making up for it."""
+
+    cause: str
+    episodes: int = 0
+    """How many episodes start again through no fault of their own."""
+
+
+class LearnerStarted(Struct, frozen=True):
+    """A learner holds the weights of `version`, from the checkpoint of that step, and knows nothing else.
+
+    All that was asked of an earlier learner, and has not been answered, never will be.
+    """
+
+    version: int
+
+
+class Serving(Struct, frozen=True):
+    """Every token that is sampled from now on comes from `version` or a later one."""
+
+    version: int
+
+
+class Saved(Struct, frozen=True):
+    step: int
+
+
+class ModelSaved(Struct, frozen=True):
+    pass
+
+
+class Stop(Struct, frozen=True):
+    """The user wants the run to end now."""
+
+
+LearnerEvent = LearnerStarted | StepResult | Saved | ModelSaved
+Event = EpisodeScored | GroupScored | Cancelled | Restarted | LearnerEvent | Serving | Stop
 
 
 class Runtime(Protocol):
-    """Runs the workers. Only `next_event` blocks."""
+    """Runs the workers. Only `next_event` blocks.
+
+    It sends `LearnerStarted` at the start, and after each loss of the learner. Nothing is sampled from a version
+    before the one that the run resumes at. `Serving` announces later ones, each after its `StepResult`.
+    """
 
     def play(self, jobs: list[EpisodeJob]) -> None:
         """Plays and scores each episode on its own timeline. Each answers with one `EpisodeScored`."""
+
+    def cancel(self, episode_ids: list[str]) -> None:
+        """Each answers with `Cancelled`, or with its `EpisodeScored` if it was too late, or not at all."""
 
     def score_group(self, episodes: list[Episode]) -> None:
         """Applies the task's group rewards, if it has any. Answers with `GroupScored`."""
 
     def learn(self, groups: list[list[Episode]]) -> None:
-        """Adds these groups to the gradient of the open step."""
+        """Adds these groups to the gradient of the learner's open step."""
 
-    def finish_step(self, step: int) -> None:
-        """Updates the weights. Answers with `StepResult` once every new token comes from version `step`."""
+    def finish_step(self, batch: Batch) -> None:
+        """Updates the weights. Answers with `StepResult`."""
+
+    def checkpoint(self, position: Position) -> None:
+        """Answers with `Saved`, unless the learner has already gone past that step."""
+
+    def save_model(self) -> None:
+        """Writes the trained model. Answers with `ModelSaved`."""
 
     def next_event(self, timeout: float) -> Event | None:
         """None if nothing happened within `timeout` seconds."""
@@ -42,16 +100,26 @@ class Runtime(Protocol):
 
 
 class Journal(Protocol):
-    def add_episode(self, episode: Episode, split: Split) -> None:
-        """Called once for each episode, as soon as its own rewards are in."""
+    """Each call writes one entry, which survives a crash whole or not at all."""
 
-    def rescore(self, episode: Episode) -> None:
-        """A group reward changed the status, reason, rewards or reward of an episode that was added before."""
+    def add_episode(self, episode: Episode, split: Split) -> None:
+        """Called as soon as an episode's own rewards are in, or it has failed for good."""
+
+    def add_group(self, group: str, ended: list[Episode], unplayed: list[Episode], split: Split, dropped: bool) -> None:
+        """Settles a group. One that is `dropped` will not be used, even if it was settled before.
+
+        `ended` were added before, and have their final status and rewards here. `unplayed` were cancelled under way.
+        """
+
+    def add_batch(self, batch: Batch) -> None: ...
 
     def add_step(self, metrics: Metrics, advantages: dict[str, list[float | None]]) -> None:
         """`advantages` names the episodes that the step trained on, with one value for each turn."""
 
     def add_evaluation(self, metrics: Metrics) -> None: ...
+
+    def batches(self, after: int) -> Iterator[tuple[Batch, list[list[Episode]]]]:
+        """The batches of the later steps, in order, each with its groups."""
 
 
 class Reporter(Protocol):

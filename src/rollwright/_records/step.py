@@ -1,4 +1,4 @@
-"""What the learner reports of a step."""
+"""A step: what goes into it, what the learner reports of it, and where it leaves the run."""
 
 from msgspec import Struct
 
@@ -10,3 +10,27 @@ class StepResult(Struct, frozen=True):
     advantages: dict[str, list[float | None]]
     """For each episode that the step trained on, by id: one value per turn, None where `train` was off."""
     notes: list[str] = []
+
+
+class Batch(Struct, frozen=True, kw_only=True):
+    """What a step is made of. It is journalled before the update, so that the step can only ever be this one."""
+
+    step: int
+    lr: float
+    groups: list[str]
+    numbers: list[int]
+    """Each group's place in the stream of examples."""
+
+
+class Position(Struct, frozen=True, kw_only=True):
+    """Where a run stands in its data: it has trained on the examples numbered below `reached`, but for `passed`."""
+
+    step: int = 0
+    reached: int = 0
+    passed: tuple[int, ...] = ()
+    """Examples that later ones overtook."""
+
+    def after(self, batch: Batch) -> "Position":
+        reached = max(self.reached, max(batch.numbers) + 1)
+        passed = {*self.passed, *range(self.reached, reached)}.difference(batch.numbers)
+        return Position(step=batch.step, reached=reached, passed=tuple(sorted(passed)))

@@ -1,59 +1,72 @@
-"""The record of a run: what each kind of entry holds, and when it reaches the disk."""
+"""Writes the record of a run: what each kind of entry holds, and when it reaches the disk."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+from msgspec.structs import asdict
 
 from rollwright._records.episode import Episode, Metrics, Split
 from rollwright._records.errors import RunError
+from rollwright._records.step import Batch
+from rollwright._store.entries import EPISODE_KINDS, Kind, score_of
 from rollwright._store.episodes import episode_to_entry
-from rollwright._store.segments import SegmentWriter, read_frames
-from rollwright._store.values import pack, unpack
+from rollwright._store.history import read_batches
+from rollwright._store.segments import SegmentWriter
+from rollwright._store.values import pack
 
 
-class Kind(IntEnum):
-    TRAIN_EPISODE = 1
-    EVAL_EPISODE = 2
-    RESCORE = 3
-    STEP = 4
-    EVALUATION = 5
+class Frames(Protocol):
+    def append(self, kind: int, payload: bytes) -> None: ...
 
+    def read(self) -> Iterator[tuple[int, bytes]]: ...
 
-EPISODE_KINDS: dict[Split, Kind] = {"train": Kind.TRAIN_EPISODE, "eval": Kind.EVAL_EPISODE}
-SCORE_FIELDS = ("status", "reason", "rewards", "reward")
+    def sync(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class JournalWriter:
     """Every entry survives the death of the process. A step, and all before it, also survives that of the machine."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = Path(path)
+    def __init__(self, place: Path | Frames) -> None:
+        self._place = place
         with self._disk_errors():
-            self._segments = SegmentWriter(self._path)
+            self._frames = SegmentWriter(place) if isinstance(place, Path) else place
 
     def add_episode(self, episode: Episode, split: Split) -> None:
         self._append(EPISODE_KINDS[split], episode_to_entry(episode))
 
-    def rescore(self, episode: Episode) -> None:
-        self._append(Kind.RESCORE, {key: getattr(episode, key) for key in ("id", *SCORE_FIELDS)})
+    def add_group(self, group: str, ended: list[Episode], unplayed: list[Episode], split: Split, dropped: bool) -> None:
+        episodes = {"scores": list(map(score_of, ended)), "unplayed": list(map(episode_to_entry, unplayed))}
+        self._append(Kind.GROUP, {"id": group, "split": split, "dropped": dropped, **episodes})
+
+    def add_batch(self, batch: Batch) -> None:
+        self._append(Kind.BATCH, asdict(batch))
 
     def add_step(self, metrics: Metrics, advantages: dict[str, list[float | None]]) -> None:
         self._append(Kind.STEP, {"metrics": metrics, "advantages": advantages})
         with self._disk_errors():
-            self._segments.sync()
+            self._frames.sync()
 
     def add_evaluation(self, metrics: Metrics) -> None:
         self._append(Kind.EVALUATION, {"metrics": metrics})
 
+    def add_end(self, step: int) -> None:
+        """The model of this step is saved, and nothing is left to do."""
+        self._append(Kind.END, {"step": step})
+
+    def batches(self, after: int) -> Iterator[tuple[Batch, list[list[Episode]]]]:
+        yield from read_batches(self._frames.read(), after)
+
     def close(self) -> None:
         with self._disk_errors():
-            self._segments.close()
+            self._frames.close()
 
     def _append(self, kind: Kind, entry: dict[str, Any]) -> None:
         with self._disk_errors():
-            self._segments.append(kind, pack(entry))
+            self._frames.append(kind, pack(entry))
 
     @contextmanager
     def _disk_errors(self) -> Iterator[None]:
@@ -61,12 +74,6 @@ class JournalWriter:
             yield
         except OSError as error:
             raise RunError(
-                f"Cannot write the journal in {self._path}: {error.strerror}. Free some space, or choose another `out`."
+                f"Cannot write the journal in {self._place}: {error.strerror}. "
+                "Free some space or mend the disk, and the same command resumes the run."
             ) from error
-
-
-def read_entries(path: Path, *kinds: Kind) -> Iterator[tuple[Kind, dict[str, Any]]]:
-    """The entries of these kinds, in order. The others are checked but not decoded."""
-    for kind, payload in read_frames(path):
-        if kind in kinds:
-            yield Kind(kind), unpack(payload)

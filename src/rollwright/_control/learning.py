@@ -1,0 +1,92 @@
+"""Keeps the learner in step with the journal.
+
+A learner starts from a checkpoint, after a resume or after the loss of another. It is then taught the journal's later
+steps again, and then the open step. The rest of the loop goes on meanwhile, as if nothing had happened.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from rollwright._control.ports import Journal, LearnerEvent, LearnerStarted, ModelSaved, Runtime, Saved
+from rollwright._records.episode import Episode
+from rollwright._records.past import Past
+from rollwright._records.step import Batch, StepResult
+
+_CHECKPOINT_SECONDS = 600.0
+
+
+class Learning:
+    def __init__(
+        self, runtime: Runtime, journal: Journal, past: Past, steps: int, checkpoint_every: int | None
+    ) -> None:
+        self.position = past.position
+        self.batch: Batch | None = None
+        """The open step, once it is decided."""
+        self.groups: list[list[Episode]] = []
+        if past.unfinished:
+            self.batch, self.groups = past.unfinished
+        self.caught_up = False
+        self.model_saved = not steps
+        self.saved = 0
+        """The step of the newest checkpoint."""
+        self._runtime, self._journal, self._steps, self._every = runtime, journal, steps, checkpoint_every
+        self._lessons: Iterator[tuple[Batch, list[list[Episode]]]] = iter(())
+        self._asked_to_save, self._asked_at, self._asked_for_model = 0, runtime.now(), False
+
+    def add(self, groups: list[list[Episode]]) -> None:
+        self.groups += groups
+        if self.caught_up:
+            self._runtime.learn(groups)
+
+    def finish_step(self, batch: Batch) -> None:
+        self._journal.add_batch(batch)
+        self.batch = batch
+        if self.caught_up:
+            self._runtime.finish_step(batch)
+
+    def on_event(self, event: LearnerEvent) -> tuple[StepResult, list[Episode]] | None:
+        """Returns the result and the episodes of a step that was learned for the first time."""
+        match event:
+            case LearnerStarted(version):
+                self.caught_up, self._asked_for_model = False, False
+                self.saved = self._asked_to_save = version
+                self._lessons = islice(self._journal.batches(after=version), self.position.step - version)
+                self._teach_next()
+            case StepResult() if not self.caught_up:
+                self._teach_next()
+            case StepResult():
+                assert self.batch
+                episodes = [episode for group in self.groups for episode in group]
+                self.position, self.batch, self.groups = self.position.after(self.batch), None, []
+                return event, episodes
+            case Saved(step):
+                self.saved = step
+            case ModelSaved():
+                self.model_saved = True
+        return None
+
+    def save_if_due(self, stopping: bool) -> None:
+        step, now = self.position.step, self._runtime.now()
+        if not self.caught_up:
+            return
+        if self._every:
+            due = step // self._every > self._asked_to_save // self._every
+        else:
+            # Behind an update the request would be ignored, and a busy learner would never save.
+            due = not self.batch and now - self._asked_at >= _CHECKPOINT_SECONDS
+        if step > self._asked_to_save and (due or stopping or step == self._steps):
+            self._asked_to_save, self._asked_at = step, now
+            self._runtime.checkpoint(self.position)
+        if step == self._steps and not (stopping or self.model_saved or self._asked_for_model):
+            self._asked_for_model = True
+            self._runtime.save_model()
+
+    def _teach_next(self) -> None:
+        batch, groups = next(self._lessons, (None, None))
+        if groups is None:
+            self.caught_up, batch, groups = True, self.batch, list(self.groups)
+            self.save_if_due(stopping=False)
+        if groups:
+            self._runtime.learn(groups)
+        if batch:
+            self._runtime.finish_step(batch)

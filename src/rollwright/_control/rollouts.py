@@ -1,0 +1,141 @@
+"""Sees groups through: retries failed episodes, cancels those that are not needed, and journals each one once."""
+
+import heapq
+import math
+from collections import Counter
+
+from msgspec.structs import replace
+
+from rollwright._config.settings import Settings
+from rollwright._control.groups import Group, episode_index, parse_group_id
+from rollwright._control.health import Health
+from rollwright._control.ports import Journal, Runtime
+from rollwright._control.waste import Waste, sampled_tokens
+from rollwright._records.episode import Episode, episode_teaches
+from rollwright._records.past import Past, Waiting
+from rollwright._records.seeds import derive_uniform
+
+_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 1.0, 60.0
+
+
+class Rollouts:
+    def __init__(self, settings: Settings, runtime: Runtime, journal: Journal, health: Health, past: Past) -> None:
+        self.waste = Waste()
+        self.finished: list[Group] = []
+        """Scored, and not yet collected."""
+        self._settings, self._runtime, self._journal, self._health = settings, runtime, journal, health
+        self._retries = {task.name: task.retries for task in settings.tasks}
+        self._running: dict[str, Group] = {}
+        self._backing_off: list[tuple[float, str, str]] = []
+        self.rounds = Counter(parse_group_id(group_id)[0] for group_id in past.dropped)
+        """By the group's name."""
+        self.inherited: dict[str, Waiting] = dict(past.waiting)
+        """What groups had finished before a resume, until they start again."""
+        for group_id, waiting in past.waiting.items():
+            if not any(map(episode_teaches, waiting.episodes)):
+                self.disinherit(group_id, "Its group had nothing to learn from when the run was resumed.")
+
+    def start(self, group: Group) -> None:
+        settings = self._settings
+        group.round = self.rounds.pop(group.name, 0)
+        waiting = self.inherited.pop(group.id, Waiting())
+        group.episodes = waiting.episodes
+        self._health.started(group)
+        if waiting.scored:
+            self._finish(group)
+            return
+        self._running[group.id] = group
+        temperature = settings.held_out_temperature if group.split == "eval" else settings.temperature
+        group.playing = group.jobs(settings.seed, temperature)
+        for episode in group.episodes:
+            group.playing.pop(episode.id, None)
+        if group.complete:
+            self._score(group)
+        else:
+            self._runtime.play(list(group.playing.values()))
+
+    def on_episode(self, episode: Episode, retryable: bool) -> None:
+        group = self._running.get(episode.group)
+        if group is None or (job := group.playing.get(episode.id)) is None:  # It outran its cancellation.
+            self.waste.cancelled_lengths.append(sampled_tokens(episode))
+            return
+        attempt = job.info.attempt
+        if retryable and attempt < self._retries.get(job.task, 0):
+            self._health.retried(episode)
+            self.waste.retries += 1
+            self.waste.failed_tokens += sampled_tokens(episode)
+            group.playing[episode.id] = replace(job, info=replace(job.info, attempt=attempt + 1))
+            # Episodes that failed together should not all come back together.
+            delay = min(_FIRST_BACK_OFF * 2 ** min(attempt, 16), _LONGEST_BACK_OFF)
+            delay *= (1 + derive_uniform(job.info.seed, attempt)) / 2
+            heapq.heappush(self._backing_off, (self._runtime.now() + delay, group.id, episode.id))
+            return
+        del group.playing[episode.id]
+        episode.step = group.evaluates
+        self._journal.add_episode(episode, group.split)
+        group.episodes.append(episode)
+        if group.complete:
+            self._score(group)
+
+    def on_group(self, episodes: list[Episode]) -> None:
+        if group := self._running.pop(episodes[0].group, None):
+            group.episodes = episodes
+            self._journal.add_group(group.id, episodes, group.cancelled, group.split, dropped=False)
+            group.cancelled = []
+            self._finish(group)
+
+    def retry(self) -> float:
+        """Plays again what has backed off for long enough. Returns when to call it next."""
+        while self._backing_off and self._backing_off[0][0] <= self._runtime.now():
+            _, group_id, episode_id = heapq.heappop(self._backing_off)
+            if (group := self._running.get(group_id)) and (job := group.playing.get(episode_id)):
+                self._runtime.play([job])
+        return self._backing_off[0][0] if self._backing_off else math.inf
+
+    def drop(self, group: Group, reason: str) -> None:
+        self._running.pop(group.id, None)
+        self._health.dropped(group)
+        self._cancel(group, reason)
+        self._journal_drop(group.id, group.episodes, group.cancelled, reason)
+
+    def disinherit(self, group_id: str, reason: str) -> None:
+        self._journal_drop(group_id, self.inherited.pop(group_id).episodes, [], reason)
+
+    def describe(self) -> str:
+        tasks = Counter(group.task for group in self._running.values())
+        if not tasks:
+            return "none is under way"
+        oldest = next(iter(self._running.values()))
+        phase = f"{len(oldest.playing)} of its episodes" if oldest.playing else "its group reward"
+        playing = ", ".join(f"{count} of {task}" for task, count in tasks.items())
+        return f"under way: {playing}; the oldest, {oldest.id} of {oldest.task}, waits for {phase}"
+
+    def _score(self, group: Group) -> None:
+        self._cancel(group, "It was a spare, and its group had enough episodes.")
+        group.episodes.sort(key=episode_index)
+        self._runtime.score_group(group.episodes)
+
+    def _finish(self, group: Group) -> None:
+        self._health.finished(group)
+        self.finished.append(group)
+
+    def _cancel(self, group: Group, reason: str) -> None:
+        if group.playing:
+            self._runtime.cancel(list(group.playing))
+            self.waste.cancelled += len(group.playing)
+            group.cancelled += [
+                Episode(id=name, task=job.task, example=job.example, group=group.id, status="cancelled", reason=reason)
+                for name, job in group.playing.items()
+            ]
+            group.playing = {}
+
+    def _journal_drop(self, group_id: str, ended: list[Episode], unplayed: list[Episode], reason: str) -> None:
+        scored = [episode for episode in ended if episode.status != "failed"]
+        self.waste.cancelled += len(scored)
+        self.waste.cancelled_lengths += map(sampled_tokens, scored)
+        self.waste.failed_tokens += sum(sampled_tokens(episode) for episode in ended if episode.status == "failed")
+        cancelled = [replace(episode, status="cancelled", reason=reason, reward=None) for episode in scored]
+        split = "eval" if group_id.startswith("eval") else "train"
+        self._journal.add_group(group_id, cancelled, unplayed, split, dropped=True)  # type: ignore[arg-type]
+        name, _, round_ = parse_group_id(group_id)
+        self.rounds[name] = round_ + 1

@@ -1,0 +1,27 @@
+"""What a run that was stopped has left to go on from."""
+
+from msgspec import Struct, field
+
+from rollwright._records.episode import Episode
+from rollwright._records.step import Batch, Position
+
+
+class Waiting(Struct):
+    """The journalled episodes of a group that is in no batch and no finished evaluation."""
+
+    episodes: list[Episode] = field(default_factory=list)
+    scored: bool = False
+    """Whether the group was complete, and has had its group rewards."""
+
+
+class Past(Struct, kw_only=True):
+    position: Position = Position()
+    """After the last step that has its metrics."""
+    unfinished: tuple[Batch, list[list[Episode]]] | None = None
+    """The step after that, with its groups, if it had been decided."""
+    waiting: dict[str, Waiting] = field(default_factory=dict)
+    """By the id of the group."""
+    dropped: set[str] = field(default_factory=set)
+    """The ids of groups that were given up, so that their examples are played under new ones."""
+    evaluated: int | None = None
+    """The step of the latest finished evaluation."""

@@ -1,0 +1,107 @@
+"""Works out from a journal where its run stands. One pass, which decodes only the episodes that are still needed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from rollwright._records.episode import Episode, episode_teaches
+from rollwright._records.past import Past, Waiting
+from rollwright._records.step import Batch, Position
+from rollwright._store.entries import EPISODE_KINDS, Kind, with_score
+from rollwright._store.episodes import episode_from_entry
+from rollwright._store.values import unpack
+
+
+@dataclass
+class History:
+    past: Past = field(default_factory=Past)
+    positions: dict[int, Position] = field(default_factory=dict)
+    """After each step."""
+    trained: bool = False
+    """Whether any step had an episode to learn from."""
+    ended: int | None = None
+    """The step at which the run last finished."""
+
+    @property
+    def decided_steps(self) -> int:
+        return self.past.position.step + bool(self.past.unfinished)
+
+    @property
+    def has_lessons(self) -> bool:
+        """Whether any training episode has been, or could be, learned from."""
+        groups = [waiting.episodes for name, waiting in self.past.waiting.items() if name.startswith("g")]
+        groups += self.past.unfinished[1] if self.past.unfinished else []
+        return self.trained or any(episode_teaches(episode) for group in groups for episode in group)
+
+
+class _Head(Struct):
+    id: str
+    group: str
+
+
+_read_head = msgpack.Decoder(_Head).decode
+
+
+@dataclass
+class _Group:
+    payloads: dict[str, bytes] = field(default_factory=dict)
+    scores: list[dict[str, Any]] | None = None
+
+    def episodes(self) -> list[Episode]:
+        episodes = {name: episode_from_entry(unpack(payload)) for name, payload in self.payloads.items()}
+        if self.scores is None:
+            return list(episodes.values())
+        return [with_score(episodes[score["id"]], score) for score in self.scores]
+
+
+def read_history(frames: Iterable[tuple[int, bytes]]) -> History:
+    history, groups = History(), defaultdict[str, _Group](_Group)
+    past, decided = history.past, None
+    for kind, entry in _follow(frames, groups):
+        match kind:
+            case Kind.GROUP if entry["dropped"]:
+                past.dropped.add(entry["id"])
+            case Kind.BATCH:
+                decided = Batch(**entry), [groups.pop(name) for name in entry["groups"]]
+            case Kind.STEP if decided:
+                past.position, decided = past.position.after(decided[0]), None
+                history.positions[past.position.step] = past.position
+                history.trained |= any(entry["advantages"].values())
+            case Kind.EVALUATION:
+                past.evaluated = entry["metrics"]["step"]
+            case Kind.END:
+                history.ended = entry["step"]
+    if decided:
+        past.unfinished = decided[0], [group.episodes() for group in decided[1]]
+    past.waiting = {name: Waiting(group.episodes(), group.scores is not None) for name, group in groups.items()}
+    return history
+
+
+def read_batches(frames: Iterable[tuple[int, bytes]], after: int) -> Iterator[tuple[Batch, list[list[Episode]]]]:
+    groups = defaultdict[str, _Group](_Group)
+    for kind, entry in _follow(frames, groups):
+        if kind is Kind.BATCH:
+            members = [groups.pop(name) for name in entry["groups"]]
+            if entry["step"] > after:
+                yield Batch(**entry), [group.episodes() for group in members]
+
+
+def _follow(frames: Iterable[tuple[int, bytes]], groups: dict[str, _Group]) -> Iterator[tuple[Kind, dict[str, Any]]]:
+    """Collects episodes in `groups`, and yields the other entries."""
+    for number, payload in frames:
+        if (kind := Kind(number)) in EPISODE_KINDS.values():
+            head = _read_head(payload)
+            groups[head.group].payloads[head.id] = payload
+            continue
+        entry = unpack(payload)
+        if kind is Kind.GROUP and entry["dropped"]:
+            groups.pop(entry["id"], None)
+        elif kind is Kind.GROUP:
+            groups[entry["id"]].scores = entry["scores"]
+        elif kind is Kind.EVALUATION:
+            for name in [name for name in groups if name.startswith("eval")]:
+                del groups[name]
+        yield kind, entry
