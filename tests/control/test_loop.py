@@ -1,65 +1,38 @@
-import random
 from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from control.virtual import simulate
 from rollwright._config.loaded import TaskData
 from rollwright._config.task import Task
-from rollwright._records.errors import RunError
+from rollwright._control.groups import oldest_version
+from rollwright._records.episode import Episode, Turn
+from rollwright._runtime.virtual.workload import Machines
+from simulation.calm import calm, logged, metrics, task, trained_ids
 
 
-def task(name="a", size=10, **fields):
-    return TaskData(name=name, train=[{"id": f"{name}{index}"} for index in range(size)], **fields)
-
-
-def trained_ids(world):
-    return [[group[0].example["id"] for group in step] for step in world.trained]
-
-
-@given(
-    sizes=st.lists(st.integers(1, 7), min_size=1, max_size=3),
-    batch=st.integers(1, 5),
-    epochs=st.integers(1, 3),
-    max_lag=st.integers(0, 3),
-    seed=st.integers(0, 1000),
-)
-def test_each_example_is_trained_once_an_epoch_within_the_lag_and_evaluated_on_one_version(
-    sizes, batch, epochs, max_lag, seed
-):
-    rng = random.Random(seed)
-    tasks = [task(f"t{n}-", size, weight=n + 1, held_out=[{"id": "held"}] * 2) for n, size in enumerate(sizes)]
-    options = {"epochs": epochs, "groups_per_step": batch, "max_lag": max_lag, "seed": seed, "eval_every": 2}
-    world = simulate(tasks, lambda job: rng.paretovariate(1.0), **options)
-    counts = Counter(name for step in trained_ids(world) for name in step)
-    assert counts == {example["id"]: epochs for each in tasks for example in each.train}
-    for number, (step, metrics) in enumerate(zip(world.trained, world.steps, strict=True), start=1):
-        lags = [number - 1 - version for group in step for e in group for version in e.turns[0].versions]
-        assert 0 <= min(lags) <= max(lags) == metrics["lag_max"] <= max_lag
-    last = len(world.steps)
-    assert [metrics["step"] for metrics in world.evaluations] == [*range(0, last, 2), last]
-    assert all(episode.turns[0].versions == [episode.step] * 2 for episode in world.episodes["eval"])
+def simulate(*args, **settings):
+    life = calm(*args, **settings).live()
+    assert life.ending == "finished"
+    return life
 
 
 def test_slow_tasks_are_trained_as_often_as_fast_ones():
     tasks = [task("fast", 20), task("slow", 20)]
-    world = simulate(tasks, lambda job: 20 if job.task == "slow" else 1, epochs=1, groups_per_step=4, max_lag=1)
-    assert Counter(group[0].task for step in world.trained for group in step) == {"fast": 20, "slow": 20}
-    assert len(world.episodes["train"]) == 80
-    assert max(metrics["lag_max"] for metrics in world.steps) == 1
+    life = simulate(tasks, lambda job: 20 if job.task == "slow" else 1, epochs=1, groups_per_step=4, max_lag=1)
+    assert Counter(name[:4] for step in trained_ids(life) for name in step) == {"fast": 20, "slow": 20}
+    assert len(life.after.episodes) == 80
+    assert max(metrics(life, "lag_max")) == (1,)
 
 
 @pytest.mark.parametrize("max_lag", [0, 1, 5])
 def test_the_last_short_batch_of_an_epoch_is_trained(max_lag):
-    world = simulate([task(size=5)], epochs=1, groups_per_step=2, max_lag=max_lag)
-    assert [len(step) for step in world.trained] == [2, 2, 1]
+    life = simulate([task(size=5)], epochs=1, groups_per_step=2, max_lag=max_lag)
+    assert [len(step) for step in trained_ids(life)] == [2, 2, 1]
 
 
 def test_tasks_are_mixed_by_weight_in_every_step():
-    world = simulate([task("a", weight=3), task("b", 2)], steps=6, groups_per_step=4, max_lag=0)
-    assert [Counter(group[0].task for group in step) for step in world.trained] == [{"a": 3, "b": 1}] * 6
+    life = simulate([task("a", weight=3), task("b", 2)], steps=6, groups_per_step=4, max_lag=0)
+    assert [Counter(name[0] for name in step) for step in trained_ids(life)] == [{"a": 3, "b": 1}] * 6
 
 
 def test_the_seed_decides_the_order_of_examples():
@@ -68,26 +41,28 @@ def test_the_seed_decides_the_order_of_examples():
 
 
 def test_the_learner_gets_each_group_as_it_ends():
-    world = simulate([task()], lambda job: 1 + int(job.group[1:]), steps=1, groups_per_step=3)
-    assert (world.learned_at, world.updated_at) == ([1, 2, 3], [3])
+    life = simulate([task()], lambda job: 1 + int(job.group[1:]), steps=1, groups_per_step=3)
+    assert [[call.time for call in logged(life, kind)] for kind in ("learn", "finish step")] == [[1, 2, 3], [3]]
 
 
 def test_generated_held_out_examples_never_occur_in_training():
-    generated = TaskData(name="a", train=lambda seed: {"seed": seed}, held_out=lambda seed: {"seed": seed})
-    world = simulate([generated], steps=20, eval_samples=3, eval_temperature=0.0)
-    parities = {split: {e.example["seed"] % 2 for e in episodes} for split, episodes in world.episodes.items()}
-    assert parities == {"train": {0}, "eval": {1}}
-    assert [metrics["episodes"] for metrics in world.evaluations] == [300, 300]
-    assert {episode.info["temperature"] for episode in world.episodes["eval"]} == {0}
+    generated = TaskData(name="a", train=lambda seed: {"id": seed}, held_out=lambda seed: {"id": seed})
+    life = simulate([generated], steps=20, eval_samples=3, eval_temperature=0.0)
+    jobs = [call.what for call in logged(life, "play")]
+    assert {(job.info.split, job.example["id"] % 2, job.temperature) for job in jobs} == {
+        ("train", 0, 1.0),
+        ("eval", 1, 0.0),
+    }
+    assert [evaluation["episodes"] for evaluation in life.after.evaluations] == [300, 300]
 
 
 def test_a_group_with_no_score_is_counted_and_reported_once():
     def reward(job):
         return None if job.group in ("g1", "g2") else 1.0
 
-    world = simulate([task()], reward=reward, steps=2, groups_per_step=2, max_lag=0)
-    assert [(metrics["failed"], metrics["reward"]) for metrics in world.steps] == [(2, 1.0), (2, 1.0)]
-    assert ["the environment broke" in note for note in world.notes] == [True]
+    life = simulate([task()], reward=reward, steps=2, groups_per_step=2, max_lag=0)
+    assert metrics(life, "failed", "reward") == [(2, 1.0), (2, 1.0)]
+    assert ["The environment failed" in note for note in life.notes] == [True]
 
 
 def test_quick_failures_do_not_stop_a_task_that_also_succeeds_slowly():
@@ -95,8 +70,8 @@ def test_quick_failures_do_not_stop_a_task_that_also_succeeds_slowly():
         return int(job.group[1:]) % 8 != 7
 
     options = {"steps": 2, "groups_per_step": 32}
-    world = simulate([task()], lambda job: 0 if fails(job) else 9, lambda job: None if fails(job) else 1.0, **options)
-    assert len(world.steps) == 2
+    life = simulate([task()], lambda job: 0 if fails(job) else 9, lambda job: None if fails(job) else 1.0, **options)
+    assert len(life.after.steps) == 2
 
 
 @pytest.mark.parametrize("steps", [1, 10_000])
@@ -105,24 +80,47 @@ def test_a_task_that_always_fails_stops_the_run_with_the_cause(steps):
         assert int(job.group[1:]) < 30, "it should have stopped by now"
         return None if job.task == "bad" else 1.0
 
-    with pytest.raises(RunError, match=r"(?s)task 'bad'.*the environment broke"):
-        simulate([task("good"), task("bad")], reward=reward, steps=steps, groups_per_step=2)
+    error = str(calm([task("good"), task("bad")], reward=reward, steps=steps, groups_per_step=2).live().ending)
+    assert "task 'bad'" in error and "The environment failed" in error
 
 
 def test_a_long_wait_says_what_it_is_waiting_for():
-    world = simulate([task("sandbox")], lambda job: 200, steps=1, groups_per_step=2)
-    assert ["2 of sandbox" in note for note in world.notes] == [True]
+    life = simulate([task("sandbox")], lambda job: 200, steps=1, groups_per_step=2)
+    assert ["2 of sandbox" in note for note in life.notes] == [True]
 
 
 def test_a_small_held_out_set_that_always_fails_stops_the_run_before_its_first_step():
     def reward(job):
-        assert not job.group.startswith("g9"), "it should have stopped by now"
         return None if job.info.split == "eval" else 1.0
 
-    with pytest.raises(RunError, match="No eval episode"):
-        simulate([task(held_out=[{}] * 3)], reward=reward, steps=100, groups_per_step=1)
+    life = calm([task(held_out=[{"id": "held"}] * 3)], reward=reward, steps=100, groups_per_step=1).live()
+    assert "No eval episode" in str(life.ending) and not life.after.batches
 
 
 def test_a_weight_that_matches_no_part_is_reported_once():
-    world = simulate([task()], steps=3, tasks=[Task("a", data=[], reward=len, reward_weights={"lenght": 2})])
-    assert ["lenght" in note for note in world.notes] == [True]
+    life = simulate([task()], steps=3, tasks=[Task("a", data=[], reward=len, reward_weights={"lenght": 2})])
+    assert ["lenght" in note for note in life.notes] == [True]
+
+
+def test_a_learner_that_is_never_idle_still_saves_every_ten_minutes():
+    life = simulate([task()], machines=Machines(update_seconds=250), steps=8, groups_per_step=1)
+    assert [call.what.step for call in logged(life, "checkpoint")] == [3, 6, 8]
+
+
+def test_a_reply_that_moved_to_a_sampler_with_older_weights_is_as_old_as_those():
+    turn = Turn(prompt_ids=[], token_ids=[0, 0], logprobs=[0.0, 0.0], versions=[4, 3])
+    assert oldest_version([Episode(id="g0.0", task="a", example={}, group="g0", reward=1.0, turns=[turn])]) == 3
+
+
+def test_a_spare_episode_stands_in_for_the_slowest():
+    life = simulate([task()], lambda job: 99 if job.info.index == 0 else 1, steps=2, max_lag=0, spare_episodes=1)
+    assert metrics(life, "seconds", "episodes", "cancelled") == [(1.5, 16, 8)] * 2
+
+
+def test_an_aborted_example_is_played_again_and_then_waited_for():
+    def seconds(job):
+        return 99 if job.group.startswith("g0") else 1
+
+    life = simulate([task()], seconds, steps=8, groups_per_step=1, stragglers="abort")
+    assert list(life.after.dropped) == ["g0"]
+    assert "g0r1" in life.after.batched

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollwright._control.scheduler import Scheduler
+from rollwright._records.step import Position
 
 
 @settings(max_examples=400)
@@ -18,6 +19,7 @@ def test_any_order_of_events_trains_every_group_once_within_the_bound(sizes, max
             assert scheduler.version - oldest[group] <= max_lag
             steps[scheduler.version].append(group)
         moves = ["sample"] * len(unsampled) + ["finish"] * len(sampling) + ["update"] * (not scheduler.missing)
+        moves += ["serve"] * (scheduler.served < scheduler.version)
         assert moves, "deadlock"
         move = rng.choice(moves)
         if move == "sample":
@@ -26,9 +28,12 @@ def test_any_order_of_events_trains_every_group_once_within_the_bound(sizes, max
         elif move == "finish":
             group = sampling.pop(rng.randrange(len(sampling)))
             scheduler.finish(group, rng.choice([oldest[group], None]))
+        elif move == "serve":
+            scheduler.served += 1
         elif sampler_version == scheduler.version:
             sampler_version += 1  # The sampler has new weights before the scheduler hears of it.
         else:
+            assert not scheduler.give_up()
             scheduler.advance()
     assert [len(step) for step in steps] == sizes
     assert sorted(group for step in steps for group in step) == list(range(sum(sizes)))
@@ -42,6 +47,8 @@ def test_at_lag_zero_nothing_starts_ahead_of_its_step():
     assert scheduler.take() == [0, 1]
     assert not scheduler.admit()
     scheduler.advance()
+    assert not scheduler.admit()
+    scheduler.served = 1
     assert list(scheduler.admit()) == [2, 3]
 
 
@@ -51,8 +58,16 @@ def test_a_slow_group_is_overtaken_until_its_last_chance_and_then_waited_for():
     scheduler.finish(1, 0)
     assert scheduler.take() == [1]
     scheduler.advance()
+    scheduler.served = 1
     assert list(scheduler.admit()) == [2]
     scheduler.finish(2, 1)
     assert scheduler.take() == []
     scheduler.finish(0, 0)
     assert scheduler.take() == [0]
+
+
+def test_groups_that_outnumber_their_places_are_all_taken_back_after_a_resume():
+    scheduler = Scheduler([1] * 6, 2, abort=True, position=Position(step=2, reached=4, passed=(0, 1)))
+    assert [scheduler.readmit(group, 0) for group in (0, 1)] == [True, True]
+    scheduler.finish(1, 0)
+    assert (scheduler.take(), scheduler.give_up()) == ([1], [0])

@@ -1,0 +1,111 @@
+"""Runs the real loop and journal through crashes and resumes, and has every part of the run checked."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from random import Random
+
+from rollwright._config.settings import Settings
+from rollwright._control.loop import TrainingLoop
+from rollwright._records.errors import RunError
+from rollwright._runtime.virtual.learner import Disk
+from rollwright._store.history import read_history
+from rollwright._store.journal import JournalWriter
+from simulation import journal_checks, life_checks
+from simulation.faults import Crash, Dice, FaultyRuntime, Happening, MemoryFrames
+from simulation.ledger import Ledger
+from simulation.scenario import Scenario, change_settings, draw_scenario
+
+_MOST_LIVES = 30
+
+
+@dataclass
+class Life:
+    """One start of the driver."""
+
+    settings: Settings
+    before: Ledger
+    after: Ledger | None = None
+    log: list[Happening] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    ending: str | RunError = "crashed"
+    power_cut: bool = False
+
+    def note(self, text):
+        self.notes.append(text)
+
+    def status(self, _):
+        pass
+
+    step = evaluation = status
+
+
+class Simulation:
+    def __init__(self, scenario: Scenario, rng: Random, workload=None):
+        self.scenario, self.lives, self.disk = scenario, [], Disk()
+        self._rng, self._workload, self._dice = rng, workload, Dice(rng, scenario.rates)
+        self.frames = MemoryFrames(self._dice)
+        self.counts: Counter[str] = self._dice.counts
+
+    @classmethod
+    def of_seed(cls, seed: int) -> "Simulation":
+        rng = Random(seed)
+        return cls(draw_scenario(rng), rng)
+
+    @property
+    def unchanged(self) -> bool:
+        return all(life.settings == self.lives[0].settings for life in self.lives)
+
+    def run(self) -> "Simulation":
+        """To the end, as a user would who starts the same command again, mends what broke and at times changes more."""
+        while len(self.lives) < _MOST_LIVES:
+            life = self.live()
+            if life.ending == "finished":
+                if self.counts["changed settings"] or not self._maybe_change_settings():
+                    return self
+                continue
+            if isinstance(life.ending, RunError):
+                self.counts["hopeless task"] += 1
+                self.scenario = replace(self.scenario, broken=None)
+            if life.ending == "crashed" and self._dice.strikes("power cut"):
+                life.power_cut = True
+                self.frames.cut_power()
+            self._maybe_change_settings()
+        raise AssertionError("the run never ends")
+
+    def live(self, runtime_class=FaultyRuntime) -> Life:
+        scenario, past = self.scenario, read_history(self.frames.read()).past
+        self.lives.append(life := Life(scenario.settings, Ledger(self.frames.entries)))
+        runtime = runtime_class(scenario, self._dice, self.frames, self.disk, past.position.step, self._workload)
+        life.log, journal = runtime.log, JournalWriter(self.frames)
+        try:
+            finished = TrainingLoop(scenario.settings, scenario.data, runtime, journal, life, past).run()
+            life.ending = "finished" if finished else "stopped"
+        except Crash:
+            pass
+        except RunError as error:
+            life.ending = error
+        runtime.record("end")
+        life.after = Ledger(self.frames.entries)
+        for check in journal_checks.ALL + life_checks.ALL:
+            check(self, life)
+        runtime.maybe_lose_checkpoint()
+        return life
+
+    def trace(self) -> str:
+        lines = [str(self.scenario.machines), f"broken: {self.scenario.broken}"]
+        for life in self.lives:
+            lines.append(f"START {life.settings.model_dump(exclude_unset=True, exclude={'tasks'})}")
+            entries, shown = life.after.entries if life.after else self.frames.entries, len(life.before.entries)
+            for time, written, kind, what in life.log:
+                lines += [f"{'':9} journal {kind.name} {entry}" for kind, entry in entries[shown:written]]
+                lines.append(f"{time:9.3f} {kind} {'' if what is None else what}")
+                shown = written
+            lines.append(f"END {life.ending}{', with a power cut' * life.power_cut}")
+        return "\n".join(lines)
+
+    def _maybe_change_settings(self) -> bool:
+        if changed := self._dice.strikes("changed settings"):
+            decided = read_history(self.frames.read()).decided_steps
+            settings = change_settings(self._rng, self.scenario.settings, self.scenario.data, decided)
+            self.scenario = replace(self.scenario, settings=settings)
+        return changed

@@ -1,0 +1,73 @@
+"""Each bug is planted in the real code, and one of the seeds that the suite runs must find it."""
+
+import pytest
+from msgspec.structs import replace
+
+from rollwright._control.learning import Learning
+from rollwright._control.rollouts import Rollouts
+from rollwright._control.scheduler import Scheduler
+from rollwright._store.journal import JournalWriter
+from simulation.harness import Simulation
+
+
+def deadline_off_by_one(real):
+    return lambda self, group, version: real(self, group, version + 1)
+
+
+def resume_skips_overtaken_examples(real):
+    def init(self, *args, position, **options):
+        real(self, *args, position=replace(position, passed=()), **options)
+
+    return init
+
+
+def late_episode_is_journalled(real):
+    def on_episode(self, episode, retryable):
+        if episode.group not in self._running:
+            self._journal.add_episode(episode, "train")
+        real(self, episode, retryable)
+
+    return on_episode
+
+
+def relearning_has_the_wrong_rate(real):
+    return lambda self, after: ((replace(batch, lr=1e-3), groups) for batch, groups in real(self, after))
+
+
+def new_learner_misses_the_open_step(real):
+    def teach_next(self):
+        batch, self.batch = self.batch, None
+        real(self)
+        self.batch = batch
+
+    return teach_next
+
+
+def aborted_example_is_not_waited_for(real):
+    def give_up(self):
+        groups = real(self)
+        self._given_up.clear()
+        return groups
+
+    return give_up
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug", "finding"),
+    [
+        (Scheduler, "_deadline", deadline_off_by_one, "past the bound|groups are open"),
+        (Scheduler, "__init__", resume_skips_overtaken_examples, "deadlock|not used after the resume|skip"),
+        (Rollouts, "on_episode", late_episode_is_journalled, "journalled (twice|after its group)"),
+        (JournalWriter, "batches", relearning_has_the_wrong_rate, "wrong weights"),
+        (Learning, "_teach_next", new_learner_misses_the_open_step, "deadlock"),
+        (Scheduler, "give_up", aborted_example_is_not_waited_for, "given up before"),
+    ],
+)
+def test_a_planted_bug_is_caught_and_its_seed_replays(monkeypatch, owner, method, bug, finding):
+    monkeypatch.setattr(owner, method, bug(getattr(owner, method)))
+    with pytest.raises(AssertionError, match=finding) as first:
+        for seed in range(300):
+            (simulation := Simulation.of_seed(seed)).run()
+    with pytest.raises(AssertionError) as second:
+        (replay := Simulation.of_seed(seed)).run()
+    assert (str(first.value), simulation.trace()) == (str(second.value), replay.trace())
