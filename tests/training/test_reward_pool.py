@@ -1,56 +1,84 @@
-"""Reward functions that hang or crash cost their own episode and nothing else."""
+"""Reward functions that fail, hang or crash cost their own episode and nothing else."""
 
-import asyncio
-import os
-from collections import Counter
+from functools import partial
 
-import rollwright as rw
+import pytest
 
-POOL_OF_TWO = {"rewards": {"kind": "reward", "replicas": 2}}
+from rollwright._config.code import load_code
+from rollwright._control.ports import GroupScored
+from rollwright._records.episode import Episode
+from rollwright._runtime.messages import Played, ScoreGroup
+from rollwright._runtime.reward_pool import RewardPool
+from workers import faults
+from workers.rig import Rig, setup, task
+
+TASKS = [
+    task("patient", reward=faults.reward, timeout=300, retries=1),
+    task("hasty", reward=faults.reward, timeout=0.3, retries=1),
+    task("ranked", group_reward=faults.group_reward, retries=0),
+]
 
 
-def outcomes(tiny, kinds, **task):
-    data = [{"question": "q", "kind": kind} for kind in kinds]
-    tasks = [rw.Task("t", data=data, max_tokens=1, **{"timeout": 2} | task)]
-    episodes = rw.evaluate(model=tiny(), tasks=tasks, pools=POOL_OF_TWO).episodes
-    return Counter((episode.example["kind"], episode.reward, episode.reason) for episode in episodes)
+@pytest.fixture
+def rig(tmp_path):
+    with Rig() as rig:
+        code = {each.name: load_code(each) for each in TASKS}
+        rig.pool = RewardPool(rig.workers, partial(rig.launch, "reward"), 1, code, rig.events.append)
+        rig.pool.load(setup(*TASKS))
+        rig.episode = lambda name, task="patient", **example: Episode(
+            id=name, task=task, group="g", example={"calls": str(tmp_path / name), **example}
+        )
+        yield rig
 
 
-def test_stuck_rewards_are_killed_and_do_not_use_up_the_pool(tiny, tmp_path):
-    def reward(episode):
-        if episode.example["kind"] == "stuck":
-            (tmp_path / str(os.getpid())).touch()
-            return sum(range(10**15))  # It holds the interpreter's lock, so no thread or signal handler could end it.
-        return 1.0
+def outcomes(rig, tmp_path, *episodes):
+    """The reward of each and how often its function was called, and the reasons."""
+    for episode in episodes:
+        rig.pool.submit(Played(episode))
+    events = rig.scored(len(episodes))
+    assert not any(event.retryable for event in events.values())
+    rewards = {name: (event.episode.reward, len((tmp_path / name).read_text())) for name, event in events.items()}
+    return rewards, {name: event.episode.reason for name, event in events.items()}
 
-    assert outcomes(tiny, ["stuck"] * 3 + ["fine"] * 10, reward=reward) == {
-        ("stuck", None, "A reward function ran past the task's `timeout` and was killed."): 3,
-        ("fine", 1.0, None): 10,
+
+def test_a_reward_is_tried_again_only_where_that_can_help(rig, tmp_path):
+    rewards, reasons = outcomes(
+        rig,
+        tmp_path,
+        rig.episode("flaky", do="outage", times=1),
+        rig.episode("down", do="outage"),
+        rig.episode("exits", do="spawn_exit", times=1),
+        rig.episode("bug", do="bug"),
+        rig.episode("none", result=None),
+        rig.episode("slow", "hasty", do="wait_for_ever"),
+        # It can only finish if the worker takes a later job in the meantime.
+        rig.episode("waits", after=str(tmp_path / "last")),
+        rig.episode("last"),
+    )
+    assert rewards == {
+        **dict.fromkeys(["flaky", "exits"], (1.0, 2)),
+        **dict.fromkeys(["bug", "none", "slow"], (None, 1)),
+        **dict.fromkeys(["waits", "last"], (1.0, 1)),
+        "down": (None, 2),
     }
-    assert len(list(tmp_path.iterdir())) == 3
+    assert "in outage" in reasons["down"] and "`timeout`" in reasons["slow"] and len(rig.processes) == 1
 
 
-def test_awaiting_rewards_overlap_and_a_crash_fails_only_its_own_episode(tiny, tmp_path):
-    async def reward(episode):
-        (tmp_path / episode.id).touch()
-        while len(list(tmp_path.iterdir())) < 8:  # More than the pool has workers.
-            await asyncio.sleep(0.01)
-        if episode.example["kind"] == "crash":
-            os._exit(7)
-        await asyncio.sleep(0.2)
-        return 1.0
-
-    assert outcomes(tiny, ["crash"] + ["fine"] * 7, reward=reward, timeout=60) == {
-        ("crash", None, "A reward function ended its process, with exit code 7."): 1,
-        ("fine", 1.0, None): 7,
-    }
+def test_a_stuck_reward_is_killed_and_not_tried_again(rig, tmp_path):
+    rewards, reasons = outcomes(rig, tmp_path, rig.episode("stuck", "hasty", do="hold_the_lock"), rig.episode("fine"))
+    assert rewards == {"stuck": (None, 1), "fine": (1.0, 1)}
+    assert "ran past the task's `timeout`" in reasons["stuck"] and "in hold_the_lock" in reasons["stuck"]
 
 
-def test_a_group_reward_that_crashes_fails_its_group(tiny):
-    def rank(episodes):
-        return os._exit(3) if episodes[0].example["kind"] == "crash" else [1.0]
+def test_a_crash_fails_only_its_own_episode_after_its_retries(rig, tmp_path):
+    waiting = rig.episode("waiting", do="wait_for_ever", times=1)
+    rewards, reasons = outcomes(rig, tmp_path, waiting, rig.episode("crash", do="exit_process"))
+    # Once in company, which proves nothing, and then with its one retry.
+    assert rewards == {"waiting": (1.0, 2), "crash": (None, 3)}
+    assert reasons["crash"] == "A reward function's worker died with exit code 7."
 
-    assert outcomes(tiny, ["crash", "fine"], group_reward=rank, timeout=60) == {
-        ("crash", None, "A reward function ended its process, with exit code 3."): 1,
-        ("fine", 1.0, None): 1,
-    }
+
+def test_a_group_reward_that_crashes_fails_its_group(rig):
+    rig.pool.submit(ScoreGroup([rig.episode(name, "ranked", do="exit_process") for name in "ab"]))
+    (group,) = rig.until(lambda: rig.seen(GroupScored))
+    assert [(episode.status, "exit code 7" in episode.reason) for episode in group.episodes] == [("failed", True)] * 2

@@ -2,10 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from rollwright._agent.attempt import Attempt, Clock, current
+from rollwright._agent.stacks import it_was_at
 
 T = TypeVar("T")
 _CLEAN_UP_SECONDS = 1.0
@@ -15,17 +19,21 @@ class Lifetime:
     """Runs an episode's work on one event loop, whichever thread asks, and keeps the clock of its own time."""
 
     def __init__(self, timeout: float) -> None:
+        self.attempt = current.get() or Attempt()
         self.over = False
         self.fault: str | None = None
         """Why the episode was ended from outside, if it was."""
+        self.timed_out = False
+        self.fault_may_pass = True
+        """Whether another attempt might not meet that fault."""
         self.thread_id = threading.get_ident()
         """The thread that runs the event loop."""
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._tasks: set[asyncio.Future[Any]] = set()
-        self._timeout = self._left = timeout
         self._pauses = 0
-        self._start_clock()
+        self._clock = Clock(self.attempt, timeout, self._time_out)
+        self.attempt.clock, self.attempt.end = self._clock, self.end
 
     def end(self, fault: str | None = None) -> None:
         if not self.over:
@@ -35,7 +43,7 @@ class Lifetime:
     def end_from_thread(self, fault: str) -> None:
         """Takes effect at once, so that an agent that is blocking the loop cannot return a reward first."""
         if not self.over:
-            self.over, self.fault = True, fault
+            self.over, self.fault, self.fault_may_pass = True, fault, False
             self._loop.call_soon_threadsafe(self._ended.set)
 
     def holds_loop(self) -> bool:
@@ -48,19 +56,22 @@ class Lifetime:
             await self._ended.wait()
         finally:
             self.end()
-            self._alarm.cancel()
+            self._clock.stop()
             for task in self._tasks:
                 task.cancel()
             if self._tasks:  # Bounded, because an agent can ignore its cancellation.
                 await asyncio.wait(self._tasks, timeout=_CLEAN_UP_SECONDS)
 
-    def start(self, work: Awaitable[T]) -> asyncio.Future[T]:
-        task = asyncio.ensure_future(work)
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        context = contextvars.copy_context()
+        context.run(current.set, self.attempt)  # A call through the gateway comes in the context of its server.
+        task = self._loop.create_task(work, context=context)
+        self.attempt.add_task(task)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def call(self, work: Callable[[], Awaitable[Any]]) -> Any:
+    def call(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         """A coroutine where an event loop is running. Anywhere else this blocks and gives the result."""
         try:
             loop = asyncio.get_running_loop()
@@ -76,9 +87,8 @@ class Lifetime:
     def paused(self) -> Iterator[None]:
         """Stops the clock, for as long as any caller is inside."""
         if not self._pauses:
-            self._alarm.cancel()
-            self._left = self._alarm.when() - self._loop.time()
-            if self._left <= 0:
+            self._clock.stop()
+            if self._clock.left <= 0:
                 self._time_out()
         self._pauses += 1
         try:
@@ -86,27 +96,26 @@ class Lifetime:
         finally:
             self._pauses -= 1
             if not self._pauses and not self.over:
-                self._start_clock()
-
-    def _start_clock(self) -> None:
-        self._alarm = self._loop.call_later(self._left, self._time_out)
+                self._clock.start()
 
     def _time_out(self) -> None:
-        self.end(
-            f"The agent timed out after {self._timeout:g} s of its own time, waits for the policy aside. "
-            "If it needs longer, raise the task's `timeout`."
-        )
+        if not self.over:
+            self.timed_out = True
+            self.end(
+                f"The agent timed out after {self._clock.seconds:g} s of its own time, waits for the policy aside. "
+                f"If it needs longer, raise the task's `timeout`.{it_was_at(self.attempt.where())}"
+            )
 
-    async def _run(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if self.over:
             await asyncio.sleep(0)  # An agent that retries for ever must not starve the loop.
             raise asyncio.CancelledError
         return await self.start(work())
 
-    async def _run_from_other_loop(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def _run_from_other_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         return await asyncio.wrap_future(self._submit(work))
 
-    def _submit(self, work: Callable[[], Awaitable[T]]) -> concurrent.futures.Future[T]:
+    def _submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
         if self.over:
             raise asyncio.CancelledError
         return asyncio.run_coroutine_threadsafe(self._run(work), self._loop)

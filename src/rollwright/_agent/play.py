@@ -6,6 +6,7 @@ from subprocess import CalledProcessError
 from typing import Any
 
 from rollwright._agent import threads
+from rollwright._agent.attempt import may_pass
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.policy import Policy
 from rollwright._agent.recorder import Recorder, TokenRecorder
@@ -41,6 +42,7 @@ async def play_with(recorder: Recorder) -> Episode:
     lifetime.start(run_agent())
     await lifetime.wait()
     if lifetime.fault:
+        lifetime.attempt.retryable = lifetime.fault_may_pass
         _fail(episode, lifetime.fault)
     episode.info = _copy_notes(episode, policy.notes, "policy.notes")
     episode.turns = recorder.turns()
@@ -78,6 +80,7 @@ def _record_error(episode: Episode, error: BaseException, recorder: Recorder) ->
     elif recorder.overflow and all(_reports_overflow(leaf, recorder) for leaf in leaves):
         episode.status, episode.reason = "truncated", recorder.overflow
     else:
+        recorder.lifetime.attempt.retryable = may_pass(error)
         _fail(episode, user_traceback(error))
 
 

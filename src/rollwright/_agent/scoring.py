@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollwright._agent.attempt import Attempt, Clock, current, may_pass
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.parsing import MARKUP
 from rollwright._agent.values import reward_parts, user_traceback
@@ -36,7 +37,7 @@ def decoder(model: ChatSpec | Endpoint) -> Decode | None:
 async def score(episode: Episode, task: TaskCode, decode: Decode | None = None) -> Episode:
     """If the task has group rewards, the total stays provisional until `score_group`."""
     for name, function in task.rewards.items():
-        if _scorable(episode):
+        if scorable(episode):
             try:
                 value = await _call(name, function, _copy(episode), task.timeout, decode)
                 episode = _with_parts(episode, name, value)
@@ -49,27 +50,36 @@ async def score_group(episodes: Sequence[Episode], task: TaskCode, decode: Decod
     """Adds the group rewards to episodes that have been through `score`."""
     group = list(episodes)
     for name, function in task.group_rewards.items():
-        places = [place for place, episode in enumerate(group) if _scorable(episode)]
+        places = [place for place, episode in enumerate(group) if scorable(episode)]
         if not places:
             break
         try:
             result = await _call(name, function, [_copy(group[place]) for place in places], task.timeout, decode)
             values = _one_each(name, result, len(places))
         except _Unscored as error:
-            return [_failed(episode, str(error)) if _scorable(episode) else episode for episode in group]
+            return unscored(group, str(error))
         for place, value in zip(places, values, strict=True):
             group[place] = _with_parts(group[place], name, value)
     return [_with_total(episode, task, final=True) for episode in group]
 
 
+def unscored(episodes: Sequence[Episode], reason: str) -> list[Episode]:
+    """Fails the episodes that were to be scored."""
+    return [_failed(episode, reason) if scorable(episode) else episode for episode in episodes]
+
+
 async def _call(name: str, function: Callable[..., Any], argument: Any, timeout: float, decode: Decode | None) -> Any:
-    deadline = asyncio.timeout(timeout)
+    attempt, deadline = current.get() or Attempt(), asyncio.timeout(None)
     try:
         # On this thread, because checkers that use `signal.alarm` work on the main thread only.
         result = function(argument, decode) if isinstance(function, ForeignReward) else function(argument)
         if inspect.isawaitable(result):
             async with deadline:
-                result = await result
+                clock = Clock(attempt, timeout, lambda: deadline.reschedule(0))
+                try:
+                    result = await result
+                finally:
+                    clock.stop()
         return list(result) if isinstance(result, Iterator) else result
     except BaseException as error:
         caller = asyncio.current_task()
@@ -79,6 +89,7 @@ async def _call(name: str, function: Callable[..., Any], argument: Any, timeout:
             raise _Unscored(
                 f"The reward {name!r} timed out after {timeout:g} s. If it needs longer, raise the task's `timeout`."
             ) from None
+        attempt.retryable = may_pass(error)
         raise _Unscored(f"The reward {name!r} raised an exception:\n{user_traceback(error)}") from None
 
 
@@ -106,7 +117,7 @@ def _with_parts(episode: Episode, name: str, value: Any) -> Episode:
 
 
 def _with_total(episode: Episode, task: TaskCode, final: bool) -> Episode:
-    if not _scorable(episode):
+    if not scorable(episode):
         return episode
     foreign = [name for name, each in {**task.rewards, **task.group_rewards}.items() if isinstance(each, ForeignReward)]
     only_logged = tuple(f"{name}." for name in foreign)
@@ -128,7 +139,7 @@ def _with_total(episode: Episode, task: TaskCode, final: bool) -> Episode:
     return replace(episode, reward=total) if math.isfinite(total) else _failed(episode, f"The rewards sum to {total}.")
 
 
-def _scorable(episode: Episode) -> bool:
+def scorable(episode: Episode) -> bool:
     return episode.status in ("ok", "truncated")
 
 

@@ -5,30 +5,61 @@ import contextvars
 import inspect
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeVar
+
+from rollwright._agent.attempt import Attempt, current
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Awaits an `async def`, or runs a plain function in a thread of its own."""
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
         return await function(*args, **kwargs)
-    loop = asyncio.get_running_loop()
-    finished = asyncio.Event()
-    results: list[Any] = []
-    errors: list[BaseException] = []
 
-    def work() -> None:
+    def work() -> tuple[Any, BaseException | None]:
         try:
-            results.append(function(*args, **kwargs))
+            return function(*args, **kwargs), None
+        except BaseException as error:  # A future would change some kinds, and refuse StopIteration.
+            return None, error
+
+    result, error = await asyncio.wrap_future(_start(work))
+    if error is not None:
+        raise error
+    return await result if inspect.isawaitable(result) else result
+
+
+class ThreadEach(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. An event loop accepts no other base class."""
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return _start(lambda: fn(*args, **kwargs))
+
+
+def _start(work: Callable[[], T]) -> Future[T]:
+    attempt = current.get() or Attempt()
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            try:
+                result = work()
+            finally:
+                attempt.remove_thread(thread)
         except BaseException as error:
-            errors.append(error)
-        with suppress(RuntimeError):  # The loop may have closed since it gave up on this thread.
-            loop.call_soon_threadsafe(finished.set)
+            future.set_exception(error)
+        else:
+            future.set_result(result)
 
     # A thread cannot be stopped. In a pool, one that hangs would take a slot for good and keep the process alive.
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    await finished.wait()
-    if errors:
-        raise errors[0]
-    return await results[0] if inspect.isawaitable(results[0]) else results[0]
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+    attempt.add_thread(thread)
+    try:
+        thread.start()
+    except RuntimeError:
+        attempt.remove_thread(thread)
+        raise
+    return future

@@ -1,4 +1,4 @@
-"""Plays episodes, one coroutine each. Their requests go straight to the sampler, not through the driver."""
+"""Plays episodes, one coroutine each. Their requests go straight to a sampler, not through the driver."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,35 +6,56 @@ from functools import partial
 
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.play import play
-from rollwright._agent.scoring import score
+from rollwright._agent.scoring import scorable, score
 from rollwright._config.loaded import TaskCode
-from rollwright._control.ports import EpisodeScored
+from rollwright._control.ports import Cancelled, EpisodeScored
 from rollwright._records.episode import Episode, EpisodeJob
-from rollwright._records.sampling import ChatSpec, Endpoint
+from rollwright._records.sampling import ChatSpec, Endpoint, Generate
 from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import Played
+from rollwright._runtime.messages import Cancel, Play, Played, Result
 from rollwright._runtime.sampler_client import SamplerClient
-from rollwright._runtime.task_serving import Handler, serve_tasks
+from rollwright._runtime.sampler_line import Routes
+from rollwright._runtime.task_serving import Jobs, serve_tasks
 
 
-def serve(driver: Channel, peers: list[Channel]) -> None:
-    def make_handler(tasks: dict[str, TaskCode], model: ChatSpec | Endpoint) -> Handler:
-        player = _player(model, peers)
-
-        async def handle(job: EpisodeJob) -> Played | EpisodeScored:
-            task = tasks[job.task]
-            episode = await player(job, task)
-            # Reward functions may block, so they run in other processes than the episodes.
-            return Played(episode) if task.rewards else EpisodeScored(await score(episode, task))
-
-        return handle
-
-    asyncio.run(serve_tasks(driver, make_handler))
+def serve(driver: Channel) -> None:
+    serve_tasks(driver, lambda jobs: _Agents(jobs).handle)
 
 
-def _player(model: ChatSpec | Endpoint, peers: list[Channel]) -> Callable[[EpisodeJob, TaskCode], Awaitable[Episode]]:
+class _Agents:
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+        self._samplers = SamplerClient()
+        self._player = _player(jobs.model)
+        self._cancelled: set[int] = set()
+
+    def handle(self, message: Play | Cancel | Routes) -> None:
+        match message:
+            case Play(ticket):
+                self._jobs.start(ticket, partial(self._play, message))
+            case Cancel(ticket) if self._jobs.cancel(ticket):
+                self._cancelled.add(ticket)
+            case Routes():
+                self._samplers.update(message)
+
+    async def _play(self, order: Play) -> Result:
+        task, session = self._jobs.tasks[order.job.task], self._samplers.session(order.route)
+        try:
+            episode = await self._player(order.job, task, session.generate)
+        except asyncio.CancelledError:
+            if order.ticket not in self._cancelled:
+                raise
+            return Cancelled(session.tokens)
+        finally:
+            self._cancelled.discard(order.ticket)
+        # Reward functions may block, so they run in other processes than the episodes.
+        return Played(episode) if task.rewards and scorable(episode) else EpisodeScored(await score(episode, task))
+
+
+def _player(model: ChatSpec | Endpoint) -> Callable[[EpisodeJob, TaskCode, Generate], Awaitable[Episode]]:
     if isinstance(model, Endpoint):
         from rollwright._agent.endpoint import play_on_endpoint  # slow to import
 
-        return partial(play_on_endpoint, endpoint=model)
-    return partial(play, chat=ChatFormat(model), generate=SamplerClient(peers[0]).generate)
+        return lambda job, task, _: play_on_endpoint(job, task, model)
+    chat = ChatFormat(model)
+    return lambda job, task, generate: play(job, task, chat, generate)

@@ -1,87 +1,160 @@
 """Both ends of a worker process's life.
 
-A worker is a fresh interpreter that never imports the user's main script, so scripts need no `__main__` guard. It leads
-its own process group, which ends with it, and it ends when the driver does, however the driver went.
+A worker is a fresh interpreter that never imports the user's main script, so scripts need no `__main__` guard. Its
+keeper ends it, and all that it has started, when the driver goes. It is killed if it breaks a promise or grows too big.
 """
 
 import importlib
+import math
 import os
 import signal
 import socket
-import subprocess
 import sys
+import tempfile
+import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import IO
 
 from rollwright._records.errors import RunError, SettingsError
+from rollwright._records.machine import default_memory_limit
+from rollwright._runtime import board
 from rollwright._runtime.channel import Channel, Closed
-
-Deliver = Callable[[object], object]
+from rollwright._runtime.keeper import Kept
+from rollwright._runtime.messages import Died, Worn
+from rollwright._runtime.supervision import Memory, Promises, ask_where, offer_stacks, read_where
+from rollwright._runtime.workers import Deliver
 
 # Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
 MODEL_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "TOKENIZERS_PARALLELISM": "false"}
+_POLL_SECONDS = 0.1
+_LAST_WORDS_SECONDS = 10.0
 
 
 class WorkerProcess:
     def __init__(
         self,
         kind: str,
-        deliver: Callable[["WorkerProcess", object], object],
-        peers: Sequence[socket.socket] = (),
+        deliver: Deliver,
+        *,
         environment: Mapping[str, str] = {},
+        memory_limit: int | None = None,
+        pickled: bool = False,
     ) -> None:
-        """Runs `serve` of the module `<kind>_worker`. The sockets in `peers` are handed over to it."""
+        """Runs `serve` of the module `<kind>_worker`. `deliver` gets its messages, and last `Died` unless it is killed.
+
+        Agent and reward workers have `default_memory_limit()` unless given another. With `pickled`, the worker's own
+        messages are delivered as bytes, for `channel.unpickle`. `Worn` and `Died` may still come as objects.
+        """
         self.kind = kind
-        self.load = 0
-        """How many of the jobs sent to it are still open."""
+        self._deliver = deliver
+        self._limit = memory_limit or (default_memory_limit() if kind in ("agent", "reward") else None)
+        self._killed = False
+        self._closed = threading.Event()
+        self._stacks = _scratch_file()
         ours, theirs = socket.socketpair()
-        descriptors = [end.fileno() for end in (theirs, *peers)]
-        path = [os.fspath(entry) for entry in sys.path]
-        code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main({kind!r}, {descriptors})"
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", code],
-            stdin=subprocess.DEVNULL,
-            pass_fds=descriptors,
-            start_new_session=True,
-            env={**environment, **os.environ},
-        )
-        for end in (theirs, *peers):
-            end.close()
-        self.channel = Channel(ours.detach())
-        self.channel.listen(lambda message: deliver(self, message))
+        with theirs, _scratch_file() as shared:
+            shared.write(bytes(board.SIZE))
+            self._board = board.Board(shared.fileno())
+            descriptors = [theirs.fileno(), shared.fileno(), self._stacks.fileno()]
+            path = [os.fspath(entry) for entry in sys.path]
+            code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main({kind!r}, *{descriptors})"
+            self._kept = Kept([sys.executable, "-c", code], env={**environment, **os.environ}, pass_fds=descriptors)
+        self._channel = Channel(ours.detach())
+        self._channel.listen(self._receive, pickled=pickled)
+        threading.Thread(target=self._supervise, daemon=True).start()
 
-    def kill(self) -> int:
-        """Returns the exit code, which is the worker's own if it had already ended."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        return self._process.wait()
+    @property
+    def pid(self) -> int:
+        return self._kept.pid
 
-    def failure(self, message: object) -> Exception:
-        """What to raise when the worker has sent an error, or has gone."""
-        if isinstance(message, Exception):
-            return message
-        code = self.kill()
-        hint = " That is how the system ends a process when memory runs out." if code == -signal.SIGKILL else ""
-        return RunError(f"The {self.kind} worker died with exit code {code}.{hint}")
+    def send(self, message: object) -> None:
+        self._channel.send(message)
+
+    def send_pickled(self, data: bytes) -> None:
+        self._channel.send_pickled(data)
+
+    def kill(self) -> None:
+        """Returns when the worker and its descendants have ended."""
+        self._killed = True
+        self._kept.kill()
+
+    def _receive(self, message: object) -> None:
+        if isinstance(message, Closed):
+            self._closed.set()
+        else:
+            self._deliver(message)
+
+    def _supervise(self) -> None:
+        with self._stacks:
+            death = self._watch() or self._inquest()
+        self._kept.kill()
+        if not self._closed.wait(_LAST_WORDS_SECONDS):  # A fork that the keeper could not reach holds the line.
+            self._channel.close()
+            self._closed.wait(_LAST_WORDS_SECONDS)
+        if not self._killed:
+            self._deliver(death)
+
+    def _watch(self) -> Died | None:
+        """Returns when the worker has ended, or with the reason to end it."""
+        promises, worn = Promises(self._board), False
+        memory = Memory(self._kept, self._limit or 0)
+        while not self._closed.wait(_POLL_SECONDS) and self._kept.poll() is None:
+            if promises.lapsed():
+                return Died(
+                    cause=f"was stuck for {promises.latest.seconds:.0f} s and was killed",
+                    stuck=True,
+                    suspects=self._board.running,
+                    culprit=(promises.latest.ticket or None) if promises.had_its_chance else None,
+                    where=ask_where(self.pid, self._stacks.fileno()),
+                )
+            if self._limit:
+                used = memory.used()
+                if used > self._limit:
+                    return Died(cause=f"passed its limit of {self._limit / 1e9:.3g} GB of memory and was killed")
+                if used > 0.75 * self._limit and not worn:
+                    worn = True
+                    self._deliver(Worn())
+        return None
+
+    def _inquest(self) -> Died:
+        code = self._kept.kill()
+        cause = f"died with exit code {code}"
+        if code == -signal.SIGKILL:  # It came from outside, so what was running says nothing.
+            return Died(cause=f"{cause}, which is how the system ends a process when memory runs out", exit_code=code)
+        with suppress(ValueError):
+            cause += f" ({signal.Signals(-code).name})"
+        return Died(cause=cause, exit_code=code, suspects=self._board.running, where=read_where(self._stacks.fileno()))
+
+
+def _scratch_file() -> IO[bytes]:
+    """In memory if it can be, so that a full disk does not keep a worker from starting."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("rollwright"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def listen_to_driver(driver: Channel, deliver: Deliver) -> None:
     driver.listen(lambda message: os.killpg(0, signal.SIGKILL) if isinstance(message, Closed) else deliver(message))
 
 
-def main(kind: str, descriptors: list[int]) -> None:
-    for descriptor in descriptors:
+def main(kind: str, line: int, shared: int, stacks: int) -> None:
+    for descriptor in (line, shared, stacks):
         # A program that the user's code starts must not keep the channel open after we are gone.
         os.set_inheritable(descriptor, False)
     # Workers end by SIGKILL, which would lose what the user's code has printed into a buffer.
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    driver, *peers = map(Channel, descriptors)
+    offer_stacks(stacks)
+    board.attach(shared)
+    board.promise(math.inf)
+    os.register_at_fork(after_in_child=board.detach)
+    driver = Channel(line)
     try:
-        importlib.import_module(f"{__package__}.{kind}_worker").serve(driver, peers)
+        importlib.import_module(f"{__package__}.{kind}_worker").serve(driver)
     except (SettingsError, RunError) as error:
         driver.send(type(error)(str(error)))
     except BaseException:
         driver.send(RunError(f"The {kind} worker failed:\n{traceback.format_exc()}"))
+    driver.flush(_LAST_WORDS_SECONDS)
     os._exit(1)

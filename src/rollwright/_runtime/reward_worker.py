@@ -1,25 +1,61 @@
 """Runs reward functions, on the main thread so that they may use signals."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 
-from rollwright._agent.scoring import decoder, score, score_group
-from rollwright._config.loaded import TaskCode
+from rollwright._agent.lifetime import Lifetime
+from rollwright._agent.scoring import decoder, score, score_group, unscored
+from rollwright._agent.values import user_traceback
+from rollwright._config.foreign_arguments import Decode
 from rollwright._control.ports import EpisodeScored, GroupScored
-from rollwright._records.sampling import ChatSpec, Endpoint
+from rollwright._records.episode import Episode
 from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import Played, ScoreGroup
-from rollwright._runtime.task_serving import Handler, serve_tasks
+from rollwright._runtime.messages import Played, Ready, Result, Score, ScoreGroup
+from rollwright._runtime.task_serving import Jobs, serve_tasks
+
+OVERDUE = "A reward function ran past the task's `timeout` and was killed."
+# Lets a function that awaits meet its own timeout first, which names it.
+_SLACK_SECONDS = 0.5
 
 
-def serve(driver: Channel, _peers: list[Channel]) -> None:
-    def make_handler(tasks: dict[str, TaskCode], model: ChatSpec | Endpoint) -> Handler:
-        decode = decoder(model)
+def serve(driver: Channel) -> None:
+    def make_handler(jobs: Jobs) -> Callable[[Score], None]:
+        decode = decoder(jobs.model)
+        return lambda message: jobs.start(message.ticket, partial(_score, jobs, message.work, decode))
 
-        async def handle(message: Played | ScoreGroup) -> EpisodeScored | GroupScored:
-            if isinstance(message, Played):
-                return EpisodeScored(await score(message.episode, tasks[message.episode.task], decode))
-            return GroupScored(await score_group(message.episodes, tasks[message.episodes[0].task], decode))
+    serve_tasks(driver, make_handler)
 
-        return handle
 
-    asyncio.run(serve_tasks(driver, make_handler, paced=True))
+def episodes_of(work: Played | ScoreGroup) -> list[Episode]:
+    return [work.episode] if isinstance(work, Played) else work.episodes
+
+
+def failure(work: Played | ScoreGroup, reason: str) -> EpisodeScored | GroupScored:
+    failed = unscored(episodes_of(work), reason)
+    return EpisodeScored(failed[0]) if isinstance(work, Played) else GroupScored(failed)
+
+
+async def _score(jobs: Jobs, work: Played | ScoreGroup, decode: Decode | None) -> Result:
+    task = jobs.tasks[episodes_of(work)[0].task]
+    functions = task.rewards if isinstance(work, Played) else task.group_rewards
+    lifetime = Lifetime(task.timeout * len(functions) + _SLACK_SECONDS)
+
+    async def run() -> Result:
+        try:
+            if isinstance(work, Played):
+                return EpisodeScored(await score(work.episode, task, decode))
+            return GroupScored(await score_group(work.episodes, task, decode))
+        except (KeyboardInterrupt, asyncio.CancelledError) as error:
+            return failure(work, f"A reward function was interrupted:\n{user_traceback(error)}")
+        finally:
+            lifetime.end()
+
+    scoring = lifetime.start(run())
+    # Asks for the next job once this one has ended or awaits something.
+    asyncio.get_running_loop().call_soon(jobs.driver.send, Ready())
+    await lifetime.wait()
+    if lifetime.fault:
+        lifetime.attempt.retryable = not lifetime.timed_out
+        return failure(work, OVERDUE if lifetime.timed_out else f"A reward function raised:\n{lifetime.fault}")
+    return scoring.result()

@@ -4,25 +4,32 @@ import asyncio
 import inspect
 import io
 import marshal
+import os
 import pickle
-from collections.abc import Awaitable, Callable
+import queue
+import traceback
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
+from rollwright._agent.attempt import current
 from rollwright._config.code import load_code
 from rollwright._config.loaded import TaskCode
 from rollwright._config.task import Task
 from rollwright._records.errors import SettingsError
-from rollwright._records.sampling import ChatSpec, Endpoint
+from rollwright._runtime import board
 from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import LoadTasks, Ready
+from rollwright._runtime.loop_watch import LoopWatch, Watched
+from rollwright._runtime.messages import Answer, LoadTasks, Ready, Result, Worn
 from rollwright._runtime.process import listen_to_driver
 
-Handler = Callable[[Any], Awaitable[object]]
+LOAD_SECONDS = 600.0
+_WIND_DOWN_SECONDS = 1.0
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -50,30 +57,95 @@ def pack_task(task: Task) -> bytes:
     return packed.getvalue()
 
 
-async def serve_tasks(
-    driver: Channel, make_handler: Callable[[dict[str, TaskCode], ChatSpec | Endpoint], Handler], *, paced: bool = False
-) -> None:
-    """Answers each message from the driver with what the handler returns for it, in whatever order they finish.
+class Jobs:
+    """The open jobs of a worker. Each is answered once, in whatever order they finish."""
 
-    A `paced` worker asks for each next job, once the last has ended or awaits something.
-    """
-    loop = asyncio.get_running_loop()
-    inbox: asyncio.Queue[object] = asyncio.Queue()
-    listen_to_driver(driver, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
-    setup = await inbox.get()
-    assert isinstance(setup, LoadTasks)
-    tasks = [load_code(pickle.loads(packed)) for packed in setup.tasks]
-    handle = make_handler({task.name: task for task in tasks}, setup.model)
+    def __init__(self, driver: Channel, setup: LoadTasks, tasks: dict[str, TaskCode]) -> None:
+        self.driver, self.model, self.tasks = driver, setup.model, tasks
+        self._watch = LoopWatch(max((task.timeout for task in tasks.values()), default=0.0))
+        self._open: dict[int, asyncio.Task[None]] = {}
+        self._worn = False
+        self.error: Exception | None = None
+        """A fault of the worker itself, which no other worker would escape."""
+
+    def start(self, ticket: int, work: Callable[[], Coroutine[Any, Any, Result]]) -> None:
+        self._open[ticket] = asyncio.create_task(self._answer(Watched(self._watch, ticket), work))
+
+    def cancel(self, ticket: int) -> bool:
+        """False if it has been answered."""
+        if task := self._open.get(ticket):
+            # Not at once, because a task that has yet to start could not answer.
+            asyncio.get_running_loop().call_soon(task.cancel)
+        return task is not None
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        asyncio.get_running_loop().stop()
+
+    async def _answer(self, attempt: Watched, work: Callable[[], Coroutine[Any, Any, Result]]) -> None:
+        current.set(attempt)
+        try:
+            result = await work()
+            blocked = attempt.clock is not None and attempt.blocked > attempt.clock.seconds / 2
+            self.driver.send(Answer(attempt.ticket, result, attempt.retryable, blocked))
+        except Exception as error:
+            return self.fail(error)
+        except BaseException:  # The user's code has cancelled a task of ours.
+            traceback.print_exc()
+            os._exit(1)
+        del self._open[attempt.ticket]
+        attempt.answered = True
+        if attempt.clock and (attempt.tasks or attempt.threads):
+            delay = max(attempt.clock.left, 0) + _WIND_DOWN_SECONDS
+            asyncio.get_running_loop().call_later(delay, self._check_ended, attempt)
+        return None
+
+    def _check_ended(self, attempt: Watched) -> None:
+        if (attempt.tasks or attempt.threads) and not self._worn:
+            self._worn = True
+            self.driver.send(Worn())
+
+
+def serve_tasks(driver: Channel, make_handler: Callable[[Jobs], Callable[[Any], None]]) -> None:
+    """Loads the tasks, and then gives the handler each message from the driver, on an event loop."""
+    with suppress(OSError):  # When memory runs out, the system should take this process and not the model's.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    loop = asyncio.new_event_loop()
+    inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+    serving = False
+
+    def deliver(message: object) -> None:
+        inbox.put(message)
+        if serving:
+            loop.call_soon_threadsafe(handle_inbox)
+
+    def handle_inbox() -> None:
+        try:
+            while not inbox.empty():
+                if isinstance(message := inbox.get(), Exception):
+                    raise message
+                handle(message)
+        except Exception as error:
+            jobs.fail(error)
+
+    async def begin(setup: LoadTasks) -> tuple[Jobs, Callable[[Any], None]]:
+        tasks = [load_code(pickle.loads(packed)) for packed in setup.tasks]
+        jobs = Jobs(driver, setup, {task.name: task for task in tasks})
+        return jobs, make_handler(jobs)
+
+    listen_to_driver(driver, deliver)
+    setup = None
+    while setup is None:
+        with suppress(queue.Empty):
+            setup = inbox.get(timeout=1)
+        board.promise(LOAD_SECONDS)
+    assert isinstance(setup, LoadTasks), setup
+    asyncio.set_event_loop(loop)
+    jobs, handle = loop.run_until_complete(begin(setup))
     driver.send(Ready())
-
-    async def answer(message: object) -> None:
-        driver.send(await handle(message))
-
-    async with asyncio.TaskGroup() as jobs:
-        while True:
-            message = await inbox.get()
-            if isinstance(message, Exception):
-                raise message
-            jobs.create_task(answer(message))
-            if paced:
-                loop.call_soon(driver.send, Ready())
+    serving = True
+    loop.call_soon(handle_inbox)
+    while jobs.error is None:  # The user's code may stop the loop, but its neighbours still need it.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+    raise jobs.error

@@ -1,0 +1,83 @@
+"""One try at playing or scoring an episode: what it has running, its own time, and whether another try may help."""
+
+import asyncio
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from rollwright._agent import stacks
+
+_BUGS = (NameError, SyntaxError, ImportError, TypeError, AttributeError, NotImplementedError)
+
+
+class Attempt:
+    """A worker, where attempts share an event loop, extends this."""
+
+    def __init__(self) -> None:
+        self.retryable = False
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self.threads: dict[threading.Thread, None] = {}
+        self.clock: Clock | None = None
+        self.end: Callable[[str], object] = lambda fault: None
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def add_task(self, task: asyncio.Task[Any]) -> None:
+        if task not in self.tasks:
+            self.tasks[task] = None
+            task.add_done_callback(self.tasks.pop)
+
+    def add_thread(self, thread: threading.Thread) -> None:
+        self.threads[thread] = None
+
+    def remove_thread(self, thread: threading.Thread) -> None:
+        del self.threads[thread]
+
+    def where(self) -> str:
+        frames = sys._current_frames() if self.threads else {}
+        running = [stacks.of_thread(frames[each.ident]) for each in list(self.threads) if each.ident in frames]
+        return stacks.describe(running + [stacks.of_coroutine(task.get_coro()) for task in self.tasks])
+
+
+current: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+
+
+def may_pass(error: BaseException) -> bool:
+    """False for what is plainly a bug in the code, which another try would only repeat."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(may_pass, error.exceptions))
+    return not isinstance(error, _BUGS)
+
+
+class Clock:
+    """Calls `ring` when an attempt has used up `seconds` of its own time. It starts at once."""
+
+    def __init__(self, attempt: Attempt, seconds: float, ring: Callable[[], object]) -> None:
+        self.seconds = self._left = seconds
+        self._now, self._ring = attempt.now, ring
+        self._alarm: asyncio.TimerHandle | None = None
+        self.start()
+
+    @property
+    def left(self) -> float:
+        return self._left - (self._now() - self._started) if self._alarm else self._left
+
+    def start(self) -> None:
+        self._started = self._now()
+        self._alarm = asyncio.get_running_loop().call_later(self._left, self._check)
+
+    def stop(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+            self._left, self._alarm = self.left, None
+
+    def _check(self) -> None:
+        self.stop()
+        if self._left > 0:
+            self.start()
+        else:
+            self._ring()

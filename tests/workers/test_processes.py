@@ -1,0 +1,124 @@
+"""Workers and all that they start end with the driver, and cannot hold it up."""
+
+import os
+import queue
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from rollwright._runtime.channel import Channel, Closed, unpickle
+from rollwright._runtime.keeper import Kept
+from rollwright._runtime.messages import Died, Play, Ready
+from rollwright._runtime.process import WorkerProcess
+from rollwright._runtime.sampler_line import connect
+from workers.rig import PATIENCE, Sampler, job, setup, task, wait_until
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
+
+
+def alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@linux_only
+@pytest.mark.parametrize(("ending", "code"), [("exit 5", 5), ("exec sleep 300", -signal.SIGKILL)])
+def test_orphans_in_their_own_session_end_with_a_kept_command(tmp_path, ending, code):
+    script = f"(setsid sleep 300 & echo $!); while [ ! -e '{tmp_path}/go' ]; do sleep 0.02; done; {ending}"
+    with open(tmp_path / "out", "w") as out:
+        kept = Kept(["/bin/sh", "-c", script], stdout=out)
+    orphan = psutil.Process(int(wait_until((tmp_path / "out").read_text)))
+    wait_until(lambda: os.getsid(orphan.pid) == orphan.pid)
+    assert kept.poll() is None
+    (tmp_path / "go").touch()
+    assert (wait_until(kept.poll) if code > 0 else kept.kill()) == code
+    assert not alive(orphan) and kept.kill() == code
+
+
+def test_a_command_that_cannot_start_says_so(tmp_path):
+    with open(tmp_path / "err", "w") as err:
+        assert wait_until(Kept([str(tmp_path / "absent")], stderr=err).poll) == 127
+    assert "Cannot start" in (tmp_path / "err").read_text()
+
+
+def test_a_command_ends_if_its_keeper_is_killed():
+    kept = Kept(["sleep", "300"])
+    command = psutil.Process(kept.pid)
+    os.kill(kept.keeper_pid, signal.SIGKILL)
+    assert wait_until(kept.poll) == -signal.SIGKILL
+    wait_until(lambda: not alive(command))
+
+
+@linux_only
+def test_no_descendant_outlives_a_killed_driver_by_ten_seconds(tmp_path):
+    if not shutil.which("bwrap"):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Needs bubblewrap: apt install bubblewrap")
+    here = Path(__file__).parent
+    path = os.pathsep.join([str(here.parent), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(tmp_path)}
+    command = [sys.executable, here / "driver.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as driver:
+        try:
+            assert driver.stdout.readline() == b"running\n"
+            (keeper,) = [child for child in psutil.Process(driver.pid).children() if child.children()]
+            family = [keeper, *keeper.children(recursive=True)]
+        finally:
+            driver.kill()
+        assert len(family) >= 8
+        wait_until(lambda: not any(map(alive, family)), seconds=10)
+
+
+def test_a_stopped_worker_does_not_block_its_driver_and_is_killed_with_no_culprit(tmp_path):
+    inbox = queue.SimpleQueue()
+    worker = WorkerProcess("agent", inbox.put, pickled=True)
+    try:
+        worker.send(setup(task("patient", lambda policy, example: os.kill(os.getpid(), signal.SIGSTOP), timeout=0.1)))
+        assert unpickle(inbox.get(timeout=PATIENCE)) == Ready()
+        process = psutil.Process(worker.pid)
+        assert sys.platform != "linux" or Path(f"/proc/{worker.pid}/oom_score_adj").read_text() == "1000\n"
+        worker.send(Play(7, job("e"), "model"))
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        worker.send(bytes(20_000_000))
+        death = inbox.get(timeout=PATIENCE)
+        assert isinstance(death, Died) and (death.stuck, death.suspects, death.culprit) == (True, {7}, None)
+        assert not alive(process)
+    finally:
+        worker.kill()
+
+
+def test_large_messages_from_several_threads_arrive_whole_and_in_order():
+    ours, theirs = (Channel(end.detach()) for end in socket.socketpair())
+    inbox = queue.SimpleQueue()
+
+    def send(sender):
+        for number in range(20):
+            ours.send((sender, number, bytes([number]) * 30_000 * number))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(send, range(4)))
+    theirs.listen(inbox.put)
+    received = [inbox.get(timeout=PATIENCE) for _ in range(80)]
+    for sender in range(4):
+        assert [each[1:] for each in received if each[0] == sender] == [(n, bytes([n]) * 30_000 * n) for n in range(20)]
+    theirs.close()
+    assert isinstance(inbox.get(timeout=PATIENCE), Closed)
+    ours.send("Nobody reads this.")
+
+
+def test_a_sampler_refuses_a_caller_with_the_wrong_key():
+    sampler = Sampler()
+    with pytest.raises(ConnectionError, match="Cannot reach the sampler"):
+        connect(replace(sampler.address, key=b"of another run"))
+    line = connect(sampler.address)
+    line.send("hello")
+    assert sampler.next()[1] == "hello" and len(sampler.lines) == 1
