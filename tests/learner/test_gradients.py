@@ -21,7 +21,6 @@ from flat_reference import (
 from rollwright._learner.batching import Sample
 from rollwright._learner.forward import checkpoint_activations, score_samples
 from rollwright._learner.learner import Learner
-from rollwright._learner.optimizer import Schedule
 from rollwright._model.loading import load_network
 from rollwright._model.saving import save_model
 from tiny_models import ALL_MODELS, END, TREE_MODELS, UNSHARED_MODELS
@@ -29,16 +28,16 @@ from tiny_models import ALL_MODELS, END, TREE_MODELS, UNSHARED_MODELS
 
 def learn(network, groups, *, stream=False, **options):
     """The step's metrics, and the gradient as the optimizer saw it with clipping undone."""
-    learner = Learner(network, Schedule(peak=0.0, steps=1), **options)
+    learner = Learner(network, **options)
     seen = {}
-    learner._optimizer._adam.register_step_pre_hook(
+    learner.optimizer._adam.register_step_pre_hook(
         lambda *_: seen.update({n: w.grad.clone() for n, w in network.trainable().items() if w.grad is not None})
     )
     for group in groups:
         learner.add(group)
         if stream and learner.has_work:
             learner.work()
-    metrics = learner.finish_step().metrics
+    metrics = learner.finish_step(0.0).metrics
     return metrics, {name: gradient * max(1, metrics["grad_norm"]) for name, gradient in seen.items()}
 
 
@@ -125,7 +124,7 @@ def test_a_sequence_is_not_affected_by_its_neighbour(tiny, name):
     network, rng = exact(tiny(name)), random.Random(0)
     prompt, reply = [40, *random_ids(rng, 9)], random_ids(rng, 5)
     alone = score_samples(network, [Sample.of(make_turn(prompt, reply), 1.0)]).logprobs.tolist()
-    learner = Learner(network, Schedule(peak=0.0, steps=1))
+    learner = Learner(network)
     for _ in range(2):
         other = make_turn([3, *random_ids(rng, 11)], random_ids(rng, 5))
         other.logprobs = score_samples(network, [Sample.of(other, 1.0)]).logprobs.tolist()

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from flat_reference import flat_logprobs, make_turn, plain_model, random_ids
 from rollwright._learner.learner import Learner
-from rollwright._learner.optimizer import Schedule
 from rollwright._model.loading import load_network, sampling_copy
 from rollwright._records.sampling import Request
 from rollwright._sampler.sampler import Sampler
@@ -41,7 +40,7 @@ def learner_gap(network, requests, completions):
         make_turn(r.prompt_ids, c.token_ids, logprobs=c.logprobs, temperature=r.temperature, choice_ids=r.choice_ids)
         for r, c in zip(requests, completions, strict=True)
     ]
-    return Learner(network, Schedule(peak=0, steps=1)).logprob_gap(turns)
+    return Learner(network).logprob_gap(turns)
 
 
 def mixed_requests(prompt_length=20):

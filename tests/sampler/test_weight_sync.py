@@ -14,14 +14,14 @@ REQUEST = Request(prompt_ids=[3 + index % 30 for index in range(64)], max_tokens
 
 
 def make_engine(folder, **options):
-    settings = Settings.model_construct(model=folder, **{"lr": 0.02, "precision": "fp32"} | options)
-    return Engine(settings, 10, read_chat_spec(folder))
+    settings = Settings.model_construct(model=folder, **{"precision": "fp32"} | options)
+    return Engine(settings, read_chat_spec(folder), training=True)
 
 
-def train_step(engine):
+def train_step(engine, lr=0.02):
     for group in random_groups(0):
         engine.learner.add(group)
-    return engine.finish_step()
+    return engine.finish_step(lr)
 
 
 def finish(sampler):
@@ -71,15 +71,15 @@ def test_a_lora_update_reaches_the_sampler(tiny):
     train_step(engine)
     (completion,) = engine.sampler.run_now([REQUEST])
     assert completion.logprobs != pytest.approx(logprobs_under(plain_model(tiny()), completion), abs=1e-2)
-    assert engine.finish_step().metrics["logprob_gap"] < 1e-5
+    assert engine.finish_step(0.02).metrics["logprob_gap"] < 1e-5
 
 
-@pytest.mark.parametrize("options", [{"lora": 4}, {"lora": 4, "lr": 1e-9}, {"lr": 1e-4, "precision": "bf16"}])
-def test_a_sync_that_copies_nothing_stops_the_run(tiny, options, monkeypatch):
+@pytest.mark.parametrize(("options", "lr"), [({"lora": 4}, 0.02), ({"lora": 4}, 1e-9), ({"precision": "bf16"}, 1e-4)])
+def test_a_sync_that_copies_nothing_stops_the_run(tiny, options, lr, monkeypatch):
     engine = make_engine(tiny(), **options)
     monkeypatch.setattr(engine.sampler, "load_weights", lambda version, _: setattr(engine.sampler, "version", version))
     with pytest.raises(RunError, match="weight sync failed"):
-        train_step(engine)
+        train_step(engine, lr)
 
 
 def test_a_tied_head_follows_its_embedding(tiny):
@@ -90,7 +90,7 @@ def test_a_tied_head_follows_its_embedding(tiny):
     with torch.no_grad():
         weights["model.embed_tokens.weight"][40] = 5 * weights["model.embed_tokens.weight"][usual]
     assert engine.sampler.run_now([greedy])[0].token_ids == [usual] != [40]
-    engine.finish_step()
+    engine.finish_step(0.02)
     assert engine.sampler.run_now([greedy])[0].token_ids == [40]
 
 
@@ -109,6 +109,6 @@ def test_a_gap_beyond_rounding_is_reported_once(tiny):
     # These groups carry made-up log-probabilities.
     assert "log-probabilities differ" in train_step(engine).notes[0]
     engine.sampler.network.head.register_forward_hook(lambda _module, _inputs, logits: 2 * logits)
-    result = engine.finish_step()
+    result = engine.finish_step(0.02)
     assert result.metrics["logprob_gap"] > 0.1
     assert not result.notes

@@ -22,11 +22,13 @@ class Sample:
         return cls(turn, advantage, np.array(turn.prompt_ids + turn.token_ids[:-1], dtype=np.int64))
 
 
-def micro_batches(samples: Sequence[Sample], budget: int, *, branching: bool) -> list[list[Sample]]:
+def micro_batches(
+    samples: Sequence[Sample], budget: int, *, branching: bool, stretch: bool = True
+) -> list[list[Sample]]:
     """Each batch is a tree of at most `budget` tokens or, without `branching`, one plain sequence.
 
-    A cut computes the prefix at that point again. So a batch may grow to twice that prefix, or along one sequence, and
-    is then cut where the prefix is shortest in its second half.
+    A cut computes the prefix at that point again. So a batch may grow along one sequence or, with `stretch`, to twice
+    that prefix, and is then cut where the prefix is shortest in its second half.
     """
     ordered = [samples[index] for index in depth_first_order([sample.inputs for sample in samples])]
     shared = [0, *(shared_prefix(one.inputs, other.inputs) for one, other in pairwise(ordered))]
@@ -35,7 +37,8 @@ def micro_batches(samples: Sequence[Sample], budget: int, *, branching: bool) ->
         size, stop = len(ordered[start].inputs), start + 1
         while stop < len(ordered):
             size += len(ordered[stop].inputs) - shared[stop]
-            if size > len(ordered[stop].inputs) and not (branching and size <= max(budget, 2 * shared[stop])):
+            limit = max(budget, 2 * shared[stop]) if stretch else budget
+            if size > len(ordered[stop].inputs) and not (branching and size <= limit):
                 stop = min(range(stop, (start + stop) // 2, -1), key=shared.__getitem__) if branching else stop
                 break
             stop += 1

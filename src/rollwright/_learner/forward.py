@@ -54,8 +54,13 @@ def _distributions(turn: Turn) -> Iterator[Distribution]:
         yield Distribution(turn.temperature, allowed)
 
 
-def checkpoint_activations(network: Network) -> None:
-    """transformers' own switch works only in training mode, which would turn dropout on too."""
-    for layer in network.module.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+def checkpoint_activations(network: Network) -> bool:
+    """False if that changes nothing.
+
+    transformers' own switch works only in training mode, which would turn dropout on too.
+    """
+    layers = [layer for layer in network.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    plain = [layer for layer in layers if getattr(layer.forward, "func", None) is not checkpoint]
+    for layer in plain:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return bool(plain)

@@ -13,9 +13,10 @@ import torch
 
 from rollwright._algorithms.advantages import Estimator, grpo, turn_advantages
 from rollwright._algorithms.losses import Loss, dppo
-from rollwright._learner.batching import Sample, micro_batches
+from rollwright._learner.batching import Sample
 from rollwright._learner.forward import score_samples
-from rollwright._learner.optimizer import LossScale, Optimizer, Schedule
+from rollwright._learner.memory import Budget, is_out_of_memory
+from rollwright._learner.optimizer import LossScale, Optimizer
 from rollwright._model.network import Network
 from rollwright._records.episode import Episode, Turn
 from rollwright._records.step import StepResult
@@ -43,13 +44,21 @@ class _OpenStep:
     trained_tokens: int = 0
     flat_groups: int = 0
     sums: _Sums = field(default_factory=_Sums)
+    notes: list[str] = field(default_factory=list)
+
+    def start_over(self) -> None:
+        self.batches.clear()
+        self.batched, self.sums = 0, _Sums(computed=self.sums.computed)
+
+
+def default_micro_batch_tokens(device: torch.device) -> int:
+    return 512 if device.type == "cpu" else 8192
 
 
 class Learner:
     def __init__(
         self,
         network: Network,
-        schedule: Schedule,
         *,
         estimator: Estimator = grpo,
         loss: Loss = dppo,
@@ -57,11 +66,16 @@ class Learner:
     ) -> None:
         self.network = network
         self.version = 0
-        self._schedule, self._estimator, self._loss = schedule, estimator, loss
-        self._budget = micro_batch_tokens or (512 if network.device.type == "cpu" else 8192)
-        self._optimizer = Optimizer(list(network.trainable().values()))
-        self._scale = LossScale(enabled=network.dtype == torch.float16)
+        self._estimator, self._loss = estimator, loss
+        self._budget = Budget(network, micro_batch_tokens or default_micro_batch_tokens(network.device))
+        self.optimizer = Optimizer(network.trainable())
+        self.scale = LossScale(enabled=network.dtype == torch.float16)
         self._step = _OpenStep()
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        """It falls, for good, when memory runs out."""
+        return self._budget.tokens
 
     def add(self, group: Sequence[Episode]) -> None:
         """Tokens with zero advantage count in the mean, but cost no compute."""
@@ -81,31 +95,43 @@ class Learner:
         return bool(self._step.batches) or self._step.batched < len(self._step.samples)
 
     def work(self) -> None:
-        """Adds one micro-batch to the gradient."""
+        """Adds one micro-batch to the gradient or, if memory runs out, starts the step over with less at a time."""
         step = self._step
         if not step.batches:
-            step.batches.extend(self._split(step.samples[step.batched :]))
+            step.batches.extend(self._budget.split(step.samples[step.batched :]))
             step.batched = len(step.samples)
-        self._accumulate(step.batches.popleft())
+        batch = step.batches.popleft()
+        try:
+            self._accumulate(batch)
+            return
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Only out here is the traceback gone, and with it the failed pass's tensors.
+        self.optimizer.drop_gradient()  # Half a backward pass may have been added to it.
+        step.start_over()
+        step.notes.append(self._budget.shrink(batch))
 
-    def finish_step(self) -> StepResult:
+    def finish_step(self, lr: float) -> StepResult:
         """Turns the weights into the next version."""
-        step, lr, scale = self._step, self._schedule.at(self.version + 1), self._scale.value
+        step, scale = self._step, self.scale.value
         while True:
             while self.has_work:
                 self.work()
-            norm = self._optimizer.update(lr, step.trained_tokens * self._scale.value)
+            norm = self.optimizer.update(lr, step.trained_tokens * self.scale.value)
             if math.isfinite(norm):
-                self._scale.record_good_step()
+                self.scale.record_good_step()
                 break
-            if not self._scale.lower():
-                self._scale.value = scale  # It was no overflow, and so low a scale would starve later steps.
+            if not self.scale.lower():
+                self.scale.value = scale  # It was no overflow, and so low a scale would starve later steps.
                 break
             # An overflow in fp16 says nothing about the episodes, so learn from them again rather than lose them.
-            step.batched, step.sums = 0, _Sums(computed=step.sums.computed)
+            step.start_over()
         self.version += 1
         self._step = _OpenStep()
-        sums = step.sums
+        sums, skipped = step.sums, not math.isfinite(norm)
+        if skipped:
+            step.notes.append(f"Step {self.version} left the weights unchanged, because its gradient was not finite.")
         metrics = {
             "step": self.version,
             "loss": sums.loss / max(step.trained_tokens, 1),
@@ -116,19 +142,17 @@ class Learner:
             "tokens_trained": step.trained_tokens,
             "tokens_computed": sums.computed,
             "flat_groups": step.flat_groups,
+            "micro_batch_tokens": self.micro_batch_tokens,
+            "skipped": int(skipped),
         }
-        skipped = f"Step {self.version} left the weights unchanged, because its gradient was not finite."
-        return StepResult(metrics, step.advantages, [] if math.isfinite(norm) else [skipped])
+        return StepResult(metrics, step.advantages, step.notes)
 
     @torch.no_grad()
     def logprob_gap(self, turns: Sequence[Turn]) -> float:
         """The mean absolute difference between the turns' recorded log-probabilities and ours."""
-        batches = self._split([Sample.of(turn, 0.0) for turn in turns])
+        batches = self._budget.split([Sample.of(turn, 0.0) for turn in turns])
         gaps = [score_samples(self.network, batch).logprobs - self._recorded(batch) for batch in batches]
         return float(torch.cat(gaps).abs().mean())
-
-    def _split(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        return micro_batches(samples, self._budget, branching=not self.network.unshared_because)
 
     def _recorded(self, batch: Sequence[Sample]) -> torch.Tensor:
         return torch.tensor([value for sample in batch for value in sample.turn.logprobs], device=self.network.device)
@@ -140,7 +164,7 @@ class Learner:
         fresh = torch.tensor([v == self.version for sample in batch for v in sample.turn.versions], device=device)
         scores = score_samples(self.network, batch)
         loss = self._loss(scores.logprobs, recorded, advantages).sum()
-        (loss * self._scale.value).backward()
+        (loss * self.scale.value).backward()
         sums = self._step.sums
         sums.loss += loss.item()
         sums.entropy += scores.entropies.sum().item()

@@ -1,29 +1,15 @@
-"""AdamW on fp32 master weights, with clipping, a schedule and loss scaling."""
+"""AdamW on fp32 master weights, with clipping and loss scaling."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from rollwright._learner.memory import is_out_of_memory
+from rollwright._records.errors import RunError
+
 _MAX_GRAD_NORM = 1.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """The rate is a function of the step alone, so there is no state to drift."""
-
-    peak: float
-    steps: int
-    warmup_steps: int = 0
-    decay: str = "none"
-
-    def at(self, step: int) -> float:
-        if step <= self.warmup_steps:
-            return self.peak * step / self.warmup_steps
-        progress = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
-        factors = {"none": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return self.peak * factors[self.decay]
 
 
 class LossScale:
@@ -33,7 +19,7 @@ class LossScale:
 
     def __init__(self, *, enabled: bool) -> None:
         self._enabled = enabled
-        self._good_steps = 0
+        self.good_steps = 0
         self.value = 2.0**8 if enabled else 1.0
 
     def lower(self) -> bool:
@@ -41,32 +27,70 @@ class LossScale:
         if not self._enabled or self.value <= self._LOWEST:
             return False
         self.value /= 4
-        self._good_steps = 0
+        self.good_steps = 0
         return True
 
     def record_good_step(self) -> None:
-        self._good_steps += 1
-        if self._enabled and self._good_steps % self._GROW_AFTER == 0:
+        self.good_steps += 1
+        if self._enabled and self.good_steps % self._GROW_AFTER == 0:
             self.value = min(2 * self.value, self._HIGHEST)
 
 
 class Optimizer:
-    def __init__(self, weights: list[Tensor]) -> None:
-        self._weights = weights
-        self._adam = torch.optim.AdamW([{"params": weights}], betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = dict(weights)
+        groups = [{"params": list(weights.values())}]
+        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+        self._torn = False
 
     def update(self, lr: float, divisor: float) -> float:
         """Steps along the accumulated gradient over `divisor`, and returns its norm before clipping.
 
         With no gradient, or one that is not finite, the weights and the moments stay as they are.
         """
-        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        self.check_whole()
+        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
         if not gradients:
             return 0.0
-        norm = float(torch.nn.utils.get_total_norm(gradients)) / divisor
-        if math.isfinite(norm):
-            torch._foreach_div_(gradients, divisor * max(1.0, norm / _MAX_GRAD_NORM))
-            self._adam.param_groups[0]["lr"] = lr
-            self._adam.step()
-        self._adam.zero_grad()
+        self._torn = True
+        try:
+            norm = float(torch.nn.utils.get_total_norm(gradients)) / divisor
+            if math.isfinite(norm):
+                torch._foreach_div_(gradients, divisor * max(1.0, norm / _MAX_GRAD_NORM))
+                self._adam.param_groups[0]["lr"] = lr
+                self._adam.step()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError(
+                "The optimizer ran out of memory: it needs 16 bytes for each trained weight. Lower `cache_tokens`, or "
+                "use a device with more memory, and the same command resumes the run. In a new run, set `lora` or "
+                "choose a smaller model."
+            ) from error
+        self._torn = False
+        self.drop_gradient()
         return norm
+
+    def check_whole(self) -> None:
+        if self._torn:
+            raise RunError(
+                "An update failed halfway, so these weights cannot be used. The same command resumes the run."
+            )
+
+    def drop_gradient(self) -> None:
+        self._adam.zero_grad()
+
+    def moments(self) -> dict[str, Tensor]:
+        """The live moments and step count of each weight that has had an update, as `name/kind`."""
+        return {
+            f"{name}/{kind}": value
+            for name, weight in self._weights.items()
+            for kind, value in self._adam.state.get(weight, {}).items()
+        }
+
+    def restore_moment(self, key: str, value: Tensor) -> None:
+        name, kind = key.rsplit("/", 1)
+        weight = self._weights[name]
+        # The fused kernel wants moments laid out like their weight, and the count on its device.
+        own = torch.empty((), device=weight.device) if kind == "step" else torch.empty_like(weight)
+        self._adam.state[weight][kind] = own.copy_(value)

@@ -1,57 +1,106 @@
-"""Writes a trained model as a folder that plain transformers loads."""
+"""Writes a trained model as a folder that plain transformers loads, and reads its weights back."""
 
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from rollwright._model.chat_spec import PLAIN_TEMPLATE
 from rollwright._model.network import Network
+from rollwright._records.disk import remove, sync, sync_tree, write_failure
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def save_model(network: Network, source: str, path: Path, adapter_path: Path | None = None) -> None:
-    """Saves in fp32, where the small changes that RL makes survive.
+    """Saves in fp32, where the small changes that RL makes survive, in place of any earlier save.
 
     A LoRA is saved alone or, given `adapter_path`, there and also merged into `path`.
     """
-    module = network.module
-    if getattr(module, "peft_config", None):
-        if adapter_path is None:
-            _save_adapter(module, path)
-            return
-        _save_adapter(module, adapter_path)
-        module = _merged(source, adapter_path)
+    merged_from = adapter_path if _has_lora(network) else None
+    with _atomic_folder(merged_from or path) as folder:
+        write_trained(network, source, folder)
+    if merged_from:
+        merged = _merged(source, merged_from)
+        with _atomic_folder(path) as folder:
+            _write_whole(merged, source, folder)
+
+
+def write_trained(network: Network, source: str, folder: Path) -> None:
+    """The whole model or, of a LoRA, the adapter."""
+    if _has_lora(network):
+        network.module.peft_config["default"].save_pretrained(folder)
+        weights = {name: weight.contiguous() for name, weight in _adapter_weights(network).items()}
+        save_file(weights, folder / _ADAPTER_FILE, metadata={"format": "pt"})
+    else:
+        _write_whole(network.module, source, folder)
+
+
+@torch.no_grad()
+def read_trained(network: Network, folder: Path) -> None:
+    """Copies what `write_trained` wrote into the network's own weights."""
+    if _has_lora(network):
+        own, saved = _adapter_weights(network), load_file(folder / _ADAPTER_FILE)
+    else:
+        # Only transformers knows how it renamed, split and untied the weights as it saved them.
+        module = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, local_files_only=True)
+        own, saved = network.trainable(), module.state_dict()
+    for name, weight in own.items():
+        weight.copy_(saved[name])
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[None]:
+    """Syncs what is written into an empty folder or, if writing fails, empties it again."""
+    try:
+        with _reported(folder):
+            yield
+            sync_tree(folder)
+    except BaseException:
+        for path in list(folder.glob("*")):
+            remove(path)
+        raise
+
+
+def _has_lora(network: Network) -> bool:
+    return bool(getattr(network.module, "peft_config", None))
+
+
+def _adapter_weights(network: Network) -> dict[str, Tensor]:
+    """The live weights, by the names that they have in the file."""
+    from peft import get_peft_model_state_dict  # slow to import
+
+    weights = get_peft_model_state_dict(network.module, save_embedding_layers=False)
+    return {f"base_model.model.{name}": weight for name, weight in weights.items()}
+
+
+def _write_whole(module: Any, source: str, folder: Path) -> None:
     # transformers refuses to save sampling options that greedy decoding ignores, although many models ship them.
     generation = module.generation_config
     if any(getattr(generation, name, None) not in (None, 1) for name in ("temperature", "top_p", "top_k")):
         generation.do_sample = True
-    with _atomic_folder(path) as folder:
-        module.save_pretrained(folder)
-        tokenizer = AutoTokenizer.from_pretrained(source)
-        tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
-        tokenizer.save_pretrained(folder)
-        # A model that can also see needs these, although only its text side was trained.
-        for name in _PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():
-            with suppress(OSError):
-                shutil.copyfile(str(cached_file(source, name)), folder / name)
-
-
-def _save_adapter(module: Any, path: Path) -> None:
-    from peft import get_peft_model_state_dict  # slow to import
-
-    weights = get_peft_model_state_dict(module, save_embedding_layers=False)
-    with _atomic_folder(path) as folder:
-        module.peft_config["default"].save_pretrained(folder)
-        named = {f"base_model.model.{name}": weight.contiguous() for name, weight in weights.items()}
-        save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    module.save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    # A model that can also see needs these, although only its text side was trained.
+    for name in _PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():
+        try:
+            original = cached_file(source, name)
+        except OSError:
+            continue
+        if original:
+            shutil.copyfile(original, folder / name)
 
 
 def _merged(source: str, adapter_path: Path) -> Any:
@@ -63,9 +112,31 @@ def _merged(source: str, adapter_path: Path) -> Any:
 
 
 @contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # tokenizers raises a bare Exception with the text of Rust's error.
+        if isinstance(error, OSError | SafetensorError) or "(os error " in str(error):
+            raise write_failure(path, error) from error
+        raise
+
+
+@contextmanager
 def _atomic_folder(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    partial.rename(path)
+    """At every instant `path` is the old folder, the new one, or absent."""
+    partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
+    remove(partial)
+    remove(old)
+    try:
+        with _reported(path):
+            partial.mkdir(parents=True)
+            yield partial
+            sync_tree(partial)
+            if os.path.lexists(path):
+                path.rename(old)
+            partial.rename(path)
+            sync(path.parent)
+    finally:
+        remove(partial)
+    remove(old)

@@ -5,16 +5,17 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rollwright._records.sampling import Request, allowed_next
+from rollwright._records.sampling import Request, Tokens, allowed_next
 
 
 class Stream:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.tokens = list(request.prompt_ids)
+        self.tokens = request.prompt_ids + request.begun.token_ids
         """The prompt, then the reply so far."""
-        self.logprobs: list[float] = []
-        self.versions: list[int] = []
+        self.logprobs = list(request.begun.logprobs)
+        self.versions = list(request.begun.versions)
+        self._reported = len(self.logprobs)
 
     @property
     def reply(self) -> list[int]:
@@ -24,6 +25,12 @@ class Stream:
     def most_cached(self) -> int:
         """How many tokens it can come to hold in a cache. A reply's last token is never fed back."""
         return len(self.request.prompt_ids) + self.request.max_tokens - 1
+
+    def take_gained(self) -> Tokens | None:
+        start, self._reported = self._reported, len(self.logprobs)
+        if start == self._reported:
+            return None
+        return Tokens(self.tokens[len(self.request.prompt_ids) + start :], self.logprobs[start:], self.versions[start:])
 
     def allowed(self) -> tuple[int, ...] | None:
         return allowed_next(self.request.choice_ids, self.reply) if self.request.choice_ids else None

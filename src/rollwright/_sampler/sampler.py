@@ -9,7 +9,7 @@ from torch import Tensor
 from rollwright._model.checksums import checksum
 from rollwright._model.network import Network
 from rollwright._records.errors import RunError
-from rollwright._records.sampling import Completion, Request
+from rollwright._records.sampling import Completion, Request, Tokens
 from rollwright._sampler.decoding import Decoder, Stream
 from rollwright._sampler.draw import draw
 from rollwright._sampler.shared_decoder import SharedDecoder
@@ -38,6 +38,9 @@ class Sampler:
         stream = Stream(request)
         if not request.prompt_ids or request.max_tokens < 1:
             raise ValueError("A request needs a prompt, and room for at least one token.")
+        begun = request.begun
+        if not len(begun.token_ids) == len(begun.logprobs) == len(begun.versions) <= request.max_tokens:
+            raise ValueError("A begun reply needs a log-probability and a version per token, within `max_tokens`.")
         if stream.most_cached > self.decoder.capacity:
             raise ValueError(f"A request of {stream.most_cached} tokens cannot fit a cache of {self.decoder.capacity}.")
         self._waiting[key] = stream
@@ -51,23 +54,22 @@ class Sampler:
     @torch.inference_mode()
     def step(self) -> dict[Hashable, Completion]:
         """Runs the model at most once, and returns the replies that ended."""
-        self._admit()
+        finished = self._admit()
         # A token that `choices` forces needs no model, so such streams sit this step out.
         undecided = [stream for stream in self._running.values() if not self._append_forced(stream)]
         ready, hidden = self.decoder.advance(undecided) if undecided else ({}, torch.empty(0))
         if ready:
             for stream, (token, logprob) in zip(ready, draw(self.network, hidden, ready), strict=True):
                 self._append(stream, token, logprob)
-        finished = {
-            key: Completion(
-                token_ids=stream.reply, logprobs=stream.logprobs, versions=stream.versions, finish_reason=why
-            )
-            for key, stream in self._running.items()
-            if (why := self._finish_reason(stream))
-        }
+        finished |= {key: done for key, stream in self._running.items() if (done := self._completion(stream))}
         for key in finished:
             self.abort(key)
         return finished
+
+    def gained(self) -> dict[Hashable, Tokens]:
+        """What unfinished replies have gained since the last call, from which another sampler could go on."""
+        streams = self._running | self._waiting
+        return {key: tokens for key, stream in streams.items() if (tokens := stream.take_gained())}
 
     @torch.no_grad()
     def load_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
@@ -106,13 +108,27 @@ class Sampler:
         self.decoder.clear()
         self._waiting, self._running = self._running | self._waiting, {}
 
-    def _admit(self) -> None:
-        """Strictly in order of arrival, so that small requests cannot starve a large one."""
+    def _admit(self) -> dict[Hashable, Completion]:
+        """Strictly in order of arrival, so that small requests cannot starve a large one.
+
+        Returns the replies that were complete as they came.
+        """
+        complete = {}
         while self._waiting and len(self._running) < _MOST_STREAMS:
-            key = next(iter(self._waiting))
-            if not self.decoder.admit(self._waiting[key]):
+            key, stream = next(iter(self._waiting.items()))
+            if completion := self._completion(stream):
+                complete[key] = completion
+            elif self.decoder.admit(stream):
+                self._running[key] = stream
+            else:
                 break
-            self._running[key] = self._waiting.pop(key)
+            del self._waiting[key]
+        return complete
+
+    def _completion(self, stream: Stream) -> Completion | None:
+        if not (why := self._finish_reason(stream)):
+            return None
+        return Completion(token_ids=stream.reply, logprobs=stream.logprobs, versions=stream.versions, finish_reason=why)
 
     def _append(self, stream: Stream, token: int, logprob: float) -> None:
         stream.tokens.append(token)

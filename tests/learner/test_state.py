@@ -1,0 +1,127 @@
+import os
+import resource
+from contextlib import contextmanager
+
+import pytest
+from peft import PeftModel
+
+from flat_reference import plain_model, random_groups
+from rollwright._learner import state
+from rollwright._learner.learner import Learner
+from rollwright._learner.state import load_learner, save_learner
+from rollwright._model.loading import load_network
+from rollwright._model.saving import save_model
+from rollwright._records.errors import RunError
+
+
+def fresh(folder, **options):
+    return Learner(load_network(folder, **options), micro_batch_tokens=20)
+
+
+def feed(learner, seed):
+    for group in random_groups(seed):
+        learner.add(group)
+    return learner
+
+
+def assert_same(one, other):
+    ours, theirs = (each.network.trainable() | each.optimizer.moments() for each in (one, other))
+    assert ours.keys() == theirs.keys()
+    assert all(ours[name].equal(theirs[name]) for name in ours)
+    assert (one.version, vars(one.scale)) == (other.version, vars(other.scale))
+
+
+@contextmanager
+def files_limited_to(size):
+    """The kernel then fails a write halfway, as it does on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "lora"),
+    [
+        ("llama", "fp32", None),
+        ("llama", "fp16", None),
+        ("gpt2", "bf16", None),
+        ("qwen3_moe", "fp32", None),
+        ("qwen3_5", "fp32", None),
+        ("llama", "bf16", 4),
+        ("gpt2", "fp16", 4),
+        ("qwen3_moe", "fp32", 4),
+    ],
+)
+def test_a_loaded_learner_goes_on_exactly_as_an_unbroken_one(tiny, tmp_path, monkeypatch, name, precision, lora):
+    monkeypatch.setattr(state, "_SHARD_BYTES", 20_000)
+    unbroken, saved, loaded = (fresh(tiny(name), precision=precision, lora=lora) for _ in range(3))
+    for learner in (unbroken, saved):
+        learner.scale.lower()
+        feed(learner, 0).finish_step(0.01)
+    feed(saved, 1).work()
+    assert saved.has_work
+    save_learner(saved, tiny(name), tmp_path)
+    load_learner(loaded, tmp_path)
+    assert_same(loaded, unbroken)
+    expected = feed(unbroken, 1).finish_step(0.01)
+    assert saved.finish_step(0.01) == feed(loaded, 1).finish_step(0.01) == expected
+    assert_same(saved, unbroken)
+    assert_same(loaded, unbroken)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_weights_that_have_no_moments_yet_get_none(tiny, tmp_path, steps):
+    saved, loaded = fresh(tiny()), fresh(tiny())
+    late = saved.network.trainable()["model.norm.weight"].requires_grad_(False)
+    for _ in range(steps):
+        feed(saved, 0).finish_step(0.01)
+    late.requires_grad_(True)
+    save_learner(saved, tiny(), tmp_path)
+    load_learner(loaded, tmp_path)
+    assert "model.norm.weight/step" not in loaded.optimizer.moments()
+    assert feed(saved, 1).finish_step(0.01) == feed(loaded, 1).finish_step(0.01)
+    assert_same(saved, loaded)
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+def test_a_checkpoint_is_a_model_that_transformers_or_peft_loads(tiny, tmp_path, lora):
+    learner = fresh(tiny(), lora=lora)
+    feed(learner, 0).finish_step(0.01)
+    save_learner(learner, tiny(), tmp_path)
+    model = PeftModel.from_pretrained(plain_model(tiny()), tmp_path).get_base_model() if lora else plain_model(tmp_path)
+    assert all(model.get_parameter(name).equal(weight.cpu()) for name, weight in learner.network.trainable().items())
+    assert (tmp_path / "model.safetensors").exists() == (not lora)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "learner/optimizer-00000.safetensors", "learner/state.json"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-9] + b"123456789"])
+def test_a_damaged_checkpoint_is_named_with_the_way_out(tiny, tmp_path, name, damage):
+    learner = fresh(tiny())
+    feed(learner, 0).finish_step(0.01)
+    save_learner(learner, tiny(), tmp_path)
+    (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
+    with pytest.raises(RunError, match=r"(?s)delete that folder.*earlier checkpoint") as caught:
+        load_learner(fresh(tiny()), tmp_path)
+    assert str(tmp_path) in str(caught.value)
+
+
+@pytest.mark.parametrize("size", [100, 20_000, 100_000], ids=["config", "weights", "moments"])
+def test_a_failed_write_is_explained_and_leaves_no_partial_file(tiny, tmp_path, size):
+    learner = fresh(tiny())
+    feed(learner, 0).finish_step(0.01)
+    with pytest.raises(RunError, match=r"File too large.*same command resumes") as caught, files_limited_to(size):
+        save_learner(learner, tiny(), tmp_path)
+    assert str(tmp_path) in str(caught.value)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_failed_write_of_the_model_keeps_the_earlier_one(tiny, tmp_path):
+    network = load_network(tiny())
+    save_model(network, tiny(), tmp_path / "model")
+    with pytest.raises(RunError, match=r"model: .*File too large"), files_limited_to(20_000):
+        save_model(network, tiny(), tmp_path / "model")
+    assert os.listdir(tmp_path) == ["model"]
+    assert plain_model(tmp_path / "model").lm_head.weight.equal(network.head.weight.cpu())
