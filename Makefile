@@ -10,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/python examples/lookup.py runs/demo-$$(date +%Y%m%d-%H%M%S) $(SEED)
 
 test: .venv/.dev-installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

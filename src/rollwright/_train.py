@@ -1,26 +1,28 @@
 """Puts a run together: checks first, then workers, then the loop."""
 
-from collections import defaultdict
 from contextlib import ExitStack, closing
 from typing import Any
 
 from rollwright._config.code import load_code
 from rollwright._config.data import load_task_data
-from rollwright._config.settings import Settings, parse_settings
+from rollwright._config.settings import parse_settings
 from rollwright._control.examples import step_sizes
 from rollwright._control.loop import TrainingLoop
-from rollwright._records.errors import RunError
+from rollwright._control.schedule import Schedule
+from rollwright._records.past import Past
 from rollwright._runtime.local import LocalRuntime
-from rollwright._runtime.messages import Save
 from rollwright._runtime.progress import Progress
+from rollwright._runtime.signals import stopping_on_signals
 from rollwright._runtime.start_up import start_up
+from rollwright._runtime.storage import Storage
 from rollwright._store.folder import RunFolder
+from rollwright._store.identity import identify
 from rollwright._store.journal import JournalWriter
 from rollwright._store.run import Run, open_run
 
 
 def train(**settings: Any) -> Run:
-    """Trains `model` on `tasks` and returns the run, which is kept in the folder `out`.
+    """Trains `model` on `tasks`, or resumes the run in the folder `out`, and returns the run.
 
     docs/settings.md lists the settings. Raises `SettingsError` before any long work if one cannot be used, and
     `RunError` if the run has to stop.
@@ -30,30 +32,44 @@ def train(**settings: Any) -> Run:
     folder.check_usable()
     code = [load_code(task) for task in config.tasks]
     data = [load_task_data(task) for task in config.tasks]
-    steps = len(step_sizes(config, data))
+    steps, identity = len(step_sizes(config, data)), identify(config, data)
     with ExitStack() as stack:
-        runtime = stack.enter_context(LocalRuntime(config, code, _saves(config, folder, steps)))
-        _, notes = start_up(runtime, config, code, data, steps)
-        folder.create(config)
         stack.callback(folder.close)
+        history = folder.resume(identity, steps)
+        if history.ended == steps and folder.model_path.is_dir():
+            Progress(None, 0).note(f"The run in {folder.path} is finished. Raise `steps` or `epochs` to extend it.")
+            return open_run(folder.path)
+        notes: list[str] = []
+        storage = Storage(folder, history, Schedule.of(config, steps), config.keep_checkpoints, notes.append)
+        workers = stack.enter_context(ExitStack())
+        runtime = workers.enter_context(LocalRuntime(config, code, storage))
+        notes += start_up(runtime, config, code, data)[1] + _resuming(history.past, storage)
+        folder.begin(config, identity)
+        storage.discard_drafts()
         journal = stack.enter_context(closing(JournalWriter(folder.journal_path)))
         progress = stack.enter_context(Progress(folder.log_path, steps))
+        stack.callback(storage.discard_drafts)
+        stack.callback(workers.close)  # First, so that nothing writes to a draft while it is discarded.
         for note in notes:
             progress.note(note)
-        try:
-            TrainingLoop(config, data, runtime, journal, progress).run()
-        except RunError:
-            runtime.wait_for_saves()
-            raise
-        runtime.wait_for_saves()
-        progress.note(f"The trained model is in {folder.model_path}")
+        with stopping_on_signals(runtime.request_stop):
+            loop = TrainingLoop(config, data, runtime, journal, progress, history.past)
+            del history  # It holds the episodes that were waiting.
+            if loop.run():
+                journal.add_end(steps)
+                progress.note(f"The trained model is in {folder.model_path}")
+            else:
+                progress.note(f"Stopped on a signal. The same command resumes the run, from {_start_of(storage)}.")
     return open_run(folder.path)
 
 
-def _saves(config: Settings, folder: RunFolder, steps: int) -> dict[int, list[Save]]:
-    saves = defaultdict(list)
-    if every := config.checkpoint_every:
-        for step in range(every, steps + 1, every):
-            saves[step].append(Save(folder.checkpoint_path(step)))
-    saves[steps].append(Save(folder.model_path, folder.adapter_path))
-    return saves
+def _resuming(past: Past, storage: Storage) -> list[str]:
+    if past == Past():
+        return []
+    waiting = sum(len(group.episodes) for group in past.waiting.values())
+    return [f"Resuming after step {past.position.step}, from {_start_of(storage)}, with {waiting} episodes waiting."]
+
+
+def _start_of(storage: Storage) -> str:
+    start = f"the checkpoint of step {storage.newest.step}" if storage.newest else "the initial weights"
+    return f"{start} and the journal"

@@ -52,7 +52,7 @@ def run(tmp_path):
     folder = tmp_path / "run"
     folder.mkdir()
     task = rw.Task("t", data=[{}], reward=len)
-    write_manifest(folder, parse_settings({"model": "owner/name", "out": folder, "tasks": task}))
+    write_manifest(folder, parse_settings({"model": "owner/name", "out": folder, "tasks": task}), {})
     tokens = {"prompt_ids": [1, 2], "token_ids": [3], "logprobs": [-0.1], "versions": [0]}
     turn = rw.Turn(messages=[{"role": "user", "content": "Hi"}], text="é\ud800", choice_ids=[[3]], **tokens)
     journal = JournalWriter(folder / "journal")

@@ -1,27 +1,48 @@
 import json
 import os
+from dataclasses import replace
 
 import pytest
 
+from rollwright._config.data import load_task_data
 from rollwright._config.settings import parse_settings
 from rollwright._config.task import Task
-from rollwright._records.episode import Episode
+from rollwright._records.episode import Episode, Turn
 from rollwright._records.errors import SettingsError
+from rollwright._records.step import Batch, Position
 from rollwright._store.folder import RunFolder
+from rollwright._store.identity import identify
 from rollwright._store.journal import JournalWriter
 from rollwright._store.run import open_run
 
-TASK = Task("qa", data=[{"prompt": "a"}], reward=lambda episode: 0, template_args={"x": float("nan")})
-SETTINGS = parse_settings({"model": "owner/name", "tasks": TASK, "out": "run", "pools": {"p": {"kind": "agent"}}})
+ROWS = [{"prompt": letter} for letter in "abc"]
+TASK = Task("qa", data=ROWS, reward=lambda episode: 0, template_args={"x": float("nan")})
 
 
-def attempt(path, episode_id="e", steps=0):
-    folder = RunFolder(path)
-    folder.create(SETTINGS)
+def claim(path, **changes):
+    values = {"model": "owner/name", "tasks": TASK, "out": "run", "steps": 5, "pools": {"p": {"kind": "agent"}}}
+    settings, folder = parse_settings(values | changes), RunFolder(path)
+    identity = identify(settings, [load_task_data(task) for task in settings.tasks])
+    try:
+        history = folder.resume(identity, settings.steps or 5)
+        folder.begin(settings, identity)
+    except SettingsError:
+        folder.close()
+        raise
+    return folder, history
+
+
+def attempt(path, episode_id="e", steps=0, reward=1.0, **changes):
+    """Journals so many steps, and one episode that waits."""
+    folder, _ = claim(path, **changes)
     journal = JournalWriter(folder.journal_path)
-    journal.add_episode(Episode(id=episode_id, task="qa", example={}, group="g"), "train")
-    for step in range(steps):
-        journal.add_step({"step": step + 1}, {})
+    turns = [Turn(prompt_ids=[1], token_ids=[2], logprobs=[0.0], versions=[0])]
+    for number in range(steps + 1):
+        name, group = episode_id + "." * (steps - number), f"g{number}"
+        journal.add_episode(Episode(id=name, task="qa", example={}, group=group, reward=reward, turns=turns), "train")
+        if number < steps:
+            journal.add_batch(Batch(step=number + 1, lr=0.1, groups=[group], numbers=[number]))
+            journal.add_step({"step": number + 1}, {name: [1.0]} if reward else {})
     journal.close()
     folder.close()
 
@@ -30,11 +51,10 @@ def contents(path):
     return {file: file.is_file() and file.read_bytes() for file in path.rglob("*")}
 
 
-def assert_refused(path, root, message):
+def assert_refused(path, root, message, **changes):
     before = contents(root)
-    for action in (RunFolder(path).check_usable, lambda: RunFolder(path).create(SETTINGS)):
-        with pytest.raises(SettingsError, match=f"{message}.*Choose another `out`"):
-            action()
+    with pytest.raises(SettingsError, match=f"{message}.*hoose another `out`"):
+        claim(path, **changes)
     assert contents(root) == before
 
 
@@ -47,10 +67,9 @@ def test_checking_creates_nothing(tmp_path):
 def test_a_new_run_records_its_format_and_settings(tmp_path):
     attempt(tmp_path / "a/b")
     manifest = json.loads((tmp_path / "a/b/run.json").read_text(), parse_constant=pytest.fail)
-    assert (manifest["format"], manifest["settings"]["tasks"][0]["data"]) == (1, "<1 examples>")
-    assert manifest["settings"]["pools"] == {"p": {"kind": "agent", "replicas": 1}}
+    assert (manifest["format"], manifest["settings"]["tasks"][0]["data"]) == (1, "<3 examples>")
+    assert manifest["settings"]["pools"]["p"]["replicas"] == 1
     assert open_run(tmp_path / "a/b").model_path == tmp_path / "a/b/model"
-    assert RunFolder(tmp_path).checkpoint_path(12) == tmp_path / "checkpoints/step-000012"
 
 
 @pytest.mark.parametrize(("name", "text"), [("thesis.tex", ""), ("run.json", '{"format": 1}'), ("run.json", "[")])
@@ -72,32 +91,76 @@ def test_an_unwritable_place_is_refused(tmp_path, monkeypatch):
     assert_refused(tmp_path / "run", tmp_path, "cannot be written")
 
 
-def test_a_run_that_finished_a_step_is_kept(tmp_path):
-    attempt(tmp_path, steps=1)
-    assert_refused(tmp_path, tmp_path, "finished a step")
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("changes", [{}, {"steps": 2}, {"steps": 9, "lr": 1.0, "max_lag": 3, "precision": "fp16"}])
+def test_a_run_goes_on_with_its_steps_and_its_waiting_episodes(tmp_path, steps, changes):
+    attempt(tmp_path, steps=steps)
+    folder, history = claim(tmp_path, **changes)
+    folder.close()
+    assert history.past.position == Position(step=steps, reached=steps)
+    assert [episode.id for episode in history.past.waiting[f"g{steps}"].episodes] == ["e"]
+    assert len(open_run(tmp_path).episodes()) == steps + 1
 
 
-def test_a_saved_model_is_kept(tmp_path):
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"seed": 1}, "`seed` was 0 and is now 1"),
+        ({"group_size": 4}, "`group_size`"),
+        ({"groups_per_step": 4}, "`groups_per_step`"),
+        ({"lora": 4}, "`lora`"),
+        ({"model": "owner/other"}, "`model`"),
+        ({"steps": 1}, "it has 2 steps"),
+        ({"steps": None, "epochs": 5}, "`steps or epochs`"),
+        ({"tasks": replace(TASK, name="other")}, "`tasks`"),
+        ({"tasks": replace(TASK, weight=2)}, "`tasks.qa.weight`"),
+        ({"tasks": replace(TASK, data=ROWS[::-1])}, "`tasks.qa.data`"),
+        ({"tasks": replace(TASK, eval_data=ROWS)}, "`tasks.qa.eval_data`"),
+    ],
+)
+def test_a_change_that_would_corrupt_the_run_is_refused_by_name(tmp_path, changes, name):
+    attempt(tmp_path, steps=2)
+    assert_refused(tmp_path, tmp_path, name, **changes)
+
+
+def test_a_model_folder_may_move_but_not_change(tmp_path):
+    (tmp_path / "here").mkdir()
+    (tmp_path / "here/model.safetensors").write_bytes(b"one")
+    attempt(tmp_path / "run", steps=1, model=tmp_path / "here")
+    (tmp_path / "here").rename(tmp_path / "there")
+    claim(tmp_path / "run", model=tmp_path / "there")[0].close()
+    (tmp_path / "there/model.safetensors").write_bytes(b"two")
+    assert_refused(tmp_path / "run", tmp_path, "`model`", model=tmp_path / "there")
+
+
+def test_examples_that_hold_objects_are_the_same_in_the_next_process(tmp_path):
+    first, second = (replace(TASK, data=[{"prompt": "a", "thing": object()}]) for _ in range(2))
+    attempt(tmp_path, steps=1, tasks=first)
+    folder, history = claim(tmp_path, tasks=second)
+    folder.close()
+    assert history.past.position.step == 1
+
+
+def test_a_model_that_the_run_did_not_make_is_kept(tmp_path):
     attempt(tmp_path)
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").touch()
-    assert_refused(tmp_path, tmp_path, "already holds model/")
+    assert_refused(tmp_path, tmp_path, "already holds model/", seed=1)
 
 
 def test_a_live_run_keeps_others_out_until_it_closes(tmp_path):
-    folder = RunFolder(tmp_path)
-    folder.create(SETTINGS)
+    folder, _ = claim(tmp_path)
     assert_refused(tmp_path, tmp_path, "still going")
     assert open_run(tmp_path).metrics() == []
     folder.close()
     RunFolder(tmp_path).check_usable()
 
 
-def test_a_start_that_failed_can_be_repeated_without_mixing_or_deleting(tmp_path):
-    attempt(tmp_path, "first")
+def test_a_start_that_learned_nothing_can_be_repeated_without_mixing_or_deleting(tmp_path):
+    attempt(tmp_path, "first", steps=2, reward=None)
     (tmp_path / "notes.txt").touch()
     attempt(tmp_path, "second")
-    attempt(tmp_path, "third")
+    attempt(tmp_path, "third", group_size=3)
     assert [episode.id for episode in open_run(tmp_path).episodes()] == ["third"]
     assert {"notes.txt", "journal.attempt-1", "journal.attempt-2"} <= set(os.listdir(tmp_path))
 

@@ -115,11 +115,12 @@ def test_a_live_run_shows_steps_rescores_and_advantages(tmp_path):
     journal.add_evaluation({"step": 0, "reward": 0.5})
     for name in "ab":
         journal.add_episode(episode(name, reward=0.0), "train")
-    journal.rescore(episode("a", rewards={"rank": 1.0}, reward=1.0))
-    journal.rescore(episode("b", status="failed", reason="no rank"))
+    scored = [episode("a", rewards={"rank": 1.0}, reward=1.0), episode("b", status="failed", reason="no rank")]
+    journal.add_group("g", scored, [episode("c", status="cancelled", reason="a spare")], "train", dropped=False)
     journal.add_step({"step": 1, "loss": np.float32(2)}, {"a": [0.25]})
     journal.add_step({"step": 2}, {"a": [9.0]})
-    a, b = run.episodes()
+    a, b, c = run.episodes()
+    assert (c.id, c.status, c.reason, c.step) == ("c", "cancelled", "a spare", None)
     assert (a.step, a.rewards, a.reward, a.turns[0].advantage) == (1, {"rank": 1.0}, 1.0, 0.25)
     assert (b.step, b.status, b.reason, b.reward, b.turns[0].advantage) == (None, "failed", "no rank", None, None)
     assert run.episodes("eval") == [episode("held-out", step=0)]

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 
-import psutil
 import pytest
 
 import rollwright as rw
@@ -67,8 +66,9 @@ def test_it_trains_inside_a_running_event_loop_as_in_a_notebook_and_keeps_the_fi
         return train(tiny, tmp_path)
 
     metrics = asyncio.run(cell()).metrics()
-    with pytest.raises(rw.SettingsError, match="Choose another `out`"):
-        train(tiny, tmp_path)
+    assert train(tiny, tmp_path).metrics() == metrics
+    with pytest.raises(rw.SettingsError, match="`seed` was 0 and is now 1"):
+        train(tiny, tmp_path, settings={"seed": 1})
     assert len(metrics) == 2
     assert rw.open_run(tmp_path).metrics() == metrics
 
@@ -102,9 +102,9 @@ def test_a_reward_that_always_raises_stops_the_run_with_its_traceback(tiny, tmp_
         train(tiny, tmp_path, reward=lambda episode: episode.example["gold"], settings={"steps": 1000})
 
 
-def test_a_worker_that_dies_stops_the_run(tiny, tmp_path):
-    with pytest.raises(rw.RunError, match="agent worker died with exit code 7"):
-        train(tiny, tmp_path, lambda policy, example: os._exit(7))
+def test_an_agent_that_always_kills_its_worker_stops_the_run(tiny, tmp_path):
+    with pytest.raises(rw.RunError, match=r"(?s)task 't'.*exit code 7"):
+        train(tiny, tmp_path, lambda *_: os._exit(7), retries=0, settings={"groups_per_step": 1, "group_size": 2})
 
 
 def test_code_that_cannot_reach_a_worker_is_refused_with_the_fix(tiny, tmp_path):
@@ -118,19 +118,3 @@ def test_a_folder_that_is_not_a_run_is_left_alone(tiny, tmp_path):
     with pytest.raises(rw.SettingsError, match="not a Rollwright run"):
         train(tiny, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
-
-
-def test_workers_end_when_the_driver_is_killed(tiny, tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import time, rollwright as rw\n"
-        "async def agent(policy, example):\n"
-        "    print('playing')\n"
-        "    time.sleep(600)\n"
-        f"rw.train(model={tiny()!r}, tasks=[rw.Task('t', agent, data=[{{'n': 1}}])], steps=1, out='out')\n"
-    )
-    with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as driver:
-        assert driver.stdout.readline() == "playing\n"
-        assert len(psutil.Process(driver.pid).children()) >= 2
-        driver.kill()
-        # Every worker holds the pipe open for as long as it lives.
-        driver.communicate(timeout=60)

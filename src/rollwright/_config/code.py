@@ -41,6 +41,7 @@ def load_code(task: Task) -> TaskCode:
         max_context=task.max_context,
         template_args=task.template_args,
         timeout=task.timeout,
+        retries=task.retries,
     )
 
 

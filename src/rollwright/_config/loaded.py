@@ -20,6 +20,7 @@ class TaskCode:
     max_context: int | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     timeout: float = 600.0
+    retries: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,12 +35,15 @@ class _Table(BaseModel):
 class Pool(_Table):
     kind: Literal["agent", "reward"] = Field(description="What the pool's workers run.")
     replicas: int = Field(default=1, ge=1, description="The number of worker processes.")
+    memory_gb: float | None = Field(
+        default=None, gt=0, description="The memory at which a worker is killed. Unset: half of the machine's."
+    )
 
 
 class Settings(_Table):
     model: str = Field(min_length=1, description="A folder written by save_pretrained, or a Hugging Face model name.")
     tasks: list[InstanceOf[Task]] = Field(min_length=1, description="What to learn: one or more tasks.")
-    out: Path = Field(description="A new or empty folder for the run's model, journal and log.")
+    out: Path = Field(description="The run's folder: new, empty, or that of a run to resume.")
     steps: int | None = Field(
         default=None, ge=1, description="The number of steps. Tasks are drawn in proportion to their `weight`."
     )
@@ -50,6 +53,11 @@ class Settings(_Table):
     groups_per_step: int = Field(default=8, ge=1, description="The number of examples in a step.")
     group_size: int = Field(default=8, ge=1, description="The number of episodes played on each example.")
     max_lag: int = Field(default=1, ge=0, description="How many steps old a trained token may be. 0 is on-policy.")
+    stragglers: Literal["wait", "abort"] = Field(
+        default="wait", description="What happens to a group that would pass `max_lag`."
+    )
+    spare_episodes: int = Field(default=0, ge=0, description="Extra episodes in each group. The slowest are cancelled.")
+    spare_groups: int = Field(default=0, ge=0, description="Extra groups under way. The slowest are played again.")
     lr: float | None = Field(default=None, ge=0, description="AdamW's learning rate. Unset: 1e-6, or 1e-5 with LoRA.")
     warmup_steps: int = Field(default=0, ge=0, description="Step s of these w steps gets s/w of the learning rate.")
     lr_decay: Literal["none", "linear", "cosine"] = Field(
@@ -84,8 +92,9 @@ class Settings(_Table):
         default=None, ge=0, description="The sampling temperature in evaluation. 0 is greedy. Unset: as in training."
     )
     checkpoint_every: int | None = Field(
-        default=None, ge=1, description="Steps between saves of a loadable model. Unset: only the final model."
+        default=None, ge=1, description="Steps between checkpoints. Unset: one every ten minutes."
     )
+    keep_checkpoints: int = Field(default=2, ge=1, description="How many of the newest checkpoints are kept.")
     runtime: Literal["local"] = Field(default="local", description="Where the workers live.")
     pools: dict[str, Pool] = Field(
         default_factory=dict, description="Named pools that set the numbers of agent and reward processes."

@@ -51,6 +51,8 @@ class Task:
     """Variables for the chat template, such as `enable_thinking`."""
     timeout: float = 600.0
     """Seconds of an episode's own time. Waits for the sampler do not count."""
+    retries: int = 2
+    """How often an episode or a reward function that failed is tried again."""
     pool: str | None = None
     """The pool of agent workers that plays this task."""
 
@@ -106,7 +108,7 @@ class Task:
             if not _is_number(value) or value <= 0:
                 self._refuse(key, "a finite number above 0")
             object.__setattr__(self, key, float(value))
-        for key, least in (("max_tokens", 1), ("max_context", 2)):
+        for key, least in (("max_tokens", 1), ("max_context", 2), ("retries", 0)):
             value = getattr(self, key)
             if value is None and key == "max_context":
                 continue

@@ -63,6 +63,11 @@ class Episode(Struct, kw_only=True):
         return next((turn.text for turn in reversed(self.turns) if turn.train), "")
 
 
+def episode_teaches(episode: Episode) -> bool:
+    """Whether it has a score, and a reply to train on."""
+    return episode.reward is not None and any(turn.train for turn in episode.turns)
+
+
 class EpisodeInfo(Struct, frozen=True, kw_only=True):
     """Which episode this is: `policy.info`."""
 

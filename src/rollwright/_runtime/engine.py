@@ -1,5 +1,7 @@
 """A sampler and a learner on one device, and the checked path that weights take from one to the other."""
 
+from pathlib import Path
+
 import torch
 from msgspec.structs import replace
 from tokenizers import Tokenizer
@@ -9,7 +11,7 @@ from rollwright._algorithms.losses import LOSSES
 from rollwright._config.settings import Settings
 from rollwright._learner.forward import checkpoint_activations
 from rollwright._learner.learner import Learner
-from rollwright._learner.optimizer import Schedule
+from rollwright._learner.state import load_learner
 from rollwright._model.loading import load_network, sampling_copy
 from rollwright._records.episode import Turn
 from rollwright._records.sampling import ChatSpec, Request
@@ -22,9 +24,9 @@ _PROBE_TEXT = "The answer to a short question is"
 
 
 class Engine:
-    def __init__(self, settings: Settings, steps: int, chat: ChatSpec) -> None:
+    def __init__(self, settings: Settings, chat: ChatSpec, *, training: bool, checkpoint: Path | None = None) -> None:
         network = load_network(
-            settings.model, precision=settings.precision, lora=settings.lora, seed=settings.seed, frozen=not steps
+            settings.model, precision=settings.precision, lora=settings.lora, seed=settings.seed, frozen=not training
         )
         tokenizer = Tokenizer.from_str(chat.tokenizer_json)
         self.sampler = Sampler(
@@ -35,20 +37,15 @@ class Engine:
         recompute = settings.activation_checkpointing
         if recompute or (recompute is None and network.device.type == "cuda"):
             checkpoint_activations(network)
-        default_lr = 1e-5 if settings.lora else 1e-6
-        schedule = Schedule(
-            peak=default_lr if settings.lr is None else settings.lr,
-            steps=steps,
-            warmup_steps=settings.warmup_steps,
-            decay=settings.lr_decay,
-        )
         self.learner = Learner(
             network,
-            schedule,
             estimator=ESTIMATORS[settings.advantage],
             loss=LOSSES[settings.loss],
             micro_batch_tokens=settings.micro_batch_tokens,
         )
+        if checkpoint:
+            load_learner(self.learner, checkpoint)
+            self._sync()
         # Two tokens, so that both a prefill and a decoding step are checked.
         prompt = tokenizer.encode(_PROBE_TEXT).ids[: min(8, self.sampler.decoder.capacity - 1)]
         self._probe = [
@@ -69,14 +66,17 @@ class Engine:
             )
         return notes
 
-    def finish_step(self) -> StepResult:
-        result = self.learner.finish_step()
-        weights = self.learner.network.trainable()
-        self.sampler.load_weights(self.learner.version, weights)
-        self.sampler.verify_weights(self.learner.version, weights)
+    def finish_step(self, lr: float) -> StepResult:
+        result = self.learner.finish_step(lr)
+        self._sync()
         gap = result.metrics["logprob_gap"]
         gap = self._probe_gap() if gap is None else gap
         return replace(result, metrics=result.metrics | {"logprob_gap": gap}, notes=result.notes + self._warn(gap))
+
+    def _sync(self) -> None:
+        weights = self.learner.network.trainable()
+        self.sampler.load_weights(self.learner.version, weights)
+        self.sampler.verify_weights(self.learner.version, weights)
 
     def _probe_gap(self) -> float:
         """For a step that trained on no token of the weights it started from."""

@@ -1,175 +1,155 @@
 """Runs the workers as processes on this machine."""
 
-import queue
-import socket
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self, TypeVar
 
-from msgspec.structs import replace
-
 from rollwright._config.loaded import TaskCode
-from rollwright._config.settings import Settings
-from rollwright._control.ports import EpisodeScored, Event, GroupScored
+from rollwright._config.settings import Pool, Settings
+from rollwright._control.ports import Event, GroupScored, Stop
 from rollwright._records.episode import Episode, EpisodeJob
 from rollwright._records.machine import usable_cores
 from rollwright._records.sampling import ChatSpec, Endpoint
-from rollwright._records.step import StepResult
-from rollwright._runtime.messages import (
-    FinishStep,
-    Learn,
-    LoadModel,
-    LoadTasks,
-    ModelLoaded,
-    Played,
-    Ready,
-    Save,
-    Saved,
-    ScoreGroup,
-)
+from rollwright._records.step import Batch, Position
+from rollwright._runtime.agent_pool import AgentPool
+from rollwright._runtime.messages import LoadTasks, Played, ScoreGroup
+from rollwright._runtime.model_host import ModelHost
+from rollwright._runtime.model_messages import ModelLoaded
 from rollwright._runtime.process import MODEL_ENVIRONMENT, WorkerProcess
+from rollwright._runtime.progress import Progress
 from rollwright._runtime.reward_pool import RewardPool
+from rollwright._runtime.sampler_line import Address, Routes
+from rollwright._runtime.storage import Storage
 from rollwright._runtime.task_serving import pack_task
+from rollwright._runtime.workers import Launch, Workers
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.25
+_ROUTE = "model"
+_LONG_WAIT_SECONDS = 120.0
 
 
 class LocalRuntime:
-    def __init__(self, settings: Settings, code: Sequence[TaskCode], saves: Mapping[int, list[Save]] = {}) -> None:
-        """`saves` says where to write the model after which steps."""
-        self._settings, self._saves = settings, saves
+    def __init__(self, settings: Settings, code: Sequence[TaskCode], storage: Storage | None = None) -> None:
+        """With no `storage` there is no training."""
+        self._settings, self._storage = settings, storage
         self._code = {task.name: task for task in code}
         self._packed_tasks = [pack_task(task) for task in settings.tasks]
-        self._inbox: queue.SimpleQueue[tuple[WorkerProcess, object]] = queue.SimpleQueue()
+        self._workers = Workers()
         self._events: deque[Event] = deque()
-        self._workers: set[WorkerProcess] = set()
-        self._agents: dict[str, list[WorkerProcess]] = {}
-        self._rewards = RewardPool(self._code, lambda: self._spawn("reward"), self._retire, self._events.append)
-        self._open_saves = 0
+        self._model: ModelHost | None = None
+        self._agents: dict[str, AgentPool] = {}
+        self._rewards: RewardPool | None = None
+        self._pool_of = {task.name: task.pool for task in settings.tasks}
+        self._turns: deque[str] = deque()
+        """The agent pools, each once for each of its workers, for tasks that name none."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in self._workers:
-            worker.kill()
+        self._workers.close()
 
-    def start(self, steps: int) -> ChatSpec:
+    def start(self) -> ChatSpec:
         """Returns as soon as the tokenizer is read. The weights go on loading, while the caller checks its prompts."""
-        self._model = self._spawn("model", self._start_task_workers(), MODEL_ENVIRONMENT)
-        self._model.channel.send(LoadModel(self._settings.model_copy(update={"tasks": []}), steps))
-        return self._expect(ChatSpec)[1]
+        launch = partial(WorkerProcess, "model", environment=MODEL_ENVIRONMENT)
+        model = ModelHost(self._workers, launch, self._settings, self._storage, self._emit, self._serve)
+        self._model = model
+        self.start_without_model()
+        return self._wait_for("the tokenizer", lambda: model.chat)
 
     def start_without_model(self) -> None:
-        for unused in self._start_task_workers():
-            unused.close()
+        pools, default = self._settings.pools, max(1, min(8, usable_cores() // 2))
+        agents = {name: pool for name, pool in pools.items() if pool.kind == "agent"}
+        for name, pool in (agents or {"": Pool(kind="agent", replicas=default)}).items():
+            self._agents[name] = AgentPool(self._workers, _launch(pool), pool.replicas, self._emit)
+            self._turns += [name] * pool.replicas
+        if any(task.rewards or task.group_rewards for task in self._code.values()):
+            rewards = [pool for pool in pools.values() if pool.kind == "reward"]
+            pool = rewards[0] if rewards else Pool(kind="reward")
+            replicas = sum(pool.replicas for pool in rewards) or max(2, default)
+            self._rewards = RewardPool(self._workers, _launch(pool), replicas, self._code, self._emit)
 
     def wait_for_model(self) -> ModelLoaded:
-        return self._expect(ModelLoaded)[1]
+        return self._wait_for("the model's weights", lambda: self._host.loaded)
 
     def load_tasks(self, model: ChatSpec | Endpoint) -> None:
-        self._rewards.setup = setup = LoadTasks(self._packed_tasks, model)
-        workers = [worker for worker in self._workers if worker.kind != "model"]
-        for worker in workers:
-            worker.channel.send(setup)
-        for worker, ready in [self._expect(Ready) for _ in workers]:
-            if worker.kind == "reward":
-                self._rewards.receive(worker, ready)
+        pools: list[AgentPool | RewardPool] = [*self._agents.values(), *filter(None, [self._rewards])]
+        for pool in pools:
+            pool.load(LoadTasks(self._packed_tasks, model))
+        self._wait_for("the workers to import the tasks' code", lambda: all(pool.ready for pool in pools))
+        if self._model:
+            self._model.restarts = True
 
-    def wait_for_saves(self) -> None:
-        while self._open_saves:
-            self._handle_next(_POLL_SECONDS)
+    def request_stop(self) -> None:
+        """Safe in a signal handler."""
+        self._workers.call_soon(lambda: self._events.append(Stop()))
 
     def play(self, jobs: list[EpisodeJob]) -> None:
         for job in jobs:
-            worker = min(self._agents[job.task], key=lambda worker: worker.load)
-            worker.load += 1
-            worker.channel.send(job)
+            self._turns.rotate()
+            self._agents[self._pool_of[job.task] or self._turns[0]].play(job, _ROUTE)
+
+    def cancel(self, episode_ids: list[str]) -> None:
+        for pool in self._agents.values():
+            for episode_id in episode_ids:
+                pool.cancel(episode_id)
 
     def score_group(self, episodes: list[Episode]) -> None:
-        if self._code[episodes[0].task].group_rewards:
+        if self._rewards and self._code[episodes[0].task].group_rewards:
             self._rewards.submit(ScoreGroup(episodes))
         else:
             self._events.append(GroupScored(episodes))
 
     def learn(self, groups: list[list[Episode]]) -> None:
-        self._model.channel.send(Learn([[_tokens_only(episode) for episode in group] for group in groups]))
+        self._host.learn(groups)
 
-    def finish_step(self, step: int) -> None:
-        self._model.channel.send(FinishStep())
-        for save in self._saves.get(step, ()):
-            self._open_saves += 1
-            self._model.channel.send(save)
+    def finish_step(self, batch: Batch) -> None:
+        self._host.finish_step(batch.lr)
+
+    def checkpoint(self, position: Position) -> None:
+        self._host.checkpoint(position)
+
+    def save_model(self) -> None:
+        self._host.save_model()
 
     def next_event(self, timeout: float) -> Event | None:
         deadline = self.now() + timeout
         while not self._events and (left := deadline - self.now()) > 0:
-            self._handle_next(min(left, _POLL_SECONDS))
+            self._workers.handle_next(left)
         return self._events.popleft() if self._events else None
 
     def now(self) -> float:
         return time.monotonic()
 
-    def _handle_next(self, timeout: float) -> None:
-        self._rewards.end_overdue()
-        try:
-            worker, message = self._inbox.get(timeout=timeout)
-        except queue.Empty:
-            return
-        if worker not in self._workers:
-            return
-        if worker.kind == "reward" and self._rewards.receive(worker, message):
-            return
-        match message:
-            case Played():
-                worker.load -= 1
-                self._rewards.submit(message)
-            case EpisodeScored():
-                worker.load -= 1
-                self._events.append(message)
-            case StepResult():
-                self._events.append(message)
-            case Saved():
-                self._open_saves -= 1
-            case _:
-                self._open_saves = 0
-                raise worker.failure(message)
+    @property
+    def _host(self) -> ModelHost:
+        assert self._model
+        return self._model
 
-    def _start_task_workers(self) -> list[socket.socket]:
-        """Returns the sampler's end of each agent worker's line to it."""
-        pools, default = self._settings.pools, max(1, min(8, usable_cores() // 2))
-        sizes = {name: pool.replicas for name, pool in pools.items() if pool.kind == "agent"} or {"": default}
-        lines = {name: [socket.socketpair() for _ in range(size)] for name, size in sizes.items()}
-        agents = {name: [self._spawn("agent", [end]) for end, _ in pairs] for name, pairs in lines.items()}
-        everyone = [worker for workers in agents.values() for worker in workers]
-        self._agents = {task.name: agents[task.pool] if task.pool else everyone for task in self._settings.tasks}
-        if any(task.rewards or task.group_rewards for task in self._code.values()):
-            for _ in range(sum(pool.replicas for pool in pools.values() if pool.kind == "reward") or max(2, default)):
-                self._spawn("reward")
-        return [end for pairs in lines.values() for _, end in pairs]
+    def _emit(self, message: Played | Event) -> None:
+        if isinstance(message, Played):
+            assert self._rewards
+            self._rewards.submit(message)
+        else:
+            self._events.append(message)
 
-    def _spawn(
-        self, kind: str, peers: Sequence[socket.socket] = (), variables: Mapping[str, str] = {}
-    ) -> WorkerProcess:
-        worker = WorkerProcess(kind, lambda *received: self._inbox.put(received), peers, variables)
-        self._workers.add(worker)
-        return worker
+    def _serve(self, address: Address | None) -> None:
+        for pool in self._agents.values():
+            pool.route(Routes({_ROUTE: address} if address else {}))
 
-    def _retire(self, worker: WorkerProcess) -> int:
-        self._workers.remove(worker)
-        return worker.kill()
-
-    def _expect(self, kind: type[T]) -> tuple[WorkerProcess, T]:
-        worker, message = self._inbox.get()
-        if not isinstance(message, kind):
-            raise worker.failure(message)
-        return worker, message
+    def _wait_for(self, what: str, result: Callable[[], T | None]) -> T:
+        """The deadline is the worker's own: one that is stuck is killed, which raises here."""
+        started = noted = self.now()
+        while not (value := result()):
+            self._workers.handle_next(_LONG_WAIT_SECONDS / 10)
+            if self.now() - noted > _LONG_WAIT_SECONDS:
+                noted = self.now()
+                Progress(None, 0).note(f"Still waiting for {what}, after {noted - started:.0f} s.")
+        return value
 
 
-def _tokens_only(episode: Episode) -> Episode:
-    """The learner needs none of the user's objects, and should not have to import their classes."""
-    turns = [replace(turn, messages=[], info={}) for turn in episode.turns]
-    return replace(episode, example={}, info={}, turns=turns)
+def _launch(pool: Pool) -> Launch:
+    return partial(WorkerProcess, pool.kind, memory_limit=int(pool.memory_gb * 1e9) if pool.memory_gb else None)

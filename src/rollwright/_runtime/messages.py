@@ -1,24 +1,31 @@
-"""What the driver and its workers say to each other, besides the records themselves."""
-
-from pathlib import Path
+"""What the driver says to its agent and reward workers, and what any worker's end looks like."""
 
 from msgspec import Struct
 
-from rollwright._config.settings import Settings
-from rollwright._records.episode import Episode
-from rollwright._records.sampling import ChatSpec, Completion, Endpoint, Request
+from rollwright._control.ports import Cancelled, EpisodeScored, GroupScored
+from rollwright._records.episode import Episode, EpisodeJob
+from rollwright._records.sampling import ChatSpec, Endpoint
 
 
-class LoadModel(Struct):
-    settings: Settings
-    """Without the tasks: the model's process runs none of the user's code."""
-    steps: int
-    """0 loads the model for sampling only."""
+class Died(Struct, kw_only=True):
+    """Delivered last, when a worker has ended without being asked to."""
+
+    cause: str
+    """Completes "The worker ...", as in "died with exit code 7"."""
+    exit_code: int | None = None
+    """None if it was killed for being stuck or too large, or was lost with its machine."""
+    suspects: frozenset[int] = frozenset()
+    """The tickets of the work that was running at that moment."""
+    culprit: int | None = None
+    """The ticket of the work that is known to have been stuck."""
+    stuck: bool = False
+    """It was killed because a promise had lapsed."""
+    where: str = ""
+    """The user's frames at which it was stuck or crashed, if they are known."""
 
 
-class ModelLoaded(Struct):
-    cache_tokens: int
-    notes: list[str]
+class Worn(Struct):
+    """The worker still works, but should be replaced: it is large, or an ended episode's code runs on in it."""
 
 
 class LoadTasks(Struct):
@@ -31,21 +38,20 @@ class Ready(Struct):
     """The worker has loaded the tasks, or its last job has stopped blocking it."""
 
 
-class Sample(Struct):
-    id: int
-    request: Request
+class Play(Struct):
+    ticket: int
+    job: EpisodeJob
+    route: str
+    """The name under which `Routes` gives the episode's sampler."""
 
 
-class Abort(Struct):
-    id: int
-
-
-class Sampled(Struct):
-    id: int
-    completion: Completion
+class Cancel(Struct):
+    ticket: int
 
 
 class Played(Struct):
+    """An episode that needs its reward functions."""
+
     episode: Episode
 
 
@@ -53,18 +59,18 @@ class ScoreGroup(Struct):
     episodes: list[Episode]
 
 
-class Learn(Struct):
-    groups: list[list[Episode]]
+class Score(Struct):
+    ticket: int
+    work: Played | ScoreGroup
 
 
-class FinishStep(Struct):
-    pass
+Result = Played | EpisodeScored | GroupScored | Cancelled
 
 
-class Save(Struct):
-    path: Path
-    adapter_path: Path | None = None
-
-
-class Saved(Struct):
-    pass
+class Answer(Struct):
+    ticket: int
+    result: Result
+    retryable: bool = False
+    """The work failed in a way that may pass."""
+    blocked: bool = False
+    """It spent most of its time holding up its neighbours."""

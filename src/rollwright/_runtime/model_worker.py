@@ -1,6 +1,7 @@
 """The process that owns the device. The sampler and the learner take turns on it, each with all of its cores.
 
-The sampler goes first, since episodes wait for it. The learner fills the gaps, one micro-batch at a time.
+The sampler goes first, since episodes wait for it. The learner fills the gaps, one micro-batch at a time, and has the
+device to itself once its step is complete.
 """
 
 import queue
@@ -12,39 +13,54 @@ import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 
+from rollwright._control.ports import ModelSaved, Saved
+from rollwright._learner.state import save_learner
 from rollwright._model.chat_spec import read_chat_spec, template_notes
 from rollwright._model.saving import save_model
 from rollwright._records.errors import RunError
+from rollwright._runtime import board
 from rollwright._runtime.channel import Channel
 from rollwright._runtime.engine import Engine
-from rollwright._runtime.messages import Abort, FinishStep, Learn, LoadModel, ModelLoaded, Sample, Sampled, Save, Saved
+from rollwright._runtime.model_messages import (
+    LEARNING,
+    FinishStep,
+    Learn,
+    LoadModel,
+    ModelLoaded,
+    WriteCheckpoint,
+    WriteModel,
+)
 from rollwright._runtime.process import listen_to_driver
+from rollwright._runtime.sampler_server import SamplerServer
 
 # A pause shorter than this is agents preparing their next turn. Waiting it out gives the learner a bigger tree.
 _LULL_SECONDS = 0.05
 # Requests come in bursts. A forward pass that leaves without the rest of a burst costs a whole pass more.
 _BURST_GAP_SECONDS, _LONGEST_BURST_SECONDS = 0.003, 0.05
+# Past these the worker counts as stuck. Loading may include a download.
+_LOAD_SECONDS, _PASS_SECONDS = 4 * 3600.0, 1800.0
 
-Inbox = queue.SimpleQueue[tuple[int, object]]
+Inbox = queue.SimpleQueue[tuple[Channel, object]]
 
 
-def serve(driver: Channel, agents: list[Channel]) -> None:
+def serve(driver: Channel) -> None:
     try:
-        _serve(driver, agents)
+        _serve(driver)
     except torch.OutOfMemoryError as error:
         raise RunError(
-            "The device ran out of memory. Lower `micro_batch_tokens`, `cache_tokens` or a task's `max_context`, "
-            f"or set `lora`. torch says: {error}"
+            "The device ran out of memory. Lower `cache_tokens` or a task's `max_context`, or set `lora`. "
+            f"torch says: {error}"
         ) from None
 
 
-def _serve(driver: Channel, agents: list[Channel]) -> None:
+def _serve(driver: Channel) -> None:
     inbox: Inbox = queue.SimpleQueue()
 
-    def deliver(sender: int, message: object) -> None:
+    def deliver(sender: Channel, message: object) -> None:
         inbox.put((sender, message))
 
-    listen_to_driver(driver, partial(deliver, -1))
+    board.promise(_LOAD_SECONDS)
+    listen_to_driver(driver, partial(deliver, driver))
     _, setup = inbox.get()
     assert isinstance(setup, LoadModel)
     transformers.logging.disable_progress_bar()
@@ -52,47 +68,56 @@ def _serve(driver: Channel, agents: list[Channel]) -> None:
         enable_progress_bars()  # for downloads only
     chat = read_chat_spec(setup.settings.model)
     driver.send(chat)
-    engine = Engine(setup.settings, setup.steps, chat)
-    driver.send(ModelLoaded(engine.sampler.decoder.capacity, engine.describe() + template_notes(chat)))
-    for index, agent in enumerate(agents):
-        agent.listen(partial(deliver, index))
+    engine = Engine(setup.settings, chat, training=setup.training, checkpoint=setup.checkpoint)
+    learner, server = engine.learner, SamplerServer(engine.sampler, deliver)
+    notes = engine.describe() + template_notes(chat)
+    driver.send(ModelLoaded(server.address, engine.sampler.decoder.capacity, learner.micro_batch_tokens, notes))
 
+    finishing: FinishStep | None = None
     while True:
-        for sender, message in _receive(inbox, engine):
+        board.promise(_PASS_SECONDS)
+        messages = _receive(inbox, engine, wait=not (engine.sampler.busy or finishing))
+        for sender, message in messages:
             match message:
-                case Sample(request_id, request):
-                    engine.sampler.add((sender, request_id), request)
-                case Abort(request_id):
-                    engine.sampler.abort((sender, request_id))
+                case _ if sender is not driver:
+                    server.handle(sender, message)
                 case Learn(groups):
                     for group in groups:
-                        engine.learner.add(group)
+                        learner.add(group)
                 case FinishStep():
-                    driver.send(engine.finish_step())
-                case Save(path, adapter_path):
-                    save_model(engine.learner.network, setup.settings.model, path, adapter_path)
-                    driver.send(Saved())
-                case None:
-                    engine.learner.work()
+                    finishing = message
+                case WriteCheckpoint(step, folder) if step == learner.version:
+                    save_learner(learner, setup.settings.model, folder)
+                    driver.send(Saved(step))
+                case WriteModel(path, adapter_path):
+                    save_model(learner.network, setup.settings.model, path, adapter_path)
+                    driver.send(ModelSaved())
                 case Exception():
                     raise message
-        for key, completion in engine.sampler.step().items():
-            assert isinstance(key, tuple)
-            agents[key[0]].send(Sampled(key[1], completion))
+        if not finishing and (messages or engine.sampler.busy):
+            server.step()
+            continue
+        board.promise(_PASS_SECONDS, LEARNING)
+        # One micro-batch at a time, so that a checkpoint on a signal does not wait for the whole step.
+        if learner.has_work:
+            learner.work()
+        elif finishing:
+            driver.send(engine.finish_step(finishing.lr))
+            finishing = None
 
 
-def _receive(inbox: Inbox, engine: Engine) -> list[tuple[int, object]]:
-    """Whatever has arrived. A message of None stands for a lull that the learner can use."""
+def _receive(inbox: Inbox, engine: Engine, wait: bool) -> list[tuple[Channel, object]]:
+    """Whatever has arrived. If a wait brings nothing, there is a lull that the learner can use."""
     messages = []
-    if not engine.sampler.busy:
+    if wait:
         try:
-            messages.append(inbox.get(timeout=_LULL_SECONDS if engine.learner.has_work else None))
+            messages.append(inbox.get(timeout=_LULL_SECONDS if engine.learner.has_work else _PASS_SECONDS / 2))
         except queue.Empty:
-            return [(-1, None)]
+            return []
     deadline = time.monotonic() + _LONGEST_BURST_SECONDS
     while time.monotonic() < deadline:
         try:
-            messages.append(inbox.get(timeout=_BURST_GAP_SECONDS if messages and not engine.sampler.busy else 0))
+            messages.append(inbox.get(timeout=_BURST_GAP_SECONDS if wait else 0))
         except queue.Empty:
             break
     return messages

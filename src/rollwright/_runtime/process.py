@@ -28,6 +28,7 @@ from rollwright._runtime.workers import Deliver
 
 # Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
 MODEL_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "TOKENIZERS_PARALLELISM": "false"}
+_USERS_KINDS = ("agent", "reward")
 _POLL_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 10.0
 
@@ -49,7 +50,7 @@ class WorkerProcess:
         """
         self.kind = kind
         self._deliver = deliver
-        self._limit = memory_limit or (default_memory_limit() if kind in ("agent", "reward") else None)
+        self._limit = memory_limit or (default_memory_limit() if kind in _USERS_KINDS else None)
         self._killed = False
         self._closed = threading.Event()
         self._stacks = _scratch_file()
@@ -121,8 +122,11 @@ class WorkerProcess:
     def _inquest(self) -> Died:
         code = self._kept.kill()
         cause = f"died with exit code {code}"
-        if code == -signal.SIGKILL:  # It came from outside, so what was running says nothing.
-            return Died(cause=f"{cause}, which is how the system ends a process when memory runs out", exit_code=code)
+        if code == -signal.SIGKILL:
+            # It came from outside. Any of the user's jobs may have filled the memory, whichever was running.
+            suspects = frozenset() if self.kind in _USERS_KINDS else self._board.running
+            cause += ", which is how the system ends a process when memory runs out"
+            return Died(cause=cause, exit_code=code, suspects=suspects)
         with suppress(ValueError):
             cause += f" ({signal.Signals(-code).name})"
         return Died(cause=cause, exit_code=code, suspects=self._board.running, where=read_where(self._stacks.fileno()))

@@ -28,6 +28,10 @@ _STEP_COLUMNS = (
 )
 _TROUBLES = (
     ("failed", "failed"),
+    ("retries", "retries"),
+    ("restarts", "restarts"),
+    ("cancelled", "cancelled"),
+    ("tokens_wasted", "wasted tokens"),
     ("truncated", "truncated"),
     ("tool_errors", "tool errors"),
     ("flat_groups", "flat groups"),

@@ -1,49 +1,153 @@
-"""Asks the model's process for replies, from an event loop."""
+"""Asks samplers for replies, from an event loop. A reply whose sampler is lost goes on at the next one."""
 
 import asyncio
+import contextvars
+import threading
+import time
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 
-from rollwright._records.errors import RunError
-from rollwright._records.sampling import Completion, Request
-from rollwright._runtime.channel import Channel, Closed
-from rollwright._runtime.messages import Abort, Sample, Sampled
+from msgspec.structs import replace
 
-_GONE = "The model's process has ended."
+from rollwright._records.errors import RunError
+from rollwright._records.sampling import Completion, Request, Tokens
+from rollwright._runtime.channel import Channel, Closed
+from rollwright._runtime.sampler_line import Abort, Address, Advanced, Routes, Sample, Sampled, connect
+
+# The driver withdraws a dead sampler's address well within this. After it, the fault is in the network.
+_UNREACHABLE_SECONDS = 120.0
+_RECONNECT_SECONDS = 0.5
+
+
+@dataclass
+class _Call:
+    route: str
+    request: Request
+    done: asyncio.Future[Completion]
+    line: Channel | None = None
 
 
 class SamplerClient:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._ids = count()
-        self._closed = False
-        self._open: dict[int, asyncio.Future[Completion]] = {}
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        channel.listen(self._deliver)
+        self._context = contextvars.copy_context()
+        self._ids = count()
+        self._routes: dict[str, Address] = {}
+        self._lines: dict[Address, Channel | None] = {}
+        """None while it is being connected."""
+        self._calls: dict[int, _Call] = {}
+        self._error: Exception | None = None
 
-    async def generate(self, request: Request) -> Completion:
-        if self._closed:
-            raise RunError(_GONE)
-        request_id = next(self._ids)
-        self._open[request_id] = self._loop.create_future()
-        self._channel.send(Sample(request_id, request))
+    def update(self, routes: Routes) -> None:
+        self._routes = routes.addresses
+        for address in self._lines.keys() - self._routes.values():
+            if line := self._lines.pop(address):
+                line.close()
+        self._place_all()
+
+    def fail(self, error: Exception) -> None:
+        """For when no sampler will come back: ends all calls, now and later."""
+        self._error = self._error or error
+        for call in self._calls.values():
+            if not call.done.done():
+                call.done.set_exception(self._error)
+
+    def session(self, route: str) -> "Session":
+        return Session(self, route)
+
+    async def complete(self, session: "Session", request: Request) -> Completion:
+        if self._error:
+            raise self._error
+        number = next(self._ids)
+        begun = Tokens(*map(list, (request.begun.token_ids, request.begun.logprobs, request.begun.versions)))
+        call = self._calls[number] = _Call(session.route, replace(request, begun=begun), self._loop.create_future())
+        self._place(number, call)
         try:
-            return await self._open[request_id]
+            completion = await call.done
         except asyncio.CancelledError:
-            self._channel.send(Abort(request_id))
+            session.tokens += len(begun.token_ids)
+            if call.line:
+                call.line.send(Abort(number))
             raise
         finally:
-            del self._open[request_id]
+            del self._calls[number]
+        session.tokens += len(completion.token_ids)
+        return completion
 
-    def _deliver(self, message: object) -> None:
+    def _place_all(self) -> None:
+        for number, call in self._calls.items():
+            self._place(number, call)
+
+    def _place(self, number: int, call: _Call) -> None:
+        address = self._routes.get(call.route)
+        if address and address not in self._lines:
+            self._lines[address] = None
+            threading.Thread(target=self._connect, args=(address,), daemon=True).start()
+        line = self._lines[address] if address else None
+        if line is not call.line and not call.done.done():
+            if call.line:
+                call.line.send(Abort(number))
+            call.line = line
+            if line:
+                line.send(Sample(number, call.request))
+
+    def _connect(self, address: Address) -> None:
+        deadline = time.monotonic() + _UNREACHABLE_SECONDS
+        while address in self._lines:
+            try:
+                line = connect(address)
+            except ConnectionError as error:
+                if time.monotonic() > deadline:
+                    return self._deliver(address, None, error)
+                time.sleep(_RECONNECT_SECONDS)
+            else:
+                self._deliver(address, line, None)
+                return line.listen(lambda message: self._deliver(address, line, message))  # noqa: B023
+        return None
+
+    def _deliver(self, address: Address, line: Channel | None, message: object) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._receive, message)
+            self._loop.call_soon_threadsafe(self._receive, address, line, message, context=self._context)
 
-    def _receive(self, message: object) -> None:
-        if isinstance(message, Closed):
-            self._closed = True
-            for waiting in self._open.values():
-                if not waiting.done():
-                    waiting.set_exception(RunError(_GONE))
-        elif isinstance(message, Sampled) and (future := self._open.get(message.id)) and not future.done():
-            future.set_result(message.completion)
+    def _receive(self, address: Address, line: Channel | None, message: object) -> None:
+        match message:
+            case None if line:
+                if self._lines.get(address, line) is None:
+                    self._lines[address] = line
+                    self._place_all()
+                else:
+                    line.close()
+            case Advanced(gained):
+                for number, tokens in gained.items():
+                    if call := self._open_call(number, line):
+                        call.request.begun.token_ids.extend(tokens.token_ids)
+                        call.request.begun.logprobs.extend(tokens.logprobs)
+                        call.request.begun.versions.extend(tokens.versions)
+            case Sampled(number, completion) if call := self._open_call(number, line):
+                call.done.set_result(completion)
+            case Closed() if self._lines.get(address) is line:
+                del self._lines[address]
+                self._place_all()
+            case ConnectionError():
+                self._lines.pop(address, None)
+                for call in self._calls.values():
+                    if self._routes.get(call.route) == address and not call.done.done():
+                        call.done.set_exception(RunError(str(message)))
+
+    def _open_call(self, number: int, line: Channel | None) -> _Call | None:
+        call = self._calls.get(number)
+        return call if call and call.line is line and not call.done.done() else None
+
+
+@dataclass
+class Session:
+    """One episode's use of its sampler."""
+
+    client: SamplerClient
+    route: str
+    tokens: int = 0
+    """Sampled so far, those of cancelled replies included."""
+
+    async def generate(self, request: Request) -> Completion:
+        return await self.client.complete(self, request)

@@ -1,7 +1,6 @@
 """A model in its own process, for sampling only."""
 
 import asyncio
-import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -9,11 +8,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollwright._config.settings import Settings
+from rollwright._records.errors import RunError
 from rollwright._records.sampling import ChatSpec, Generate
-from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import LoadModel, ModelLoaded
+from rollwright._runtime.messages import Died
+from rollwright._runtime.model_messages import LoadModel, ModelLoaded
 from rollwright._runtime.process import MODEL_ENVIRONMENT, WorkerProcess
 from rollwright._runtime.sampler_client import SamplerClient
+from rollwright._runtime.sampler_line import Routes
 
 
 @asynccontextmanager
@@ -21,20 +22,31 @@ async def served_model(model: str, *, precision: str | None = None) -> AsyncIter
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[object] = asyncio.Queue()
 
-    def deliver(_worker: WorkerProcess, message: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(inbox.put_nowait, message)
+    client = SamplerClient()
 
-    ours, theirs = socket.socketpair()
-    worker = WorkerProcess("model", deliver, [theirs], MODEL_ENVIRONMENT)
-    client = SamplerClient(Channel(ours.detach()))
+    def receive(message: object) -> None:
+        inbox.put_nowait(message)
+        if isinstance(message, Died | Exception):
+            client.fail(_failure(message))
+
+    def deliver(message: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(receive, message)
+
+    worker = WorkerProcess("model", deliver, environment=MODEL_ENVIRONMENT)
     try:
         values: dict[str, Any] = {"model": model, "precision": precision, "tasks": []}
-        worker.channel.send(LoadModel(Settings.model_construct(None, **values), steps=0))
+        worker.send(LoadModel(Settings.model_construct(None, **values), training=False))
         if not isinstance(spec := await inbox.get(), ChatSpec):
-            raise worker.failure(spec)
+            raise _failure(spec)
         if not isinstance(loaded := await inbox.get(), ModelLoaded):
-            raise worker.failure(loaded)
-        yield replace(spec, context=min(spec.context, loaded.cache_tokens)), client.generate
+            raise _failure(loaded)
+        client.update(Routes({"": loaded.address}))
+        yield replace(spec, context=min(spec.context, loaded.cache_tokens)), client.session("").generate
     finally:
         worker.kill()
+
+
+def _failure(message: object) -> Exception:
+    assert isinstance(message, Died | Exception)
+    return RunError(f"The model worker {message.cause}") if isinstance(message, Died) else message

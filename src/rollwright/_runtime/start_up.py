@@ -19,10 +19,10 @@ _MOST_READ, _LONGEST_CHECKED = 100_000, 64
 
 
 def start_up(
-    runtime: LocalRuntime, settings: Settings, code: Sequence[TaskCode], data: Sequence[TaskData], steps: int
+    runtime: LocalRuntime, settings: Settings, code: Sequence[TaskCode], data: Sequence[TaskData]
 ) -> tuple[ChatSpec, list[str]]:
     """Returns the model's chat format, and what the user should be told."""
-    spec = runtime.start(steps)
+    spec = runtime.start()
     spec = replace(spec, context=min(spec.context, settings.cache_tokens or spec.context))
     chat = ChatFormat(spec)
     for task, examples in zip(code, data, strict=True):

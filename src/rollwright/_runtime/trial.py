@@ -1,5 +1,6 @@
 """Plays and scores episodes with no training: the training loop, run for no steps."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rollwright._config.code import load_code
@@ -9,7 +10,9 @@ from rollwright._config.settings import Settings
 from rollwright._control.examples import held_out_examples
 from rollwright._control.loop import TrainingLoop
 from rollwright._records.episode import Episode, Metrics, Split
+from rollwright._records.past import Past
 from rollwright._records.sampling import ChatSpec, Endpoint
+from rollwright._records.step import Batch
 from rollwright._runtime.local import LocalRuntime
 from rollwright._runtime.progress import Progress
 from rollwright._runtime.start_up import start_up
@@ -24,8 +27,14 @@ class _Episodes:
     def add_episode(self, episode: Episode, split: Split) -> None:
         self.by_id[episode.id] = episode
 
-    def rescore(self, episode: Episode) -> None:
-        self.by_id[episode.id] = episode
+    def add_group(self, group: str, ended: list[Episode], unplayed: list[Episode], split: Split, dropped: bool) -> None:
+        self.by_id |= {episode.id: episode for episode in ended}
+
+    def batches(self, after: int) -> Iterator[tuple[Batch, list[list[Episode]]]]:
+        return iter(())
+
+    def add_batch(self, batch: Batch) -> None:
+        raise AssertionError("a trial has no steps")
 
     def add_step(self, metrics: Metrics, advantages: dict[str, list[float | None]]) -> None:
         raise AssertionError("a trial has no steps")
@@ -51,11 +60,11 @@ def play_trial(
             runtime.start_without_model()
             runtime.load_tasks(endpoint)
         else:
-            spec, notes = start_up(runtime, settings, code, data, steps=0)
+            spec, notes = start_up(runtime, settings, code, data)
         with Progress(None, 0) as progress:
             for note in notes:
                 progress.note(note)
-            TrainingLoop(settings, data, runtime, journal, progress).run()
+            TrainingLoop(settings, data, runtime, journal, progress, Past()).run()
     return sorted(journal.by_id.values(), key=_place), spec
 
 

@@ -1,15 +1,20 @@
-"""The run folder. A run never overwrites a folder that is not its own, nor the work of an earlier run."""
+"""The run folder. A run never overwrites a folder that is not its own, nor mixes two runs in one."""
 
 import fcntl
 import itertools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 
 from rollwright._config.settings import Settings
-from rollwright._records.errors import RunError, SettingsError
-from rollwright._store.journal import Kind, read_entries
+from rollwright._records.errors import SettingsError
+from rollwright._records.past import Past
+from rollwright._store.history import History, read_history
+from rollwright._store.identity import Identity, changes
 from rollwright._store.manifest import DRAFT_NAME, read_manifest, write_manifest
+from rollwright._store.segments import read_frames
 
 _LOCK_NAME = ".rollwright.lock"
 
@@ -21,37 +26,52 @@ class RunFolder:
         self.adapter_path = self.path / "adapter"
         self.log_path = self.path / "train.log"
         self.journal_path = self.path / "journal"
-        self._checkpoints_path = self.path / "checkpoints"
+        self.checkpoints_path = self.path / "checkpoints"
         self._lock: FileIO | None = None
-
-    def checkpoint_path(self, step: int) -> Path:
-        return self._checkpoints_path / f"step-{step:06d}"
+        self._resumes = False
 
     def check_usable(self) -> None:
-        """Raises SettingsError unless a new run can start here. Changes nothing."""
-        try:
+        """Raises SettingsError unless a run can start or resume here. Changes nothing."""
+        with self._refusing("used"):
             self._check_writable()
             if self.path.is_dir():
                 if self._lock is None and (self.path / _LOCK_NAME).exists():
                     self._take_lock("rb", fcntl.LOCK_SH).close()
-                self._check_contents()
-        except OSError as error:
-            raise self._refusal(f"cannot be used ({error.strerror})") from None
+                self._holds_run()
 
-    def create(self, settings: Settings) -> None:
-        """Claims the folder until `close`, or until this process ends."""
+    def resume(self, identity: Identity, steps: int) -> History:
+        """Claims the run that is here, if there is one, and returns what it has done."""
         self.check_usable()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
+        with self._refusing("used"):
+            if not (manifest := read_manifest(self.path)):
+                return History()
             self._lock = self._take_lock("ab", fcntl.LOCK_EX)
-            self._check_contents()  # Another run may have come and gone since the first look.
-            self._set_old_journal_aside()
-            write_manifest(self.path, settings)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, OSError):
-                raise self._refusal(f"cannot be written ({error.strerror})") from None
-            raise
+            history = read_history(read_frames(self.journal_path))
+        changed = changes(manifest.get("identity", {}), identity)
+        if history.decided_steps > steps:
+            changed.append(f"it has {history.decided_steps} steps, and `steps` or `epochs` now gives only {steps}")
+        false_start = not history.trained and (changed or (history.decided_steps and not history.has_lessons))
+        self._resumes = not false_start and bool(history.decided_steps or history.past != Past())
+        if self._resumes and changed:
+            raise self._refusal(f"holds a run that cannot go on, because {'; '.join(changed)}", "Undo that, or choose")
+        if not self._resumes:
+            for path in (self.model_path, self.adapter_path, self.checkpoints_path):
+                if os.path.lexists(path) and not history.decided_steps and (not path.is_dir() or os.listdir(path)):
+                    raise self._refusal(f"already holds {path.name}/, which a new run would overwrite")
+        return history if self._resumes else History()
+
+    def begin(self, settings: Settings, identity: Identity) -> None:
+        """Claims the folder until `close`, or until this process ends."""
+        with self._refusing("written"):
+            if self._lock is None:
+                self.check_usable()
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock = self._take_lock("ab", fcntl.LOCK_EX)
+                if self._holds_run():
+                    raise self._refusal("was taken by another run while this one was starting")
+            if not self._resumes:
+                self._set_false_start_aside()
+            write_manifest(self.path, settings, identity)
 
     def close(self) -> None:
         if self._lock is not None:
@@ -66,23 +86,15 @@ class RunFolder:
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise self._refusal(f"cannot be written (no permission to write in {nearest})")
 
-    def _check_contents(self) -> None:
+    def _holds_run(self) -> bool:
         # A start that was killed early leaves only these two behind.
         if set(os.listdir(self.path)) <= {_LOCK_NAME, DRAFT_NAME}:
-            return
+            return False
         if read_manifest(self.path) is None:
             raise self._refusal(
                 "is not empty and is not a Rollwright run. A run never overwrites a folder that is not its own"
             )
-        try:
-            trained = any(read_entries(self.journal_path, Kind.STEP))
-        except RunError:
-            raise self._refusal("holds a run whose journal is damaged") from None
-        if trained:
-            raise self._refusal("holds a run that has finished a step, and a run cannot be resumed")
-        for path in (self.model_path, self.adapter_path, self._checkpoints_path):
-            if os.path.lexists(path) and (not path.is_dir() or os.listdir(path)):
-                raise self._refusal(f"already holds {path.name}/, which a new run would overwrite")
+        return True
 
     def _take_lock(self, mode: str, operation: int) -> FileIO:
         file = FileIO(self.path / _LOCK_NAME, mode)
@@ -95,10 +107,19 @@ class RunFolder:
             pass  # Some network file systems have no locks, and a run must still work on them.
         return file
 
-    def _set_old_journal_aside(self) -> None:
-        if self.journal_path.exists():
-            names = (self.path / f"journal.attempt-{number}" for number in itertools.count(1))
-            self.journal_path.rename(next(path for path in names if not os.path.lexists(path)))
+    def _set_false_start_aside(self) -> None:
+        """The journal goes last: it is what shows that the others hold nothing learned."""
+        for path in (self.model_path, self.adapter_path, self.checkpoints_path, self.journal_path):
+            if path.exists():
+                names = (self.path / f"{path.name}.attempt-{number}" for number in itertools.count(1))
+                path.rename(next(name for name in names if not os.path.lexists(name)))
 
-    def _refusal(self, cause: str) -> SettingsError:
-        return SettingsError(f"`out` is {self.path}, which {cause}. Choose another `out`.")
+    @contextmanager
+    def _refusing(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._refusal(f"cannot be {verb} ({error.strerror})") from None
+
+    def _refusal(self, cause: str, choose: str = "Choose") -> SettingsError:
+        return SettingsError(f"`out` is {self.path}, which {cause}. {choose} another `out`.")

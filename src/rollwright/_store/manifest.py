@@ -1,4 +1,4 @@
-"""run.json: the mark that a folder is a run, its format, and the settings that it was started with."""
+"""run.json: the mark that a folder is a run, its format, its identity, and its latest settings."""
 
 import dataclasses
 import json
@@ -12,6 +12,7 @@ from typing import Any
 from rollwright._config.settings import Settings
 from rollwright._config.task import Task
 from rollwright._records.errors import SettingsError
+from rollwright._store.identity import Identity
 from rollwright._store.segments import sync_folder
 
 FORMAT = 1
@@ -21,9 +22,10 @@ _KIND = "rollwright-run"
 _MAX_DEPTH = 16
 
 
-def write_manifest(folder: Path, settings: Settings) -> None:
+def write_manifest(folder: Path, settings: Settings, identity: Identity) -> None:
     values = settings.model_dump(exclude={"tasks"}) | {"tasks": [_describe_task(task) for task in settings.tasks]}
-    manifest = {"kind": _KIND, "format": FORMAT, "version": version("rollwright"), "settings": _describe(values)}
+    manifest = {"kind": _KIND, "format": FORMAT, "version": version("rollwright")}
+    manifest |= {"identity": identity, "settings": _describe(values)}
     with (folder / DRAFT_NAME).open("w", encoding="utf-8") as file:
         file.write(json.dumps(manifest, indent=2) + "\n")
         file.flush()

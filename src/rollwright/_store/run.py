@@ -5,9 +5,9 @@ from pathlib import Path
 
 from rollwright._records.episode import Episode, Metrics, Split
 from rollwright._records.errors import SettingsError
+from rollwright._store.entries import EPISODE_KINDS, Kind, read_entries, with_score
 from rollwright._store.episodes import episode_from_entry
 from rollwright._store.folder import RunFolder
-from rollwright._store.journal import EPISODE_KINDS, SCORE_FIELDS, Kind, read_entries
 from rollwright._store.manifest import read_manifest
 
 
@@ -43,16 +43,17 @@ class Run:
         if split not in EPISODE_KINDS:
             raise ValueError(f'`split` must be "train" or "eval", but it is {split!r}.')
         episodes: dict[str, Episode] = {}
-        for kind, entry in read_entries(self._folder.journal_path, EPISODE_KINDS[split], Kind.RESCORE, Kind.STEP):
+        for kind, entry in read_entries(self._folder.journal_path, EPISODE_KINDS[split], Kind.GROUP, Kind.STEP):
             if kind is Kind.STEP:
                 for episode_id, advantages in entry["advantages"].items():
                     if split == "train" and episode_id in episodes:
                         _mark_trained(episodes[episode_id], entry["metrics"]["step"], advantages)
-            elif kind is not Kind.RESCORE:
+            elif kind is not Kind.GROUP:
                 episodes[entry["id"]] = episode_from_entry(entry)
-            elif entry["id"] in episodes:
-                for key in SCORE_FIELDS:
-                    setattr(episodes[entry["id"]], key, entry[key])
+            elif entry["split"] == split:
+                for score in entry["scores"]:
+                    with_score(episodes[score["id"]], score)
+                episodes |= {unplayed["id"]: episode_from_entry(unplayed) for unplayed in entry["unplayed"]}
         return list(episodes.values())
 
 

@@ -48,6 +48,9 @@ class SegmentWriter:
             raise
         self._size += _HEADER_BYTES + len(payload)
 
+    def read(self) -> Iterator[tuple[int, bytes]]:
+        return read_frames(self._folder)
+
     def sync(self) -> None:
         os.fsync(self._file.fileno())
 

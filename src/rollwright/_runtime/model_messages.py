@@ -1,0 +1,44 @@
+"""What the driver says to the worker that holds the model."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from rollwright._config.settings import Settings
+from rollwright._records.episode import Episode
+from rollwright._runtime.sampler_line import Address
+
+LEARNING = 1
+"""The ticket under which the worker does the learner's work."""
+
+
+class LoadModel(Struct):
+    settings: Settings
+    """Without the tasks: the model's process runs none of the user's code."""
+    training: bool
+    checkpoint: Path | None = None
+
+
+class ModelLoaded(Struct):
+    address: Address
+    cache_tokens: int
+    micro_batch_tokens: int
+    notes: list[str]
+
+
+class Learn(Struct):
+    groups: list[list[Episode]]
+
+
+class FinishStep(Struct):
+    lr: float
+
+
+class WriteCheckpoint(Struct):
+    step: int
+    folder: Path
+
+
+class WriteModel(Struct):
+    path: Path
+    adapter_path: Path

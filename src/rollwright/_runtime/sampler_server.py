@@ -1,0 +1,52 @@
+"""The sampler's end of its lines to the agent workers."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import cast
+
+from rollwright._records.sampling import Tokens
+from rollwright._runtime.channel import Channel, Closed
+from rollwright._runtime.sampler_line import Abort, Advanced, Sample, Sampled, listen
+from rollwright._sampler.sampler import Sampler
+
+# The most sampling that the loss of this process can cost.
+_REPORT_SECONDS = 0.05
+
+_Key = tuple[Channel, int]
+
+
+class SamplerServer:
+    def __init__(self, sampler: Sampler, deliver: Callable[[Channel, object], object]) -> None:
+        """`deliver` is called from other threads, and must get each message to `handle`."""
+        self.address = listen("127.0.0.1", lambda line: line.listen(lambda message: deliver(line, message)))
+        self._sampler = sampler
+        self._open: defaultdict[Channel, set[int]] = defaultdict(set)
+        self._reported_at = 0.0
+
+    def handle(self, line: Channel, message: object) -> None:
+        match message:
+            case Sample(number, request):
+                self._open[line].add(number)
+                self._sampler.add((line, number), request)
+            case Abort(number):
+                self._open[line].discard(number)
+                self._sampler.abort((line, number))
+            case Closed():
+                for number in self._open.pop(line, ()):
+                    self._sampler.abort((line, number))
+                line.close()
+
+    def step(self) -> None:
+        for key, completion in self._sampler.step().items():
+            line, number = cast(_Key, key)
+            self._open[line].discard(number)
+            line.send(Sampled(number, completion))
+        if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            gained: defaultdict[Channel, dict[int, Tokens]] = defaultdict(dict)
+            for key, tokens in self._sampler.gained().items():
+                line, number = cast(_Key, key)
+                gained[line][number] = tokens
+            for line, replies in gained.items():
+                line.send(Advanced(replies))

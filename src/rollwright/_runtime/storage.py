@@ -1,0 +1,48 @@
+"""Where a run's learner starts from, and where its checkpoints and its model go."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from msgspec import to_builtins
+
+from rollwright._control.schedule import Schedule
+from rollwright._records.step import Position
+from rollwright._store.checkpoints import Checkpoints
+from rollwright._store.folder import RunFolder
+from rollwright._store.history import History
+
+
+class Storage:
+    def __init__(
+        self, folder: RunFolder, history: History, schedule: Schedule, keep: int, note: Callable[[str], None]
+    ) -> None:
+        self.folder = folder
+        self.resumes_at = history.past.position.step
+        self._schedule = schedule
+        self._checkpoints = Checkpoints(folder.checkpoints_path, keep)
+        self._drafts: dict[int, Position] = {}
+
+        def in_journal(record: dict[str, Any]) -> bool:
+            position = record.get("position", {})
+            return bool(position == _describe(history.positions.get(position.get("step"))))
+
+        self.newest = self._checkpoints.newest(in_journal, note) if history.positions else None
+
+    def draft(self, position: Position) -> Path:
+        self._drafts[position.step] = position
+        return self._checkpoints.draft(position.step)
+
+    def seal(self, step: int) -> None:
+        record = {"position": _describe(self._drafts.pop(step)), "schedule": asdict(self._schedule)}
+        self.newest = self._checkpoints.seal(step, record)
+
+    def discard_drafts(self) -> None:
+        """For when no worker is writing."""
+        self._drafts.clear()
+        self._checkpoints.discard_drafts()
+
+
+def _describe(position: Position | None) -> Any:
+    return position and to_builtins(position) | {"passed": list(position.passed)}

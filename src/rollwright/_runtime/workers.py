@@ -1,0 +1,54 @@
+"""The driver's view of its workers, wherever they run. Their messages are handled on the driver's own thread."""
+
+import queue
+from collections.abc import Callable
+from typing import Protocol
+
+
+class Worker(Protocol):
+    def send(self, message: object) -> None:
+        """Never blocks. If the worker has gone, `Died` says so."""
+
+    def kill(self) -> None:
+        """Ends the worker and all that it has started."""
+
+
+Deliver = Callable[[object], object]
+Launch = Callable[[Deliver], Worker]
+"""Starts a worker of one kind, in one place. `Deliver` may be called from any thread."""
+Handler = Callable[[Worker, object], None]
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._handlers: dict[Worker, Handler] = {}
+
+    def spawn(self, launch: Launch, handler: Handler) -> Worker:
+        def handle(message: object) -> None:
+            if worker in self._handlers:
+                handler(worker, message)
+
+        worker = launch(lambda message: self.call_soon(lambda: handle(message)))
+        self._handlers[worker] = handler
+        return worker
+
+    def retire(self, worker: Worker) -> None:
+        """Kills the worker. None of its messages is handled from here on."""
+        del self._handlers[worker]
+        worker.kill()
+
+    def call_soon(self, action: Callable[[], None]) -> None:
+        """Safe from any thread, and from a signal handler."""
+        self._inbox.put(action)
+
+    def handle_next(self, timeout: float) -> None:
+        try:
+            action = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return
+        action()
+
+    def close(self) -> None:
+        for worker in list(self._handlers):
+            self.retire(worker)
