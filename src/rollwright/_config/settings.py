@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, InstanceOf, ValidationError
 
 from rollwright._config.explain import explain, unknown_key
+from rollwright._config.pools import Pool, check_pools
+from rollwright._config.table import Table
 from rollwright._config.task import Task, is_function
-from rollwright._config.wording import brief, suggest
+from rollwright._config.wording import brief
 from rollwright._records.errors import SettingsError
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -19,28 +21,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 _TASK_KEYS = [field.name for field in dataclasses.fields(Task)]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_stray_bool(cls, value: object, info: ValidationInfo) -> object:
-        # pydantic would read lora=True as rank 1.
-        field = cls.model_fields[info.field_name or ""]
-        if isinstance(value, bool) and field.annotation != bool | None:
-            raise ValueError("cannot be true or false")
-        return value
-
-
-class Pool(_Table):
-    kind: Literal["agent", "reward"] = Field(description="What the pool's workers run.")
-    replicas: int = Field(default=1, ge=1, description="The number of worker processes.")
-    memory_gb: float | None = Field(
-        default=None, gt=0, description="The memory at which a worker is killed. Unset: half of the machine's."
-    )
-
-
-class Settings(_Table):
+class Settings(Table):
     model: str = Field(min_length=1, description="A folder written by save_pretrained, or a Hugging Face model name.")
     tasks: list[InstanceOf[Task]] = Field(min_length=1, description="What to learn: one or more tasks.")
     out: Path = Field(description="The run's folder: new, empty, or that of a run to resume.")
@@ -95,9 +76,12 @@ class Settings(_Table):
         default=None, ge=1, description="Steps between checkpoints. Unset: one every ten minutes."
     )
     keep_checkpoints: int = Field(default=2, ge=1, description="How many of the newest checkpoints are kept.")
-    runtime: Literal["local"] = Field(default="local", description="Where the workers live.")
+    runtime: Literal["local", "ray"] = Field(default="local", description="Where the workers live.")
     pools: dict[str, Pool] = Field(
-        default_factory=dict, description="Named pools that set the numbers of agent and reward processes."
+        default_factory=dict, description="Named pools of samplers, learners, agent workers and reward workers."
+    )
+    weight_store: Literal["folder", "ray"] | None = Field(
+        default=None, description="How weights reach sampler pools. Unset: Ray's object store on Ray, else `out`."
     )
 
     @property
@@ -111,7 +95,6 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     for key in values:
         if key not in Settings.model_fields:
             raise SettingsError(unknown_key(str(key), Settings.model_fields, _TASK_KEYS))
-    _check_local(values)
     if "tasks" in values:
         values["tasks"] = _parse_tasks(values["tasks"])
     if isinstance(values.get("model"), str | os.PathLike):
@@ -126,18 +109,6 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         raise SettingsError(explain(error, Settings, Pool)) from None
     _check_together(settings)
     return settings
-
-
-def _check_local(values: Mapping[str, Any]) -> None:
-    if isinstance(values.get("runtime"), str) and values["runtime"] == "ray":
-        raise SettingsError('`runtime` is "ray", but only the local runtime is available. Leave `runtime` out.')
-    pools = values.get("pools")
-    for name, pool in pools.items() if isinstance(pools, Mapping) else ():
-        if isinstance(pool, Mapping) and pool.get("kind") in ("sampler", "learner"):
-            raise SettingsError(
-                f"The pool {name!r} is a {pool['kind']} pool, but only the local {pool['kind']} is available. "
-                'Remove the pool: `kind` can be "agent" or "reward".'
-            )
 
 
 def _parse_tasks(tasks: object) -> list[Task]:
@@ -206,11 +177,8 @@ def _check_together(settings: Settings) -> None:
     for name, count in Counter(task.name for task in settings.tasks).items():
         if count > 1:
             raise SettingsError(f"{count} tasks are named {name!r}. Give each task its own `name`.")
-    agent_pools = [name for name, pool in settings.pools.items() if pool.kind == "agent"]
+    check_pools(settings.pools, settings.tasks, settings.runtime)
     for task in settings.tasks:
-        if task.pool is not None and task.pool not in agent_pools:
-            fix = suggest(task.pool, agent_pools) if agent_pools else 'Add it to `pools` with kind = "agent".'
-            raise SettingsError(f"Task {task.name!r}: `pool` is {task.pool!r}, which is not an agent pool. {fix}")
         if settings.epochs is not None and is_function(task.data):
             raise SettingsError(
                 f"Task {task.name!r}: `data` is a function, so it has no end and cannot be counted in `epochs`. "

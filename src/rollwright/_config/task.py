@@ -53,8 +53,8 @@ class Task:
     """Seconds of an episode's own time. Waits for the sampler do not count."""
     retries: int = 2
     """How often an episode or a reward function that failed is tried again."""
-    pool: str | None = None
-    """The pool of agent workers that plays this task."""
+    pool: str | Sequence[str] | None = None
+    """The sampler, agent or reward pool that the task is pinned to, or a list with at most one of each kind."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -70,8 +70,9 @@ class Task:
         self._check_numbers()
         if not _is_named(self.template_args, lambda _: True):
             self._refuse("template_args", "a dict of the chat template's variables")
-        if self.pool is not None and not isinstance(self.pool, str):
-            self._refuse("pool", "the name of an agent pool")
+        names = [] if self.pool is None else self.pool
+        if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+            self._refuse("pool", "the name of a pool, or a list of names")
 
     def _check_code(self) -> None:
         if self.agent is not None and not _is_code(self.agent):

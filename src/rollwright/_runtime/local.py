@@ -7,7 +7,8 @@ from functools import partial
 from typing import Self, TypeVar
 
 from rollwright._config.loaded import TaskCode
-from rollwright._config.settings import Pool, Settings
+from rollwright._config.pools import Pool
+from rollwright._config.settings import Settings
 from rollwright._control.ports import Event, GroupScored, Stop
 from rollwright._records.episode import Episode, EpisodeJob
 from rollwright._records.machine import usable_cores
