@@ -136,6 +136,12 @@ def test_a_new_pool_and_a_new_task_are_served_at_once():
     assert 4 < sum(count for (_, pool), count in placed.items() if pool == "bandwidth") < 13
 
 
+def test_a_task_is_spread_until_it_is_measured_rather_than_taken_for_another():
+    router = router_with({"compute": 1, "bandwidth": 1})
+    step(router, ["turns"] * 8)
+    assert step(router, ["long"] * 8) == {("long", "compute"): 4, ("long", "bandwidth"): 4}
+
+
 def test_a_pool_that_was_too_slow_to_use_is_tried_again():
     router = router_with({"compute": 1, "bandwidth": 1})
     broken = SPEEDS | {"bandwidth": (1, 1)}

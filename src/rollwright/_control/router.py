@@ -54,7 +54,7 @@ class Router:
         self._tasks: dict[str, _Task] = {}
         self._speeds = Speeds()
         self._plan: dict[str, dict[str, int]] = {}
-        """Groups by task and pool. Empty until something has been measured."""
+        """Groups by task and pool. A task is left out until its work and the speeds have been measured."""
         self._episode_seconds: dict[tuple[str, str], float] = {}
         self._changes = math.inf
         self._released = 0
@@ -86,7 +86,8 @@ class Router:
         state = self._tasks.setdefault(task, _Task())
         state.episodes, self._in_burst = episodes, True
         self._changes += 1
-        if self._changes > _REPLAN_AFTER * len(self._sampler_of) or (self._plan and task not in self._plan):
+        unplanned = self._plan and state.work and task not in self._plan
+        if unplanned or self._changes > _REPLAN_AFTER * len(self._sampler_of):
             self._replan(arriving=task)
         pool = self._choose_pool(task)
         name, sampler = min(self._pools[pool].items(), key=lambda item: (item[1].seconds, item[1].episodes))
@@ -157,7 +158,7 @@ class Router:
             return min(places, key=lambda pool: (there[pool] + 1) / places[pool])
 
         def crowding(pool: str) -> tuple[float, float]:
-            """With nothing measured, spread the load, and show each pool every task."""
+            """Without measurements, spread the load, and show each pool every task."""
             samplers = self._pools[pool].values()
             return sum(sampler.episodes for sampler in samplers) / len(samplers), there[pool] / len(samplers)
 
@@ -177,9 +178,9 @@ class Router:
             task, allowed = self._tasks[name], self._allowed(name)
             for pool, speed in speeds.items():
                 self._episode_seconds[name, pool] = episode_seconds(task.work or usual, speed)
-            if groups and allowed:
+            if groups and allowed and task.work:
                 pool_if_pinned = allowed[0] if name in self._pins else None
-                demands[name] = Demand(groups, task.episodes, task.work or usual, pool_if_pinned)
+                demands[name] = Demand(groups, task.episodes, task.work, pool_if_pinned)
         placed = Placement(demands, speeds, sizes).groups
         self._plan = {task: {pool: placed[pool][task] for pool in sizes if placed[pool][task]} for task in demands}
         for sampler in self._samplers.values():
