@@ -1,0 +1,1 @@
+"""vLLM and SGLang servers behind the protocol that every sampler follows."""

@@ -1,0 +1,184 @@
+"""Our own sampler as a `Backend`. Its steps run on a thread, and all else happens between them."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import NoReturn, TypeVar
+
+import torch
+from msgspec.structs import replace
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from rollwright._engines.backend import Backend, Usage, check_weights
+from rollwright._engines.reply import Reply, check_request
+from rollwright._model.chat_spec import read_chat_spec
+from rollwright._model.loading import load_network, sampling_copy
+from rollwright._records.errors import RunError
+from rollwright._records.sampling import Completion, Request, Tokens
+from rollwright._sampler.sampler import Sampler
+
+# Requests come in bursts. A forward pass that leaves without the rest of a burst costs a whole pass more.
+_BURST_SECONDS = 0.003
+
+Result = TypeVar("Result")
+
+
+@asynccontextmanager
+async def open_builtin(
+    *, model: str, precision: str | None = None, lora: int | None = None, seed: int = 0, cache_tokens: int | None = None
+) -> AsyncIterator[Backend]:
+    with ThreadPoolExecutor(1, "sampler") as thread:
+        backend = await asyncio.wrap_future(thread.submit(_Builtin, thread, model, precision, lora, seed, cache_tokens))
+        backend.stepping = asyncio.create_task(backend.step_forever())
+        try:
+            yield backend
+        finally:
+            backend.stepping.cancel()
+            await asyncio.gather(backend.stepping, return_exceptions=True)
+
+
+class _Builtin:
+    stepping: asyncio.Task[NoReturn]
+
+    def __init__(
+        self,
+        thread: ThreadPoolExecutor,
+        model: str,
+        precision: str | None,
+        lora: int | None,
+        seed: int,
+        cache_tokens: int | None,
+    ) -> None:
+        chat = read_chat_spec(model)
+        tokenizer = Tokenizer.from_str(chat.tokenizer_json)
+        self._detokenize: Callable[[list[int]], str] = lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
+        # Frozen weights are loaded in the sampler's precision, with no fp32 master.
+        self._network = sampling_copy(load_network(model, precision=precision, lora=lora, seed=seed, frozen=not lora))
+        sampler = Sampler(self._network, self._detokenize, cache_tokens=cache_tokens)
+        if not lora:
+            self._network.module.requires_grad_(True)  # This is what names the weights that an update brings.
+        self._sampler: Sampler | None = sampler
+        """None during sleep."""
+        self._device, self._capacity = self._network.device, sampler.decoder.capacity
+        self.context = min(chat.context, self._capacity)
+        self._thread = thread
+        self._turn = asyncio.Lock()
+        self._changed = asyncio.Event()
+        self._replies: dict[Hashable, Reply] = {}
+        """Under the future that each caller waits on."""
+        self._added: set[Hashable] = set()
+        self._decoding: set[Hashable] = set()
+        self._version = 0
+        self._staged: tuple[int, Mapping[str, Tensor]] | None = None
+        self._due: tuple[int, Mapping[str, Tensor]] | None = None
+        self._usage = Usage()
+
+    async def generate(self, request: Request, progress: Callable[[Tokens], None]) -> Completion:
+        check_request(request, self.context, self._network.vocabulary)
+        reply = Reply(request, progress, self._detokenize)
+        if not reply.finish_reason:
+            done = asyncio.get_running_loop().create_future()
+            self._replies[done] = reply
+            self._changed.set()
+            try:
+                await asyncio.wait([done, self.stepping], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                del self._replies[done]
+            if not done.done():
+                await self.watch()
+        return reply.completion()
+
+    async def step_forever(self) -> NoReturn:
+        while True:
+            if not (self._sampler and self._sampler.busy):
+                await self._changed.wait()
+                await asyncio.sleep(_BURST_SECONDS)
+            self._changed.clear()
+            async with self._turn:
+                if self._sampler:
+                    await self._step(self._sampler)
+
+    async def _step(self, sampler: Sampler) -> None:
+        wanted = {key: reply for key, reply in self._replies.items() if not reply.finish_reason}
+        for key in self._added - wanted.keys():
+            sampler.abort(key)
+        for key, reply in wanted.items():
+            if key not in self._added:
+                sampler.add(key, replace(reply.request, begun=reply.tokens()))
+        self._added = set(wanted)
+        if not wanted:
+            return
+        started, computed = time.monotonic(), sampler.decoder.tokens_computed
+        finished = await self._run(sampler.step)
+        gained = {key: (tokens.token_ids, tokens.logprobs) for key, tokens in sampler.gained().items()}
+        for key, completion in finished.items():
+            known = len(wanted[key].token_ids)
+            gained[key] = completion.token_ids[known:], completion.logprobs[known:]
+        # A reply that gained a token in an earlier step feeds one back in this one. The rest is prefill.
+        self._decoding &= self._added
+        prefill = max(0, sampler.decoder.tokens_computed - computed - len(self._decoding))
+        self._decoding |= gained.keys()
+        self._usage = Usage(
+            self._usage.busy_seconds + time.monotonic() - started,
+            self._usage.prefill_tokens + prefill,
+            self._usage.decoded_tokens + sum(len(token_ids) for token_ids, _ in gained.values()),
+        )
+        for key, (token_ids, logprobs) in gained.items():
+            if key in self._replies:
+                wanted[key].extend(token_ids, logprobs, self._version)
+                if wanted[key].finish_reason:
+                    assert isinstance(key, asyncio.Future)
+                    key.set_result(None)
+
+    async def stage(self, version: int, weights: Mapping[str, Tensor]) -> None:
+        shapes = {name: tuple(weight.shape) for name, weight in self._network.trainable().items()}
+        await asyncio.to_thread(check_weights, weights, shapes)
+        self._staged = version, weights
+
+    async def swap(self) -> None:
+        async with self._turn:
+            self._due, self._staged = self._staged or self._due, None
+            await self._load_due()
+
+    async def _load_due(self) -> None:
+        if self._sampler and self._due:
+            # Should the sync fail, there is no sampler to go on with the wrong weights.
+            (version, weights), sampler, self._due, self._sampler = self._due, self._sampler, None, None
+            await self._run(lambda: sampler.load_weights(version, weights))
+            await self._run(lambda: sampler.verify_weights(version, weights))
+            self._version, self._sampler = version, sampler
+            self._decoding.clear()
+        self._changed.set()
+
+    async def sleep(self) -> None:
+        async with self._turn:
+            self._sampler = None
+            self._added.clear()
+            self._decoding.clear()
+            await self._run(lambda: self._network.module.to("cpu"))
+            await self._run(torch.cuda.empty_cache)
+
+    async def wake(self) -> None:
+        async with self._turn:
+            if not self._sampler:
+                await self._run(lambda: self._network.module.to(self._device))
+                self._sampler = Sampler(self._network, self._detokenize, cache_tokens=self._capacity)
+                self._sampler.version = self._version
+                await self._load_due()
+
+    async def watch(self) -> NoReturn:
+        await asyncio.shield(self.stepping)
+
+    def usage(self) -> Usage:
+        return self._usage
+
+    async def _run(self, work: Callable[[], Result]) -> Result:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(work))
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"The sampler ran out of memory. Lower `cache_tokens` or a task's `max_context`. torch says: {error}"
+            ) from None

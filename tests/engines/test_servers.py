@@ -1,0 +1,274 @@
+"""Attaching, launching and failing, which all servers share, against the SGLang stand-in."""
+
+import asyncio
+import os
+import socket
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Serving
+from safetensors.torch import load_file
+
+from engines import sglang_stand_in
+from engines.contract import FULL_AND_LORA, close, in_loop
+from engines.sglang_stand_in import stand_in
+from engines.support import RANK, Oracle, ask, in_flight, joined, sample, save_served_model, until
+from rollwright._engines import remote
+from rollwright._engines.backend import EngineLost
+from rollwright._engines.mirror import Mirror
+from rollwright._engines.opening import open_engine
+from rollwright._model.saving import save_model
+from rollwright._records.errors import RunError, SettingsError
+
+
+@pytest.fixture
+def attached(model, tmp_path):
+    @asynccontextmanager
+    async def attach(server, **changes):
+        options = {"model": model, "precision": "fp32", "folder": tmp_path} | changes
+        async with server.serving(), open_engine("sglang", url=f"{server.url}/v1/", **options) as backend:
+            yield backend
+
+    return attach
+
+
+async def refusal(opening):
+    with pytest.raises(SettingsError) as error:
+        async with opening:
+            pass
+    return str(error.value)
+
+
+def program(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@in_loop
+async def test_a_server_left_asleep_with_an_earlier_runs_weights_starts_from_the_base_model(attached, model):
+    server = stand_in(model)
+    async with attached(server, sleeps=True) as backend:
+        await backend.stage(1, Oracle(model).update())
+        await backend.swap()
+        await backend.sleep()
+    async with attached(server, lora=RANK) as backend:
+        reply = await sample(backend, ask())
+    assert (reply.logprobs, reply.versions) == (close(Oracle(model).logprobs(ask(), reply.token_ids)), [0] * 12)
+
+
+@FULL_AND_LORA
+@pytest.mark.parametrize(("precision", "dtype", "size"), [("fp32", "float32", 1e-6), ("bf16", "bfloat16", 3e-4)])
+@in_loop
+async def test_an_ignored_update_stops_the_run_even_below_rounding(attached, model, lora, precision, dtype, size):
+    server = stand_in(model, "--dtype", dtype)
+    async with attached(server, lora=lora, precision=precision) as backend:
+        await backend.stage(1, Oracle(model, lora).update(size))
+        task, reported = await in_flight(backend, ask(max_tokens=900))
+        server.ignores_updates = True
+        with pytest.raises(RunError, match=r"sync failed.*version 1.*just as before"):
+            await backend.swap()
+        assert set(joined(reported, "versions")) == {0} and not task.done()
+        task.cancel()
+
+
+@in_loop
+async def test_weights_that_are_lost_in_sleep_stop_the_run(attached, model):
+    server = stand_in(model)
+    async with attached(server, sleeps=True) as backend:
+        await backend.sleep()
+        assert server.released
+        server.model.model.layers[1].mlp.down_proj.weight.data.zero_()
+        with pytest.raises(RunError, match="differ from transformers'"):
+            await backend.wake()
+
+
+@in_loop
+async def test_only_the_loaded_and_the_staged_checkpoints_are_kept(attached, model, tmp_path):
+    weights = Oracle(model).weights()
+    async with attached(stand_in(model)) as backend:
+        for version in range(1, 5):
+            await backend.stage(version, weights)
+            if version == 2:
+                await backend.swap()
+        assert len(list((tmp_path / "checkpoints").iterdir())) == 2
+        await backend.swap()
+        assert (await sample(backend, ask(max_tokens=1))).versions == [4]
+    assert not list(tmp_path.iterdir())
+
+
+@in_loop
+async def test_a_checkpoint_that_is_cut_short_never_reaches_the_server(attached, model, monkeypatch):
+    def torn(network, source, folder):
+        save_model(network, source, folder)
+        os.truncate(folder / "model.safetensors", 20_000)
+
+    async with attached(stand_in(model)) as backend:
+        monkeypatch.setattr("rollwright._engines.mirror.save_model", torn)
+        with pytest.raises(RunError, match="Cannot write"):
+            await backend.stage(1, Oracle(model).update())
+        await backend.swap()
+        assert (await sample(backend, ask(max_tokens=1))).versions == [0]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt2"])
+def test_a_checkpoint_has_the_names_and_layout_of_the_published_model(tiny, name, tmp_path):
+    mirror, oracle = Mirror(tiny(name), torch.float32, None), Oracle(tiny(name))
+    mirror.base(None)
+    mirror.write(1, oracle.update(), tmp_path / "ours")
+    oracle.module.save_pretrained(tmp_path / "theirs")
+    ours, theirs = (load_file(tmp_path / side / "model.safetensors") for side in ("ours", "theirs"))
+    assert ours.keys() == theirs.keys() == load_file(Path(tiny(name)) / "model.safetensors").keys()
+    assert all(torch.equal(weight, theirs[key]) for key, weight in ours.items())
+
+
+@in_loop
+async def test_all_that_is_wrong_with_an_attached_server_is_named_at_start(attached, model, tiny):
+    server = stand_in(tiny("llama"), "--dtype", "auto", "--speculative-algorithm", "EAGLE", "--admin-api-key", "")
+    server.options.enable_memory_saver = False
+    message = await refusal(attached(server, lora=16, sleeps=True))
+    for fix in ("this run's model", "--dtype float32", "speculative", "--admin-api-key", "memory-saver", "at least 16"):
+        assert fix in message
+
+
+@in_loop
+async def test_wrong_logprobs_shapes_and_keys_are_refused_at_start(attached, model, tmp_path):
+    server = stand_in(model)
+    server.original_logprobs = True
+    assert "before the temperature" in await refusal(attached(server))
+    deeper = save_served_model(tmp_path / "deeper", num_hidden_layers=3)
+    assert "server of this model" in await refusal(attached(stand_in(deeper)))
+    for key in ("--api-key", "--admin-api-key"):
+        assert "Set SGLANG_API_KEY and SGLANG_ADMIN_API_KEY" in await refusal(attached(stand_in(model, key, "other")))
+
+
+@in_loop
+async def test_a_vllm_without_control_routes_or_with_raw_logprobs_is_refused(model, tmp_path):
+    """The fields are those that vLLM 0.35.0 reports when it is started with no options."""
+    fields = {"model": model, "served_model_name": model, "dtype": "torch.float32", "logprobs_mode": "raw_logprobs"}
+    fields |= dict.fromkeys(["quantization", "logits_processors", "masked_token_ids", "enable_sleep_mode"])
+    info = {"vllm_config": {"model_config": fields, "lora_config": None, "speculative_config": None}, "vllm_env": {}}
+    answers = {"/v1/models": {}}
+
+    async def handle(request):
+        return web.json_response(answers.get(request.path), status=200 if request.path in answers else 404)
+
+    app = web.Application()
+    app.router.add_get("/{route:.*}", handle)
+    async with Serving(app, host="127.0.0.1") as server:
+        options = {
+            "model": model,
+            "precision": "fp32",
+            "lora": RANK,
+            "folder": tmp_path,
+            "url": str(server.make_url("")),
+        }
+        assert "VLLM_SERVER_DEV_MODE=1" in await refusal(open_engine("vllm", **options))
+        answers["/server_info"] = info
+        message = await refusal(open_engine("vllm", **options))
+    assert all(fix in message for fix in ("processed_logprobs", "--enable-lora", "RUNTIME_LORA_UPDATING"))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"engine_args": {"logprobs_mode": "raw_logprobs"}}, "Remove 'logprobs-mode'"),
+        ({"engine_args": {"--tensor-parallel-size": 4}, "gpus": 2}, "Remove 'tensor-parallel-size'"),
+        ({"engine_args": {"host": "localhost"}}, "Remove 'host'"),
+        ({"engine_args": {"quantization": "fp8"}}, "Remove 'quantization'"),
+        ({"python": "/no/such/python"}, "is no program"),
+        ({"lora": 1000}, "at most 512"),
+        ({"url": "127.0.0.1:8000"}, "must look like"),
+        ({"url": "http://127.0.0.1:8000", "engine_args": {"seed": 1}}, "Remove them or `url`"),
+    ],
+)
+@in_loop
+async def test_settings_that_conflict_are_refused(model, tmp_path, options, reason):
+    assert reason in await refusal(open_engine("vllm", model=model, folder=tmp_path, **options))
+
+
+@in_loop
+async def test_an_address_where_nothing_listens_is_refused(model, tmp_path):
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{held.getsockname()[1]}"
+        assert "did not answer" in await refusal(open_engine("vllm", model=model, folder=tmp_path, url=url))
+
+
+@in_loop
+async def test_a_launch_that_fails_shows_the_log_which_here_is_the_command(tmp_path):
+    model = save_served_model(tmp_path / "wide", vocab_size=1100)
+    python = program(tmp_path / "python", 'echo "$@ usage:$VLLM_NO_USAGE_STATS$DO_NOT_TRACK path:$PYTHONPATH."; exit 3')
+    engine_args = {"max_num_seqs": 8, "enable_prefix_caching": False, "kernel_config": {"a": True}, "dtype": "bfloat16"}
+    options = {"gpus": 4, "lora": 20, "sleeps": True, "python": python, "engine_args": engine_args}
+    message = await refusal(open_engine("vllm", model=model, folder=tmp_path, **options))
+    for part in (
+        "status 3",
+        f'serve {model} --max-num-seqs 8 --no-enable-prefix-caching --kernel-config {{"a": true}} --dtype bfloat16',
+        "--tensor-parallel-size 4",
+        "--max-lora-rank 32",
+        "--masked-token-ids 44 45 ",
+        " 1099 --enable-sleep-mode --host 127.0.0.1",
+        "usage:11 path:.",
+    ):
+        assert part in message
+
+
+@in_loop
+async def test_a_launched_server_serves_and_its_death_is_reported_with_its_log(model, tmp_path):
+    script = f'echo "pid $$"; shift 2; exec "{sys.executable}" "{sglang_stand_in.__file__}" "$@"'
+    options = {"python": program(tmp_path / "python", script), "engine_args": {"context_length": 600}, "lora": RANK}
+    oracle = Oracle(model, RANK)
+    async with open_engine("sglang", model=model, precision="fp32", folder=tmp_path, **options) as backend:
+        assert backend.context == 594
+        assert backend.connection.admin_key != os.environ["SGLANG_ADMIN_API_KEY"]
+        await backend.stage(1, oracle.update())
+        await backend.swap()
+        reply = await sample(backend, ask())
+        assert reply.logprobs == close(oracle.logprobs(ask(), reply.token_ids))
+        task, _ = await in_flight(backend, ask(max_tokens=500))
+        pid = int((tmp_path / "server.log").read_text().split()[1])
+        psutil.Process(pid).kill()
+        with pytest.raises(EngineLost):
+            await task
+        with pytest.raises(EngineLost, match=f"pid {pid}"):
+            await backend.watch()
+
+
+@in_loop
+async def test_a_start_that_is_cancelled_leaves_no_process(model, tmp_path):
+    python, log = program(tmp_path / "python", "sleep 600 & echo $$ $!; wait"), tmp_path / "server.log"
+    start = asyncio.create_task(open_engine("vllm", model=model, folder=tmp_path, python=python).__aenter__())
+    await until(lambda: log.exists() and log.read_text())
+    processes = [psutil.Process(int(pid)) for pid in log.read_text().split()]
+    start.cancel()
+    await until(lambda: start.done() and not any(map(_alive, processes)))
+    assert start.cancelled()
+
+
+def _alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@in_loop
+async def test_a_rejected_request_is_the_runs_error_but_a_stuck_server_is_lost(attached, model, monkeypatch):
+    server = stand_in(model)
+    async with attached(server) as backend:
+        for temperature, reason in ((-1, "non-negative"), (0.001, "at least 0.01")):
+            with pytest.raises(RunError, match=reason):
+                await sample(backend, ask(temperature=temperature))
+        monkeypatch.setattr(remote, "_STUCK_SECONDS", 0.05)
+        monkeypatch.setattr(remote, "_WATCH_SECONDS", 0.01)
+        server.stuck = True
+        task = asyncio.create_task(sample(backend, ask()))
+        with pytest.raises(EngineLost, match="gave no token"):
+            await backend.watch()
+        task.cancel()

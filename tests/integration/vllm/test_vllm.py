@@ -1,0 +1,135 @@
+"""The real vLLM. One launch on a tiny model serves the tests that attach to it, and another runs a real model."""
+
+import asyncio
+import re
+from contextlib import AsyncExitStack
+
+import aiohttp
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from engines.contract import FULL_AND_LORA, Contract, close, in_loop
+from engines.support import RANK, Oracle, ask, in_flight, sample, save_served_model
+from integration.vllm.cpu_vllm import cpu_vllm
+from rollwright._engines.backend import EngineLost
+from rollwright._engines.connection import Connection
+from rollwright._engines.opening import open_engine
+from rollwright._records.errors import RunError, SettingsError
+
+pytestmark = pytest.mark.xdist_group("vllm")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_served_model(tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="module")
+def url(model, tmp_path_factory):
+    stack, loop = AsyncExitStack(), asyncio.new_event_loop()
+    with pytest.MonkeyPatch.context() as patch:
+        options = {"model": model, "precision": "fp32", "lora": RANK, "sleeps": True} | cpu_vllm(patch)
+        launch = open_engine("vllm", folder=tmp_path_factory.mktemp("launched"), **options)
+        connection = loop.run_until_complete(stack.enter_async_context(launch)).connection
+        patch.setenv("VLLM_API_KEY", connection.key)
+        yield connection.url
+        loop.run_until_complete(stack.aclose())
+        loop.close()
+
+
+@pytest.fixture
+def opened(model, url, tmp_path):
+    """Each test finds the weights that the one before it left."""
+    defaults = {"model": model, "precision": "fp32", "url": url, "folder": tmp_path, "sleeps": True}
+    return lambda lora=None, **options: open_engine("vllm", lora=lora, **defaults | options)
+
+
+@pytest.fixture
+def tokens_sampled(url):
+    async def count(_):
+        async with aiohttp.ClientSession() as session, session.get(f"{url}/metrics") as response:
+            return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)", await response.text(), re.M)[1])
+
+    return count
+
+
+class TestVllm(Contract):
+    long = 200
+
+    @in_loop
+    async def test_a_server_left_asleep_with_other_weights_starts_from_the_base_model(self, opened, model):
+        async with opened() as backend:
+            await backend.stage(1, Oracle(model).update())
+            await backend.swap()
+            await backend.sleep()
+        async with opened(RANK) as backend:
+            reply = await sample(backend, ask())
+        assert reply.logprobs == close(Oracle(model).logprobs(ask(), reply.token_ids))
+
+    @FULL_AND_LORA
+    @in_loop
+    async def test_a_small_update_that_never_arrives_stops_the_run(self, opened, model, lora, monkeypatch):
+        oracle, control = Oracle(model, lora), Connection.control
+
+        async def dropping(self, route, body=None):
+            if "lora_adapter" not in route and route != "/collective_rpc":
+                await control(self, route, body)
+
+        async with opened(lora) as backend:
+            await backend.stage(1, oracle.update())
+            await backend.swap()
+            monkeypatch.setattr(Connection, "control", dropping)
+            await backend.stage(2, oracle.update(1e-6))
+            with pytest.raises(RunError, match=r"sync failed.*version 2.*just as before"):
+                await backend.swap()
+
+    @in_loop
+    async def test_what_it_cannot_serve_is_refused_and_leaves_it_working(self, opened, tmp_path, monkeypatch):
+        other = save_served_model(tmp_path / "other", num_hidden_layers=3)
+        for options, reason in (
+            ({"model": other}, "this run's model"),
+            ({"precision": "bf16"}, "--dtype bfloat16"),
+            ({"lora": 64}, "--max-lora-rank of at least 64"),
+        ):
+            with pytest.raises(SettingsError, match=reason):
+                await opened(**options).__aenter__()
+        async with opened() as backend:
+            with pytest.raises(RunError, match="temperature"):
+                await sample(backend, ask(temperature=3))
+            assert len((await sample(backend, ask())).token_ids) == 12
+        monkeypatch.setenv("VLLM_API_KEY", "wrong")
+        with pytest.raises(SettingsError, match="Set VLLM_API_KEY"):
+            await opened().__aenter__()
+
+
+@in_loop
+async def test_a_real_model_is_launched_on_loopback_updated_in_mid_reply_and_watched(tmp_path, monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    launch = open_engine("vllm", model=name, precision="fp32", folder=tmp_path, **cpu_vllm(monkeypatch))
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    request = ask(prompt_ids=tokenizer.encode("The three primary colours are"), max_tokens=24, temperature=0.7)
+    oracle, others = Oracle(name, vocabulary=len(tokenizer)), set(psutil.Process().children(recursive=True))
+    async with launch as backend:
+        processes = set(psutil.Process().children(recursive=True)) - others
+        sockets = [socket for process in processes for socket in process.net_connections()]
+        assert {address.ip for socket in sockets for address in (socket.laddr, socket.raddr) if address} <= {
+            "127.0.0.1",
+            "::ffff:127.0.0.1",
+        }
+        old = Oracle(name, vocabulary=len(tokenizer))
+        await backend.stage(1, oracle.update(1e-3))
+        task, _ = await in_flight(backend, request)
+        await backend.swap()
+        reply = await task
+        switch = reply.versions.index(1)
+        before, after = old.logprobs(request, reply.token_ids), oracle.logprobs(request, reply.token_ids)
+        assert switch > 0 and before[switch:] != close(after[switch:])
+        assert reply.logprobs == close(before[:switch] + after[switch:])
+
+        task, _ = await in_flight(backend, ask(max_tokens=500))
+        max(processes, key=lambda process: process.memory_info().rss).kill()
+        for waiting in (task, backend.watch()):
+            with pytest.raises(EngineLost):
+                await waiting
+    assert not psutil.wait_procs(processes, timeout=60)[1]
