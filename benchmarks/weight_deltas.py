@@ -36,7 +36,7 @@ def measure(lr: float, steps: int, folder: str) -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(workloads.MODEL)
     model = AutoModelForCausalLM.from_pretrained(workloads.MODEL, dtype=torch.float32).eval()
-    optimizer, problems = Optimizer(list(model.parameters())), workloads.load("maths")
+    optimizer, problems = Optimizer(dict(model.named_parameters())), workloads.load("maths")
     publisher, subscriber = Publisher(FolderShelf(folder)), Subscriber(FolderShelf(folder))
     previous, shares = {}, []
     for version in range(steps + 1):
