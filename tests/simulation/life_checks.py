@@ -49,8 +49,10 @@ def nothing_is_played_twice_but_retries(run, life):
 
 def admission_is_bounded(run, life):
     settings, ledger = life.settings, life.after
-    most = (settings.max_lag + 1) * settings.groups_per_step
-    most += settings.spare_groups * min(settings.epochs or 1, settings.max_lag + 1)  # Each epoch in reach has spares.
+    # Groups that were started under looser settings are kept, if they can still be used.
+    lag, spares = (max(getattr(each.settings, key) for each in run.lives) for key in ("max_lag", "spare_groups"))
+    epochs_in_reach = min(settings.epochs or 1, lag + 1)
+    most = (lag + 1) * settings.groups_per_step + spares * epochs_in_reach
     ends = ledger.batched | ledger.dropped
     started = {group for group in life.before.groups if is_training(group)}
     for _, written, kind, job in life.log:
