@@ -159,6 +159,8 @@ def main(kind: str, line: int, shared: int, stacks: int) -> None:
     except (SettingsError, RunError) as error:
         driver.send(type(error)(str(error)))
     except BaseException:
-        driver.send(RunError(f"The {kind} worker failed:\n{traceback.format_exc()}"))
+        cause = f"failed:\n{traceback.format_exc().rstrip()}"
+        # An error of the device may well be gone in a new process.
+        driver.send(RunError(f"The {kind} worker {cause}") if kind in _USERS_KINDS else Died(cause=cause))
     driver.flush(_LAST_WORDS_SECONDS)
     os._exit(1)
