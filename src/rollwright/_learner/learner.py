@@ -7,16 +7,17 @@ at the update. That also makes it independent of how the step was cut into micro
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import torch
 
 from rollwright._algorithms.advantages import Estimator, grpo, turn_advantages
 from rollwright._algorithms.losses import Loss, dppo
 from rollwright._learner.batching import Sample
-from rollwright._learner.forward import score_samples
+from rollwright._learner.forward import Scores, score_samples
 from rollwright._learner.memory import Budget, is_out_of_memory
 from rollwright._learner.optimizer import LossScale, Optimizer
+from rollwright._learner.team import Team
 from rollwright._model.network import Network
 from rollwright._records.episode import Episode, Turn
 from rollwright._records.step import StepResult
@@ -56,6 +57,8 @@ def default_micro_batch_tokens(device: torch.device) -> int:
 
 
 class Learner:
+    team = Team()
+
     def __init__(
         self,
         network: Network,
@@ -94,6 +97,11 @@ class Learner:
     def has_work(self) -> bool:
         return bool(self._step.batches) or self._step.batched < len(self._step.samples)
 
+    @property
+    def worth_starting(self) -> bool:
+        """Whether to `work` before the step's last group is in."""
+        return self.has_work
+
     def work(self) -> None:
         """Adds one micro-batch to the gradient or, if memory runs out, starts the step over with less at a time."""
         step = self._step
@@ -112,9 +120,11 @@ class Learner:
         step.start_over()
         step.notes.append(self._budget.shrink(batch))
 
-    def finish_step(self, lr: float) -> StepResult:
-        """Turns the weights into the next version."""
+    def finish_step(self, lr: float, probe: Sequence[Turn] = ()) -> StepResult:
+        """Turns the weights into the next version. `probe` gives the gap if the step has no token of this one."""
         step, scale = self._step, self.scale.value
+        stale = all(self.version not in sample.turn.versions for sample in step.samples)
+        probed_gap = self.logprob_gap(probe) if probe and stale else None
         while True:
             while self.has_work:
                 self.work()
@@ -129,7 +139,7 @@ class Learner:
             step.start_over()
         self.version += 1
         self._step = _OpenStep()
-        sums, skipped = step.sums, not math.isfinite(norm)
+        sums, skipped = _Sums(*self.team.sum(astuple(step.sums))), not math.isfinite(norm)
         if skipped:
             step.notes.append(f"Step {self.version} left the weights unchanged, because its gradient was not finite.")
         metrics = {
@@ -138,7 +148,7 @@ class Learner:
             "grad_norm": norm,
             "lr": lr,
             "entropy": sums.entropy / sums.scored if sums.scored else None,
-            "logprob_gap": sums.gap / sums.fresh if sums.fresh else None,
+            "logprob_gap": sums.gap / sums.fresh if sums.fresh else probed_gap,
             "tokens_trained": step.trained_tokens,
             "tokens_computed": sums.computed,
             "flat_groups": step.flat_groups,
@@ -151,8 +161,12 @@ class Learner:
     def logprob_gap(self, turns: Sequence[Turn]) -> float:
         """The mean absolute difference between the turns' recorded log-probabilities and ours."""
         batches = self._budget.split([Sample.of(turn, 0.0) for turn in turns])
-        gaps = [score_samples(self.network, batch).logprobs - self._recorded(batch) for batch in batches]
-        return float(torch.cat(gaps).abs().mean())
+        gaps = torch.cat([self._score(batch).logprobs - self._recorded(batch) for batch in batches])
+        total, count = self.team.sum([float(gaps.abs().sum()), len(gaps)])
+        return float(total / count)
+
+    def _score(self, batch: Sequence[Sample]) -> Scores:
+        return score_samples(self.network, batch)
 
     def _recorded(self, batch: Sequence[Sample]) -> torch.Tensor:
         return torch.tensor([value for sample in batch for value in sample.turn.logprobs], device=self.network.device)
@@ -162,13 +176,13 @@ class Learner:
         recorded = self._recorded(batch)
         advantages = torch.tensor([sample.advantage for sample in batch for _ in sample.turn.token_ids], device=device)
         fresh = torch.tensor([v == self.version for sample in batch for v in sample.turn.versions], device=device)
-        scores = score_samples(self.network, batch)
+        scores = self._score(batch)
         loss = self._loss(scores.logprobs, recorded, advantages).sum()
         (loss * self.scale.value).backward()
         sums = self._step.sums
         sums.loss += loss.item()
         sums.entropy += scores.entropies.sum().item()
         sums.scored += len(recorded)
-        sums.gap += (scores.logprobs - recorded)[fresh].abs().sum().item()
+        sums.gap += (scores.logprobs - recorded)[fresh.bool()].abs().sum().item()
         sums.fresh += int(fresh.sum())
         sums.computed += scores.tokens_computed

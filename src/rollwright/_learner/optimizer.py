@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollwright._learner.memory import is_out_of_memory
+from rollwright._learner.team import local
 from rollwright._records.errors import RunError
 
 _MAX_GRAD_NORM = 1.0
@@ -39,7 +40,8 @@ class LossScale:
 class Optimizer:
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = dict(weights)
-        groups = [{"params": list(weights.values())}]
+        self._stepped = {name: self._to_step(weight) for name, weight in weights.items()}
+        groups = [{"params": list(self._stepped.values())}]
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         self._torn = False
 
@@ -49,16 +51,16 @@ class Optimizer:
         With no gradient, or one that is not finite, the weights and the moments stay as they are.
         """
         self.check_whole()
-        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        gradients = [local(weight.grad) for weight in self._weights.values() if weight.grad is not None]
         if not gradients:
             return 0.0
         self._torn = True
         try:
-            norm = float(torch.nn.utils.get_total_norm(gradients)) / divisor
+            norm = self._norm(gradients) / divisor
             if math.isfinite(norm):
                 torch._foreach_div_(gradients, divisor * max(1.0, norm / _MAX_GRAD_NORM))
                 self._adam.param_groups[0]["lr"] = lr
-                self._adam.step()
+                self._step()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -71,6 +73,16 @@ class Optimizer:
         self.drop_gradient()
         return norm
 
+    def _to_step(self, weight: Tensor) -> Tensor:
+        """What AdamW is given for the weight. Its moments are on the same device."""
+        return weight
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return float(torch.nn.utils.get_total_norm(gradients))
+
+    def _step(self) -> None:
+        self._adam.step()
+
     def check_whole(self) -> None:
         if self._torn:
             raise RunError(
@@ -78,19 +90,22 @@ class Optimizer:
             )
 
     def drop_gradient(self) -> None:
-        self._adam.zero_grad()
+        for weight in self._weights.values():
+            weight.grad = None
 
     def moments(self) -> dict[str, Tensor]:
         """The live moments and step count of each weight that has had an update, as `name/kind`."""
         return {
             f"{name}/{kind}": value
-            for name, weight in self._weights.items()
-            for kind, value in self._adam.state.get(weight, {}).items()
+            for name, stepped in self._stepped.items()
+            for kind, value in self._adam.state.get(stepped, {}).items()
         }
 
-    def restore_moment(self, key: str, value: Tensor) -> None:
+    def new_moment(self, key: str) -> Tensor:
+        """A live moment, for a checkpoint to fill."""
         name, kind = key.rsplit("/", 1)
-        weight = self._weights[name]
+        stepped = self._stepped[name]
         # The fused kernel wants moments laid out like their weight, and the count on its device.
-        own = torch.empty((), device=weight.device) if kind == "step" else torch.empty_like(weight)
-        self._adam.state[weight][kind] = own.copy_(value)
+        like = torch.empty(()) if kind == "step" else local(self._weights[name])
+        self._adam.state[stepped][kind] = moment = torch.empty_like(like, device=stepped.device)
+        return moment

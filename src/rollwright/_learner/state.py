@@ -1,6 +1,11 @@
-"""A learner on disk: the model at the top of a folder, and all else that the next update depends on in learner/."""
+"""A learner on disk: the model at the top of a folder, and all else that the next update depends on in learner/.
+
+Several ranks write their weights and moments into learner/ as a distributed checkpoint. Any learner reads both forms.
+"""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from ctypes import c_int32
 from pathlib import Path
 
 import msgspec
@@ -11,6 +16,9 @@ from torch import Tensor
 
 from rollwright._learner.learner import Learner
 from rollwright._learner.memory import is_out_of_memory
+from rollwright._learner.sharded.checkpoints import read_distributed, write_distributed
+from rollwright._learner.sharded.rows import OwnRows
+from rollwright._learner.team import local
 from rollwright._model.checksums import checksum
 from rollwright._model.saving import filling, read_trained, write_trained
 from rollwright._records.errors import RunError
@@ -26,33 +34,61 @@ class _State(msgspec.Struct):
     optimizer_files: list[str]
     checksums: dict[str, int]
     """Of every weight and moment. transformers would fill in a missing weight at random."""
+    distributed: bool = False
 
 
 def save_learner(learner: Learner, source: str, folder: Path) -> None:
     """Fills an empty folder with the learner as its last update left it. A step that is under way goes on unharmed."""
     learner.optimizer.check_whole()
-    moments = learner.optimizer.moments()
-    shards = {f"optimizer-{number:05d}.safetensors": shard for number, shard in enumerate(_shards(moments))}
-    state = _State(learner.version, learner.scale.value, learner.scale.good_steps, list(shards), _checksums(learner))
-    with filling(folder):
-        write_trained(learner.network, source, folder)
-        (folder / "learner").mkdir()
-        for name, shard in shards.items():
-            save_file(shard, folder / "learner" / name)
-        (folder / "learner" / "state.json").write_bytes(msgspec.json.encode(state))
+    team, distributed = learner.team, learner.team.size > 1
+    parts = () if distributed else _shards(learner.optimizer.moments())
+    shards = {f"optimizer-{number:05d}.safetensors": shard for number, shard in enumerate(parts)}
+    scale = learner.scale
+    state = _State(learner.version, scale.value, scale.good_steps, list(shards), _checksums(learner), distributed)
+    if distributed:
+        write_distributed(learner, folder / "learner")
+    with team.together():
+        if team.leads:
+            with filling(folder):
+                if not distributed:
+                    write_trained(learner.network, source, folder)
+                (folder / "learner").mkdir(exist_ok=True)
+                for name, shard in shards.items():
+                    save_file(shard, folder / "learner" / name)
+                (folder / "learner" / "state.json").write_bytes(msgspec.json.encode(state))
 
 
+@torch.no_grad()
 def load_learner(learner: Learner, folder: Path) -> None:
     """Restores in place, so weights that a sampler shares stay shared. After an error the learner is of no use."""
-    try:
+    with learner.team.together(), _reading(folder):
         state = msgspec.json.decode((folder / "learner" / "state.json").read_bytes(), type=_State)
-        read_trained(learner.network, folder)
-        for name in state.optimizer_files:
-            with safe_open(folder / "learner" / name, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (it is no mapping)
-                    learner.optimizer.restore_moment(key, file.get_tensor(key))
-        if changed := _checksums(learner).items() ^ state.checksums.items():
+        if state.distributed:
+            read_distributed(learner, folder / "learner", state.checksums)
+        else:
+            _read_whole(learner, folder, state.optimizer_files)
+    checksums = _checksums(learner)
+    with _reading(folder):
+        if changed := checksums.items() ^ state.checksums.items():
             raise ValueError(f"{min(changed)[0]} is not what was saved")
+    learner.version, learner.scale.value, learner.scale.good_steps = state.version, state.loss_scale, state.good_steps
+
+
+def _read_whole(learner: Learner, folder: Path, optimizer_files: list[str]) -> None:
+    with OwnRows(learner.team) as rows:
+        pairs = read_trained(learner.network, folder)
+    for weight, saved in pairs:
+        local(weight).copy_(rows.take(saved))
+    for name in optimizer_files:
+        with safe_open(folder / "learner" / name, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no mapping)
+                learner.optimizer.new_moment(key).copy_(rows.take(file.get_tensor(key)))
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Each library that reads a damaged file raises something else.
         if is_out_of_memory(error):
             raise RunError(
@@ -63,13 +99,14 @@ def load_learner(learner: Learner, folder: Path) -> None:
             f"Cannot read the checkpoint {folder} ({type(error).__name__}: {error}). If you delete that folder, the "
             "same command goes on from an earlier checkpoint, or from the start of the journal."
         ) from error
-    learner.version, learner.scale.value, learner.scale.good_steps = state.version, state.loss_scale, state.good_steps
 
 
-@torch.no_grad()
 def _checksums(learner: Learner) -> dict[str, int]:
-    tensors = learner.network.trainable() | learner.optimizer.moments()
-    return {name: checksum(tensor) for name, tensor in tensors.items()}
+    """The same on any number of ranks, since a tensor's checksum is the sum of those of its rows."""
+    team, tensors = learner.team, learner.network.trainable() | learner.optimizer.moments()
+    # Every rank has the whole of a step count.
+    sums = team.sum([checksum(local(tensor)) if tensor.ndim or team.leads else 0 for tensor in tensors.values()])
+    return {name: c_int32(total).value for name, total in zip(tensors, sums, strict=True)}
 
 
 def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:

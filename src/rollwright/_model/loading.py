@@ -21,10 +21,22 @@ _LORA_ALPHA = 32
 def load_network(
     model: str, *, precision: str | None = None, lora: int | None = None, seed: int = 0, frozen: bool = False
 ) -> Network:
-    """Trainable weights are fp32 whatever the precision, since 16 bits would round small updates away."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = _DTYPES[precision or ("bf16" if device.type == "cuda" else "fp32")]
-    storage = dtype if lora or frozen else torch.float32
+    network = read_network(model, precision, narrow=bool(lora or frozen))
+    network.module.to(default_device()).requires_grad_(not frozen)
+    enable_tree_attention(network)
+    if lora:
+        add_lora(network.module, lora, seed)
+    return network
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def read_network(model: str, precision: str | None, *, narrow: bool) -> Network:
+    """Into the host's memory. Weights that will be trained are not `narrow`: 16 bits would round small updates away."""
+    dtype = _DTYPES[precision or ("bf16" if default_device().type == "cuda" else "fp32")]
+    storage = dtype if narrow else torch.float32
     try:
         module: Any = AutoModelForCausalLM.from_pretrained(model, dtype=storage)
     except (OSError, ValueError) as error:
@@ -32,15 +44,10 @@ def load_network(
             f"Cannot load the weights of {model!r}. `model` must name a causal language model. "
             f"transformers says: {str(error).strip().splitlines()[0]}"
         ) from error
-    module.to(device).eval().requires_grad_(not frozen)
     if storage != torch.float32:
         _keep_residuals_wide(module)
     vocabulary = max(AutoTokenizer.from_pretrained(model).get_vocab().values()) + 1
-    network = Network(module, min(vocabulary, len(module.get_output_embeddings().weight)), dtype)
-    enable_tree_attention(network)
-    if lora:
-        _add_lora(module, lora, seed)
-    return network
+    return Network(module.eval(), min(vocabulary, len(module.get_output_embeddings().weight)), dtype)
 
 
 def sampling_copy(network: Network) -> Network:
@@ -63,8 +70,12 @@ def sampling_copy(network: Network) -> Network:
     return replace(network, module=module)
 
 
+def sampling_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
+    return dtype if weight.ndim > 1 else weight.dtype
+
+
 def _narrow_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.nn.Parameter(weight.detach().to(dtype if weight.ndim > 1 else weight.dtype, copy=True))
+    return torch.nn.Parameter(weight.detach().to(sampling_dtype(weight, dtype), copy=True))
 
 
 def _keep_residuals_wide(module: Any) -> None:
@@ -75,10 +86,13 @@ def _keep_residuals_wide(module: Any) -> None:
     module.get_input_embeddings().register_forward_hook(lambda _module, _inputs, output: output.float())
 
 
-def _add_lora(module: Any, rank: int, seed: int) -> None:
+def add_lora(module: Any, rank: int, seed: int) -> None:
     from peft import LoraConfig, get_peft_model  # slow to import
 
     torch.manual_seed(seed)
     config = LoraConfig(r=rank, lora_alpha=_LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
     get_peft_model(module, config).eval()
+
+
+_add_lora = add_lora

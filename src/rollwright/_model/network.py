@@ -43,7 +43,8 @@ class Network:
         return head
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        # The cache would keep a narrow copy of every layer, even of those that a rank has given back.
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
 
     def trainable(self) -> dict[str, Tensor]:
         """A tied head appears once, as the embedding."""

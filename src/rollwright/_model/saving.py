@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,43 +27,44 @@ def save_model(network: Network, source: str, path: Path, adapter_path: Path | N
 
     A LoRA is saved alone or, given `adapter_path`, there and also merged into `path`.
     """
-    merged_from = adapter_path if _has_lora(network) else None
-    with _atomic_folder(merged_from or path) as folder:
+    merged_from = adapter_path if has_lora(network) else None
+    with atomic_folder(merged_from or path) as folder:
         write_trained(network, source, folder)
     if merged_from:
         merged = _merged(source, merged_from)
-        with _atomic_folder(path) as folder:
+        with atomic_folder(path) as folder:
             _write_whole(merged, source, folder)
 
 
 def write_trained(network: Network, source: str, folder: Path) -> None:
     """The whole model or, of a LoRA, the adapter."""
-    if _has_lora(network):
-        network.module.peft_config["default"].save_pretrained(folder)
-        weights = {name: weight.contiguous() for name, weight in _adapter_weights(network).items()}
-        save_file(weights, folder / _ADAPTER_FILE, metadata={"format": "pt"})
+    if has_lora(network):
+        write_adapter(network, adapter_weights(network), folder)
     else:
         _write_whole(network.module, source, folder)
 
 
-@torch.no_grad()
-def read_trained(network: Network, folder: Path) -> None:
-    """Copies what `write_trained` wrote into the network's own weights."""
-    if _has_lora(network):
-        own, saved = _adapter_weights(network), load_file(folder / _ADAPTER_FILE)
+def write_adapter(network: Network, weights: Mapping[str, Tensor], folder: Path) -> None:
+    network.module.peft_config["default"].save_pretrained(folder)
+    save_file({name: weight.contiguous() for name, weight in weights.items()}, folder / _ADAPTER_FILE, {"format": "pt"})
+
+
+def read_trained(network: Network, folder: Path) -> list[tuple[Tensor, Tensor]]:
+    """Each of the network's trained weights, with what `write_trained` wrote for it."""
+    if has_lora(network):
+        own, saved = adapter_weights(network), load_file(folder / _ADAPTER_FILE)
     else:
         # Only transformers knows how it renamed, split and untied the weights as it saved them.
         module = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, local_files_only=True)
-        own, saved = network.trainable(), module.state_dict()
-    for name, weight in own.items():
-        weight.copy_(saved[name])
+        own, saved = network.trainable(), module.state_dict(keep_vars=True)
+    return [(weight, saved[name]) for name, weight in own.items()]
 
 
 @contextmanager
 def filling(folder: Path) -> Iterator[None]:
     """Syncs what is written into an empty folder or, if writing fails, empties it again."""
     try:
-        with _reported(folder):
+        with reported(folder):
             yield
             sync_tree(folder)
     except BaseException:
@@ -72,11 +73,11 @@ def filling(folder: Path) -> Iterator[None]:
         raise
 
 
-def _has_lora(network: Network) -> bool:
+def has_lora(network: Network) -> bool:
     return bool(getattr(network.module, "peft_config", None))
 
 
-def _adapter_weights(network: Network) -> dict[str, Tensor]:
+def adapter_weights(network: Network) -> dict[str, Tensor]:
     """The live weights, by the names that they have in the file."""
     from peft import get_peft_model_state_dict  # slow to import
 
@@ -85,11 +86,18 @@ def _adapter_weights(network: Network) -> dict[str, Tensor]:
 
 
 def _write_whole(module: Any, source: str, folder: Path) -> None:
+    write_all_but_weights(module, source, folder)
+    module.save_pretrained(folder)
+
+
+def write_all_but_weights(module: Any, source: str, folder: Path) -> None:
     # transformers refuses to save sampling options that greedy decoding ignores, although many models ship them.
     generation = module.generation_config
     if any(getattr(generation, name, None) not in (None, 1) for name in ("temperature", "top_p", "top_k")):
         generation.do_sample = True
-    module.save_pretrained(folder)
+    generation.save_pretrained(folder)
+    module.config.architectures = [type(module).__name__]
+    module.config.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(source)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     tokenizer.save_pretrained(folder)
@@ -112,7 +120,7 @@ def _merged(source: str, adapter_path: Path) -> Any:
 
 
 @contextmanager
-def _reported(path: Path) -> Iterator[None]:
+def reported(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -123,13 +131,13 @@ def _reported(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _atomic_folder(path: Path) -> Iterator[Path]:
+def atomic_folder(path: Path) -> Iterator[Path]:
     """At every instant `path` is the old folder, the new one, or absent."""
     partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
     remove(partial)
     remove(old)
     try:
-        with _reported(path):
+        with reported(path):
             partial.mkdir(parents=True)
             yield partial
             sync_tree(partial)
@@ -140,3 +148,6 @@ def _atomic_folder(path: Path) -> Iterator[Path]:
     finally:
         remove(partial)
     remove(old)
+
+
+_atomic_folder = atomic_folder

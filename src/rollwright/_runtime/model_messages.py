@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from rollwright._config.settings import Settings
-from rollwright._records.episode import Episode
+from rollwright._records.episode import Episode, Turn
 from rollwright._runtime.sampler_line import Address
 
 LEARNING = 1
@@ -32,6 +32,8 @@ class Learn(Struct):
 
 class FinishStep(Struct):
     lr: float
+    probe: list[Turn] = []
+    """Turns sampled at the learner's version, for `logprob_gap` if the step has no token of that version."""
 
 
 class WriteCheckpoint(Struct):

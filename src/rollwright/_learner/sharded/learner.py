@@ -1,0 +1,70 @@
+"""One rank of a learner. All ranks are given the same groups and calls, so each works out the same plan by itself."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rollwright._algorithms.advantages import Estimator, grpo
+from rollwright._algorithms.losses import Loss, dppo
+from rollwright._learner.batching import Sample
+from rollwright._learner.forward import Scores, score_samples
+from rollwright._learner.learner import Learner
+from rollwright._learner.memory import Budget
+from rollwright._learner.sharded.loading import ShardedNetwork
+from rollwright._learner.sharded.optimizer import RowOptimizer
+from rollwright._learner.sharded.rounds import plan_rounds, tree_tokens
+from rollwright._records.episode import Turn
+
+_FILLER = Sample.of(Turn(prompt_ids=[0, 0], token_ids=[0], logprobs=[0.0], versions=[0]), 0.0)
+
+
+class _RankBudget(Budget):
+    def __init__(self, network: ShardedNetwork, tokens: int, *, stretch: bool) -> None:
+        super().__init__(network, tokens)
+        self._team, self._stretch = network.team, stretch
+
+    def split(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        branching = not self._network.unshared_because
+        rounds = plan_rounds(samples, self.tokens, self._team.size, branching=branching, stretch=self._stretch)
+        return [batches[self._team.rank] for batches in rounds]
+
+    def fills_a_round(self, samples: Sequence[Sample]) -> bool:
+        return len(super().split(samples)) >= self._team.size
+
+    def shrink(self, failed: Sequence[Sample]) -> str:
+        """The other ranks are halfway through the same pass, and cannot be called back."""
+        raise MemoryError(f"{tree_tokens(failed)} tokens did not fit")
+
+
+class ShardedLearner(Learner):
+    network: ShardedNetwork
+    _budget: _RankBudget
+
+    def __init__(
+        self,
+        network: ShardedNetwork,
+        *,
+        estimator: Estimator = grpo,
+        loss: Loss = dppo,
+        micro_batch_tokens: int | None = None,
+    ) -> None:
+        super().__init__(network, estimator=estimator, loss=loss, micro_batch_tokens=micro_batch_tokens)
+        self.team = network.team
+        self.optimizer = RowOptimizer(network.trainable(), self.team, offload=False)
+        # A size that is given may be the remedy for a lack of memory, which stretching would undo.
+        self._budget = _RankBudget(network, self.micro_batch_tokens, stretch=micro_batch_tokens is None)
+
+    @property
+    def worth_starting(self) -> bool:
+        step = self._step
+        return bool(step.batches) or self._budget.fills_a_round(step.samples[step.batched :])
+
+    def _score(self, batch: Sequence[Sample]) -> Scores:
+        """A rank with no batch still has to lend its rows to the others. It scores a filler, and keeps none of it."""
+
+        def score() -> tuple[Tensor, Tensor, int]:  # FSDP looks for a pass's tensors in a tuple.
+            scores = score_samples(self.network, batch or [_FILLER])
+            return scores.logprobs, scores.entropies, scores.tokens_computed
+
+        logprobs, entropies, computed = self.network.gathered(score)
+        return Scores(logprobs, entropies, computed) if batch else Scores(logprobs[:0], entropies[:0], 0)

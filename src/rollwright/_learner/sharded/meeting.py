@@ -1,0 +1,85 @@
+"""How the ranks find each other, and how they tell that one has gone."""
+
+import ipaddress
+import os
+import socket
+import uuid
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from rollwright._learner.team import Team
+from rollwright._model.saving import reported
+from rollwright._records.disk import remove
+from rollwright._records.errors import SettingsError
+
+_MEETING_TIMEOUT = timedelta(minutes=30)
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """On a free port. Without a socket of ours, the store would listen on every interface."""
+    _interface(host)
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, timeout=_MEETING_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def reach_store(host: str, port: int) -> dist.TCPStore:
+    return dist.TCPStore(host, port, timeout=_MEETING_TIMEOUT)
+
+
+def join(team: Team, store: dist.Store, own_host: str, seconds: float) -> None:
+    """Makes the process group, in which no rank waits for the others for more than `seconds`."""
+    interface, private = _interface(own_host)
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if private or variable not in os.environ:
+            os.environ[variable] = interface
+    backend = "gloo"
+    if torch.cuda.is_available():
+        torch.cuda.set_device(team.rank % torch.cuda.device_count())
+        backend = "cpu:gloo,cuda:nccl"  # Orders go by gloo, where a waiting rank does not spin.
+    timeout = timedelta(seconds=seconds)
+    dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=timeout)
+
+
+def check_shared(folder: Path, team: Team) -> None:
+    mark = folder / f".ranks-{team.broadcast(uuid.uuid4().hex)}"
+    try:
+        with team.together(), reported(folder):
+            if team.leads:
+                folder.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        with team.together():
+            if not os.path.exists(mark):
+                raise SettingsError(
+                    f"Rank {team.rank} of the learner, on {socket.gethostname()}, does not see what rank 0 writes in "
+                    f"{folder}. Put `out` on a file system that all of the learner's machines mount at the same path."
+                )
+    finally:
+        if team.leads:
+            remove(mark)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError, which names its source file."""
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/transport" in str(error))
+
+
+def _interface(host: str) -> tuple[str, bool]:
+    """The network interface that has this address, and whether it is loopback."""
+    try:
+        wanted = ipaddress.ip_address(host if ":" in host else socket.gethostbyname(host))
+    except (OSError, ValueError):
+        wanted = None
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if wanted and entry.family in (socket.AF_INET, socket.AF_INET6):
+                address = ipaddress.ip_address(entry.address)
+                if address == wanted or (address.is_loopback and wanted.is_loopback):
+                    return name, wanted.is_loopback
+    raise SettingsError(f"ROLLWRIGHT_HOST is {host!r}, which is no address of {socket.gethostname()}. Set it to one.")

@@ -1,0 +1,135 @@
+"""Writes the trained model as a folder that plain transformers loads. The ranks take turns, a layer to a file."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from rollwright._learner.sharded.loading import ShardedNetwork, layers_of
+from rollwright._learner.sharded.rows import OwnRows, hollow
+from rollwright._learner.team import Team, local
+from rollwright._model.loading import read_network
+from rollwright._model.saving import (
+    adapter_weights,
+    atomic_folder,
+    has_lora,
+    reported,
+    write_adapter,
+    write_all_but_weights,
+)
+from rollwright._records.disk import sync
+
+Tensors = dict[str, Tensor]
+
+
+@torch.no_grad()
+def save_sharded_model(network: ShardedNetwork, source: str, path: Path, adapter_path: Path) -> None:
+    """Writes what `save_model` would, in more files."""
+    team = network.team
+    if not has_lora(network):
+        _write(network.module, joined_files(files_of(network.module), local, team), team, source, path)
+        return
+    adapter = _join(adapter_weights(network), local, team, owner=0)
+    with _shared_folder(adapter_path, team) as folder, team.together(), reported(adapter_path):
+        if team.leads:
+            write_adapter(network, adapter, folder)
+    # A fresh base, since the live one may be rounded to 16 bits.
+    with team.together(), OwnRows(team) as rows:
+        base = read_network(source, "fp32", narrow=False).module
+    files = files_of(base)
+    merge = _merger(base, adapter_path)
+    merged = ({n: merge(files[n], whole) for n, whole in turn.items()} for turn in joined_files(files, rows.take, team))
+    _write(base, merged, team, source, path)
+
+
+def files_of(module: Any) -> dict[str, Tensors]:
+    """What goes in each file. A layer stays together, as transformers may fuse or split its weights to save them."""
+    layers, untied = layers_of(module), dict(module.named_parameters()) | dict(module.named_buffers())
+    parts: dict[str, Tensors] = {}
+    for name in filter(untied.__contains__, module.state_dict()):
+        part = next((layer for layer in layers if name.startswith(f"{layer}.")), name.rpartition(".")[0])
+        parts.setdefault(part, {})[name] = untied[name]
+    return {f"model-{n:05d}-of-{len(parts):05d}.safetensors": part for n, part in enumerate(parts.values(), 1)}
+
+
+def joined_files(
+    files: dict[str, Tensors], rows_of: Callable[[Tensor], Tensor], team: Team
+) -> Iterator[dict[str, Tensors]]:
+    """In each turn a rank gets one file's tensors whole, or no file."""
+    names = list(files)
+    for start in range(0, len(names), team.size):
+        turn = enumerate(names[start : start + team.size])
+        yield {name: whole for owner, name in turn if (whole := _join(files[name], rows_of, team, owner))}
+
+
+def _join(tensors: Tensors, rows_of: Callable[[Tensor], Tensor], team: Team, owner: int) -> Tensors:
+    joined = {}
+    for name, tensor in tensors.items():
+        sharded = isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "to_local")  # All ranks have a buffer.
+        whole = team.collect(rows_of(tensor), len(tensor), owner) if sharded else tensor
+        if whole is not None and team.rank == owner:
+            joined[name] = whole
+    return joined
+
+
+def _merger(base: Any, adapter_path: Path) -> Callable[[Tensors, Tensors], Tensors]:
+    """Gives a function that fills some of the hollow base's weights for long enough to let peft merge into them."""
+    from peft import PeftModel  # slow to import
+    from peft.tuners.lora import LoraLayer
+
+    adapted = PeftModel.from_pretrained(base, adapter_path, torch_device="cpu")
+    layers = [layer for layer in adapted.modules() if isinstance(layer, LoraLayer)]
+
+    def merge(weights: Tensors, values: Tensors) -> Tensors:
+        for name, weight in weights.items():
+            weight.data = values[name]
+        filled = set(weights.values())
+        for layer in layers:
+            if not filled.isdisjoint(layer.get_base_layer().parameters()):
+                layer.merge()
+        merged = {name: weight.data for name, weight in weights.items()}
+        for weight in weights.values():
+            if weight.ndim > 1 and weight.is_floating_point():
+                hollow(weight)
+        return merged
+
+    return merge
+
+
+def _write(module: Any, turns: Iterator[dict[str, Tensors]], team: Team, source: str, path: Path) -> None:
+    places: dict[str, str] = {}
+    size = 0
+    with _shared_folder(path, team) as folder:
+        for turn in turns:
+            with team.together(), reported(path):
+                while turn:
+                    file, tensors = turn.popitem()
+                    tensors = {name: t.contiguous() for name, t in revert_weight_conversion(module, tensors).items()}
+                    save_file(tensors, folder / file, {"format": "pt"})
+                    sync(folder / file)
+                    places |= dict.fromkeys(tensors, file)
+                    size += sum(tensor.nbytes for tensor in tensors.values())
+                    del tensors
+        places = {name: file for theirs in team.gather(places) for name, file in theirs.items()}
+        index = {"metadata": {"total_size": sum(team.gather(size))}, "weight_map": places}
+        with team.together(), reported(path):
+            if team.leads:
+                write_all_but_weights(module, source, folder)
+                (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+@contextmanager
+def _shared_folder(path: Path, team: Team) -> Iterator[Path]:
+    """The leader's `atomic_folder`, for all ranks to fill."""
+    with ExitStack() as stack:
+        with team.together():
+            folder = stack.enter_context(atomic_folder(path)) if team.leads else path
+        yield team.broadcast(folder)
+        with team.together():
+            stack.close()

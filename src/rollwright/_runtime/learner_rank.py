@@ -1,0 +1,113 @@
+"""One rank of a learner pool: it carries out the orders that all ranks get, in the same order."""
+
+import uuid
+from collections import deque
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rollwright._algorithms.advantages import ESTIMATORS
+from rollwright._algorithms.losses import LOSSES
+from rollwright._config.settings import Settings
+from rollwright._control.ports import ModelSaved, Saved
+from rollwright._learner.forward import checkpoint_activations
+from rollwright._learner.learner import Learner
+from rollwright._learner.notes import GapWatch
+from rollwright._learner.parking import Parking
+from rollwright._learner.sharded.learner import ShardedLearner
+from rollwright._learner.sharded.loading import ShardedNetwork, load_sharded
+from rollwright._learner.sharded.optimizer import RowOptimizer
+from rollwright._learner.sharded.publishing import own_part
+from rollwright._learner.sharded.saving import save_sharded_model
+from rollwright._learner.state import load_learner, save_learner
+from rollwright._learner.team import Team
+from rollwright._model.loading import load_network
+from rollwright._model.saving import save_model
+from rollwright._records.errors import RunError
+from rollwright._runtime.learner_messages import LoadLearner, Publish, Published, Rest, Resting
+from rollwright._runtime.model_messages import FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._weights.publisher import Publisher
+
+
+class Work(Struct):
+    """One micro-batch on each rank."""
+
+
+class Rank:
+    def __init__(self, setup: LoadLearner, team: Team) -> None:
+        self._setup, self._team = setup, team
+        self.learner = _load(setup.settings, team)
+        if setup.offload:
+            self.learner.optimizer = RowOptimizer(self.learner.network.trainable(), team, offload=True)
+        if setup.checkpoint:
+            load_learner(self.learner, setup.checkpoint)
+        self._parking, self._gap = Parking(self.learner), GapWatch(self.learner.network.dtype)
+        self._series = team.broadcast(uuid.uuid4().hex)
+        self._publisher: Publisher | None = None
+        self._published: int | None = None
+        self.resting = False
+
+    def obey(self, order: object) -> object:
+        """Returns the answer for the driver, if there is one."""
+        learner, source = self.learner, self._setup.settings.model
+        self.resting = isinstance(order, Rest)
+        if self.resting:
+            with self._team.together():
+                self._parking.park()
+            return Resting()
+        self._parking.wake()
+        match order:
+            case Learn(groups):
+                for group in groups:
+                    learner.add(group)
+            case Work():
+                learner.work()
+            case FinishStep(lr, probe):
+                result = learner.finish_step(lr, probe)
+                return replace(result, notes=result.notes + self._gap.notes(result.metrics["logprob_gap"]))
+            case Publish(version):
+                return Published(version, 0 if version == self._published else self._publish(version))
+            case WriteCheckpoint(step, folder):
+                save_learner(learner, source, folder)
+                return Saved(step)
+            case WriteModel(path, adapter_path):
+                if isinstance(learner.network, ShardedNetwork):
+                    save_sharded_model(learner.network, source, path, adapter_path)
+                else:
+                    save_model(learner.network, source, path, adapter_path)
+                return ModelSaved()
+        return None
+
+    def _publish(self, version: int) -> int:
+        team, part = self._team, own_part(self.learner.network, self._team)
+        if team.size > 1:
+            # All of it first: a rank that stopped to compress would hold up the others' gathering.
+            waiting = deque((name, tensor.cpu()) for name, tensor in part)
+            part = (waiting.popleft() for _ in range(len(waiting)))
+        with team.together():
+            # Only now, since a new series takes the weights of the learner before off the shelf.
+            self._publisher = self._publisher or self._start_series()
+            written = self._publisher.publish(version, part)
+        self._published = version
+        return sum(team.gather(written))
+
+    def _start_series(self) -> Publisher:
+        try:
+            return Publisher(self._setup.shelf.open(), self._team.rank, self._team.size, series=self._series)
+        except OSError as error:
+            raise RunError(f"Cannot publish weights: {error}") from error
+
+
+def _load(settings: Settings, team: Team) -> Learner:
+    estimator, loss, tokens = ESTIMATORS[settings.advantage], LOSSES[settings.loss], settings.micro_batch_tokens
+    learner: Learner
+    if team.size == 1:
+        network = load_network(settings.model, precision=settings.precision, lora=settings.lora, seed=settings.seed)
+        learner = Learner(network, estimator=estimator, loss=loss, micro_batch_tokens=tokens)
+    else:
+        rows = load_sharded(settings.model, team, precision=settings.precision, lora=settings.lora, seed=settings.seed)
+        learner = ShardedLearner(rows, estimator=estimator, loss=loss, micro_batch_tokens=tokens)
+    recompute = settings.activation_checkpointing
+    if recompute or (recompute is None and learner.network.device.type == "cuda"):
+        checkpoint_activations(learner.network)
+    return learner

@@ -1,0 +1,159 @@
+"""The process of one rank of a learner pool. Rank 0 hears the driver, and tells all ranks what to do next."""
+
+import os
+import queue
+import sys
+from contextlib import suppress
+
+import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
+
+from rollwright._learner.memory import is_out_of_memory
+from rollwright._learner.notes import describe
+from rollwright._learner.sharded import meeting
+from rollwright._learner.team import Team
+from rollwright._model.chat_spec import read_chat_spec, template_notes
+from rollwright._records.errors import RunError
+from rollwright._runtime import board
+from rollwright._runtime.channel import Channel
+from rollwright._runtime.learner_messages import (
+    HOST_VARIABLE,
+    OUT_OF_MEMORY,
+    PEER_LOST,
+    LearnerLoaded,
+    LoadLearner,
+    Meeting,
+    Publish,
+    Rest,
+)
+from rollwright._runtime.learner_rank import Rank, Work
+from rollwright._runtime.model_messages import LEARNING, FinishStep, WriteCheckpoint
+from rollwright._runtime.process import listen_to_driver
+
+# Past these a rank counts as stuck. Loading may include a download, and saving a slow disk.
+_FILE_SECONDS, _PASS_SECONDS = 4 * 3600.0, 1800.0
+_LAST_WORDS_SECONDS = 10.0
+
+Inbox = queue.SimpleQueue[object]
+
+
+def serve(driver: Channel) -> None:
+    try:
+        _serve(driver)
+    except (RuntimeError, MemoryError) as error:
+        if meeting.is_lost_peer(error):
+            _leave(driver, PEER_LOST)
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "The learner ran out of memory for its weights. Raise its pool's `replicas`, set its `offload`, or in a "
+            f"new run set `lora`. torch says: {error}"
+        ) from None
+
+
+def _serve(driver: Channel) -> None:
+    inbox: Inbox = queue.SimpleQueue()
+    board.promise(_FILE_SECONDS)
+    listen_to_driver(driver, inbox.put)
+    team, rank = _start(driver, inbox)
+    agenda = _Agenda(inbox, rank)
+    while True:
+        board.promise(_PASS_SECONDS)
+        order = team.broadcast(agenda.next() if team.leads else None)
+        if order is None:
+            continue
+        learning = isinstance(order, Work | FinishStep)
+        board.promise(*((_PASS_SECONDS, LEARNING) if learning else (_FILE_SECONDS,)))
+        try:
+            answer = rank.obey(order)
+        except (RuntimeError, MemoryError) as error:
+            if learning and is_out_of_memory(error):
+                _leave(driver, OUT_OF_MEMORY)
+            raise
+        if team.leads and answer is not None:
+            driver.send(answer)
+
+
+def _start(driver: Channel, inbox: Inbox) -> tuple[Team, Rank]:
+    setup = _expect(inbox)
+    assert isinstance(setup, LoadLearner)
+    team, notes = Team(setup.rank, setup.ranks), []
+    transformers.logging.disable_progress_bar()
+    if team.leads:
+        if sys.stderr.isatty():
+            enable_progress_bars()  # for downloads only
+        chat = read_chat_spec(setup.settings.model)
+        driver.send(chat)
+        notes = template_notes(chat)
+    if team.size > 1:
+        _meet(driver, inbox, team)
+        meeting.check_shared(setup.settings.out, team)
+    rank = Rank(setup, team)
+    if setup.takes_turns:
+        rank.obey(Rest())
+    if team.leads:
+        driver.send(LearnerLoaded(rank.learner.micro_batch_tokens, describe(rank.learner.network, team.size) + notes))
+    return team, rank
+
+
+def _meet(driver: Channel, inbox: Inbox, team: Team) -> None:
+    host = os.environ.get(HOST_VARIABLE) or "127.0.0.1"
+    if team.leads:
+        store = meeting.open_store(host)
+        driver.send(Meeting(host, store.port))
+    else:
+        place = _expect(inbox)
+        assert isinstance(place, Meeting)
+        store = meeting.reach_store(place.host, place.port)
+    meeting.join(team, store, host, _FILE_SECONDS)
+
+
+def _expect(inbox: Inbox) -> object:
+    if isinstance(message := inbox.get(), Exception):
+        raise message
+    return message
+
+
+def _leave(driver: Channel, code: int) -> None:
+    """With no message: the driver starts all ranks again."""
+    driver.flush(_LAST_WORDS_SECONDS)
+    os._exit(code)
+
+
+class _Agenda:
+    """The driver's messages in their order, with micro-batches in the gaps and before an update."""
+
+    def __init__(self, inbox: Inbox, rank: Rank) -> None:
+        self._inbox, self._rank = inbox, rank
+        self._waiting: list[object] = []
+
+    def next(self) -> object:
+        """None if there is nothing to do. That too is passed on, and tells the other ranks that this one lives."""
+        learner = self._rank.learner
+        with suppress(queue.Empty):
+            while True:
+                self._waiting.append(self._inbox.get_nowait())
+        if not self._waiting:
+            if not self._rank.resting and learner.worth_starting:
+                return Work()
+            try:
+                self._waiting.append(self._inbox.get(timeout=_PASS_SECONDS / 2))
+            except queue.Empty:
+                return None
+        if isinstance(self._waiting[0], FinishStep):
+            # A checkpoint on a signal, or a sampler that needs weights, must not wait for the whole step.
+            for place, message in enumerate(self._waiting):
+                if _version_of(message) == learner.version:
+                    return self._waiting.pop(place)
+            if learner.has_work:
+                return Work()
+        if isinstance(message := self._waiting.pop(0), Exception):
+            raise message
+        return message if _version_of(message) in (None, learner.version) else None
+
+
+def _version_of(message: object) -> int | None:
+    match message:
+        case Publish(version) | WriteCheckpoint(version):
+            return version
+    return None

@@ -1,0 +1,69 @@
+"""Stands in for the driver of a learner pool."""
+
+import queue
+import time
+from contextlib import contextmanager
+
+from rollwright._config.settings import Settings
+from rollwright._records.sampling import ChatSpec
+from rollwright._runtime.learner_messages import LearnerLoaded, LoadLearner, Meeting, Publish, Published
+from rollwright._runtime.model_messages import FinishStep, Learn
+from rollwright._runtime.process import WorkerProcess
+from rollwright._weights.shelf import ShelfSpec
+from rollwright._weights.subscriber import Subscriber
+
+DEADLINE = 400
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+class Pool:
+    def __init__(self, model, out, ranks, checkpoint=None, offload=False, takes_turns=False, **settings):
+        self.shelf = ShelfSpec("folder", str(out / "weights"))
+        self.inboxes = [queue.SimpleQueue() for _ in range(ranks)]
+        self.workers = [WorkerProcess("learner", inbox.put, environment=ON_CPU) for inbox in self.inboxes]
+        settings = Settings.model_construct(model=model, tasks=[], out=out, **settings)
+        for rank, worker in enumerate(self.workers):
+            worker.send(LoadLearner(settings, rank, ranks, checkpoint, self.shelf, offload, takes_turns))
+
+    def wait_until_loaded(self):
+        self.expect(ChatSpec)
+        if len(self.workers) > 1:
+            meeting = self.expect(Meeting)
+            for worker in self.workers[1:]:
+                worker.send(meeting)
+        return self.expect(LearnerLoaded)
+
+    def send(self, *messages):
+        for message in messages:
+            self.workers[0].send(message)
+
+    def expect(self, kind, rank=0):
+        message = self.inboxes[rank].get(timeout=DEADLINE)
+        assert isinstance(message, kind), (message, [inbox.get() for inbox in self.inboxes if not inbox.empty()])
+        return message
+
+    def step(self, groups, lr, probe=()):
+        self.send(*(Learn([group]) for group in groups), FinishStep(lr, list(probe)))
+        return self.expect(object)
+
+    def weights(self, version):
+        self.send(Publish(version))
+        assert self.expect(Published).version == version
+        return Subscriber(self.shelf.open()).pull(version, DEADLINE)
+
+
+@contextmanager
+def pool(*arguments, **options):
+    started = Pool(*arguments, **options)
+    try:
+        yield started
+    finally:
+        for worker in started.workers:
+            worker.kill()
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
