@@ -7,6 +7,7 @@ from rollwright._config.task import Task
 from rollwright._evaluate import Evaluation, evaluate
 from rollwright._records.episode import Episode, Turn
 from rollwright._records.errors import ContextFull, RunError, SettingsError
+from rollwright._runtime.remote.handler import reward_handler
 from rollwright._store.run import Run, open_run
 from rollwright._train import train
 
@@ -29,6 +30,7 @@ __all__ = [
     "evaluate",
     "load_data",
     "open_run",
+    "reward_handler",
     "rewards",
     "tools",
     "train",

@@ -15,6 +15,7 @@ from rollwright._agent import endpoint_client
 from rollwright._agent.endpoint import play_on_endpoint
 from rollwright._agent.gateway_serving import serving
 from rollwright._config.loaded import TaskCode
+from rollwright._records import http
 from rollwright._records.sampling import Endpoint
 
 KEY = "secret-key-123"
@@ -28,7 +29,7 @@ def waits(monkeypatch):
     async def sleep(seconds):
         asked.append(seconds)
 
-    monkeypatch.setattr(endpoint_client, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    monkeypatch.setattr(http, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     return asked
 
 
@@ -125,7 +126,7 @@ def test_a_malformed_call_gives_the_model_an_error_to_read():
 
 
 def test_a_busy_server_is_asked_again_when_it_says(waits):
-    date = formatdate(endpoint_client.time.time() + 100, usegmt=True)
+    date = formatdate(http.time.time() + 100, usegmt=True)
     busy = [refuses(429, **{"Retry-After": "7"}), refuses(503), refuses(429, **{"Retry-After": date})]
     episode, bodies = play_on([*busy, says()])
     assert episode.rewards == {"agent": 1}

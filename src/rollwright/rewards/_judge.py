@@ -1,12 +1,12 @@
 """A reward given by another model, behind an OpenAI-compatible URL."""
 
-import asyncio
 import json
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from rollwright._records import http
 from rollwright._records.episode import Episode
 from rollwright._records.errors import SettingsError
 
@@ -47,13 +47,12 @@ def judge(
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise SettingsError(f"The judge's `timeout` must be a number of seconds above 0, but it is {timeout!r}.")
     url = base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     system = {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric.strip())}
     body = {"model": model, **(request_args or {})}
 
     async def judge(episode: Episode) -> float:
         messages = [system, {"role": "user", "content": _material(episode)}]
-        return _grade(await _ask(url, headers, body | {"messages": messages}, timeout))
+        return _grade(await _ask(url, api_key, body | {"messages": messages}, timeout))
 
     return judge
 
@@ -66,33 +65,26 @@ def _material(episode: Episode) -> str:
     return _TOKEN_START.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-async def _ask(url: str, headers: dict[str, str], body: dict[str, Any], timeout: float) -> bytes:
-    import aiohttp
-
-    for pause in (0, *_PAUSES):
-        await asyncio.sleep(pause)
+async def _ask(url: str, key: str | None, body: dict[str, Any], timeout: float) -> bytes:
+    async def attempt() -> bytes:
         try:
-            async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=timeout)) as session,
-                session.post(url, json=body, headers=headers, allow_redirects=False) as response,
-            ):
-                data = b""
-                while len(data) <= _MAX_BYTES and (chunk := await response.content.read(_MAX_BYTES)):
-                    data += chunk
+            response = await http.request("POST", url, token=key, seconds=timeout, most_bytes=_MAX_BYTES, json=body)
         except TimeoutError:
-            cause = f"no answer in {timeout:g} s"
-        except aiohttp.ClientError as error:
-            cause = str(error) or type(error).__name__
-        else:
-            if len(data) > _MAX_BYTES:
-                raise RuntimeError("The judge's answer is over 1 MiB. Set `max_tokens` in its `request_args`.")
-            if response.status == 200:
-                return data
-            cause = f"HTTP {response.status} {data[:300].decode(errors='replace')!r}"
-            if response.status < 500 and response.status not in (408, 429):
-                break
-    server = urlsplit(url).netloc.rpartition("@")[2]  # Without any password
-    raise RuntimeError(f"The judge at {server} failed: {cause}. Check its `base_url`, `model` and `api_key`.")
+            raise http.Failure(f"no answer in {timeout:g} s", retry_after=0.0) from None
+        if len(response.data) > _MAX_BYTES:
+            raise RuntimeError("The judge's answer is over 1 MiB. Set `max_tokens` in its `request_args`.")
+        if response.status != 200:
+            raise response.failure(f"HTTP {response.status} {response.data[:300].decode(errors='replace')!r}")
+        return response.data
+
+    try:
+        return await http.with_retries(attempt, _PAUSES)
+    except http.Failure as failure:
+        server = urlsplit(url).netloc.rpartition("@")[2]  # Without any password
+        cause = http.without_secrets(str(failure), key)
+        raise RuntimeError(
+            f"The judge at {server} failed: {cause}. Check its `base_url`, `model` and `api_key`."
+        ) from None
 
 
 def _grade(data: bytes) -> float:

@@ -1,0 +1,1 @@
+"""Reward functions that run elsewhere: behind a URL, or in a Ray Serve deployment."""

@@ -1,0 +1,46 @@
+"""A reward worker that has no tokenizer: each job brings the text of its replies."""
+
+from collections.abc import Callable
+from functools import partial
+
+from rollwright._records.machine import default_memory_limit
+from rollwright._runtime.channel import Channel
+from rollwright._runtime.messages import Played, Score, ScoreGroup
+from rollwright._runtime.process import WorkerProcess
+from rollwright._runtime.remote.wire import Order
+from rollwright._runtime.reward_worker import _score
+from rollwright._runtime.task_serving import Jobs, serve_tasks
+from rollwright._runtime.workers import Deliver
+
+
+class WrittenEpisode(Played):
+    written: dict[tuple[int, ...], str]
+
+
+class WrittenGroup(ScoreGroup):
+    written: dict[tuple[int, ...], str]
+
+
+def work_of(order: Order) -> Played | ScoreGroup:
+    if order.group:
+        return WrittenGroup(order.episodes, order.written)
+    return WrittenEpisode(order.episodes[0], order.written)
+
+
+def launch(deliver: Deliver, memory_limit: int | None) -> WorkerProcess:
+    worker = WorkerProcess("remote.reward", deliver, memory_limit=memory_limit or default_memory_limit())
+    worker.kind = "reward"  # Its death is judged as any reward worker's.
+    return worker
+
+
+def serve(driver: Channel) -> None:
+    def make_handler(jobs: Jobs) -> Callable[[Score], None]:
+        def handle(message: Score) -> None:
+            assert isinstance(message.work, WrittenEpisode | WrittenGroup)
+            written = message.work.written
+            decode = (lambda ids: written[tuple(ids)]) if written else None
+            jobs.start(message.ticket, partial(_score, jobs, message.work, decode))
+
+        return handle
+
+    serve_tasks(driver, make_handler)
