@@ -22,6 +22,8 @@ class Died(Struct, kw_only=True):
     """It was killed because a promise had lapsed."""
     where: str = ""
     """The user's frames at which it was stuck or crashed, if they are known."""
+    blameless: bool = False
+    """It was lost with its machine, so none of its work is under suspicion."""
 
 
 class Worn(Struct):

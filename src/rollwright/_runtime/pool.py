@@ -179,7 +179,8 @@ class Pool(ABC, Generic[W]):
     def _failed_to_start(self, member: Member[W], cause: Died | Exception) -> None:
         self._retire(member)
         self._failed_starts += 1
-        if not self.ready or self._failed_starts >= _TRIES_TO_START * self._replicas:
+        blameless = isinstance(cause, Died) and cause.blameless
+        if not (self.ready or blameless) or self._failed_starts >= _TRIES_TO_START * self._replicas:
             if isinstance(cause, Exception):
                 raise cause
             hint = " An import hung: move slow work into the task's functions." if cause.stuck else ""
@@ -191,6 +192,9 @@ class Pool(ABC, Generic[W]):
 
     def _bury(self, member: Member[W], death: Died) -> None:
         self._retire(member)
+        if death.blameless:
+            self._start_again(death, None, list(member.jobs.values()))
+            return
         killer = _killer(member, death)
         others = [job for job in member.jobs.values() if job is not killer]
         # The board may also name work that has ended, and whose code ran on.

@@ -1,0 +1,1 @@
+"""Runs the workers on a Ray cluster. Ray itself is imported only when it is used."""

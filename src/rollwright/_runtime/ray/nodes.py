@@ -1,0 +1,98 @@
+"""What the cluster's nodes have, what a pool needs of them, and how to ask an autoscaler for more."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from rollwright._config.pools import Pool
+from rollwright._runtime.ray.connection import load_ray
+
+AUTOSCALER_SECONDS = 600.0
+_SLACK = 1e-6
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    host: str
+    labels: Mapping[str, str]
+    cpus: float
+    gpus: float
+    free_cpus: float
+    free_gpus: float
+
+    def matches(self, pool: Pool) -> bool:
+        return all(_selects(selector, self.labels.get(key)) for key, selector in pool.labels.items())
+
+    def fits(self, pool: Pool) -> bool:
+        return self.matches(pool) and (pool.cpus or 0) <= self.free_cpus + _SLACK and pool.gpus <= self.free_gpus
+
+    def less(self, pool: Pool) -> Self:
+        cpus, gpus = self.free_cpus - (pool.cpus or 0), self.free_gpus - pool.gpus
+        return replace(self, free_cpus=max(cpus, 0), free_gpus=max(gpus, 0))
+
+    def describe(self, keys: Sequence[str] = ()) -> str:
+        """Of Ray's own labels, only those in `keys`."""
+        labels = {key: value for key, value in self.labels.items() if key in keys or not key.startswith("ray.io/")}
+        free = f"{self.free_cpus:g} of {self.cpus:g} CPUs and {self.free_gpus:g} of {self.gpus:g} GPUs free"
+        return f"{free}, {f'labels {labels}' if labels else 'no labels'}"
+
+
+def needs(pool: Pool) -> str:
+    parts = [f"{key}={value:g}" for key, value in (("cpus", pool.cpus), ("gpus", pool.gpus)) if value]
+    return " and ".join([*parts, *([f"labels {pool.labels}"] if pool.labels else [])]) or "any node"
+
+
+def live_nodes() -> list[Node]:
+    ray = load_ray()
+    free = ray._private.state.available_resources_per_node()
+    return [
+        Node(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            node["Labels"],
+            *(node["Resources"].get(key, 0) for key in ("CPU", "GPU")),
+            *(free.get(node["NodeID"], {}).get(key, 0) for key in ("CPU", "GPU")),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def can_grow() -> bool:
+    """Whether an autoscaler may still add nodes. Only its second version says so."""
+    config = load_ray()._private.state.state.get_cluster_config()
+    # A fixed cluster lists each of its nodes as a group with this prefix.
+    counts = (
+        [group.max_count for group in config.node_group_configs if not group.name.startswith("node_")] if config else []
+    )
+    return -1 in counts or sum(counts) > len(live_nodes())
+
+
+def ask_autoscaler(replicas: Sequence[Pool], deadline: float, go_on: Callable[[], bool]) -> None:
+    """Returns when the cluster has room for them all, at the deadline, or when `go_on` says no."""
+    ray = load_ray()
+    # Unlike `request_resources`, placement groups override no other job's request and end with the driver.
+    groups = [
+        ray.util.placement_group(
+            [{"CPU": pool.cpus or 0.001, "GPU": pool.gpus}],
+            bundle_label_selector=[pool.labels] if pool.labels else None,
+        )
+        for pool in replicas
+    ]
+    try:
+        while time.monotonic() < deadline and go_on():
+            if all(ray.util.placement_group_table(group)["state"] == "CREATED" for group in groups):
+                return
+            time.sleep(0.5)
+    finally:
+        for group in groups:
+            ray.util.remove_placement_group(group)
+
+
+def _selects(selector: str, value: str | None) -> bool:
+    wanted = selector.removeprefix("!")
+    listed = wanted.startswith("in(") and wanted.endswith(")")
+    values = [each.strip() for each in wanted[3:-1].split(",")] if listed else [wanted]
+    return (value in values) != selector.startswith("!")

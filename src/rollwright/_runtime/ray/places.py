@@ -1,0 +1,122 @@
+"""Places the workers of each pool on a Ray cluster."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Self
+
+from rollwright._config.pools import Pool
+from rollwright._config.task import Task
+from rollwright._records.errors import SettingsError
+from rollwright._runtime.progress import Progress
+from rollwright._runtime.ray import host, nodes, planning, sources
+from rollwright._runtime.ray.connection import connected, load_ray
+from rollwright._runtime.ray.seats import Seats
+from rollwright._runtime.ray.worker import RayWorker
+from rollwright._runtime.workers import Deliver, Launch
+
+_REFRESH_SECONDS = 0.5
+_SETTLE_SECONDS = 3.0
+_NOTE_SECONDS = 60.0
+_CLOSE_SECONDS = 15.0
+
+
+class RayPlaces:
+    namespace: str
+    shipment: Any
+    """A reference to a `host.Shipment`, whose `install()` prepares any process of Ray's for what `pack` gives."""
+
+    def __init__(self, pools: Mapping[str, Pool], tasks: Sequence[Task]) -> None:
+        self._ray = load_ray()
+        self._pools, self._tasks = dict(pools), tasks
+        self._workers: list[RayWorker] = []
+        self._closing = threading.Event()
+        for name, pool in pools.items():
+            if fault := self._ray._private.label_utils.validate_label_selector(pool.labels):
+                raise SettingsError(f"The pool {name!r}: `labels` is not a selector of Ray's. {fault}")
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            private = stack.enter_context(connected())
+            self.namespace = self._ray.get_runtime_context().namespace
+            self._ray.cloudpickle.register_pickle_by_value(host)
+            self.shipment = self._ray.put(sources.gather(self._tasks, same_machine=private))
+            self._host = self._ray.remote(max_concurrency=3, enable_task_events=False)(host.Host)
+            self._seats = Seats(self._pools)
+            self._watcher = threading.Thread(target=self._watch_nodes, daemon=True)
+            self._watcher.start()
+            stack.callback(self._end_threads)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def pack(self, task: Task) -> bytes:
+        """In place of `pack_task`, so that "file.py:name" is found on the nodes."""
+        return sources.pack(task)
+
+    def launcher(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
+        def launch(deliver: Deliver) -> RayWorker:
+            started = RayWorker(self._seats, self._host, self.shipment, name, worker, environment, deliver)
+            self._workers = [*(each for each in self._workers if each.thread.is_alive()), started]
+            return started
+
+        return launch
+
+    def plan(self) -> tuple[dict[str, int], list[str]]:
+        """Call it before the first launch."""
+        wanted = planning.choices(self._pools)[0]
+        layout, seen = self._lay_out(wanted)
+        if self._lacking(layout, wanted) and nodes.can_grow():
+            self._wait_for_autoscaler(wanted, self._lacking(layout, wanted))
+            layout, seen = self._lay_out(wanted)
+        notes = planning.explain(layout, self._pools, seen)
+        self._seats.assign(layout, seen)
+        return {name: len(layout.get(name, ())) for name in self._pools}, notes
+
+    def has_room(self, name: str) -> bool:
+        return self._seats.has_room(name)
+
+    def _lacking(self, layout: planning.Layout, wanted: Mapping[str, Pool]) -> list[str]:
+        return [name for name, pool in wanted.items() if len(layout.get(name, ())) < pool.replicas]
+
+    def _lay_out(self, wanted: Mapping[str, Pool]) -> tuple[planning.Layout, list[nodes.Node]]:
+        """What a job that has just ended held takes a moment to show as free."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while True:
+            seen = self._seats.refresh()
+            layout = planning.lay_out(self._pools, seen)
+            busy = any((node.free_cpus, node.free_gpus) != (node.cpus, node.gpus) for node in seen)
+            if not (busy and self._lacking(layout, wanted)) or time.monotonic() > deadline:
+                return layout, seen
+            time.sleep(_REFRESH_SECONDS)
+
+    def _wait_for_autoscaler(self, wanted: Mapping[str, Pool], lacking: list[str]) -> None:
+        due = time.monotonic()
+        deadline = due + nodes.AUTOSCALER_SECONDS
+
+        def note() -> bool:
+            nonlocal due
+            if (now := time.monotonic()) >= due:
+                due = now + _NOTE_SECONDS
+                Progress(None, 0).note(f"Waiting up to {deadline - now:.0f} s for Ray to add nodes for {lacking}.")
+            return True
+
+        choosy_first = sorted(wanted.values(), key=lambda pool: (-len(pool.labels), -pool.gpus))
+        nodes.ask_autoscaler([pool for pool in choosy_first for _ in range(pool.replicas)], deadline, note)
+
+    def _watch_nodes(self) -> None:
+        while not self._closing.wait(_REFRESH_SECONDS):
+            with suppress(Exception):  # If the head is gone, the workers' own deadlines say so.
+                self._seats.refresh()
+
+    def _end_threads(self) -> None:
+        self._closing.set()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for worker in self._workers:
+            worker.kill()
+        for thread in [self._watcher, *(worker.thread for worker in self._workers)]:
+            thread.join(max(0, deadline - time.monotonic()))
+        self.shipment = None

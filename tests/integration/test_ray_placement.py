@@ -1,0 +1,418 @@
+"""Real agent and reward pools on a real Ray cluster."""
+
+import asyncio
+import importlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rollwright import RunError, SettingsError
+from rollwright._config.code import load_code
+from rollwright._config.pools import Pool
+from rollwright._control.ports import Restarted
+from rollwright._records.episode import Episode
+from rollwright._runtime.agent_pool import AgentPool
+from rollwright._runtime.messages import Died, LoadTasks, Played, Ready
+from rollwright._runtime.ray import connection, nodes, planning, sources, worker
+from rollwright._runtime.ray.places import RayPlaces
+from rollwright._runtime.reward_pool import RewardPool
+from workers.rig import PATIENCE, Rig, chat_spec, job, task, wait_until
+
+ray = pytest.importorskip("ray")
+WORKERS = {"role": "worker"}
+
+
+def reporting():
+    """A closure that writes down where it runs, and goes on while the file `hold` exists."""
+
+    async def agent(policy, example):
+        print("an agent speaks")
+        if example.get("child"):
+            subprocess.run(["/bin/sh", "-c", "sleep 300 &"], start_new_session=True)
+        if "to" in example:
+            draft = Path(f"{example['to']}.draft")
+            draft.write_text(json.dumps({**os.environ, "pid": os.getpid()}))
+            draft.rename(f"{example['to']}.{os.getpid()}.json")
+        while os.path.exists(example.get("hold", "")):
+            await asyncio.sleep(0.05)
+        if example.get("exit"):
+            os._exit(7)
+        return float(len(example.get("text", "")))
+
+    return task("patient", agent)
+
+
+def reports(folder):
+    return [json.loads(file.read_text()) for file in folder.glob("*.json")]
+
+
+def ended(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(lives, processes))
+
+
+@contextmanager
+def running(pools, *tasks, replicas=None):
+    """The agent pool "env" at work."""
+    with RayPlaces(pools, tasks) as places, Rig() as rig:
+        counts, _ = places.plan()
+        pool = AgentPool(rig.workers, places.launcher("env", "agent"), replicas or counts["env"], rig.events.append)
+        pool.load(LoadTasks([places.pack(each) for each in tasks], chat_spec()))
+        rig.until(lambda: pool.ready)
+        yield places, rig, pool
+
+
+def test_replicas_spread_over_matching_nodes_and_know_where_they_are(ray_cluster, tmp_path, capfd):
+    pools = {"env": Pool(kind="agent", replicas=2, cpus=3, labels=WORKERS)}
+    with running(pools, reporting()) as (places, rig, pool):
+        (hold := tmp_path / "hold").touch()
+        for name in "xy":
+            pool.play(job(name, to=str(tmp_path / name), hold=str(hold), child=True), "model")
+        rig.until(lambda: len(reports(tmp_path)) == 2)
+        seen = reports(tmp_path)
+        assert {ray_cluster.node_of(each["ROLLWRIGHT_RAY_FOLDER"]) for each in seen} == {"a", "b"}
+        wanted = {
+            "ROLLWRIGHT_HOST": "127.0.0.1",
+            "RAY_ADDRESS": ray_cluster.address,
+            "ROLLWRIGHT_RAY_NAMESPACE": places.namespace,
+            "OMP_NUM_THREADS": "3",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+        assert all(wanted.items() <= each.items() for each in seen)
+        wait_until(lambda: ray.available_resources()["CPU"] == 12 - 6)
+        assert not places.has_room("env")
+        hold.unlink()
+        sizes = {str(at): 3_000_000 if at % 100 == 0 else at for at in range(300)}
+        for name, size in sizes.items():
+            pool.play(job(name, text="x" * size), "model")
+        scored = rig.scored(302)
+        assert {name: scored[name].episode.reward for name in sizes} == sizes
+        wait_until(lambda: "an agent speaks" in capfd.readouterr().out)
+        family = [one for each in seen for one in psutil.Process(each["pid"]).parent().children(recursive=True)]
+        assert len(family) == 4
+    wait_until(lambda: ended(family))
+    assert not ray.is_initialized()
+
+
+def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tmp_path):
+    ray_cluster.add_node("doomed", {"role": "doomed"})
+    pools = {
+        "env": Pool(kind="agent", cpus=1, labels={"role": "doomed"}, fallback="spare"),
+        "spare": Pool(kind="agent", cpus=1, labels={"name": "b"}),
+    }
+    with running(pools, reporting()) as (places, rig, pool):
+        (hold := tmp_path / "hold").touch()
+        # Alone in a new worker, it would be blamed for any other death.
+        pool.play(job("e", to=str(tmp_path / "e"), hold=str(hold)), "model")
+        rig.until(lambda: reports(tmp_path))
+        ray_cluster.kill_node("doomed")
+        hold.unlink()
+        assert rig.scored(1)["e"].episode.status != "failed"
+        assert [event.cause for event in rig.seen(Restarted)] == ["An agent worker was lost with its node 127.0.0.1."]
+        assert ray_cluster.nodes["b"]["folder"] in [each["ROLLWRIGHT_RAY_FOLDER"] for each in reports(tmp_path)]
+        assert not places.has_room("env")
+        ray_cluster.add_node("again", {"role": "doomed"})
+        wait_until(lambda: places.has_room("env"))
+
+
+def test_a_lost_actor_is_blameless_but_a_crash_is_not_and_extra_workers_share_the_gpu(ray_cluster, tmp_path):
+    ray_cluster.add_node("gpu", gpus=2, cpus=1)
+    with running({"env": Pool(kind="agent", gpus=1, cpus=1)}, reporting()) as (_, rig, pool):
+        (hold := tmp_path / "hold").touch()
+        pool.play(job("e", to=str(tmp_path / "e"), hold=str(hold)), "model")
+        (first,) = rig.until(lambda: reports(tmp_path))
+        assert first["CUDA_VISIBLE_DEVICES"] in ("0", "1")
+        psutil.Process(first["pid"]).parent().parent().kill()
+        rig.until(lambda: len(reports(tmp_path)) == 2)
+        hold.unlink()
+        assert rig.scored(1)["e"].episode.status != "failed"
+        assert "was lost with its node" in rig.seen(Restarted)[0].cause
+        rig.events.clear()
+        pool.play(job("crash", exit=True), "model")
+        assert "exit code 7" in rig.scored(1)["crash"].episode.reason
+        rig.events.clear()
+        (alone := tmp_path / "alone").mkdir()
+        pool.play(job("crash", to=str(alone / "e")), "model")
+        rig.scored(1)
+        assert reports(alone)[0]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
+        wait_until(lambda: ray.available_resources().get("GPU") == 1)
+
+
+def test_the_workers_of_a_node_that_ray_declares_dead_end_themselves(ray_cluster):
+    ray_cluster.add_node("frozen", {"role": "frozen"})
+    with RayPlaces({"env": Pool(kind="agent", replicas=2, labels={"role": "frozen"})}, []) as places:
+        inbox = queue.SimpleQueue()
+        workers = [places.launcher("env", "agent")(inbox.put) for _ in range(2)]
+        for each in workers:
+            each.send(LoadTasks([], chat_spec()))
+        assert [inbox.get(timeout=PATIENCE) for _ in workers] == [Ready()] * 2
+        started = [each for each in ray_cluster.processes("frozen") if "main('agent'" in each.cmdline()[-1]]
+        keeper = next(each for each in started if each.children())
+        hosts = {each.parent() for each in started if each.children()}
+        for process in [psutil.Process(ray_cluster.nodes["frozen"]["raylet"]), *hosts]:
+            process.suspend()
+        workers[0].kill()
+        death = inbox.get(timeout=PATIENCE)
+        assert death.blameless and death.cause.startswith("was lost with its node") and not death.suspects
+        assert keeper.is_running()
+        for host in hosts:
+            host.resume()
+        wait_until(lambda: ended(started))
+
+
+def test_a_plan_counts_what_fits_together_and_what_other_jobs_hold(ray_cluster):
+    def plan(**pools):
+        with RayPlaces(pools, []) as places:
+            return places.plan()
+
+    with connection.connected():
+        counts, notes = plan(
+            big=Pool(kind="learner", replicas=4, cpus=3, fallback="small"),
+            small=Pool(kind="learner", replicas=2, cpus=4),
+            env=Pool(kind="agent", replicas=5, cpus=2, labels={"name": "a"}),
+            fast=Pool(kind="sampler", gpus=1, fallback="slow"),
+            slow=Pool(kind="sampler"),
+        )
+        assert counts == {"big": 0, "small": 2, "env": 2, "fast": 0, "slow": 1}
+        assert all(sign in "".join(notes) for sign in ("'small' stands in", "lacks 3", "'slow' stands in"))
+        assert plan(big=Pool(kind="learner", fallback="small"), small=Pool(kind="learner")) == (
+            {"big": 1, "small": 0},
+            [],
+        )
+        with pytest.raises(SettingsError, match=r"'env'.*gpus=1.*'h100'.*0 of 0 GPUs free.*'role': 'head'"):
+            plan(env=Pool(kind="agent", gpus=1, labels={"role": "h100"}))
+        with pytest.raises(SettingsError, match="'env': `labels`"):
+            plan(env=Pool(kind="agent", labels={"role": "in(a"}))
+        held = ray.util.placement_group([{"CPU": 3}], bundle_label_selector=[{"name": "a"}])
+        wait_until(lambda: ray.available_resources()["CPU"] == 9)
+        with pytest.raises(SettingsError, match=r"each of its 2 ranks needs cpus=3.*1 of 4 CPUs"):
+            plan(train=Pool(kind="learner", replicas=2, cpus=3, labels=WORKERS))
+        ray.util.remove_placement_group(held)
+        assert ray.is_initialized()
+
+
+def test_selectors_mean_what_they_mean_to_ray(ray_cluster):
+    with connection.connected():
+        for selector in ("a", "!a", "in(a,b)", "in(b, c)", "!in(a,b)"):
+            pool = Pool(kind="agent", labels={"name": selector})
+            ours = {node.id for node in nodes.live_nodes() if node.matches(pool)}
+            # One bundle more than there are matching nodes would never be placed.
+            count = len(ours)
+            group = ray.util.placement_group(
+                [{"CPU": 0.1}] * count, "STRICT_SPREAD", bundle_label_selector=[pool.labels] * count
+            )
+            wait_until(lambda: ray.util.placement_group_table(group)["state"] == "CREATED")  # noqa: B023
+            assert set(ray.util.placement_group_table(group)["bundles_to_node_id"].values()) == ours
+            assert count == (2 if selector in ("!a", "in(a,b)") else 1)
+            ray.util.remove_placement_group(group)
+
+
+def test_a_pool_that_could_go_anywhere_leaves_the_labelled_nodes_to_those_that_need_them():
+    cluster = [nodes.Node(name, "", {"card": card}, 8, 2, 8, 2) for name, card in zip("abc", "xyy", strict=True)]
+    pools = {
+        "learner": Pool(kind="learner", replicas=4, gpus=1),
+        "sampler": Pool(kind="sampler", replicas=2, gpus=1, labels={"card": "x"}),
+    }
+    layout = planning.lay_out(pools, cluster)
+    assert (sorted(layout["learner"]), layout["sampler"]) == (["b", "b", "c", "c"], ["a", "a"])
+
+
+def test_a_worker_with_no_place_dies_at_the_deadline_and_says_why(ray_cluster, monkeypatch):
+    monkeypatch.setattr(worker, "PLACE_SECONDS", 1.0)
+    pools = {"nowhere": Pool(kind="sampler", gpus=1), "late": Pool(kind="agent", cpus=4, labels={"name": "a"})}
+    with RayPlaces(pools, []) as places:
+        inbox = queue.SimpleQueue()
+        places.launcher("nowhere", "sampler")(inbox.put)
+        assert "the pool 'nowhere' needs gpus=1" in inbox.get(timeout=PATIENCE).cause
+    with RayPlaces({"late": pools["late"]}, []) as places:
+        wait_until(lambda: places.has_room("late"))
+        places.plan()
+        ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"name": "a"}])
+        wait_until(lambda: ray.available_resources()["CPU"] == 11)
+        places.launcher("late", "agent")(inbox.put)
+        death = inbox.get(timeout=PATIENCE)
+        assert isinstance(death, Died) and "another job may have taken cpus=4" in death.cause
+
+
+def test_a_plan_asks_an_autoscaler_and_waits_for_its_node(ray_cluster, monkeypatch, capsys):
+    """The test plays the autoscaler: it adds a node when Ray shows the demand."""
+
+    def autoscale():
+        wait_until(lambda: any(each["state"] == "PENDING" for each in ray.util.placement_group_table().values()))
+        ray_cluster.add_node("new", {"role": "new"}, gpus=1)
+
+    with RayPlaces({"fast": Pool(kind="sampler", gpus=1, labels={"role": "new"})}, []) as places:
+        assert not nodes.can_grow()
+        monkeypatch.setattr(nodes, "can_grow", lambda: True)
+        (autoscaler := threading.Thread(target=autoscale)).start()
+        assert places.plan() == ({"fast": 1}, [])
+        autoscaler.join()
+    assert "Waiting up to 600 s for Ray to add nodes for ['fast']" in capsys.readouterr().err
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(textwrap.dedent(text))
+
+
+def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    files = {
+        "lib/shipped_marks/__init__.py": "def mark(episode):\n    from shipped_marks.deep import N\n    return N",
+        "lib/shipped_marks/deep.py": "N = 100",
+        "code/shipped_neighbour.py": "N = 20",
+        "code/shipped_score.py": """
+            def score(episode):
+                import rollwright, shipped_neighbour
+                from rollwright._runtime.ray.connection import join, load_ray
+                join()
+                here = load_ray().get_runtime_context().get_node_id()
+                return {"neighbour": shipped_neighbour.N, here: 0, rollwright.__file__: 0}
+            """,
+        "code/data.jsonl": "{}",
+        "code/out/model/modeling.py": "",
+        "code/env/pyvenv.cfg": "",
+        "code/env/activate.py": "",
+    }
+    write(project, files)
+    monkeypatch.syspath_prepend(project / "lib")
+    monkeypatch.chdir(project)
+    scoring = task("patient", reward=["code/shipped_score.py:score", importlib.import_module("shipped_marks").mark])
+    code = {"patient": load_code(scoring)}
+    sent = {f"{folder.path}/{name}" for folder in sources.gather([scoring]).folders for name in folder.files}
+    assert {name for name in files if f"{project}/{name}" in sent} == set(list(files)[:4])
+    with RayPlaces({"judge": Pool(kind="reward", labels={"name": "b"})}, [scoring]) as places, Rig() as rig:
+        setup = LoadTasks([places.pack(scoring)], chat_spec())
+        monkeypatch.chdir(tmp_path)
+        project.rename(tmp_path / "hidden")
+        pool = RewardPool(rig.workers, places.launcher("judge", "reward"), 1, code, rig.events.append)
+        pool.load(setup)
+        pool.submit(Played(Episode(id="e", task="patient", example={}, group="g")))
+        episode = rig.scored(1)["e"].episode
+    assert episode.reward == 120, episode.reason
+    node = ray_cluster.nodes["b"]
+    assert node["id"] in str(episode.rewards) and node["folder"] in str(episode.rewards)
+
+
+def test_too_much_source_is_refused_by_name(tmp_path, monkeypatch):
+    write(tmp_path, {"small.py": "", "tables/huge.py": "#" * 6_000_000})
+    monkeypatch.setattr(sources, "MOST_BYTES", 5_000_000)
+    with pytest.raises(SettingsError, match=r"limit is 5 MB. The largest are \S+/tables \(6.0 MB\)"):
+        sources.gather([task("t", f"{tmp_path}/small.py:agent")])
+
+
+def test_a_pool_has_its_own_packages(ray_cluster, tmp_path):
+    wheel = tmp_path / "only_here-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("only_here.py", "N = 5")
+        archive.writestr("only_here-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: only_here\nVersion: 1.0\n")
+        archive.writestr(
+            "only_here-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+        archive.writestr("only_here-1.0.dist-info/RECORD", "")
+    ray_cluster.add_node("own", {"role": "own"})
+    needy = task("patient", lambda policy, example: importlib.import_module("only_here").N)
+    pools = {
+        "env": Pool(kind="agent", labels={"role": "own"}, packages=["--no-index", str(wheel)]),
+        "plain": Pool(kind="agent", labels={"role": "own"}),
+    }
+    with running(pools, needy) as (places, rig, pool):
+        plain = AgentPool(rig.workers, places.launcher("plain", "agent"), 1, rig.events.append)
+        plain.load(LoadTasks([places.pack(needy)], chat_spec()))
+        pool.play(job("with"), "model")
+        plain.play(job("without"), "model")
+        scored = rig.scored(2)
+    assert scored["with"].episode.reward == 5
+    assert "No module named 'only_here'" in scored["without"].episode.reason
+
+
+DRIVER = """
+import os, sys
+from integration.test_ray_placement import Pool, job, reporting, running
+from rollwright._runtime.signals import stopping_on_signals
+
+stops = []
+with stopping_on_signals(lambda: stops.append(1)), running({"env": Pool(kind="agent")}, reporting()) as (_, rig, pool):
+    pool.play(job("e", to="e", child=True), "model")
+    rig.scored(1)
+    for count in (1, 2):
+        print("waiting", flush=True)
+        rig.until(lambda: len(stops) == count)
+        pool.play(job(str(count)), "model")
+        rig.scored(count + 1)
+    print("restarts", len(rig.events) - 3, flush=True)
+"""
+
+
+@contextmanager
+def driver(folder, environment):
+    (folder / "driver.py").write_text(DRIVER)
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    options = {"cwd": folder, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "driver.py"], env=environment | {"PYTHONPATH": path}, **options) as process:
+        try:
+            assert "waiting\n" in process.stdout
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_private_cluster_keeps_to_itself_and_ends_with_its_driver(tmp_path, tmp_path_factory, killed):
+    home, scratch = tmp_path_factory.mktemp("home"), Path(connection.tempfile.mkdtemp(dir="/tmp"))
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "OMP_"))}
+    with driver(tmp_path, plain | {"HOME": str(home), "RAY_TMPDIR": str(scratch)}) as process:
+        family = psutil.Process(process.pid).children(recursive=True)
+        everyone = {process.pid, *(each.pid for each in family)}
+        sockets = [each for each in psutil.net_connections() if each.pid in everyone]
+        assert {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end} == {
+            "127.0.0.1"
+        }
+        (seen,) = reports(tmp_path)
+        assert seen["HOME"] == str(home) and "OMP_NUM_THREADS" not in seen
+        if killed:
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGTERM)
+            assert "waiting\n" in process.stdout
+            os.killpg(process.pid, signal.SIGINT)
+            assert "restarts 0\n" in process.stdout
+            assert process.wait(PATIENCE) == 128 + signal.SIGTERM
+            assert not list(scratch.iterdir())
+        wait_until(lambda: ended(family))
+    subprocess.run(["rm", "-r", scratch], check=True)
+    assert not list(home.iterdir())
+
+
+def test_a_killed_driver_leaves_nothing_on_a_shared_cluster(ray_cluster, tmp_path):
+    with driver(tmp_path, dict(os.environ)):
+        keeper = psutil.Process(reports(tmp_path)[0]["pid"]).parent()
+        family = [keeper.parent(), keeper, *keeper.children(recursive=True)]
+        assert len(family) == 4
+    wait_until(lambda: ended(family))
+
+
+def test_addresses_that_cannot_work_are_refused(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    with pytest.raises(SettingsError, match="ray job submit"), RayPlaces({}, []):
+        pass
+    monkeypatch.setenv("RAY_ADDRESS", "no-port")
+    with pytest.raises(RunError, match="Cannot connect to the Ray cluster at no-port"), RayPlaces({}, []):
+        pass
