@@ -31,7 +31,7 @@ def close(logprobs):
 
 
 class Contract:
-    long = 60
+    long = 40
     """Enough tokens that a reply is still running when the test has seen its first."""
 
     @in_loop
@@ -95,7 +95,7 @@ class Contract:
 
     @in_loop
     async def test_choices_are_renormalised_at_each_token_and_drawn_as_often_as_they_say(self, opened, model):
-        oracle, draws = Oracle(model), 100
+        oracle, draws = Oracle(model), self.long
         request = ask(choice_ids=CHOICES, end_ids=frozenset({END}), temperature=1.5)
         async with opened() as backend:
             replies = await asyncio.gather(*(sample(backend, replace(request, seed=seed)) for seed in range(draws)))

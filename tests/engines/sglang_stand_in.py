@@ -273,13 +273,3 @@ def stand_in(model, *arguments):
     """One that suits any run, unless later arguments change that."""
     flags = "--enable-lora --enable-memory-saver --enable-weights-cpu-backup --max-lora-rank 8 --dtype float32"
     return StandIn(parse(["--model-path", model, "--api-key", "sampling-key", *flags.split(), *arguments]))
-
-
-async def main():
-    options = parse(None)
-    async with StandIn(options).serving(options.port):
-        await asyncio.Event().wait()
-
-
-if __name__ == "__main__":
-    asyncio.run(main())

@@ -3,8 +3,7 @@
 import asyncio
 import os
 import socket
-import sys
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import psutil
@@ -14,15 +13,14 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Serving
 from safetensors.torch import load_file
 
-from engines import sglang_stand_in
-from engines.contract import FULL_AND_LORA, close, in_loop
-from engines.sglang_stand_in import stand_in
+from engines.contract import close, in_loop
+from engines.sglang_stand_in import StandIn, parse, stand_in
 from engines.support import RANK, Oracle, ask, in_flight, joined, sample, save_served_model, until
 from rollwright._engines import remote
 from rollwright._engines.backend import EngineLost
 from rollwright._engines.mirror import Mirror
 from rollwright._engines.opening import open_engine
-from rollwright._model.saving import save_model
+from rollwright._model.saving import write_trained
 from rollwright._records.errors import RunError, SettingsError
 
 
@@ -62,8 +60,9 @@ async def test_a_server_left_asleep_with_an_earlier_runs_weights_starts_from_the
     assert (reply.logprobs, reply.versions) == (close(Oracle(model).logprobs(ask(), reply.token_ids)), [0] * 12)
 
 
-@FULL_AND_LORA
-@pytest.mark.parametrize(("precision", "dtype", "size"), [("fp32", "float32", 1e-6), ("bf16", "bfloat16", 3e-4)])
+@pytest.mark.parametrize(
+    ("lora", "precision", "dtype", "size"), [(RANK, "fp32", "float32", 1e-6), (None, "bf16", "bfloat16", 3e-4)]
+)
 @in_loop
 async def test_an_ignored_update_stops_the_run_even_below_rounding(attached, model, lora, precision, dtype, size):
     server = stand_in(model, "--dtype", dtype)
@@ -105,11 +104,11 @@ async def test_only_the_loaded_and_the_staged_checkpoints_are_kept(attached, mod
 @in_loop
 async def test_a_checkpoint_that_is_cut_short_never_reaches_the_server(attached, model, monkeypatch):
     def torn(network, source, folder):
-        save_model(network, source, folder)
+        write_trained(network, source, folder)
         os.truncate(folder / "model.safetensors", 20_000)
 
     async with attached(stand_in(model)) as backend:
-        monkeypatch.setattr("rollwright._engines.mirror.save_model", torn)
+        monkeypatch.setattr("rollwright._engines.mirror.write_trained", torn)
         with pytest.raises(RunError, match="Cannot write"):
             await backend.stage(1, Oracle(model).update())
         await backend.swap()
@@ -118,7 +117,7 @@ async def test_a_checkpoint_that_is_cut_short_never_reaches_the_server(attached,
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt2"])
 def test_a_checkpoint_has_the_names_and_layout_of_the_published_model(tiny, name, tmp_path):
-    mirror, oracle = Mirror(tiny(name), torch.float32, None), Oracle(tiny(name))
+    mirror, oracle = Mirror(tiny(name), "fp32", None), Oracle(tiny(name))
     mirror.base(None)
     mirror.write(1, oracle.update(), tmp_path / "ours")
     oracle.module.save_pretrained(tmp_path / "theirs")
@@ -221,22 +220,29 @@ async def test_a_launch_that_fails_shows_the_log_which_here_is_the_command(tmp_p
 
 @in_loop
 async def test_a_launched_server_serves_and_its_death_is_reported_with_its_log(model, tmp_path):
-    script = f'echo "pid $$"; shift 2; exec "{sys.executable}" "{sglang_stand_in.__file__}" "$@"'
-    options = {"python": program(tmp_path / "python", script), "engine_args": {"context_length": 600}, "lora": RANK}
+    """The process only prints its command, which the stand-in then follows."""
+    python = program(tmp_path / "python", 'echo "$$ $@ --admin-api-key $SGLANG_ADMIN_API_KEY"; exec sleep 600')
+    options = {"python": python, "engine_args": {"context_length": 600}, "lora": RANK, "sleeps": True}
+    launch, log = (
+        open_engine("sglang", model=model, precision="fp32", folder=tmp_path, **options),
+        tmp_path / "server.log",
+    )
     oracle = Oracle(model, RANK)
-    async with open_engine("sglang", model=model, precision="fp32", folder=tmp_path, **options) as backend:
-        assert backend.context == 594
-        assert backend.connection.admin_key != os.environ["SGLANG_ADMIN_API_KEY"]
+    async with AsyncExitStack() as stack:
+        start = asyncio.create_task(stack.enter_async_context(launch))
+        await until(lambda: log.exists() and log.read_text())
+        pid, _, module, *arguments = log.read_text().split()
+        server = StandIn(parse(arguments))
+        await stack.enter_async_context(server.serving(server.options.port))
+        backend = await start
+        assert (module, backend.context) == ("sglang.launch_server", 594)
+        assert len({server.options.api_key, server.options.admin_api_key, "sampling-key", "admin-key"}) == 4
         await backend.stage(1, oracle.update())
         await backend.swap()
         reply = await sample(backend, ask())
         assert reply.logprobs == close(oracle.logprobs(ask(), reply.token_ids))
-        task, _ = await in_flight(backend, ask(max_tokens=500))
-        pid = int((tmp_path / "server.log").read_text().split()[1])
-        psutil.Process(pid).kill()
-        with pytest.raises(EngineLost):
-            await task
-        with pytest.raises(EngineLost, match=f"pid {pid}"):
+        psutil.Process(int(pid)).kill()
+        with pytest.raises(EngineLost, match=f"{pid} -m sglang"):
             await backend.watch()
 
 

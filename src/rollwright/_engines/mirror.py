@@ -4,23 +4,20 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils.hub import cached_file
 
 from rollwright._engines.backend import check_weights
 from rollwright._model.chat_spec import read_chat_spec
 from rollwright._model.checksums import checksum
-from rollwright._model.loading import _add_lora
-from rollwright._model.network import Network
-from rollwright._model.saving import save_model
-from rollwright._records.errors import RunError, SettingsError
+from rollwright._model.loading import add_lora, read_network
+from rollwright._model.saving import atomic_folder, write_trained
 
 # Far from 1, so that a server whose log-probabilities ignore the temperature stands out even in bf16.
 PROBE_TEMPERATURE = 2.0
@@ -40,24 +37,16 @@ class Checkpoint:
 
 
 class Mirror:
-    def __init__(self, model: str, dtype: torch.dtype, lora: int | None) -> None:
+    def __init__(self, model: str, precision: str, lora: int | None) -> None:
         chat = read_chat_spec(model)
-        try:
-            module: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).eval()
-        except (OSError, ValueError) as error:
-            raise SettingsError(
-                f"Cannot load the weights of {model!r}. `model` must name a causal language model. "
-                f"transformers says: {str(error).strip().splitlines()[0]}"
-            ) from error
+        self._network = read_network(model, precision, narrow=True)
         self.source = Path(str(cached_file(model, "config.json"))).parent.absolute()
         self.model_type: str = AutoConfig.from_pretrained(self.source).model_type
         self.context = chat.context
         self._tokenizer = Tokenizer.from_str(chat.tokenizer_json)
         self.probe_ids: list[int] = self._tokenizer.encode(_PROBE_TEXT).ids[:_PROBE_TOKENS]
-        rows = len(module.get_output_embeddings().weight)
-        self.vocabulary: int = min(max(self._tokenizer.get_vocab().values()) + 1, rows)
-        self.surplus_ids = range(self.vocabulary, rows)
-        self._network = Network(module, self.vocabulary, dtype)
+        self.vocabulary = self._network.vocabulary
+        self.surplus_ids = range(self.vocabulary, len(self._network.head.weight))
         self._lora = lora
         self._shapes: dict[str, tuple[int, ...]] = {}
 
@@ -69,7 +58,7 @@ class Mirror:
         """Version 0, which has no adapter. It must be asked for first, and once."""
         checkpoint = self._checkpoint(0, folder, adapter=False)
         if self._lora:
-            _add_lora(self._network.module, self._lora, 0)
+            add_lora(self._network.module, self._lora, 0)
         self._shapes = {name: tuple(weight.shape) for name, weight in self._network.trainable().items()}
         self._release()
         return checkpoint
@@ -87,19 +76,19 @@ class Mirror:
     def _checkpoint(self, version: int, folder: Path | None, *, adapter: bool) -> Checkpoint:
         if folder:
             self._save(folder)
-        logits = self._network.module(torch.tensor([self.probe_ids]), use_cache=False).logits[0, :, : self.vocabulary]
+        with self._network.autocast():
+            output = self._network.module(torch.tensor([self.probe_ids]), use_cache=False)
+        expected = (output.logits[0, :, : self.vocabulary].float() / PROBE_TEMPERATURE).log_softmax(-1)
         checksums = [checksum(weight) for weight in self._network.trainable().values()]
-        return Checkpoint(version, folder, adapter, checksums, (logits.float() / PROBE_TEMPERATURE).log_softmax(-1))
+        return Checkpoint(version, folder, adapter, checksums, expected)
 
     def _save(self, folder: Path) -> None:
-        try:
-            # transformers stores a tied head once, and gives tensors the names and layout of the published model.
-            save_model(self._network, str(self.source), folder)
-            for path in folder.glob("*.safetensors"):
+        # transformers stores a tied head once, and gives tensors the names and layout of the published model.
+        with atomic_folder(folder) as partial:
+            write_trained(self._network, str(self.source), partial)
+            for path in partial.glob("*.safetensors"):
                 with safe_open(path, "pt"):  # Fails on a file that is cut short, which would end the engine.
                     pass
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"Cannot write the sampler's weights to {folder}. Is the disk full? {error}") from error
 
     def _release(self) -> None:
         """Between updates only frozen weights are held."""

@@ -49,8 +49,9 @@ async def open_engine(
         raise SettingsError("`python` and `engine_args` are for a server that the run launches. Remove them or `url`.")
     options = normalise_options(kind, engine_args or {})
     url = url and _root(url)
-    dtype = _DTYPES[precision or ("bf16" if gpus or torch.cuda.is_available() else "fp32")]
-    mirror = await asyncio.to_thread(Mirror, model, getattr(torch, dtype), lora)
+    precision = precision or ("bf16" if gpus or torch.cuda.is_available() else "fp32")
+    dtype = _DTYPES[precision]
+    mirror = await asyncio.to_thread(Mirror, model, precision, lora)
     needs = Needs(
         model_name=os.path.basename(os.path.abspath(model)),
         model_type=mirror.model_type,

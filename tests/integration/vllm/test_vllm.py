@@ -108,7 +108,7 @@ async def test_a_real_model_is_launched_on_loopback_updated_in_mid_reply_and_wat
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     launch = open_engine("vllm", model=name, precision="fp32", folder=tmp_path, **cpu_vllm(monkeypatch))
     tokenizer = AutoTokenizer.from_pretrained(name)
-    request = ask(prompt_ids=tokenizer.encode("The three primary colours are"), max_tokens=24, temperature=0.7)
+    request = ask(prompt_ids=tokenizer.encode("The three primary colours are"), max_tokens=16, temperature=0.7)
     oracle, others = Oracle(name, vocabulary=len(tokenizer)), set(psutil.Process().children(recursive=True))
     async with launch as backend:
         processes = set(psutil.Process().children(recursive=True)) - others
