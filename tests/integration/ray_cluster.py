@@ -30,7 +30,7 @@ class RayCluster:
 
         self._scratch = tempfile.TemporaryDirectory(prefix="rw", dir="/tmp")
         self.nodes = {}
-        """By name, each live node's `id`, its `folder` (a worker's ROLLWRIGHT_RAY_FOLDER) and the pid of its `raylet`."""
+        """By name, each live node's `id`, its `folder` (a worker's ROLLWRIGHT_RAY_FOLDER) and its `raylet`'s pid."""
         switches = loopback_environment(Path(self._scratch.name))
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -59,8 +59,8 @@ class RayCluster:
         self._line.close()
         self._scratch.cleanup()
 
-    def add_node(self, name, labels=None, cpus=4, gpus=0):
-        self.nodes[name] = self._ask("add", name, labels or {}, cpus, gpus)
+    def add_node(self, name, labels=None, cpus=4, gpus=0, variables=None):
+        self.nodes[name] = self._ask("add", name, labels or {}, cpus, gpus, variables or {})
 
     def kill_node(self, name):
         """As a power cut would: its workers die too. Returns when Ray has noticed."""
@@ -92,7 +92,7 @@ def _serve(line):
 
     cluster, nodes = Cluster(shutdown_at_exit=False), {}
 
-    def add(name, labels, cpus, gpus):
+    def add(name, labels, cpus, gpus, variables):
         quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300, "health_check_timeout_ms": 4000}
         head = {"_system_config": quick | {"health_check_failure_threshold": 3}}
         # A folder of its own lets a process tell Ray which of this machine's nodes it is on.
@@ -104,6 +104,7 @@ def _serve(line):
             num_cpus=cpus,
             num_gpus=gpus,
             labels=labels,
+            env_vars=variables,
             **(other if nodes else head),
         )
         raylet = node.all_processes["raylet"][0].process.pid

@@ -24,7 +24,7 @@ from rollwright._control.ports import Restarted
 from rollwright._records.episode import Episode
 from rollwright._runtime.agent_pool import AgentPool
 from rollwright._runtime.messages import Died, LoadTasks, Played, Ready
-from rollwright._runtime.ray import connection, nodes, planning, sources, worker
+from rollwright._runtime.ray import autoscaler, connection, nodes, planning, sources, worker
 from rollwright._runtime.ray.places import RayPlaces
 from rollwright._runtime.reward_pool import RewardPool
 from workers.rig import PATIENCE, Rig, chat_spec, job, task, wait_until
@@ -124,7 +124,8 @@ def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tm
         ray_cluster.kill_node("doomed")
         hold.unlink()
         assert rig.scored(1)["e"].episode.status != "failed"
-        assert [event.cause for event in rig.seen(Restarted)] == ["An agent worker was lost with its node 127.0.0.1."]
+        (restart,) = rig.seen(Restarted)
+        assert restart.cause.startswith("An agent worker was lost with its node 127.0.0.1")
         assert ray_cluster.nodes["b"]["folder"] in [each["ROLLWRIGHT_RAY_FOLDER"] for each in reports(tmp_path)]
         assert not places.has_room("env")
         ray_cluster.add_node("again", {"role": "doomed"})
@@ -258,12 +259,17 @@ def test_a_plan_asks_an_autoscaler_and_waits_for_its_node(ray_cluster, monkeypat
         ray_cluster.add_node("new", {"role": "new"}, gpus=1)
 
     with RayPlaces({"fast": Pool(kind="sampler", gpus=1, labels={"role": "new"})}, []) as places:
-        assert not nodes.can_grow()
-        monkeypatch.setattr(nodes, "can_grow", lambda: True)
-        (autoscaler := threading.Thread(target=autoscale)).start()
+        assert not autoscaler.may_exist()
+        ray_cluster.add_node("managed", variables={"RAY_NODE_TYPE_NAME": "small"})
+        wait_until(autoscaler.may_exist)
+        monkeypatch.setattr(autoscaler, "REACTION_SECONDS", 0.5)
+        with pytest.raises(SettingsError, match="'fast' has no place"):
+            places.plan()
+        monkeypatch.setattr(autoscaler, "REACTION_SECONDS", PATIENCE)
+        (thread := threading.Thread(target=autoscale)).start()
         assert places.plan() == ({"fast": 1}, [])
-        autoscaler.join()
-    assert "Waiting up to 600 s for Ray to add nodes for ['fast']" in capsys.readouterr().err
+        thread.join()
+    assert "Waiting up to 900 s for Ray to add nodes for the pools ['fast']" in capsys.readouterr().err
 
 
 def write(folder, files):

@@ -1,14 +1,12 @@
-"""What the cluster's nodes have, what a pool needs of them, and how to ask an autoscaler for more."""
+"""What the cluster's nodes have, and what a pool needs of them."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from rollwright._config.pools import Pool
 from rollwright._runtime.ray.connection import load_ray
 
-AUTOSCALER_SECONDS = 600.0
 _SLACK = 1e-6
 
 
@@ -58,37 +56,6 @@ def live_nodes() -> list[Node]:
         for node in ray.nodes()
         if node["Alive"]
     ]
-
-
-def can_grow() -> bool:
-    """Whether an autoscaler may still add nodes. Only its second version says so."""
-    config = load_ray()._private.state.state.get_cluster_config()
-    # A fixed cluster lists each of its nodes as a group with this prefix.
-    counts = (
-        [group.max_count for group in config.node_group_configs if not group.name.startswith("node_")] if config else []
-    )
-    return -1 in counts or sum(counts) > len(live_nodes())
-
-
-def ask_autoscaler(replicas: Sequence[Pool], deadline: float, go_on: Callable[[], bool]) -> None:
-    """Returns when the cluster has room for them all, at the deadline, or when `go_on` says no."""
-    ray = load_ray()
-    # Unlike `request_resources`, placement groups override no other job's request and end with the driver.
-    groups = [
-        ray.util.placement_group(
-            [{"CPU": pool.cpus or 0.001, "GPU": pool.gpus}],
-            bundle_label_selector=[pool.labels] if pool.labels else None,
-        )
-        for pool in replicas
-    ]
-    try:
-        while time.monotonic() < deadline and go_on():
-            if all(ray.util.placement_group_table(group)["state"] == "CREATED" for group in groups):
-                return
-            time.sleep(0.5)
-    finally:
-        for group in groups:
-            ray.util.remove_placement_group(group)
 
 
 def _selects(selector: str, value: str | None) -> bool:

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, Self
 
-from rollwright._config.pools import Pool
+from rollwright._config.pools import Pool, with_gpus
 from rollwright._config.task import Task
 from rollwright._records.errors import SettingsError
-from rollwright._runtime.progress import Progress
-from rollwright._runtime.ray import host, nodes, planning, sources
+from rollwright._runtime.ray import autoscaler, host, nodes, planning, sources
 from rollwright._runtime.ray.connection import connected, load_ray
 from rollwright._runtime.ray.seats import Seats
 from rollwright._runtime.ray.worker import RayWorker
@@ -18,7 +17,6 @@ from rollwright._runtime.workers import Deliver, Launch
 
 _REFRESH_SECONDS = 0.5
 _SETTLE_SECONDS = 3.0
-_NOTE_SECONDS = 60.0
 _CLOSE_SECONDS = 15.0
 
 
@@ -29,7 +27,8 @@ class RayPlaces:
 
     def __init__(self, pools: Mapping[str, Pool], tasks: Sequence[Task]) -> None:
         self._ray = load_ray()
-        self._pools, self._tasks = dict(pools), tasks
+        self._tasks = tasks
+        self.pools: Mapping[str, Pool] = dict(pools)
         self._workers: list[RayWorker] = []
         self._closing = threading.Event()
         for name, pool in pools.items():
@@ -43,7 +42,8 @@ class RayPlaces:
             self._ray.cloudpickle.register_pickle_by_value(host)
             self.shipment = self._ray.put(sources.gather(self._tasks, same_machine=private))
             self._host = self._ray.remote(max_concurrency=3, enable_task_events=False)(host.Host)
-            self._seats = Seats(self._pools)
+            self.pools = with_gpus(self.pools, any_gpus=any(node.gpus for node in nodes.live_nodes()))
+            self._seats = Seats(self.pools)
             self._watcher = threading.Thread(target=self._watch_nodes, daemon=True)
             self._watcher.start()
             stack.callback(self._end_threads)
@@ -67,14 +67,15 @@ class RayPlaces:
 
     def plan(self) -> tuple[dict[str, int], list[str]]:
         """Call it before the first launch."""
-        wanted = planning.choices(self._pools)[0]
+        wanted = planning.choices(self.pools)[0]
         layout, seen = self._lay_out(wanted)
-        if self._lacking(layout, wanted) and nodes.can_grow():
-            self._wait_for_autoscaler(wanted, self._lacking(layout, wanted))
+        if (lacking := self._lacking(layout, wanted)) and autoscaler.may_exist():
+            choosy_first = sorted(wanted.values(), key=lambda pool: (-len(pool.labels), -pool.gpus))
+            autoscaler.ask([pool for pool in choosy_first for _ in range(pool.replicas)], lacking)
             layout, seen = self._lay_out(wanted)
-        notes = planning.explain(layout, self._pools, seen)
+        notes = planning.explain(layout, self.pools, seen)
         self._seats.assign(layout, seen)
-        return {name: len(layout.get(name, ())) for name in self._pools}, notes
+        return {name: len(layout.get(name, ())) for name in self.pools}, notes
 
     def has_room(self, name: str) -> bool:
         return self._seats.has_room(name)
@@ -87,25 +88,11 @@ class RayPlaces:
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
             seen = self._seats.refresh()
-            layout = planning.lay_out(self._pools, seen)
+            layout = planning.lay_out(self.pools, seen)
             busy = any((node.free_cpus, node.free_gpus) != (node.cpus, node.gpus) for node in seen)
             if not (busy and self._lacking(layout, wanted)) or time.monotonic() > deadline:
                 return layout, seen
             time.sleep(_REFRESH_SECONDS)
-
-    def _wait_for_autoscaler(self, wanted: Mapping[str, Pool], lacking: list[str]) -> None:
-        due = time.monotonic()
-        deadline = due + nodes.AUTOSCALER_SECONDS
-
-        def note() -> bool:
-            nonlocal due
-            if (now := time.monotonic()) >= due:
-                due = now + _NOTE_SECONDS
-                Progress(None, 0).note(f"Waiting up to {deadline - now:.0f} s for Ray to add nodes for {lacking}.")
-            return True
-
-        choosy_first = sorted(wanted.values(), key=lambda pool: (-len(pool.labels), -pool.gpus))
-        nodes.ask_autoscaler([pool for pool in choosy_first for _ in range(pool.replicas)], deadline, note)
 
     def _watch_nodes(self) -> None:
         while not self._closing.wait(_REFRESH_SECONDS):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from rollwright._config.pools import Pool, with_fallbacks
+from rollwright._config.pools import Pool, learner_pools, with_fallbacks
 from rollwright._records.errors import SettingsError
 from rollwright._runtime.ray.nodes import Node, needs
 
@@ -13,11 +13,8 @@ Layout = dict[str, list[str]]
 
 def choices(pools: Mapping[str, Pool]) -> list[dict[str, Pool]]:
     """The sets of pools that could run, the preferred first. Each has one of the learner pools."""
-    learners = max(
-        (with_fallbacks(name, pools) for name in pools if pools[name].kind == "learner"), key=len, default=[]
-    )
     others = {name: pool for name, pool in pools.items() if pool.kind != "learner"}
-    return [{name: pools[name]} | others for name in learners] or [others]
+    return [{name: pools[name]} | others for name in learner_pools(pools)] or [others]
 
 
 def lay_out(pools: Mapping[str, Pool], nodes: Sequence[Node]) -> Layout:

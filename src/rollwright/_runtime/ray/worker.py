@@ -12,9 +12,10 @@ import cloudpickle
 from rollwright._config.pools import Pool
 from rollwright._runtime.channel import unpickle
 from rollwright._runtime.messages import Died
+from rollwright._runtime.ray import autoscaler
 from rollwright._runtime.ray.connection import load_ray
 from rollwright._runtime.ray.host import POLL_SECONDS, take_all
-from rollwright._runtime.ray.nodes import AUTOSCALER_SECONDS, ask_autoscaler, can_grow, needs
+from rollwright._runtime.ray.nodes import needs
 from rollwright._runtime.ray.planning import describe
 from rollwright._runtime.ray.seats import Seat, Seats
 from rollwright._runtime.workers import Deliver
@@ -139,9 +140,9 @@ class RayWorker:
                 self._leave_seat(keep=False)  # Nothing has been sent, so another node will do as well.
 
     def _wait_for_seat(self) -> Seat:
-        pool, grows, began = self._seats.pools[self._name], can_grow(), time.monotonic()
-        if grows:
-            ask_autoscaler([pool], began + AUTOSCALER_SECONDS, lambda: not self._ending.is_set())
+        pool, began = self._seats.pools[self._name], time.monotonic()
+        if not self._seats.has_room(self._name) and autoscaler.may_exist():
+            autoscaler.ask([pool], [self._name], self._ending.wait)
         deadline = time.monotonic() + PLACE_SECONDS
         while not (seat := self._seats.take(self._name)):
             if self._ending.wait(0.2):
