@@ -10,8 +10,8 @@ from rollwright._control.examples import step_sizes
 from rollwright._control.loop import TrainingLoop
 from rollwright._control.schedule import Schedule
 from rollwright._records.past import Past
-from rollwright._runtime.local import LocalRuntime
 from rollwright._runtime.progress import Progress
+from rollwright._runtime.runtime import WorkerRuntime
 from rollwright._runtime.signals import stopping_on_signals
 from rollwright._runtime.start_up import start_up
 from rollwright._runtime.storage import Storage
@@ -42,7 +42,7 @@ def train(**settings: Any) -> Run:
         notes: list[str] = []
         storage = Storage(folder, history, Schedule.of(config, steps), config.keep_checkpoints, notes.append)
         workers = stack.enter_context(ExitStack())
-        runtime = workers.enter_context(LocalRuntime(config, code, storage))
+        runtime = workers.enter_context(WorkerRuntime(config, code, storage))
         notes += start_up(runtime, config, code, data)[1] + _resuming(history.past, storage)
         folder.begin(config, identity)
         storage.discard_drafts()

@@ -96,7 +96,7 @@ class Sampler:
     def __init__(self):
         self._inbox = queue.SimpleQueue()
         self.lines = []
-        self.address = sampler_line.listen("127.0.0.1", self._accept)
+        self.address = sampler_line.listen(self._accept)
 
     def _accept(self, line):
         self.lines.append(line)

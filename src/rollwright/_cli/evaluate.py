@@ -34,6 +34,7 @@ def evaluate(
         pass_reward=pass_reward,
         seed=settings.seed,
         precision=settings.precision,
+        runtime=settings.runtime,
         pools=settings.pools,
         base_url=base_url,
         api_key=api_key,

@@ -11,6 +11,7 @@ from rollwright._config.table import Table
 from rollwright._config.task import Task
 from rollwright._config.wording import suggest
 from rollwright._records.errors import SettingsError
+from rollwright._records.machine import usable_cores
 
 Kind = Literal["sampler", "learner", "agent", "reward"]
 
@@ -33,7 +34,7 @@ class Pool(Table):
         default=None, description='For samplers "builtin", "vllm" or "sglang". For rewards "serve", which is Ray Serve.'
     )
     replicas: int = Field(default=1, ge=1, description="The number of worker processes, or of a learner's ranks.")
-    gpus: int = Field(default=0, ge=0, description="For each replica.")
+    gpus: int = Field(default=0, ge=0, description="For each replica. Unset: one for a sampler or learner, if any.")
     cpus: float | None = Field(default=None, ge=0, description="For each replica.")
     labels: dict[str, str] = Field(default_factory=dict, description="What a Ray node must have to host a replica.")
     fallback: str | None = Field(default=None, description="The pool that stands in while no node can host this one.")
@@ -47,9 +48,49 @@ class Pool(Table):
         default=None, gt=0, description="The memory at which a worker is killed. Unset: half of the machine's."
     )
 
+    @property
+    def computes(self) -> bool:
+        """Whether we start the model in its workers."""
+        return self.kind in ("sampler", "learner") and not self.url
+
+
+def with_defaults(
+    pools: Mapping[str, Pool], tasks: Sequence[Task], *, sampling: bool, learning: bool
+) -> dict[str, Pool]:
+    """The pools that a run starts. With no sampler among them, the learner's one process also samples."""
+    given = {pool.kind for pool in pools.values()}
+    split = "sampler" in given or (learning and "learner" in given)
+    wanted = {"agent", "reward"} | ({"learner"} if sampling and (learning or not split) else set())
+    wanted |= {"sampler"} if sampling and split else set()
+    pools = {name: pool for name, pool in pools.items() if pool.kind in wanted}
+    size = max(1, min(8, usable_cores() // 2))
+    for kind, replicas in (("sampler", 1), ("learner", 1), ("agent", size), ("reward", max(2, size))):
+        open_to_all = _unpinned(pools, tasks, kind) if kind in ("agent", "reward") else kind in given
+        if kind in wanted and not open_to_all:
+            pools[f"({kind})"] = Pool(kind=kind, replicas=replicas)  # type: ignore[arg-type]
+    return pools
+
+
+def with_gpus(pools: Mapping[str, Pool], *, any_gpus: bool) -> dict[str, Pool]:
+    """Where there are GPUs, a sampler or a learner that does not say otherwise takes one."""
+    unset = [name for name, pool in pools.items() if pool.computes and "gpus" not in pool.model_fields_set]
+    return {**pools, **{name: pools[name].model_copy(update={"gpus": 1}) for name in unset if any_gpus}}
+
+
+def learner_pools(pools: Mapping[str, Pool]) -> list[str]:
+    """The learner's pool, and then its fallbacks."""
+    chains = (with_fallbacks(name, pools) for name, pool in pools.items() if pool.kind == "learner")
+    return max(chains, key=len, default=[])
+
+
+def pools_of(tasks: Sequence[Task], pools: Mapping[str, Pool], kind: Kind) -> dict[str, list[str]]:
+    """A task that is not pinned uses the agent or reward pools that no task is pinned to."""
+    shared = _unpinned(pools, tasks, kind)
+    return {task.name: [name] if (name := pinned(task, pools, kind)) else shared for task in tasks}
+
 
 def pinned(task: Task, pools: Mapping[str, Pool], kind: Kind) -> str | None:
-    return next((name for name in _names(task) if pools[name].kind == kind), None)
+    return next((name for name in _names(task) if name in pools and pools[name].kind == kind), None)
 
 
 def with_fallbacks(name: str, pools: Mapping[str, Pool]) -> list[str]:
@@ -64,7 +105,7 @@ def check_pools(pools: Mapping[str, Pool], tasks: Sequence[Task], runtime: str) 
         if fault := _fault(pool, runtime) or _fallback_fault(name, pools):
             raise SettingsError(f"The pool {name!r}: {fault}")
     learners = [name for name, pool in pools.items() if pool.kind == "learner"]
-    if learners and not any(set(learners) <= set(with_fallbacks(name, pools)) for name in learners):
+    if len(learners) > len(learner_pools(pools)):
         raise SettingsError(
             f"There are several learner pools, {learners}. Keep one, whose `replicas` are its ranks. "
             "Another may only be its `fallback`."
@@ -80,6 +121,11 @@ def check_pools(pools: Mapping[str, Pool], tasks: Sequence[Task], runtime: str) 
         for kind, count in Counter(pools[name].kind for name in _names(task)).items():
             if count > 1:
                 raise SettingsError(f"Task {task.name!r}: `pool` names {count} {kind} pools. Keep one.")
+
+
+def _unpinned(pools: Mapping[str, Pool], tasks: Sequence[Task], kind: str) -> list[str]:
+    taken = {name for task in tasks for name in _names(task)}
+    return [name for name, pool in pools.items() if pool.kind == kind and name not in taken]
 
 
 def _names(task: Task) -> Sequence[str]:

@@ -177,6 +177,8 @@ def _check_together(settings: Settings) -> None:
     for name, count in Counter(task.name for task in settings.tasks).items():
         if count > 1:
             raise SettingsError(f"{count} tasks are named {name!r}. Give each task its own `name`.")
+    if settings.weight_store == "ray" and settings.runtime != "ray":
+        raise SettingsError('`weight_store` is "ray", which needs `runtime` to be "ray". Change one of them.')
     check_pools(settings.pools, settings.tasks, settings.runtime)
     for task in settings.tasks:
         if settings.epochs is not None and is_function(task.data):

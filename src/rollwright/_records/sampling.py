@@ -13,6 +13,11 @@ class Tokens(Struct, frozen=True):
     logprobs: list[float] = []
     versions: list[int] = []
 
+    def extend(self, more: "Tokens") -> None:
+        self.token_ids.extend(more.token_ids)
+        self.logprobs.extend(more.logprobs)
+        self.versions.extend(more.versions)
+
 
 class Request(Struct, frozen=True, kw_only=True):
     """The caller makes sure that the prompt plus `max_tokens` fits the model's context."""

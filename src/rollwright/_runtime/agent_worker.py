@@ -39,7 +39,7 @@ class _Agents:
                 self._samplers.update(message)
 
     async def _play(self, order: Play) -> Result:
-        task, session = self._jobs.tasks[order.job.task], self._samplers.session(order.route)
+        task, session = self._jobs.tasks[order.job.task], self._samplers.session(order.route, order.job.task)
         try:
             episode = await self._player(order.job, task, session.generate)
         except asyncio.CancelledError:

@@ -14,6 +14,7 @@ import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 
 from rollwright._control.ports import ModelSaved, Saved
+from rollwright._learner.notes import describe
 from rollwright._learner.state import save_learner
 from rollwright._model.chat_spec import read_chat_spec, template_notes
 from rollwright._model.saving import save_model
@@ -70,7 +71,7 @@ def _serve(driver: Channel) -> None:
     driver.send(chat)
     engine = Engine(setup.settings, chat, training=setup.training, checkpoint=setup.checkpoint)
     learner, server = engine.learner, SamplerServer(engine.sampler, deliver)
-    notes = engine.describe() + template_notes(chat)
+    notes = describe(learner.network) + template_notes(chat)
     driver.send(ModelLoaded(server.address, engine.sampler.decoder.capacity, learner.micro_batch_tokens, notes))
 
     finishing: FinishStep | None = None

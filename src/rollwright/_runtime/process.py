@@ -41,6 +41,7 @@ class WorkerProcess:
         *,
         environment: Mapping[str, str] = {},
         memory_limit: int | None = None,
+        devices: str | None = None,
         pickled: bool = False,
     ) -> None:
         """Runs `serve` of the module `<kind>_worker`. `deliver` gets its messages, and last `Died` unless it is killed.
@@ -61,7 +62,8 @@ class WorkerProcess:
             descriptors = [theirs.fileno(), shared.fileno(), self._stacks.fileno()]
             path = [os.fspath(entry) for entry in sys.path]
             code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main({kind!r}, *{descriptors})"
-            self._kept = Kept([sys.executable, "-c", code], env={**environment, **os.environ}, pass_fds=descriptors)
+            variables = {**environment, **os.environ} | ({} if devices is None else {"CUDA_VISIBLE_DEVICES": devices})
+            self._kept = Kept([sys.executable, "-c", code], env=variables, pass_fds=descriptors)
         self._channel = Channel(ours.detach())
         self._channel.listen(self._receive, pickled=pickled)
         threading.Thread(target=self._supervise, daemon=True).start()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import Completion, Request, Tokens
 from rollwright._runtime.channel import Channel, Closed
-from rollwright._runtime.sampler_line import Abort, Address, Advanced, Routes, Sample, Sampled, connect
+from rollwright._runtime.sampler_line import Abort, Address, Advanced, Rejected, Routes, Sample, Sampled, connect
 
 # The driver withdraws a dead sampler's address well within this. After it, the fault is in the network.
 _UNREACHABLE_SECONDS = 120.0
@@ -22,7 +22,7 @@ _RECONNECT_SECONDS = 0.5
 
 @dataclass
 class _Call:
-    route: str
+    session: "Session"
     request: Request
     done: asyncio.Future[Completion]
     line: Channel | None = None
@@ -33,15 +33,15 @@ class SamplerClient:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._ids = count()
-        self._routes: dict[str, Address] = {}
+        self._routes = Routes({})
         self._lines: dict[Address, Channel | None] = {}
         """None while it is being connected."""
         self._calls: dict[int, _Call] = {}
         self._error: Exception | None = None
 
     def update(self, routes: Routes) -> None:
-        self._routes = routes.addresses
-        for address in self._lines.keys() - self._routes.values():
+        self._routes = routes
+        for address in self._lines.keys() - routes.addresses.values():
             if line := self._lines.pop(address):
                 line.close()
         self._place_all()
@@ -53,15 +53,15 @@ class SamplerClient:
             if not call.done.done():
                 call.done.set_exception(self._error)
 
-    def session(self, route: str) -> "Session":
-        return Session(self, route)
+    def session(self, route: str, task: str = "") -> "Session":
+        return Session(self, route, task)
 
     async def complete(self, session: "Session", request: Request) -> Completion:
         if self._error:
             raise self._error
         number = next(self._ids)
         begun = Tokens(*map(list, (request.begun.token_ids, request.begun.logprobs, request.begun.versions)))
-        call = self._calls[number] = _Call(session.route, replace(request, begun=begun), self._loop.create_future())
+        call = self._calls[number] = _Call(session, replace(request, begun=begun), self._loop.create_future())
         self._place(number, call)
         try:
             completion = await call.done
@@ -80,7 +80,7 @@ class SamplerClient:
             self._place(number, call)
 
     def _place(self, number: int, call: _Call) -> None:
-        address = self._routes.get(call.route)
+        address = self._routes.find(call.session.route)
         if address and address not in self._lines:
             self._lines[address] = None
             threading.Thread(target=self._connect, args=(address,), daemon=True).start()
@@ -90,7 +90,7 @@ class SamplerClient:
                 call.line.send(Abort(number))
             call.line = line
             if line:
-                line.send(Sample(number, call.request))
+                line.send(Sample(number, call.request, call.session.task))
 
     def _connect(self, address: Address) -> None:
         deadline = time.monotonic() + _UNREACHABLE_SECONDS
@@ -121,18 +121,18 @@ class SamplerClient:
             case Advanced(gained):
                 for number, tokens in gained.items():
                     if call := self._open_call(number, line):
-                        call.request.begun.token_ids.extend(tokens.token_ids)
-                        call.request.begun.logprobs.extend(tokens.logprobs)
-                        call.request.begun.versions.extend(tokens.versions)
+                        call.request.begun.extend(tokens)
             case Sampled(number, completion) if call := self._open_call(number, line):
                 call.done.set_result(completion)
+            case Rejected(number, reason) if call := self._open_call(number, line):
+                call.done.set_exception(RunError(reason))
             case Closed() if self._lines.get(address) is line:
                 del self._lines[address]
                 self._place_all()
             case ConnectionError():
                 self._lines.pop(address, None)
                 for call in self._calls.values():
-                    if self._routes.get(call.route) == address and not call.done.done():
+                    if self._routes.find(call.session.route) == address and not call.done.done():
                         call.done.set_exception(RunError(str(message)))
 
     def _open_call(self, number: int, line: Channel | None) -> _Call | None:
@@ -146,6 +146,7 @@ class Session:
 
     client: SamplerClient
     route: str
+    task: str
     tokens: int = 0
     """Sampled so far, those of cancelled replies included."""
 

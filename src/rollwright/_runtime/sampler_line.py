@@ -1,5 +1,6 @@
 """The line from an agent worker to a sampler: its messages, and a socket that opens only to the run's key."""
 
+import os
 import socket
 import threading
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from msgspec import Struct
 from rollwright._records.sampling import Completion, Request, Tokens
 from rollwright._runtime.channel import Channel
 
+ADVANCE_SECONDS = 0.05
+"""The most sampling that the loss of a sampler can cost."""
 _CONNECT_SECONDS = 10.0
 
 
@@ -26,11 +29,20 @@ class Routes(Struct):
     """Where each route's sampler listens. Requests on a route that is missing wait for it."""
 
     addresses: dict[str, Address]
+    """By sampler. A group that has left its first sampler has an entry of its own."""
+
+    def find(self, route: str) -> Address | None:
+        return self.addresses.get(route) or self.addresses.get(route.partition("#")[0])
+
+
+def route_to(sampler: str, group: str) -> str:
+    return f"{sampler}#{group}"
 
 
 class Sample(Struct):
     id: int
     request: Request
+    task: str = ""
 
 
 class Abort(Struct):
@@ -48,8 +60,14 @@ class Sampled(Struct):
     completion: Completion
 
 
-def listen(host: str, accept: Callable[[Channel], object]) -> Address:
+class Rejected(Struct):
+    id: int
+    reason: str
+
+
+def listen(accept: Callable[[Channel], object]) -> Address:
     """Calls `accept`, on another thread, for each caller that has the key. Nothing is unpickled before that."""
+    host = os.environ.get("ROLLWRIGHT_HOST", "127.0.0.1")  # On a cluster, the node's own address.
     server = socket.create_server((host, 0), backlog=1024)
     address = Address(host, server.getsockname()[1], token_bytes(32))
 

@@ -7,11 +7,8 @@ from typing import cast
 
 from rollwright._records.sampling import Tokens
 from rollwright._runtime.channel import Channel, Closed
-from rollwright._runtime.sampler_line import Abort, Advanced, Sample, Sampled, listen
+from rollwright._runtime.sampler_line import ADVANCE_SECONDS, Abort, Advanced, Sample, Sampled, listen
 from rollwright._sampler.sampler import Sampler
-
-# The most sampling that the loss of this process can cost.
-_REPORT_SECONDS = 0.05
 
 _Key = tuple[Channel, int]
 
@@ -19,7 +16,7 @@ _Key = tuple[Channel, int]
 class SamplerServer:
     def __init__(self, sampler: Sampler, deliver: Callable[[Channel, object], object]) -> None:
         """`deliver` is called from other threads, and must get each message to `handle`."""
-        self.address = listen("127.0.0.1", lambda line: line.listen(lambda message: deliver(line, message)))
+        self.address = listen(lambda line: line.listen(lambda message: deliver(line, message)))
         self._sampler = sampler
         self._open: defaultdict[Channel, set[int]] = defaultdict(set)
         self._reported_at = 0.0
@@ -42,7 +39,7 @@ class SamplerServer:
             line, number = cast(_Key, key)
             self._open[line].discard(number)
             line.send(Sampled(number, completion))
-        if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+        if time.monotonic() - self._reported_at >= ADVANCE_SECONDS:
             self._reported_at = time.monotonic()
             gained: defaultdict[Channel, dict[int, Tokens]] = defaultdict(dict)
             for key, tokens in self._sampler.gained().items():

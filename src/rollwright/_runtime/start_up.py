@@ -12,26 +12,26 @@ from rollwright._config.loaded import TaskCode, TaskData
 from rollwright._config.settings import Settings
 from rollwright._records.errors import SettingsError
 from rollwright._records.sampling import ChatSpec
-from rollwright._runtime.local import LocalRuntime
+from rollwright._runtime.runtime import WorkerRuntime
 
 # Tokenising a whole data set would be long work itself. A prompt that slips through ends as a truncated episode.
 _MOST_READ, _LONGEST_CHECKED = 100_000, 64
 
 
 def start_up(
-    runtime: LocalRuntime, settings: Settings, code: Sequence[TaskCode], data: Sequence[TaskData]
+    runtime: WorkerRuntime, settings: Settings, code: Sequence[TaskCode], data: Sequence[TaskData]
 ) -> tuple[ChatSpec, list[str]]:
     """Returns the model's chat format, and what the user should be told."""
-    spec = runtime.start()
+    spec = runtime.wait_for_tokenizer()
     spec = replace(spec, context=min(spec.context, settings.cache_tokens or spec.context))
     chat = ChatFormat(spec)
     for task, examples in zip(code, data, strict=True):
         _check_prompts(task, examples, chat)
-    loaded = runtime.wait_for_model()
-    notes = [*loaded.notes, *(note for examples in data for note in examples.notes)]
-    if loaded.cache_tokens < spec.context:
-        spec = replace(spec, context=loaded.cache_tokens)
-        notes.append(f"The context is limited to {spec.context} tokens, which `cache_tokens` can raise.")
+    capacity = runtime.wait_for_model()
+    notes = [*runtime.notes, *(note for examples in data for note in examples.notes)]
+    if capacity < spec.context:
+        spec = replace(spec, context=capacity)
+        notes.append(f"The context is limited to {capacity} tokens. `cache_tokens` or `engine_args` can raise that.")
     runtime.load_tasks(spec)
     return spec, notes
 

@@ -13,8 +13,8 @@ from rollwright._records.episode import Episode, Metrics, Split
 from rollwright._records.past import Past
 from rollwright._records.sampling import ChatSpec, Endpoint
 from rollwright._records.step import Batch
-from rollwright._runtime.local import LocalRuntime
 from rollwright._runtime.progress import Progress
+from rollwright._runtime.runtime import WorkerRuntime
 from rollwright._runtime.start_up import start_up
 
 
@@ -55,9 +55,8 @@ def play_trial(
     code = [load_code(task) for task in tasks]
     data = [_as_held_out(load_task_data(task), limit) for task in tasks]
     journal, spec, notes = _Episodes(), None, list[str]()
-    with LocalRuntime(settings, code) as runtime:
+    with WorkerRuntime(settings, code, with_model=not endpoint) as runtime:
         if endpoint:
-            runtime.start_without_model()
             runtime.load_tasks(endpoint)
         else:
             spec, notes = start_up(runtime, settings, code, data)

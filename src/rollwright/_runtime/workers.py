@@ -1,6 +1,7 @@
 """The driver's view of its workers, wherever they run. Their messages are handled on the driver's own thread."""
 
 import queue
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -41,6 +42,11 @@ class Workers:
     def call_soon(self, action: Callable[[], None]) -> None:
         """Safe from any thread, and from a signal handler."""
         self._inbox.put(action)
+
+    def call_later(self, seconds: float, action: Callable[[], None]) -> None:
+        timer = threading.Timer(seconds, self.call_soon, [action])
+        timer.daemon = True
+        timer.start()
 
     def handle_next(self, timeout: float) -> None:
         try:

@@ -4,11 +4,13 @@ import fcntl
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
+from secrets import token_hex
 
 from rollwright._config.settings import Settings
+from rollwright._records.disk import remove
 from rollwright._records.errors import SettingsError
 from rollwright._records.past import Past
 from rollwright._store.history import History, read_history
@@ -17,6 +19,7 @@ from rollwright._store.manifest import DRAFT_NAME, read_manifest, write_manifest
 from rollwright._store.segments import read_frames
 
 _LOCK_NAME = ".rollwright.lock"
+_SCRATCH_PREFIX = ".rollwright.scratch-"
 
 
 class RunFolder:
@@ -29,6 +32,7 @@ class RunFolder:
         self.checkpoints_path = self.path / "checkpoints"
         self._lock: FileIO | None = None
         self._resumes = False
+        self._scratch: Path | None = None
 
     def check_usable(self) -> None:
         """Raises SettingsError unless a run can start or resume here. Changes nothing."""
@@ -72,6 +76,23 @@ class RunFolder:
             if not self._resumes:
                 self._set_false_start_aside()
             write_manifest(self.path, settings, identity)
+            for left_over in set(self.path.glob(f"{_SCRATCH_PREFIX}*")) - {self._scratch}:
+                remove(left_over)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder that workers share for as long as they run. It can be had before the run has begun."""
+        is_new = not self.path.exists()
+        self._scratch = self.path / f"{_SCRATCH_PREFIX}{token_hex(4)}"
+        with self._refusing("written"):
+            self._scratch.mkdir(parents=True)
+        try:
+            yield self._scratch
+        finally:
+            remove(self._scratch)
+            with suppress(OSError):
+                if is_new:
+                    self.path.rmdir()
 
     def close(self) -> None:
         if self._lock is not None:
@@ -87,8 +108,8 @@ class RunFolder:
             raise self._refusal(f"cannot be written (no permission to write in {nearest})")
 
     def _holds_run(self) -> bool:
-        # A start that was killed early leaves only these two behind.
-        if set(os.listdir(self.path)) <= {_LOCK_NAME, DRAFT_NAME}:
+        # A start that was killed early leaves only these behind.
+        if all(name in (_LOCK_NAME, DRAFT_NAME) or name.startswith(_SCRATCH_PREFIX) for name in os.listdir(self.path)):
             return False
         if read_manifest(self.path) is None:
             raise self._refusal(

@@ -1,0 +1,70 @@
+"""Serves agent workers' requests from a `Backend`."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import NoReturn
+
+from rollwright._engines.backend import Backend
+from rollwright._records.errors import RunError
+from rollwright._records.sampling import Tokens
+from rollwright._runtime.channel import Channel, Closed
+from rollwright._runtime.sampler_line import ADVANCE_SECONDS, Abort, Advanced, Rejected, Sample, Sampled, listen
+
+
+class BackendServer:
+    def __init__(self, backend: Backend, on_idle: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+        self._backend, self._on_idle = backend, on_idle
+        self._open: dict[tuple[Channel, int], asyncio.Task[None]] = {}
+        self._gained: defaultdict[Channel, dict[int, Tokens]] = defaultdict(dict)
+        self._counts: Counter[str] = Counter()
+        self._error: Exception | None = None
+        self.address = listen(lambda line: line.listen(lambda got: loop.call_soon_threadsafe(self._handle, line, got)))
+
+    def take_counts(self) -> dict[str, int]:
+        """The tokens sampled for each task since the last call."""
+        counts, self._counts = self._counts, Counter()
+        return dict(counts)
+
+    async def watch(self) -> NoReturn:
+        """Passes on the tokens of unfinished replies, and raises what has broken the back end."""
+        while not self._error:
+            await asyncio.sleep(ADVANCE_SECONDS)
+            for line, replies in self._gained.items():
+                line.send(Advanced(replies))
+            self._gained.clear()
+        raise self._error
+
+    def _handle(self, line: Channel, message: object) -> None:
+        match message:
+            case Sample(number):
+                self._open[line, number] = asyncio.create_task(self._answer(line, message))
+            case Abort(number):
+                self._abort(line, number)
+            case Closed():
+                for number in [number for other, number in self._open if other is line]:
+                    self._abort(line, number)
+                line.close()
+
+    def _abort(self, line: Channel, number: int) -> None:
+        if task := self._open.pop((line, number), None):
+            task.cancel()
+            self._gained[line].pop(number, None)
+
+    async def _answer(self, line: Channel, sample: Sample) -> None:
+        def progress(tokens: Tokens) -> None:
+            self._counts[sample.task] += len(tokens.token_ids)
+            self._gained[line].setdefault(sample.id, Tokens([], [], [])).extend(tokens)
+
+        try:
+            answer: object = Sampled(sample.id, await self._backend.generate(sample.request, progress))
+        except RunError as error:
+            answer = Rejected(sample.id, str(error))
+        except Exception as error:  # The request stays open, and goes on at another sampler.
+            self._error = error
+            return
+        self._open.pop((line, sample.id), None)
+        if not self._open:
+            self._on_idle()
+        line.send(answer)

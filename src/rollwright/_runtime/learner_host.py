@@ -1,0 +1,148 @@
+"""The driver's side of a learner: when any of its ranks is lost, all start again from the newest checkpoint."""
+
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rollwright._config.settings import Settings
+from rollwright._control.ports import Event, LearnerStarted, ModelSaved, Restarted, Saved
+from rollwright._records.episode import Episode, Turn
+from rollwright._records.errors import RunError
+from rollwright._records.sampling import ChatSpec
+from rollwright._records.step import Position, StepResult
+from rollwright._runtime.learner_messages import OUT_OF_MEMORY
+from rollwright._runtime.messages import Died
+from rollwright._runtime.model_messages import LEARNING, FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._runtime.places import Places
+from rollwright._runtime.process import MODEL_ENVIRONMENT
+from rollwright._runtime.sampler_line import Routes
+from rollwright._runtime.storage import Storage
+from rollwright._runtime.workers import Worker, Workers
+
+_MOST_DEATHS_IN_A_STEP = 5
+
+
+@dataclass(kw_only=True)
+class Site:
+    """What the hosts of a run's model have in common."""
+
+    settings: Settings
+    """Without the tasks: these workers run none of the user's code."""
+    workers: Workers
+    places: Places
+    storage: Storage | None
+    """None if the model only samples."""
+    emit: Callable[[Event], None]
+    route: Callable[[Routes], None]
+    notes: list[str]
+    chat: ChatSpec | None = None
+    running: bool = False
+    """False during start-up, when a death is more likely to come from the settings than from bad luck."""
+
+
+class LearnerHost(ABC):
+    kind: str
+
+    def __init__(self, site: Site, pool: str, ranks: int) -> None:
+        self.loaded = False
+        self._site, self._settings, self._size = site, site.settings, ranks
+        self._launch = site.places.launcher(pool, self.kind, MODEL_ENVIRONMENT)
+        self._version = site.storage.resumes_at if site.storage else 0
+        """The newest that there has been. Older weights are on their way back to it, and must not sample."""
+        self._deaths = self._micro_batch_tokens = 0
+        self._ranks: list[Worker] = []
+        self._start()
+
+    def learn(self, groups: list[list[Episode]]) -> None:
+        self._send(Learn([[_tokens_only(episode) for episode in group] for group in groups]))
+
+    def finish_step(self, lr: float, probe: list[Turn]) -> None:
+        self._send(FinishStep(lr, probe))
+
+    def checkpoint(self, position: Position) -> None:
+        assert self._site.storage
+        self._send(WriteCheckpoint(position.step, self._site.storage.draft(position)))
+
+    def save_model(self) -> None:
+        assert self._site.storage
+        self._send(WriteModel(self._site.storage.folder.model_path, self._site.storage.folder.adapter_path))
+
+    @abstractmethod
+    def _setup(self, rank: int) -> object: ...
+
+    @abstractmethod
+    def _serve(self, version: int) -> None:
+        """The learner has the newest version, for the first time or again."""
+
+    def _send(self, message: object) -> None:
+        if self.loaded:
+            self._ranks[0].send(message)
+
+    def _start(self) -> None:
+        self._checkpoint = self._site.storage.newest if self._site.storage else None
+        self._ranks = [self._site.workers.spawn(self._launch, self._receive) for _ in range(self._size)]
+        for rank, worker in enumerate(self._ranks):
+            worker.send(self._setup(rank))
+
+    def _on_loaded(self, micro_batch_tokens: int, notes: list[str]) -> None:
+        self.loaded, self._micro_batch_tokens = True, micro_batch_tokens
+        if not self._site.running:
+            self._site.notes += notes
+        version = self._checkpoint.step if self._checkpoint else 0
+        self._site.emit(LearnerStarted(version))
+        self._reach(version)
+
+    def _receive(self, _worker: Worker, message: object) -> None:
+        match message:
+            case ChatSpec():
+                self._site.chat = message
+            case StepResult(metrics):
+                self._micro_batch_tokens = metrics["micro_batch_tokens"]
+                self._site.emit(message)
+                self._reach(metrics["step"])
+            case Saved(step) if self._site.storage:
+                self._site.storage.seal(step)
+                self._site.emit(message)
+            case ModelSaved():
+                self._site.emit(message)
+            case Died():
+                self._restart(message)
+            case Exception():
+                raise message
+
+    def _reach(self, version: int) -> None:
+        if version > self._version:
+            self._version, self._deaths = version, 0
+        if version == self._version:
+            self._serve(version)
+
+    def _restart(self, died: Died) -> None:
+        for worker in self._ranks:
+            self._site.workers.retire(worker)
+        self._deaths += 1
+        cause = f"The {self.kind} worker {died.cause.rstrip('.')}."
+        if not self._site.running:
+            raise RunError(cause)
+        if self._deaths == _MOST_DEATHS_IN_A_STEP:
+            raise RunError(f"{cause}\nIt was lost {self._deaths} times with no step in between, so the run stops.")
+        remedy = "It starts again."
+        # On a CPU, running out of memory brings no error that the learner could catch.
+        killed = died.exit_code == -signal.SIGKILL and LEARNING in died.suspects
+        if self.loaded and (killed or died.exit_code == OUT_OF_MEMORY):
+            tokens = max(1, self._micro_batch_tokens // 2)
+            self._settings = self._settings.model_copy(update={"micro_batch_tokens": tokens})
+            remedy = f"It starts again, with micro-batches of {tokens} tokens."
+        self._site.emit(Restarted(f"{cause} {remedy}"))
+        self.loaded = False
+        if self._site.storage:
+            self._site.storage.discard_drafts()
+        self._start()
+
+
+def _tokens_only(episode: Episode) -> Episode:
+    """The learner needs none of the user's objects, and should not have to import their classes."""
+    turns = [replace(turn, messages=[], info={}) for turn in episode.turns]
+    return replace(episode, example={}, info={}, turns=turns)

@@ -1,0 +1,124 @@
+"""Where the workers of each pool run: the contract, and this machine as one such place."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Protocol
+
+from rollwright._config.pools import Pool, learner_pools, with_fallbacks, with_gpus
+from rollwright._config.task import Task
+from rollwright._records.errors import SettingsError
+from rollwright._records.machine import usable_cores
+from rollwright._runtime.process import WorkerProcess
+from rollwright._runtime.task_serving import pack_task
+from rollwright._runtime.workers import Deliver, Launch, Worker
+
+
+class Places(Protocol):
+    pools: Mapping[str, Pool]
+
+    def plan(self) -> tuple[dict[str, int], list[str]]:
+        """How many replicas of each pool can be placed together, and notes. Raises if a pool's work has no place."""
+
+    def launcher(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
+        """Starts workers of the module `<worker>_worker` for the pool `name`."""
+
+    def pack(self, task: Task) -> bytes:
+        """The task's code, as a worker there can load it."""
+
+    def has_room(self, name: str) -> bool:
+        """Whether one more replica could be placed now."""
+
+
+class LocalPlaces:
+    """It has every label, so that a cluster's settings also run here. GPUs are dealt out in the order of the pools."""
+
+    def __init__(self, pools: Mapping[str, Pool]) -> None:
+        self._gpus = _visible_gpus()
+        self.pools: Mapping[str, Pool] = with_gpus(pools, any_gpus=bool(self._gpus))
+        self._free: dict[str, list[list[str]]] = {}
+        """For each pool that has a place, the GPUs of each replica that is not running."""
+        self._threads = 1
+
+    def pack(self, task: Task) -> bytes:
+        return pack_task(task)
+
+    def plan(self) -> tuple[dict[str, int], list[str]]:
+        learners, notes = learner_pools(self.pools), []
+        for name in learners:
+            if self._deal(name, 0):
+                break
+        sharing, own = 0, sum(self._size(name) for name in self._free)
+        for name, pool in sorted(self.pools.items(), key=lambda item: not item[1].takes_turns):
+            if pool.takes_turns and self._deal(name, sharing):
+                sharing += self._size(name)
+                own = max(own, sharing)
+            elif pool.kind != "learner" and not pool.takes_turns and self._deal(name, own):
+                own += self._size(name)
+        for name in [name for name in self.pools if name not in self._free and name not in learners[1:]]:
+            lack = (
+                f"The pool {name!r} needs {self._size(name)} GPUs, and this machine's {len(self._gpus)} leave too few."
+            )
+            if not (stand_in := next((each for each in with_fallbacks(name, self.pools) if each in self._free), None)):
+                raise SettingsError(f"{lack} Lower `replicas` or `gpus`, give it a `fallback`, or set `takes_turns`.")
+            notes.append(f"{lack} The pool {stand_in!r} stands in.")
+        counts = {name: len(self._free.get(name, ())) for name in self.pools}
+        computing = sum(counts[name] for name, pool in self.pools.items() if pool.computes)
+        self._threads = max(1, usable_cores() // max(computing, 1))
+        return counts, notes
+
+    def launcher(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
+        pool, free = self.pools[name], self._free.get(name, [])
+
+        def launch(deliver: Deliver) -> Worker:
+            gpus, variables = free.pop(0) if free else None, dict(environment)
+            # More busy threads than cores makes the same work several times slower.
+            if pool.cpus or (pool.computes and worker != "model"):
+                variables["OMP_NUM_THREADS"] = str(max(1, int(pool.cpus or self._threads)))
+            devices = ",".join(gpus or ()) if self._gpus and (pool.gpus or pool.computes) else None
+            limit = int(pool.memory_gb * 1e9) if pool.memory_gb else None
+            process = WorkerProcess(worker, deliver, environment=variables, memory_limit=limit, devices=devices)
+            return _Lease(process, free, gpus)
+
+        return launch
+
+    def has_room(self, name: str) -> bool:
+        return bool(self._free.get(name))
+
+    def _size(self, name: str) -> int:
+        return self.pools[name].gpus * self.pools[name].replicas
+
+    def _deal(self, name: str, first: int) -> bool:
+        pool = self.pools[name]
+        if first + self._size(name) > len(self._gpus):
+            return False
+        self._free[name] = [self._gpus[first + index * pool.gpus :][: pool.gpus] for index in range(pool.replicas)]
+        return True
+
+
+class _Lease:
+    """A worker that gives its GPUs back when it is killed."""
+
+    def __init__(self, process: WorkerProcess, free: list[list[str]], gpus: list[str] | None) -> None:
+        self._process, self._free, self._gpus = process, free, gpus
+
+    def send(self, message: object) -> None:
+        self._process.send(message)
+
+    def kill(self) -> None:
+        self._process.kill()
+        if self._gpus is not None:
+            self._free.append(self._gpus)
+
+
+def _visible_gpus() -> list[str]:
+    """Without torch, which the driver does not import."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [device for device in visible.replace(" ", "").split(",") if device not in ("", "-1")]
+    if program := shutil.which("nvidia-smi"):
+        with suppress(OSError, subprocess.SubprocessError):
+            query = [program, "--query-gpu=index", "--format=csv,noheader"]
+            return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
+    return []

@@ -1,0 +1,85 @@
+"""A learner of its own, on one or more ranks, whose versions reach the samplers through the weight store."""
+
+from rollwright._control.ports import ModelSaved, Saved
+from rollwright._records.step import StepResult
+from rollwright._runtime.fleet import Fleet
+from rollwright._runtime.learner_host import LearnerHost, Site
+from rollwright._runtime.learner_messages import LearnerLoaded, LoadLearner, Meeting, Publish, Published, Rest, Resting
+from rollwright._runtime.model_messages import Learn
+from rollwright._runtime.workers import Worker
+
+
+class RankHost(LearnerHost):
+    kind = "learner"
+    takes_turns = False
+
+    def __init__(self, site: Site, pool: str, fleet: Fleet) -> None:
+        self._fleet, self._pool = fleet, site.places.pools[pool]
+        fleet.republish = lambda: self._send(Publish(self._version, afresh=True))
+        super().__init__(site, pool, self._pool.replicas)
+
+    def _setup(self, rank: int) -> LoadLearner:
+        checkpoint = self._checkpoint and self._checkpoint.path
+        return LoadLearner(
+            self._settings, rank, self._size, checkpoint, self._fleet.shelf, self._pool.offload, self.takes_turns
+        )
+
+    def _receive(self, worker: Worker, message: object) -> None:
+        match message:
+            case Meeting():
+                for other in self._ranks[1:]:
+                    other.send(message)
+            case LearnerLoaded():
+                self._on_loaded(message.micro_batch_tokens, message.notes)
+            case Published():
+                self._fleet.update(message.version, message.bytes)
+            case _:
+                super()._receive(worker, message)
+
+    def _serve(self, version: int) -> None:
+        if version:  # Samplers load the initial weights themselves.
+            self._send(Publish(version))
+
+
+class TurnTakingHost(RankHost):
+    """It shares GPUs with samplers, so it hears nothing until they sleep, and they wake when it has answered all."""
+
+    takes_turns = True
+
+    def __init__(self, site: Site, pool: str, fleet: Fleet) -> None:
+        self._held: list[object] = []
+        self._unanswered = 0
+        self._resting = False
+        """Whether it has been told to free its GPUs, and has not yet done so."""
+        super().__init__(site, pool, fleet)
+
+    def _start(self) -> None:
+        self._held, self._unanswered, self._resting, self._ranks = [], 1, False, []
+        self._fleet.sleep(super()._start)
+
+    def _send(self, message: object) -> None:
+        if self.loaded:
+            self._held.append(message)
+            if not isinstance(message, Learn):
+                self._unanswered += 1
+                self._take_turn()
+
+    def _take_turn(self) -> None:
+        if not self._resting:
+            self._fleet.sleep(self._pass_on)
+
+    def _pass_on(self) -> None:
+        held, self._held = self._held, []
+        for message in held:
+            super()._send(message)
+
+    def _receive(self, worker: Worker, message: object) -> None:
+        super()._receive(worker, message)
+        if isinstance(message, Resting):
+            self._resting = False
+            self._take_turn() if self._unanswered else self._fleet.wake()
+        elif isinstance(message, LearnerLoaded | StepResult | Published | Saved | ModelSaved):
+            self._unanswered -= 1
+            if not self._unanswered:
+                self._resting = True
+                super()._send(Rest())

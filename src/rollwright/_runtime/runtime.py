@@ -1,0 +1,172 @@
+"""The real runtime: worker processes, on this machine or on a Ray cluster."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from secrets import token_hex
+from typing import Self, TypeVar
+
+from msgspec.structs import replace
+
+from rollwright._config.loaded import TaskCode
+from rollwright._config.pools import learner_pools, with_defaults
+from rollwright._config.settings import Settings
+from rollwright._control.ports import Event, Stop
+from rollwright._records.episode import Episode, EpisodeJob
+from rollwright._records.sampling import ChatSpec, Endpoint
+from rollwright._records.step import Batch, Position, StepResult
+from rollwright._runtime.fleet import Fleet
+from rollwright._runtime.learner_host import LearnerHost, Site
+from rollwright._runtime.model_host import ModelHost
+from rollwright._runtime.places import LocalPlaces, Places
+from rollwright._runtime.progress import Progress
+from rollwright._runtime.rank_host import RankHost, TurnTakingHost
+from rollwright._runtime.storage import Storage
+from rollwright._runtime.task_pools import TaskPools
+from rollwright._runtime.workers import Workers
+from rollwright._weights.ray_shelf import RayShelf
+from rollwright._weights.shelf import ShelfSpec
+
+T = TypeVar("T")
+
+_LONG_WAIT_SECONDS = 120.0
+
+
+class WorkerRuntime:
+    def __init__(
+        self, settings: Settings, code: Sequence[TaskCode], storage: Storage | None = None, *, with_model: bool = True
+    ) -> None:
+        """With no `storage` there is no training."""
+        self.notes: list[str] = []
+        self._settings, self._code, self._storage, self._with_model = settings, code, storage, with_model
+        self._workers = Workers()
+        self._events: deque[Event] = deque()
+        self._learner: LearnerHost | None = None
+        self._samplers: ModelHost | Fleet | None = None
+
+    def __enter__(self) -> Self:
+        settings, emit = self._settings, self._events.append
+        pools = with_defaults(settings.pools, settings.tasks, sampling=self._with_model, learning=bool(self._storage))
+        with ExitStack() as stack:
+            places: Places
+            if settings.runtime == "ray":
+                from rollwright._runtime.ray import RayPlaces  # slow to import
+
+                places = stack.enter_context(RayPlaces(pools, settings.tasks))
+            else:
+                places = LocalPlaces(pools)
+            counts, self.notes = places.plan()
+            self._site = Site(
+                settings=settings.model_copy(update={"tasks": []}),
+                workers=self._workers,
+                places=places,
+                storage=self._storage,
+                emit=emit,
+                route=lambda routes: self._tasks.route(routes),
+                notes=self.notes,
+            )
+            # Entered before the workers start, and so left after they have ended.
+            files = stack.enter_context(ExitStack())
+            stack.callback(self._workers.close)
+            if self._with_model:
+                self._start_model(counts, files)
+            self._tasks = TaskPools(self._workers, places, counts, settings.tasks, self._code, emit)
+            stack.callback(self._tasks.close)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def wait_for_tokenizer(self) -> ChatSpec:
+        """The weights go on loading, while the caller checks its prompts."""
+        return self._wait_for("the tokenizer", lambda: self._site.chat)
+
+    def wait_for_model(self) -> int:
+        """Returns the most tokens that every sampler can hold."""
+        self._wait_for("the learner to load", lambda: not self._learner or self._learner.loaded)
+        return self._wait_for("the samplers to load", lambda: self._samplers.context if self._samplers else None)
+
+    def load_tasks(self, model: ChatSpec | Endpoint) -> None:
+        self._tasks.load(model)
+        self._wait_for("the workers to import the tasks' code", lambda: self._tasks.ready)
+        self._site.running = True
+
+    def request_stop(self) -> None:
+        """Safe in a signal handler."""
+        self._workers.call_soon(lambda: self._events.append(Stop()))
+
+    def play(self, jobs: list[EpisodeJob]) -> None:
+        sizes = Counter(job.group for job in jobs)
+        for job in jobs:
+            self._tasks.play(
+                job, self._samplers.assign(job.group, job.task, sizes[job.group]) if self._samplers else ""
+            )
+
+    def cancel(self, episode_ids: list[str]) -> None:
+        for episode_id in episode_ids:
+            self._tasks.cancel(episode_id)
+            if self._samplers:  # An episode is cancelled only with all that its group has under way.
+                self._samplers.release(episode_id.rpartition(".")[0])
+
+    def score_group(self, episodes: list[Episode]) -> None:
+        if self._samplers:
+            self._samplers.release(episodes[0].group, episodes)
+        self._tasks.score_group(episodes)
+
+    def learn(self, groups: list[list[Episode]]) -> None:
+        assert self._learner
+        self._learner.learn(groups)
+
+    def finish_step(self, batch: Batch) -> None:
+        assert self._learner and self._samplers
+        self._learner.finish_step(batch.lr, self._samplers.probe(batch.step - 1))
+
+    def checkpoint(self, position: Position) -> None:
+        assert self._learner
+        self._learner.checkpoint(position)
+
+    def save_model(self) -> None:
+        assert self._learner
+        self._learner.save_model()
+
+    def next_event(self, timeout: float) -> Event | None:
+        deadline = self.now() + timeout
+        while not self._events and (left := deadline - self.now()) > 0:
+            self._workers.handle_next(left)
+        event = self._events.popleft() if self._events else None
+        if isinstance(event, StepResult) and self._samplers:
+            return replace(event, metrics=event.metrics | self._samplers.metrics())
+        return event
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def _start_model(self, counts: dict[str, int], files: ExitStack) -> None:
+        site, pools = self._site, self._site.places.pools
+        learner = next(filter(counts.get, learner_pools(pools)), "")
+        if not any(pool.kind == "sampler" for pool in pools.values()):
+            self._learner = self._samplers = ModelHost(site, learner, 1)
+            return
+        if not self._storage:
+            self._samplers = Fleet(site, counts, self._settings.tasks, None, None)
+            return
+        folder = files.enter_context(self._storage.folder.scratch())
+        shelf = ShelfSpec("folder", str(folder / "weights"))
+        if (self._settings.weight_store or self._settings.runtime) == "ray":
+            shelf = ShelfSpec("ray", f"rollwright-weights-{token_hex(8)}")
+            files.callback(RayShelf.create(shelf.where).close)
+        self._samplers = fleet = Fleet(site, counts, self._settings.tasks, shelf, folder)
+        host = TurnTakingHost if any(pool.takes_turns for pool in pools.values()) else RankHost
+        self._learner = host(site, learner, fleet)
+
+    def _wait_for(self, what: str, result: Callable[[], T | None]) -> T:
+        """The deadline is the worker's own: one that is stuck is killed, which raises here."""
+        started = noted = self.now()
+        while not (value := result()):
+            self._workers.handle_next(_LONG_WAIT_SECONDS / 10)
+            if self.now() - noted > _LONG_WAIT_SECONDS:
+                noted = self.now()
+                Progress(None, 0).note(f"Still waiting for {what}, after {noted - started:.0f} s.")
+        return value

@@ -1,0 +1,45 @@
+"""Sampler and learner pools under the local runtime."""
+
+import sys
+
+import pytest
+
+import rollwright as rw
+from engines import sglang_stand_in
+from integration.runs import QUESTIONS, assert_invariants, sampled_on, vowel_task
+
+
+def test_a_run_moves_from_one_process_to_two_ranks_and_two_sampler_pools(tiny, tmp_path):
+    options = {"model": tiny("gentle"), "out": tmp_path, "groups_per_step": 4, "lr": 5e-3, "eval_samples": 4}
+    rw.train(tasks=[vowel_task("pinned", eval_data=QUESTIONS), vowel_task("free")], epochs=1, **options)
+    pools = {"a": {"kind": "sampler"}, "b": {"kind": "sampler"}, "train": {"kind": "learner", "replicas": 2}}
+    tasks = [vowel_task("pinned", eval_data=QUESTIONS, pool="b"), vowel_task("free")]
+    run = rw.train(tasks=tasks, epochs=6, pools=pools, **options)
+    assert "from the checkpoint of step 4" in (tmp_path / "train.log").read_text()
+    assert_invariants(run)
+    assert run.evaluations()[-1]["reward"] > run.evaluations()[0]["reward"] + 0.3
+    assert {("pinned", "b"), ("free", "a")} <= set(sampled_on(run)) and ("pinned", "a") not in sampled_on(run)
+    assert not list(tmp_path.glob(".rollwright.scratch*"))
+
+    scores = rw.evaluate(model=run.model_path, tasks=tasks[:1], pools=pools, samples=4).scores
+    assert scores["pinned"]["reward"] == pytest.approx(run.evaluations()[-1]["reward"], abs=0.02)
+
+
+def test_a_server_sleeps_while_the_learner_has_its_turn(tiny, tmp_path):
+    python, routes = tmp_path / "python", tmp_path / "routes"
+    python.write_text(
+        f'#!/bin/sh\nshift 2\nROUTE_LOG="{routes}" exec "{sys.executable}" "{sglang_stand_in.__file__}" "$@"'
+    )
+    python.chmod(0o755)
+    pools = {"sglang": {"kind": "sampler", "backend": "sglang", "python": str(python), "takes_turns": True}}
+    options = {"epochs": 1, "groups_per_step": 2, "group_size": 4, "lr": 1e-3, "checkpoint_every": 2}
+    run = rw.train(
+        model=tiny(), tasks=vowel_task("t", eval_data=QUESTIONS), out=tmp_path / "run", pools=pools, **options
+    )
+    assert_invariants(run)
+    asleep, naps = False, 0
+    for route in routes.read_text().split():
+        assert not (asleep and route in ("generate", "update_weights_from_disk"))
+        naps += route == "release_memory_occupation"
+        asleep = {"release_memory_occupation": True, "resume_memory_occupation": False}.get(route, asleep)
+    assert naps >= 4
