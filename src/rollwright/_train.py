@@ -39,13 +39,12 @@ def train(**settings: Any) -> Run:
         if history.ended == steps and folder.model_path.is_dir():
             Progress(None, 0).note(f"The run in {folder.path} is finished. Raise `steps` or `epochs` to extend it.")
             return open_run(folder.path)
-        notes: list[str] = []
+        notes = folder.notes
         storage = Storage(folder, history, Schedule.of(config, steps), config.keep_checkpoints, notes.append)
         workers = stack.enter_context(ExitStack())
         runtime = workers.enter_context(LocalRuntime(config, code, storage))
         notes += start_up(runtime, config, code, data)[1] + _resuming(history.past, storage)
         folder.begin(config, identity)
-        storage.discard_drafts()
         journal = stack.enter_context(closing(JournalWriter(folder.journal_path)))
         progress = stack.enter_context(Progress(folder.log_path, steps))
         stack.callback(storage.discard_drafts)

@@ -35,6 +35,10 @@ def nothing_is_played_twice_but_retries(run, life):
                 assert longest / 2 <= time - failed_at.pop(name) <= longest, f"{name} does not back off"
                 run.counts["retry"] += 1
             plays[name] += 1
+        elif isinstance(what, ports.Stop):
+            late = [name for name, place in life.after.written.items() if place >= written]
+            assert not late, f"{late[0]} is journalled after the stop"
+            break
         elif isinstance(what, ports.EpisodeScored):
             name = what.episode.id
             if name in cancelled:

@@ -13,7 +13,7 @@ from rollwright._records.step import Batch, Position
 from rollwright._store.folder import RunFolder
 from rollwright._store.identity import identify
 from rollwright._store.journal import JournalWriter
-from rollwright._store.run import open_run
+from rollwright._store.run import open_run, stale_model_note
 
 ROWS = [{"prompt": letter} for letter in "abc"]
 TASK = Task("qa", data=ROWS, reward=lambda episode: 0, template_args={"x": float("nan")})
@@ -172,3 +172,18 @@ def test_a_missing_run_and_a_newer_format_are_explained(tmp_path):
     for action in (lambda: open_run(tmp_path), RunFolder(tmp_path).check_usable):
         with pytest.raises(SettingsError, match=r"format 2.*Upgrade"):
             action()
+
+
+def test_a_manifest_with_no_identity_is_not_taken_to_match(tmp_path):
+    (tmp_path / "run.json").write_text('{"kind": "rollwright-run", "format": 1}')
+    assert_refused(tmp_path, tmp_path, "no `identity`")
+
+
+def test_the_model_of_a_run_that_has_gone_on_is_called_stale(tmp_path):
+    attempt(tmp_path, steps=1)
+    journal = JournalWriter(tmp_path / "journal")
+    journal.add_end(1)
+    assert stale_model_note(open_run(tmp_path)) is None
+    journal.add_step({"step": 2}, {})
+    journal.close()
+    assert "model of step 1" in stale_model_note(open_run(tmp_path))

@@ -26,7 +26,11 @@ async def agent(policy, example):
         await asyncio.sleep(600)
     return sum(letter in "aeiou" for letter in reply.text) + policy.info.index / 10
 
-task = rw.Task("t", agent, data=[{"n": n} for n in range(10)], max_tokens=4)
+def kept_whole(episodes):
+    return [episode.example["pair"] == (1, 2) for episode in episodes]
+
+data = [{"n": n, "pair": (1, 2)} for n in range(10)]
+task = rw.Task("t", agent, data=data, group_reward=kept_whole, max_tokens=4)
 settings = dict(epochs=1, groups_per_step=2, group_size=2, lr=1e-3, warmup_steps=2, lr_decay="cosine", out="out")
 rw.train(tasks=[task], **settings | ast.literal_eval(sys.argv[1]))
 """
@@ -64,7 +68,7 @@ def progress(folder):
     return len(run.metrics()), len(run.episodes())
 
 
-def signal_and_wait(driver, number):
+def signal_and_wait(driver, number, whole_job=False):
     family = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
 
     def gone(process):
@@ -73,7 +77,8 @@ def signal_and_wait(driver, number):
         except psutil.NoSuchProcess:
             return True
 
-    driver.send_signal(number)
+    for process in family if whole_job else family[:1]:
+        process.send_signal(number)
     wait_until(lambda: all(map(gone, family)), seconds=10)
     return driver.communicate()[1]
 
@@ -94,13 +99,14 @@ def test_a_run_stopped_by_each_signal_in_turn_ends_with_the_weights_of_an_unbrok
             wait_until(lambda steps=steps: progress(tmp_path) == (steps, 4 * steps + 3))
             with pytest.raises(rw.SettingsError, match="still going"):
                 rw.train(model=tiny(), tasks=rw.Task("t", data=[], reward=len), out=tmp_path / "out")
-            log = signal_and_wait(driver, number)
+            log = signal_and_wait(driver, number, whole_job=number == signal.SIGTERM)
         assert driver.returncode == code, log
         newest = max((int(path.name[5:]) for path in tmp_path.glob("out/checkpoints/*")), default=None)
         assert newest == checkpoint
     run, log = finish(tmp_path, **settings)
 
     assert "Resuming after step 3, from the checkpoint of step 3 and the journal, with 3 episodes waiting" in log
+    assert {episode.rewards["kept_whole"] for episode in run.episodes()} == {1}
     played = Counter((tmp_path / "played").read_text().split())
     assert {name for name, count in played.items() if count > 1} == {"g2.1", "g4.1", "g6.1"}
     assert [row["lr"] for row in run.metrics()] == [row["lr"] for row in unbroken.metrics()]

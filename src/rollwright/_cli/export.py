@@ -33,7 +33,7 @@ def export(
 ) -> None:
     """Export a run's model, or its episodes."""
     from rollwright._store.export import EPISODE_WRITERS, export_episodes, export_model
-    from rollwright._store.run import open_run
+    from rollwright._store.run import open_run, stale_model_note
 
     opened, dest = open_run(run), Path(os.path.abspath(os.path.expanduser(dest)))
     if dest.suffix.lower() in EPISODE_WRITERS:
@@ -49,3 +49,5 @@ def export(
     else:
         export_model(opened, dest, adapter=adapter)
         print(f"Wrote the {'adapter' if adapter else 'model'} to {dest}")
+        if note := stale_model_note(opened):
+            print(note)

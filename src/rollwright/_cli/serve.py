@@ -28,7 +28,7 @@ def serve(
 
 def _model_source(model: str) -> str:
     from rollwright._store.manifest import read_manifest
-    from rollwright._store.run import Run
+    from rollwright._store.run import Run, stale_model_note
 
     model = os.path.expanduser(model)
     run = Run(model)
@@ -36,6 +36,8 @@ def _model_source(model: str) -> str:
         return model
     if not run.model_path.is_dir():
         raise SettingsError(f"The run in {model} has not finished, so it has no model yet. Finish it, or name a model.")
+    if note := stale_model_note(run):
+        typer.echo(note, err=True)
     return str(run.model_path)
 
 

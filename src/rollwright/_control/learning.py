@@ -74,18 +74,23 @@ class Learning:
         else:
             # Behind an update the request would be ignored, and a busy learner would never save.
             due = not self.batch and now - self._asked_at >= _CHECKPOINT_SECONDS
-        if step > self._asked_to_save and (due or stopping or step == self._steps):
-            self._asked_to_save, self._asked_at = step, now
-            self._runtime.checkpoint(self.position)
+        if due or stopping or step == self._steps:
+            self._checkpoint()
         if step == self._steps and not (stopping or self.model_saved or self._asked_for_model):
             self._asked_for_model = True
             self._runtime.save_model()
+
+    def _checkpoint(self) -> None:
+        if self.position.step > self._asked_to_save:
+            self._asked_to_save, self._asked_at = self.position.step, self._runtime.now()
+            self._runtime.checkpoint(self.position)
 
     def _teach_next(self) -> None:
         batch, groups = next(self._lessons, (None, None))
         if groups is None:
             self.caught_up, batch, groups = True, self.batch, list(self.groups)
-            self.save_if_due(stopping=False)
+            # Or else a run that is often cut short would have ever more to learn again.
+            self._checkpoint()
         if groups:
             self._runtime.learn(groups)
         if batch:

@@ -1,6 +1,5 @@
 """The training loop: start what may start, learn from what has finished, wait for the next event."""
 
-import math
 from collections.abc import Sequence
 
 from rollwright._config.loaded import TaskData
@@ -51,23 +50,29 @@ class TrainingLoop:
 
     def run(self) -> bool:
         """False if it was asked to stop before the end."""
-        learning, stop_by = self._learning, math.inf
         while True:
-            learning.save_if_due(stopping=stop_by < math.inf)
-            if stop_by == math.inf:
-                self._advance()
-            if learning.model_saved and not self._evaluation:
+            self._learning.save_if_due(stopping=False)
+            self._advance()
+            if self._learning.model_saved and not self._evaluation:
                 return True
-            now, nothing_to_save = self._runtime.now(), learning.saved == learning.position.step
-            if now >= stop_by or (stop_by < math.inf and (nothing_to_save or not learning.caught_up)):
-                return False
+            now = self._runtime.now()
             self._report_wait(now)
-            wake_at = min(stop_by, self._rollouts.retry(), self._progress_at + _LONG_WAIT_SECONDS)
+            wake_at = min(self._rollouts.retry(), self._progress_at + _LONG_WAIT_SECONDS)
             match self._runtime.next_event(max(wake_at - now, 0.0)):
                 case ports.Stop():
-                    stop_by = min(stop_by, self._runtime.now() + _STOP_SECONDS)
+                    self._stop()
+                    return False
                 case event if event is not None:
                     self._on_event(event)
+
+    def _stop(self) -> None:
+        """Episodes that end from here on are not kept: the signal may have broken their environments."""
+        learning, deadline = self._learning, self._runtime.now() + _STOP_SECONDS
+        while learning.caught_up and learning.saved < learning.position.step and self._runtime.now() < deadline:
+            learning.save_if_due(stopping=True)
+            event = self._runtime.next_event(deadline - self._runtime.now())
+            if isinstance(event, ports.LearnerEvent):
+                self._on_event(event)
 
     def _advance(self) -> None:
         scheduler, rollouts = self._scheduler, self._rollouts

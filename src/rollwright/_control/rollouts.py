@@ -39,7 +39,8 @@ class Rollouts:
         settings = self._settings
         group.round = self.rounds.pop(group.name, 0)
         waiting = self.inherited.pop(group.id, Waiting())
-        group.episodes = waiting.episodes
+        # The journal has only what msgpack can hold of an example, and a group reward needs the real one.
+        group.episodes = [replace(episode, example=group.example) for episode in waiting.episodes]
         self._health.started(group)
         if waiting.scored:
             self._finish(group)

@@ -85,7 +85,8 @@ class LocalRuntime:
 
     def request_stop(self) -> None:
         """Safe in a signal handler."""
-        self._workers.call_soon(lambda: self._events.append(Stop()))
+        self._events.appendleft(Stop())  # Ahead of the failures that the same signal may cause.
+        self._workers.call_soon(lambda: None)
 
     def play(self, jobs: list[EpisodeJob]) -> None:
         for job in jobs:

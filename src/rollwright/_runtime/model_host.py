@@ -113,7 +113,8 @@ class ModelHost:
         if not self.restarts:
             raise RunError(cause)
         if self._deaths == _MOST_DEATHS_IN_A_STEP:
-            raise RunError(f"{cause}\nIt was lost {self._deaths} times with no step in between, so the run stops.")
+            advice = " Lower `cache_tokens` or a task's `max_context`, or in a new run set `lora`." if killed else ""
+            raise RunError(f"{cause}\nIt was lost {self._deaths} times with no step between, so the run stops.{advice}")
         remedy = "It starts again."
         # On a CPU, running out of memory brings no error that the learner could catch.
         if killed and LEARNING in died.suspects and self.loaded:

@@ -15,6 +15,7 @@ import threading
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import IO
 
 from rollwright._records.errors import RunError, SettingsError
@@ -153,6 +154,10 @@ def main(kind: str, line: int, shared: int, stacks: int) -> None:
     board.attach(shared)
     board.promise(math.inf)
     os.register_at_fork(after_in_child=board.detach)
+    # Slurm and systemd signal every process of a job, and the driver still needs us for its checkpoint.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        usual = signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
     driver = Channel(line)
     try:
         importlib.import_module(f"{__package__}.{kind}_worker").serve(driver)

@@ -9,7 +9,7 @@ from msgspec import to_builtins
 
 from rollwright._control.schedule import Schedule
 from rollwright._records.step import Position
-from rollwright._store.checkpoints import Checkpoints
+from rollwright._store.checkpoints import Checkpoint, Checkpoints
 from rollwright._store.folder import RunFolder
 from rollwright._store.history import History
 
@@ -28,7 +28,10 @@ class Storage:
             position = record.get("position", {})
             return bool(position == _describe(history.positions.get(position.get("step"))))
 
-        self.newest = self._checkpoints.newest(in_journal, note) if history.positions else None
+        self.newest: Checkpoint | None = None
+        if history.positions:
+            self.newest = self._checkpoints.newest(in_journal, note)
+            self.discard_drafts()
 
     def draft(self, position: Position) -> Path:
         self._drafts[position.step] = position

@@ -1,6 +1,7 @@
 """The driver's view of its workers, wherever they run. Their messages are handled on the driver's own thread."""
 
 import queue
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -50,5 +51,10 @@ class Workers:
         action()
 
     def close(self) -> None:
-        for worker in list(self._handlers):
-            self.retire(worker)
+        """On threads, so that it is quick and a second Ctrl-C cannot leave some alive."""
+        endings = [threading.Thread(target=worker.kill) for worker in self._handlers]
+        for ending in endings:
+            ending.start()
+        self._handlers.clear()
+        for ending in endings:
+            ending.join()

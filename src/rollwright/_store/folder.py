@@ -9,6 +9,7 @@ from io import FileIO
 from pathlib import Path
 
 from rollwright._config.settings import Settings
+from rollwright._records.disk import write_failure
 from rollwright._records.errors import SettingsError
 from rollwright._records.past import Past
 from rollwright._store.history import History, read_history
@@ -29,6 +30,7 @@ class RunFolder:
         self.checkpoints_path = self.path / "checkpoints"
         self._lock: FileIO | None = None
         self._resumes = False
+        self.notes: list[str] = []
 
     def check_usable(self) -> None:
         """Raises SettingsError unless a run can start or resume here. Changes nothing."""
@@ -45,15 +47,20 @@ class RunFolder:
         with self._refusing("used"):
             if not (manifest := read_manifest(self.path)):
                 return History()
+            if "identity" not in manifest:
+                raise self._refusal("holds a run whose run.json has no `identity`, so it cannot be resumed")
             self._lock = self._take_lock("ab", fcntl.LOCK_EX)
             history = read_history(read_frames(self.journal_path))
-        changed = changes(manifest.get("identity", {}), identity)
+        changed = changes(manifest["identity"], identity)
         if history.decided_steps > steps:
             changed.append(f"it has {history.decided_steps} steps, and `steps` or `epochs` now gives only {steps}")
         false_start = not history.trained and (changed or (history.decided_steps and not history.has_lessons))
         self._resumes = not false_start and bool(history.decided_steps or history.past != Past())
         if self._resumes and changed:
             raise self._refusal(f"holds a run that cannot go on, because {'; '.join(changed)}", "Undo that, or choose")
+        if false_start:
+            why = "; ".join(changed) or "all its steps failed"
+            self.notes.append(f"The run here had learned nothing, and {why}. It is kept as journal.attempt-N.")
         if not self._resumes:
             for path in (self.model_path, self.adapter_path, self.checkpoints_path):
                 if os.path.lexists(path) and not history.decided_steps and (not path.is_dir() or os.listdir(path)):
@@ -62,6 +69,11 @@ class RunFolder:
 
     def begin(self, settings: Settings, identity: Identity) -> None:
         """Claims the folder until `close`, or until this process ends."""
+        if self._resumes:
+            try:
+                return write_manifest(self.path, settings, identity)
+            except OSError as error:
+                raise write_failure(self.path, error) from error
         with self._refusing("written"):
             if self._lock is None:
                 self.check_usable()
@@ -69,9 +81,8 @@ class RunFolder:
                 self._lock = self._take_lock("ab", fcntl.LOCK_EX)
                 if self._holds_run():
                     raise self._refusal("was taken by another run while this one was starting")
-            if not self._resumes:
-                self._set_false_start_aside()
-            write_manifest(self.path, settings, identity)
+            self._set_false_start_aside()
+            return write_manifest(self.path, settings, identity)
 
     def close(self) -> None:
         if self._lock is not None:

@@ -69,7 +69,7 @@ def read_history(frames: Iterable[tuple[int, bytes]]) -> History:
             case Kind.STEP if decided:
                 past.position, decided = past.position.after(decided[0]), None
                 history.positions[past.position.step] = past.position
-                history.trained |= any(entry["advantages"].values())
+                history.trained |= any(each is not None for turns in entry["advantages"].values() for each in turns)
             case Kind.EVALUATION:
                 past.evaluated = entry["metrics"]["step"]
             case Kind.END:

@@ -71,3 +71,13 @@ def open_run(path: str | os.PathLike[str]) -> Run:
         cause = "it has no run.json that Rollwright wrote" if os.path.exists(run.path) else "it does not exist"
         raise SettingsError(f"{run.path} is not a Rollwright run: {cause}. Give the folder that was the run's `out`.")
     return run
+
+
+def stale_model_note(run: Run) -> str | None:
+    """An extended run keeps its earlier model until it finishes again."""
+    steps = {Kind.END: 0, Kind.STEP: 0}
+    for kind, entry in read_entries(RunFolder(run.path).journal_path, *steps):
+        steps[kind] = entry.get("metrics", entry)["step"]
+    if not 0 < steps[Kind.END] < steps[Kind.STEP]:
+        return None
+    return f"This is the model of step {steps[Kind.END]}. The run has gone on to {steps[Kind.STEP]}, but not finished."
