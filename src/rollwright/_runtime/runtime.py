@@ -95,7 +95,8 @@ class WorkerRuntime:
 
     def request_stop(self) -> None:
         """Safe in a signal handler."""
-        self._workers.call_soon(lambda: self._events.append(Stop()))
+        self._events.appendleft(Stop())  # Ahead of the failures that the same signal may cause.
+        self._workers.call_soon(lambda: None)
 
     def play(self, jobs: list[EpisodeJob]) -> None:
         sizes = Counter(job.group for job in jobs)
