@@ -13,9 +13,9 @@ def plain_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def flat_logprobs(model, prompt, reply, temperature=1.0, choices=None):
+def flat_logprobs(model, prompt, reply, temperature=1.0, choices=None, vocabulary=len(VOCABULARY)):  # noqa: B008
     logits = model(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-    logits = logits[:, : len(VOCABULARY)] / temperature
+    logits = logits[:, :vocabulary] / temperature
     values = []
     for depth, (row, token) in enumerate(zip(logits, reply, strict=True)):
         options = sorted({c[depth] for c in choices if c[:depth] == reply[:depth]}) if choices else slice(None)

@@ -1,12 +1,27 @@
 """Sampler and learner pools under the local runtime."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
 import rollwright as rw
-from engines import sglang_stand_in
 from integration.runs import QUESTIONS, assert_invariants, sampled_on, vowel_task
+
+LOGGING_SERVER = """#!{python}
+import asyncio, sys
+sys.path.append("{tests}")
+from engines import sglang_stand_in as server
+
+async def handle(self, request, inner=server.StandIn._handle):
+    with open("{routes}", "a") as log:
+        print(request.match_info["route"], file=log)
+    return await inner(self, request)
+
+server.StandIn._handle = handle
+del sys.argv[1:3]
+asyncio.run(server.main())
+"""
 
 
 def test_a_run_moves_from_one_process_to_two_ranks_and_two_sampler_pools(tiny, tmp_path):
@@ -27,9 +42,7 @@ def test_a_run_moves_from_one_process_to_two_ranks_and_two_sampler_pools(tiny, t
 
 def test_a_server_sleeps_while_the_learner_has_its_turn(tiny, tmp_path):
     python, routes = tmp_path / "python", tmp_path / "routes"
-    python.write_text(
-        f'#!/bin/sh\nshift 2\nROUTE_LOG="{routes}" exec "{sys.executable}" "{sglang_stand_in.__file__}" "$@"'
-    )
+    python.write_text(LOGGING_SERVER.format(python=sys.executable, tests=Path(__file__).parents[1], routes=routes))
     python.chmod(0o755)
     pools = {"sglang": {"kind": "sampler", "backend": "sglang", "python": str(python), "takes_turns": True}}
     options = {"epochs": 1, "groups_per_step": 2, "group_size": 4, "lr": 1e-3, "checkpoint_every": 2}

@@ -23,6 +23,7 @@ from rollwright._runtime.storage import Storage
 from rollwright._runtime.workers import Worker, Workers
 
 _MOST_DEATHS_IN_A_STEP = 5
+_MEMORY_ADVICE = " Lower `cache_tokens` or a task's `max_context`, add ranks, or in a new run set `lora`."
 
 
 @dataclass(kw_only=True)
@@ -127,7 +128,8 @@ class LearnerHost(ABC):
         if not self._site.running:
             raise RunError(cause)
         if self._deaths == _MOST_DEATHS_IN_A_STEP:
-            raise RunError(f"{cause}\nIt was lost {self._deaths} times with no step in between, so the run stops.")
+            advice = _MEMORY_ADVICE if died.exit_code in (-signal.SIGKILL, OUT_OF_MEMORY) else ""
+            raise RunError(f"{cause}\nIt was lost {self._deaths} times with no step between, so the run stops.{advice}")
         remedy = "It starts again."
         # On a CPU, running out of memory brings no error that the learner could catch.
         killed = died.exit_code == -signal.SIGKILL and LEARNING in died.suspects

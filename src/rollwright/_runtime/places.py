@@ -18,6 +18,8 @@ from rollwright._runtime.workers import Deliver, Launch, Worker
 
 class Places(Protocol):
     pools: Mapping[str, Pool]
+    shipment: object
+    """On Ray, a reference to the source code that its nodes need."""
 
     def plan(self) -> tuple[dict[str, int], list[str]]:
         """How many replicas of each pool can be placed together, and notes. Raises if a pool's work has no place."""
@@ -41,6 +43,7 @@ class LocalPlaces:
         self._free: dict[str, list[list[str]]] = {}
         """For each pool that has a place, the GPUs of each replica that is not running."""
         self._threads = 1
+        self.shipment: object = None
 
     def pack(self, task: Task) -> bytes:
         return pack_task(task)
@@ -58,9 +61,7 @@ class LocalPlaces:
             elif pool.kind != "learner" and not pool.takes_turns and self._deal(name, own):
                 own += self._size(name)
         for name in [name for name in self.pools if name not in self._free and name not in learners[1:]]:
-            lack = (
-                f"The pool {name!r} needs {self._size(name)} GPUs, and this machine's {len(self._gpus)} leave too few."
-            )
+            lack = f"The pool {name!r} needs {self._size(name)} GPUs, but too few of {len(self._gpus)} are left."
             if not (stand_in := next((each for each in with_fallbacks(name, self.pools) if each in self._free), None)):
                 raise SettingsError(f"{lack} Lower `replicas` or `gpus`, give it a `fallback`, or set `takes_turns`.")
             notes.append(f"{lack} The pool {stand_in!r} stands in.")

@@ -51,7 +51,7 @@ class WorkerRuntime:
         with ExitStack() as stack:
             places: Places
             if settings.runtime == "ray":
-                from rollwright._runtime.ray import RayPlaces  # slow to import
+                from rollwright._runtime.ray.places import RayPlaces  # slow to import
 
                 places = stack.enter_context(RayPlaces(pools, settings.tasks))
             else:
@@ -101,9 +101,8 @@ class WorkerRuntime:
     def play(self, jobs: list[EpisodeJob]) -> None:
         sizes = Counter(job.group for job in jobs)
         for job in jobs:
-            self._tasks.play(
-                job, self._samplers.assign(job.group, job.task, sizes[job.group]) if self._samplers else ""
-            )
+            route = self._samplers.assign(job.group, job.task, sizes[job.group]) if self._samplers else ""
+            self._tasks.play(job, route)
 
     def cancel(self, episode_ids: list[str]) -> None:
         for episode_id in episode_ids:

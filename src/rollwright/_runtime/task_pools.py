@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Literal, Protocol
 
 from rollwright._config.loaded import TaskCode
@@ -37,6 +38,7 @@ class TaskPools:
         emit: Callable[[Event], None],
     ) -> None:
         self._workers, self._places, self._counts, self._emit = workers, places, counts, emit
+        self._remote = ExitStack()
         self._code = {task.name: task for task in code}
         self._packed = {task.name: places.pack(task) for task in tasks}
         scored = {task.name for task in code if task.rewards or task.group_rewards}
@@ -58,7 +60,7 @@ class TaskPools:
             pool.load(LoadTasks([self._packed[task] for task in self._tasks_of(name)], model))
 
     def close(self) -> None:
-        pass
+        self._remote.close()
 
     def route(self, routes: Routes) -> None:
         for pool in self._agents.values():
@@ -99,6 +101,16 @@ class TaskPools:
 
     def _reward_pool(self, name: str) -> _Rewards:
         code = {task: self._code[task] for task in self._tasks_of(name)}
+        pool = self._places.pools[name]
+        if pool.url:
+            from rollwright._runtime.remote.url import UrlRewards  # slow to import
+
+            return self._remote.enter_context(closing(UrlRewards(self._workers, name, pool, code, self._emit)))
+        if pool.backend == "serve":
+            from rollwright._runtime.remote.serve import ServeRewards
+
+            served = ServeRewards(self._workers, name, pool, code, self._emit, self._places.shipment)
+            return self._remote.enter_context(closing(served))
         return RewardPool(self._workers, self._places.launcher(name, "reward"), self._counts[name], code, self._emit)
 
 

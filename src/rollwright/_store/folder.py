@@ -90,6 +90,21 @@ class RunFolder:
             self._set_false_start_aside()
             return write_manifest(self.path, settings, identity)
 
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder that workers share for as long as they run. It can be had before the run has begun."""
+        is_new = not self.path.exists()
+        self._scratch = self.path / f"{_SCRATCH_PREFIX}{token_hex(4)}"
+        with self._refusing("written"):
+            self._scratch.mkdir(parents=True)
+        try:
+            yield self._scratch
+        finally:
+            remove(self._scratch)
+            with suppress(OSError):
+                if is_new:
+                    self.path.rmdir()
+
     def close(self) -> None:
         if self._lock is not None:
             self._lock.close()

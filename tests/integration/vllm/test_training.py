@@ -35,7 +35,9 @@ def test_replies_span_updates_and_agree_with_the_learner(monkeypatch, tmp_path, 
     assert max(gaps) < 1e-3
 
     def logprobs(model, turn):
-        return flat_logprobs(plain_model(model), turn.prompt_ids, turn.token_ids, temperature=0.7).tolist()
+        return flat_logprobs(
+            plain_model(model), turn.prompt_ids, turn.token_ids, temperature=0.7, vocabulary=None
+        ).tolist()
 
     split = turn.versions.count(0)
     old, new = logprobs(MODEL, turn), logprobs(tmp_path / "checkpoints/step-000001", turn)
