@@ -88,13 +88,18 @@ class RayCluster:
 
 
 def _serve(line):
+    import ray
     from ray.cluster_utils import Cluster
 
+    # Ray gives a node a fixed time to start. On a busy machine, only the agents of a minimal install make it.
+    ray._private.utils.get_dashboard_dependency_error = ImportError
     cluster, nodes = Cluster(shutdown_at_exit=False), {}
 
     def add(name, labels, cpus, gpus, variables):
         quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300, "health_check_timeout_ms": 4000}
-        head = {"_system_config": quick | {"health_check_failure_threshold": 3}}
+        quick |= {"health_check_failure_threshold": 3, "worker_register_timeout_seconds": PATIENCE}
+        idle = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
+        head = {"_system_config": quick | idle, "no_monitor": True}
         # A folder of its own lets a process tell Ray which of this machine's nodes it is on.
         other = {"temp_dir": tempfile.mkdtemp(prefix="", dir=os.environ["RAY_TMPDIR"]), "include_log_monitor": True}
         node = nodes[name] = cluster.add_node(
@@ -109,6 +114,16 @@ def _serve(line):
         )
         raylet = node.all_processes["raylet"][0].process.pid
         return {"id": node.node_id, "folder": node.temp_dir, "raylet": raylet, "address": cluster.address}
+
+    def add_patiently(*arguments):
+        """Ray's time for a start is fixed, and short for an overloaded machine."""
+        for _ in range(2 if nodes else 0):
+            before = psutil.Process().children()
+            with suppress(Exception):
+                return add(*arguments)
+            for process in set(psutil.Process().children()) - set(before):
+                process.kill()
+        return add(*arguments)
 
     def kill(name):
         node = nodes.pop(name)
@@ -125,7 +140,7 @@ def _serve(line):
 
     for request in line:
         action, *arguments = json.loads(request)
-        print(json.dumps({"add": add, "kill": kill}[action](*arguments)), file=line, flush=True)
+        print(json.dumps({"add": add_patiently, "kill": kill}[action](*arguments)), file=line, flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,9 @@ _START_SECONDS = 180.0
 _PRIVATE_CLUSTER = """
 import pathlib, signal, sys, ray
 folder = pathlib.Path(sys.argv[1])
-ray.init(address="local", _node_ip_address="127.0.0.1", include_dashboard=False, log_to_driver=False)
+ray._private.utils.get_dashboard_dependency_error = ImportError  # Its agents then skip what only a dashboard needs.
+idle = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}  # No host could use such a process.
+ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, log_to_driver=False, _system_config=idle)
 (folder / "new").write_text(ray.get_runtime_context().gcs_address)
 (folder / "new").rename(folder / "address")
 signal.pause()
