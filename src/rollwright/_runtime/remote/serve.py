@@ -19,6 +19,7 @@ from rollwright._records.errors import SettingsError
 from rollwright._records.extras import require
 from rollwright._records.http import Failure
 from rollwright._runtime.messages import LoadTasks
+from rollwright._runtime.ray.worker import _HOST_VARIABLES
 from rollwright._runtime.remote import serve_actors
 from rollwright._runtime.remote.pool import REQUESTS_PER_REPLICA, RemoteRewards
 from rollwright._runtime.remote.wire import Order, Score, TaskOutline
@@ -136,8 +137,9 @@ class ServeRewards(RemoteRewards):
 
 
 def _placement(pool: Pool) -> dict[str, Any]:
-    # Ray would leave a replica that reserves no GPU all of its node's.
-    variables = {} if pool.gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    variables = _HOST_VARIABLES | ({"OMP_NUM_THREADS": str(max(1, int(pool.cpus)))} if pool.cpus else {})
+    if not pool.gpus:  # Ray would leave it all the node's GPUs, which others have reserved.
+        variables["CUDA_VISIBLE_DEVICES"] = ""
     return {
         "num_cpus": pool.cpus or 0,
         "num_gpus": pool.gpus,
@@ -153,7 +155,8 @@ async def _in_thread(action: Callable[[], None]) -> None:
 
     def run() -> None:
         try:
-            done.set_result(action())
+            action()
+            done.set_result(None)
         except Exception as error:
             done.set_exception(error)
 

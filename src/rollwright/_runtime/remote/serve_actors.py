@@ -40,7 +40,7 @@ def _listen_only_where_ray_does() -> None:
 
     replica: Any = sys.modules.get("ray.serve._private.replica")
     if add_port := getattr(replica, "add_port_to_grpc_server", None):
-        host = get_node_ip_address()
+        host = get_node_ip_address()  # type: ignore[no-untyped-call]
         own = f"[{host}]:0" if ":" in host else f"{host}:0"
         replica.add_port_to_grpc_server = lambda server, at: add_port(server, own if at == "[::]:0" else at)
 
