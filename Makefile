@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SEED ?= 0
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test test-integration lint benchmark
 
 install: .venv/.installed
 
@@ -11,6 +11,10 @@ demo: .venv/.installed
 
 test: .venv/.dev-installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-integration: .venv/.dev-installed
+	PYTHON=$(PYTHON) tests/integration/vllm/install.sh .venv-vllm
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/integration
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

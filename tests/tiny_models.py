@@ -72,3 +72,13 @@ def save_tiny_model(name, folder):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_COMMON | options)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+
+
+def save_talker(folder):
+    """A model that never ends a reply by itself."""
+    save_tiny_model("gpt2", folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, 10
+        model.lm_head.weight[END, 0] = -10
+    model.save_pretrained(folder)

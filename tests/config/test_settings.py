@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rollwright._config.settings import Pool, Settings, parse_settings
+from rollwright._config.pools import Pool
+from rollwright._config.settings import Settings, parse_settings
 from rollwright._config.task import Task
 from rollwright._records.errors import SettingsError
 
@@ -48,8 +49,7 @@ def test_paths_expand_the_home_folder(model, tmp_path, monkeypatch):
         ({"precision": "fp8"}, "'fp32', 'bf16' or 'fp16'"),
         ({"steps": 2, "epochs": 1}, "Keep only one"),
         ({"group_size": 1}, "group baseline.*2 or more"),
-        ({"runtime": "ray"}, "only the local runtime"),
-        ({"pools": {"gpu": {"kind": "sampler", "gpus": 1}}}, "only the local sampler"),
+        ({"runtime": "slurm"}, "`runtime`"),
         ({"pools": {"x": {"kind": "agent", "replica": 2}}}, "`pools.x.replica`. Did you mean `replicas`"),
         ({"pools": {"x": {"replicas": 2}}}, "`pools.x.kind` is missing"),
         ({"pools": {"x": 2}}, "`pools.x` must be a dict"),
@@ -65,7 +65,7 @@ def test_paths_expand_the_home_folder(model, tmp_path, monkeypatch):
         ({"tasks": [{"name": "qa"}]}, "'qa' has no `data`"),
         ({"tasks": [FIELDS | {"rewards": len}]}, "Did you mean `reward`"),
         ({"tasks": [FIELDS | {"steps": 3}]}, "above the first"),
-        ({"tasks": [FIELDS | {"pool": "x"}], "pools": {"x": {"kind": "reward"}}}, "not an agent pool"),
+        ({"tasks": [FIELDS | {"pool": "x"}], "pools": {"y": {"kind": "reward"}}}, "not a sampler, agent"),
         ({"tasks": [FIELDS | {"data": lambda seed: {}}]}, "Set `steps`"),
         ({"tasks": [FIELDS | {"data": "task.py:make"}], "epochs": 2}, "Set `steps`"),
     ],
@@ -119,7 +119,7 @@ def test_a_task_stores_numpy_numbers_as_plain_ones():
 
 
 def test_every_setting_is_described_and_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    manual = "".join((Path(__file__).parents[2] / "docs" / name).read_text() for name in ("settings.md", "pools.md"))
     fields = Settings.model_fields | Pool.model_fields
     assert all(field.description for field in fields.values())
     keys = [*fields, *(field.name for field in dataclasses.fields(Task))]

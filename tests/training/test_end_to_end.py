@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rollwright as rw
 from flat_reference import flat_gradients, flat_logprobs, plain_model, relative_error
-from tiny_models import END, tokenizer
+from tiny_models import save_talker
 
 QUESTIONS = [{"messages": [{"role": "user", "content": f"say {n}"}], "n": n} for n in range(5)]
 
@@ -134,7 +134,7 @@ def test_episodes_and_rewards_run_on_their_own_timelines_in_workers_without_torc
             assert episode.reward == (episode.answer == "yes") + 2 * int(episode.id[-1])
 
 
-def test_a_long_reply_spans_a_weight_update(tiny, tmp_path):
+def test_a_long_reply_spans_a_weight_update(tmp_path):
     async def agent(policy, example):
         if policy.info.episode_id.startswith("g0."):
             await policy.chat(example["messages"], max_tokens=2000)
@@ -143,12 +143,7 @@ def test_a_long_reply_spans_a_weight_update(tiny, tmp_path):
         return policy.info.index
 
     # Without an end token in its way, the long reply takes 2,000 passes against the other group's one.
-    model = plain_model(tiny("gpt2"))
-    with torch.no_grad():
-        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, 10
-        model.lm_head.weight[END, 0] = -10
-    model.save_pretrained(tmp_path / "talker")
-    tokenizer().save_pretrained(tmp_path / "talker")
+    save_talker(tmp_path / "talker")
     task = rw.Task("t", agent, data=QUESTIONS)
     run = rw.train(
         model=tmp_path / "talker", tasks=[task], out=tmp_path / "run", steps=2, groups_per_step=1, group_size=2

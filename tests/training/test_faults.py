@@ -8,11 +8,10 @@ from collections import Counter
 
 import psutil
 import pytest
-import torch
 
 import rollwright as rw
 from flat_reference import flat_logprobs, plain_model
-from tiny_models import END, tokenizer
+from tiny_models import save_talker
 
 QUESTIONS = [{"messages": [{"role": "user", "content": f"say {n}"}], "n": n} for n in range(4)]
 
@@ -66,13 +65,9 @@ def test_spares_and_aborts_cancel_the_slow_and_still_train_every_example_once(ti
     assert sum(row["tokens_wasted"] for row in run.metrics()) > 0
 
 
-def test_a_reply_goes_on_from_its_tokens_after_the_models_process_is_killed(tiny, tmp_path):
-    model = plain_model(tiny("gpt2"))
-    with torch.no_grad():  # It never ends a reply by itself.
-        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, 10
-        model.lm_head.weight[END, 0] = -10
-    model.save_pretrained(tmp_path / "talker")
-    tokenizer().save_pretrained(tmp_path / "talker")
+def test_a_reply_goes_on_from_its_tokens_after_the_models_process_is_killed(tmp_path):
+    save_talker(tmp_path / "talker")
+    model = plain_model(tmp_path / "talker")
     driver = os.getpid()
 
     async def agent(policy, example):

@@ -1,0 +1,90 @@
+import pytest
+
+import rollwright as rw
+from rollwright._config.pools import pools_of, with_defaults
+from rollwright._config.settings import parse_settings
+from rollwright._runtime.places import LocalPlaces
+
+SAMPLER, LEARNER, AGENT = ({"kind": kind} for kind in ("sampler", "learner", "agent"))
+VLLM = SAMPLER | {"backend": "vllm"}
+
+
+def settings(pools, pin=None, **more):
+    tasks = [rw.Task("a", data=[], reward=len, pool=pin), rw.Task("b", data=[], reward=len)]
+    return parse_settings({"model": "owner/name", "out": "run", "tasks": tasks, "pools": pools} | more)
+
+
+@pytest.mark.parametrize(
+    ("pools", "more", "message"),
+    [
+        ({"p": AGENT | {"offload": True}}, {}, "`offload` is for learner pools"),
+        ({"p": SAMPLER | {"backend": "serve"}}, {}, "not one for sampler pools"),
+        ({"p": SAMPLER | {"url": "http://a"}}, {}, "Set `backend`"),
+        ({"p": VLLM | {"url": "a:8000"}}, {}, "Write it in full"),
+        ({"p": VLLM | {"url": "http://a", "gpus": 1}}, {}, "`gpus` is for what we launch"),
+        ({"p": VLLM | {"url": "http://a", "replicas": 2}}, {}, "one server"),
+        ({"p": LEARNER | {"gpus": 8}}, {}, "raise `replicas`"),
+        ({"p": SAMPLER | {"takes_turns": True}}, {}, "can sleep"),
+        ({"p": VLLM | {"takes_turns": True}}, {"runtime": "ray"}, "local runtime only"),
+        ({"p": AGENT | {"packages": ["x"]}}, {}, "needs Ray"),
+        ({"p": SAMPLER | {"fallback": "q"}, "q": AGENT}, {}, "not another sampler pool"),
+        ({"p": LEARNER, "q": LEARNER}, {}, "several learner pools"),
+        ({"p": LEARNER}, {"pin": "p"}, "not a sampler, agent or reward pool"),
+        ({"p": AGENT, "q": AGENT}, {"pin": ["p", "q"]}, "2 agent pools"),
+        ({}, {"weight_store": "ray"}, "needs `runtime`"),
+    ],
+)
+def test_pools_that_cannot_work_are_refused_with_the_cause(pools, more, message):
+    with pytest.raises(rw.SettingsError, match=message):
+        settings(pools, **more)
+
+
+@pytest.mark.parametrize(
+    ("given", "learning", "kinds"),
+    [
+        ({}, True, ["learner"]),
+        ({"p": SAMPLER}, True, ["learner", "sampler"]),
+        ({"p": LEARNER}, True, ["learner", "sampler"]),
+        ({"p": SAMPLER, "q": LEARNER}, False, ["sampler"]),
+    ],
+)
+def test_naming_a_sampler_or_a_learner_separates_the_two(given, learning, kinds):
+    config = settings(given)
+    pools = with_defaults(config.pools, config.tasks, sampling=True, learning=learning)
+    assert sorted(pool.kind for pool in pools.values()) == sorted(["agent", "reward", *kinds])
+
+
+def test_a_pool_that_a_task_is_pinned_to_is_not_given_to_the_others():
+    config = settings({"browsers": AGENT}, pin="browsers")
+    pools = with_defaults(config.pools, config.tasks, sampling=True, learning=True)
+    assert pools_of(config.tasks, pools, "agent") == {"a": ["browsers"], "b": ["(agent)"]}
+
+
+def dealt(monkeypatch, pools, gpus):
+    """The CUDA_VISIBLE_DEVICES of each replica that the plan has."""
+    seen = []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    monkeypatch.setattr("rollwright._runtime.places.WorkerProcess", lambda *_, devices, **__: seen.append(devices))
+    places = LocalPlaces(settings(pools).pools)
+    counts, notes = places.plan()
+    for name, count in counts.items():
+        for _ in range(count):
+            places.launcher(name, pools[name]["kind"])(print)
+        assert not places.has_room(name)
+    return seen, notes
+
+
+def test_gpus_are_dealt_to_the_learner_first_and_shared_only_by_those_that_take_turns(monkeypatch):
+    pools = {"own": VLLM | {"gpus": 2}, "cpu": SAMPLER | {"gpus": 0}, "train": LEARNER | {"replicas": 2}}
+    assert dealt(monkeypatch, pools, "4,5,6,7")[0] == ["6,7", "", "4", "5"]
+    pools["turns"] = VLLM | {"gpus": 3, "takes_turns": True}
+    assert dealt(monkeypatch, pools, "0,1,2,3,4")[0] == ["3,4", "", "0", "1", "0,1,2"]
+
+
+def test_a_pool_with_too_few_gpus_is_refused_unless_it_has_a_fallback(monkeypatch):
+    pools = {"big": VLLM | {"gpus": 4}, "small": SAMPLER, "train": LEARNER}
+    with pytest.raises(rw.SettingsError, match="'big' needs 4 GPUs"):
+        dealt(monkeypatch, pools, "0,1")
+    pools["big"]["fallback"] = "small"
+    devices, notes = dealt(monkeypatch, pools, "0,1")
+    assert devices == ["1", "0"] and "'small' stands in" in notes[0]
