@@ -76,7 +76,8 @@ class ServeRewards(RemoteRewards):
                 f"{label} within {_START_SECONDS:g} s. Check that a node has room for its `labels`, `cpus` and `gpus`."
             ) from None
         except (RuntimeError, ValueError, self._serve.exceptions.RayServeException) as error:
-            raise SettingsError(f"{label}. Check its `packages` and the tasks' code. {error}") from None
+            cause = str(error).rpartition("SettingsError: ")[2]  # Without Serve's own frames
+            raise SettingsError(f"{label}. Check its `packages` and the tasks' code. {cause}") from None
         return ()
 
     async def _send(self, order: Order) -> list[Score]:
@@ -119,6 +120,10 @@ class ServeRewards(RemoteRewards):
         bound = deployment.bind(self._ray.cloudpickle.dumps(self._ray.get(self._shipment)), setup.tasks, memory_limit)
         try:
             self._handle = self._serve.run(bound, name=self.application, route_prefix=None)
+        except RuntimeError as error:  # It names the deployment, and only that one's status has the cause.
+            status = self._serve.status().applications.get(self.application)
+            causes = [each.message for each in status.deployments.values()] if status else []
+            raise RuntimeError("".join(causes) or str(error)) from None
         finally:
             if self._closed:
                 self._delete()
