@@ -59,8 +59,8 @@ class RayCluster:
         self._line.close()
         self._scratch.cleanup()
 
-    def add_node(self, name, labels=None, cpus=4, gpus=0, variables=None):
-        self.nodes[name] = self._ask("add", name, labels or {}, cpus, gpus, variables or {})
+    def add_node(self, name, labels=None, cpus=4, gpus=0, variables=None, python=sys.executable):
+        self.nodes[name] = self._ask("add", name, labels or {}, cpus, gpus, variables or {}, str(python))
 
     def kill_node(self, name):
         """As a power cut would: its workers die too. Returns when Ray has noticed."""
@@ -95,7 +95,8 @@ def _serve(line):
     ray._private.utils.get_dashboard_dependency_error = ImportError
     cluster, nodes = Cluster(shutdown_at_exit=False), {}
 
-    def add(name, labels, cpus, gpus, variables):
+    def add(name, labels, cpus, gpus, variables, python):
+        sys.executable = python  # Ray starts the node's processes with it.
         quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300, "health_check_timeout_ms": 4000}
         quick |= {"health_check_failure_threshold": 3, "worker_register_timeout_seconds": PATIENCE}
         idle = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}

@@ -5,11 +5,16 @@ import importlib
 import json
 import os
 import queue
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+import sysconfig
+import tempfile
 import textwrap
 import threading
+import venv
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -317,6 +322,14 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
     assert node["id"] in str(episode.rewards) and node["folder"] in str(episode.rewards)
 
 
+def test_the_memory_limit_holds_on_a_node(ray_cluster):
+    with RayPlaces({"env": Pool(kind="agent", memory_gb=0.001)}, []) as places:
+        inbox = queue.SimpleQueue()
+        places.launcher("env", "agent")(inbox.put)
+        death = wait_until(lambda: isinstance(message := inbox.get(timeout=PATIENCE), Died) and message)
+        assert "limit of 0.001 GB" in death.cause and not death.blameless
+
+
 def test_too_much_source_is_refused_by_name(tmp_path, monkeypatch):
     write(tmp_path, {"small.py": "", "tables/huge.py": "#" * 6_000_000})
     monkeypatch.setattr(sources, "MOST_BYTES", 5_000_000)
@@ -333,7 +346,11 @@ def test_a_pool_has_its_own_packages(ray_cluster, tmp_path):
             "only_here-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
         )
         archive.writestr("only_here-1.0.dist-info/RECORD", "")
-    ray_cluster.add_node("own", {"role": "own"})
+    # Ray copies the node's virtual environment, so this one only points at the real packages.
+    venv.create(thin := tmp_path / "thin", symlinks=True)
+    link = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    (next(thin.glob("lib/*/site-packages")) / "real.pth").write_text(link)
+    ray_cluster.add_node("own", {"role": "own"}, python=thin / "bin" / "python")
     needy = task("patient", lambda policy, example: importlib.import_module("only_here").N)
     pools = {
         "env": Pool(kind="agent", labels={"role": "own"}, packages=["--no-index", str(wheel)]),
@@ -382,7 +399,7 @@ def driver(folder, environment):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_private_cluster_keeps_to_itself_and_ends_with_its_driver(tmp_path, tmp_path_factory, killed):
-    home, scratch = tmp_path_factory.mktemp("home"), Path(connection.tempfile.mkdtemp(dir="/tmp"))
+    home, scratch = tmp_path_factory.mktemp("home"), Path(tempfile.mkdtemp(dir="/tmp"))
     plain = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "OMP_"))}
     with driver(tmp_path, plain | {"HOME": str(home), "RAY_TMPDIR": str(scratch)}) as process:
         family = psutil.Process(process.pid).children(recursive=True)
@@ -403,7 +420,7 @@ def test_a_private_cluster_keeps_to_itself_and_ends_with_its_driver(tmp_path, tm
             assert process.wait(PATIENCE) == 128 + signal.SIGTERM
             assert not list(scratch.iterdir())
         wait_until(lambda: ended(family))
-    subprocess.run(["rm", "-r", scratch], check=True)
+    shutil.rmtree(scratch)
     assert not list(home.iterdir())
 
 
@@ -419,6 +436,9 @@ def test_addresses_that_cannot_work_are_refused(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
     with pytest.raises(SettingsError, match="ray job submit"), RayPlaces({}, []):
         pass
-    monkeypatch.setenv("RAY_ADDRESS", "no-port")
-    with pytest.raises(RunError, match="Cannot connect to the Ray cluster at no-port"), RayPlaces({}, []):
-        pass
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for address in ("no-port", f"127.0.0.1:{deaf.getsockname()[1]}"):
+            monkeypatch.setenv("RAY_ADDRESS", address)
+            with pytest.raises(RunError, match=f"Cannot connect to the Ray cluster at {address}"), RayPlaces({}, []):
+                pass

@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import site
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from rollwright._records.extras import require
 from rollwright._runtime.keeper import Kept
 
 _START_SECONDS = 180.0
+_CONNECT_SECONDS = 30.0
 _PRIVATE_CLUSTER = """
 import pathlib, signal, sys, ray
 folder = pathlib.Path(sys.argv[1])
@@ -118,8 +120,11 @@ def _init(address: str, **options: object) -> None:
     # Ray would replace a loopback address by one that it finds with a socket to a public DNS server.
     with _keeping_signals(), patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
         try:
+            if parts := ray._common.network_utils.parse_address(address):
+                # Ray would keep trying for many minutes.
+                socket.create_connection((parts[0], int(parts[1])), _CONNECT_SECONDS).close()
             ray.init(address=address, logging_level="warning", **options)
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise RunError(
                 f"Cannot connect to the Ray cluster at {address}: {error}\nCheck that it is running, that this machine "
                 "is one of its nodes and that RAY_AUTH_TOKEN is its token. RAY_ADDRESS=local starts a private one."

@@ -139,7 +139,7 @@ class Host:
                 nodes = None
                 while nodes is None:
                     try:
-                        nodes = ray.nodes()
+                        nodes = ray.nodes()  # type: ignore[no-untyped-call]
                     except Exception:
                         time.sleep(POLL_SECONDS)
                 if not any(each["NodeID"] == node and each["Alive"] for each in nodes):
