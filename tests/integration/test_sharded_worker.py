@@ -97,12 +97,12 @@ def test_two_ranks_serve_a_run_and_one_rank_resumes_it(tiny, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="Limits a CPU's memory on Linux")
 def test_a_rank_that_runs_out_of_memory_says_so_and_leaves_none_hanging(tiny, tmp_path):
     rng = random.Random(0)
-    turns = [[make_turn(random_ids(rng, 1000), random_ids(rng, 2))] for _ in range(200)]
+    turns = [[make_turn(random_ids(rng, 500), random_ids(rng, 2))] for _ in range(200)]
     with pool(tiny(), tmp_path, 2, micro_batch_tokens=200_000) as ranks:
         ranks.wait_until_loaded()
         ranks.step(random_groups(1), LR)  # Loads every library while there is room.
         cramped = psutil.Process(ranks.workers[1].pid)
-        cramped.rlimit(resource.RLIMIT_AS, (cramped.memory_info().vms + (64 << 20), resource.RLIM_INFINITY))
+        cramped.rlimit(resource.RLIMIT_AS, (cramped.memory_info().vms + (48 << 20), resource.RLIM_INFINITY))
         ranks.send(Learn([make_group(turns, [rng.random() for _ in turns])]), FinishStep(LR))
         wait_for(lambda: not any(inbox.empty() for inbox in ranks.inboxes))
         death = ranks.expect(Died, rank=1)

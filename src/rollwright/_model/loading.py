@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,12 +34,19 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def read_module(model: str | Path, dtype: torch.dtype, *, local_files_only: bool = False) -> Any:
+    # Unless it is told not to, transformers may fetch kernels from the Hub and put them in the model.
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, local_files_only=local_files_only, use_kernels=False
+    )
+
+
 def read_network(model: str, precision: str | None, *, narrow: bool) -> Network:
     """Into the host's memory. Weights that will be trained are not `narrow`: 16 bits would round small updates away."""
     dtype = _DTYPES[precision or ("bf16" if default_device().type == "cuda" else "fp32")]
     storage = dtype if narrow else torch.float32
     try:
-        module: Any = AutoModelForCausalLM.from_pretrained(model, dtype=storage)
+        module = read_module(model, storage)
     except (OSError, ValueError) as error:
         raise SettingsError(
             f"Cannot load the weights of {model!r}. `model` must name a causal language model. "
@@ -93,6 +101,3 @@ def add_lora(module: Any, rank: int, seed: int) -> None:
     config = LoraConfig(r=rank, lora_alpha=_LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
     get_peft_model(module, config).eval()
-
-
-_add_lora = add_lora

@@ -11,10 +11,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from rollwright._model.chat_spec import PLAIN_TEMPLATE
+from rollwright._model.loading import read_module
 from rollwright._model.network import Network
 from rollwright._records.disk import remove, sync, sync_tree, write_failure
 
@@ -55,7 +56,7 @@ def read_trained(network: Network, folder: Path) -> list[tuple[Tensor, Tensor]]:
         own, saved = adapter_weights(network), load_file(folder / _ADAPTER_FILE)
     else:
         # Only transformers knows how it renamed, split and untied the weights as it saved them.
-        module = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, local_files_only=True)
+        module = read_module(folder, torch.float32, local_files_only=True)
         own, saved = network.trainable(), module.state_dict(keep_vars=True)
     return [(weight, saved[name]) for name, weight in own.items()]
 
@@ -81,8 +82,11 @@ def adapter_weights(network: Network) -> dict[str, Tensor]:
     """The live weights, by the names that they have in the file."""
     from peft import get_peft_model_state_dict  # slow to import
 
-    weights = get_peft_model_state_dict(network.module, save_embedding_layers=False)
-    return {f"base_model.model.{name}": weight for name, weight in weights.items()}
+    # peft is asked for names only. Given sharded weights, it would gather copies of them.
+    weights = list(network.trainable().items())
+    places = {name: torch.tensor(place) for place, (name, _) in enumerate(weights)}
+    renamed = get_peft_model_state_dict(network.module, places, save_embedding_layers=False)
+    return {f"base_model.model.{name}": weights[int(place)][1] for name, place in renamed.items()}
 
 
 def _write_whole(module: Any, source: str, folder: Path) -> None:
@@ -115,7 +119,7 @@ def _merged(source: str, adapter_path: Path) -> Any:
     """Merges into a fresh base on the CPU, since the live one may be rounded to 16 bits and is shared."""
     from peft import PeftModel
 
-    base = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    base = read_module(source, torch.float32)
     return PeftModel.from_pretrained(base, adapter_path, torch_device="cpu").merge_and_unload()
 
 

@@ -86,7 +86,11 @@ def _start(driver: Channel, inbox: Inbox) -> tuple[Team, Rank]:
         driver.send(chat)
         notes = template_notes(chat)
     if team.size > 1:
-        _meet(driver, inbox, team)
+        try:
+            _meet(driver, inbox, team)
+        except RuntimeError as error:  # It may be the network's fault, which no exit code would explain.
+            print(f"Rank {team.rank} of the learner cannot reach the others: {error}", file=sys.stderr)
+            raise
         meeting.check_shared(setup.settings.out, team)
     rank = Rank(setup, team)
     if setup.takes_turns:

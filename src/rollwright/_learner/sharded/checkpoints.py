@@ -4,12 +4,11 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from rollwright._learner.learner import Learner
 from rollwright._learner.team import local
-from rollwright._records.disk import write_failure
+from rollwright._records.disk import remove, write_failure
 
 
 def write_distributed(learner: Learner, folder: Path) -> None:
@@ -17,7 +16,8 @@ def write_distributed(learner: Learner, folder: Path) -> None:
 
     try:
         checkpoint.state_dict_saver.save(distributed_state(learner), checkpoint_id=folder)
-    except checkpoint.api.CheckpointException as failure:  # All ranks get it.
+    except checkpoint.api.CheckpointException as failure:  # All ranks get it, once all have stopped writing.
+        remove(folder)
         raise write_failure(folder, _cause(failure.failures.values())) from None
 
 
@@ -49,7 +49,7 @@ def distributed_state(learner: Learner) -> dict[str, Tensor]:
             if rows.ndim:
                 # Offloaded moments are not on the weights' mesh.
                 mesh = DeviceMesh.from_group(group.WORLD, "cuda" if rows.is_cuda else "cpu")
-                whole = torch.empty(weights[key.partition("/")[0]].shape, device="meta")
+                whole = weights[key.partition("/")[0]]
                 state[key] = DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
     return state
 

@@ -37,7 +37,7 @@ class ShardedNetwork(Network):
     root: Any
 
     def gathered(self, work: Callable[[], Result]) -> Result:
-        """Runs `work` with the embedding and the head whole, and each layer whole while it is called. All ranks must."""
+        """Runs `work`, on all ranks, with the embedding and the head whole, and each layer while it is called."""
         result: Result = self.root(work)
         if not torch.is_grad_enabled():  # Else the backward pass does it.
             self.root.reshard()
@@ -80,7 +80,8 @@ def shard(network: Network, rows: OwnRows, team: Team) -> ShardedNetwork:
     root, layers = _Root(network.module), layers_of(network.module)
     if not layers:
         raise SettingsError(
-            f"{type(network.module).__name__} marks no layers, so it cannot be sharded. Set the learner's `replicas` to 1."
+            f"{type(network.module).__name__} marks no layers, so it cannot be sharded. "
+            "Set the learner's `replicas` to 1."
         )
     for part in (*layers.values(), root):
         for weight in part.parameters():

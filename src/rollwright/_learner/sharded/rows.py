@@ -45,5 +45,6 @@ class OwnRows(ExitStack):
 
 
 def hollow(weight: Tensor) -> None:
-    """Leaves one number in the weight's shape: the mean, as transformers compares a head and an embedding to tie them."""
-    weight.data = weight.detach().mean().expand(weight.shape)
+    """Leaves one number in a matrix's shape: its mean, since transformers ties only weights that are equal."""
+    if weight.ndim > 1 and weight.is_floating_point():
+        weight.data = weight.detach().mean().expand(weight.shape)

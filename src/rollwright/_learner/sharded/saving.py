@@ -71,7 +71,7 @@ def joined_files(
 def _join(tensors: Tensors, rows_of: Callable[[Tensor], Tensor], team: Team, owner: int) -> Tensors:
     joined = {}
     for name, tensor in tensors.items():
-        sharded = isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "to_local")  # All ranks have a buffer.
+        sharded = isinstance(tensor, torch.nn.Parameter)  # All ranks have the whole of a buffer.
         whole = team.collect(rows_of(tensor), len(tensor), owner) if sharded else tensor
         if whole is not None and team.rank == owner:
             joined[name] = whole
@@ -95,8 +95,7 @@ def _merger(base: Any, adapter_path: Path) -> Callable[[Tensors, Tensors], Tenso
                 layer.merge()
         merged = {name: weight.data for name, weight in weights.items()}
         for weight in weights.values():
-            if weight.ndim > 1 and weight.is_floating_point():
-                hollow(weight)
+            hollow(weight)
         return merged
 
     return merge

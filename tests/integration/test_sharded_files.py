@@ -1,0 +1,89 @@
+"""Checkpoints move between any numbers of ranks, and what goes wrong with files is told by every rank."""
+
+import os
+import resource
+
+import pytest
+import torch
+
+from flat_reference import random_groups, relative_error
+from learner.teams import on_ranks
+from rollwright._learner.learner import Learner
+from rollwright._learner.sharded.learner import ShardedLearner
+from rollwright._learner.sharded.loading import load_sharded
+from rollwright._learner.sharded.meeting import check_shared
+from rollwright._learner.sharded.optimizer import RowOptimizer
+from rollwright._learner.sharded.saving import save_sharded_model
+from rollwright._learner.state import load_learner, save_learner
+from rollwright._model.loading import load_network
+from rollwright._records.errors import RunError, SettingsError
+
+
+def step(learner):
+    for group in random_groups(learner.version):
+        learner.add(group)
+    learner.finish_step(1e-3)
+    return learner
+
+
+@pytest.mark.parametrize(("name", "lora"), [("llama", None), ("qwen3_moe", None), ("llama", 2)])
+def test_a_run_moves_from_one_process_to_two_ranks_to_three_and_back(tiny, tmp_path, name, lora):
+    folder = tiny(name)
+
+    def go_on(learner, version):
+        if version:
+            load_learner(learner, tmp_path / str(version))
+        (tmp_path / str(version + 1)).mkdir(exist_ok=True)
+        save_learner(step(learner), folder, tmp_path / str(version + 1))
+        return learner
+
+    def work(team):
+        learner = ShardedLearner(load_sharded(folder, team, lora=lora))
+        learner.optimizer = RowOptimizer(learner.network.trainable(), team, offload=team.size == 3)
+        return go_on(learner, team.size - 1).version
+
+    unbroken = go_on(Learner(load_network(folder, precision="fp32", lora=lora)), 0)
+    assert on_ranks(2, work) == [2, 2] and on_ranks(3, work) == [3, 3, 3]
+    assert len(list((tmp_path / "3" / "learner").glob("*.distcp"))) == 3
+    moved = go_on(Learner(load_network(folder, precision="fp32", lora=lora)), 3)
+    step(step(step(unbroken)))
+    with torch.no_grad():
+        for read in (lambda learner: learner.network.trainable(), lambda learner: learner.optimizer.moments()):
+            for key, tensor in read(unbroken).items():
+                assert relative_error({key: read(moved)[key]}, {key: tensor.cpu()}) < 1e-3, key
+
+
+def test_all_ranks_name_a_fault_that_one_of_them_meets(tiny, tmp_path):
+    folder = tiny()
+
+    def work(team):
+        check_shared(tmp_path / "out", team)
+        with pytest.raises(SettingsError, match=r"Rank 1 .* does not see .* Put `out` on a file system"):
+            check_shared(tmp_path / f"disk-{team.rank}", team)
+        with pytest.raises(SettingsError, match="Cannot load the weights"):
+            load_sharded(folder if team.leads else str(tmp_path / "out"), team)
+
+        learner = step(ShardedLearner(load_sharded(folder, team)))
+        save_learner(learner, folder, tmp_path / "good")
+        save_sharded_model(learner.network, folder, tmp_path / "out" / "model", tmp_path / "unused")
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if not team.leads:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+        with pytest.raises(RunError, match=r"Cannot write .*File too large"):
+            save_learner(learner, folder, tmp_path / "full")
+        with pytest.raises(RunError, match=r"Cannot write .*File too large"):
+            save_sharded_model(learner.network, folder, tmp_path / "out" / "model", tmp_path / "unused")
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+        file = tmp_path / "good" / "learner" / "__1_0.distcp"
+        data, row = file.read_bytes(), learner.network.head.weight.detach().full_tensor()[-1].numpy().tobytes()
+        for damaged in (data[: len(data) // 2], data.replace(row, row[::-1][1:] + b"0")):
+            if team.leads:
+                file.write_bytes(damaged)
+            team.gather(None)
+            with pytest.raises(RunError, match=r"(?s)Cannot read the checkpoint .*delete that folder"):
+                load_learner(learner, tmp_path / "good")
+
+    on_ranks(2, work)
+    assert os.listdir(tmp_path / "out") == ["model"]
+    assert not os.listdir(tmp_path / "full")

@@ -1,0 +1,159 @@
+"""Any number of ranks gives the gradient of plain transformers on flat sequences."""
+
+import math
+import random
+
+import pytest
+import torch
+from peft import PeftModel
+
+from flat_reference import flat_gradients, make_group, make_turn, plain_model, random_groups, random_ids, relative_error
+from learner.teams import on_ranks
+from rollwright._learner.forward import checkpoint_activations
+from rollwright._learner.learner import Learner
+from rollwright._learner.sharded.learner import ShardedLearner
+from rollwright._learner.sharded.loading import load_sharded
+from rollwright._learner.sharded.publishing import own_part
+from rollwright._learner.sharded.saving import save_sharded_model
+from rollwright._learner.team import local
+from rollwright._model.loading import load_network, sampling_copy
+from tiny_models import ALL_MODELS, UNSHARED_MODELS
+
+
+def learn(learner, groups, lr=0.0):
+    """The step's metrics, its whole gradient, and the number of samples in each of this rank's micro-batches."""
+    sizes, score = [], learner._score
+    learner._score = lambda batch: sizes.append(len(batch)) or score(batch)
+    for group in groups:
+        learner.add(group)
+        if learner.worth_starting:
+            learner.work()
+    while learner.has_work:
+        learner.work()
+    weights = learner.network.trainable().items()
+    sums = {name: weight.grad.full_tensor() for name, weight in weights if weight.grad is not None}
+    metrics = learner.finish_step(lr).metrics
+    del learner._score
+    return metrics, {name: total / metrics["tokens_trained"] for name, total in sums.items()}, sizes
+
+
+def assert_flat(outcome, model, groups):
+    metrics, gradients, _ = outcome
+    loss, reference = flat_gradients(model, groups)
+    assert relative_error(gradients, reference) < 1e-4
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-4)
+    assert metrics["grad_norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(reference.values())), rel=1e-4)
+
+
+def whole_weights(network):
+    return {name: weight.detach().full_tensor() for name, weight in network.trainable().items()}
+
+
+@pytest.mark.parametrize("name", [*ALL_MODELS, "wide_head", "capped_attention"])
+def test_three_ranks_learn_and_save_every_architecture(tiny, name, tmp_path):
+    folder, first, second = tiny(name), random_groups(1), random_groups(2)
+
+    def work(team):
+        learner = ShardedLearner(load_sharded(folder, team), micro_batch_tokens=40)
+        assert bool(learner.network.unshared_because) == (name in [*UNSHARED_MODELS, "capped_attention"])
+        before = learn(learner, first, lr=0.01)
+        save_sharded_model(learner.network, folder, tmp_path / "model", tmp_path / "adapter")
+        checkpoint_activations(learner.network)
+        return before, learn(learner, second), whole_weights(learner.network)
+
+    before, after, weights = on_ranks(3, work)[0]
+    assert_flat(before, plain_model(folder), first)
+    saved = plain_model(tmp_path / "model")
+    assert_flat(after, saved, second)
+    assert weights.keys() == dict(saved.named_parameters()).keys()
+    assert all(saved.get_parameter(name).equal(weight) for name, weight in weights.items())
+    assert not any(plain_model(folder).get_parameter(name).equal(weights[name]) for name in list(weights)[:2])
+
+
+def test_uneven_work_an_idle_rank_and_an_empty_step(tiny):
+    folder, rng = tiny(), random.Random(0)
+
+    def rows(*lengths):
+        turns = [[make_turn([3 + n, *random_ids(rng, 5)], random_ids(rng, size))] for n, size in enumerate(lengths)]
+        return [make_group(turns, [rng.random() for _ in turns])]
+
+    lone, flat = rows(4, 4), rows(2, 3)
+    lone[0][1].turns[0].prompt_ids = lone[0][0].turns[0].prompt_ids + lone[0][0].turns[0].token_ids
+    flat[0][0].reward = flat[0][1].reward
+    steps = [rows(1, 30), rows(3, 9, 2, 5, 7), lone, flat, [], *(random_groups(seed) for seed in range(4))]
+
+    def work(team):
+        learner = ShardedLearner(load_sharded(folder, team), micro_batch_tokens=1)
+        return [learn(learner, groups) for groups in steps]
+
+    first, second = on_ranks(2, work)
+    assert (first[1][2], second[1][2]) == ([1, 1, 1], [1, 1, 0])
+    assert (first[2][2], second[2][2]) == ([2], [0])
+    for number, (groups, ours, theirs) in enumerate(zip(steps, first, second, strict=True), 1):
+        assert ours[0] == theirs[0] and ours[0]["step"] == number
+        if groups and groups is not flat:
+            assert_flat(ours, plain_model(folder), groups)
+        else:
+            assert ours[0]["grad_norm"] == ours[0]["tokens_computed"] == 0 and not ours[2]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe", "qwen3_5"])
+def test_lora_gives_the_gradient_of_peft_and_is_saved_alone_and_merged(tiny, name, tmp_path):
+    folder, groups = tiny(name), random_groups(4)
+
+    def work(team):
+        learner = ShardedLearner(load_sharded(folder, team, lora=2, seed=7), micro_batch_tokens=40)
+        initial = whole_weights(learner.network)
+        learn(learner, random_groups(3), lr=0.002)
+        save_sharded_model(learner.network, folder, tmp_path / "model", tmp_path / "adapter")
+        return initial, learn(learner, groups)
+
+    initial, outcome = on_ranks(3, work)[0]  # With a rank of 2, the third has no row of A.
+    assert all(initial[name].equal(w.cpu()) for name, w in load_network(folder, lora=2, seed=7).trainable().items())
+    adapted = PeftModel.from_pretrained(plain_model(folder), tmp_path / "adapter", is_trainable=True).eval()
+    assert_flat(outcome, adapted.get_base_model(), groups)
+    merged, base = (flat_gradients(plain_model(at), groups)[0] for at in (tmp_path / "model", folder))
+    assert merged == pytest.approx(outcome[0]["loss"], rel=1e-4) and merged != pytest.approx(base, rel=1e-3)
+
+
+@pytest.mark.parametrize(("precision", "lora"), [("bf16", None), ("fp16", None), ("bf16", 4)])
+def test_16_bits_step_and_publish_as_one_process_does(tiny, precision, lora):
+    folder, groups = tiny("gemma3"), random_groups(5)
+
+    def step(learner):
+        if precision == "fp16":
+            learner.scale.value = 2.0**16  # It overflows, so the step is learned again.
+        for group in groups:
+            learner.add(group)
+        return learner.finish_step(0.0).metrics, learner.scale.value
+
+    def work(team):
+        network = load_sharded(folder, team, precision=precision, lora=lora)
+        return step(ShardedLearner(network, micro_batch_tokens=1)), dict(own_part(network, team))
+
+    ((metrics, scale), part), (other, other_part) = on_ranks(2, work)
+    plain = Learner(load_network(folder, precision=precision, lora=lora), micro_batch_tokens=1)
+    expected, _ = step(plain)
+    assert (metrics, scale) == other and scale < 2.0**16 and not metrics["skipped"]
+    assert [metrics["loss"], metrics["grad_norm"]] == pytest.approx([expected["loss"], expected["grad_norm"]], rel=0.03)
+    held, published = sampling_copy(plain.network).trainable(), part | other_part
+    assert sorted([*part, *other_part]) == sorted(held) and part and other_part
+    assert all(published[name].dtype == w.dtype and published[name].equal(w.cpu()) for name, w in held.items())
+
+
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(tiny):
+    folder, groups = tiny(), random_groups(1)
+
+    def work(team):
+        learner = ShardedLearner(load_sharded(folder, team))
+        before = whole_weights(learner.network)
+        learner.add(groups[0])
+        while learner.has_work:
+            learner.work()
+        if team.rank == 1:
+            local(learner.network.head.weight.grad)[0, 0] = math.nan
+        assert learner.finish_step(0.1).metrics["skipped"] == 1
+        assert relative_error(whole_weights(learner.network), before) == 0 and not learner.optimizer.moments()
+        return learn(learner, groups)
+
+    assert_flat(on_ranks(2, work)[0], plain_model(folder), groups)

@@ -1,0 +1,169 @@
+"""No rank ever holds the whole model."""
+
+import sys
+import threading
+import weakref
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config, Qwen3ForCausalLM
+
+from flat_reference import make_group, make_turn
+from learner.teams import on_ranks
+from rollwright._learner.sharded.checkpoints import distributed_state
+from rollwright._learner.sharded.learner import ShardedLearner
+from rollwright._learner.sharded.loading import load_sharded, shard
+from rollwright._learner.sharded.publishing import own_part
+from rollwright._learner.sharded.rows import OwnRows
+from rollwright._learner.sharded.saving import files_of, joined_files, save_sharded_model
+from rollwright._learner.state import load_learner, save_learner
+from rollwright._learner.team import Team, local
+from rollwright._model.network import Network
+from tiny_models import VOCABULARY, tokenizer
+
+QWEN3_32B = {
+    "vocab_size": 151_936,
+    "hidden_size": 5120,
+    "intermediate_size": 25_600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+
+
+class Tally(TorchDispatchMode):
+    """Counts the bytes that the meta tensors which are made under it would take, for as long as they live."""
+
+    def __init__(self):
+        super().__init__()
+        self.held = self.peak = 0
+        self.skeleton = False
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if DTensor in types:
+            return NotImplemented  # A sharded tensor comes back as its rows.
+        result = operator(*arguments, **options or {})
+        # A model is first built of empty meta tensors on any device, and those take nothing.
+        if not (self.skeleton and operator.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.empty_like)):
+            given = [leaf.untyped_storage() for leaf in tree_leaves((arguments, options)) if torch.is_tensor(leaf)]
+            for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
+                if not any(storage is other for other in given):
+                    self._add(storage.nbytes())
+                    weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+    def gigabytes(self):
+        """The peak since the last call."""
+        peak, self.peak = self.peak, self.held
+        return round(peak / 1e9, 1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="The fake group stands in for gloo")
+def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
+    config, team, peaks = Qwen3Config(**QWEN3_32B), Team(0, 32), {}
+    with torch.device("meta"):
+        files = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
+    assert round(sum(weight.nbytes for weight in files.values()) / 1e9) == 66  # and twice that in fp32
+    dist.init_process_group("fake", store=FakeStore(), rank=team.rank, world_size=team.size)
+    try:
+        with Tally() as tally:
+            tally.skeleton = True
+            with OwnRows(team) as rows:
+                module = Qwen3ForCausalLM.from_pretrained(
+                    None, config=config, state_dict=files, dtype=torch.float32, device_map="meta", use_kernels=False
+                )
+            tally.skeleton = False
+            network = shard(Network(module, config.vocab_size, torch.bfloat16), rows, team)
+            peaks["loading"], peaks["loaded"] = tally.gigabytes(), tally.gigabytes()
+            assert len(list(own_part(network, team))) > 0
+            peaks["publishing"] = tally.gigabytes()
+            for turn in joined_files(files_of(module), local, team):
+                turn.clear()
+            peaks["saving"] = tally.gigabytes()
+            learner = ShardedLearner(network)
+            for name in network.trainable():
+                for kind in ("exp_avg", "exp_avg_sq"):
+                    learner.optimizer.new_moment(f"{name}/{kind}")
+            state = distributed_state(learner)
+            peaks["checkpointing"] = tally.gigabytes()
+    finally:
+        dist.destroy_process_group()
+    print(peaks)
+    assert round(sum(tensor.nbytes for tensor in state.values()) / 1e9) == 393
+    assert peaks["loaded"] == 4.1 and peaks["checkpointing"] == 12.3
+    assert peaks["loading"] < 14 and peaks["publishing"] < 7 and peaks["saving"] < 8
+
+
+def private_bytes():
+    """Pages that are mapped from the model's files are the system's cache, which all ranks share."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("RssAnon"))
+
+
+@contextmanager
+def watching(peaks, name, base):
+    done, seen = threading.Event(), [private_bytes()]
+
+    def watch():
+        while not done.wait(0.01):
+            seen.append(private_bytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield
+    done.set()
+    peaks[name] = max(*seen, private_bytes()) - base
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc")
+def test_measured_peaks_of_six_ranks_stay_below_the_size_of_the_weights(tiny, tmp_path):
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 8}
+    config = AutoConfig.for_model("llama", vocab_size=len(VOCABULARY), **sizes)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").requires_grad_(False)
+    for weight in model.parameters():
+        weight.fill_(0.01)
+    whole, folder, small = 4 * model.num_parameters(), str(tmp_path / "base"), tiny()
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    group = make_group([[make_turn([3], [4])], [make_turn([5], [6])]], [1.0, 0.0])
+
+    def life(team, source, out):
+        base, peaks = private_bytes(), {}
+        with watching(peaks, "loading", base):
+            learner = ShardedLearner(load_sharded(source, team, precision="fp32"))
+        with watching(peaks, "publishing", base):
+            list(own_part(learner.network, team))
+        with watching(peaks, "saving", base):
+            save_sharded_model(learner.network, source, out / "model", out / "adapter")
+        with watching(peaks, "checkpointing", base):
+            save_learner(learner, source, out / "checkpoint")
+            load_learner(learner, out / "checkpoint")
+        with watching(peaks, "a pass", base):
+            learner.add(group)
+            learner.work()
+        return peaks
+
+    def work(team):
+        import ctypes
+
+        ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: what is freed goes back to the system.
+        life(team, small, tmp_path / "small")  # Loads every library.
+        return life(team, folder, tmp_path / "large")
+
+    ranks = on_ranks(6, work)
+    shares = {name: round(max(peaks[name] for peaks in ranks) / whole, 2) for name in ranks[0]}
+    print(f"Of {whole / 1e6:.0f} MB:", shares)
+    assert all(1 / 7 < share < 0.7 for share in shares.values()), shares

@@ -1,0 +1,61 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flat_reference import make_turn, random_groups, random_ids
+from rollwright._learner.batching import Sample, micro_batches
+from rollwright._learner.learner import Learner
+from rollwright._learner.parking import Parking
+from rollwright._learner.sharded.meeting import open_store
+from rollwright._learner.sharded.optimizer import RowOptimizer
+from rollwright._learner.sharded.rounds import plan_rounds, tree_tokens
+from rollwright._model.loading import load_network
+from rollwright._records.errors import SettingsError
+
+
+@given(seed=st.integers(0, 1000), budget=st.integers(1, 200), ranks=st.integers(2, 9), branching=st.booleans())
+def test_each_sample_goes_to_one_rank_in_the_fewest_rounds(seed, budget, ranks, branching):
+    samples = [Sample.of(turn, 1.0) for group in random_groups(seed) for episode in group for turn in episode.turns]
+    rounds = plan_rounds(samples, budget, ranks, branching=branching, stretch=False)
+    batches = [batch for batches in rounds for batch in batches]
+    assert {len(batches) for batches in rounds} == {ranks}
+    assert sorted(id(sample) for batch in batches for sample in batch) == sorted(map(id, samples))
+    assert all(tree_tokens(batch) <= max([budget, *(len(sample.inputs) for sample in batch)]) for batch in batches)
+    assert (len(rounds) - 1) * ranks < len(micro_batches(samples, budget, branching=branching, stretch=False))
+
+
+@pytest.mark.parametrize("groups", [4, 64])
+def test_ranks_get_about_as_many_tree_tokens_each(groups):
+    rng = random.Random(0)
+    prompts = [random_ids(rng, rng.randint(100, 400)) for _ in range(groups)]
+    turns = [make_turn(prompt, random_ids(rng, rng.randint(20, 400))) for prompt in prompts for _ in range(16)]
+    rounds = plan_rounds([Sample.of(turn, 1.0) for turn in turns], 8192, 8, branching=True, stretch=False)
+    sizes = [[tree_tokens(batch) for batch in batches] for batches in rounds]
+    assert sum(map(sum, sizes)) / sum(8 * max(each) for each in sizes) > 0.8
+
+
+def step(learner, seed):
+    for group in random_groups(seed):
+        learner.add(group)
+    return learner.finish_step(0.01)
+
+
+def test_an_offloaded_and_parked_learner_steps_as_a_plain_one(tiny):
+    plain, other = (Learner(load_network(tiny(), precision="fp32", lora=4)) for _ in range(2))
+    other.optimizer = RowOptimizer(other.network.trainable(), other.team, offload=True)
+    parking = Parking(other)
+    for seed in range(2):
+        assert step(other, seed).metrics["loss"] == pytest.approx(step(plain, seed).metrics["loss"], rel=1e-4)
+        parking.park()
+        assert not any(weight.untyped_storage().nbytes() for weight in other.network.trainable().values())
+        parking.wake()
+    assert {moment.device.type for moment in other.optimizer.moments().values()} == {"cpu"}
+    torch.testing.assert_close(other.network.trainable(), plain.network.trainable())
+
+
+def test_a_host_that_is_not_this_machine_is_refused_before_any_socket_is_opened():
+    with pytest.raises(SettingsError, match=r"ROLLWRIGHT_HOST is '0\.0\.0\.0'"):
+        open_store("0.0.0.0")
