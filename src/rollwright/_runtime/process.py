@@ -27,8 +27,14 @@ from rollwright._runtime.messages import Died, Worn
 from rollwright._runtime.supervision import Memory, Promises, ask_where, offer_stacks, read_where
 from rollwright._runtime.workers import Deliver
 
-# Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
-MODEL_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "TOKENIZERS_PARALLELISM": "false"}
+MODEL_ENVIRONMENT = {
+    # Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # oneDNN and torch each keep a kernel for every shape. By default that grows for hundreds of steps.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+    "LRU_CACHE_CAPACITY": "256",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 _USERS_KINDS = ("agent", "reward")
 _POLL_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 10.0
