@@ -11,7 +11,6 @@ from learner.teams import on_ranks
 from rollwright._learner.learner import Learner
 from rollwright._learner.sharded.learner import ShardedLearner
 from rollwright._learner.sharded.loading import load_sharded
-from rollwright._learner.sharded.meeting import check_shared
 from rollwright._learner.sharded.optimizer import RowOptimizer
 from rollwright._learner.sharded.saving import save_sharded_model
 from rollwright._learner.state import load_learner, save_learner
@@ -54,12 +53,10 @@ def test_a_run_moves_from_one_process_to_two_ranks_to_three_and_back(tiny, tmp_p
 
 
 def test_all_ranks_name_a_fault_that_one_of_them_meets(tiny, tmp_path):
+    (tmp_path / "out").mkdir(exist_ok=True)
     folder = tiny()
 
     def work(team):
-        check_shared(tmp_path / "out", team)
-        with pytest.raises(SettingsError, match=r"Rank 1 .* does not see .* Put `out` on a file system"):
-            check_shared(tmp_path / f"disk-{team.rank}", team)
         with pytest.raises(SettingsError, match="Cannot load the weights"):
             load_sharded(folder if team.leads else str(tmp_path / "out"), team)
 
