@@ -5,7 +5,7 @@ import torch
 
 from dying_disk import killed_after
 from rollwright._model.loading import load_network
-from rollwright._model.saving import _atomic_folder, save_model
+from rollwright._model.saving import atomic_folder, save_model
 
 
 def contents(folder):
@@ -27,7 +27,7 @@ def test_a_model_and_its_adapter_replace_earlier_ones(tiny, tmp_path):
 
 def test_a_kill_while_a_folder_is_replaced_leaves_no_mixed_one_and_a_repeat_mends_it(tmp_path):
     def save(path, text):
-        with _atomic_folder(path) as folder:
+        with atomic_folder(path) as folder:
             for name in ("config", "weights"):
                 (folder / name).write_text(text)
 

@@ -46,7 +46,7 @@ class World:
         places = SimpleNamespace(pools=POOLS, launcher=lambda name, *_: name, has_room=lambda _: self.room)
         parts = {"workers": self, "places": places, "emit": self.emit, "route": self.route}
         self.site = Site(settings=Settings.model_construct(), storage=None, notes=[], **parts)
-        self.fleet = fleets.Fleet(self.site, {"fast": 2, "slow": 1}, TASKS, None, None)
+        self.fleet = fleets.Fleet(self.site, {"fast": 2, "slow": 1}, TASKS, None)
         self.look()
         for sampler in self.samplers:
             sampler.answer()

@@ -10,14 +10,14 @@ from typing import Any
 from uuid import uuid4
 
 from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Piece, require
+from rollwright._engines.server import Server, ADAPTER, Ask, Command, Needs, Piece, require
 from rollwright._records.errors import RunError
 from rollwright._records.seeds import derive_uniform
 
 _DTYPES = {"half": "float16", "float": "float32"}
 
 
-class Sglang:
+class Sglang(Server):
     name = "SGLang"
     # Its /health samples a token, which fails during a pause and would join the probe's batch.
     health_route = "/model_info"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Piece, require
+from rollwright._engines.server import Server, ADAPTER, Ask, Command, Needs, Piece, require
 from rollwright._records.errors import RunError, SettingsError
 
 _GENERATE = "/inference/v1/generate"
@@ -16,7 +16,7 @@ _MOST_IDS = 1024
 _MOST_STOPS = 4
 
 
-class Vllm:
+class Vllm(Server):
     name = "vLLM"
     health_route = "/health"
     key_variables = ("VLLM_API_KEY", "VLLM_API_KEY")

@@ -154,4 +154,3 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     remove(old)
 
 
-_atomic_folder = atomic_folder

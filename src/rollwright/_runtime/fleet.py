@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 
 from rollwright._config.task import Task
 from rollwright._control.ports import Restarted, Serving
@@ -46,12 +45,9 @@ class Fleet:
     republish: Callable[[], None]
     """Asks the learner for a full copy."""
 
-    def __init__(
-        self, site: Site, counts: Mapping[str, int], tasks: Sequence[Task], shelf: ShelfSpec | None, folder: Path | None
-    ) -> None:
-        """`folder` is one that servers at a `url` can see."""
+    def __init__(self, site: Site, counts: Mapping[str, int], tasks: Sequence[Task], shelf: ShelfSpec | None) -> None:
         self.shelf = shelf
-        self._site, self._folder = site, folder
+        self._site = site
         self._pools = {name: pool for name, pool in site.places.pools.items() if pool.kind == "sampler"}
         self._first = {name: counts[name] for name in self._pools}
         self._launchers = {name: site.places.launcher(name, "sampler", MODEL_ENVIRONMENT) for name in self._pools}
@@ -67,7 +63,7 @@ class Fleet:
         self._lent = False
         self._when_asleep: Callable[[], None] | None = None
         self._probe: tuple[int, list[Turn]] = -1, []
-        self._transfers: Counter[str] = Counter()
+        self._transfers = dict.fromkeys(_TRANSFER_METRICS, 0.0)
         site.workers.call_soon(self._look)
 
     @property
@@ -86,8 +82,8 @@ class Fleet:
         return self._probe[1] if self._probe[0] == version else []
 
     def metrics(self) -> Metrics:
-        transfers, self._transfers = self._transfers, Counter()
-        return self._traffic.metrics() | {key: transfers[key] for key in _TRANSFER_METRICS}
+        transfers, self._transfers = self._transfers, dict.fromkeys(_TRANSFER_METRICS, 0.0)
+        return self._traffic.metrics() | transfers
 
     def update(self, version: int, size: int) -> None:
         """The version is in the weight store."""
@@ -139,7 +135,7 @@ class Fleet:
         site, pool, number = self._site, self._pools[name], next(self._numbers)
         worker = site.workers.spawn(self._launchers[name], self._receive)
         self._replicas[worker] = _Replica(str(number), name, late=site.running)
-        shared = self._folder if pool.url or site.settings.runtime == "local" else None
+        shared = site.scratch if pool.url or site.settings.runtime == "local" else None
         folder = shared and shared / f"sampler-{number}"
         worker.send(say.LoadSampler(site.settings, pool, self.shelf, folder))
         worker.send(say.Update(self._published))

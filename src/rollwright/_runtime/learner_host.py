@@ -4,6 +4,7 @@ import signal
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -13,7 +14,7 @@ from rollwright._records.episode import Episode, Turn
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import ChatSpec
 from rollwright._records.step import Position, StepResult
-from rollwright._runtime.learner_messages import OUT_OF_MEMORY
+from rollwright._runtime.learner_messages import OUT_OF_MEMORY, PEER_LOST
 from rollwright._runtime.messages import Died
 from rollwright._runtime.model_messages import LEARNING, FinishStep, Learn, WriteCheckpoint, WriteModel
 from rollwright._runtime.places import Places
@@ -23,6 +24,7 @@ from rollwright._runtime.storage import Storage
 from rollwright._runtime.workers import Worker, Workers
 
 _MOST_DEATHS_IN_A_STEP = 5
+_INQUEST_SECONDS = 5.0
 _MEMORY_ADVICE = " Lower `cache_tokens` or a task's `max_context`, add ranks, or in a new run set `lora`."
 
 
@@ -39,6 +41,8 @@ class Site:
     emit: Callable[[Event], None]
     route: Callable[[Routes], None]
     notes: list[str]
+    scratch: Path | None = None
+    """In the run's folder, if any worker needs one."""
     chat: ChatSpec | None = None
     running: bool = False
     """False during start-up, when a death is more likely to come from the settings than from bad luck."""
@@ -83,7 +87,8 @@ class LearnerHost(ABC):
             self._ranks[0].send(message)
 
     def _start(self) -> None:
-        self._checkpoint = self._site.storage.newest if self._site.storage else None
+        newest = self._site.storage.newest if self._site.storage else None
+        self._checkpoint, self._starts_at = (newest.path, newest.step) if newest else (None, 0)
         self._ranks = [self._site.workers.spawn(self._launch, self._receive) for _ in range(self._size)]
         for rank, worker in enumerate(self._ranks):
             worker.send(self._setup(rank))
@@ -92,11 +97,10 @@ class LearnerHost(ABC):
         self.loaded, self._micro_batch_tokens = True, micro_batch_tokens
         if not self._site.running:
             self._site.notes += notes
-        version = self._checkpoint.step if self._checkpoint else 0
-        self._site.emit(LearnerStarted(version))
-        self._reach(version)
+        self._site.emit(LearnerStarted(self._starts_at))
+        self._reach(self._starts_at)
 
-    def _receive(self, _worker: Worker, message: object) -> None:
+    def _receive(self, worker: Worker, message: object) -> None:
         match message:
             case ChatSpec():
                 self._site.chat = message
@@ -109,6 +113,9 @@ class LearnerHost(ABC):
                 self._site.emit(message)
             case ModelSaved():
                 self._site.emit(message)
+            case Died() if message.exit_code == PEER_LOST:
+                # The rank that it lost knows the cause, and its word may come a little later.
+                self._site.workers.call_later(_INQUEST_SECONDS, lambda: self._restart_if_current(worker, message))
             case Died():
                 self._restart(message)
             case Exception():
@@ -119,6 +126,10 @@ class LearnerHost(ABC):
             self._version, self._deaths = version, 0
         if version == self._version:
             self._serve(version)
+
+    def _restart_if_current(self, worker: Worker, died: Died) -> None:
+        if worker in self._ranks:
+            self._restart(died)
 
     def _restart(self, died: Died) -> None:
         for worker in self._ranks:

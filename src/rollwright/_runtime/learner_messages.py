@@ -24,6 +24,8 @@ class LoadLearner(Struct):
     shelf: ShelfSpec
     offload: bool = False
     takes_turns: bool = False
+    shared: Path | None = None
+    """A folder that the driver has made in `out`, and that every rank must see."""
 
 
 class Meeting(Struct):
@@ -40,6 +42,8 @@ class LearnerLoaded(Struct):
 
 class Publish(Struct):
     version: int
+    afresh: bool = False
+    """As a full copy, in place of all that is on the shelf."""
 
 
 class Published(Struct):

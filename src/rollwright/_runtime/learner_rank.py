@@ -26,6 +26,7 @@ from rollwright._model.saving import save_model
 from rollwright._records.errors import RunError
 from rollwright._runtime.learner_messages import LoadLearner, Publish, Published, Rest, Resting
 from rollwright._runtime.model_messages import FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._runtime.shelves import open_shelf
 from rollwright._weights.publisher import Publisher
 
 
@@ -65,7 +66,9 @@ class Rank:
             case FinishStep(lr, probe):
                 result = learner.finish_step(lr, probe)
                 return replace(result, notes=result.notes + self._gap.notes(result.metrics["logprob_gap"]))
-            case Publish(version):
+            case Publish(version, afresh):
+                if afresh:
+                    self._series, self._publisher, self._published = self._team.broadcast(uuid.uuid4().hex), None, None
                 return Published(version, 0 if version == self._published else self._publish(version))
             case WriteCheckpoint(step, folder):
                 save_learner(learner, source, folder)
@@ -93,7 +96,7 @@ class Rank:
 
     def _start_series(self) -> Publisher:
         try:
-            return Publisher(self._setup.shelf.open(), self._team.rank, self._team.size, series=self._series)
+            return Publisher(open_shelf(self._setup.shelf), self._team.rank, self._team.size, series=self._series)
         except OSError as error:
             raise RunError(f"Cannot publish weights: {error}") from error
 

@@ -29,6 +29,7 @@ from rollwright._runtime.learner_messages import (
 from rollwright._runtime.learner_rank import Rank, Work
 from rollwright._runtime.model_messages import LEARNING, FinishStep, WriteCheckpoint
 from rollwright._runtime.process import listen_to_driver
+from rollwright._runtime.storage import check_shared
 
 # Past these a rank counts as stuck. Loading may include a download, and saving a slow disk.
 _FILE_SECONDS, _PASS_SECONDS = 4 * 3600.0, 1800.0
@@ -77,6 +78,7 @@ def _serve(driver: Channel) -> None:
 def _start(driver: Channel, inbox: Inbox) -> tuple[Team, Rank]:
     setup = _expect(inbox)
     assert isinstance(setup, LoadLearner)
+    check_shared(setup.shared)
     team, notes = Team(setup.rank, setup.ranks), []
     transformers.logging.disable_progress_bar()
     if team.leads:
@@ -91,7 +93,6 @@ def _start(driver: Channel, inbox: Inbox) -> tuple[Team, Rank]:
         except RuntimeError as error:  # It may be the network's fault, which no exit code would explain.
             print(f"Rank {team.rank} of the learner cannot reach the others: {error}", file=sys.stderr)
             raise
-        meeting.check_shared(setup.settings.out, team)
     rank = Rank(setup, team)
     if setup.takes_turns:
         rank.obey(Rest())

@@ -30,7 +30,7 @@ class ModelHost(LearnerHost):
         return {}
 
     def _setup(self, rank: int) -> LoadModel:
-        return LoadModel(self._settings, bool(self._site.storage), self._checkpoint and self._checkpoint.path)
+        return LoadModel(self._settings, bool(self._site.storage), self._checkpoint, self._site.scratch)
 
     def _receive(self, worker: Worker, message: object) -> None:
         if isinstance(message, ModelLoaded):

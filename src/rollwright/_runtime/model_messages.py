@@ -17,6 +17,7 @@ class LoadModel(Struct):
     """Without the tasks: the model's process runs none of the user's code."""
     training: bool
     checkpoint: Path | None = None
+    shared: Path | None = None
 
 
 class ModelLoaded(Struct):

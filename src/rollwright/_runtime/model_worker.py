@@ -33,6 +33,7 @@ from rollwright._runtime.model_messages import (
 )
 from rollwright._runtime.process import listen_to_driver
 from rollwright._runtime.sampler_server import SamplerServer
+from rollwright._runtime.storage import check_shared
 
 # A pause shorter than this is agents preparing their next turn. Waiting it out gives the learner a bigger tree.
 _LULL_SECONDS = 0.05
@@ -64,6 +65,7 @@ def _serve(driver: Channel) -> None:
     listen_to_driver(driver, partial(deliver, driver))
     _, setup = inbox.get()
     assert isinstance(setup, LoadModel)
+    check_shared(setup.shared)
     transformers.logging.disable_progress_bar()
     if sys.stderr.isatty():
         enable_progress_bars()  # for downloads only

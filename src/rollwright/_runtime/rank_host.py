@@ -19,10 +19,9 @@ class RankHost(LearnerHost):
         super().__init__(site, pool, self._pool.replicas)
 
     def _setup(self, rank: int) -> LoadLearner:
-        checkpoint = self._checkpoint and self._checkpoint.path
-        return LoadLearner(
-            self._settings, rank, self._size, checkpoint, self._fleet.shelf, self._pool.offload, self.takes_turns
-        )
+        assert self._fleet.shelf
+        how = self._pool.offload, self.takes_turns, self._site.scratch
+        return LoadLearner(self._settings, rank, self._size, self._checkpoint, self._fleet.shelf, *how)
 
     def _receive(self, worker: Worker, message: object) -> None:
         match message:

@@ -146,18 +146,20 @@ class WorkerRuntime:
     def _start_model(self, counts: dict[str, int], files: ExitStack) -> None:
         site, pools = self._site, self._site.places.pools
         learner = next(filter(counts.get, learner_pools(pools)), "")
-        if not any(pool.kind == "sampler" for pool in pools.values()):
+        split = any(pool.kind == "sampler" for pool in pools.values())
+        if self._storage and (split or self._settings.runtime == "ray"):
+            site.scratch = files.enter_context(self._storage.folder.scratch())
+        if not split:
             self._learner = self._samplers = ModelHost(site, learner, 1)
             return
-        if not self._storage:
-            self._samplers = Fleet(site, counts, self._settings.tasks, None, None)
+        if not site.scratch:
+            self._samplers = Fleet(site, counts, self._settings.tasks, None)
             return
-        folder = files.enter_context(self._storage.folder.scratch())
-        shelf = ShelfSpec("folder", str(folder / "weights"))
+        shelf = ShelfSpec("folder", str(site.scratch / "weights"))
         if (self._settings.weight_store or self._settings.runtime) == "ray":
             shelf = ShelfSpec("ray", f"rollwright-weights-{token_hex(8)}")
             files.callback(RayShelf.create(shelf.where).close)
-        self._samplers = fleet = Fleet(site, counts, self._settings.tasks, shelf, folder)
+        self._samplers = fleet = Fleet(site, counts, self._settings.tasks, shelf)
         host = TurnTakingHost if any(pool.takes_turns for pool in pools.values()) else RankHost
         self._learner = host(site, learner, fleet)
 

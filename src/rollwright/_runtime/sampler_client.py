@@ -60,7 +60,8 @@ class SamplerClient:
         if self._error:
             raise self._error
         number = next(self._ids)
-        begun = Tokens(*map(list, (request.begun.token_ids, request.begun.logprobs, request.begun.versions)))
+        begun = Tokens([], [], [])
+        begun.extend(request.begun)
         call = self._calls[number] = _Call(session, replace(request, begun=begun), self._loop.create_future())
         self._place(number, call)
         try:

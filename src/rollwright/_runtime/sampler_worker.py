@@ -33,6 +33,7 @@ from rollwright._runtime.sampler_messages import (
     Updated,
     Wake,
 )
+from rollwright._runtime.shelves import open_shelf
 from rollwright._weights.subscriber import Subscriber, Superseded
 
 # Past these the worker counts as stuck. Loading may include a download.
@@ -86,7 +87,7 @@ def _open(setup: LoadSampler) -> AbstractAsyncContextManager[Backend]:
 class _Replica:
     def __init__(self, driver: Channel, backend: Backend, setup: LoadSampler, probe: list[Request]) -> None:
         self._driver, self._backend, self._probe = driver, backend, probe
-        self._subscriber = setup.shelf and Subscriber(setup.shelf.open())
+        self._subscriber = setup.shelf and Subscriber(open_shelf(setup.shelf))
         self._wanted = self._version = 0
         self._asked, self._awake, self._swapping = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         self._awake.set()

@@ -1,5 +1,6 @@
 """Where a run's learner starts from, and where its checkpoints and its model go."""
 
+import socket
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from rollwright._control.schedule import Schedule
+from rollwright._records.errors import SettingsError
 from rollwright._records.step import Position
 from rollwright._store.checkpoints import Checkpoint, Checkpoints
 from rollwright._store.folder import RunFolder
@@ -45,6 +47,15 @@ class Storage:
         """For when no worker is writing."""
         self._drafts.clear()
         self._checkpoints.discard_drafts()
+
+
+def check_shared(folder: Path | None) -> None:
+    """For a worker that will write checkpoints."""
+    if folder and not folder.is_dir():
+        raise SettingsError(
+            f"The machine {socket.gethostname()} does not see the run's folder, {folder.parent}. Put `out` on a file "
+            "system that the driver and the learner's machines mount at the same path."
+        )
 
 
 def _describe(position: Position | None) -> Any:

@@ -38,7 +38,8 @@ def read_distributed(learner: Learner, folder: Path, names: Iterable[str]) -> No
 
 def distributed_state(learner: Learner) -> dict[str, Tensor]:
     """The live tensors, each marked with its place in the whole."""
-    from torch.distributed import DeviceMesh, group
+    from torch.distributed import group
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard
 
     weights = learner.network.trainable()

@@ -3,37 +3,34 @@
 import ipaddress
 import os
 import socket
-import uuid
 from datetime import timedelta
-from pathlib import Path
 
 import psutil
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from rollwright._learner.team import Team
-from rollwright._model.saving import reported
-from rollwright._records.disk import remove
 from rollwright._records.errors import SettingsError
 
 _MEETING_TIMEOUT = timedelta(minutes=30)
 
 
-def open_store(host: str) -> dist.TCPStore:
+def open_store(host: str) -> TCPStore:
     """On a free port. Without a socket of ours, the store would listen on every interface."""
     _interface(host)
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         host, port, is_master=True, timeout=_MEETING_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def reach_store(host: str, port: int) -> dist.TCPStore:
-    return dist.TCPStore(host, port, timeout=_MEETING_TIMEOUT)
+def reach_store(host: str, port: int) -> TCPStore:
+    return TCPStore(host, port, timeout=_MEETING_TIMEOUT)
 
 
-def join(team: Team, store: dist.Store, own_host: str, seconds: float) -> None:
+def join(team: Team, store: Store, own_host: str, seconds: float) -> None:
     """Makes the process group, in which no rank waits for the others for more than `seconds`."""
     interface, private = _interface(own_host)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -45,24 +42,6 @@ def join(team: Team, store: dist.Store, own_host: str, seconds: float) -> None:
         backend = "cpu:gloo,cuda:nccl"  # Orders go by gloo, where a waiting rank does not spin.
     timeout = timedelta(seconds=seconds)
     dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=timeout)
-
-
-def check_shared(folder: Path, team: Team) -> None:
-    mark = folder / f".ranks-{team.broadcast(uuid.uuid4().hex)}"
-    try:
-        with team.together(), reported(folder):
-            if team.leads:
-                folder.mkdir(parents=True, exist_ok=True)
-                mark.touch()
-        with team.together():
-            if not os.path.exists(mark):
-                raise SettingsError(
-                    f"Rank {team.rank} of the learner, on {socket.gethostname()}, does not see what rank 0 writes in "
-                    f"{folder}. Put `out` on a file system that all of the learner's machines mount at the same path."
-                )
-    finally:
-        if team.leads:
-            remove(mark)
 
 
 def is_lost_peer(error: BaseException) -> bool:

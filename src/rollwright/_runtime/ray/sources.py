@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import rollwright
 from rollwright._config.task import Task, split_reference
 from rollwright._records.errors import SettingsError
 from rollwright._runtime.ray.host import Folder, Shipment
@@ -36,7 +35,7 @@ def gather(tasks: Sequence[Task], *, same_machine: bool = False) -> Shipment:
     if same_machine:
         return Shipment([Folder(str(root), {}, end) for root, end in roots.items()], os.getcwd())
 
-    ours = Path(os.path.realpath(rollwright.__file__)).parent
+    ours = Path(os.path.realpath(__file__)).parents[2]
     loaded = {file: top for file, top in _local_modules() if not file.is_relative_to(ours)}
     used = {parent for file in loaded for parent in file.parents}
     # An editable install may be found by an import hook, and not on the path.
