@@ -8,7 +8,7 @@ import threading
 import time
 
 if any("main('sampler'" in argument for argument in sys.orig_argv):
-    from rollwright._runtime import sampler_worker
+    from rollwright._runtime.sampling import sampler_worker
     from rollwright._sampler.sampler import Sampler
     from rollwright._weights.shelf import FolderShelf
 

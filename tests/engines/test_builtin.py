@@ -5,7 +5,7 @@ from engines.contract import FULL_AND_LORA, in_loop
 from engines.support import ask, sample
 from rollwright._model.loading import load_network, sampling_copy
 from rollwright._records.errors import RunError
-from rollwright._runtime.builtin_backend import open_builtin
+from rollwright._runtime.sampling.builtin_backend import open_builtin
 from rollwright._sampler.sampler import Sampler
 
 

@@ -5,7 +5,7 @@ import pytest
 from engines.contract import Contract
 from engines.sglang_stand_in import stand_in
 from rollwright._engines.opening import open_engine
-from rollwright._runtime.builtin_backend import open_builtin
+from rollwright._runtime.sampling.builtin_backend import open_builtin
 
 
 class TestBuiltin(Contract):

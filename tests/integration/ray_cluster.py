@@ -25,8 +25,8 @@ NODES = {
 class RayCluster:
     def __init__(self, nodes=NODES):
         """The first node is the head. CPUs and GPUs are only numbers to Ray, so any may be declared."""
-        from rollwright._runtime.keeper import Kept
         from rollwright._runtime.ray.connection import loopback_environment
+        from rollwright._runtime.workers.keeper import Kept
 
         self._scratch = tempfile.TemporaryDirectory(prefix="rw", dir="/tmp")
         self.nodes = {}

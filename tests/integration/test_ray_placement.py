@@ -27,11 +27,11 @@ from rollwright._config.code import load_code
 from rollwright._config.pools import Pool
 from rollwright._control.ports import Restarted
 from rollwright._records.episode import Episode
-from rollwright._runtime.agent_pool import AgentPool
-from rollwright._runtime.messages import Died, LoadTasks, Played, Ready
 from rollwright._runtime.ray import autoscaler, connection, nodes, planning, sources, worker
 from rollwright._runtime.ray.places import RayPlaces
-from rollwright._runtime.reward_pool import RewardPool
+from rollwright._runtime.tasks.agent_pool import AgentPool
+from rollwright._runtime.tasks.reward_pool import RewardPool
+from rollwright._runtime.workers.messages import Died, LoadTasks, Played, Ready
 from workers.rig import PATIENCE, Rig, chat_spec, job, task, wait_until
 
 ray = pytest.importorskip("ray")

@@ -16,9 +16,9 @@ import rollwright as rw
 from remote_rewards import support
 from remote_rewards.support import DEADLINE, TASKS, TOKEN, episode, score_cases, task
 from rollwright._config.pools import Pool
-from rollwright._runtime.messages import Played
 from rollwright._runtime.ray.places import RayPlaces
 from rollwright._runtime.remote import serve as serving
+from rollwright._runtime.workers.messages import Played
 
 QUICK = {"look_back_period_s": 1.0, "metrics_interval_s": 0.5, "upscale_delay_s": 0.5, "downscale_delay_s": 1.0}
 

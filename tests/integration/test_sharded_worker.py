@@ -18,9 +18,9 @@ from rollwright._learner.learner import Learner
 from rollwright._model.loading import load_network
 from rollwright._records.errors import RunError
 from rollwright._records.step import StepResult
-from rollwright._runtime.learner_messages import OUT_OF_MEMORY, PEER_LOST, Publish, Published, Rest, Resting
-from rollwright._runtime.messages import Died
-from rollwright._runtime.model_messages import LEARNING, FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._runtime.learning.learner_messages import OUT_OF_MEMORY, PEER_LOST, Publish, Published, Rest, Resting
+from rollwright._runtime.learning.model_messages import LEARNING, FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._runtime.workers.messages import Died
 
 LR = 1e-3
 

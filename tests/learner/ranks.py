@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from rollwright._config.settings import Settings
 from rollwright._records.sampling import ChatSpec
-from rollwright._runtime.learner_messages import LearnerLoaded, LoadLearner, Meeting, Publish, Published
-from rollwright._runtime.model_messages import FinishStep, Learn
-from rollwright._runtime.process import WorkerProcess
+from rollwright._runtime.learning.learner_messages import LearnerLoaded, LoadLearner, Meeting, Publish, Published
+from rollwright._runtime.learning.model_messages import FinishStep, Learn
+from rollwright._runtime.workers.process import WorkerProcess
 from rollwright._weights.shelf import ShelfSpec
 from rollwright._weights.subscriber import Subscriber
 

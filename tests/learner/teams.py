@@ -12,7 +12,7 @@ DEADLINE = 400
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "rollwright._runtime.learner_worker",
+        "rollwright._runtime.learning.learner_worker",
         "peft",
         "torch.distributed.checkpoint",
         "transformers.tokenization_utils_tokenizers",

@@ -15,12 +15,12 @@ from rollwright._config.code import load_code
 from rollwright._config.pools import Pool
 from rollwright._control.ports import EpisodeScored, GroupScored
 from rollwright._records.sampling import ChatSpec
-from rollwright._runtime.messages import LoadTasks, Played, ScoreGroup
-from rollwright._runtime.process import WorkerProcess
 from rollwright._runtime.remote.url import UrlRewards
-from rollwright._runtime.reward_pool import RewardPool
-from rollwright._runtime.task_serving import pack_task
-from rollwright._runtime.workers import Workers
+from rollwright._runtime.tasks.reward_pool import RewardPool
+from rollwright._runtime.tasks.task_serving import pack_task
+from rollwright._runtime.workers.messages import LoadTasks, Played, ScoreGroup
+from rollwright._runtime.workers.process import WorkerProcess
+from rollwright._runtime.workers.roster import Workers
 
 TOKEN = "a-token-for-these-tests"
 FUNCTIONS = Path(__file__).with_name("functions.py")

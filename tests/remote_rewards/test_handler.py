@@ -24,8 +24,8 @@ from remote_rewards.support import (
     task,
     url_driver,
 )
-from rollwright._runtime.messages import Played
 from rollwright._runtime.remote import wire
+from rollwright._runtime.workers.messages import Played
 
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 

@@ -8,7 +8,7 @@ from rollwright._config.settings import Settings
 from rollwright._model.chat_spec import read_chat_spec
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import Request
-from rollwright._runtime.engine import Engine
+from rollwright._runtime.learning.engine import Engine
 
 REQUEST = Request(prompt_ids=[3 + index % 30 for index in range(64)], max_tokens=8)
 

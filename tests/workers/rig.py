@@ -10,13 +10,13 @@ from rollwright import Task
 from rollwright._control.ports import EpisodeScored
 from rollwright._records.episode import EpisodeInfo, EpisodeJob
 from rollwright._records.sampling import ChatSpec
-from rollwright._runtime import sampler_line
-from rollwright._runtime.agent_pool import AgentPool
-from rollwright._runtime.channel import Closed
-from rollwright._runtime.messages import LoadTasks
-from rollwright._runtime.process import WorkerProcess
-from rollwright._runtime.task_serving import pack_task
-from rollwright._runtime.workers import Workers
+from rollwright._runtime.sampling import sampler_line
+from rollwright._runtime.tasks.agent_pool import AgentPool
+from rollwright._runtime.tasks.task_serving import pack_task
+from rollwright._runtime.workers.channel import Closed
+from rollwright._runtime.workers.messages import LoadTasks
+from rollwright._runtime.workers.process import WorkerProcess
+from rollwright._runtime.workers.roster import Workers
 
 PATIENCE = 120
 

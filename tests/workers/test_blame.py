@@ -8,10 +8,10 @@ import pytest
 from rollwright import RunError
 from rollwright._control.ports import Cancelled, EpisodeScored, Restarted
 from rollwright._records.episode import Episode
-from rollwright._runtime.agent_pool import AgentPool
-from rollwright._runtime.messages import Answer, Cancel, Died, LoadTasks, Play, Ready, Worn
-from rollwright._runtime.pool import EXTRA_WORKERS
-from rollwright._runtime.sampler_line import Routes
+from rollwright._runtime.sampling.sampler_line import Routes
+from rollwright._runtime.tasks.agent_pool import AgentPool
+from rollwright._runtime.tasks.pool import EXTRA_WORKERS
+from rollwright._runtime.workers.messages import Answer, Cancel, Died, LoadTasks, Play, Ready, Worn
 from workers.rig import job
 
 ROUTES = Routes({"model": "somewhere"})

@@ -9,12 +9,12 @@ import rollwright as rw
 from rollwright._config.pools import Pool
 from rollwright._config.settings import Settings
 from rollwright._control.ports import Serving
-from rollwright._runtime import fleet as fleets
-from rollwright._runtime import sampler_messages as say
-from rollwright._runtime import traffic
-from rollwright._runtime.learner_host import Site
-from rollwright._runtime.messages import Died
-from rollwright._runtime.sampler_line import Address
+from rollwright._runtime.learning.learner_host import Site
+from rollwright._runtime.sampling import fleet as fleets
+from rollwright._runtime.sampling import sampler_messages as say
+from rollwright._runtime.sampling import traffic
+from rollwright._runtime.sampling.sampler_line import Address
+from rollwright._runtime.workers.messages import Died
 
 POOLS = {"fast": Pool(kind="sampler", replicas=2, fallback="slow"), "slow": Pool(kind="sampler")}
 TASKS = [rw.Task(name, data=[], reward=len, pool=pool) for name, pool in (("a", "fast"), ("b", "slow"), ("c", None))]

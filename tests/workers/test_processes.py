@@ -15,11 +15,11 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from rollwright._runtime.channel import Channel, Closed, unpickle
-from rollwright._runtime.keeper import Kept
-from rollwright._runtime.messages import Died, Play, Ready
-from rollwright._runtime.process import WorkerProcess
-from rollwright._runtime.sampler_line import connect
+from rollwright._runtime.sampling.sampler_line import connect
+from rollwright._runtime.workers.channel import Channel, Closed, unpickle
+from rollwright._runtime.workers.keeper import Kept
+from rollwright._runtime.workers.messages import Died, Play, Ready
+from rollwright._runtime.workers.process import WorkerProcess
 from workers.rig import PATIENCE, Sampler, job, setup, task, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")

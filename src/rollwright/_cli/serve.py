@@ -63,7 +63,7 @@ async def _serve(name: str, source: str, listener: socket.socket, api_key: str |
 
     from rollwright._agent.chat_format import ChatFormat
     from rollwright._agent.gateway_serving import serving
-    from rollwright._runtime.served_model import served_model
+    from rollwright._runtime.sampling.served_model import served_model
 
     host, port = listener.getsockname()[:2]
     async with served_model(source) as (spec, generate), serving(listener, name, ChatFormat(spec), generate, api_key):

@@ -10,7 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.server import Server, ADAPTER, Ask, Command, Needs, Piece, require
+from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Piece, Server, require
 from rollwright._records.errors import RunError
 from rollwright._records.seeds import derive_uniform
 

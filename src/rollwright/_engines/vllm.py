@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.server import Server, ADAPTER, Ask, Command, Needs, Piece, require
+from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Piece, Server, require
 from rollwright._records.errors import RunError, SettingsError
 
 _GENERATE = "/inference/v1/generate"

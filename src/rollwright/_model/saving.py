@@ -152,5 +152,3 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     finally:
         remove(partial)
     remove(old)
-
-

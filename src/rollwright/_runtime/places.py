@@ -11,9 +11,9 @@ from rollwright._config.pools import Pool, learner_pools, with_fallbacks, with_g
 from rollwright._config.task import Task
 from rollwright._records.errors import SettingsError
 from rollwright._records.machine import usable_cores
-from rollwright._runtime.process import WorkerProcess
-from rollwright._runtime.task_serving import pack_task
-from rollwright._runtime.workers import Deliver, Launch, Worker
+from rollwright._runtime.tasks.task_serving import pack_task
+from rollwright._runtime.workers.process import WorkerProcess
+from rollwright._runtime.workers.roster import Deliver, Launch, Worker
 
 
 class Places(Protocol):

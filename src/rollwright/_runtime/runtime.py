@@ -16,15 +16,15 @@ from rollwright._control.ports import Event, Stop
 from rollwright._records.episode import Episode, EpisodeJob
 from rollwright._records.sampling import ChatSpec, Endpoint
 from rollwright._records.step import Batch, Position, StepResult
-from rollwright._runtime.fleet import Fleet
-from rollwright._runtime.learner_host import LearnerHost, Site
-from rollwright._runtime.model_host import ModelHost
+from rollwright._runtime.learning.learner_host import LearnerHost, Site
+from rollwright._runtime.learning.model_host import ModelHost
+from rollwright._runtime.learning.rank_host import RankHost, TurnTakingHost
+from rollwright._runtime.learning.storage import Storage
 from rollwright._runtime.places import LocalPlaces, Places
 from rollwright._runtime.progress import Progress
-from rollwright._runtime.rank_host import RankHost, TurnTakingHost
-from rollwright._runtime.storage import Storage
-from rollwright._runtime.task_pools import TaskPools
-from rollwright._runtime.workers import Workers
+from rollwright._runtime.sampling.fleet import Fleet
+from rollwright._runtime.tasks.task_pools import TaskPools
+from rollwright._runtime.workers.roster import Workers
 from rollwright._weights.ray_shelf import RayShelf
 from rollwright._weights.shelf import ShelfSpec
 

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 from rollwright._records.errors import RunError, SettingsError
 from rollwright._records.extras import require
-from rollwright._runtime.keeper import Kept
+from rollwright._runtime.workers.keeper import Kept
 
 _START_SECONDS = 180.0
 _CONNECT_SECONDS = 30.0

@@ -98,7 +98,7 @@ class Host:
         import ray
 
         shipment.install()
-        from rollwright._runtime.process import WorkerProcess
+        from rollwright._runtime.workers.process import WorkerProcess
 
         context: Any = ray.get_runtime_context()
         os.environ.update(

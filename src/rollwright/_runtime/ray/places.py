@@ -13,7 +13,7 @@ from rollwright._runtime.ray import autoscaler, host, nodes, planning, sources
 from rollwright._runtime.ray.connection import connected, load_ray
 from rollwright._runtime.ray.seats import Seats
 from rollwright._runtime.ray.worker import RayWorker
-from rollwright._runtime.workers import Deliver, Launch
+from rollwright._runtime.workers.roster import Deliver, Launch
 
 _REFRESH_SECONDS = 0.5
 _SETTLE_SECONDS = 3.0

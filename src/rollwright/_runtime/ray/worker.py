@@ -10,15 +10,15 @@ from typing import Any
 import cloudpickle
 
 from rollwright._config.pools import Pool
-from rollwright._runtime.channel import unpickle
-from rollwright._runtime.messages import Died
 from rollwright._runtime.ray import autoscaler
 from rollwright._runtime.ray.connection import load_ray
 from rollwright._runtime.ray.host import POLL_SECONDS, take_all
 from rollwright._runtime.ray.nodes import needs
 from rollwright._runtime.ray.planning import describe
 from rollwright._runtime.ray.seats import Seat, Seats
-from rollwright._runtime.workers import Deliver
+from rollwright._runtime.workers.channel import unpickle
+from rollwright._runtime.workers.messages import Died
+from rollwright._runtime.workers.roster import Deliver
 
 PLACE_SECONDS = 120.0
 _INSTALL_SECONDS = 600.0

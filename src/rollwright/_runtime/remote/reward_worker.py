@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from rollwright._records.machine import default_memory_limit
-from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import Played, Score, ScoreGroup
-from rollwright._runtime.process import WorkerProcess
 from rollwright._runtime.remote.wire import Order
-from rollwright._runtime.reward_worker import _score
-from rollwright._runtime.task_serving import Jobs, serve_tasks
-from rollwright._runtime.workers import Deliver
+from rollwright._runtime.tasks.reward_worker import _score
+from rollwright._runtime.tasks.task_serving import Jobs, serve_tasks
+from rollwright._runtime.workers.channel import Channel
+from rollwright._runtime.workers.messages import Played, Score, ScoreGroup
+from rollwright._runtime.workers.process import WorkerProcess
+from rollwright._runtime.workers.roster import Deliver
 
 
 class WrittenEpisode(Played):

@@ -14,11 +14,11 @@ from rollwright._control.ports import EpisodeScored, Event, GroupScored, Restart
 from rollwright._records.episode import Episode
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import Endpoint
-from rollwright._runtime.messages import LoadTasks
 from rollwright._runtime.remote import reward_worker
 from rollwright._runtime.remote.wire import Order, Score, TaskOutline, outline
-from rollwright._runtime.reward_pool import RewardPool
-from rollwright._runtime.workers import Workers
+from rollwright._runtime.tasks.reward_pool import RewardPool
+from rollwright._runtime.workers.messages import LoadTasks
+from rollwright._runtime.workers.roster import Workers
 
 T = TypeVar("T")
 Key = tuple[bool, tuple[str, ...]]

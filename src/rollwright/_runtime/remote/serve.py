@@ -18,12 +18,12 @@ from rollwright._control.ports import Event
 from rollwright._records.errors import SettingsError
 from rollwright._records.extras import require
 from rollwright._records.http import Failure
-from rollwright._runtime.messages import LoadTasks
 from rollwright._runtime.ray.worker import _HOST_VARIABLES
 from rollwright._runtime.remote import serve_actors
 from rollwright._runtime.remote.pool import REQUESTS_PER_REPLICA, RemoteRewards
 from rollwright._runtime.remote.wire import Order, Score, TaskOutline
-from rollwright._runtime.workers import Workers
+from rollwright._runtime.workers.messages import LoadTasks
+from rollwright._runtime.workers.roster import Workers
 
 AUTOSCALING = {
     "target_ongoing_requests": 2,

@@ -11,10 +11,10 @@ from rollwright._config.pools import Pool
 from rollwright._control.ports import Event
 from rollwright._records import http
 from rollwright._records.errors import SettingsError
-from rollwright._runtime.messages import LoadTasks
 from rollwright._runtime.remote import wire
 from rollwright._runtime.remote.pool import RemoteRewards
-from rollwright._runtime.workers import Workers
+from rollwright._runtime.workers.messages import LoadTasks
+from rollwright._runtime.workers.roster import Workers
 
 T = TypeVar("T")
 

@@ -8,8 +8,16 @@ from typing import NoReturn
 from rollwright._engines.backend import Backend
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import Tokens
-from rollwright._runtime.channel import Channel, Closed
-from rollwright._runtime.sampler_line import ADVANCE_SECONDS, Abort, Advanced, Rejected, Sample, Sampled, listen
+from rollwright._runtime.sampling.sampler_line import (
+    ADVANCE_SECONDS,
+    Abort,
+    Advanced,
+    Rejected,
+    Sample,
+    Sampled,
+    listen,
+)
+from rollwright._runtime.workers.channel import Channel, Closed
 
 
 class BackendServer:

@@ -19,10 +19,8 @@ from rollwright._learner.state import save_learner
 from rollwright._model.chat_spec import read_chat_spec, template_notes
 from rollwright._model.saving import save_model
 from rollwright._records.errors import RunError
-from rollwright._runtime import board
-from rollwright._runtime.channel import Channel
-from rollwright._runtime.engine import Engine
-from rollwright._runtime.model_messages import (
+from rollwright._runtime.learning.engine import Engine
+from rollwright._runtime.learning.model_messages import (
     LEARNING,
     FinishStep,
     Learn,
@@ -31,9 +29,11 @@ from rollwright._runtime.model_messages import (
     WriteCheckpoint,
     WriteModel,
 )
-from rollwright._runtime.process import listen_to_driver
-from rollwright._runtime.sampler_server import SamplerServer
-from rollwright._runtime.storage import check_shared
+from rollwright._runtime.learning.storage import check_shared
+from rollwright._runtime.sampling.sampler_server import SamplerServer
+from rollwright._runtime.workers import board
+from rollwright._runtime.workers.channel import Channel
+from rollwright._runtime.workers.process import listen_to_driver
 
 # A pause shorter than this is agents preparing their next turn. Waiting it out gives the learner a bigger tree.
 _LULL_SECONDS = 0.05

@@ -14,14 +14,14 @@ from rollwright._records.episode import Episode, Turn
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import ChatSpec
 from rollwright._records.step import Position, StepResult
-from rollwright._runtime.learner_messages import OUT_OF_MEMORY, PEER_LOST
-from rollwright._runtime.messages import Died
-from rollwright._runtime.model_messages import LEARNING, FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._runtime.learning.learner_messages import OUT_OF_MEMORY, PEER_LOST
+from rollwright._runtime.learning.model_messages import LEARNING, FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._runtime.learning.storage import Storage
 from rollwright._runtime.places import Places
-from rollwright._runtime.process import MODEL_ENVIRONMENT
-from rollwright._runtime.sampler_line import Routes
-from rollwright._runtime.storage import Storage
-from rollwright._runtime.workers import Worker, Workers
+from rollwright._runtime.sampling.sampler_line import Routes
+from rollwright._runtime.workers.messages import Died
+from rollwright._runtime.workers.process import MODEL_ENVIRONMENT
+from rollwright._runtime.workers.roster import Worker, Workers
 
 _MOST_DEATHS_IN_A_STEP = 5
 _INQUEST_SECONDS = 5.0

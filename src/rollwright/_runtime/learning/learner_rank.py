@@ -24,8 +24,8 @@ from rollwright._learner.team import Team
 from rollwright._model.loading import load_network
 from rollwright._model.saving import save_model
 from rollwright._records.errors import RunError
-from rollwright._runtime.learner_messages import LoadLearner, Publish, Published, Rest, Resting
-from rollwright._runtime.model_messages import FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._runtime.learning.learner_messages import LoadLearner, Publish, Published, Rest, Resting
+from rollwright._runtime.learning.model_messages import FinishStep, Learn, WriteCheckpoint, WriteModel
 from rollwright._runtime.shelves import open_shelf
 from rollwright._weights.publisher import Publisher
 

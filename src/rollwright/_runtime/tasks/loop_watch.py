@@ -9,7 +9,7 @@ from typing import Any
 from rollwright._agent.attempt import Attempt, current
 from rollwright._agent.threads import ThreadEach
 from rollwright._agent.values import user_traceback
-from rollwright._runtime import board
+from rollwright._runtime.workers import board
 
 # Lets code that is merely late be timed out by its own worker, which costs no restart.
 _GRACE_SECONDS = 2.0

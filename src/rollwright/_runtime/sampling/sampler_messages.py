@@ -7,7 +7,7 @@ from msgspec import Struct
 from rollwright._config.pools import Pool
 from rollwright._config.settings import Settings
 from rollwright._records.episode import Turn
-from rollwright._runtime.sampler_line import Address
+from rollwright._runtime.sampling.sampler_line import Address
 from rollwright._weights.shelf import ShelfSpec
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 import psutil
 
 from rollwright._agent.stacks import describe
-from rollwright._runtime.board import PULSE_SECONDS, Board
-from rollwright._runtime.keeper import Kept
+from rollwright._runtime.workers.board import PULSE_SECONDS, Board
+from rollwright._runtime.workers.keeper import Kept
 
 # A longer gap between two looks means that the watcher was frozen, and most likely the worker with it.
 _LONGEST_GAP_SECONDS = 1.0

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from rollwright._config.settings import Settings
 from rollwright._records.episode import Episode, Turn
-from rollwright._runtime.sampler_line import Address
+from rollwright._runtime.sampling.sampler_line import Address
 
 LEARNING = 1
 """The ticket under which the worker does the learner's work."""

@@ -15,7 +15,7 @@ from rollwright._learner.state import load_learner
 from rollwright._model.loading import load_network, sampling_copy
 from rollwright._records.sampling import ChatSpec
 from rollwright._records.step import StepResult
-from rollwright._runtime.probe import probe_requests, probe_turn
+from rollwright._runtime.sampling.probe import probe_requests, probe_turn
 from rollwright._sampler.sampler import Sampler
 
 

@@ -10,9 +10,9 @@ from rollwright._agent.values import user_traceback
 from rollwright._config.foreign_arguments import Decode
 from rollwright._control.ports import EpisodeScored, GroupScored
 from rollwright._records.episode import Episode
-from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import Played, Ready, Result, Score, ScoreGroup
-from rollwright._runtime.task_serving import Jobs, serve_tasks
+from rollwright._runtime.tasks.task_serving import Jobs, serve_tasks
+from rollwright._runtime.workers.channel import Channel
+from rollwright._runtime.workers.messages import Played, Ready, Result, Score, ScoreGroup
 
 OVERDUE = "A reward function ran past the task's `timeout` and was killed."
 # Lets a function that awaits meet its own timeout first, which names it.

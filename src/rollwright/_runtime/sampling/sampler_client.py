@@ -12,8 +12,17 @@ from msgspec.structs import replace
 
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import Completion, Request, Tokens
-from rollwright._runtime.channel import Channel, Closed
-from rollwright._runtime.sampler_line import Abort, Address, Advanced, Rejected, Routes, Sample, Sampled, connect
+from rollwright._runtime.sampling.sampler_line import (
+    Abort,
+    Address,
+    Advanced,
+    Rejected,
+    Routes,
+    Sample,
+    Sampled,
+    connect,
+)
+from rollwright._runtime.workers.channel import Channel, Closed
 
 # The driver withdraws a dead sampler's address well within this. After it, the fault is in the network.
 _UNREACHABLE_SECONDS = 120.0

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from rollwright._config.settings import Settings
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import ChatSpec, Generate
-from rollwright._runtime.messages import Died
-from rollwright._runtime.model_messages import LoadModel, ModelLoaded
-from rollwright._runtime.process import MODEL_ENVIRONMENT, WorkerProcess
-from rollwright._runtime.sampler_client import SamplerClient
-from rollwright._runtime.sampler_line import Routes
+from rollwright._runtime.learning.model_messages import LoadModel, ModelLoaded
+from rollwright._runtime.sampling.sampler_client import SamplerClient
+from rollwright._runtime.sampling.sampler_line import Routes
+from rollwright._runtime.workers.messages import Died
+from rollwright._runtime.workers.process import MODEL_ENVIRONMENT, WorkerProcess
 
 
 @asynccontextmanager

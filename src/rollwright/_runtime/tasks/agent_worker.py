@@ -11,11 +11,11 @@ from rollwright._config.loaded import TaskCode
 from rollwright._control.ports import Cancelled, EpisodeScored
 from rollwright._records.episode import Episode, EpisodeJob
 from rollwright._records.sampling import ChatSpec, Endpoint, Generate
-from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import Cancel, Play, Played, Result
-from rollwright._runtime.sampler_client import SamplerClient
-from rollwright._runtime.sampler_line import Routes
-from rollwright._runtime.task_serving import Jobs, serve_tasks
+from rollwright._runtime.sampling.sampler_client import SamplerClient
+from rollwright._runtime.sampling.sampler_line import Routes
+from rollwright._runtime.tasks.task_serving import Jobs, serve_tasks
+from rollwright._runtime.workers.channel import Channel
+from rollwright._runtime.workers.messages import Cancel, Play, Played, Result
 
 
 def serve(driver: Channel) -> None:

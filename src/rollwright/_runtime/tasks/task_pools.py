@@ -11,12 +11,12 @@ from rollwright._config.task import Task
 from rollwright._control.ports import Event, GroupScored
 from rollwright._records.episode import Episode, EpisodeJob
 from rollwright._records.sampling import ChatSpec, Endpoint
-from rollwright._runtime.agent_pool import AgentPool
-from rollwright._runtime.messages import LoadTasks, Played, ScoreGroup
 from rollwright._runtime.places import Places
-from rollwright._runtime.reward_pool import RewardPool
-from rollwright._runtime.sampler_line import Routes
-from rollwright._runtime.workers import Workers
+from rollwright._runtime.sampling.sampler_line import Routes
+from rollwright._runtime.tasks.agent_pool import AgentPool
+from rollwright._runtime.tasks.reward_pool import RewardPool
+from rollwright._runtime.workers.messages import LoadTasks, Played, ScoreGroup
+from rollwright._runtime.workers.roster import Workers
 
 
 class _Rewards(Protocol):

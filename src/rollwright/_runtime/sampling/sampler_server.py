@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import cast
 
 from rollwright._records.sampling import Tokens
-from rollwright._runtime.channel import Channel, Closed
-from rollwright._runtime.sampler_line import ADVANCE_SECONDS, Abort, Advanced, Sample, Sampled, listen
+from rollwright._runtime.sampling.sampler_line import ADVANCE_SECONDS, Abort, Advanced, Sample, Sampled, listen
+from rollwright._runtime.workers.channel import Channel, Closed
 from rollwright._sampler.sampler import Sampler
 
 _Key = tuple[Channel, int]

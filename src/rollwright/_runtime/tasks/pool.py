@@ -14,8 +14,8 @@ from typing import Generic, TypeVar
 
 from rollwright._agent.stacks import it_was_at
 from rollwright._records.errors import RunError
-from rollwright._runtime.messages import Answer, Died, LoadTasks, Ready, Worn
-from rollwright._runtime.workers import Launch, Worker, Workers
+from rollwright._runtime.workers.messages import Answer, Died, LoadTasks, Ready, Worn
+from rollwright._runtime.workers.roster import Launch, Worker, Workers
 
 W = TypeVar("W")
 

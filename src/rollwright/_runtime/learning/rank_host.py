@@ -2,11 +2,19 @@
 
 from rollwright._control.ports import ModelSaved, Saved
 from rollwright._records.step import StepResult
-from rollwright._runtime.fleet import Fleet
-from rollwright._runtime.learner_host import LearnerHost, Site
-from rollwright._runtime.learner_messages import LearnerLoaded, LoadLearner, Meeting, Publish, Published, Rest, Resting
-from rollwright._runtime.model_messages import Learn
-from rollwright._runtime.workers import Worker
+from rollwright._runtime.learning.learner_host import LearnerHost, Site
+from rollwright._runtime.learning.learner_messages import (
+    LearnerLoaded,
+    LoadLearner,
+    Meeting,
+    Publish,
+    Published,
+    Rest,
+    Resting,
+)
+from rollwright._runtime.learning.model_messages import Learn
+from rollwright._runtime.sampling.fleet import Fleet
+from rollwright._runtime.workers.roster import Worker
 
 
 class RankHost(LearnerHost):

@@ -22,11 +22,11 @@ from rollwright._config.code import load_code
 from rollwright._config.loaded import TaskCode
 from rollwright._config.task import Task
 from rollwright._records.errors import SettingsError
-from rollwright._runtime import board
-from rollwright._runtime.channel import Channel
-from rollwright._runtime.loop_watch import LoopWatch, Watched
-from rollwright._runtime.messages import Answer, LoadTasks, Ready, Result, Worn
-from rollwright._runtime.process import listen_to_driver
+from rollwright._runtime.tasks.loop_watch import LoopWatch, Watched
+from rollwright._runtime.workers import board
+from rollwright._runtime.workers.channel import Channel
+from rollwright._runtime.workers.messages import Answer, LoadTasks, Ready, Result, Worn
+from rollwright._runtime.workers.process import listen_to_driver
 
 LOAD_SECONDS = 600.0
 _WIND_DOWN_SECONDS = 1.0

@@ -9,8 +9,8 @@ from rollwright._config.task import Task
 from rollwright._control.router import Router
 from rollwright._control.speeds import group_work
 from rollwright._records.episode import Episode, Metrics
-from rollwright._runtime.sampler_line import Address, Routes, route_to
-from rollwright._runtime.sampler_messages import Report
+from rollwright._runtime.sampling.sampler_line import Address, Routes, route_to
+from rollwright._runtime.sampling.sampler_messages import Report
 
 
 class Traffic:

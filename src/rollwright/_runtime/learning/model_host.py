@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from rollwright._control.ports import Serving
 from rollwright._records.episode import Episode, Metrics, Turn
-from rollwright._runtime.learner_host import LearnerHost
-from rollwright._runtime.messages import Died
-from rollwright._runtime.model_messages import LoadModel, ModelLoaded
-from rollwright._runtime.sampler_line import Routes
-from rollwright._runtime.workers import Worker
+from rollwright._runtime.learning.learner_host import LearnerHost
+from rollwright._runtime.learning.model_messages import LoadModel, ModelLoaded
+from rollwright._runtime.sampling.sampler_line import Routes
+from rollwright._runtime.workers.messages import Died
+from rollwright._runtime.workers.roster import Worker
 
 _ROUTE = "model"
 

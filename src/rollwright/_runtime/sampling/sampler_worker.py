@@ -15,14 +15,10 @@ from rollwright._engines.opening import open_engine
 from rollwright._model.chat_spec import read_chat_spec
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import Request
-from rollwright._runtime import board
-from rollwright._runtime.backend_server import BackendServer
-from rollwright._runtime.builtin_backend import open_builtin
-from rollwright._runtime.channel import Channel
-from rollwright._runtime.messages import Died
-from rollwright._runtime.probe import probe_requests, probe_turn
-from rollwright._runtime.process import listen_to_driver
-from rollwright._runtime.sampler_messages import (
+from rollwright._runtime.sampling.backend_server import BackendServer
+from rollwright._runtime.sampling.builtin_backend import open_builtin
+from rollwright._runtime.sampling.probe import probe_requests, probe_turn
+from rollwright._runtime.sampling.sampler_messages import (
     Asleep,
     LoadSampler,
     PullFailed,
@@ -34,6 +30,10 @@ from rollwright._runtime.sampler_messages import (
     Wake,
 )
 from rollwright._runtime.shelves import open_shelf
+from rollwright._runtime.workers import board
+from rollwright._runtime.workers.channel import Channel
+from rollwright._runtime.workers.messages import Died
+from rollwright._runtime.workers.process import listen_to_driver
 from rollwright._weights.subscriber import Subscriber, Superseded
 
 # Past these the worker counts as stuck. Loading may include a download.

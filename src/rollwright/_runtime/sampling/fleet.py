@@ -14,13 +14,13 @@ from rollwright._control.ports import Restarted, Serving
 from rollwright._records.episode import Episode, Metrics, Turn
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import ChatSpec
-from rollwright._runtime import sampler_messages as say
-from rollwright._runtime.learner_host import Site
-from rollwright._runtime.messages import Died
-from rollwright._runtime.process import MODEL_ENVIRONMENT
-from rollwright._runtime.sampler_line import Address
-from rollwright._runtime.traffic import Traffic
-from rollwright._runtime.workers import Worker
+from rollwright._runtime.learning.learner_host import Site
+from rollwright._runtime.sampling import sampler_messages as say
+from rollwright._runtime.sampling.sampler_line import Address
+from rollwright._runtime.sampling.traffic import Traffic
+from rollwright._runtime.workers.messages import Died
+from rollwright._runtime.workers.process import MODEL_ENVIRONMENT
+from rollwright._runtime.workers.roster import Worker
 from rollwright._weights.shelf import ShelfSpec
 
 _LOOK_SECONDS, _LONGEST_BACK_OFF = 1.0, 60.0

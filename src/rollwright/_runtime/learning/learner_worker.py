@@ -14,9 +14,7 @@ from rollwright._learner.sharded import meeting
 from rollwright._learner.team import Team
 from rollwright._model.chat_spec import read_chat_spec, template_notes
 from rollwright._records.errors import RunError
-from rollwright._runtime import board
-from rollwright._runtime.channel import Channel
-from rollwright._runtime.learner_messages import (
+from rollwright._runtime.learning.learner_messages import (
     HOST_VARIABLE,
     OUT_OF_MEMORY,
     PEER_LOST,
@@ -26,10 +24,12 @@ from rollwright._runtime.learner_messages import (
     Publish,
     Rest,
 )
-from rollwright._runtime.learner_rank import Rank, Work
-from rollwright._runtime.model_messages import LEARNING, FinishStep, WriteCheckpoint
-from rollwright._runtime.process import listen_to_driver
-from rollwright._runtime.storage import check_shared
+from rollwright._runtime.learning.learner_rank import Rank, Work
+from rollwright._runtime.learning.model_messages import LEARNING, FinishStep, WriteCheckpoint
+from rollwright._runtime.learning.storage import check_shared
+from rollwright._runtime.workers import board
+from rollwright._runtime.workers.channel import Channel
+from rollwright._runtime.workers.process import listen_to_driver
 
 # Past these a rank counts as stuck. Loading may include a download, and saving a slow disk.
 _FILE_SECONDS, _PASS_SECONDS = 4 * 3600.0, 1800.0

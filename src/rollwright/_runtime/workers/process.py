@@ -20,12 +20,12 @@ from typing import IO
 
 from rollwright._records.errors import RunError, SettingsError
 from rollwright._records.machine import default_memory_limit
-from rollwright._runtime import board
-from rollwright._runtime.channel import Channel, Closed
-from rollwright._runtime.keeper import Kept
-from rollwright._runtime.messages import Died, Worn
-from rollwright._runtime.supervision import Memory, Promises, ask_where, offer_stacks, read_where
-from rollwright._runtime.workers import Deliver
+from rollwright._runtime.workers import board
+from rollwright._runtime.workers.channel import Channel, Closed
+from rollwright._runtime.workers.keeper import Kept
+from rollwright._runtime.workers.messages import Died, Worn
+from rollwright._runtime.workers.roster import Deliver
+from rollwright._runtime.workers.supervision import Memory, Promises, ask_where, offer_stacks, read_where
 
 MODEL_ENVIRONMENT = {
     # Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
@@ -35,6 +35,7 @@ MODEL_ENVIRONMENT = {
     "LRU_CACHE_CAPACITY": "256",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_HOMES = {"agent": "tasks.", "reward": "tasks.", "model": "learning.", "learner": "learning.", "sampler": "sampling."}
 _USERS_KINDS = ("agent", "reward")
 _POLL_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 10.0
@@ -168,7 +169,7 @@ def main(kind: str, line: int, shared: int, stacks: int) -> None:
         os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
     driver = Channel(line)
     try:
-        importlib.import_module(f"{__package__}.{kind}_worker").serve(driver)
+        importlib.import_module(f"rollwright._runtime.{_HOMES.get(kind, '')}{kind}_worker").serve(driver)
     except (SettingsError, RunError) as error:
         driver.send(type(error)(str(error)))
     except BaseException:

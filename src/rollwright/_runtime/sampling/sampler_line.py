@@ -12,7 +12,7 @@ from secrets import token_bytes
 from msgspec import Struct
 
 from rollwright._records.sampling import Completion, Request, Tokens
-from rollwright._runtime.channel import Channel
+from rollwright._runtime.workers.channel import Channel
 
 ADVANCE_SECONDS = 0.05
 """The most sampling that the loss of a sampler can cost."""

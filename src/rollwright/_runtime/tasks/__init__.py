@@ -1,0 +1,1 @@
+"""The workers that run the user's code, and their pools."""

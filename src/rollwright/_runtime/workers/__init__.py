@@ -1,0 +1,1 @@
+"""Worker processes: starting, supervising and ending them, and the lines to them."""
