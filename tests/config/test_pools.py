@@ -60,16 +60,21 @@ def test_a_pool_that_a_task_is_pinned_to_is_not_given_to_the_others():
     assert pools_of(config.tasks, pools, "agent") == {"a": ["browsers"], "b": ["(agent)"]}
 
 
-def dealt(monkeypatch, pools, gpus):
+def dealt(monkeypatch, pools, gpus, extra=0):
     """The CUDA_VISIBLE_DEVICES of each replica that the plan has."""
     seen = []
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
-    monkeypatch.setattr("rollwright._runtime.places.WorkerProcess", lambda *_, devices, **__: seen.append(devices))
+
+    def launch(*_, overrides, **__):
+        seen.append(overrides["CUDA_VISIBLE_DEVICES"])
+
+    monkeypatch.setattr("rollwright._runtime.places.WorkerProcess", launch)
     places = LocalPlaces(settings(pools).pools)
     counts, notes = places.plan()
     for name, count in counts.items():
-        for _ in range(count):
-            places.launcher(name, pools[name]["kind"])(print)
+        launch_one = places.launcher(name, pools[name]["kind"])
+        for _ in range(count + extra):
+            launch_one(print)
         assert not places.has_room(name)
     return seen, notes
 
@@ -88,3 +93,7 @@ def test_a_pool_with_too_few_gpus_is_refused_unless_it_has_a_fallback(monkeypatc
     pools["big"]["fallback"] = "small"
     devices, notes = dealt(monkeypatch, pools, "0,1")
     assert devices == ["1", "0"] and "'small' stands in" in notes[0]
+
+
+def test_a_pools_extra_workers_share_its_gpus(monkeypatch):
+    assert dealt(monkeypatch, {"envs": AGENT | {"gpus": 1, "replicas": 2}}, "3,4", extra=1)[0] == ["3", "4", "3"]

@@ -38,14 +38,14 @@ class Scripted:
 
 
 class World:
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, storage=None):
         self.now, self.samplers, self.served, self.routes, self.ports = 0.0, [], 0, None, iter(range(10**6))
         self.room = True
         for module in (fleets, traffic):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         places = SimpleNamespace(pools=POOLS, launcher=lambda name, *_: name, has_room=lambda _: self.room)
         parts = {"workers": self, "places": places, "emit": self.emit, "route": self.route}
-        self.site = Site(settings=Settings.model_construct(), storage=None, notes=[], **parts)
+        self.site = Site(settings=Settings.model_construct(), storage=storage, notes=[], **parts)
         self.fleet = fleets.Fleet(self.site, {"fast": 2, "slow": 1}, TASKS, None)
         self.look()
         for sampler in self.samplers:
@@ -135,3 +135,13 @@ def test_a_version_that_cannot_be_read_is_published_again_and_then_stops_the_run
         for _ in range(3):
             sampler.handler(sampler, say.PullFailed(1, "It does not match its checksum."))
     assert len(asked) == 2
+
+
+def test_groups_that_wait_at_a_resume_are_spread_over_the_replicas(monkeypatch):
+    world = World(monkeypatch, SimpleNamespace(resumes_at=7))
+    routes = [world.fleet.assign(f"g{number}", "a", 2) for number in range(8)]
+    world.fleet.update(7, 0)
+    for sampler in world.samplers:
+        while sampler.inbox:
+            sampler.answer()
+    assert [sum(world.behind(route) is sampler for route in routes) for sampler in world.samplers] == [4, 4, 0]

@@ -63,6 +63,8 @@ def with_defaults(
     wanted = {"agent", "reward"} | ({"learner"} if sampling and (learning or not split) else set())
     wanted |= {"sampler"} if sampling and split else set()
     pools = {name: pool for name, pool in pools.items() if pool.kind in wanted}
+    if not learning:  # Its one process only samples.
+        pools |= {name: pools[name].model_copy(update={"replicas": 1}) for name in learner_pools(pools)}
     size = max(1, min(8, usable_cores() // 2))
     for kind, replicas in (("sampler", 1), ("learner", 1), ("agent", size), ("reward", max(2, size))):
         open_to_all = _unpinned(pools, tasks, kind) if kind in ("agent", "reward") else kind in given
@@ -149,6 +151,8 @@ def _fault(pool: Pool, runtime: str) -> str | None:
             return f"`{given[0]}` is for what we launch, but `url` names a server that is running. Remove one."
         if pool.kind == "sampler" and pool.replicas > 1:
             return "a `url` is one server, so `replicas` must be 1. Give each server a pool of its own."
+    if pool.url and pool.kind == "reward" and pool.fallback:
+        return "a handler at a `url` needs no place, so its `fallback` would never be used. Remove it."
     if pool.gpus > 1 and (pool.kind == "learner" or (pool.kind == "sampler" and pool.backend not in _ENGINES)):
         return "each replica of it uses one GPU. Set `gpus` to 1, and raise `replicas`."
     if pool.takes_turns and pool.backend not in _ENGINES:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import cycle
 from typing import Protocol
 
 from rollwright._config.pools import Pool, learner_pools, with_fallbacks, with_gpus
@@ -63,6 +64,11 @@ class LocalPlaces:
         for name in [name for name in self.pools if name not in self._free and name not in learners[1:]]:
             lack = f"The pool {name!r} needs {self._size(name)} GPUs, but too few of {len(self._gpus)} are left."
             if not (stand_in := next((each for each in with_fallbacks(name, self.pools) if each in self._free), None)):
+                if name.startswith("("):
+                    raise SettingsError(
+                        f"The pools leave no GPU for the {self.pools[name].kind}. Leave one of the {len(self._gpus)} "
+                        "free, or add a vLLM or SGLang pool with `takes_turns`."
+                    )
                 raise SettingsError(f"{lack} Lower `replicas` or `gpus`, give it a `fallback`, or set `takes_turns`.")
             notes.append(f"{lack} The pool {stand_in!r} stands in.")
         counts = {name: len(self._free.get(name, ())) for name in self.pools}
@@ -73,14 +79,18 @@ class LocalPlaces:
     def launcher(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
         pool, free = self.pools[name], self._free.get(name, [])
 
+        dealt = cycle(list(free))
+
         def launch(deliver: Deliver) -> Worker:
-            gpus, variables = free.pop(0) if free else None, dict(environment)
-            # More busy threads than cores makes the same work several times slower.
-            if pool.cpus or (pool.computes and worker != "model"):
-                variables["OMP_NUM_THREADS"] = str(max(1, int(pool.cpus or self._threads)))
-            devices = ",".join(gpus or ()) if self._gpus and (pool.gpus or pool.computes) else None
+            gpus, defaults, overrides = free.pop(0) if free else None, dict(environment), {}
+            if pool.cpus:
+                overrides["OMP_NUM_THREADS"] = str(max(1, int(pool.cpus)))
+            elif pool.computes and worker != "model":  # More busy threads than cores makes all several times slower.
+                defaults["OMP_NUM_THREADS"] = str(self._threads)
+            if self._gpus and (pool.gpus or pool.computes):  # A pool's extra workers share its replicas' GPUs.
+                overrides["CUDA_VISIBLE_DEVICES"] = ",".join(next(dealt) if gpus is None else gpus)
             limit = int(pool.memory_gb * 1e9) if pool.memory_gb else None
-            process = WorkerProcess(worker, deliver, environment=variables, memory_limit=limit, devices=devices)
+            process = WorkerProcess(worker, deliver, environment=defaults, memory_limit=limit, overrides=overrides)
             return _Lease(process, free, gpus)
 
         return launch

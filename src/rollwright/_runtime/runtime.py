@@ -25,6 +25,7 @@ from rollwright._runtime.progress import Progress
 from rollwright._runtime.sampling.fleet import Fleet
 from rollwright._runtime.tasks.task_pools import TaskPools
 from rollwright._runtime.workers.roster import Workers
+from rollwright._store.folder import RunFolder
 from rollwright._weights.ray_shelf import RayShelf
 from rollwright._weights.shelf import ShelfSpec
 
@@ -149,10 +150,16 @@ class WorkerRuntime:
         split = any(pool.kind == "sampler" for pool in pools.values())
         if self._storage and (split or self._settings.runtime == "ray"):
             site.scratch = files.enter_context(self._storage.folder.scratch())
+        elif any(pool.kind == "sampler" and pool.url for pool in pools.values()):
+            site.scratch = files.enter_context(RunFolder(self._settings.out).scratch())
         if not split:
             self._learner = self._samplers = ModelHost(site, learner, 1)
             return
-        if not site.scratch:
+        # Left to themselves, workers with and without a GPU would choose differently.
+        deciding = [pools[learner]] if learner else [pool for pool in pools.values() if pool.kind == "sampler"]
+        default = "bf16" if any(pool.gpus or pool.url for pool in deciding) else "fp32"
+        site.settings = site.settings.model_copy(update={"precision": site.settings.precision or default})
+        if not (self._storage and site.scratch):
             self._samplers = Fleet(site, counts, self._settings.tasks, None)
             return
         shelf = ShelfSpec("folder", str(site.scratch / "weights"))

@@ -29,6 +29,7 @@ from rollwright._runtime.learning.model_messages import LEARNING, FinishStep, Wr
 from rollwright._runtime.learning.storage import check_shared
 from rollwright._runtime.workers import board
 from rollwright._runtime.workers.channel import Channel
+from rollwright._runtime.workers.messages import Died
 from rollwright._runtime.workers.process import listen_to_driver
 
 # Past these a rank counts as stuck. Loading may include a download, and saving a slow disk.
@@ -43,6 +44,8 @@ def serve(driver: Channel) -> None:
         _serve(driver)
     except (RuntimeError, MemoryError) as error:
         if meeting.is_lost_peer(error):
+            # NCCL reports faults of its own in the same way, so the user needs its words.
+            driver.send(Died(cause=f"lost the other ranks ({error})", exit_code=PEER_LOST))
             _leave(driver, PEER_LOST)
         if not is_out_of_memory(error):
             raise
@@ -120,7 +123,7 @@ def _expect(inbox: Inbox) -> object:
 
 
 def _leave(driver: Channel, code: int) -> None:
-    """With no message: the driver starts all ranks again."""
+    """The driver starts all ranks again."""
     driver.flush(_LAST_WORDS_SECONDS)
     os._exit(code)
 

@@ -1,6 +1,7 @@
 """A learner of its own, on one or more ranks, whose versions reach the samplers through the weight store."""
 
 from rollwright._control.ports import ModelSaved, Saved
+from rollwright._records.episode import Turn
 from rollwright._records.step import StepResult
 from rollwright._runtime.learning.learner_host import LearnerHost, Site
 from rollwright._runtime.learning.learner_messages import (
@@ -14,6 +15,7 @@ from rollwright._runtime.learning.learner_messages import (
 )
 from rollwright._runtime.learning.model_messages import Learn
 from rollwright._runtime.sampling.fleet import Fleet
+from rollwright._runtime.workers.messages import Died
 from rollwright._runtime.workers.roster import Worker
 
 
@@ -23,8 +25,23 @@ class RankHost(LearnerHost):
 
     def __init__(self, site: Site, pool: str, fleet: Fleet) -> None:
         self._fleet, self._pool = fleet, site.places.pools[pool]
-        fleet.republish = lambda: self._send(Publish(self._version, afresh=True))
+        self._wants_full_copy = self._copying = self._settled = False
+        fleet.republish = self._republish
         super().__init__(site, pool, self._pool.replicas)
+
+    def finish_step(self, lr: float, probe: list[Turn]) -> None:
+        self._settled = False
+        super().finish_step(lr, probe)
+
+    def _republish(self) -> None:
+        """A learner that is on its way to another version would ignore it, so that version is the full copy."""
+        self._wants_full_copy |= not self._copying
+        if self._wants_full_copy and self._settled:
+            self._serve(self._version)
+
+    def _restart(self, died: Died) -> None:
+        self._wants_full_copy = self._copying = self._settled = False
+        super()._restart(died)
 
     def _setup(self, rank: int) -> LoadLearner:
         assert self._fleet.shelf
@@ -39,13 +56,16 @@ class RankHost(LearnerHost):
             case LearnerLoaded():
                 self._on_loaded(message.micro_batch_tokens, message.notes)
             case Published():
+                self._copying = False
                 self._fleet.update(message.version, message.bytes)
             case _:
                 super()._receive(worker, message)
 
     def _serve(self, version: int) -> None:
+        self._settled = True
         if version:  # Samplers load the initial weights themselves.
-            self._send(Publish(version))
+            self._send(Publish(version, afresh=self._wants_full_copy))
+            self._copying, self._wants_full_copy = self._wants_full_copy, False
 
 
 class TurnTakingHost(RankHost):

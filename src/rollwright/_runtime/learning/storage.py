@@ -50,11 +50,11 @@ class Storage:
 
 
 def check_shared(folder: Path | None) -> None:
-    """For a worker that will write checkpoints."""
+    """For a worker that will use files in the run's folder."""
     if folder and not folder.is_dir():
         raise SettingsError(
             f"The machine {socket.gethostname()} does not see the run's folder, {folder.parent}. Put `out` on a file "
-            "system that the driver and the learner's machines mount at the same path."
+            "system that this machine and the driver's mount at the same path."
         )
 
 

@@ -44,6 +44,7 @@ class RayPlaces:
             self._host = self._ray.remote(max_concurrency=3, enable_task_events=False)(host.Host)
             self.pools = with_gpus(self.pools, any_gpus=any(node.gpus for node in nodes.live_nodes()))
             self._seats = Seats(self.pools)
+            self._may_grow = autoscaler.may_exist()
             self._watcher = threading.Thread(target=self._watch_nodes, daemon=True)
             self._watcher.start()
             stack.callback(self._end_threads)
@@ -78,7 +79,8 @@ class RayPlaces:
         return {name: len(layout.get(name, ())) for name in self.pools}, notes
 
     def has_room(self, name: str) -> bool:
-        return self._seats.has_room(name)
+        """A cluster that can grow is asked to."""
+        return self._seats.has_room(name) or self._may_grow
 
     def _lacking(self, layout: planning.Layout, wanted: Mapping[str, Pool]) -> list[str]:
         return [name for name, pool in wanted.items() if len(layout.get(name, ())) < pool.replicas]

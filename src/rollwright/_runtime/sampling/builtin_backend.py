@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from rollwright._engines.backend import Backend, Usage, check_weights
+from rollwright._engines.backend import Backend, EngineLost, Usage, check_weights
 from rollwright._engines.reply import Reply, check_request
 from rollwright._model.chat_spec import read_chat_spec
 from rollwright._model.loading import load_network, sampling_copy
@@ -22,6 +22,7 @@ from rollwright._sampler.sampler import Sampler
 
 # Requests come in bursts. A forward pass that leaves without the rest of a burst costs a whole pass more.
 _BURST_SECONDS = 0.003
+_PASS_SECONDS = 1800.0
 
 Result = TypeVar("Result")
 
@@ -177,7 +178,9 @@ class _Builtin:
 
     async def _run(self, work: Callable[[], Result]) -> Result:
         try:
-            return await asyncio.wrap_future(self._thread.submit(work))
+            return await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(work)), _PASS_SECONDS)
+        except TimeoutError:
+            raise EngineLost(f"A pass of the model did not end within {_PASS_SECONDS:.0f} s.") from None
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"The sampler ran out of memory. Lower `cache_tokens` or a task's `max_context`. torch says: {error}"

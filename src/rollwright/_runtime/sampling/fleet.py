@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 
 from rollwright._config.task import Task
 from rollwright._control.ports import Restarted, Serving
+from rollwright._records.disk import remove
 from rollwright._records.episode import Episode, Metrics, Turn
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import ChatSpec
@@ -24,7 +26,7 @@ from rollwright._runtime.workers.roster import Worker
 from rollwright._weights.shelf import ShelfSpec
 
 _LOOK_SECONDS, _LONGEST_BACK_OFF = 1.0, 60.0
-_STRANDED_SECONDS = 600.0
+_GATHER_SECONDS, _STRANDED_SECONDS = 30.0, 600.0
 _MOST_LOSSES_IN_A_STEP, _MOST_FAILED_PULLS = 5, 3
 _TRANSFER_METRICS = ("weight_bytes", "weight_transfer_seconds", "weight_pause_seconds")
 
@@ -35,6 +37,7 @@ class _Replica:
     pool: str
     late: bool
     address: Address | None = None
+    folder: Path | None = None
     version: int = 0
     serving: bool = False
     asleep: bool = False
@@ -59,7 +62,8 @@ class Fleet:
         self._last_loss = ""
         self._back_off: dict[str, tuple[float, float]] = {}
         """For a pool whose last replica could not start: how long it waits, and until when."""
-        self._context = 0
+        self._context, self._gather_until = 0, 0.0
+        self._short_of_cache: set[str] = set()
         self._lent = False
         self._when_asleep: Callable[[], None] | None = None
         self._probe: tuple[int, list[Turn]] = -1, []
@@ -110,6 +114,7 @@ class Fleet:
         self._fill()
 
     def _look(self) -> None:
+        self._advance()
         self._fill()
         starting = any(not replica.serving for replica in self._replicas.values())
         if (task := self._traffic.stranded_task(_STRANDED_SECONDS)) and not starting and not self._lent:
@@ -135,9 +140,10 @@ class Fleet:
         site, pool, number = self._site, self._pools[name], next(self._numbers)
         worker = site.workers.spawn(self._launchers[name], self._receive)
         self._replicas[worker] = _Replica(str(number), name, late=site.running)
-        shared = site.scratch if pool.url or site.settings.runtime == "local" else None
-        folder = shared and shared / f"sampler-{number}"
-        worker.send(say.LoadSampler(site.settings, pool, self.shelf, folder))
+        shared = site.scratch if pool.url or (self.shelf and self.shelf.kind == "folder") else None
+        folder = self._replicas[worker].folder = shared / f"sampler-{number}" if shared and pool.url else None
+        cache = {"cache_tokens": self._context} if name in self._short_of_cache else {}
+        worker.send(say.LoadSampler(site.settings.model_copy(update=cache), pool, self.shelf, folder, shared))
         worker.send(say.Update(self._published))
 
     def _receive(self, worker: Worker, message: object) -> None:
@@ -146,6 +152,7 @@ class Fleet:
             case ChatSpec():
                 self._site.chat = message
             case say.SamplerLoaded(_, context) if self._site.running and context < self._context:
+                self._short_of_cache.add(replica.pool)  # It sized its cache by what memory happened to be free.
                 self._lose(worker, f"holds only {context} tokens, where the run's context is {self._context}")
             case say.SamplerLoaded(address, context):
                 replica.address = address
@@ -183,17 +190,26 @@ class Fleet:
             self._served = oldest
             self._losses.clear()
             self._site.emit(Serving(oldest))
-        for replica in self._replicas.values():
-            if replica.address and not replica.serving and replica.version >= self._served:
-                replica.serving = True
-                self._back_off.pop(replica.pool, None)
-                if replica.late:
-                    self._site.emit(Restarted(f"A sampler has joined the pool {replica.pool!r}."))
-                self._traffic.join(replica.name, replica.pool, replica.address)
+        outside = [each for each in self._replicas.values() if each.address and not each.serving]
+        if not (ready := [each for each in outside if each.version >= self._served]):
+            return
+        # After a resume, the first to be ready would get every waiting group, and keep it.
+        self._gather_until = self._gather_until or time.monotonic() + _GATHER_SECONDS
+        if not serving and len(ready) < len(outside) and time.monotonic() < self._gather_until:
+            return
+        self._gather_until = 0.0
+        for replica in ready:
+            replica.serving = True
+            self._back_off.pop(replica.pool, None)
+            if replica.late:
+                self._site.emit(Restarted(f"A sampler has joined the pool {replica.pool!r}."))
+        self._traffic.join([(each.name, each.pool, each.address) for each in ready if each.address])
 
     def _lose(self, worker: Worker, cause: str) -> None:
         replica = self._replicas.pop(worker)
         self._site.workers.retire(worker)
+        if replica.folder:
+            remove(replica.folder)
         self._last_loss = f"A sampler of the pool {replica.pool!r} {cause.rstrip('.')}."
         if not self._site.running:
             raise RunError(self._last_loss)

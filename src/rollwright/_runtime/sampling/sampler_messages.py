@@ -17,6 +17,8 @@ class LoadSampler(Struct):
     shelf: ShelfSpec | None
     folder: Path | None
     """For the files that a server loads. None is a temporary folder on the worker's machine."""
+    shared: Path | None
+    """A folder that the driver has made in `out`, if the worker must see it."""
 
 
 class SamplerLoaded(Struct):

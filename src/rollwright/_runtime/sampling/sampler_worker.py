@@ -1,10 +1,11 @@
 """One replica of a sampler pool. It goes on sampling while it pulls a version, and pauses only to swap."""
 
 import asyncio
-import tempfile
+import os
 import time
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
+from traceback import format_exc
 from typing import NoReturn
 
 import transformers
@@ -15,6 +16,7 @@ from rollwright._engines.opening import open_engine
 from rollwright._model.chat_spec import read_chat_spec
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import Request
+from rollwright._runtime.learning.storage import check_shared
 from rollwright._runtime.sampling.backend_server import BackendServer
 from rollwright._runtime.sampling.builtin_backend import open_builtin
 from rollwright._runtime.sampling.probe import probe_requests, probe_turn
@@ -33,7 +35,7 @@ from rollwright._runtime.shelves import open_shelf
 from rollwright._runtime.workers import board
 from rollwright._runtime.workers.channel import Channel
 from rollwright._runtime.workers.messages import Died
-from rollwright._runtime.workers.process import listen_to_driver
+from rollwright._runtime.workers.process import OWN_FOLDER_VARIABLE, listen_to_driver
 from rollwright._weights.subscriber import Subscriber, Superseded
 
 # Past these the worker counts as stuck. Loading may include a download.
@@ -42,10 +44,7 @@ _REPORT_SECONDS = 1.0
 
 
 def serve(driver: Channel) -> None:
-    try:
-        asyncio.run(_serve(driver))
-    except EngineLost as error:
-        driver.send(Died(cause=f"lost its engine: {error}"))
+    asyncio.run(_serve(driver))
 
 
 async def _serve(driver: Channel) -> None:
@@ -54,6 +53,7 @@ async def _serve(driver: Channel) -> None:
     listen_to_driver(driver, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
     setup = await inbox.get()
     assert isinstance(setup, LoadSampler), setup
+    check_shared(setup.shared)
     transformers.logging.disable_progress_bar()
     chat = read_chat_spec(setup.settings.model)
     driver.send(chat)
@@ -61,7 +61,12 @@ async def _serve(driver: Channel) -> None:
         probe = probe_requests(Tokenizer.from_str(chat.tokenizer_json), backend.context, setup.settings.temperature)
         replica = _Replica(driver, backend, setup, probe)
         jobs = [replica.obey(inbox), replica.update(), replica.report(), replica.server.watch(), backend.watch()]
-        await asyncio.gather(*jobs)
+        try:
+            await asyncio.gather(*jobs)
+        except Exception as error:
+            # Said here, because closing may wait for a thread that is stuck. The driver then kills this process.
+            cause = f"lost its engine: {error}" if isinstance(error, EngineLost) else f"failed:\n{format_exc()}"
+            driver.send(error if isinstance(error, RunError) else Died(cause=cause))
 
 
 def _open(setup: LoadSampler) -> AbstractAsyncContextManager[Backend]:
@@ -73,7 +78,7 @@ def _open(setup: LoadSampler) -> AbstractAsyncContextManager[Backend]:
     return open_engine(
         pool.backend,
         model=run.model,
-        folder=setup.folder or Path(tempfile.mkdtemp(prefix="rollwright-sampler-")),
+        folder=setup.folder or Path(os.environ[OWN_FOLDER_VARIABLE]),
         precision=run.precision,
         lora=run.lora,
         gpus=pool.gpus,

@@ -26,9 +26,11 @@ class Traffic:
         """Since when each group that has no sampler has had none."""
         self._tokens: Counter[str] = Counter()
 
-    def join(self, sampler: str, pool: str, address: Address) -> None:
-        self._router.join(sampler, pool)
-        self._addresses[sampler] = address
+    def join(self, samplers: Sequence[tuple[str, str, Address]]) -> None:
+        """The name, the pool and the address of each. Groups that have no sampler are spread over them all."""
+        for sampler, pool, address in samplers:
+            self._router.join(sampler, pool)
+            self._addresses[sampler] = address
         self._announce()
 
     def leave(self, sampler: str) -> None:

@@ -37,8 +37,12 @@ class Kept:
         stdout: Output = None,
         stderr: Output = None,
         pass_fds: Sequence[int] = (),
+        folder: str = "",
     ) -> None:
-        """A command that cannot be started ends with the code 127, and says why on `stderr`."""
+        """A command that cannot be started ends with the code 127, and says why on `stderr`.
+
+        `folder` is removed once all has ended.
+        """
         self._line, theirs = socket.socketpair()
         self._line.settimeout(_PATIENCE_SECONDS)
         self._lock = threading.RLock()
@@ -46,8 +50,9 @@ class Kept:
         self._code: int | None = None
         with theirs:
             descriptors = [theirs.fileno(), *pass_fds]
+            own_arguments = [str(os.getpid()), ",".join(map(str, descriptors)), folder]
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", __file__, str(os.getpid()), ",".join(map(str, descriptors)), *argv],
+                [sys.executable, "-I", "-S", __file__, *own_arguments, *argv],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
@@ -180,4 +185,8 @@ def _prctl(option: int, value: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]), [int(number) for number in sys.argv[2].split(",")], sys.argv[3:])
+    _keep(int(sys.argv[1]), [int(number) for number in sys.argv[2].split(",")], sys.argv[4:])
+    if sys.argv[3]:
+        import shutil
+
+        shutil.rmtree(sys.argv[3], ignore_errors=True)

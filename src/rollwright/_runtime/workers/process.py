@@ -35,6 +35,7 @@ MODEL_ENVIRONMENT = {
     "LRU_CACHE_CAPACITY": "256",
     "TOKENIZERS_PARALLELISM": "false",
 }
+OWN_FOLDER_VARIABLE = "ROLLWRIGHT_WORKER_FOLDER"
 _HOMES = {"agent": "tasks.", "reward": "tasks.", "model": "learning.", "learner": "learning.", "sampler": "sampling."}
 _USERS_KINDS = ("agent", "reward")
 _POLL_SECONDS = 0.1
@@ -49,11 +50,12 @@ class WorkerProcess:
         *,
         environment: Mapping[str, str] = {},
         memory_limit: int | None = None,
-        devices: str | None = None,
+        overrides: Mapping[str, str] = {},
         pickled: bool = False,
     ) -> None:
         """Runs `serve` of the module `<kind>_worker`. `deliver` gets its messages, and last `Died` unless it is killed.
 
+        `environment` yields to the variables of this process, and `overrides` do not.
         Agent and reward workers have `default_memory_limit()` unless given another. With `pickled`, the worker's own
         messages are delivered as bytes, for `channel.unpickle`. `Worn` and `Died` may still come as objects.
         """
@@ -70,8 +72,10 @@ class WorkerProcess:
             descriptors = [theirs.fileno(), shared.fileno(), self._stacks.fileno()]
             path = [os.fspath(entry) for entry in sys.path]
             code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main({kind!r}, *{descriptors})"
-            variables = {**environment, **os.environ} | ({} if devices is None else {"CUDA_VISIBLE_DEVICES": devices})
-            self._kept = Kept([sys.executable, "-c", code], env=variables, pass_fds=descriptors)
+            # A server's files are as large as the model, and must go however the worker ends.
+            folder = tempfile.mkdtemp(prefix="rollwright-") if kind == "sampler" else ""
+            variables = {**environment, **os.environ, **overrides, OWN_FOLDER_VARIABLE: folder}
+            self._kept = Kept([sys.executable, "-c", code], env=variables, pass_fds=descriptors, folder=folder)
         self._channel = Channel(ours.detach())
         self._channel.listen(self._receive, pickled=pickled)
         threading.Thread(target=self._supervise, daemon=True).start()
