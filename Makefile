@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SEED ?= 0
 
-.PHONY: install demo test test-integration lint benchmark
+.PHONY: install demo test test-integration test-slow vllm lint benchmark
 
 install: .venv/.installed
 
@@ -12,9 +12,14 @@ demo: .venv/.installed
 test: .venv/.dev-installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-integration: .venv/.dev-installed
+test-integration: .venv/.dev-installed vllm
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/integration
+
+test-slow: .venv/.dev-installed vllm
+	$(BIN)/pytest -m slow tests/integration
+
+vllm:
 	PYTHON=$(PYTHON) tests/integration/vllm/install.sh .venv-vllm
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/integration
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

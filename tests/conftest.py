@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Tiny models gain nothing from threads, and the tests run several processes at once.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A shell starts a background job with SIGINT ignored, and the runs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

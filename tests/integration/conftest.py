@@ -3,7 +3,7 @@ import pytest
 from integration.ray_cluster import RayCluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_ray_cluster():
     with RayCluster() as cluster:
         yield cluster

@@ -18,9 +18,12 @@ async def handle(self, request, inner=server.StandIn._handle):
         print(request.match_info["route"], file=log)
     return await inner(self, request)
 
+async def main(options):
+    async with server.StandIn(options).serving(options.port):
+        await asyncio.Event().wait()
+
 server.StandIn._handle = handle
-del sys.argv[1:3]
-asyncio.run(server.main())
+asyncio.run(main(server.parse(sys.argv[3:])))
 """
 
 

@@ -96,6 +96,7 @@ def test_it_scales_to_zero_and_up_again_on_its_nodes_and_outlasts_a_killed_repli
         driver.until(lambda: replicas(driver) == 0)
 
 
+@pytest.mark.slow
 def test_a_pool_has_its_own_packages_and_gpus(ray_cluster, tmp_path):
     wheel = tmp_path / "only_here-1.0-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:
@@ -108,6 +109,7 @@ def test_a_pool_has_its_own_packages_and_gpus(ray_cluster, tmp_path):
         assert driver.score(Played(episode("t")))[0].rewards == {"package": 5, "gpus": 2}
 
 
+@pytest.mark.slow
 def test_code_that_fails_on_the_nodes_stops_the_start(ray_cluster, tmp_path):
     file = tmp_path / "picky.py"
     file.write_text(f"import os\nassert os.getpid() == {os.getpid()}, 'only on the driver'\ndef f(episode): return 1\n")
@@ -116,6 +118,7 @@ def test_code_that_fails_on_the_nodes_stops_the_start(ray_cluster, tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_close_and_a_killed_driver_each_remove_their_own_application_only(ray_cluster, tmp_path):
     named = tmp_path / "application"
     path = os.pathsep.join(map(os.path.abspath, sys.path))

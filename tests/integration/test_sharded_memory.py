@@ -126,6 +126,7 @@ def watching(peaks, name, base):
     peaks[name] = max(*seen, private_bytes()) - base
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Reads /proc")
 def test_measured_peaks_of_six_ranks_stay_below_the_size_of_the_weights(tiny, tmp_path):
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 8}

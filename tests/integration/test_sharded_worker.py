@@ -40,6 +40,7 @@ def assert_weights_alike(weights, plain):
         assert relative_error(dict(weights), {name: w.cpu() for name, w in plain.network.trainable().items()}) < 1e-4
 
 
+@pytest.mark.slow
 def test_two_ranks_serve_a_run_and_one_rank_resumes_it(tiny, tmp_path):
     plain, checkpoint = Learner(load_network(tiny())), tmp_path / "checkpoint"
     checkpoint.mkdir()

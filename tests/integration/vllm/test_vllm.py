@@ -103,6 +103,7 @@ class TestVllm(Contract):
             await opened().__aenter__()
 
 
+@pytest.mark.slow
 @in_loop
 async def test_a_real_model_is_launched_on_loopback_updated_in_mid_reply_and_watched(tmp_path, monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
