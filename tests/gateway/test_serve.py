@@ -24,7 +24,7 @@ from tiny_models import tokenizer
 @pytest.fixture
 def run_folder(tiny, tmp_path):
     task = rw.Task("t", lambda policy, example: 0, data=[{}])
-    write_manifest(tmp_path, parse_settings({"model": tiny(), "tasks": [task], "out": tmp_path, "steps": 1}))
+    write_manifest(tmp_path, parse_settings({"model": tiny(), "tasks": [task], "out": tmp_path, "steps": 1}), {})
     return tmp_path
 
 

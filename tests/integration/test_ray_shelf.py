@@ -17,6 +17,8 @@ ANSWER = "answer: "  # Ray writes to the same output.
 ELEMENTS = 4 << 20
 FULL = 2 * 2 * ELEMENTS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
