@@ -77,7 +77,7 @@ def affinity(folder: Path) -> None:
 def transfer(folder: Path) -> None:
     for lag in (1, 0):
         steps = {}
-        for link in (float("inf"), 150_000):
+        for link in (float("inf"), 35_000):
             # A small cache keeps later groups queued, as on a sampler that is the bottleneck.
             pools = {"far": sampler(prefill=0.0, decode=0.005, link=link)}
             steps[link] = run(folder, [task("replies", long_reply)], pools, max_lag=lag, cache_tokens=250)

@@ -87,7 +87,7 @@ class FakeWorkers:
 def start(replicas):
     workers, events = FakeWorkers(), []
     pool = AgentPool(workers, None, replicas, events.append)
-    pool._later = lambda seconds, action: workers.timers.append(action)
+    workers.call_later = lambda seconds, action: workers.timers.append(action)
     pool.route(ROUTES)
     pool.load(LoadTasks([], None))
     return workers, pool, events

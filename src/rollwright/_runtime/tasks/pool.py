@@ -3,10 +3,8 @@
 Each job that might have killed a worker starts again in smaller company, in an extra worker, until it is alone.
 """
 
-import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -94,11 +92,6 @@ class Pool(ABC, Generic[W]):
         (self._set_apart if job.company else self._regular).append(job)
         self._dispatch()
 
-    def _later(self, seconds: float, action: Callable[[], None]) -> None:
-        timer = threading.Timer(seconds, self._workers.call_soon, [action])
-        timer.daemon = True
-        timer.start()
-
     def _dispatch(self) -> None:
         regular = [member for member in self._members.values() if not member.company]
         fresh = sum(not member.worn for member in regular)
@@ -168,7 +161,7 @@ class Pool(ABC, Generic[W]):
             self._retire(member)
         elif member.company and not member.jobs and not member.timed:
             member.timed = True
-            self._later(_IDLE_SECONDS, partial(self._end_if_unused, member, member.taken))
+            self._workers.call_later(_IDLE_SECONDS, partial(self._end_if_unused, member, member.taken))
 
     def _end_if_unused(self, member: Member[W], taken: int) -> None:
         member.timed = False

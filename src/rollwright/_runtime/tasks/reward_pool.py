@@ -60,6 +60,7 @@ class RewardPool(Pool[Work]):
     def _retry(self, job: Job[Work]) -> bool:
         if job.retries >= self._tasks[episodes_of(job.work)[0].task].retries:
             return False
-        self._later(min(_FIRST_WAIT_SECONDS * 2 ** min(job.retries, 16), _LONGEST_WAIT_SECONDS), lambda: self._add(job))
+        wait = min(_FIRST_WAIT_SECONDS * 2 ** min(job.retries, 16), _LONGEST_WAIT_SECONDS)
+        self._workers.call_later(wait, lambda: self._add(job))
         job.retries += 1
         return True

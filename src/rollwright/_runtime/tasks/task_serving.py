@@ -7,6 +7,7 @@ import marshal
 import os
 import pickle
 import queue
+import time
 import traceback
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -96,12 +97,17 @@ class Jobs:
         del self._open[attempt.ticket]
         attempt.answered = True
         if attempt.clock and (attempt.tasks or attempt.threads):
-            delay = max(attempt.clock.left, 0) + _WIND_DOWN_SECONDS
-            asyncio.get_running_loop().call_later(delay, self._check_ended, attempt)
+            deadline = time.monotonic() + max(attempt.clock.left, 0)
+            asyncio.get_running_loop().call_later(_WIND_DOWN_SECONDS, self._check_ended, attempt, deadline)
         return None
 
-    def _check_ended(self, attempt: Watched) -> None:
-        if (attempt.tasks or attempt.threads) and not self._worn:
+    def _check_ended(self, attempt: Watched, deadline: float) -> None:
+        """It looks often, since one timer for the deadline would keep every episode in memory until then."""
+        if self._worn or not (attempt.tasks or attempt.threads):
+            return
+        if time.monotonic() < deadline:
+            asyncio.get_running_loop().call_later(_WIND_DOWN_SECONDS, self._check_ended, attempt, deadline)
+        else:
             self._worn = True
             self.driver.send(Worn())
 
