@@ -45,6 +45,6 @@ run = rw.train(
 )
 for label, evaluation in zip(("Before", "After"), run.evaluations(), strict=True):
     print(f"\n{label} training: {evaluation['reward/lookup/success']:.0%} success on held-out people. For example:")
-    episodes = [episode for episode in run.episodes("eval") if episode.step == evaluation["step"]]
+    episodes = [e for e in run.episodes("eval") if e.step == evaluation["step"] and e.reward is not None]
     for turn in sorted(episodes, key=lambda episode: episode.reward)[len(episodes) // 2].turns:  # the median one
         print(f"  user:  {turn.messages[-1]['content']}\n  model: {turn.text}")
