@@ -88,7 +88,8 @@ class LearnerHost(ABC):
 
     def _start(self) -> None:
         newest = self._site.storage.newest if self._site.storage else None
-        self._checkpoint, self._starts_at = (newest.path, newest.step) if newest else (None, 0)
+        self._checkpoint: Path | None = newest.path if newest else None
+        self._starts_at = newest.step if newest else 0
         self._ranks = [self._site.workers.spawn(self._launch, self._receive) for _ in range(self._size)]
         for rank, worker in enumerate(self._ranks):
             worker.send(self._setup(rank))
