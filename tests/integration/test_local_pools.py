@@ -58,4 +58,4 @@ def test_a_server_sleeps_while_the_learner_has_its_turn(tiny, tmp_path):
         assert not (asleep and route in ("generate", "update_weights_from_disk"))
         naps += route == "release_memory_occupation"
         asleep = {"release_memory_occupation": True, "resume_memory_occupation": False}.get(route, asleep)
-    assert naps >= 4
+    assert naps >= 2  # At a lag of 1, two of the four steps can share a turn.
