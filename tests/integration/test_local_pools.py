@@ -27,6 +27,7 @@ asyncio.run(main(server.parse(sys.argv[3:])))
 """
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_one_process_to_two_ranks_and_two_sampler_pools(tiny, tmp_path):
     options = {"model": tiny("gentle"), "out": tmp_path, "groups_per_step": 4, "lr": 5e-3, "eval_samples": 4}
     rw.train(tasks=[vowel_task("pinned", eval_data=QUESTIONS), vowel_task("free")], epochs=1, **options)

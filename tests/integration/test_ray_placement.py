@@ -115,6 +115,7 @@ def test_replicas_spread_over_matching_nodes_and_know_where_they_are(ray_cluster
     assert not ray.is_initialized()
 
 
+@pytest.mark.slow
 def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tmp_path):
     ray_cluster.add_node("doomed", {"role": "doomed"})
     pools = {
@@ -137,6 +138,7 @@ def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tm
         wait_until(lambda: places.has_room("env"))
 
 
+@pytest.mark.slow
 def test_a_lost_actor_is_blameless_but_a_crash_is_not_and_extra_workers_share_the_gpu(ray_cluster, tmp_path):
     ray_cluster.add_node("gpu", gpus=2, cpus=1)
     with running({"env": Pool(kind="agent", gpus=1, cpus=1)}, reporting()) as (_, rig, pool):
@@ -160,6 +162,7 @@ def test_a_lost_actor_is_blameless_but_a_crash_is_not_and_extra_workers_share_th
         wait_until(lambda: ray.available_resources().get("GPU") == 1)
 
 
+@pytest.mark.slow
 def test_the_workers_of_a_node_that_ray_declares_dead_end_themselves(ray_cluster):
     ray_cluster.add_node("frozen", {"role": "frozen"})
     with RayPlaces({"env": Pool(kind="agent", replicas=2, labels={"role": "frozen"})}, []) as places:

@@ -70,6 +70,7 @@ def test_the_local_pool_a_url_and_serve_give_the_same_records(ray_cluster, tmp_p
         assert driver.score(Played(episode("reads_object", object=range(3))))[0].reward == 0
 
 
+@pytest.mark.slow
 def test_it_scales_to_zero_and_up_again_on_its_nodes_and_outlasts_a_killed_replica(ray_cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(serving, "AUTOSCALING", serving.AUTOSCALING | QUICK | {"downscale_to_zero_delay_s": 1.0})
     with serve_driver(replicas=2, labels={"name": "b"}, cpus=1) as driver:
