@@ -11,7 +11,7 @@ from rollwright._config.table import Table
 from rollwright._config.task import Task
 from rollwright._config.wording import suggest
 from rollwright._records.errors import SettingsError
-from rollwright._system.machine import usable_cores
+from rollwright._system.machine import usable_cpus
 
 Kind = Literal["sampler", "learner", "agent", "reward"]
 
@@ -74,7 +74,7 @@ def with_defaults(
     pools = {name: pool for name, pool in pools.items() if pool.kind in wanted}
     if not learning:  # Its one process only samples.
         pools |= {name: pools[name].model_copy(update={"replicas": 1}) for name in learner_pools(pools)}
-    size = max(1, min(8, usable_cores() // 2))
+    size = max(1, min(8, usable_cpus() // 2))
     for kind, replicas in (("sampler", 1), ("learner", 1), ("agent", size), ("reward", max(2, size))):
         open_to_all = _unpinned(pools, tasks, kind) if kind in ("agent", "reward") else kind in given
         if kind in wanted and not open_to_all:

@@ -14,7 +14,7 @@ from rollwright._records.errors import SettingsError
 from rollwright._runtime.tasks.packing import pack_task
 from rollwright._runtime.workers.process import WorkerProcess
 from rollwright._runtime.workers.roster import Deliver, Launch, Worker
-from rollwright._system.machine import usable_cores
+from rollwright._system.machine import usable_cpus
 
 
 class Places(Protocol):
@@ -73,7 +73,7 @@ class LocalPlaces:
             notes.append(f"{lack} The pool {stand_in!r} stands in.")
         counts = {name: len(self._free.get(name, ())) for name in self.pools}
         computing = sum(counts[name] for name, pool in self.pools.items() if pool.computes)
-        self._threads = max(1, usable_cores() // max(computing, 1))
+        self._threads = max(1, usable_cpus() // max(computing, 1))
         return counts, notes
 
     def launcher(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:

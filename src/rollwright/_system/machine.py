@@ -10,21 +10,42 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+_PROC = Path("/proc")
 _PACKAGES = ("rollwright", "torch", "transformers", "tokenizers", "peft", "safetensors", "numpy", "math-verify")
 _OPTIONAL_PACKAGES = ("triton", "datasets", "ray", "vllm", "sglang")
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cpus() -> int:
+    """How many threads can be busy at once: the cores of this process's affinity, or its cgroups' lowest CPU quota."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _cgroups("cpu"):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdecimal():  # No quota is "max" in cgroup v2, and -1 in v1.
+            limits.append(int(words[0]) // int(words[1]))  # Rounded down, since a throttled thread stalls its peers.
+    return max(1, min(limits))
+
+
+usable_cores = usable_cpus
 
 
 def usable_memory() -> int:
-    """In bytes: the machine's memory, or the lowest limit of this process's control groups."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for file in _memory_limit_files():
-        with suppress(OSError, ValueError):  # It is absent, or says "max".
-            limits.append(int(file.read_text()))
-    return min(limits)
+    """In bytes: the machine's memory, or the lowest limit of this process's cgroups."""
+    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())])
+
+
+def available_memory() -> int:
+    """The bytes that this process could allocate now, on this machine and within each of its cgroups' limits."""
+    free = [psutil.virtual_memory().available]
+    for group, limit in _memory_limits():
+        used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes") or 0
+        stat = _counters(group / "memory.stat")
+        prefix = "total_" if "total_inactive_file" in stat else ""  # In v1, only these include child groups.
+        # Usage includes the page cache, such as a model's files, which the kernel drops before it kills anything.
+        cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+        free.append(limit - max(0, used - cache))
+    return max(0, min(free))
 
 
 def default_memory_limit() -> int:
@@ -43,7 +64,7 @@ def describe_environment() -> dict[str, Any]:
         "packages": packages,
         "os": platform.platform(),
         "cpu": cpu_name(),
-        "cores": usable_cores(),
+        "cores": usable_cpus(),
         "memory_gb": round(usable_memory() / 1e9, 1),
         "gpus": _gpus(),
     }
@@ -67,13 +88,49 @@ def _gpus() -> list[dict[str, str]]:
     return []
 
 
-def _memory_limit_files() -> Iterator[Path]:
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            group = Path(path.lstrip("/"))
+def _memory_limits() -> Iterator[tuple[Path, int]]:
+    for group in _cgroups("memory"):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if (limit := _number(group / name)) is not None:
+                yield group, limit
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroups, v1 and v2, and of their visible ancestors, whose limits bind it too."""
+    paths = {}
+    for line in _read(_PROC / "self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            paths["cgroup2"] = Path(path)
+        elif controller in controllers.split(","):
+            paths["cgroup"] = Path(path)
+    for line in _read(_PROC / "self/mountinfo").splitlines():
+        fields = line.split(" ")
+        root, mount, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        if kind in paths and (kind == "cgroup2" or controller in options.split(",")):
+            # A container may have only its own part of the hierarchy mounted.
+            group = paths[kind].relative_to(root) if paths[kind].is_relative_to(root) else Path()
             for level in (group, *group.parents):
-                if not controllers:
-                    yield Path("/sys/fs/cgroup", level, "memory.max")
-                elif "memory" in controllers.split(","):
-                    yield Path("/sys/fs/cgroup/memory", level, "memory.limit_in_bytes")
+                yield Path(mount, level)
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
+def _words(file: Path) -> list[str]:
+    return _read(file).split()
+
+
+def _number(file: Path) -> int | None:
+    text = _read(file).strip()
+    return int(text) if text.isdecimal() else None
+
+
+def _counters(file: Path) -> dict[str, int]:
+    """Of a file with a name and a number on each line."""
+    words = _words(file)
+    return dict(zip(words[::2], map(int, words[1::2]), strict=True))
