@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from rollwright._agent import stacks
+from rollwright._records.episode import Turn
 
 _BUGS = (NameError, SyntaxError, ImportError, TypeError, AttributeError, NotImplementedError)
 
@@ -22,6 +23,8 @@ class Attempt:
         self.threads: dict[threading.Thread, None] = {}
         self.clock: Clock | None = None
         self.end: Callable[[str], object] = lambda fault: None
+        self.save_turn: Callable[[Turn, dict[str, bytes]], object] | None = None
+        """Takes each turn and its image files before the agent sees the reply, if turns must outlive the process."""
 
     def now(self) -> float:
         return time.monotonic()

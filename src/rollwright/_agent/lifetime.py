@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from rollwright._agent.attempt import Attempt, Clock, current
 from rollwright._agent.stacks import it_was_at
+from rollwright._records.episode import Cause
 
 T = TypeVar("T")
 _CLEAN_UP_SECONDS = 1.0
@@ -23,7 +24,8 @@ class Lifetime:
         self.over = False
         self.fault: str | None = None
         """Why the episode was ended from outside, if it was."""
-        self.timed_out = False
+        self.cause: Cause = "error"
+        """The kind of that fault."""
         self.fault_may_pass = True
         """Whether another attempt might not meet that fault."""
         self.thread_id = threading.get_ident()
@@ -35,9 +37,10 @@ class Lifetime:
         self._clock = Clock(self.attempt, timeout, self._time_out)
         self.attempt.clock, self.attempt.end = self._clock, self.end
 
-    def end(self, fault: str | None = None) -> None:
+    def end(self, fault: str | None = None, cause: Cause = "error") -> None:
         if not self.over:
-            self.over, self.fault = True, fault
+            self.over, self.fault, self.cause = True, fault, cause
+            self.fault_may_pass = cause != "max_calls"
             self._ended.set()
 
     def end_from_thread(self, fault: str) -> None:
@@ -100,10 +103,10 @@ class Lifetime:
 
     def _time_out(self) -> None:
         if not self.over:
-            self.timed_out = True
             self.end(
                 f"The agent timed out after {self._clock.seconds:g} s of its own time, waits for the policy aside. "
-                f"If it needs longer, raise the task's `timeout`.{it_was_at(self.attempt.where())}"
+                f"If it needs longer, raise the task's `timeout`.{it_was_at(self.attempt.where())}",
+                "timeout",
             )
 
     async def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:

@@ -17,7 +17,7 @@ from rollwright._agent.timeline import Timeline
 from rollwright._agent.tools import Tool
 from rollwright._agent.values import user_traceback
 from rollwright._config.loaded import TaskCode
-from rollwright._records.episode import EpisodeJob, Message, Turn
+from rollwright._records.episode import Cause, EpisodeJob, Message, Turn
 from rollwright._records.errors import ContextFull
 from rollwright._records.sampling import Completion, Generate, Request
 from rollwright._records.seeds import derive_seed
@@ -47,14 +47,29 @@ class Recorder(ABC):
         self.lifetime = Lifetime(task.timeout)
         self.timeline = Timeline()
         self.numbers = itertools.count()
+        self._calls = 0
         self.album: Album = {}
         self.overflow: str | None = None
         """The message of the latest `ContextFull` that the gateway turned into an HTTP error."""
         self.overflow_is_last = False
         """Whether the gateway has had no request since."""
 
+    async def answer(self, call: ChatCall) -> Reply:
+        # Waits for the sampler stop the episode's clock, so `timeout` would never end an agent that only asks again.
+        self._calls += 1
+        if self._calls > self.task.max_calls:
+            self._give_up(
+                f"The agent called the policy more than {self.task.max_calls} times. End its loop sooner or, if it "
+                "needs more calls, raise the task's `max_calls`.",
+                "max_calls",
+            )
+        reply = await self._answer(call)
+        if save := self.lifetime.attempt.save_turn:
+            save(reply._turn, self.image_files([reply._turn]))
+        return reply
+
     @abstractmethod
-    async def answer(self, call: ChatCall) -> Reply: ...
+    async def _answer(self, call: ChatCall) -> Reply: ...
 
     @abstractmethod
     def turns(self) -> list[Turn]:
@@ -69,9 +84,9 @@ class Recorder(ABC):
         digests = (digest for turn in turns for digest in digests_in(turn.messages)) if self.album else ()
         return {digest: self.album[digest].data for digest in digests}
 
-    def _give_up(self, fault: str) -> NoReturn:
-        """The agent is not told: it might catch the error and report our failure as a reward of 0."""
-        self.lifetime.end(fault)
+    def _give_up(self, fault: str, cause: Cause = "unavailable") -> NoReturn:
+        """Ends the episode. The agent is not told, since it might catch the error and return a reward."""
+        self.lifetime.end(fault, cause)
         raise asyncio.CancelledError
 
 
@@ -90,7 +105,7 @@ class TokenRecorder(Recorder):
         # Turns keep their messages but not their tools, and a warm start needs both to write the prompts again.
         return {"tool_schemas": schemas} if (schemas := self.history.tool_schemas()) else {}
 
-    async def answer(self, call: ChatCall) -> Reply:
+    async def _answer(self, call: ChatCall) -> Reply:
         messages = self.history.share(call.messages)
         prompt = self.history.prompt(messages, call.originals, call.tools)
         request = self._request(call, prompt)

@@ -81,7 +81,7 @@ class Reply:
             results = await asyncio.gather(*running)
         except ToolUnavailable as error:
             # The agent is not told either: it might catch the error and report a reward of 0.
-            self._lifetime.end(f"A tool is unavailable:\n{user_traceback(error)}")
+            self._lifetime.end(f"A tool is unavailable:\n{user_traceback(error)}", "unavailable")
             raise asyncio.CancelledError from error
         if errors := sum(failed for _, failed in results):
             self._turn.info["tool_errors"] = errors

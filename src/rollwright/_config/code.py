@@ -39,6 +39,8 @@ def load_code(task: Task) -> TaskCode:
         reward_weights=task.reward_weights,
         max_tokens=task.max_tokens,
         max_context=task.max_context,
+        max_calls=task.max_calls,
+        chat_template=task.chat_template,
         template_args=task.template_args,
         timeout=task.timeout,
         retries=task.retries,

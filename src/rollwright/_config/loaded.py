@@ -18,6 +18,8 @@ class TaskCode:
     reward_weights: Mapping[str, float] = field(default_factory=dict)
     max_tokens: int = 1024
     max_context: int | None = None
+    max_calls: int = 1000
+    chat_template: str | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     timeout: float = 600.0
     retries: int = 0

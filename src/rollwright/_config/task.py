@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from rollwright._config.wording import brief
 from rollwright._records.episode import Example
@@ -42,6 +42,8 @@ class Task:
     """Takes the episodes of a group and returns one such value for each."""
     reward_weights: Mapping[str, float] = field(default_factory=dict)
     """The weights of the reward's parts, by their names. Unset: 1 for each part."""
+    failure_reward: float | Literal["skip"] | None = None
+    """What an episode counts as if it fails after the model has replied. Unset: the task's lowest reward, at most 0."""
     memory: Code | None = None
     """Takes a dict and the episodes of a training group, and changes the dict. Agents read it as `policy.memory`."""
     weight: float = 1.0
@@ -50,6 +52,10 @@ class Task:
     """The most tokens in one reply."""
     max_context: int | None = None
     """The most tokens in a prompt and its reply. Unset: the model's limit."""
+    max_calls: int = 1000
+    """The most calls to the policy in one episode."""
+    chat_template: str | None = None
+    """A Jinja template in place of the model's. `"raw"` sends the messages' text as it is."""
     template_args: Mapping[str, Any] = field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
     timeout: float = 600.0
@@ -73,6 +79,8 @@ class Task:
         self._check_numbers()
         if not _is_named(self.template_args, lambda _: True):
             self._refuse("template_args", "a dict of the chat template's variables")
+        if self.chat_template is not None and not (isinstance(self.chat_template, str) and self.chat_template):
+            self._refuse("chat_template", 'the text of a Jinja template, or "raw"')
         names = [] if self.pool is None else self.pool
         if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
             self._refuse("pool", "the name of a pool, or a list of names")
@@ -113,13 +121,17 @@ class Task:
             if not _is_number(value) or value <= 0:
                 self._refuse(key, "a finite number above 0")
             object.__setattr__(self, key, float(value))
-        for key, least in (("max_tokens", 1), ("max_context", 2), ("retries", 0)):
+        for key, least in (("max_tokens", 1), ("max_context", 2), ("max_calls", 1), ("retries", 0)):
             value = getattr(self, key)
             if value is None and key == "max_context":
                 continue
             if not _is_number(value) or not isinstance(value, Integral) or int(value) < least:
                 self._refuse(key, f"a whole number of at least {least}")
             object.__setattr__(self, key, int(value))
+        if _is_number(self.failure_reward):
+            object.__setattr__(self, "failure_reward", float(self.failure_reward or 0))
+        elif self.failure_reward is not None and self.failure_reward != "skip":
+            self._refuse("failure_reward", 'a finite number, or "skip"')
         if not _is_named(self.reward_weights, _is_number):
             self._refuse("reward_weights", "a dict from the names of rewards to numbers")
         object.__setattr__(self, "reward_weights", {name: float(w) for name, w in self.reward_weights.items()})

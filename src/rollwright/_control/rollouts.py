@@ -50,6 +50,8 @@ class Rollouts:
         for group_id, waiting in past.waiting.items():
             if not any(map(episode_teaches, waiting.episodes)):
                 self.disinherit(group_id, "Its group had nothing to learn from when the run was resumed.")
+            elif not waiting.scored and waiting.episodes[0].task in past.outdated:
+                self.disinherit(group_id, "Its task's code changed before the rest of its group was scored.")
 
     def start(self, group: Group) -> None:
         group.round = self.rounds.pop(group.name, 0)

@@ -11,6 +11,8 @@ Example = dict[str, Any]
 Metrics = dict[str, Any]
 Split = Literal["train", "eval"]
 Status = Literal["ok", "truncated", "filtered", "failed", "cancelled"]
+Cause = Literal["error", "timeout", "exit", "max_calls", "overflow", "unavailable", "no_reward"]
+"""Why an episode has no score of its own. Workers only report it: `_control/failures.py` decides what it counts as."""
 
 
 class Span(NamedTuple):
@@ -62,10 +64,12 @@ class Episode(Struct, kw_only=True):
     group: str
     status: Status = "ok"
     reason: str | None = None
+    cause: Cause | None = None
+    """Set if it has no score of its own: it failed, or it overflowed the context before anything gave it a reward."""
     rewards: dict[str, float] = field(default_factory=dict)
     """The named parts, before their weights. Turn rewards are on the turns."""
     reward: float | None = None
-    """The weighted sum of the parts, plus the turn rewards. None if the episode could not be scored."""
+    """The weighted sum of the parts, plus the turn rewards, or what its failure counts as. None if it is left out."""
     info: dict[str, Any] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)
     images: dict[str, bytes] = field(default_factory=dict)

@@ -38,6 +38,8 @@ class Past(Struct, kw_only=True):
     """Those of them that a filter rejected."""
     evaluated: int | None = None
     """The step of the latest finished evaluation."""
+    outdated: set[str] = field(default_factory=set)
+    """The tasks whose code has changed since their waiting episodes were scored."""
 
     @property
     def decided(self) -> Position:

@@ -76,7 +76,7 @@ class _EndpointRecorder(Recorder):
     def turns(self) -> list[Turn]:
         return [self._turns[number] for number in sorted(self._turns)]
 
-    async def answer(self, call: ChatCall) -> Reply:
+    async def _answer(self, call: ChatCall) -> Reply:
         completion = await self._ask(call)
         counts = completion.usage or _Usage()
         prompt, written = counts.prompt_tokens or 0, counts.completion_tokens or 0

@@ -56,6 +56,7 @@ async def score_work(jobs: Jobs, work: Played | ScoreGroup, decode: Decode | Non
     asyncio.get_running_loop().call_soon(jobs.driver.send, Ready())
     await lifetime.wait()
     if lifetime.fault:
-        lifetime.attempt.retryable = not lifetime.timed_out
-        return failure(work, OVERDUE if lifetime.timed_out else f"A reward function raised:\n{lifetime.fault}")
+        timed_out = lifetime.cause == "timeout"
+        lifetime.attempt.retryable = not timed_out
+        return failure(work, OVERDUE if timed_out else f"A reward function raised:\n{lifetime.fault}")
     return scoring.result()
