@@ -1,10 +1,14 @@
 import json
 import os
 import platform
+import re
 from importlib.metadata import version
+
+import pytest
 
 import rollwright as rw
 from rollwright._config.settings import parse_settings
+from rollwright._store.folder import RunFolder
 from rollwright._store.manifest import read_manifest, write_manifest
 
 
@@ -43,3 +47,34 @@ def test_secrets_in_pools_are_left_out_and_the_rest_is_kept(tmp_path):
     assert kept.items() <= saved["token"]["engine_args"].items()
     assert saved["r"]["url"] == "https://rewards.invalid:8443"
     assert saved["a"]["packages"] == ["env @ git+https://git.invalid/env.git"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "word"),
+    [
+        (lambda data: b"", "empty"),
+        (lambda data: data[: len(data) // 2], "damaged"),
+        (lambda data: bytes(len(data)), "damaged"),
+        (lambda data: data.replace(b"rollwright-run", b"rollwright-ruo"), "damaged"),
+        (lambda data: data.replace(b'"identity": {}', b'"identity": []'), "damaged"),
+    ],
+)
+def test_a_damaged_run_json_is_called_so_and_the_advice_works(tmp_path, damage, word):
+    written(tmp_path)
+    (tmp_path / "journal").mkdir()
+    (tmp_path / "journal/000001.seg").touch()
+    path = tmp_path / "run.json"
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    for use in (lambda: rw.open_run(tmp_path), RunFolder(tmp_path).check_usable):
+        with pytest.raises(rw.SettingsError, match=f"run.json is {word}") as refusal:
+            use()
+    assert path.read_bytes() == damaged
+    path.write_text(re.search(r"write (\{.*\}) into it", str(refusal.value))[1])
+    RunFolder(tmp_path).check_usable()
+    assert rw.open_run(tmp_path).path == tmp_path
+
+
+def test_a_run_of_the_first_format_is_read_and_a_resume_gives_it_the_second(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps(written(tmp_path) | {"format": 1}))
+    assert read_manifest(tmp_path)["format"] == 1
+    assert written(tmp_path)["format"] == 2

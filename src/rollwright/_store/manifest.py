@@ -18,7 +18,7 @@ from rollwright._store.identity import Identity
 from rollwright._system.disk import sync
 from rollwright._system.machine import describe_environment
 
-FORMAT = 1
+FORMAT = 2
 NAME = "run.json"
 DRAFT_NAME = ".rollwright.draft"
 _KIND = "rollwright-run"
@@ -47,13 +47,25 @@ def write_manifest(folder: Path, settings: Settings, identity: Identity) -> None
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     """None if the folder is not a run. Other tools write files called run.json too."""
+    path = folder / NAME
     try:
-        manifest = json.loads((folder / NAME).read_bytes())
+        data = path.read_bytes()
     except PermissionError:
-        raise SettingsError(f"Cannot read {folder / NAME}. Change its permissions, or choose another folder.") from None
-    except (OSError, ValueError):
+        raise SettingsError(f"Cannot read {path}. Change its permissions, or choose another folder.") from None
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
-    if not isinstance(manifest, dict) or manifest.get("kind") != _KIND or not isinstance(manifest.get("format"), int):
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}. Try again, or choose another folder.") from None
+    manifest = _parse(data)
+    if manifest is None:
+        is_empty = not data.strip()
+        if is_empty or _KIND.encode() in data or any(folder.glob("journal/*.seg")):
+            stand_in = json.dumps({"kind": _KIND, "format": FORMAT, "identity": {}})
+            raise SettingsError(
+                f"{path} is {'empty' if is_empty else 'damaged'}. Nothing in the folder was changed. Restore the file "
+                f"from a copy or, if there is none, write {stand_in} into it. The run can then be read, and the "
+                "command that started it resumes it, without the check that its settings are the same."
+            )
         return None
     if manifest["format"] > FORMAT:
         raise SettingsError(
@@ -61,6 +73,17 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
             f"(format {FORMAT}). Upgrade Rollwright, or choose another folder."
         )
     return manifest
+
+
+def _parse(data: bytes) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(manifest, dict) or manifest.get("kind") != _KIND or not isinstance(manifest.get("format"), int):
+        return None
+    tables = [manifest.get(key, {}) for key in ("identity", "settings")]
+    return manifest if all(isinstance(table, dict) for table in tables) else None
 
 
 def _environments(before: Mapping[str, Any]) -> dict[str, Any]:
