@@ -35,20 +35,20 @@ def additive_mask(visible: Tensor, query_at: Tensor, key_at: Tensor, window: int
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    if not query.is_cuda:
-        query, key, value = query[None].transpose(1, 2), key[None].transpose(1, 2), value[None].transpose(1, 2)
-        return (
-            scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
-            .squeeze(0)
-            .transpose(0, 1)
-        )
-    # Key heads take the place of the batch, so that grouped queries need no copy of their keys.
-    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
-    key, value = (x.transpose(0, 1).unsqueeze(1).expand(-1, query.shape[1], -1, -1) for x in (key, value))
-    # cuDNN's kernel would plan again for each new shape, and ours change at every call.
-    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale)
-    return output.permute(2, 0, 1, 3).flatten(1, 2)
+    """The mask is [queries, keys]. The other tensors and the result are [tokens, heads, head size]."""
+    query, key, value = query[None].transpose(1, 2), key[None].transpose(1, 2), value[None].transpose(1, 2)
+    if query.is_cuda:
+        # The memory-efficient kernel needs a key head for each query head, and they must be real copies. Given heads
+        # that are expanded with stride 0, torch before 2.14 applies the mask's first row to the last of 33, 65, 129,
+        # ... queries: https://github.com/pytorch/pytorch/issues/191937
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+        # cuDNN's kernel would plan again for each new shape, and ours change at every call.
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    else:
+        output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    return output.squeeze(0).transpose(0, 1)
 
 
 def _planned_attention(

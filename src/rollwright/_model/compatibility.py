@@ -7,11 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright._model.attention import IMPLEMENTATION
+from rollwright._model.attention import IMPLEMENTATION, Layer
 from rollwright._model.network import Distribution, Network
 from rollwright._model.tree_attention import TreePlan
 from rollwright._records.errors import SettingsError
 from rollwright._records.tree import TokenTree
+
+# Kernels work on blocks of 32, 64 or 128 queries, and treat a last block of one query specially.
+_AWKWARD_SIZES = (33, 65, 129)
+
+
+class _RecordingPlan(TreePlan):
+    """Keeps one token's query, key and value for each kind of attention layer that the model has."""
+
+    def __init__(self, tree: TokenTree, device: torch.device) -> None:
+        super().__init__(tree, device)
+        self.kinds: dict[object, tuple[Layer, list[Tensor]]] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.kinds[layer.window, query.shape, key.shape, value.shape] = layer, [query[0], key[0], value[0]]
+        return super().attend(layer, query, key, value)
 
 
 @torch.no_grad()
@@ -45,16 +60,51 @@ def _obstacle(network: Network, tree: TokenTree, flat_hidden: Tensor) -> str | N
     if not attending.is_backend_compatible():
         return "its attention cannot be replaced"
     attending.set_attn_implementation(IMPLEMENTATION)
-    plan = TreePlan(tree, network.device)
+    plan = _RecordingPlan(tree, network.device)
     try:
         hidden = network.hidden(plan.tokens, plan.positions, plan)
     except (RuntimeError, ValueError, TypeError, AttributeError) as error:
         return str(error)
     if not _agree(network, hidden[np.concatenate(tree.paths)], flat_hidden):
         return "its outputs on a tree differ from those on plain sequences"
+    for size in _AWKWARD_SIZES:
+        if not all(_attends_rightly(network, layer, like, size) for layer, like in plan.kinds.values()):
+            return f"torch {torch.__version__} computes masked attention wrongly for {size} tokens on {network.device}"
     return None
 
 
+def _attends_rightly(network: Network, layer: Layer, like: list[Tensor], size: int) -> bool:
+    """Compares attention on a tree of `size` tokens with its formula on each sequence, token by token.
+
+    It runs on random inputs in the model's shapes. In the model's own outputs, one wrong token could not be told from
+    16-bit rounding or from a mixture's change of experts.
+    """
+    tree = TokenTree([np.arange(size // 2), np.array([0, 1, *range(size // 2, size)])])
+    generator = torch.Generator().manual_seed(size)
+    query, key, value = (torch.randn(size, *row.shape, generator=generator).to(row) for row in like)
+    with network.autocast():
+        output = TreePlan(tree, network.device).attend(layer, query, key, value)
+    for path in tree.paths:
+        expected = _causal_attention(layer, query[path].float(), key[path].float(), value[path].float()).flatten(1)
+        errors = (output[path].flatten(1) - expected).norm(dim=1)
+        if not (errors <= _tolerance(network) * expected.norm(dim=1)).all():
+            return False
+    return True
+
+
+def _causal_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """On one sequence, with no fused kernel. Tensors are [tokens, heads, head size]."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * (layer.scale or query.shape[2] ** -0.5)
+    positions = torch.arange(len(query), device=query.device)
+    distance = positions[:, None] - positions
+    unseen = (distance < 0) | (distance >= (layer.window or len(query)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), value)
+
+
+def _tolerance(network: Network) -> float:
+    return 1e-4 if network.dtype == torch.float32 else 5e-2
+
+
 def _agree(network: Network, ours: Tensor, reference: Tensor) -> bool:
-    tolerance = 1e-4 if network.dtype == torch.float32 else 5e-2
-    return bool((ours.float() - reference.float()).norm() <= tolerance * reference.float().norm())
+    return bool((ours.float() - reference.float()).norm() <= _tolerance(network) * reference.float().norm())
