@@ -1,14 +1,20 @@
+import json
 import os
 import resource
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
+import torch
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 
 from flat_reference import lessons, plain_model, random_groups
 from rollwright._learner import state
+from rollwright._learner.critic import Critic
 from rollwright._learner.learner import Learner
 from rollwright._learner.state import load_learner, save_learner
+from rollwright._model.checksums import MODULUS, checksum
 from rollwright._model.loading import load_network
 from rollwright._model.saving import save_model
 from rollwright._records.errors import RunError
@@ -111,6 +117,66 @@ def test_a_damaged_checkpoint_is_named_with_the_way_out(tiny, tmp_path, name, da
     with pytest.raises(RunError, match=r"(?s)delete that folder.*earlier checkpoint") as caught:
         load_learner(fresh(tiny()), tmp_path)
     assert str(tmp_path) in str(caught.value)
+
+
+REORDERINGS = {
+    "transposed": lambda matrix: matrix.T,
+    "rows swapped": lambda matrix: matrix[[1, 0, *range(2, len(matrix))]],
+    "columns rolled": lambda matrix: matrix.roll(1, 1),
+    "negated": lambda matrix: -matrix,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_checksum_sees_order_and_shape_but_not_layout_or_sharding(dtype):
+    matrix = torch.randn(6, 6, generator=torch.Generator().manual_seed(0)).to(dtype)
+    others = [change(matrix) for change in REORDERINGS.values()] + [matrix.view(4, 9), matrix.view(-1)]
+    assert len({checksum(each) for each in [matrix, *others]}) == 1 + len(others)
+    assert checksum(matrix.T.contiguous().T) == checksum(matrix)
+    assert sum(checksum(matrix[first : first + 4], first) for first in (0, 4, 8)) % MODULUS == checksum(matrix)
+
+
+def rewrite(path, name, change):
+    tensors = load_file(path)
+    save_file(tensors | {name: change(tensors[name]).contiguous()}, path, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "change"),
+    [
+        *(("model.safetensors", "model.layers.0.self_attn.q_proj.weight", change) for change in REORDERINGS.values()),
+        ("learner/optimizer-00000.safetensors", "model.norm.weight/exp_avg", lambda moment: moment.flip(0)),
+        ("learner/critic.safetensors", "head", lambda head: head.flip(0)),
+    ],
+)
+def test_a_checkpoint_whose_values_have_moved_is_refused(tiny, tmp_path, file, name, change):
+    critic = {"gamma": 1.0, "lam": 1.0, "value_weight": 1.0, "value_lr": 0.1}
+    saved, loaded = fresh(tiny()), fresh(tiny())
+    feed(saved, 0).finish_step(0.01)
+    saved.critic, loaded.critic = (Critic(each.network, **critic) for each in (saved, loaded))
+    saved.critic.head.data.copy_(torch.arange(33))
+    save_learner(saved, tiny(), tmp_path)
+    load_learner(loaded, tmp_path)
+    rewrite(tmp_path / file, name, change)
+    with pytest.raises(RunError, match=f"{name} is not what was saved"):
+        load_learner(loaded, tmp_path)
+
+
+@pytest.mark.parametrize("lora", [None, 4])
+def test_a_checkpoint_of_format_1_loads_and_is_still_checked(tiny, tmp_path, lora):
+    saved, loaded = fresh(tiny(), lora=lora), fresh(tiny(), lora=lora)
+    feed(saved, 0).finish_step(0.01)
+    save_learner(saved, tiny(), tmp_path)
+    tensors = saved.network.trainable() | saved.optimizer.moments()
+    sums = {name: int(t.detach().cpu().numpy().view(np.int32).sum(dtype=np.int32)) for name, t in tensors.items()}
+    files = ["optimizer-00000.safetensors"]
+    old = {"version": 1, "loss_scale": 1.0, "good_steps": 1, "optimizer_files": files, "checksums": sums}
+    (tmp_path / "learner" / "state.json").write_text(json.dumps(old | {"distributed": False}))
+    load_learner(loaded, tmp_path)
+    assert_same(saved, loaded)
+    rewrite(tmp_path / "learner" / files[0], list(tensors)[-1], lambda moment: moment + 1)
+    with pytest.raises(RunError, match="is not what was saved"):
+        load_learner(loaded, tmp_path)
 
 
 @pytest.mark.parametrize("size", [100, 20_000, 100_000], ids=["config", "weights", "moments"])

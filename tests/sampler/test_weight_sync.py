@@ -82,6 +82,15 @@ def test_a_sync_that_copies_nothing_stops_the_run(tiny, options, lr, monkeypatch
         train_step(engine, lr)
 
 
+@pytest.mark.parametrize("move", [lambda weight: weight.T, lambda weight: weight.flip(0), lambda weight: -weight])
+def test_a_sync_that_moves_values_stops_the_run(tiny, move):
+    engine, name = make_engine(tiny(), precision="bf16"), "model.layers.0.self_attn.q_proj.weight"
+    weights = engine.learner.network.trainable()
+    engine.sampler.load_weights(1, weights | {name: move(weights[name])})
+    with pytest.raises(RunError, match=f"{name} is not that of version 1"):
+        engine.sampler.verify_weights(1, weights)
+
+
 def test_a_tied_head_follows_its_embedding(tiny):
     engine = make_engine(tiny(), precision="bf16")  # In fp32 the sampler has no copy that could go stale.
     weights = engine.learner.network.trainable()

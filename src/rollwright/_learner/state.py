@@ -19,7 +19,7 @@ from rollwright._learner.memory import is_out_of_memory
 from rollwright._learner.sharded.checkpoints import read_distributed, write_distributed
 from rollwright._learner.sharded.rows import OwnRows
 from rollwright._learner.team import local
-from rollwright._model.checksums import checksum
+from rollwright._model.checksums import MODULUS, checksum
 from rollwright._model.saving import filling, read_trained, write_trained
 from rollwright._records.errors import RunError
 
@@ -36,6 +36,9 @@ class _State(msgspec.Struct):
     checksums: dict[str, int]
     """Of every weight and moment. transformers would fill in a missing weight at random."""
     distributed: bool = False
+    format: int = 1
+    """Rollwright 0.1.0 wrote format 1, whose `checksums` are sums of bit patterns, with none for the critic."""
+    critic_checksums: dict[str, int] = {}
 
 
 def save_learner(learner: Learner, source: str, folder: Path) -> None:
@@ -44,8 +47,16 @@ def save_learner(learner: Learner, source: str, folder: Path) -> None:
     team, distributed = learner.team, learner.team.size > 1
     parts = () if distributed else _shards(learner.optimizer.moments())
     shards = {f"optimizer-{number:05d}.safetensors": shard for number, shard in enumerate(parts)}
-    scale = learner.scale
-    state = _State(learner.version, scale.value, scale.good_steps, list(shards), _checksums(learner), distributed)
+    state = _State(
+        version=learner.version,
+        loss_scale=learner.scale.value,
+        good_steps=learner.scale.good_steps,
+        optimizer_files=list(shards),
+        checksums=_checksums(learner),
+        distributed=distributed,
+        format=2,
+        critic_checksums=_critic_checksums(learner),
+    )
     if distributed:
         write_distributed(learner, folder / "learner")
     with team.together():
@@ -72,9 +83,9 @@ def load_learner(learner: Learner, folder: Path) -> None:
             _read_whole(learner, folder, state.optimizer_files)
         if learner.critic:
             learner.critic.restore(load_file(folder / "learner" / _CRITIC_FILE))
-    checksums = _checksums(learner)
+    checksums = _bit_sums(learner) if state.format == 1 else _checksums(learner) | _critic_checksums(learner)
     with _reading(folder):
-        if changed := checksums.items() ^ state.checksums.items():
+        if changed := checksums.items() ^ (state.checksums | state.critic_checksums).items():
             raise ValueError(f"{min(changed)[0]} is not what was saved")
     learner.version, learner.scale.value, learner.scale.good_steps = state.version, state.loss_scale, state.good_steps
 
@@ -106,12 +117,31 @@ def _reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def _own_rows(learner: Learner) -> Iterator[tuple[str, Tensor, int]]:
+    """This rank's rows of each weight and moment, with the index of the first."""
+    team, weights = learner.team, learner.network.trainable()
+    for name, tensor in (weights | learner.optimizer.moments()).items():
+        if tensor.ndim:
+            yield name, local(tensor), team.rows(len(weights[name.partition("/")[0]])).start
+        else:  # Every rank has the whole of a step count, so only the leader counts it.
+            yield name, local(tensor) if team.leads else torch.empty(0), 0
+
+
 def _checksums(learner: Learner) -> dict[str, int]:
     """The same on any number of ranks, since a tensor's checksum is the sum of those of its rows."""
-    team, tensors = learner.team, learner.network.trainable() | learner.optimizer.moments()
-    # Every rank has the whole of a step count.
-    sums = team.sum([checksum(local(tensor)) if tensor.ndim or team.leads else 0 for tensor in tensors.values()])
-    return {name: c_int32(total).value for name, total in zip(tensors, sums, strict=True)}
+    own = {name: checksum(rows, first_row) for name, rows, first_row in _own_rows(learner)}
+    return {name: total % MODULUS for name, total in zip(own, learner.team.sum(list(own.values())), strict=True)}
+
+
+def _bit_sums(learner: Learner) -> dict[str, int]:
+    """The checksums of format 1."""
+    own = {name: int(rows.view(torch.int32).sum(dtype=torch.int32)) for name, rows, _ in _own_rows(learner)}
+    return {name: c_int32(total).value for name, total in zip(own, learner.team.sum(list(own.values())), strict=True)}
+
+
+def _critic_checksums(learner: Learner) -> dict[str, int]:
+    tensors = learner.critic.state() if learner.critic else {}
+    return {f"critic/{name}": checksum(tensor) for name, tensor in tensors.items()}
 
 
 def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:

@@ -1,10 +1,19 @@
-"""Exact fingerprints of weights. Log-probabilities alone can hide a missed update behind rounding."""
+"""Exact fingerprints of weights, which change if a value changes or moves."""
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+MODULUS = 2**64
 
 
-def checksum(weight: Tensor) -> int:
-    """The sum of the weight's bit patterns, which wraps around and so is the same in any order and on any device."""
-    bits = weight.detach().reshape(-1).view(torch.int32 if weight.element_size() == 4 else torch.int16)
-    return int(bits.sum(dtype=torch.int32))
+def checksum(weight: Tensor, first_row: int = 0) -> int:
+    """The sum of a hash of each row, seeded with the row's index.
+
+    The checksums of a tensor's shards, each given its `first_row`, therefore add up to that of the whole.
+    """
+    if not weight.numel():
+        return 0
+    rows = torch.atleast_1d(weight.detach()).cpu().contiguous()
+    data = rows.view(-1).view(torch.uint8).view(len(rows), -1).numpy()
+    return sum(xxh3_64_intdigest(row, seed=index) for index, row in enumerate(data, first_row)) % MODULUS

@@ -7,7 +7,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rollwright._model.checksums import checksum
 from rollwright._model.network import Network
 from rollwright._model.vision.cache import FeatureCache
 from rollwright._records.errors import RunError
@@ -94,8 +93,9 @@ class Sampler:
         self._requeue()
 
     def verify_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
+        """Compares every value, since log-probabilities alone can hide a missed update behind rounding."""
         for name, own in self.network.trainable().items():
-            same = own is weights[name] or checksum(own) == checksum(weights[name].to(own.dtype))
+            same = own is weights[name] or own.equal(weights[name].to(own))
             if not same or self.version != version:
                 raise RunError(
                     f"The weight sync failed: the sampler's {name} is not that of version {version}. "
