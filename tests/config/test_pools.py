@@ -97,3 +97,41 @@ def test_a_pool_with_too_few_gpus_is_refused_unless_it_has_a_fallback(monkeypatc
 
 def test_a_pools_extra_workers_share_its_gpus(monkeypatch):
     assert dealt(monkeypatch, {"envs": AGENT | {"gpus": 1, "replicas": 2}}, "3,4", extra=1)[0] == ["3", "4", "3"]
+
+
+def test_agents_and_rewards_see_no_gpu_unless_their_pool_asks(monkeypatch):
+    pools = {"envs": AGENT, "rules": {"kind": "reward"}, "judge": {"kind": "reward", "gpus": 1}}
+    pools |= {"train": LEARNER, "generate": SAMPLER}
+    assert dealt(monkeypatch, pools, "0,1,2,3") == (["", "", "2", "0", "1"], [])
+    devices, notes = dealt(monkeypatch, pools, "0,1")
+    assert devices == ["", "", "1", "0", "1"] and "No GPU is left for the pool 'judge'" in notes[0]
+    pools["judge"]["replicas"] = 2
+    with pytest.raises(rw.SettingsError, match="'judge' needs 2 GPUs"):
+        dealt(monkeypatch, pools, "0,1,2")
+
+
+@pytest.mark.parametrize(
+    ("pool", "visible", "listed", "gpus"),
+    [
+        (LEARNER, None, "echo 0; echo 1", "1"),
+        (LEARNER, None, "echo It has no driver.; exit 9", "0"),
+        (LEARNER, "", "echo 0", "0"),
+        (LEARNER, "-1,0", "echo 0", "0"),
+        (LEARNER, "NoDevFiles", "echo 0", "0"),
+        (LEARNER | {"gpus": 0}, "0", "echo 0", "0"),
+        (VLLM | {"gpus": 2}, "GPU-8932f937,GPU-b1e0c3a2", "exit 9", "2"),
+    ],
+)
+def test_a_model_worker_is_told_how_many_gpus_it_was_dealt(monkeypatch, tmp_path, pool, visible, listed, gpus):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{listed}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    told = {}
+    monkeypatch.setattr("rollwright._runtime.places.WorkerProcess", lambda *_, overrides, **__: told.update(overrides))
+    places = LocalPlaces(settings({"p": pool}).pools)
+    places.plan()
+    places.launcher("p", "model")(print)
+    assert told["ROLLWRIGHT_GPUS"] == gpus

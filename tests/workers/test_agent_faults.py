@@ -173,7 +173,7 @@ def test_nobody_is_blamed_for_a_worker_that_is_killed_from_outside(rig, tmp_path
     pool = rig.agents(*TASKS)
     play(pool, job("first"), job("waiting", after=str(tmp_path / "go")))
     os.kill(rig.scored(1)["first"].episode.info["pid"], signal.SIGKILL)
-    assert "memory runs out" in rig.until(lambda: rig.seen(Restarted))[0].cause
+    assert "(SIGKILL)" in rig.until(lambda: rig.seen(Restarted))[0].cause
     (tmp_path / "go").touch()
     assert_unharmed(rig.scored(2)["waiting"])
 

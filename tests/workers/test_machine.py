@@ -83,3 +83,23 @@ def test_memory_in_cgroup_v1_counts_child_groups(container):
 
 def test_without_cgroups_the_host_is_the_limit(container):
     assert (machine.usable_cpus(), machine.usable_memory(), machine.available_memory()) == (64, 100 * GB, 80 * GB)
+
+
+def test_a_quota_limits_the_threads_of_child_processes(container, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    assert machine.thread_defaults() == {}
+    container(2, "/", {"cpu.max": "400000 100000\n"})
+    assert machine.thread_defaults() == {"OMP_NUM_THREADS": "4"}
+
+
+@pytest.mark.parametrize(
+    ("version", "files", "kills"),
+    [
+        (2, {"memory.events": "oom_kill 7\n", "job/memory.events": "max 9\noom 3\noom_kill 2\n"}, 2),
+        (1, {"memory/job/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 0\n"}, 0),
+        (2, {}, 40),
+    ],
+)
+def test_kills_for_memory_are_those_of_the_nearest_cgroup_or_else_the_machines(container, version, files, kills):
+    container(version, "/job", {"proc/vmstat": "pgfault 1\noom_kill 40\n", **files})
+    assert machine.oom_kills() == kills

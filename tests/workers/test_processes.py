@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from rollwright._runtime.sampling.sampler_line import connect
 from rollwright._runtime.tasks.messages import Play, Ready
+from rollwright._runtime.workers import board, supervision
 from rollwright._runtime.workers.channel import Channel, Closed, own_host, unpickle
 from rollwright._runtime.workers.keeper import Kept
 from rollwright._runtime.workers.messages import Died
@@ -128,3 +129,68 @@ def test_a_sampler_refuses_a_caller_with_the_wrong_key():
     line = connect(sampler.address)
     line.send("hello")
     assert sampler.next()[1] == "hello" and len(sampler.lines) == 1
+
+
+@pytest.mark.parametrize(("before", "after", "out_of_memory"), [(0, 0, False), (3, 3, False), (3, 4, True)])
+def test_sigkill_is_put_down_to_memory_only_if_the_kernel_counted_a_kill(monkeypatch, before, after, out_of_memory):
+    inbox = queue.SimpleQueue()
+    monkeypatch.setattr(supervision, "oom_kills", lambda: before)
+    worker = WorkerProcess("reward", inbox.put)
+    monkeypatch.setattr(supervision, "oom_kills", lambda: after)
+    os.kill(worker.pid, signal.SIGKILL)
+    death = inbox.get(timeout=PATIENCE)
+    assert "SIGKILL" in death.cause and ("memory" in death.cause) == death.out_of_memory == out_of_memory
+
+
+def test_an_old_kill_for_memory_explains_nothing(monkeypatch):
+    monkeypatch.setattr(supervision, "_OOM_READING_SECONDS", -1)
+    monkeypatch.setattr(supervision, "oom_kills", lambda: 0)
+    kills = supervision.OomKills()
+    monkeypatch.setattr(supervision, "oom_kills", lambda: 1)
+    kills.update()
+    assert kills.any_recent()
+    for _ in range(supervision._OOM_READINGS):
+        kills.update()
+    assert not kills.any_recent()
+
+
+def test_a_worker_whose_own_imports_hang_is_killed(tmp_path, monkeypatch):
+    (tmp_path / "tokenizers.py").write_text("import time\ntime.sleep(300)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(board, "_START_SECONDS", 1.0)
+    inbox = queue.SimpleQueue()
+    worker = WorkerProcess("agent", inbox.put)
+    try:
+        assert inbox.get(timeout=PATIENCE).stuck
+    finally:
+        worker.kill()
+
+
+CROWDED_SERVER = """
+import asyncio, os, resource, socket, sys
+from rollwright._system.open_files import allow_many_open_files
+
+async def main():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, int(sys.argv[1])))
+    allow_many_open_files()
+    print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    accepted = asyncio.Queue()
+    server = await asyncio.start_server(lambda _, writer: accepted.put_nowait(writer), "127.0.0.1", 0)
+    callers = [socket.create_connection(server.sockets[0].getsockname()) for _ in range(50)]
+    await accepted.get()
+    await asyncio.sleep(0.1)
+    print(accepted.qsize() + 1 == len(callers), flush=True)
+    asyncio.get_running_loop().call_exception_handler({"message": "Another error", "exception": OSError(5, "")})
+    os._exit(0)
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(("hard", "all_accepted"), [(256, True), (64, False), (80, False)])
+def test_the_open_files_limit_is_raised_or_else_named_once(hard, all_accepted):
+    command = [sys.executable, "-c", CROWDED_SERVER, str(hard)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=True)
+    assert result.stdout.split() == [str(hard), str(all_accepted)]
+    assert result.stderr.count(f"limit of {hard} open files") == (not all_accepted)
+    assert "socket.accept" not in result.stderr and "Another error" in result.stderr

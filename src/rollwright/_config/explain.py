@@ -5,25 +5,35 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from rollwright._config.wording import brief, suggest
+from rollwright._config.wording import brief, closest, suggest
 
 _TRUNCATIONS = ("top_p", "top_k", "min_p")
 # What other trainers call our settings, where the spelling gives no clue.
 _ELSEWHERE = {
     "batch_size": "groups_per_step",
     "beta": "kl",
+    "dataset": "data",
+    "entropy_coef": "entropy_bonus",
     "eval_dataset": "eval_data",
+    "eval_steps": "eval_every",
     "gradient_checkpointing": "activation_checkpointing",
+    "kl_coef": "kl",
     "learning_rate": "lr",
+    "lora_r": "lora",
+    "lora_rank": "lora",
     "loss_type": "loss",
     "max_completion_length": "max_tokens",
     "max_new_tokens": "max_tokens",
     "max_steps": "steps",
+    "model_name": "model",
+    "model_name_or_path": "model",
     "num_generations": "group_size",
     "num_iterations": "passes",
     "num_train_epochs": "epochs",
     "output_dir": "out",
     "reward_funcs": "reward",
+    "save_steps": "checkpoint_every",
+    "save_total_limit": "keep_checkpoints",
     "train_dataset": "data",
 }
 _DEMANDS = {
@@ -44,10 +54,12 @@ def unknown_key(key: str, known: Collection[str], task_keys: Collection[str] = (
             f"`{key}` is not offered: the learner would have to renormalise over the set of tokens that the sampler "
             "kept, or else train on another distribution than the one sampled. Remove it and use `temperature`."
         )
-    meant = _ELSEWHERE.get(key, key)
+    meant = _ELSEWHERE.get(key) or closest(key, [*known, *task_keys])
+    if meant in known:
+        return f"Unknown setting `{key}`. Did you mean `{meant}`?"
     if meant in task_keys:
         return f"Unknown setting `{key}`. Set `{meant}` on a task; on the command line that is tasks.NAME.{meant}=..."
-    return f"Unknown setting `{key}`. {suggest(meant if meant in known else key, known)}"
+    return f"Unknown setting `{key}`. docs/settings.md lists those that there are."
 
 
 def explain(error: ValidationError, settings: type[BaseModel], pool: type[BaseModel]) -> str:

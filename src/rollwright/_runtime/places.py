@@ -4,17 +4,20 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping
-from contextlib import suppress
-from itertools import cycle
+from itertools import cycle, takewhile
 from typing import Protocol
 
 from rollwright._config.pools import Pool, learner_pools, with_fallbacks, with_gpus
 from rollwright._config.task import Task
-from rollwright._records.errors import SettingsError
+from rollwright._records.errors import RunError, SettingsError
 from rollwright._runtime.tasks.packing import pack_task
 from rollwright._runtime.workers.process import WorkerProcess
 from rollwright._runtime.workers.roster import Deliver, Launch, Worker
 from rollwright._system.machine import usable_cpus
+
+# CUDA ignores this entry of CUDA_VISIBLE_DEVICES and all after it. Slurm sets "NoDevFiles" for a job without GPUs.
+_NO_DEVICE = ("", "-1", "none", "nodevfiles")
+_QUERY_SECONDS = 60.0
 
 
 class Places(Protocol):
@@ -36,7 +39,7 @@ class Places(Protocol):
 
 
 class LocalPlaces:
-    """It has every label, so that a cluster's settings also run here. GPUs are dealt out in the order of the pools."""
+    """It has every label, so that a cluster's settings also run here. The model's pools are dealt GPUs first."""
 
     def __init__(self, pools: Mapping[str, Pool]) -> None:
         self._gpus = _visible_gpus()
@@ -55,12 +58,15 @@ class LocalPlaces:
             if self._deal(name, 0):
                 break
         sharing, own = 0, sum(self._size(name) for name in self._free)
-        for name, pool in sorted(self.pools.items(), key=lambda item: not item[1].takes_turns):
+        in_order = sorted(self.pools.items(), key=lambda item: (not item[1].takes_turns, not item[1].computes))
+        for name, pool in in_order:
             if pool.takes_turns and self._deal(name, sharing):
                 sharing += self._size(name)
                 own = max(own, sharing)
             elif pool.kind != "learner" and not pool.takes_turns and self._deal(name, own):
                 own += self._size(name)
+            elif self._may_share(name, own) and self._deal(name, own - self._size(name)):
+                notes.append(f"No GPU is left for the pool {name!r}, so it shares with the pools before it.")
         for name in [name for name in self.pools if name not in self._free and name not in learners[1:]]:
             lack = f"The pool {name!r} needs {self._size(name)} GPUs, but too few of {len(self._gpus)} are left."
             if not (stand_in := next((each for each in with_fallbacks(name, self.pools) if each in self._free), None)):
@@ -82,12 +88,14 @@ class LocalPlaces:
         dealt = cycle(list(free))
 
         def launch(deliver: Deliver) -> Worker:
-            gpus, defaults, overrides = free.pop(0) if free else None, dict(environment), thread_limit(pool)
+            gpus, defaults, overrides = free.pop(0) if free else None, dict(environment), pool_variables(pool)
             # More busy threads than cores makes all several times slower.
             if pool.computes and worker != "model" and not pool.cpus:
                 defaults["OMP_NUM_THREADS"] = str(self._threads)
-            if self._gpus and (pool.gpus or pool.computes):  # A pool's extra workers share its replicas' GPUs.
+            if pool.gpus:  # A pool's extra workers share its replicas' GPUs.
                 overrides["CUDA_VISIBLE_DEVICES"] = ",".join(next(dealt) if gpus is None else gpus)
+            elif self._gpus:
+                overrides["CUDA_VISIBLE_DEVICES"] = ""
             limit = memory_limit(pool)
             process = WorkerProcess(worker, deliver, environment=defaults, memory_limit=limit, overrides=overrides)
             return _Lease(process, free, gpus)
@@ -99,6 +107,11 @@ class LocalPlaces:
 
     def _size(self, name: str) -> int:
         return self.pools[name].gpus * self.pools[name].replicas
+
+    def _may_share(self, name: str, taken: int) -> bool:
+        """Otherwise a reward model could not run on a machine with one GPU."""
+        pool = self.pools[name]
+        return pool.kind in ("agent", "reward") and not pool.fallback and self._size(name) <= taken == len(self._gpus)
 
     def _deal(self, name: str, first: int) -> bool:
         pool = self.pools[name]
@@ -115,6 +128,14 @@ def memory_limit(pool: Pool) -> int | None:
 def thread_limit(pool: Pool) -> dict[str, str]:
     """The variable that keeps a worker to its pool's `cpus`, if that is set."""
     return {"OMP_NUM_THREADS": str(max(1, int(pool.cpus)))} if pool.cpus else {}
+
+
+def pool_variables(pool: Pool) -> dict[str, str]:
+    """Tell a worker what it was dealt. A model's worker stops if torch cannot use `ROLLWRIGHT_GPUS` devices."""
+    variables = thread_limit(pool)
+    if pool.kind in ("sampler", "learner"):
+        variables["ROLLWRIGHT_GPUS"] = str(pool.gpus)
+    return variables
 
 
 class _Lease:
@@ -135,9 +156,16 @@ class _Lease:
 def _visible_gpus() -> list[str]:
     """Without torch, which the driver does not import."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [device for device in visible.replace(" ", "").split(",") if device not in ("", "-1")]
-    if program := shutil.which("nvidia-smi"):
-        with suppress(OSError, subprocess.SubprocessError):
-            query = [program, "--query-gpu=index", "--format=csv,noheader"]
-            return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
-    return []
+        return list(takewhile(lambda device: device.lower() not in _NO_DEVICE, visible.replace(" ", "").split(",")))
+    if not (program := shutil.which("nvidia-smi")):
+        return []
+    query = [program, "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):  # Machines without GPUs often have the program, but no driver.
+        return []
+    except subprocess.TimeoutExpired:
+        raise RunError(
+            f"nvidia-smi did not list this machine's GPUs within {_QUERY_SECONDS:.0f} s. Name them in "
+            'CUDA_VISIBLE_DEVICES, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        ) from None

@@ -48,6 +48,21 @@ def available_memory() -> int:
     return max(0, min(free))
 
 
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory: in this process's cgroup, or else on the machine."""
+    files = [group / name for group in _cgroups("memory") for name in ("memory.events", "memory.oom_control")]
+    for file in [*files, _PROC / "vmstat"]:
+        if (count := _counters(file).get("oom_kill")) is not None:
+            return count
+    return 0
+
+
+def thread_defaults() -> dict[str, str]:
+    """For a child process. OpenMP and BLAS would start a thread for each of the host's cores, whatever the quota."""
+    cpus = usable_cpus()
+    return {"OMP_NUM_THREADS": str(cpus)} if cpus < (os.cpu_count() or 1) else {}
+
+
 def default_memory_limit() -> int:
     """For one worker that runs the user's code, with all that it starts."""
     return usable_memory() // 2

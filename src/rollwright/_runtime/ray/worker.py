@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 
 from rollwright._config.pools import Pool
-from rollwright._runtime.places import memory_limit, thread_limit
+from rollwright._runtime.places import memory_limit, pool_variables
 from rollwright._runtime.ray import autoscaler
 from rollwright._runtime.ray.connection import load_ray
 from rollwright._runtime.ray.host import POLL_SECONDS, take_all
@@ -202,7 +202,7 @@ def _options(pool: Pool, seat: Seat) -> dict[str, Any]:
 
 def _variables(pool: Pool, seat: Seat, asked: Mapping[str, str]) -> dict[str, str]:
     """Those that override the node's own."""
-    variables = thread_limit(pool)
+    variables = pool_variables(pool)
     if not (pool.gpus and seat.reserves):  # Ray would leave it all the node's GPUs, which others have reserved.
         variables["CUDA_VISIBLE_DEVICES"] = asked.get("CUDA_VISIBLE_DEVICES", seat.devices or "")
     return variables

@@ -29,6 +29,8 @@ from rollwright._runtime.workers.channel import Channel, Closed
 # The driver withdraws a dead sampler's address well within this. After it, the fault is in the network.
 _UNREACHABLE_SECONDS = 120.0
 _RECONNECT_SECONDS = 0.5
+# One try can outlast the deadline by this process's own fault, if an agent holds the interpreter's lock meanwhile.
+_FEWEST_TRIES = 3
 
 
 @dataclass
@@ -108,11 +110,13 @@ class SamplerClient:
 
     def _connect(self, address: Address) -> None:
         deadline = time.monotonic() + _UNREACHABLE_SECONDS
+        tries = 0
         while address in self._lines:
+            tries += 1
             try:
                 line = connect(address)
             except ConnectionError as error:
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline and tries >= _FEWEST_TRIES:
                     return self._deliver(address, None, error)
                 time.sleep(_RECONNECT_SECONDS)
             else:

@@ -7,14 +7,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollwright._config.pools import Pool
 from rollwright._config.settings import Settings
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import ChatSpec, Generate
 from rollwright._runtime.learning.model_messages import LoadModel, ModelLoaded
+from rollwright._runtime.places import LocalPlaces
 from rollwright._runtime.sampling.sampler_client import SamplerClient
 from rollwright._runtime.sampling.sampler_line import Routes
 from rollwright._runtime.workers.messages import Died
-from rollwright._runtime.workers.process import MODEL_ENVIRONMENT, WorkerProcess
+from rollwright._runtime.workers.process import MODEL_ENVIRONMENT
 
 
 @asynccontextmanager
@@ -33,7 +35,9 @@ async def served_model(model: str) -> AsyncIterator[tuple[ChatSpec, Generate]]:
         with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(receive, message)
 
-    worker = WorkerProcess("model", deliver, environment=MODEL_ENVIRONMENT)
+    places = LocalPlaces({"model": Pool(kind="learner")})
+    places.plan()
+    worker = places.launcher("model", "model", MODEL_ENVIRONMENT)(deliver)
     try:
         values: dict[str, Any] = {"model": model, "tasks": []}
         worker.send(LoadModel(Settings.model_construct(None, **values), training=False))

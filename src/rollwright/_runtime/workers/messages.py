@@ -14,6 +14,8 @@ class Died(Struct, kw_only=True):
     """The tickets of the work that was running at that moment."""
     culprit: int | None = None
     """The ticket of the work that is known to have been stuck."""
+    out_of_memory: bool = False
+    """It got SIGKILL just as the kernel counted a kill for lack of memory."""
     stuck: bool = False
     """It was killed because a promise had lapsed."""
     where: str = ""

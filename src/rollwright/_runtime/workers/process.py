@@ -5,7 +5,6 @@ keeper ends it, and all that it has started, when the driver goes. It is killed 
 """
 
 import importlib
-import math
 import os
 import signal
 import socket
@@ -24,8 +23,9 @@ from rollwright._runtime.workers.channel import Channel, Closed
 from rollwright._runtime.workers.keeper import Kept
 from rollwright._runtime.workers.messages import Died, Worn
 from rollwright._runtime.workers.roster import Deliver
-from rollwright._runtime.workers.supervision import Memory, Promises, ask_where, offer_stacks, read_where
-from rollwright._system.machine import default_memory_limit
+from rollwright._runtime.workers.supervision import Memory, OomKills, Promises, ask_where, offer_stacks, read_where
+from rollwright._system.machine import default_memory_limit, thread_defaults
+from rollwright._system.open_files import allow_many_open_files
 
 MODEL_ENVIRONMENT = {
     # Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
@@ -59,7 +59,9 @@ class WorkerProcess:
         Agent and reward workers have `default_memory_limit()` unless given another. With `pickled`, the worker's own
         messages are delivered as bytes, for `channel.unpickle`. `Worn` and `Died` may still come as objects.
         """
+        allow_many_open_files()
         self.kind = kind
+        self._oom_kills = OomKills()
         self._deliver = deliver
         self._limit = memory_limit or (default_memory_limit() if kind in _USERS_KINDS else None)
         self._killed = False
@@ -73,7 +75,7 @@ class WorkerProcess:
             path = [os.fspath(entry) for entry in sys.path]
             code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main({kind!r}, *{descriptors})"
             folder = _own_folder(kind)
-            variables = {**environment, **os.environ, **overrides, OWN_FOLDER_VARIABLE: folder}
+            variables = {**thread_defaults(), **environment, **os.environ, **overrides, OWN_FOLDER_VARIABLE: folder}
             self._kept = Kept([sys.executable, "-c", code], env=variables, pass_fds=descriptors, folder=folder)
         self._channel = Channel(ours.detach())
         self._channel.listen(self._receive, pickled=pickled)
@@ -115,6 +117,7 @@ class WorkerProcess:
         promises, worn = Promises(self._board), False
         memory = Memory(self._kept, self._limit or 0)
         while not self._closed.wait(_POLL_SECONDS) and self._kept.poll() is None:
+            self._oom_kills.update()
             if promises.lapsed():
                 return Died(
                     cause=f"was stuck for {promises.latest.seconds:.0f} s and was killed",
@@ -135,13 +138,15 @@ class WorkerProcess:
     def _inquest(self) -> Died:
         code = self._kept.kill()
         cause = f"died with exit code {code}"
+        with suppress(ValueError):
+            cause += f" ({signal.Signals(-code).name})"
         if code == -signal.SIGKILL:
             # It came from outside. Any of the user's jobs may have filled the memory, whichever was running.
             suspects = frozenset() if self.kind in _USERS_KINDS else self._board.running
-            cause += ", which is how the system ends a process when memory runs out"
-            return Died(cause=cause, exit_code=code, suspects=suspects)
-        with suppress(ValueError):
-            cause += f" ({signal.Signals(-code).name})"
+            out_of_memory = self._oom_kills.any_recent()
+            if out_of_memory:
+                cause += " when the system ran out of memory"
+            return Died(cause=cause, exit_code=code, suspects=suspects, out_of_memory=out_of_memory)
         return Died(cause=cause, exit_code=code, suspects=self._board.running, where=read_where(self._stacks.fileno()))
 
 
@@ -172,7 +177,7 @@ def main(kind: str, line: int, shared: int, stacks: int) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     offer_stacks(stacks)
     board.attach(shared)
-    board.promise(math.inf)
+    allow_many_open_files()
     os.register_at_fork(after_in_child=board.detach)
     # Slurm and systemd signal every process of a job, and the driver still needs us for its checkpoint.
     for number in (signal.SIGINT, signal.SIGTERM):

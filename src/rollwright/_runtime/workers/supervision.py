@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import time
+from collections import deque
 from contextlib import suppress
 
 import psutil
@@ -12,11 +13,14 @@ import psutil
 from rollwright._agent.stacks import describe
 from rollwright._runtime.workers.board import PULSE_SECONDS, Board
 from rollwright._runtime.workers.keeper import Kept
+from rollwright._system.machine import oom_kills
 
 # A longer gap between two looks means that the watcher was frozen, and most likely the worker with it.
 _LONGEST_GAP_SECONDS = 1.0
 _LONGEST_SILENCE_SECONDS = 5 * PULSE_SECONDS
 _CENSUS_SECONDS = 2.0
+# A large process that the kernel has killed takes some seconds to release its memory and end.
+_OOM_READING_SECONDS, _OOM_READINGS = 5.0, 5
 _DUMP_SECONDS = 0.5
 _MAIN_THREAD, _ALL_THREADS = signal.SIGUSR1, signal.SIGUSR2
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -62,6 +66,22 @@ class Memory:
         others = [process for process in family if process.pid != self._kept.pid]
         rough = sum(map(_resident, others))
         return rough if rough < self._limit / 8 else sum(map(_share, others))
+
+
+class OomKills:
+    """The kernel counts its kills without naming their victims, so only a recent one is evidence."""
+
+    def __init__(self) -> None:
+        self._counts = deque([oom_kills()], maxlen=_OOM_READINGS)
+        self._read_at = time.monotonic()
+
+    def update(self) -> None:
+        if time.monotonic() > self._read_at + _OOM_READING_SECONDS:
+            self._counts.append(oom_kills())
+            self._read_at = time.monotonic()
+
+    def any_recent(self) -> bool:
+        return oom_kills() > self._counts[0]
 
 
 def _resident(process: psutil.Process) -> int:
