@@ -46,7 +46,7 @@ def train(**settings: Any) -> Run:
         if history.ended == steps and folder.model_path.is_dir():
             Progress(None, 0).note(f"The run in {folder.path} is finished. Raise `steps` or `epochs` to extend it.")
             return open_run(folder.path)
-        notes = folder.notes
+        notes = folder.notes  # `begin` adds to them.
         storage = Storage(folder, history, Schedule.of(config, steps), config.keep_checkpoints, notes.append)
         workers = stack.enter_context(ExitStack())
         runtime = workers.enter_context(WorkerRuntime(config, code, storage, objective=algorithm.objective))

@@ -4,58 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from rollwright._config.data import load_task_data
-from rollwright._config.settings import parse_settings
-from rollwright._config.task import Task
-from rollwright._records.episode import Episode, Turn
 from rollwright._records.errors import SettingsError
-from rollwright._records.step import Batch, Position
+from rollwright._records.step import Position
 from rollwright._store.folder import RunFolder
-from rollwright._store.identity import identify
 from rollwright._store.journal import JournalWriter
 from rollwright._store.run import open_run, stale_model_note
-
-ROWS = [{"prompt": letter} for letter in "abc"]
-TASK = Task("qa", data=ROWS, reward=lambda episode: 0, template_args={"x": float("nan")})
-
-
-def claim(path, **changes):
-    values = {"model": "owner/name", "tasks": TASK, "out": "run", "steps": 5, "pools": {"p": {"kind": "agent"}}}
-    settings, folder = parse_settings(values | changes), RunFolder(path)
-    identity = identify(settings, [load_task_data(task) for task in settings.tasks])
-    try:
-        history = folder.resume(identity, settings.steps or 5)
-        folder.begin(settings, identity)
-    except SettingsError:
-        folder.close()
-        raise
-    return folder, history
-
-
-def attempt(path, episode_id="e", steps=0, reward=1.0, **changes):
-    """Journals so many steps, and one episode that waits."""
-    folder, _ = claim(path, **changes)
-    journal = JournalWriter(folder.journal_path)
-    turns = [Turn(prompt_ids=[1], token_ids=[2], logprobs=[0.0], versions=[0])]
-    for number in range(steps + 1):
-        name, group = episode_id + "." * (steps - number), f"g{number}"
-        journal.add_episode(Episode(id=name, task="qa", example={}, group=group, reward=reward, turns=turns), "train")
-        if number < steps:
-            journal.add_batch(Batch(step=number + 1, lr=0.1, groups=[group], numbers=[number]))
-            journal.add_step({"step": number + 1}, {name: [1.0]} if reward else {})
-    journal.close()
-    folder.close()
-
-
-def contents(path):
-    return {file: file.is_file() and file.read_bytes() for file in path.rglob("*")}
-
-
-def assert_refused(path, root, message, **changes):
-    before = contents(root)
-    with pytest.raises(SettingsError, match=f"{message}.*hoose another `out`"):
-        claim(path, **changes)
-    assert contents(root) == before
+from store.folders import ROWS, TASK, assert_refused, attempt, claim, contents
 
 
 def test_checking_creates_nothing(tmp_path):
@@ -67,7 +21,7 @@ def test_checking_creates_nothing(tmp_path):
 def test_a_new_run_records_its_format_and_settings(tmp_path):
     attempt(tmp_path / "a/b")
     manifest = json.loads((tmp_path / "a/b/run.json").read_text(), parse_constant=pytest.fail)
-    assert (manifest["format"], manifest["settings"]["tasks"][0]["data"]) == (1, "<3 examples>")
+    assert (manifest["format"], manifest["settings"]["tasks"][0]["data"]) == (2, "<3 examples>")
     assert manifest["settings"]["pools"]["p"]["replicas"] == 1
     assert open_run(tmp_path / "a/b").model_path == tmp_path / "a/b/model"
 
@@ -168,9 +122,9 @@ def test_a_start_that_learned_nothing_can_be_repeated_without_mixing_or_deleting
 def test_a_missing_run_and_a_newer_format_are_explained(tmp_path):
     with pytest.raises(SettingsError, match="does not exist"):
         open_run(tmp_path / "nowhere")
-    (tmp_path / "run.json").write_text('{"kind": "rollwright-run", "format": 2}')
+    (tmp_path / "run.json").write_text('{"kind": "rollwright-run", "format": 99}')
     for action in (lambda: open_run(tmp_path), RunFolder(tmp_path).check_usable):
-        with pytest.raises(SettingsError, match=r"format 2.*Upgrade"):
+        with pytest.raises(SettingsError, match=r"format 99.*Upgrade"):
             action()
 
 

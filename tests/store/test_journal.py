@@ -164,6 +164,16 @@ def test_damage_to_any_byte_before_the_tail_is_an_error(tmp_path):
             payloads(tmp_path)
 
 
+def test_a_writer_stops_when_another_has_written(tmp_path):
+    writer = SegmentWriter(tmp_path)
+    writer.append(1, b"first")
+    write_frames(tmp_path, b"another's")
+    with pytest.raises(RunError, match="Another process has written"):
+        writer.append(1, b"second")
+    writer.close()
+    assert payloads(tmp_path) == [b"first", b"another's"]
+
+
 def test_segments_are_read_in_order_and_none_may_be_short_or_missing(tmp_path):
     first = write_frames(tmp_path, b"a", b"b", b"c", segment_bytes=1)
     assert payloads(tmp_path) == [b"a", b"b", b"c"]

@@ -90,6 +90,11 @@ class Checkpoints:
                 note(f"Skipped the checkpoint {self._folder(step)}: {flaw or 'it does not match the journal'}.")
         return found
 
+    def after(self, step: int) -> dict[int, Path]:
+        """The folders of the checkpoints of later steps, by step."""
+        self._restore_replaced()
+        return {later: self._folder(later) for later in self._steps() if later > step and self._index(later)}
+
     def _prune(self, sealed: int) -> None:
         # Those of later steps are left from before a resume that could not use them.
         ours = [index for step in self._steps() if step <= sealed and (index := self._index(step))]

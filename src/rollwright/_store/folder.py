@@ -1,11 +1,9 @@
 """The run folder. A run never overwrites a folder that is not its own, nor mixes two runs in one."""
 
-import fcntl
 import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import FileIO
 from pathlib import Path
 from secrets import token_hex
 
@@ -15,11 +13,11 @@ from rollwright._records.past import Past
 from rollwright._store.history import History, read_history
 from rollwright._store.identity import Identity, changes
 from rollwright._store.images import ImageIndex
+from rollwright._store.lock import LOCK_PREFIXES, FolderLock, Locked
 from rollwright._store.manifest import DRAFT_NAME, read_manifest, write_manifest
-from rollwright._store.segments import read_frames
+from rollwright._store.recovery import Recovery
 from rollwright._system.disk import remove, write_failure
 
-_LOCK_NAME = ".rollwright.lock"
 _SCRATCH_PREFIX = ".rollwright.scratch-"
 
 
@@ -32,7 +30,8 @@ class RunFolder:
         self.journal_path = self.path / "journal"
         self.checkpoints_path = self.path / "checkpoints"
         self.tokenizer_path = self.path / "tokenizer.json"
-        self._lock: FileIO | None = None
+        self._lock = FolderLock(self.path)
+        self._recovery = Recovery(self.journal_path, self.checkpoints_path, (self.model_path, self.adapter_path))
         self._resumes = False
         self._scratch: Path | None = None
         self.notes: list[str] = []
@@ -42,8 +41,7 @@ class RunFolder:
         with self._refusing("used"):
             self._check_writable()
             if self.path.is_dir():
-                if self._lock is None and (self.path / _LOCK_NAME).exists():
-                    self._take_lock("rb", fcntl.LOCK_SH).close()
+                self._lock.check_free()
                 self._holds_run()
 
     def resume(self, identity: Identity, steps: int) -> History:
@@ -54,19 +52,23 @@ class RunFolder:
                 return History()
             if "identity" not in manifest:
                 raise self._refusal("holds a run whose run.json has no `identity`, so it cannot be resumed")
-            self._lock = self._take_lock("ab", fcntl.LOCK_EX)
-            history = read_history(read_frames(self.journal_path), ImageIndex(self.journal_path).reader())
+            self._lock.acquire()
+            history = read_history(self._recovery.whole_frames(), ImageIndex(self.journal_path).reader())
         changed = changes(manifest["identity"], identity)
         if history.decided_steps > steps:
             changed.append(f"it has {history.decided_steps} steps, and `steps` or `epochs` now gives only {steps}")
         false_start = not history.trained and (changed or (history.decided_steps and not history.has_lessons))
         self._resumes = not false_start and bool(history.decided_steps or history.past != Past())
+        if self._recovery.damage:  # What it had learned may be in the part that cannot be read.
+            false_start, self._resumes = False, True
         if self._resumes and changed:
             raise self._refusal(f"holds a run that cannot go on, because {'; '.join(changed)}", "Undo that, or choose")
         if false_start:
             why = "; ".join(changed) or "all its steps failed"
             self.notes.append(f"The run here had learned nothing, and {why}. It is kept as journal.attempt-N.")
-        if not self._resumes:
+        if self._resumes:
+            self._recovery.check(history.past.position.step)
+        else:
             for path in (self.model_path, self.adapter_path, self.checkpoints_path):
                 if os.path.lexists(path) and not history.decided_steps and (not path.is_dir() or os.listdir(path)):
                     raise self._refusal(f"already holds {path.name}/, which a new run would overwrite")
@@ -74,18 +76,19 @@ class RunFolder:
 
     def begin(self, settings: Settings, identity: Identity) -> None:
         """Claims the folder until `close`, or until this process ends."""
-        if self._lock:
+        if self._lock.held:
             self._remove_old_scratch()
         if self._resumes:
             try:
+                self.notes += self._recovery.set_aside()
                 return write_manifest(self.path, settings, identity)
             except OSError as error:
                 raise write_failure(self.path, error) from error
         with self._refusing("written"):
-            if self._lock is None:
+            if not self._lock.held:
                 self.check_usable()
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._lock = self._take_lock("ab", fcntl.LOCK_EX)
+                self._lock.acquire()
                 if self._holds_run():
                     raise self._refusal("was taken by another run while this one was starting")
                 self._remove_old_scratch()
@@ -116,9 +119,7 @@ class RunFolder:
                     self.path.rmdir()
 
     def close(self) -> None:
-        if self._lock is not None:
-            self._lock.close()
-            self._lock = None
+        self._lock.release()
 
     def _remove_old_scratch(self) -> None:
         for left_over in set(self.path.glob(f"{_SCRATCH_PREFIX}*")) - {self._scratch}:
@@ -134,24 +135,13 @@ class RunFolder:
 
     def _holds_run(self) -> bool:
         # A start that was killed early leaves only these behind.
-        if all(name in (_LOCK_NAME, DRAFT_NAME) or name.startswith(_SCRATCH_PREFIX) for name in os.listdir(self.path)):
+        if all(name.startswith((*LOCK_PREFIXES, DRAFT_NAME, _SCRATCH_PREFIX)) for name in os.listdir(self.path)):
             return False
         if read_manifest(self.path) is None:
             raise self._refusal(
                 "is not empty and is not a Rollwright run. A run never overwrites a folder that is not its own"
             )
         return True
-
-    def _take_lock(self, mode: str, operation: int) -> FileIO:
-        file = FileIO(self.path / _LOCK_NAME, mode)
-        try:
-            fcntl.flock(file, operation | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise self._refusal("is in use by a run that is still going") from None
-        except OSError:
-            pass  # Some network file systems have no locks, and a run must still work on them.
-        return file
 
     def _set_false_start_aside(self) -> None:
         """The journal goes last: it is what shows that the others hold nothing learned."""
@@ -164,6 +154,8 @@ class RunFolder:
     def _refusing(self, verb: str) -> Iterator[None]:
         try:
             yield
+        except Locked:
+            raise self._refusal("is in use by a run that is still going") from None
         except OSError as error:
             raise self._refusal(f"cannot be {verb} ({error.strerror})") from None
 

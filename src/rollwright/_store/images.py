@@ -3,7 +3,7 @@
 import base64
 import threading
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from rollwright._records.errors import RunError
 from rollwright._records.image_files import BadImage, fingerprint, image_file
 from rollwright._records.image_sources import BASE64_START, map_embedded
 from rollwright._store.entries import Kind
-from rollwright._store.segments import Frame, SegmentReader
+from rollwright._store.segments import Frame, JournalDamaged, SegmentReader
 from rollwright._store.values import pack, unpack
 
 ReadImage = Callable[[str], bytes]
@@ -56,10 +56,11 @@ class ImageIndex:
     def _catch_up(self, reader: SegmentReader) -> None:
         if self._last and not reader.holds(self._last):
             self._frames, self._last = {}, None
-        for frame, head in reader.after(self._last, {Kind.IMAGE}, head=len(_HEAD) + _DIGEST_LENGTH):
-            if not head.startswith(_HEAD):  # The zeros that a power cut leaves.
-                return
-            self._frames[head[len(_HEAD) :].decode(errors="replace")] = self._last = frame
+        with suppress(JournalDamaged):  # The episodes before the damage need only the images before it.
+            for frame, head in reader.after(self._last, {Kind.IMAGE}, head=len(_HEAD) + _DIGEST_LENGTH):
+                if not head.startswith(_HEAD):  # The zeros that a power cut leaves.
+                    return
+                self._frames[head[len(_HEAD) :].decode(errors="replace")] = self._last = frame
 
 
 def without_files(entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:

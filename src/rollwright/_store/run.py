@@ -1,6 +1,8 @@
 """Reads a run back from its folder."""
 
 import os
+import warnings
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from rollwright._store.episodes import episode_from_entry
 from rollwright._store.folder import RunFolder
 from rollwright._store.images import ImageIndex, with_files
 from rollwright._store.manifest import read_manifest
+from rollwright._store.segments import JournalDamaged
 
 
 class Run:
@@ -36,11 +39,11 @@ class Run:
 
     def metrics(self) -> list[Metrics]:
         """One dict for each training step."""
-        return [entry["metrics"] for _, entry in read_entries(self._folder.journal_path, Kind.STEP)]
+        return [entry["metrics"] for _, entry in _whole_entries(self._folder, Kind.STEP)]
 
     def evaluations(self) -> list[Metrics]:
         """One dict for each evaluation."""
-        return [entry["metrics"] for _, entry in read_entries(self._folder.journal_path, Kind.EVALUATION)]
+        return [entry["metrics"] for _, entry in _whole_entries(self._folder, Kind.EVALUATION)]
 
     def episodes(self, split: Split = "train") -> list[Episode]:
         """Every episode of the split, whatever its status, in the order in which they finished."""
@@ -48,7 +51,7 @@ class Run:
             raise ValueError(f'`split` must be "train" or "eval", but it is {split!r}.')
         episodes: dict[str, Episode] = {}
         images = cache(ImageIndex(self._folder.journal_path).read)
-        for kind, entry in read_entries(self._folder.journal_path, EPISODE_KINDS[split], Kind.GROUP, Kind.STEP):
+        for kind, entry in _whole_entries(self._folder, EPISODE_KINDS[split], Kind.GROUP, Kind.STEP):
             if kind is Kind.STEP:
                 for episode_id, advantages in entry["advantages"].items():
                     if split == "train" and episode_id in episodes:
@@ -63,12 +66,19 @@ class Run:
 
     def memory(self, task: str) -> dict[Any, Any]:
         """The task's memory at the end of the run or, before that, at its latest checkpoint."""
-        entries = read_entries(self._folder.journal_path, Kind.MEMORY)
+        entries = _whole_entries(self._folder, Kind.MEMORY)
         snapshots = {entry["task"]: entry["snapshot"] for _, entry in entries}
         if task not in snapshots:
             have = f"These tasks have one: {sorted(snapshots)}" if snapshots else "It is stored at each checkpoint"
             raise ValueError(f"The run holds no memory of a task {task!r}. {have}.")
         return unpack_memory(snapshots[task])
+
+
+def _whole_entries(folder: RunFolder, *kinds: Kind) -> Iterator[tuple[Kind, dict[str, Any]]]:
+    try:
+        yield from read_entries(folder.journal_path, *kinds)
+    except JournalDamaged as damage:
+        warnings.warn(f"{damage} Only what comes before that is read.", RuntimeWarning, stacklevel=3)
 
 
 def _mark_trained(episode: Episode, step: int, advantages: list[float | None]) -> None:
@@ -90,7 +100,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 def stale_model_note(run: Run) -> str | None:
     """An extended run keeps its earlier model until it finishes again."""
     steps = {Kind.END: 0, Kind.STEP: 0}
-    for kind, entry in read_entries(RunFolder(run.path).journal_path, *steps):
+    for kind, entry in _whole_entries(RunFolder(run.path), *steps):
         steps[kind] = entry.get("metrics", entry)["step"]
     if not 0 < steps[Kind.END] < steps[Kind.STEP]:
         return None

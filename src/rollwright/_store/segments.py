@@ -1,10 +1,11 @@
 """An append-only sequence of checksummed frames, kept in numbered files.
 
-Only the end of the last file can be unfinished, so damage anywhere else is an error.
+The end of the last file may be unfinished, and is then ignored. Anything else that fails its checksum is damage.
 """
 
 import contextlib
 import os
+import re
 import struct
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -19,6 +20,22 @@ _SEGMENT_BYTES = 64 * 2**20
 # would look like a torn tail and hide every later frame.
 _FIELDS = struct.Struct("<BQI")
 _HEADER_BYTES = _FIELDS.size + 4
+# A kind that is not 0, and a length under a terabyte.
+_LIKELY_HEADER = re.compile(rb"(?=[^\0].{5}\0\0\0)", re.DOTALL)
+
+
+class JournalDamaged(RunError):
+    """Every frame before byte `offset` of the segment `path` is whole."""
+
+    def __init__(self, path: Path, offset: int) -> None:
+        super().__init__(path, offset)
+        self.path, self.offset = path, offset
+        self.cause = f"the entry at byte {offset} of {path} is cut short or fails its checksum"
+        if not path.exists():
+            self.cause = f"{path} is missing"
+
+    def __str__(self) -> str:
+        return f"The journal is damaged: {self.cause}."
 
 
 class SegmentWriter:
@@ -26,13 +43,16 @@ class SegmentWriter:
         self._folder = folder
         self._segment_bytes = segment_bytes
         folder.mkdir(parents=True, exist_ok=True)
-        existing = _list_segments(folder)
+        existing = list(_consecutive(list_segments(folder)))
         self._number = max(len(existing), 1)
         self._size = sum(_HEADER_BYTES + len(payload) for path in existing[-1:] for _, payload in _frames(path, True))
         self._file = self._open()
 
     def append(self, kind: int, payload: bytes) -> None:
         """The frame has reached the operating system when this returns."""
+        # On some shared file systems a lock holds on one machine only, and a suspended run can lose its lease.
+        if os.fstat(self._file.fileno()).st_size != self._size:
+            raise RunError(f"Another process has written to the journal in {self._folder}, so this run stops.")
         if self._size >= self._segment_bytes:
             self.close()
             self._number, self._size = self._number + 1, 0
@@ -69,10 +89,22 @@ class SegmentWriter:
 
 
 def read_frames(folder: Path) -> Iterator[tuple[int, bytes]]:
-    """The kind and payload of each whole frame, in order. Safe while a writer appends."""
-    paths = _list_segments(folder)
-    for path in paths:
+    """The kind and payload of each whole frame, in order, until it raises JournalDamaged. Safe beside a writer."""
+    paths = list_segments(folder)
+    for path in _consecutive(paths):
         yield from _frames(path, may_be_torn=path == paths[-1])
+
+
+def surviving_kinds(data: bytes) -> Iterator[int]:
+    """The kind of each frame whose header can still be found in a damaged stretch of a segment."""
+    start = 0
+    while match := _LIKELY_HEADER.search(data, start):
+        start = match.start()
+        if fields := _parse_header(data[start : start + _HEADER_BYTES]):
+            yield fields[0]
+            start += _HEADER_BYTES + fields[1]
+        else:
+            start += 1
 
 
 class Frame(NamedTuple):
@@ -97,9 +129,11 @@ class SegmentReader:
 
         With `head`, only so many bytes of each payload are read, and they are not checked.
         """
-        paths = _list_segments(self._folder)
+        paths = list_segments(self._folder)
         first, start = (last.segment, last.offset + last.length) if last else (1, 0)
-        for number in range(first, len(paths) + 1):
+        for number, path in enumerate(_consecutive(paths), 1):
+            if number < first:
+                continue
             size = os.fstat(descriptor := self._open(number)).st_size
             while start < size:
                 fields = _parse_header(os.pread(descriptor, _HEADER_BYTES, start))
@@ -113,7 +147,7 @@ class SegmentReader:
                     yield frame, payload
                 start = end
             if start < size and (number < len(paths) or os.pread(descriptor, max(size - end, 0), end).strip(b"\0")):
-                raise _damage(paths[number - 1], start)
+                raise JournalDamaged(path, start)
             start = 0
 
     def holds(self, frame: Frame) -> bool:
@@ -130,7 +164,7 @@ class SegmentReader:
         return payload if crc32(payload) == frame.checksum else None
 
     def share_read(self, last: Frame) -> float:
-        sizes = [path.stat().st_size for path in _list_segments(self._folder)]
+        sizes = [path.stat().st_size for path in list_segments(self._folder)]
         return (sum(sizes[: last.segment - 1]) + last.offset) / max(sum(sizes), 1)
 
     def close(self) -> None:
@@ -149,12 +183,15 @@ def _segment_path(folder: Path, number: int) -> Path:
     return folder / f"{number:06d}.seg"
 
 
-def _list_segments(folder: Path) -> list[Path]:
-    paths = sorted(folder.glob("[0-9]" * 6 + ".seg"))
+def list_segments(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[0-9]" * 6 + ".seg"))
+
+
+def _consecutive(paths: list[Path]) -> Iterator[Path]:
     for number, path in enumerate(paths, 1):
-        if path != (expected := _segment_path(folder, number)):
-            raise RunError(f"The journal is damaged: {expected} is missing. Restore it from a copy.")
-    return paths
+        if path != (expected := _segment_path(path.parent, number)):
+            raise JournalDamaged(expected, 0)
+        yield path
 
 
 def _frames(path: Path, may_be_torn: bool) -> Iterator[tuple[int, bytes]]:
@@ -165,18 +202,17 @@ def _frames(path: Path, may_be_torn: bool) -> Iterator[tuple[int, bytes]]:
             frame = _read_frame(file, size)
             if frame is not None:
                 yield frame
-            # After a power cut a file can have its full length, with zeros for the blocks that were not written.
-            elif may_be_torn and not file.read(max(size - file.tell(), 0)).strip(b"\0"):
+            elif may_be_torn and _is_torn(os.pread(file.fileno(), size - start, start)):
                 return
             else:
-                raise _damage(path, start)
+                raise JournalDamaged(path, start)
 
 
-def _damage(path: Path, start: int) -> RunError:
-    return RunError(
-        f"The journal is damaged: the entry at byte {start} of {path} is cut short or fails its checksum. "
-        "Restore the file from a copy."
-    )
+def _is_torn(tail: bytes) -> bool:
+    """Whether the writer never finished the frame that `tail` begins with."""
+    fields = _parse_header(tail[:_HEADER_BYTES])
+    # After a power cut a file can have its full length, with zeros for the blocks that were not written.
+    return len(tail.rstrip(b"\0")) < _HEADER_BYTES + (fields[1] if fields else 0)
 
 
 def _parse_header(header: bytes) -> tuple[int, int, int] | None:
