@@ -84,11 +84,17 @@ def test_a_bad_override_is_explained(config, override, message):
         read_config(config, [override])
 
 
-@pytest.mark.parametrize(("content", "message"), [(b"a = 1\nb = x", "line 2"), ("a = 1".encode("utf-16"), "UTF-8")])
+@pytest.mark.parametrize(("content", "message"), [(b"a = 1\nb = x", "line 2"), (b"a = '\x81'", "UTF-8")])
 def test_a_bad_file_is_explained(config, content, message):
     config.write_bytes(content)
     with pytest.raises(SettingsError, match=message):
         read_config(config, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_config_is_read_as_windows_saves_it(config, encoding):
+    config.write_text(CONFIG.replace("runs/qa", "runs/café"), encoding)
+    assert read_config(config)["out"] == str(config.parent / "runs/café")
 
 
 def test_names_of_built_in_rewards_and_of_data_sets_are_not_paths(config):

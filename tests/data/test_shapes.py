@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from rollwright._config.data import load_data, read_examples
+from rollwright._config.data.demonstrations import demonstration
 from rollwright._records.errors import SettingsError
 
 USER = {"role": "user", "content": "2 + 2?"}
@@ -32,6 +33,28 @@ SHAPES = {
     "parts": ({"prompt": [USER, REPLY | {"content": [{"type": "text", "text": "4"}]}]}, "4"),
     "tool call": ({"messages": [USER, REPLY | {"content": None, "tool_calls": CALLS}]}, CALLS),
     "json cell": ({"messages": json.dumps([USER, REPLY])}, "4"),
+    "olympiad": (
+        {"question": "2 + 2?", "solution": ["Add."], "final_answer": ["4"], "is_multiple_answer": False},
+        ["4"],
+    ),
+    "ground truth": ({"problem": "2 + 2?", "solution": "Add 2 and 2.", "ground_truth": "4"}, "4"),
+    "expected answer": ({"problem": "2 + 2?", "Solution": "Add 2 and 2.", "Expected Answer": "4"}, "4"),
+    "answers that agree": ({"problem": "2 + 2?", "answer": "Add.\n#### 4", "final_answer": 4}, "4"),
+    "prompts that agree": ({"prompt": [USER], "question": "2 + 2?\n", "problem": "2 + 2"}, None),
+    "whole reply": ({"messages": [USER, REPLY], "answer": "4"}, "4"),
+    "whole sentence": ({"messages": [USER, REPLY | {"content": "4 is the sum."}], "answer": 4}, 4),
+    "open-r1": ({"problem": "2 + 2?", "answer": "4", "messages": [USER, REPLY | {"content": r"\boxed{2^2}"}]}, "4"),
+    "rated reply": ({"messages": [USER, REPLY], "label": True}, "4"),
+    "sharegpt": ({"conversations": [{"from": "human", "value": "2 + 2?"}, {"from": "gpt", "value": "4"}]}, "4"),
+    "sharegpt cell": ({"conversations": repr([{"from": "Human", "value": "2 + 2?"}]), "answer": "4"}, "4"),
+    "lmsys": ({"conversation": [USER, REPLY]}, "4"),
+    "alpaca with no input": ({"instruction": "2 + 2?", "input": "", "output": "4"}, "4"),
+    "input and output": ({"input": "2 + 2?", "output": "4"}, "4"),
+    "bfcl": ({"question": [[USER]], "ground_truth": ["add(a=2)"]}, ["add(a=2)"]),
+    "bfcl cell": ({"question": json.dumps([[USER]])}, None),
+    "search-r1": ({"prompt": [USER], "reward_model": {"ground_truth": {"target": ["Oslo"]}}}, ["Oslo"]),
+    "wrapped": ({"prompt": [USER], "target": {"target": "Oslo"}}, "Oslo"),
+    "flashrag": ({"question": "2 + 2?", "golden_answers": ["4", "four"]}, ["4", "four"]),
     "pandas cell": ({"prompt": repr([USER, REPLY])}, "4"),
 }
 
@@ -55,8 +78,99 @@ def test_a_conversation_that_cannot_be_parsed_does_not_become_a_prompt_with_its_
         load_data([{"messages": f"[{USER}\n {REPLY}]"}])
 
 
+@pytest.mark.parametrize(
+    ("row", "contents"),
+    [
+        ({"instruction": "Add.", "input": "2, 2", "output": "4"}, ["Add.\n2, 2"]),
+        ({"instruction": "Add.", "context": "2, 2", "response": "4"}, ["Add.\n2, 2"]),
+        ({"Instruction": "Double.", "Input": 2, "Output": "4", "system": "Sums"}, ["Sums", "Double.\n2"]),
+        ({"instruction": "Again.", "output": "4", "history": [["Double 1.", "2"]]}, ["Double 1.", "2", "Again."]),
+    ],
+)
+def test_an_alpaca_prompt_is_whole_and_its_output_can_be_imitated(row, contents):
+    [example] = load_data([row])
+    assert ([message["content"] for message in example["messages"]], example["target"]) == (contents, "4")
+    [conversation] = demonstration(row, {})["conversations"]
+    assert (conversation["messages"], conversation["replies"]) == ([*example["messages"], REPLY], [len(contents)])
+
+
 def test_half_of_an_alpaca_prompt_is_not_taken_for_the_whole():
-    assert "messages" not in load_data([{"instruction": "Add.", "input": "2, 2"}])[0]
+    assert "messages" not in load_data([{"instruction": "Add.", "input": {"a": 2}}])[0]
+
+
+def test_sharegpt_roles_and_calls_become_openai_s():
+    call = json.dumps(CALLS[0]["function"])
+    said = [("system", "Sums"), ("human", "2 + 2?"), ("function_call", call), ("observation", "4"), ("gpt", "4")]
+    row = {"conversations": [{"from": who, "value": what} for who, what in said]}
+    called = REPLY | {"content": "", "tool_calls": CALLS}
+    prompt = [{"role": "system", "content": "Sums"}, USER, called, {"role": "tool", "content": "4"}]
+    assert load_data([row]) == [row | {"messages": prompt, "target": "4"}]
+    assert demonstration(row, {})["conversations"] == [{"messages": [*prompt, REPLY], "tools": None, "replies": [2, 4]}]
+
+
+def test_bfcl_functions_become_tools_and_several_turns_need_an_agent():
+    def add(whole, number):
+        return {"name": "add", "parameters": {"type": whole, "properties": {"type": {"type": number}}}}
+
+    [example] = load_data([{"question": [[USER]], "function": [add("dict", "float")]}])
+    assert example["tools"] == [{"type": "function", "function": add("object", "number")}]
+    row = {"question": [[USER], [USER]]}
+    assert load_data([row]) == [row]
+    with pytest.raises(SettingsError, match=r"has 2 turns in `question`.*Write an agent"):
+        read_examples([row], None, needs_prompts=True)
+
+
+@pytest.mark.parametrize(
+    ("begun", "rest", "target"),
+    [
+        ("<think>", {"answer": "4"}, "4"),
+        ("<think>\nIs it 4", {"label": "4"}, "4"),
+        ("<think>", {}, None),
+        ("The answer is \\boxed{", {"solution": "4"}, "4"),
+        ("Step 1:", {"target": 1}, 1),
+        ("Let me think.", {"reward_model": {"ground_truth": "4"}}, "4"),
+        ("The sum is", {"completion": " 4"}, " 4"),
+    ],
+)
+def test_a_begun_reply_stays_in_the_prompt_and_is_not_the_target(begun, rest, target):
+    prompt = [USER, REPLY | {"content": begun}]
+    examples = read_examples([{"prompt": prompt} | rest], None, needs_prompts=True).examples
+    assert (examples[0]["messages"], examples[0].get("target")) == (prompt, target)
+    assert load_data(examples) == examples
+
+
+@pytest.mark.parametrize(
+    ("row", "named", "columns"),
+    [
+        (
+            {"prompt": "Be brief.", "question": "2 + 2?", "answer": "4"},
+            "`prompt`.*`question`",
+            {"messages": "question"},
+        ),
+        ({"Question": "Which?", "Problem": "2 + 2?", "answer": "4"}, "`Question`.*`Problem`", {"messages": "problem"}),
+        (
+            {"question": "2 + 2?", "instruction": "Add.", "answer": "4"},
+            "`question`.*`instruction`",
+            {"messages": "question"},
+        ),
+        (
+            {"prompt": [USER], "answer": "Add.", "final_answer": "4"},
+            "`answer`.*`final_answer`",
+            {"target": "final_answer"},
+        ),
+        (
+            {"prompt": [USER], "solution": "Add.", "shortAnswer": "4"},
+            "`solution`.*`shortAnswer`",
+            {"target": "shortAnswer"},
+        ),
+        ({"prompt": [USER], "solution": "Add.", "label": "4"}, "`solution`.*`label`", {"target": "label"}),
+        ({"messages": [USER, REPLY], "label": "sums"}, "`label`.*the assistant's '4'", {"target": "messages"}),
+    ],
+)
+def test_an_ambiguous_row_is_refused_until_its_column_is_named(row, named, columns):
+    with pytest.raises(SettingsError, match=f"index 0 has .*{named}.*either could be"):
+        load_data([row])
+    assert load_data([row], columns=columns) == [row | {"messages": [USER], "target": "4"}]
 
 
 def test_named_columns_win_and_may_be_nested():
@@ -97,10 +211,9 @@ def test_examples_are_a_sequence_that_outlives_its_file(tmp_path):
         examples[5]
 
 
-def test_a_system_column_opens_the_prompt_and_a_begun_reply_is_not_the_target():
-    begun = {"role": "assistant", "content": "Let me think."}
-    (example,) = load_data([{"system": "Be brief.", "prompt": [USER, begun], "reward_model": {"ground_truth": "4"}}])
-    assert (example["messages"], example["target"]) == ([{"role": "system", "content": "Be brief."}, USER], "4")
+def test_a_system_column_opens_the_prompt():
+    (example,) = load_data([{"system": "Be brief.", "prompt": [USER]}])
+    assert example["messages"] == [{"role": "system", "content": "Be brief."}, USER]
 
 
 def test_a_no_break_space_after_the_answer_marker_is_a_space():

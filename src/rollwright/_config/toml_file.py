@@ -11,6 +11,7 @@ from rollwright._config.overrides import assign, parse_override
 from rollwright._config.settings import is_clearly_path
 from rollwright._config.task import hub_name, split_reference
 from rollwright._records.errors import SettingsError
+from rollwright._system.text import open_text
 
 
 def read_config(
@@ -33,13 +34,12 @@ def read_config(
 
 def read_toml(file: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        with open_text(file) as text:
+            return tomllib.loads(text.read())
     except OSError as error:
         raise SettingsError(
             f"Cannot read the config file {file}: {error.strerror}. Give the path of a TOML file."
         ) from None
-    except UnicodeDecodeError:
-        raise SettingsError(f"The config file {file} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise SettingsError(
             f'The config file {file} is not valid TOML: {error}. Write each setting once, as key = 1 or key = "text".'

@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from rollwright._config.data.images import first_fault, image_parts
-from rollwright._config.data.shapes import PROMPT_COLUMNS, has_prompt, is_blank
+from rollwright._config.data.rows import is_blank
+from rollwright._config.data.shapes import PROMPT_COLUMNS, has_prompt
 from rollwright._records.episode import Example
 from rollwright._records.image_files import BadImage, fingerprint
 from rollwright._records.image_sources import map_embedded

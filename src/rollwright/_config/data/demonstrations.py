@@ -13,8 +13,8 @@ from typing import Any
 from rollwright._config.data.census import Census
 from rollwright._config.data.examples import Examples, Reading, Source, example_at
 from rollwright._config.data.images import image_part, map_parts
-from rollwright._config.data.rows import BadRow, Store
-from rollwright._config.data.shapes import Row, is_blank, prompt_and_completion, require_dict
+from rollwright._config.data.rows import BadRow, Store, is_blank
+from rollwright._config.data.shapes import Row, prompt_and_completion, require_dict
 from rollwright._config.data.sources import open_source
 from rollwright._config.wording import brief
 from rollwright._records.episode import Example, Message

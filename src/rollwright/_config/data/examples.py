@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 from rollwright._config.data.census import Census
+from rollwright._config.data.conversations import is_turns
 from rollwright._config.data.rows import BadRow, Rows, Store
 from rollwright._config.data.shapes import PROMPT_COLUMNS, complete
 from rollwright._config.data.sources import open_source
@@ -105,6 +106,11 @@ def example_at(row: object, place: str, columns: Mapping[str, str], shape: Shape
 
 
 def no_prompt(example: Example, place: str) -> SettingsError:
+    if column := next((key for key, value in example.items() if is_turns(value) and len(value) > 1), None):
+        return SettingsError(
+            f"{place} has {len(example[column])} turns in `{column}`, but a task with no agent makes one reply. "
+            "Write an agent that plays them in order."
+        )
     return SettingsError(
         f"{place} has no prompt. Its columns are: {', '.join(map(str, example)) or 'none'}. A task with no agent "
         "needs text, or a list of {role, content} messages that ends with the user's, the system's or a tool's, "

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
 from rollwright._config.data.rows import Rows
-from rollwright._config.data.text import not_utf8, open_text
 from rollwright._config.wording import brief
 from rollwright._records.errors import SettingsError
+from rollwright._system.text import SAVE_AS_UTF8, open_text
 
 _CHUNK = 1 << 16
 # Files that were joined with `cat` have byte-order marks between their rows.
@@ -18,8 +19,8 @@ _FIX = "Write one JSON object on each line, or one list of objects."
 _decode = json.JSONDecoder().raw_decode
 
 
-def read_json(path: Path) -> Rows:
-    with open_text(path) as file:
+def read_json(path: Path, note: Callable[[str], None]) -> Rows:
+    with open_text(path, note) as file:
         values = _Values(file, path)
         if values.peek() == "[":
             yield from _list(values, path)
@@ -95,7 +96,7 @@ class _Values:
 
     def _invalid(self, error: json.JSONDecodeError) -> SettingsError:
         if "\0" in self._text[self._at : self._at + 2]:
-            return not_utf8(self._path, self.line)
+            return SettingsError(f"{self._path}, line {self.line} holds NUL characters. {SAVE_AS_UTF8}")
         line = self.line + self._text.count("\n", self._at, error.pos)
         near = self._text[error.pos : error.pos + 30]
         where = (f" on line {line}" if line != self.line else "") + (f" at {near!r}" if near else " at the end")

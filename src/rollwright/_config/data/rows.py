@@ -14,3 +14,10 @@ class Store(Protocol):
 
 class BadRow(Exception):
     """The message goes after the place of the row."""
+
+
+def is_blank(value: object) -> bool:
+    # pandas writes a missing value as NaN.
+    return (
+        not value.strip() if isinstance(value, str) else value is None or (isinstance(value, float) and value != value)
+    )

@@ -51,7 +51,7 @@ def _read_file(path: Path, named: Collection[str], note: Callable[[str], None]) 
     try:
         match path.suffix.lower():
             case ".jsonl" | ".ndjson" | ".json":
-                yield from read_json(path)
+                yield from read_json(path, note)
             case ".csv" | ".tsv":
                 yield from read_csv(path, named, note)
             case ".parquet":
