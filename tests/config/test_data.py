@@ -38,11 +38,11 @@ def test_an_agent_needs_no_messages():
 
 def test_a_function_of_a_seed_gives_completed_examples(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "a-task.py").write_text("def make(seed): return {'prompt': '2 + 2?', 'answer': 8 // (seed - 1)}")
+    (tmp_path / "a-task.py").write_text("def make(seed): return {'prompt': '2 + 2?', 'answer': 8 // (seed - 101)}")
     data = load_task_data(Task("t", data=ROWS, eval_data=f"{tmp_path}/a-task.py:make", reward=len, weight=2))
-    assert (data.held_out(3)["messages"], data.held_out(3)["target"], data.weight) == ([USER], 4, 2)
-    with pytest.raises(RunError, match="failed for the seed 1"):
-        data.held_out(1)
+    assert (data.held_out(103)["messages"], data.held_out(103)["target"], data.weight) == ([USER], 4, 2)
+    with pytest.raises(RunError, match="failed for the seed 101"):
+        data.held_out(101)
 
 
 def test_a_missing_prompt_is_named_with_the_task_and_the_line(tmp_path):
@@ -64,8 +64,7 @@ def test_bad_columns_are_refused(columns):
         Task("t", data=ROWS, reward=len, columns=columns)
 
 
-def test_duplicates_and_held_out_examples_that_are_trained_on_are_noted():
+def test_duplicates_are_noted():
     assert load_task_data(Task("t", data=ROWS[:1], eval_data=ROWS[1:], reward=len)).notes == ()
-    duplicates, overlap = load_task_data(Task("t", data=ROWS[1:] * 2, eval_data=ROWS, reward=len)).notes
-    assert duplicates.startswith("Task 't': `data`: Duplicates: 2 examples hold 1 unique")
-    assert overlap == "Task 't': `eval_data`: 1 of 2 examples are also in `data`."
+    [note] = load_task_data(Task("t", data=ROWS[1:] * 2, reward=len)).notes
+    assert note.startswith("Task 't': `data`: Duplicates: 2 examples hold 1 unique")

@@ -1,6 +1,5 @@
 """`rollwright check`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -27,12 +26,7 @@ def check(
 
     settings = parse_settings({"out": "."} | read_config(config, overrides or []))
     load_algorithm(settings)  # A trial has no steps or epochs, and so would pass some parts that a run refuses.
-    as_in_training = {
-        "tasks": [replace(task, eval_data=None) for task in settings.tasks],
-        "eval_samples": settings.group_size,
-        "eval_temperature": settings.temperature,
-    }
-    episodes, spec = play_trial(settings.model_copy(update=as_in_training), limit=examples)
+    episodes, spec = play_trial(settings, limit=examples, as_in_training=True)
     assert spec
     tokenizer, console = Tokenizer.from_str(spec.tokenizer_json), Console(soft_wrap=True, markup=False, highlight=False)
     console.print("Trained tokens stand between ⟦ and ⟧. Each group's best and worst episodes are shown.")

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Never
 
+from msgspec import structs
+
 from rollwright._config.code import load_code
-from rollwright._config.data import load_task_data
-from rollwright._config.loaded import TaskData
+from rollwright._config.data import load_for_evaluation
 from rollwright._config.settings import Settings
-from rollwright._control.examples import held_out_examples
 from rollwright._control.loop import TrainingLoop
-from rollwright._records.episode import Episode, Metrics, Split
+from rollwright._records.episode import Episode, EpisodeJob, Metrics, Split
 from rollwright._records.past import Past
 from rollwright._records.sampling import ChatSpec, Endpoint
 from rollwright._records.step import Batch
@@ -49,19 +49,30 @@ class _Episodes:
         return iter(())
 
 
+class _AsInTraining(WorkerRuntime):
+    """Hides from agents and rewards that the loop evaluates. `majority_vote`, for one, would read the targets."""
+
+    def play(self, jobs: list[EpisodeJob]) -> None:
+        super().play([structs.replace(job, info=structs.replace(job.info, split="train")) for job in jobs])
+
+    def score_group(self, episodes: list[Episode]) -> None:
+        super().score_group([structs.replace(episode, step=None) for episode in episodes])
+
+
 def play_trial(
-    settings: Settings, *, limit: int | None, endpoint: Endpoint | None = None
+    settings: Settings, *, limit: int | None, endpoint: Endpoint | None = None, as_in_training: bool = False
 ) -> tuple[list[Episode], ChatSpec | None]:
     """Plays the first `limit` of each task's held-out examples or, if it has none, of its training examples."""
-    tasks = [
-        task if task.eval_data is None else replace(task, data=task.eval_data, eval_data=None)
-        for task in settings.tasks
-    ]
-    settings = settings.model_copy(update={"tasks": tasks, "steps": 0, "epochs": None, "lora": None})
-    code = [load_code(task) for task in tasks]
-    data = [_as_held_out(load_task_data(task), limit) for task in tasks]
-    journal, spec, notes = _Episodes(), None, list[str]()
-    with WorkerRuntime(settings, code, with_model=not endpoint) as runtime:
+    changes: dict[str, Any] = {"steps": 0, "epochs": None, "lora": None}
+    if as_in_training:
+        changes["tasks"] = [replace(task, eval_data=None) for task in settings.tasks]
+        changes |= {"eval_samples": settings.group_size, "eval_temperature": settings.temperature}
+    settings = settings.model_copy(update=changes)
+    code = [load_code(task) for task in settings.tasks]
+    data = [load_for_evaluation(task, limit) for task in settings.tasks]
+    journal, spec, notes = _Episodes(), None, [note for each in data for note in each.notes]
+    runtime_class = _AsInTraining if as_in_training else WorkerRuntime
+    with runtime_class(settings, code, with_model=not endpoint) as runtime:
         if endpoint:
             runtime.load_tasks(endpoint)
         else:
@@ -71,12 +82,6 @@ def play_trial(
                 progress.note(note)
             TrainingLoop(settings, data, runtime, journal, progress, Past()).run()
     return sorted(journal.by_id.values(), key=_place), spec
-
-
-def _as_held_out(data: TaskData, limit: int | None) -> TaskData:
-    examples = held_out_examples(replace(data, held_out=data.train))
-    count = min(len(examples), limit or len(examples))
-    return replace(data, train=(), held_out=[examples[index] for index in range(count)])
 
 
 def _place(episode: Episode) -> list[int]:

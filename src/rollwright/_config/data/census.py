@@ -26,7 +26,7 @@ class Census:
         prompted = has_prompt(example)
         compared = (example["messages"], example.get("tools")) if prompted else example
         sees = prompted and any(image_parts(example["messages"]))
-        self._hashes.append(hash(repr(map_embedded(compared, _stand_in) if sees or not prompted else compared)))
+        self._hashes.append(hash(repr(map_embedded(compared, stand_in) if sees or not prompted else compared)))
         if sees and (fault := first_fault(example["messages"])):
             self.bad_images.add(f"{place}: the image {fault}")
         if not prompted:
@@ -47,12 +47,6 @@ class Census:
         if count := self.bad_images.count:
             notes.append(f"An image cannot be used in {count:,} of {total:,} examples. {self.bad_images.first}")
         return notes
-
-    def count_in(self, other: "Census") -> int:
-        """How many of these examples are among the others too."""
-        import numpy
-
-        return int(numpy.isin(self._hashes, other._hashes).sum())
 
     def _duplicates(self) -> list[str]:
         import numpy
@@ -76,7 +70,7 @@ class Census:
         ]
 
 
-def _stand_in(value: Any, image: Any) -> Any:
+def stand_in(value: Any, image: Any) -> Any:
     """A PIL image's repr is its address, which the next row's may well have too."""
     with suppress(BadImage):
         return fingerprint(image)

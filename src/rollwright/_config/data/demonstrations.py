@@ -39,7 +39,7 @@ def read_demonstrations(source: Source, columns: Mapping[str, str]) -> Reading:
         raise SettingsError(f"There is nothing to imitate. {cause}. Give it at least one conversation.")
     if len(kept) < len(store):
         notes.append(f"{len(store) - len(kept):,} of {len(store):,} rows are left out: {_LEFT_OUT}.")
-    return Reading(Examples(kept, columns, demonstration), notes + census.notes(expects_prompts=False), census)
+    return Reading(Examples(kept, columns, demonstration), notes + census.notes(expects_prompts=False))
 
 
 def demonstration(row: object, columns: Mapping[str, str]) -> Example:

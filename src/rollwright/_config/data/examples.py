@@ -58,7 +58,6 @@ class Examples(Sequence[Example]):
 class Reading(NamedTuple):
     examples: Examples
     notes: list[str]
-    census: Census
 
 
 def load_data(source: Source, *, columns: Mapping[str, str] | None = None) -> Sequence[Example]:
@@ -95,7 +94,7 @@ def read_examples(
     if not len(store):
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
         raise SettingsError(f"{name} is empty: it has no examples. Give it at least one.")
-    return Reading(Examples(store, columns), notes + census.notes(expects_prompts=expects_prompts), census)
+    return Reading(Examples(store, columns), notes + census.notes(expects_prompts=expects_prompts))
 
 
 def example_at(row: object, place: str, columns: Mapping[str, str], shape: Shape = complete) -> Example:

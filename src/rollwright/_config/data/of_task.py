@@ -1,12 +1,14 @@
 """Loads a task's `data` and `eval_data`, which may also be functions of a seed."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import cast
 
 from rollwright._config.data.demonstrations import demonstration, read_demonstrations
-from rollwright._config.data.examples import Reading, Shape, Source, example_at, no_prompt, read_examples
+from rollwright._config.data.examples import Shape, Source, example_at, no_prompt, read_examples
+from rollwright._config.data.overlap import left_out
 from rollwright._config.data.shapes import complete, has_prompt
 from rollwright._config.functions import load_function
 from rollwright._config.imitation import imitates
@@ -16,22 +18,44 @@ from rollwright._config.wording import user_traceback
 from rollwright._records.episode import Example
 from rollwright._records.errors import RunError, SettingsError
 
+# A function of a seed gives this many held-out examples.
+GENERATED_HELD_OUT = 100
+
 
 def load_task_data(task: Task) -> TaskData:
-    loaded = {key: _load(task, key) for key in ("data", "eval_data") if getattr(task, key) is not None}
-    read = {key: each for key, each in loaded.items() if isinstance(each, Reading)}
-    notes = [f"{_label(task, key)}: {note}" for key, reading in read.items() for note in reading.notes]
-    if len(read) == 2 and (seen := read["eval_data"].census.count_in(read["data"].census)):
-        total = len(read["eval_data"].examples)
-        notes.append(f"{_label(task, 'eval_data')}: {seen:,} of {total:,} examples are also in `data`.")
-    examples = {key: each.examples if isinstance(each, Reading) else each for key, each in loaded.items()}
-    return TaskData(
-        name=task.name,
-        train=examples["data"],
-        held_out=examples.get("eval_data", ()),
-        weight=task.weight,
-        notes=tuple(notes),
-    )
+    train, notes = _examples(task, "data")
+    data = TaskData(name=task.name, train=train, weight=task.weight, notes=tuple(notes))
+    if task.eval_data is None:
+        return data
+    held_out, held_out_notes = _examples(task, "eval_data")
+    notes += held_out_notes
+    return replace(data, held_out=held_out, notes=tuple(notes))
+
+
+def load_for_evaluation(task: Task, limit: int | None) -> TaskData:
+    """Holds out the first `limit` examples of `eval_data` that are not trained on or, if there is none, of `data`."""
+    key = "data" if task.eval_data is None else "eval_data"
+    source, notes = _examples(task, key)
+    examples, label = listed(source), _label(task, key)
+    shared: frozenset[int] = frozenset()
+    if key == "eval_data" and not is_function(task.data):
+        try:
+            if isinstance(task.data, Iterator):
+                raise SettingsError("It is an iterator, and reading it would leave nothing to train on.")
+            train, _ = _examples(task, "data")
+        except SettingsError as error:
+            # A model is often scored where its training data is not.
+            notes.append(f"{label} is scored whole, since it cannot be compared with `data`. {error}")
+        else:
+            shared, overlap_notes = left_out(examples, listed(train), label)
+            notes += overlap_notes
+    kept = islice((index for index in range(len(examples)) if index not in shared), limit)
+    return TaskData(name=task.name, train=(), held_out=[examples[index] for index in kept], notes=tuple(notes))
+
+
+def listed(held_out: Sequence[Example] | Callable[[int], Example]) -> Sequence[Example]:
+    """Generated examples take the first seeds, which training never does. They are the same under every run seed."""
+    return [held_out(seed) for seed in range(GENERATED_HELD_OUT)] if callable(held_out) else held_out
 
 
 @dataclass(frozen=True)
@@ -56,16 +80,19 @@ class _Generated:
         return example
 
 
-def _load(task: Task, key: str) -> Reading | _Generated:
+def _examples(task: Task, key: str) -> tuple[Sequence[Example] | _Generated, list[str]]:
+    """With what the user should be told about them."""
     data, label = getattr(task, key), _label(task, key)
     if is_function(data):
-        return _load_generated(cast(Code, data), task, label)
+        return _load_generated(cast(Code, data), task, label), []
     try:
         if imitates(task):
-            return read_demonstrations(cast(Source, data), task.columns or {})
-        return read_examples(cast(Source, data), task.columns, needs_prompts=task.agent is None)
+            reading = read_demonstrations(cast(Source, data), task.columns or {})
+        else:
+            reading = read_examples(cast(Source, data), task.columns, needs_prompts=task.agent is None)
     except SettingsError as error:
         raise SettingsError(f"{label}: {error}") from None
+    return reading.examples, [f"{label}: {note}" for note in reading.notes]
 
 
 def _load_generated(code: Code, task: Task, label: str) -> _Generated:
