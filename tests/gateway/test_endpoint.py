@@ -208,3 +208,10 @@ def test_episodes_share_a_bound_on_open_requests(monkeypatch):
 
     *episodes, _ = play_on(slow, count=9)
     assert ([episode.status for episode in episodes], state.most) == (["ok"] * 9, 3)
+
+
+def test_a_prefix_and_a_template_are_refused():
+    episode, bodies = play_on([], lambda policy, _: policy.chat(HELLO, prefix="So"))
+    assert (episode.status, "`prefix`" in episode.reason, bodies) == ("failed", True, [])
+    episode, bodies = play_on([], chat_template="raw")
+    assert (episode.status, "`chat_template`" in episode.reason, bodies) == ("failed", True, [])

@@ -28,11 +28,11 @@ def run_folder(tiny, tmp_path):
     return tmp_path
 
 
-def served(generate, client, api_key=None):
+def served(generate, client):
     async def main():
         with socket.create_server(("127.0.0.1", 0)) as listener:
             server = SimpleNamespace(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1", api_key="key")
-            async with serving(listener, "mine", model("qwen3").chat, generate, api_key):
+            async with serving(listener, "mine", model("qwen3").chat, generate, "key"):
                 return await asyncio.to_thread(client, server)
 
     return asyncio.run(main())
@@ -98,13 +98,6 @@ def test_the_clients_settings_count_and_those_that_cannot_are_refused():
     assert default.seed != chosen.seed
     assert default.max_tokens == m.chat.context - len(default.prompt_ids)
     assert chosen.prompt_ids == m.expected(HELLO, enable_thinking=False)
-
-
-@pytest.mark.parametrize("headers", [{"Origin": "null"}, {"Host": "rebound.invalid"}])
-@pytest.mark.parametrize(("api_key", "status"), [(None, 403), ("key", 200)])
-def test_a_web_page_needs_a_key(headers, api_key, status):
-    script = Script([model().says("a")])
-    assert served(script, lambda server: post(server, {"messages": HELLO}, headers), api_key)[0] == status
 
 
 def test_a_sampler_failure_is_a_500():

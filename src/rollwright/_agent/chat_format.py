@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from rollwright._agent.image_tokens import ImageTokens
+from rollwright._agent.image_tokens import MARK, ImageTokens
 from rollwright._agent.message_forms import (
+    content_with_calls,
     inline_reasoning,
     inline_tools,
     normalise,
@@ -16,26 +19,45 @@ from rollwright._agent.message_forms import (
 )
 from rollwright._agent.messages import digests_in, snapshot
 from rollwright._agent.parsing import MARKUP, THINK, CallStyle, Parsed, before_stop, split_calls, split_reasoning
+from rollwright._agent.rendered import has_header, in_a_known_format, in_format
 from rollwright._agent.template import Template
-from rollwright._agent.tokens import Codec
+from rollwright._agent.tokens import Codec, TooManyTokens, added_tokens
 from rollwright._agent.tools import Tool, ToolLike, read_tools
 from rollwright._records.episode import Message
-from rollwright._records.sampling import ChatSpec
+from rollwright._records.sampling import RAW_TEMPLATE, ChatSpec
 
 _LAST_THINK_TAGS = re.compile(r"(</?think>\s*)+\Z")
+# Other roles carry what the model or a tool wrote.
+_USER_ROLES = ("system", "developer", "user")
 
 
 class ChatFormat:
-    def __init__(self, spec: ChatSpec) -> None:
-        tokenizer = Tokenizer.from_str(spec.tokenizer_json)
-        self._template = Template(spec)
-        after_reply = self._template.after_reply.lstrip()
-        added = {
-            token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.content.strip()
-        }
-        closer = max(filter(after_reply.startswith, added), key=len, default=None)
-        eos = tokenizer.token_to_id(closer or spec.template_tokens.get("eos_token", ""))
-        self._end_of_turn: int | None = min(spec.end_ids, default=None) if eos is None else eos
+    def __init__(
+        self,
+        spec: ChatSpec,
+        chat_template: str | None = None,
+        args: Mapping[str, Any] = {},
+        codec: Codec | None = None,
+    ) -> None:
+        """`chat_template` and `args` are a task's. `codec` is used if it has the right special tokens."""
+        self._spec = spec
+        self._for_tasks: dict[tuple[str, str], ChatFormat] = {}
+        self._replaced = chat_template is not None
+        self._raw = chat_template == "raw" or RAW_TEMPLATE in (chat_template or spec.template)
+        # Raw text is most often rendered by the model's template, which still says how a reply ends and calls tools.
+        if chat_template is None or chat_template == "raw":
+            self._template = Template(spec)
+        else:
+            self._template = _task_template(spec, chat_template, args)
+        if codec is None:
+            tokenizer = Tokenizer.from_str(spec.tokenizer_json)
+            added = added_tokens(tokenizer)
+        else:
+            tokenizer, added = None, codec.added
+        closer = max(filter(self._template.after_reply.lstrip().startswith, added), key=len, default=None)
+        self._closer: int | None = added[closer] if closer else None
+        self._closer_text = closer or ""
+        self._eos: int | None = added.get(spec.template_tokens.get("eos_token", ""), min(spec.end_ids, default=None))
         # Llama 3 ends a tool call with this in place of its usual token.
         self._end_of_call: int | None = added.get("<|eom_id|>")
 
@@ -43,10 +65,22 @@ class ChatFormat:
         self.end_ids: frozenset[int] = spec.end_ids | ({added[closer]} if closer else set())
         self.call_style: CallStyle = self._template.call_style or "hermes"
         self.think_tags = self._template.think_tags
-        self.codec = Codec(tokenizer, self.end_ids | ({spec.vision.placeholder_id} if spec.vision else set()))
+        if codec is None or (closer and added[closer] not in codec.aliases):
+            reserved = self.end_ids | spec.task_end_ids | ({spec.vision.placeholder_id} if spec.vision else set())
+            codec = Codec(tokenizer or Tokenizer.from_str(spec.tokenizer_json), reserved)
+        self.codec: Codec = codec
         self.images = ImageTokens(spec.vision, self.codec)
         ends = [re.escape(alias) for id_, alias in self.codec.aliases.items() if id_ in self.end_ids]
         self._any_end = re.compile("|".join(ends) or "(?!)")
+
+    def for_task(self, chat_template: str | None, args: Mapping[str, Any]) -> "ChatFormat":
+        """The format under a task's `chat_template`. Raises ValueError if that is broken."""
+        if chat_template is None:
+            return self
+        key = (chat_template, repr(args))
+        if key not in self._for_tasks:
+            self._for_tasks[key] = ChatFormat(self._spec, chat_template, args, self.codec)
+        return self._for_tasks[key]
 
     def prompt_ids(
         self,
@@ -54,12 +88,66 @@ class ChatFormat:
         *,
         tools: Sequence[ToolLike] | None = None,
         template_args: Mapping[str, Any] | None = None,
+        prefix: str = "",
+        limit: int | None = None,
     ) -> list[int]:
-        """A fresh prompt, up to and including the header of the reply."""
-        return self.encode(self.render(snapshot(messages, {}, paths=True), read_tools(tools), template_args or {}))
+        """A fresh prompt, up to and including the header of the reply and its `prefix`."""
+        text = self.render(snapshot(messages, {}, paths=True), read_tools(tools), template_args or {})
+        return self.encode(text + self.prefix_text(text, prefix), limit)
 
-    def encode(self, text: str) -> list[int]:
-        return self.codec.encode(self.images.expanded(text))
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        ids, start = self.codec.encode(self.images.expanded(text), limit), self.codec.start_ids
+        if self._raw and ids[: len(start)] != start:
+            ids = start + ids
+        if not ids:
+            raise ValueError("The prompt is empty, so the model has nothing to continue. Give the messages some text.")
+        return ids
+
+    def check_count(self, messages: list[Message], limit: int) -> None:
+        """Spares the rendering of more messages than there is room for tokens. A task's template may drop any."""
+        if len(messages) > limit and not (self._replaced or self._raw):
+            shown = sum(message["role"] == "user" and bool(message["content"]) for message in messages)
+            if shown > limit:
+                raise TooManyTokens
+
+    def check_not_rendered(self, messages: Sequence[Message]) -> None:
+        """Looks only before the first reply or tool result: what follows may quote the model or a tool."""
+        if self._raw:
+            return
+        for index, message in enumerate(takewhile(lambda message: message["role"] in _USER_ROLES, messages)):
+            text = _text_of(message.get("content"))
+            own = in_format(text, self._template.openings, self._template.closing, self._closer_text)
+            if own or in_a_known_format(text):
+                raise ValueError(
+                    f"messages[{index}] is a prompt that a chat template has already rendered ({text[:40]!r}...), so "
+                    'it would be templated twice. Give the plain messages, or set the task\'s chat_template = "raw" to '
+                    "send the text as it is."
+                )
+
+    def has_template_marks(self, text: str) -> bool:
+        """Whether some part of `text`, given as a message, could be taken for a rendered prompt."""
+        return has_header(text) or any(opening in text for opening in self._template.openings)
+
+    def opens_reasoning(self, text: str) -> bool:
+        return text.rstrip().endswith((THINK[0], self.codec.as_special(THINK[0], MARKUP)))
+
+    def prefix_text(self, text: str, prefix: str) -> str:
+        """What follows the prompt `text`, so that the reply begins with `prefix`."""
+        if self.opens_reasoning(text) and prefix.lstrip().startswith(THINK[0]):
+            prefix = prefix.lstrip().removeprefix(THINK[0])
+            prefix = prefix.lstrip() if text[-1].isspace() else prefix
+        return self._as_reply(prefix)
+
+    def effort_args(self, effort: str) -> dict[str, Any]:
+        """The template's variables for OpenAI's `reasoning_effort`."""
+        args: dict[str, Any] = {}
+        if self._template.reads("reasoning_effort"):
+            args["reasoning_effort"] = effort
+        if self._template.reads("enable_thinking") and (args or effort == "none"):
+            args["enable_thinking"] = effort != "none"
+        if self._raw or not args:
+            raise ValueError(f"`reasoning_effort` cannot be {effort!r:.40}: the chat template has no such setting.")
+        return args
 
     def render(
         self,
@@ -70,6 +158,8 @@ class ChatFormat:
         header: bool = True,
     ) -> str:
         """The prompt as text for `encode`. `written_ids` maps the ids of calls to those that the model wrote."""
+        if self._raw:
+            return self._joined(messages)
         schemas = [tool.schema for tool in tools.values()] or None
         messages = [normalise(message) for message in messages]
         if not self._template.reads_reasoning:
@@ -87,14 +177,26 @@ class ChatFormat:
         swap, marks = self.codec.swap, self.images.marks_in(messages)
         return self.images.marked(swap(self._template.render(swap(messages), swap(schemas), args, header)), marks)
 
+    def _joined(self, messages: list[Message]) -> str:
+        """The raw format. Only the user's own messages can write special tokens."""
+        messages = [inline_reasoning(normalise(message)) for message in messages]
+        marks, swap = self.images.marks_in(messages), self.codec.swap
+        text = "".join(
+            swap(message["content"]) if message["role"] in _USER_ROLES else content_with_calls(message)
+            for message in messages
+        )
+        return self.images.marked(MARK.sub(swap(self._template.image_text), text), marks)
+
     def reply_ids(
-        self, messages: list[Message], reply: Message, tools: Mapping[str, Tool], args: Mapping[str, Any]
+        self, messages: list[Message], reply: Message, tools: Mapping[str, Tool], args: Mapping[str, Any], limit: int
     ) -> list[int]:
         """What the model would have to sample after `messages` to give `reply`, the end token included."""
         if digests_in([reply]):
             raise ValueError("A reply to imitate holds an image, and a model can write only text.")
         prompt, whole = self.render(messages, tools, args), self.render([*messages, reply], tools, args, header=False)
-        if whole.startswith(prompt):
+        if self._raw:
+            text = self._raw_reply(whole[len(prompt) :])
+        elif whole.startswith(prompt):
             text = whole[len(prompt) :]
         elif (tags := _LAST_THINK_TAGS.search(prompt)) and whole.startswith(prompt[: tags.start()]):
             # The header opens or skips the reasoning in a way that the template's finished replies do not show.
@@ -105,49 +207,106 @@ class ChatFormat:
                 text = f"{reasoning}\n{THINK[1]}\n\n{text}"
         else:
             raise ValueError(
-                "The model's chat template does not write this reply as a continuation of its prompt, so there is "
+                "The chat template does not write this reply as a continuation of its prompt, so there is "
                 "no telling what the model should sample. Check `template_args`, or use another template."
             )
         if end := self._any_end.search(text):
-            return self.codec.encode_continuation(text[: end.end()])
-        return self._with_end(text)
+            return self.codec.encode_continuation(text[: end.end()], limit)
+        ids = self.codec.encode_continuation(text, limit)
+        return [*ids, self._end_after(self.encode(prompt) if self._raw else [])]
 
-    def ids_after(self, reply: Parsed, reply_ids: list[int], rest: str) -> list[int] | None:
+    def _raw_reply(self, text: str) -> str:
+        """A reply that was rendered along with its prompt already spells its end token."""
+        for spelling, id_ in self.codec.added.items():
+            if id_ in self.end_ids and text.rstrip().endswith(spelling):
+                text = text.rstrip().removesuffix(spelling) + self.codec.aliases[id_]
+        return self.codec.as_special(text, MARKUP)
+
+    def through_reply(
+        self,
+        messages: list[Message],
+        tools: Mapping[str, Tool],
+        args: Mapping[str, Any],
+        written_ids: Mapping[str, str],
+    ) -> str | None:
+        """The text up to the end of the last message, a reply. None if an end token shows where replies end."""
+        if self._closer is not None and not self._raw:
+            return None
+        try:
+            text = self.render(messages, tools, args, written_ids, header=False)
+        except ValueError:  # Some templates insist that a question comes last.
+            return None
+        return text if self._raw else text.removesuffix(self.codec.swap(self._template.after_reply))
+
+    def ids_after(
+        self, reply: Parsed, reply_ids: list[int], rest: str, cut: int | None, limit: int
+    ) -> list[int] | None:
         """What the template adds after a reply, or None if it does not show the whole reply.
 
-        `rest` is a later prompt's text, from where the reply begins.
+        `rest` is a later prompt's text, from where the reply begins. `cut` is where the reply ends in it, if known.
         """
-        if end := self._any_end.search(rest):  # Data cannot spell an end token, so the first one closes the reply.
-            cut = end.start()
-        elif not reply.calls and rest.lstrip().startswith(reply.text.strip()):
-            cut = rest.index(reply.text.strip()) + len(reply.text.strip())
-        else:
-            return None
+        if cut is None:
+            if end := self._any_end.search(rest):  # Data cannot spell an end token, so the first one closes the reply.
+                cut = end.start()
+            elif not reply.calls and rest.lstrip().startswith(reply.text.strip()):
+                cut = rest.index(reply.text.strip()) + len(reply.text.strip())
+            else:
+                return None
         shown = "".join(rest[:cut].split())
         written = (reply.reasoning, reply.text, "</think>" if reply.closed_reasoning else "")
         if not all("".join(part.split()) in shown for part in written):
             return None
-        ids = self.codec.encode_continuation(self.images.expanded(rest[cut:]))
-        closed = end and reply_ids and reply_ids[-1] in (ids[0], self._end_of_call)
+        ids = self.codec.encode_continuation(self.images.expanded(rest[cut:]), limit)
+        closed = self._any_end.match(rest, cut) and reply_ids and reply_ids[-1] in (ids[0], self._end_of_call)
         return ids[1:] if closed else ids
 
-    def choice_ids(self, choice: str) -> list[int]:
-        return self._with_end(f" {choice}" if self._template.spaces_reply and choice[:1].strip() else choice)
+    def choice_ids(self, choice: str, prefix: str = "", prompt_ids: Sequence[int] = ()) -> list[int]:
+        """What the model has to sample after the prompt, which ends with `prefix`, for the reply to be `choice`."""
+        text = self.codec.as_special(choice.removeprefix(prefix), MARKUP) if prefix else self._as_reply(choice)
+        return [*self.codec.encode_continuation(text, self.context), self._end_after(prompt_ids)]
 
-    def _with_end(self, reply: str) -> list[int]:
-        if self._end_of_turn is None:
+    def _as_reply(self, text: str) -> str:
+        """The start of a reply as the model would write it."""
+        spaced = self._template.spaces_reply and not self._raw and text[:1].strip()
+        return self.codec.as_special(f" {text}" if spaced else text, MARKUP)
+
+    def _end_after(self, prompt_ids: Sequence[int]) -> int:
+        """Raw text ends as a document does, unless it was rendered by the model's template."""
+        if self._closer is not None and (not self._raw or self._closer in prompt_ids or self._eos is None):
+            return self._closer
+        if self._eos is None:
             raise ValueError(
                 "`choices` and given replies need an end token, and this model has none. Set its tokenizer's eos_token."
             )
-        return [*self.codec.encode_continuation(reply), self._end_of_turn]
+        return self._eos
 
-    def parse(
-        self, ids: list[int], *, stop: Sequence[str], thinking: bool, tools: Mapping[str, Tool], cut_off: bool
-    ) -> Parsed:
-        """Reads a sampled reply. `thinking` says that its prompt opened the reasoning."""
-        raw = self.codec.decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids, keep=(*MARKUP, *stop))
-        raw = before_stop(raw, stop)
-        reasoning, text = split_reasoning(raw, thinking, self.think_tags)
+    def written(self, ids: list[int], stop: Sequence[str] = (), prefix: str = "") -> tuple[str, bool]:
+        """The whole of a sampled reply up to any stop string, and whether there was one."""
+        decode = self.codec.decode_continuation if prefix else self.codec.decode
+        whole = prefix + decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids, keep=(*MARKUP, *stop))
+        text = before_stop(whole, stop, len(prefix))
+        return text, text != whole
+
+    def parse(self, written: str, *, thinking: bool, tools: Mapping[str, Tool], cut_off: bool = False) -> Parsed:
+        """`thinking` says that the reply's prompt opened the reasoning."""
+        reasoning, text = split_reasoning(written, thinking, self.think_tags)
         schemas = {name: tool.schema for name, tool in tools.items()}
         text, calls = split_calls(text, self.call_style, cut_off, schemas) if tools else (text, ())
-        return Parsed(text, reasoning, calls, closed_reasoning=text != raw and "</think>" in raw)
+        return Parsed(text, reasoning, calls, closed_reasoning=text != written and "</think>" in written)
+
+
+def _text_of(content: Any) -> str:
+    """At start the messages are still as the data has them, unchecked."""
+    if isinstance(content, list | tuple):
+        return "".join(str(part.get("text") or "") for part in content if isinstance(part, Mapping))
+    return content if isinstance(content, str) else ""
+
+
+def _task_template(spec: ChatSpec, source: str, args: Mapping[str, Any]) -> Template:
+    if "{{" not in source and "{%" not in source:
+        raise ValueError(
+            f'{source!r:.80} is neither "raw" nor a Jinja template. If it names a file, give the text of that file.'
+        )
+    template = Template(replace(spec, template=source, tool_template=None), args)
+    template.check()
+    return template

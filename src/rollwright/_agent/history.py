@@ -28,7 +28,7 @@ class Prompt:
     messages: list[Message]
     text_length: int
     text_hash: int
-    """In place of the text, which would take memory quadratic in the length of the episode."""
+    """In place of the text, which would take memory quadratic in the length of the episode. It ends before a prefix."""
     thinking: bool
     tools: Mapping[str, Tool]
 
@@ -45,9 +45,13 @@ class _Entry:
 
 
 class History:
-    def __init__(self, chat: ChatFormat, template_args: Mapping[str, Any]) -> None:
+    def __init__(self, chat: ChatFormat, limit: int) -> None:
+        """A prompt that is far past `limit` tokens raises `TooManyTokens`."""
         self._chat = chat
-        self._template_args = template_args
+        self._limit = limit
+        self._longest_reply = 0
+        self._may_quote_template = False
+        """Whether the model has written a template's marks, or has called a tool that may have."""
         self._entries: list[_Entry] = []
         self._messages: dict[str, Message] = {}
         self._gists: dict[int, str] = {}
@@ -55,14 +59,20 @@ class History:
 
     def share(self, messages: list[Message]) -> list[Message]:
         """The same messages, stored once however many turns send them."""
-        shared = [self._messages.setdefault(repr(message), message) for message in messages]
-        for message in shared:
-            if message["role"] == "assistant" and id(message) not in self._gists:
-                self._gists[id(message)] = self._gist(message)
-        return shared
+        return [self._messages.setdefault(repr(message), message) for message in messages]
 
-    def prompt(self, messages: list[Message], originals: list[Any], tools: Mapping[str, Tool]) -> Prompt:
-        """`messages` come from `share`, and `originals` are the agent's own objects."""
+    def prompt(
+        self,
+        messages: list[Message],
+        originals: list[Any],
+        tools: Mapping[str, Tool],
+        args: Mapping[str, Any],
+        prefix: str = "",
+    ) -> Prompt:
+        """`messages` come from `share`, and `originals` are the agent's own objects. `args` are the template's."""
+        if not self._may_quote_template:
+            self._chat.check_not_rendered(messages)
+        self._read_replies(messages)
         candidates = self._candidates(messages, originals)
         # Earlier replies are rendered as they were last time, even if the agent has since trimmed them.
         for entry in candidates:
@@ -70,13 +80,18 @@ class History:
             if all(map(self._same, earlier, messages)):
                 messages = earlier + messages[len(earlier) :]
                 break
-        text = self._chat.render(messages, tools, self._template_args, self._written_ids)
-        parent, ids = self._continue(candidates, text) or (None, self._chat.encode(text))
+        text = self._chat.render(messages, tools, args, self._written_ids)
+        whole = text + self._chat.prefix_text(text, prefix)
+        continued = self._continue(candidates, whole, messages, tools, args)
+        parent, ids = continued or (None, self._chat.encode(whole, self._limit))
         images = self._chat.images.placed(text, ids)
-        return Prompt(ids, images, parent, messages, len(text), hash(text), text.rstrip().endswith("<think>"), tools)
+        return Prompt(ids, images, parent, messages, len(text), hash(text), self._chat.opens_reasoning(text), tools)
 
     def add(self, number: int, prompt: Prompt, turn: Turn, parsed: Parsed, message: Message) -> None:
         self._entries.append(_Entry(number, prompt, turn, parsed, message, self._gist(message)))
+        self._longest_reply = max(self._longest_reply, len(repr(message)))
+        if parsed.calls or self._chat.has_template_marks(parsed.reasoning + parsed.text):
+            self._may_quote_template = True
         for call, written in zip(turn.tool_calls, parsed.calls, strict=True):
             if written.id:
                 self._written_ids[call["id"]] = written.id
@@ -96,6 +111,13 @@ class History:
             if prompt.tools and prompt.parent is None
         }
 
+    def _read_replies(self, messages: list[Message]) -> None:
+        """Parses no message that is far too long to be one of the episode's replies, however it was re-serialised."""
+        longest = 16 * self._longest_reply + 2**16
+        for message in messages:
+            if message["role"] == "assistant" and id(message) not in self._gists and len(repr(message)) <= longest:
+                self._gists[id(message)] = self._gist(message)
+
     def _candidates(self, messages: list[Message], originals: list[Any]) -> list[_Entry]:
         """The turns whose reply is in its place among `messages`, deepest first."""
         ranked = {}
@@ -106,11 +128,21 @@ class History:
                 ranked[place, originals[place] is entry.message, entry.number] = entry
         return [ranked[rank] for rank in sorted(ranked, reverse=True)]
 
-    def _continue(self, candidates: list[_Entry], text: str) -> tuple[int, list[int]] | None:
+    def _continue(
+        self,
+        candidates: list[_Entry],
+        text: str,
+        messages: list[Message],
+        tools: Mapping[str, Tool],
+        args: Mapping[str, Any],
+    ) -> tuple[int, list[int]] | None:
         for entry in candidates:
             length, turn = entry.prompt.text_length, entry.turn
             if hash(text[:length]) == entry.prompt.text_hash:
-                added = self._chat.ids_after(entry.parsed, turn.token_ids, text[length:])
+                place = len(entry.prompt.messages)
+                through = self._chat.through_reply(messages[: place + 1], tools, args, self._written_ids)
+                cut = len(through) - length if through and len(through) >= length and text.startswith(through) else None
+                added = self._chat.ids_after(entry.parsed, turn.token_ids, text[length:], cut, self._limit)
                 if added is not None:
                     return entry.number, turn.prompt_ids + turn.token_ids + added
         return None

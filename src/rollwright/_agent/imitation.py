@@ -3,6 +3,7 @@
 from rollwright._agent.messages import snapshot
 from rollwright._agent.policy import Policy
 from rollwright._agent.recorder import TokenRecorder, tool_calls
+from rollwright._agent.tokens import TooManyTokens
 from rollwright._agent.tools import Tool, read_tools
 from rollwright._records.episode import Example, Message, Turn
 from rollwright._records.errors import ContextFull
@@ -27,14 +28,15 @@ async def imitate(policy: Policy, example: Example) -> float:
 
 def _record(recorder: TokenRecorder, messages: list[Message], reply: Message, tools: dict[str, Tool]) -> None:
     chat, task = recorder.chat, recorder.task
-    prompt = recorder.history.prompt(messages, messages, tools)
-    ids = chat.reply_ids(prompt.messages, reply, tools, task.template_args)
-    if (length := len(prompt.ids) + len(ids)) > (limit := recorder.context):
-        raise ContextFull(
-            f"Message {len(messages) + 1} would end at token {length} and the limit is {limit}, so it and the later "
-            "ones are not learned. Shorten the conversation, or raise `max_context` or `cache_tokens` if one is set."
-        )
-    parsed = chat.parse(ids, stop=(), thinking=prompt.thinking, tools=tools, cut_off=False)
+    limit = recorder.context
+    try:
+        prompt = recorder.history.prompt(messages, messages, tools, task.template_args)
+        ids = chat.reply_ids(prompt.messages, reply, tools, task.template_args, limit)
+    except TooManyTokens:
+        raise _too_long(len(messages) + 1, f"far past token {limit}", limit) from None
+    if (length := len(prompt.ids) + len(ids)) > limit:
+        raise _too_long(len(messages) + 1, f"at token {length}", limit)
+    parsed = chat.parse(chat.written(ids)[0], thinking=prompt.thinking, tools=tools)
     number = next(recorder.numbers)
     turn = Turn(
         messages=messages,
@@ -50,3 +52,10 @@ def _record(recorder: TokenRecorder, messages: list[Message], reply: Message, to
         versions=[],
     )
     recorder.history.add(number, prompt, turn, parsed, reply)
+
+
+def _too_long(number: int, where: str, limit: int) -> ContextFull:
+    return ContextFull(
+        f"Message {number} would end {where} and the limit is {limit}, so it and the later ones are not learned. "
+        "Shorten the conversation, or raise `max_context` or `cache_tokens` if one is set."
+    )

@@ -68,6 +68,6 @@ def compile_template(source: str) -> jinja2.Template:
     try:
         template = environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
-        raise ValueError(f"The model's chat template is not valid Jinja, at line {error.lineno}: {error}") from None
+        raise ValueError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
     template.globals = dict(template.globals)  # Each rendering copies them, which is slow from a ChainMap.
     return template

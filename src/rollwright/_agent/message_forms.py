@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollwright._agent.image_tokens import mark
+from rollwright._agent.messages import digests_in, snapshot
 from rollwright._agent.parsing import load_json
 from rollwright._agent.values import clean
 from rollwright._records.episode import Message
@@ -69,17 +70,39 @@ def inline_reasoning(message: Message) -> Message:
     return message | {"content": f"<think>\n{message['reasoning_content']}\n</think>\n\n{message['content']}"}
 
 
+def content_with_calls(message: Message) -> str:
+    content: str = message["content"]
+    for call in message.get("tool_calls", ()):
+        block = f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
+        content = f"{content}\n{block}" if content else block
+    return content
+
+
+def split_prefill(messages: Any) -> tuple[Any, str]:
+    """The messages to reply to and, if the last one is the assistant's, the start of the reply that it holds."""
+    last = messages[-1] if isinstance(messages, list | tuple) and messages else None
+    if not isinstance(last, Mapping) or last.get("role") != "assistant":
+        return messages, ""
+    checked = snapshot([last], {}, paths=False)
+    if last.get("tool_calls") or digests_in(checked):
+        raise ValueError(
+            "The last message is the assistant's, so the reply continues it, but it holds a tool call or an image. "
+            "Give it only text, or remove it."
+        )
+    prefill = normalise(checked[0])
+    if prefill.get("reasoning_content") and not prefill["content"]:
+        return messages[:-1], f"<think>\n{prefill['reasoning_content']}"
+    return messages[:-1], inline_reasoning(prefill)["content"]
+
+
 def inline_tools(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
     """For a template with no tools: descriptions, calls and results all become the text of ordinary messages."""
     result: list[Message] = []
     previous_role = None
     for message in messages:
-        role, content = message["role"], message["content"]
+        role, content = message["role"], content_with_calls(message)
         if role == "tool":
             content = f"<tool_response>\n{content}\n</tool_response>"
-        for call in message.get("tool_calls", ()):
-            block = f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
-            content = f"{content}\n{block}" if content else block
         if previous_role == "tool" and role in ("tool", "user"):  # Some templates insist that roles alternate.
             result[-1]["content"] += f"\n{content}"
         else:

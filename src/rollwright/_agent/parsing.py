@@ -37,8 +37,10 @@ class Parsed:
     """Whether it wrote `</think>`, even after no reasoning."""
 
 
-def before_stop(text: str, stops: Iterable[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+def before_stop(text: str, stops: Iterable[str], given: int = 0) -> str:
+    """A stop string counts only if it ends after the first `given` characters, which the model did not write."""
+    places = (text.find(stop, max(given - len(stop) + 1, 0)) for stop in stops)
+    return text[: min((place for place in places if place >= 0), default=None)]
 
 
 def split_reasoning(text: str, opened: bool = False, tags: tuple[str, str] = THINK) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from rollwright._agent.messages import snapshot
-from rollwright._agent.recorder import ChatCall, Recorder
+from rollwright._agent.recorder import ChatCall, Recorder, choices_after
 from rollwright._agent.tools import ToolLike, read_tools
 from rollwright._agent.values import plain
 from rollwright._records.episode import EpisodeInfo, Message
@@ -60,6 +60,7 @@ class Policy:
         max_tokens: int | None = None,
         stop: str | Sequence[str] | None = None,
         choices: Sequence[str] | None = None,
+        prefix: str | None = None,
         player: str | None = None,
         train: bool = True,
     ) -> Any:
@@ -71,6 +72,7 @@ class Policy:
             max_tokens: The limit for this reply, in place of the task's.
             stop: Strings that end the reply. `text` is cut before them.
             choices: The only replies allowed.
+            prefix: The reply begins with this text, which is not trained.
             player: The side that this turn belongs to, in a game or a team.
             train: False for opponents and simulated users.
 
@@ -81,6 +83,9 @@ class Policy:
             raise ValueError(f"max_tokens must be a whole number of at least 1, not {max_tokens!r}.")
         if player is not None and not isinstance(player, str):
             raise ValueError(f"player must be a string, not {player!r}.")
+        if prefix is not None and not isinstance(prefix, str):
+            raise ValueError(f"prefix must be a string, not {prefix!r:.80}.")
+        start: str = plain(prefix or "", "prefix")
         stops = _strings([stop] if isinstance(stop, str) else stop, "stop")
         if "" in stops:
             raise ValueError("A stop string cannot be empty.")
@@ -94,7 +99,8 @@ class Policy:
             tools=read_tools(tools),
             max_tokens=None if max_tokens is None else int(max_tokens),
             stop=() if options else stops,
-            choices=options,
+            choices=choices_after(start, options),
+            prefix=start,
             player=plain(player, "player"),
             train=bool(train),
             number=next(self._recorder.numbers),

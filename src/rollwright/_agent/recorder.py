@@ -4,16 +4,17 @@ import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.history import History, Prompt
 from rollwright._agent.lifetime import Lifetime
 from rollwright._agent.messages import Album, digests_in
-from rollwright._agent.parsing import Parsed
+from rollwright._agent.parsing import THINK, Parsed
 from rollwright._agent.reply import Reply
 from rollwright._agent.timeline import Timeline
+from rollwright._agent.tokens import TooManyTokens
 from rollwright._agent.tools import Tool
 from rollwright._agent.values import user_traceback
 from rollwright._config.loaded import TaskCode
@@ -36,6 +37,22 @@ class ChatCall:
     choices: tuple[str, ...]
     player: str | None
     train: bool
+    prefix: str = ""
+    # Only the gateway sets these, from OpenAI's and vLLM's fields of the same names.
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    parallel_tool_calls: bool = True
+
+
+def choices_after(prefix: str, choices: tuple[str, ...]) -> tuple[str, ...]:
+    """The choices that a reply can still become, once it has begun with `prefix`."""
+    left = tuple(choice for choice in choices if choice.startswith(prefix))
+    if choices and not left:
+        raise ValueError(
+            f"None of the choices begins with the prefix {prefix!r:.80}. Choices are whole replies, so put the prefix "
+            "before each."
+        )
+    return left
 
 
 class Recorder(ABC):
@@ -93,9 +110,9 @@ class Recorder(ABC):
 class TokenRecorder(Recorder):
     def __init__(self, job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> None:
         super().__init__(job, task)
-        self.history = History(chat, task.template_args)
-        self.chat = chat
+        self.chat = chat.for_task(task.chat_template, task.template_args)
         self.context = min(task.max_context or chat.context, chat.context)
+        self.history = History(self.chat, self.context)
         self._generate = generate
 
     def turns(self) -> list[Turn]:
@@ -106,17 +123,26 @@ class TokenRecorder(Recorder):
         return {"tool_schemas": schemas} if (schemas := self.history.tool_schemas()) else {}
 
     async def _answer(self, call: ChatCall) -> Reply:
-        messages = self.history.share(call.messages)
-        prompt = self.history.prompt(messages, call.originals, call.tools)
+        try:
+            self.chat.check_count(call.messages, self.context)
+            messages = self.history.share(call.messages)
+            prompt = self.history.prompt(messages, call.originals, call.tools, self._template_args(call), call.prefix)
+        except TooManyTokens:
+            raise self._context_full(f"far more than {self.context} tokens", "a reply") from None
         request = self._request(call, prompt)
-        completion = await self._sample(request)
+        completion = self._until_stop(await self._sample(request), call)
 
         ids = list(completion.token_ids)
         cut_off = completion.finish_reason == "length" and self.chat.end_ids.isdisjoint(ids[-1:])
         if request.choice_ids and ids in request.choice_ids:
-            parsed = Parsed(call.choices[request.choice_ids.index(ids)])
+            written = call.choices[request.choice_ids.index(ids)]
+            # A plain choice is the answer, even if the template has opened the reasoning.
+            thinking = prompt.thinking and THINK[1] in written
         else:
-            parsed = self.chat.parse(ids, stop=call.stop, thinking=prompt.thinking, tools=call.tools, cut_off=cut_off)
+            written, thinking = self.chat.written(ids, call.stop, call.prefix)[0], prompt.thinking
+        parsed = self.chat.parse(written, thinking=thinking, tools=call.tools, cut_off=cut_off)
+        if not call.parallel_tool_calls:
+            parsed = replace(parsed, calls=parsed.calls[:1])
         finish: Literal["stop", "tool_calls"] = "tool_calls" if parsed.calls else "stop"
         turn = Turn(
             messages=messages,
@@ -139,9 +165,44 @@ class TokenRecorder(Recorder):
         self.history.add(call.number, prompt, turn, parsed, reply.message)
         return reply
 
+    def _template_args(self, call: ChatCall) -> dict[str, Any]:
+        args = {**call.chat_template_kwargs, **self.task.template_args}
+        effort = self.chat.effort_args(call.reasoning_effort) if call.reasoning_effort else {}
+        for name, value in effort.items():
+            if args.setdefault(name, value) != value:
+                raise ValueError(f"`reasoning_effort` contradicts the template's variable {name} = {args[name]!r:.40}.")
+        return args
+
+    def _until_stop(self, completion: Completion, call: ChatCall) -> Completion:
+        """The sampler does not see a stop string that begins in the prefix, and samples on past it."""
+        if not (call.prefix and call.stop):
+            return completion
+        reach = min(len(completion.token_ids), max(len(stop.encode()) for stop in call.stop))
+        for count in range(1, reach + 1):
+            if self.chat.written(completion.token_ids[:count], call.stop, call.prefix)[1]:
+                return Completion(
+                    token_ids=completion.token_ids[:count],
+                    logprobs=completion.logprobs[:count],
+                    versions=completion.versions[:count],
+                    top_logprobs=completion.top_logprobs[:count],
+                    finish_reason="stop",
+                )
+        return completion
+
+    def _context_full(self, size: str, wanted: str) -> ContextFull:
+        limit = self.context
+        fix = "raise the task's `max_context`" if limit < self.chat.context else "use a model with a longer context"
+        return ContextFull(
+            f"The prompt has {size} and the limit is {limit}, which leaves no room for {wanted}. "
+            f"Shorten the messages, or {fix}."
+        )
+
     def _request(self, call: ChatCall, prompt: Prompt) -> Request:
         prompt_ids, max_tokens = prompt.ids, call.max_tokens or self.task.max_tokens
-        choice_ids = [self.chat.choice_ids(choice) for choice in call.choices]
+        try:
+            choice_ids = [self.chat.choice_ids(choice, call.prefix, prompt_ids) for choice in call.choices]
+        except TooManyTokens:
+            raise ValueError("One of the `choices` is far longer than the model's context. Shorten it.") from None
         needed = max(map(len, choice_ids), default=1)
         if needed > max_tokens:
             raise ValueError(
@@ -150,12 +211,9 @@ class TokenRecorder(Recorder):
             )
         limit = self.context
         if len(prompt_ids) + needed > limit:
-            fix = "raise the task's `max_context`" if limit < self.chat.context else "use a model with a longer context"
             seen = f" ({sum(image.tokens for image in prompt.images)} in its images)" if prompt.images else ""
-            raise ContextFull(
-                f"The prompt has {len(prompt_ids)} tokens{seen} and the limit is {limit}, which leaves no room for "
-                f"{'the longest choice' if choice_ids else 'a reply'}. Shorten the messages, or {fix}."
-            )
+            wanted = "the longest choice" if choice_ids else "a reply"
+            raise self._context_full(f"{len(prompt_ids)} tokens{seen}", wanted)
         return Request(
             prompt_ids=prompt_ids,
             images=prompt.images,

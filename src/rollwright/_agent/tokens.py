@@ -14,6 +14,16 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+# The tokenizer takes about 150 bytes for each character, so a text that may be too long is first counted in pieces.
+_PIECE_CHARACTERS = 2**15
+# A cut splits a word or an alias, and can shift the merges after it. The count is trusted only beyond these margins.
+_TOKENS_PER_CUT, _MARGIN = 64, 1.25
+_USUAL_CHARACTERS_PER_TOKEN = 4
+
+
+class TooManyTokens(Exception):
+    """A text is far past the limit, and was not encoded."""
+
 
 class Codec:
     def __init__(self, tokenizer: Tokenizer, reserved: Collection[int]) -> None:
@@ -22,6 +32,10 @@ class Codec:
         tokenizer.no_truncation()
         added = tokenizer.get_added_tokens_decoder()
         special = {id_: token for id_, token in added.items() if token.special or id_ in reserved}
+        self.added = added_tokens(tokenizer)
+        probe = tokenizer.encode("a")
+        self.start_ids: list[int] = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        """What the tokenizer puts before a text that has no template: its BOS, or nothing."""
         tokenizer.add_special_tokens([_like(token, token.content) for token in special.values() if not token.special])
         tokenizer.encode_special_tokens = True
 
@@ -34,10 +48,12 @@ class Codec:
         self._invented = {*self._real_ids, tokenizer.token_to_id(self._anchor)}
         self._spellings: dict[int, str] = {id_: token.content for id_, token in special.items()}
         self._swaps = {self._spellings[id_]: alias for id_, alias in self.aliases.items()}
-        longest_first = sorted(self._swaps, key=len, reverse=True)
-        self._swappable = re.compile("|".join([*map(re.escape, longest_first), rf"<{secret}:\d+>"]))
+        self._swappable = re.compile("|".join([*_patterns(self._swaps), rf"<{secret}:\d+>"]))
         self._swaps |= {alias: spelling for spelling, alias in self._swaps.items()}
         self._tokenizer = tokenizer
+        self._stripping = {
+            self.aliases.get(id_, token.content): token for id_, token in added.items() if token.lstrip or token.rstrip
+        }
         # A group's episodes have the same first prompt, and often the same observations and choices.
         self._encode_again = lru_cache(maxsize=32)(self._encode)
 
@@ -48,10 +64,19 @@ class Codec:
             return {self.swap(key): self.swap(item) for key, item in value.items()}
         return [self.swap(item) for item in value] if isinstance(value, list) else value
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._encode_again(text))
+    def as_special(self, text: str, spellings: Collection[str]) -> str:
+        """Lets `text` write these special tokens, and no others."""
+        for spelling in spellings:
+            text = text.replace(spelling, self._swaps.get(spelling, spelling))
+        return text
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """Raises `TooManyTokens` only for a text that is far past `limit`, so the caller still checks the length."""
+        return list(self._encode_again(text, limit))
+
+    def _encode(self, text: str, limit: int | None) -> list[int]:
+        if limit is not None and len(text) > max(_PIECE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * limit):
+            self._check_length(self._without_stripped_space(text), limit)
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         ids: list[int] = encoding.ids
         if not self._spellings.keys().isdisjoint(ids):
@@ -59,18 +84,44 @@ class Codec:
             ids = [piece for id_, (start, end) in spans for piece in self._as_text(id_, text[start:end])]
         return [self._real_ids.get(id_, id_) for id_ in ids]
 
-    def encode_continuation(self, text: str) -> list[int]:
+    def _without_stripped_space(self, text: str) -> str:
+        """Some added tokens absorb any amount of white space, which a piece without the token would count."""
+        for spelling, token in self._stripping.items():
+            parts = text.split(spelling)
+            if token.lstrip:
+                parts[:-1] = [part.rstrip(" \t\r\n") for part in parts[:-1]]
+            if token.rstrip:
+                parts[1:] = [part.lstrip(" \t\r\n") for part in parts[1:]]
+            text = spelling.join(parts)
+        return text
+
+    def _check_length(self, text: str, limit: int) -> None:
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = self._tokenizer.encode(text[start : start + _PIECE_CHARACTERS], add_special_tokens=False)
+            count += max(len(piece) - _TOKENS_PER_CUT, 0)
+            if count > _MARGIN * limit:
+                raise TooManyTokens
+
+    def encode_continuation(self, text: str, limit: int | None = None) -> list[int]:
         """Encodes text that follows other tokens: SentencePiece would put a space before the start of a text."""
-        return self.encode(self._anchor + text)[1:]
+        return self.encode(self._anchor + text, limit)[1:]
 
     def decode(self, ids: list[int], keep: Collection[str] = ()) -> str:
         """Leaves out special tokens, but for those in `keep`, and ids from a head that is wider than the vocabulary."""
-        shown = [
+        return str(self._tokenizer.decode(self._shown(ids, keep), skip_special_tokens=False))
+
+    def decode_continuation(self, ids: list[int], keep: Collection[str] = ()) -> str:
+        """Decodes ids that follow other text: SentencePiece would drop a space from the start of a text."""
+        anchored = [self._tokenizer.token_to_id(self._anchor), *self._shown(ids, keep)]
+        return str(self._tokenizer.decode(anchored, skip_special_tokens=False)).removeprefix(self._anchor)
+
+    def _shown(self, ids: list[int], keep: Collection[str]) -> list[int]:
+        return [
             id_
             for id_ in ids
             if id_ not in self._invented and (id_ not in self._spellings or self._spellings[id_] in keep)
         ]
-        return str(self._tokenizer.decode(shown, skip_special_tokens=False))
 
     def _swapped(self, match: re.Match[str]) -> str:
         return self._swaps[match[0]]
@@ -81,6 +132,19 @@ class Codec:
         if spelling is None or spelling not in source:
             return [id_]
         return [token.id for letter in spelling for token in self._tokenizer.model.tokenize(letter)]
+
+
+def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """Without those that are only white space."""
+    return {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.content.strip()}
+
+
+def _patterns(spellings: Collection[str]) -> list[str]:
+    """Longest first, and grouped by their start: else each "<" of a web page is tried against hundreds of tokens."""
+    groups: dict[str, list[str]] = {}
+    for spelling in sorted(spellings, key=len, reverse=True):
+        groups.setdefault(spelling[:2], []).append(re.escape(spelling[2:]))
+    return [f"{re.escape(start)}(?:{'|'.join(rests)})" for start, rests in groups.items()]
 
 
 def _like(token: AddedToken, content: str) -> AddedToken:

@@ -1,6 +1,8 @@
 """`rollwright serve`."""
 
+import ipaddress
 import os
+import secrets
 import socket
 import sys
 from typing import Annotated
@@ -15,7 +17,12 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="Any address beyond loopback needs a key.")] = "127.0.0.1",
     api_key: Annotated[
-        str | None, typer.Option(envvar="ROLLWRIGHT_API_KEY", show_envvar=True, help="The key that clients must send.")
+        str | None,
+        typer.Option(
+            envvar="ROLLWRIGHT_API_KEY",
+            show_envvar=True,
+            help="The key that clients must send. Unset: a random one, which is printed.",
+        ),
     ] = None,
 ) -> None:
     """Serve a model to OpenAI clients."""
@@ -23,6 +30,9 @@ def serve(
 
     source = _model_source(model)
     with _bind(host, port, api_key) as listener:  # Before the model, which takes long to load.
+        if api_key is None:  # Every user of the machine can reach loopback, and so can any page in a browser.
+            api_key = f"rw-{secrets.token_urlsafe(24)}"
+            print(f"Clients must send the API key {api_key}", file=sys.stderr)
         asyncio.run(_serve(model, source, listener, api_key))
 
 
@@ -42,13 +52,11 @@ def _model_source(model: str) -> str:
 
 
 def _bind(host: str, port: int, api_key: str | None) -> socket.socket:
-    from rollwright._agent.gateway.serving import is_loopback
-
     if api_key is not None and not (api_key and all("!" <= letter <= "~" for letter in api_key)):
         raise SettingsError("--api-key must be one or more ASCII letters, digits or signs, with no spaces.")
-    if api_key is None and not is_loopback(host):
+    if api_key is None and not _is_loopback(host):
         raise SettingsError(
-            f"--host {host!r} is not a loopback address, so other machines could use the model. "
+            f"--host {host!r} is not a loopback address, so it serves other machines, whose clients need a key. "
             "Give --api-key, or set ROLLWRIGHT_API_KEY."
         )
     try:
@@ -57,7 +65,14 @@ def _bind(host: str, port: int, api_key: str | None) -> socket.socket:
         raise SettingsError(f"Cannot listen on {host}, port {port}: {error}. Change --port or --host.") from None
 
 
-async def _serve(name: str, source: str, listener: socket.socket, api_key: str | None) -> None:
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+async def _serve(name: str, source: str, listener: socket.socket, api_key: str) -> None:
     import asyncio
     import signal
 

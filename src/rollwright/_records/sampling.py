@@ -65,6 +65,10 @@ Generate = Callable[[Request], Awaitable[Completion]]
 """Cancelling the call aborts the request."""
 
 
+RAW_TEMPLATE = "{# raw #}{% for message in messages %}{{ message.content }}{% endfor %}"
+"""`chat_template = "raw"` as Jinja, for saving with a model that has no template. We know it again by its comment."""
+
+
 class ChatSpec(Struct, frozen=True, kw_only=True):
     """All that it takes to turn messages into a model's tokens, in a process that has no torch."""
 
@@ -76,6 +80,8 @@ class ChatSpec(Struct, frozen=True, kw_only=True):
     """The variables that templates expect, such as `bos_token`."""
     end_ids: frozenset[int]
     """Every end token that the tokenizer, the model or its generation settings name."""
+    task_end_ids: frozenset[int] = frozenset()
+    """Those of the tasks' own templates. They end only that task's replies, but are special tokens for all."""
     context: int
     vision: VisionSpec | None = None
 

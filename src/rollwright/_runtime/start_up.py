@@ -1,17 +1,22 @@
 """Brings the workers up, in an order that finds mistakes before any long work."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
 
 from rollwright._agent.chat_format import ChatFormat
+from rollwright._agent.endpoint.messages import NO_PREFIX, NO_TEMPLATE
+from rollwright._agent.imitation import imitate
+from rollwright._agent.message_forms import split_prefill
 from rollwright._agent.play import tools_of
+from rollwright._agent.tokens import TooManyTokens
 from rollwright._config.loaded import TaskCode, TaskData
 from rollwright._config.settings import Settings
+from rollwright._records.episode import Example
 from rollwright._records.errors import SettingsError
-from rollwright._records.sampling import ChatSpec
+from rollwright._records.sampling import RAW_TEMPLATE, ChatSpec
 from rollwright._runtime.runtime import WorkerRuntime
 
 # Tokenising a whole data set would be long work itself. A prompt that slips through ends as a truncated episode.
@@ -24,9 +29,7 @@ def start_up(
     """Returns the model's chat format, and what the user should be told."""
     spec = runtime.wait_for_tokenizer()
     spec = replace(spec, context=min(spec.context, settings.cache_tokens or spec.context))
-    chat = ChatFormat(spec)
-    for task, examples in zip(code, data, strict=True):
-        _check_prompts(task, examples, chat)
+    spec = check_tasks(spec, code, data)
     capacity = runtime.wait_for_model()
     notes = [*runtime.notes, *(note for examples in data for note in examples.notes)]
     if capacity < spec.context:
@@ -36,32 +39,80 @@ def start_up(
     return spec, notes
 
 
+def check_tasks(spec: ChatSpec, code: Sequence[TaskCode], data: Sequence[TaskData]) -> ChatSpec:
+    """Refuses templates and prompts that cannot work. Returns the spec with the end tokens of the tasks' templates."""
+    try:
+        model_chat = ChatFormat(spec)
+    except ValueError as error:
+        if any(task.chat_template is None for task in code):
+            raise SettingsError(f"{error} It is the model's own. Give each task a `chat_template`.") from None
+        spec = replace(spec, template=RAW_TEMPLATE, tool_template=None)
+        model_chat = ChatFormat(spec)
+    end_ids: set[int] = set()
+    for task, examples in zip(code, data, strict=True):
+        try:
+            chat = model_chat.for_task(task.chat_template, task.template_args)
+        except ValueError as error:
+            raise SettingsError(f"Task {task.name!r}: `chat_template` cannot be used. {error}") from None
+        end_ids |= chat.end_ids
+        _check_prompts(task, examples, chat)
+    return replace(spec, task_end_ids=frozenset(end_ids - model_chat.end_ids))
+
+
+def check_for_endpoint(code: Sequence[TaskCode], data: Sequence[TaskData]) -> None:
+    for task, examples in zip(code, data, strict=True):
+        if task.chat_template is not None:
+            raise SettingsError(f"Task {task.name!r} has a `chat_template`. {NO_TEMPLATE}")
+        for where, example in _examples(task, examples) if task.agent is None else ():
+            if example["messages"][-1]["role"] == "assistant":
+                raise SettingsError(f"{where} ends with the start of a reply, its prefix. {NO_PREFIX}")
+
+
+def _examples(task: TaskCode, data: TaskData) -> Iterator[tuple[str, Example]]:
+    for source, examples in (("data", data.train), ("eval_data", data.held_out)):
+        if not callable(examples):
+            for number, example in enumerate(islice(examples, _MOST_READ), start=1):
+                yield f"Example {number} in the {source} of task {task.name!r}", example
+
+
 def _check_prompts(task: TaskCode, data: TaskData, chat: ChatFormat) -> None:
     """An agent's prompts are known only once it runs."""
-    if task.agent is not None:
-        return
+    if task.agent is None or task.agent is imitate:
+        _check_not_rendered(task, data, chat)
+    if task.agent is None:
+        _check_longest(task, data, chat)
+
+
+def _check_not_rendered(task: TaskCode, data: TaskData, chat: ChatFormat) -> None:
+    for where, example in _examples(task, data):
+        try:
+            for conversation in example["conversations"] if task.agent is imitate else [example]:
+                chat.check_not_rendered(conversation["messages"])
+        except ValueError as error:
+            raise SettingsError(f"{where} cannot be made into a prompt. {error}") from None
+
+
+def _check_longest(task: TaskCode, data: TaskData, chat: ChatFormat) -> None:
     limit = min(task.max_context or chat.context, chat.context)
-    for source, examples in (("data", data.train), ("eval_data", data.held_out)):
-        if callable(examples):
-            continue
-        numbered = enumerate(islice(examples, _MOST_READ), start=1)
-        for number, example in heapq.nlargest(
-            _LONGEST_CHECKED, numbered, key=lambda item: len(str(item[1]["messages"]))
-        ):
-            where = f"Example {number} in the {source} of task {task.name!r}"
-            try:
-                length = len(
-                    chat.prompt_ids(example["messages"], tools=tools_of(example), template_args=task.template_args)
-                )
-            except ValueError as error:
-                raise SettingsError(f"{where} cannot be made into a prompt. {error}") from error
-            if length >= limit:
-                remedy = (
-                    "raise the task's `max_context`"
-                    if limit < chat.context
-                    else "use a model, or a `cache_tokens`, that holds more"
-                )
-                raise SettingsError(
-                    f"{where} has a prompt of {length} tokens, which leaves no room for a reply in a context of "
-                    f"{limit}. Shorten or remove the example, or {remedy}."
-                )
+    examples = _examples(task, data)
+    for where, example in heapq.nlargest(_LONGEST_CHECKED, examples, key=lambda item: len(str(item[1]["messages"]))):
+        try:
+            messages, prefix = split_prefill(example["messages"])
+            ids = chat.prompt_ids(
+                messages, tools=tools_of(example), template_args=task.template_args, prefix=prefix, limit=limit
+            )
+        except ValueError as error:
+            raise SettingsError(f"{where} cannot be made into a prompt. {error}") from error
+        except TooManyTokens:
+            raise _too_long(where, f"far more than {limit}", limit, chat) from None
+        if len(ids) >= limit:
+            raise _too_long(where, str(len(ids)), limit, chat)
+
+
+def _too_long(where: str, tokens: str, limit: int, chat: ChatFormat) -> SettingsError:
+    own_limit = limit < chat.context
+    remedy = "raise the task's `max_context`" if own_limit else "use a model, or a `cache_tokens`, that holds more"
+    return SettingsError(
+        f"{where} has a prompt of {tokens} tokens, which leaves no room for a reply in a context of {limit}. "
+        f"Shorten or remove the example, or {remedy}."
+    )

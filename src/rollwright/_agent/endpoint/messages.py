@@ -7,6 +7,10 @@ from typing import Any
 from rollwright._agent.messages import Album
 from rollwright._records.episode import Message
 
+# vLLM has fields for both, but nothing in an answer shows whether a server obeyed them or passed over them.
+NO_PREFIX = "OpenAI's API cannot make an endpoint continue a reply. Evaluate a local model, or leave the prefix out."
+NO_TEMPLATE = "An endpoint renders prompts with its own template. Evaluate a local model, or remove `chat_template`."
+
 
 def for_the_wire(messages: list[Message], album: Album) -> list[Message]:
     sent: list[Message] = []

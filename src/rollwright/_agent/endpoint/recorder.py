@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from rollwright._agent.endpoint.client import EndpointClient, EndpointError
-from rollwright._agent.endpoint.messages import arguments_text, for_the_wire
+from rollwright._agent.endpoint.messages import NO_PREFIX, NO_TEMPLATE, arguments_text, for_the_wire
 from rollwright._agent.parsing import Call, before_stop, load_json, split_reasoning
 from rollwright._agent.play import play_with
 from rollwright._agent.recorder import ChatCall, Recorder
@@ -98,13 +98,18 @@ class _EndpointRecorder(Recorder):
                 "The agent passes `choices`, which an OpenAI-compatible endpoint cannot enforce. Evaluate a local "
                 "model, or let the agent read a free reply."
             )
+        if call.prefix:
+            self._give_up(f"The reply has a `prefix`. {NO_PREFIX}")
+        if self.task.chat_template is not None:
+            self._give_up(f"The task has a `chat_template`. {NO_TEMPLATE}")
         schemas = [tool.schema for tool in call.tools.values()]
         optional = {
             "tools": [
                 schema if "function" in schema else {"type": "function", "function": schema} for schema in schemas
             ],
             "stop": list(call.stop),
-            "chat_template_kwargs": dict(self.task.template_args),
+            "chat_template_kwargs": {**call.chat_template_kwargs, **self.task.template_args},
+            "reasoning_effort": call.reasoning_effort,
         }
         body = {
             "messages": for_the_wire(call.messages, self.album),
@@ -127,7 +132,7 @@ class _EndpointRecorder(Recorder):
     def _turn(self, call: ChatCall, choice: _Choice) -> tuple[Turn, tuple[Call, ...]]:
         message = choice.message
         inline_reasoning, text = split_reasoning(before_stop(message.content or message.refusal or "", call.stop))
-        made = message.tool_calls or []
+        made = (message.tool_calls or [])[: None if call.parallel_tool_calls else 1]
         calls = tuple(_read_call(one.function) for one in made)
         finish: Literal["stop", "tool_calls"] = "tool_calls" if calls else "stop"
         turn = Turn(

@@ -97,8 +97,10 @@ def _notice(recorder: Recorder, request: ChatRequest) -> str | None:
         "temperature": request.temperature not in (None, recorder.job.temperature),
         **dict.fromkeys(request.unmet_sampling(), True),
         "seed": request.seed is not None,
-        "parallel_tool_calls": getattr(request, "parallel_tool_calls", None) is False,
-        "chat_template_kwargs": request.chat_template_kwargs not in ({}, dict(recorder.task.template_args)),
+        "chat_template_kwargs": any(
+            recorder.task.template_args.get(name, value) != value
+            for name, value in request.chat_template_kwargs.items()
+        ),
     }
     names = ", ".join(f"`{name}`" for name, overridden in differs.items() if overridden)
     if not names:

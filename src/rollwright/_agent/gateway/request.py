@@ -8,11 +8,12 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import Field
 
+from rollwright._agent.message_forms import split_prefill
 from rollwright._agent.messages import snapshot
 from rollwright._agent.recorder import ChatCall, Recorder
 from rollwright._agent.reply import Reply
 from rollwright._agent.tools import read_tools
-from rollwright._agent.values import clean
+from rollwright._agent.values import clean, plain
 from rollwright._records.errors import ContextFull
 
 MOST_CHOICES = 128
@@ -27,14 +28,78 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "repetition_penalty": (1,),
     "logit_bias": ({},),
 }
-# A client relies on these being obeyed, so they are refused rather than passed over.
-_REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
-    "tool_choice": (("auto", "none"), 'the model cannot be forced to call a tool. Send "auto" or "none".'),
-    "response_format": (({"type": "text"},), "replies cannot be held to a format. Ask for it in the prompt."),
-    "functions": (([],), "send `tools` in its place."),
-    "logprobs": ((False,), "leave it out."),
-    "modalities": ((["text"],), "replies are text only."),
+# Fields that have no bearing on the reply, whatever their value. Any field that is not named in this file is refused.
+_HARMLESS = frozenset(
+    {
+        # OpenAI's
+        "metadata",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+        # vLLM's
+        "cache_salt",
+        "priority",
+        "request_id",
+        "session_id",
+        "spaces_between_special_tokens",
+        "stream_interval",
+        "truncation_side",
+    }
+)
+# Fields that we cannot obey, with the values that ask for nothing.
+_DEFAULT_ONLY: dict[str, tuple[object, ...]] = {
+    # OpenAI's
+    "function_call": ("auto", "none"),
+    "functions": ([],),
+    "logprobs": (False,),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+    "top_logprobs": (0,),
+    "verbosity": ("medium",),
+    # vLLM's
+    "add_special_tokens": (False,),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "documents": ([],),
+    "ignore_eos": (False,),
+    "include_reasoning": (True,),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1,),
+    "media_io_kwargs": ({},),
+    "min_tokens": (0,),
+    "mm_processor_kwargs": ({},),
+    "return_mm_kwargs": (True,),
+    "return_prompt_text": (False,),
+    "return_token_ids": (False,),
+    "return_token_offsets": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "return_weight_versions": (False,),
+    "routed_experts_prompt_start": (0,),
+    "skip_special_tokens": (True,),
+    "stop_token_ids": ([],),
+    "structured_outputs": ({},),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+    # Some clients send the name of the OpenAI library's argument along.
+    "extra_body": ({},),
 }
+_ADVICE = {
+    "chat_template": "give the task a `chat_template`.",
+    "functions": "send `tools` in its place.",
+    "modalities": "replies are text only.",
+    "response_format": "replies cannot be held to a format. Ask for it in the prompt.",
+    "stop_token_ids": "send their text as `stop`.",
+    "structured_outputs": 'replies can be held only to a list, as in {"choice": ["yes", "no"]}.',
+    "tool_choice": 'the model cannot be forced to call a tool. Send "auto" or "none".',
+}
+_MAX_CHOICE_CHARACTERS = 2**18
 
 
 class ApiError(Exception):
@@ -60,6 +125,16 @@ class ChatRequest(pydantic.BaseModel, extra="allow", strict=True):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     seed: int | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    echo: bool = False
+    guided_choice: Annotated[list[str], Field(min_length=1, max_length=4096)] | None = None
+
+    def known_start(self) -> str:
+        """The start of each reply that the answer leaves out: as in vLLM, the final message unless `echo` is set."""
+        return split_prefill(self.messages)[1] if self.continue_final_message and not self.echo else ""
 
     def unmet_sampling(self) -> list[str]:
         return [name for name, neutral in _NEUTRAL.items() if getattr(self, name, None) not in (None, *neutral)]
@@ -73,20 +148,53 @@ def read_request(body: bytes) -> ChatRequest:
     if not isinstance(fields, dict):
         raise ApiError(400, 'The body must be a JSON object with "messages".')
     fields = {name: value for name, value in fields.items() if value is not None}
-    for name, (harmless, advice) in _REFUSED.items():
-        if name in fields and fields[name] not in harmless:
-            message = f"`{name}` cannot be {json.dumps(fields[name]):.80}: {advice}"
-            raise ApiError(400, message, code="unsupported_value", param=name)
+    if isinstance(structured := fields.get("structured_outputs"), dict):
+        asked = {name: value for name, value in structured.items() if value is not None and value is not False}
+        if "choice" in asked and "guided_choice" not in fields:
+            fields["guided_choice"] = asked.pop("choice")  # vLLM's older name for the same
+        fields["structured_outputs"] = asked
+    _check_supported(fields)
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
     if fields.get("tool_choice") == "none":
         fields.pop("tools", None)
     try:
-        return ChatRequest.model_validate(fields)
+        request = ChatRequest.model_validate(fields)
     except pydantic.ValidationError as invalid:
         fault = invalid.errors()[0]
         param = ".".join(map(str, fault["loc"]))
         raise ApiError(400, f"`{param}`: {fault['msg']}.", param=param) from None
+    _check_continuation(request)
+    if sum(map(len, request.guided_choice or ())) > _MAX_CHOICE_CHARACTERS:
+        raise _refusal("guided_choice", request.guided_choice, f"the limit is {_MAX_CHOICE_CHARACTERS} characters.")
+    return request
+
+
+def _check_supported(fields: dict[str, Any]) -> None:
+    known = {*ChatRequest.model_fields, *_NEUTRAL, *_HARMLESS}
+    for name, value in fields.items():
+        if name not in known and value not in _DEFAULT_ONLY.get(name, ()):
+            raise _refusal(name, value, _ADVICE.get(name, "it is not supported. Leave it out."))
+
+
+def _check_continuation(request: ChatRequest) -> None:
+    last = request.messages[-1] if request.messages else {}
+    continues, after_reply = request.continue_final_message, last.get("role") == "assistant"
+    if request.add_generation_prompt == continues:
+        raise _refusal("add_generation_prompt", continues, "exactly one of it and `continue_final_message` is true.")
+    if continues and not after_reply:
+        raise _refusal("continue_final_message", True, "the last message is not the assistant's.")
+    if after_reply and not continues:
+        if request.echo:
+            raise _refusal("echo", True, "it needs `continue_final_message`.")
+        for name in ("prefix", "partial"):  # How other providers mark a message that the reply continues
+            if last.get(name):
+                raise _refusal(name, last[name], "send `continue_final_message` in its place.")
+
+
+def _refusal(name: str, value: object, advice: str) -> ApiError:
+    message = f"`{name:.80}` cannot be {json.dumps(value):.80}: {advice}"
+    return ApiError(400, message, code="unsupported_value", param=name[:80])
 
 
 async def answer(recorder: Recorder, request: ChatRequest) -> list[Reply]:
@@ -125,13 +233,20 @@ async def answer(recorder: Recorder, request: ChatRequest) -> list[Reply]:
 def _first_call(recorder: Recorder, request: ChatRequest) -> ChatCall:
     # Many templates silently drop a role that they do not know.
     messages = [sent | {"role": "system"} if sent.get("role") == "developer" else sent for sent in request.messages]
+    messages, prefix = split_prefill(messages) if request.continue_final_message else (messages, "")
+    # As in vLLM, the choices are what follows the final message.
+    choices = tuple(dict.fromkeys(prefix + clean(choice) for choice in request.guided_choice or ()))
     return ChatCall(
         messages=snapshot(messages, recorder.album, paths=False),
         originals=messages,
         tools=read_tools(request.tools),
         max_tokens=request.max_completion_tokens or request.max_tokens,
-        stop=tuple(dict.fromkeys(map(clean, request.stop))),
-        choices=(),
+        stop=() if choices else tuple(dict.fromkeys(map(clean, request.stop))),
+        choices=choices,
+        prefix=prefix,
+        chat_template_kwargs=plain(request.chat_template_kwargs, "chat_template_kwargs"),
+        reasoning_effort=request.reasoning_effort,
+        parallel_tool_calls=request.parallel_tool_calls,
         player=None,
         train=True,
         number=next(recorder.numbers),

@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rollwright._agent.gateway.request import ApiError, ChatRequest, read_request
+from rollwright._agent.parsing import split_reasoning
 from rollwright._agent.reply import Reply
 
 BODY_LIMIT = 64 * 2**20
@@ -37,8 +38,8 @@ async def start_routes(
         replies = await complete(request)
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model or model}
         if not request.stream:
-            return web.json_response(head | _completion(replies))
-        chunks = _chunks(replies, bool(request.stream_options.include_usage))
+            return web.json_response(head | _completion(replies, request.known_start()))
+        chunks = _chunks(replies, request.known_start(), bool(request.stream_options.include_usage))
         events = [*(json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks), "[DONE]"]
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
@@ -83,18 +84,18 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     return web.json_response(body, status=error.status, reason=error.code)
 
 
-def _completion(replies: list[Reply]) -> Json:
+def _completion(replies: list[Reply], known: str) -> Json:
     choices = [
-        {"index": index, "message": _message(reply), "logprobs": None, "finish_reason": reply.finish_reason}
+        {"index": index, "message": _message(reply, known), "logprobs": None, "finish_reason": reply.finish_reason}
         for index, reply in enumerate(replies)
     ]
     return {"object": "chat.completion", "choices": choices, "usage": _usage(replies)}
 
 
-def _chunks(replies: list[Reply], with_usage: bool) -> Iterator[Json]:
+def _chunks(replies: list[Reply], known: str, with_usage: bool) -> Iterator[Json]:
     """Each reply comes whole, because the sampler gives it whole."""
     for index, reply in enumerate(replies):
-        delta = _message(reply)
+        delta = _message(reply, known)
         if reply.tool_calls:
             delta["tool_calls"] = [{"index": place, **call} for place, call in enumerate(reply.tool_calls)]
         yield {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
@@ -103,8 +104,15 @@ def _chunks(replies: list[Reply], with_usage: bool) -> Iterator[Json]:
         yield {"choices": [], "usage": _usage(replies)}
 
 
-def _message(reply: Reply) -> Json:
-    return reply.message | {"content": reply.text or (None if reply.tool_calls else "")}
+def _message(reply: Reply, known: str) -> Json:
+    """Leaves out the `known` start of the reply, which lies in its reasoning, its text or both."""
+    message, text = dict(reply.message), reply.text
+    if known:
+        reasoning, begun = split_reasoning(known, opened=bool(reply.reasoning))
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning.removeprefix(reasoning)
+        text = "" if begun.startswith(text) else text.removeprefix(begun)
+    return message | {"content": text or (None if reply.tool_calls else "")}
 
 
 def _usage(replies: list[Reply]) -> Json:

@@ -1,7 +1,6 @@
 """The gateway's routes on a model that is not in training. Each request is an episode of its own."""
 
 import asyncio
-import ipaddress
 import itertools
 import secrets
 import socket
@@ -23,13 +22,14 @@ from rollwright._records.sampling import Generate
 
 @asynccontextmanager
 async def serving(
-    listener: socket.socket, model: str, chat: ChatFormat, generate: Generate, api_key: str | None
+    listener: socket.socket, model: str, chat: ChatFormat, generate: Generate, api_key: str
 ) -> AsyncIterator[None]:
     def authorise(http: web.Request) -> Complete:
-        if api_key is None:
-            _refuse_web_pages(http)
-        elif not secrets.compare_digest(bearer(http).encode(errors="replace"), api_key.encode()):
-            raise ApiError(401, "The API key is wrong. Send the one given as --api-key.", code="invalid_api_key")
+        if not secrets.compare_digest(bearer(http).encode(errors="replace"), api_key.encode()):
+            message = (
+                "The API key is wrong. Send the one that `rollwright serve` was given, or the one that it printed."
+            )
+            raise ApiError(401, message, code="invalid_api_key")
         return partial(_complete, chat, generate)
 
     runner = await start_routes(listener, model, authorise)
@@ -37,22 +37,6 @@ async def serving(
         yield
     finally:
         await runner.cleanup()
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
-def _refuse_web_pages(http: web.Request) -> None:
-    """Any page that is open in the user's browser can reach loopback."""
-    host = http.host[1:].partition("]")[0] if http.host.startswith("[") else http.host.partition(":")[0]
-    if "Origin" in http.headers or not is_loopback(host):
-        raise ApiError(
-            403, "A request from a web page, or to another name than localhost, needs a server with --api-key."
-        )
 
 
 async def _complete(chat: ChatFormat, generate: Generate, request: ChatRequest) -> list[Reply]:
@@ -64,7 +48,7 @@ async def _complete(chat: ChatFormat, generate: Generate, request: ChatRequest) 
     temperature = 1.0 if request.temperature is None else request.temperature
     # Dividing by a temperature near 0 overflows the logits, which would stop the sampler for every client.
     job = EpisodeJob(info=info, task="", group="", example={}, temperature=temperature if temperature >= 1e-4 else 0.0)
-    task = TaskCode(name="", max_tokens=chat.context, template_args=request.chat_template_kwargs)
+    task = TaskCode(name="", max_tokens=chat.context)
     recorder = TokenRecorder(job, task, chat, generate)
     # Tool calls are named after these numbers, and must not share a name within a conversation.
     recorder.numbers = itertools.count(len(request.messages) * MOST_CHOICES)
