@@ -14,6 +14,7 @@ from copy import deepcopy
 
 import msgspec
 import torch
+import yaml
 from aiohttp import web
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
@@ -56,6 +57,7 @@ CONTROL = {
     "pause_generation": (True, {"mode": str}),
     "continue_generation": (True, {}),
     "update_weights_from_disk": (True, {"model_path": str}),
+    "update_weight_version": (True, {"new_version": str, "abort_all_requests": bool}),
     "load_lora_adapter": (True, {"lora_name": str, "lora_path": str}),
     "unload_lora_adapter": (True, {"lora_name": str}),
     "release_memory_occupation": (True, {}),
@@ -65,7 +67,7 @@ CONTROL = {
 
 def parse(arguments):
     parser = argparse.ArgumentParser()
-    for name in ("model-path", "api-key", "lora-target-modules", "quantization", "speculative-algorithm"):
+    for name in ("model-path", "api-key", "revision", "lora-target-modules", "quantization", "speculative-algorithm"):
         parser.add_argument(f"--{name}")
     for name in ("enable-lora", "enable-memory-saver", "enable-weights-cpu-backup", "incremental-streaming-output"):
         parser.add_argument(f"--{name}", action="store_true")
@@ -75,6 +77,11 @@ def parse(arguments):
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "float16", "bfloat16"])
     parser.add_argument("--sampling-defaults", default="model", choices=["model", "openai"])
     parser.add_argument("--admin-api-key", default=os.environ.get("SGLANG_ADMIN_API_KEY"))
+    parser.add_argument("--config")
+    if config := parser.parse_args(arguments).config:
+        assert config.endswith(".yaml")
+        with open(config) as file:
+            arguments = [f"--{name}={value}" for name, value in yaml.safe_load(file).items()] + arguments
     return parser.parse_args(arguments)
 
 
@@ -88,6 +95,7 @@ class StandIn:
         self.unpaused = asyncio.Event()
         self.unpaused.set()
         self.released = False
+        self.model_path, self.weight_version, self.controls = options.model_path, "default", []
         self.tokens_sampled = 0
         # Faults that tests turn on.
         self.original_logprobs = self.ignores_updates = self.stuck = False
@@ -117,9 +125,8 @@ class StandIn:
                 case "GET", "health":
                     return web.Response()
                 case "GET", "model_info":
-                    return web.json_response(
-                        {"model_path": options.model_path, "model_type": self.model.config.model_type}
-                    )
+                    info = {"model_path": self.model_path, "weight_version": self.weight_version}
+                    return web.json_response(info | {"model_type": self.model.config.model_type})
                 case "GET", "server_info":
                     secrets = {name: getattr(options, name) and "<redacted>" for name in ("api_key", "admin_api_key")}
                     limits = {"max_req_len": self.context, "max_req_input_len": self.context - 6}
@@ -127,6 +134,7 @@ class StandIn:
                 case "POST", "generate":
                     return await self._stream(request, msgspec.json.decode(await request.read(), type=Generate))
                 case "POST", _ if route in CONTROL:
+                    self.controls.append(route)
                     schema = msgspec.defstruct("Schema", list(CONTROL[route][1].items()), bases=(Body,))
                     await getattr(self, route)(msgspec.json.decode(await request.read(), type=schema))
                     return web.json_response({"success": True})
@@ -237,7 +245,12 @@ class StandIn:
             }:
                 raise ValueError("Failed to update weights. Rolling back to original weights.")
             self.model.load_state_dict(new)
+        self.model_path = body.model_path
         await self.flush_cache(None)
+
+    async def update_weight_version(self, body):
+        assert not body.abort_all_requests
+        self.weight_version = body.new_version
 
     async def load_lora_adapter(self, body):
         with open(f"{body.lora_path}/adapter_config.json") as file:

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+import shutil
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -179,6 +181,8 @@ async def test_a_vllm_without_control_routes_or_with_raw_logprobs_is_refused(mod
         ({"engine_args": {"logprobs_mode": "raw_logprobs"}}, "Remove 'logprobs-mode'"),
         ({"engine_args": {"--tensor-parallel-size": 4}, "gpus": 2}, "Remove 'tensor-parallel-size'"),
         ({"engine_args": {"host": "localhost"}}, "Remove 'host'"),
+        ({"engine_args": {"uds": "open.sock"}}, "Remove 'uds'"),
+        ({"engine_args": {"grpc_port": 9000}}, "Remove 'grpc-port'"),
         ({"engine_args": {"quantization": "fp8"}}, "Remove 'quantization'"),
         ({"python": "/no/such/python"}, "is no program"),
         ({"lora": 1000}, "at most 512"),
@@ -212,7 +216,7 @@ async def test_a_launch_that_fails_shows_the_log_which_here_is_the_command(tmp_p
         "--tensor-parallel-size 4",
         "--max-lora-rank 32",
         "--masked-token-ids 44 45 ",
-        " 1099 --enable-sleep-mode --host 127.0.0.1",
+        " 1099 --enable-sleep-mode --uds /",
         "usage:11 path:.",
     ):
         assert part in message
@@ -236,6 +240,8 @@ async def test_a_launched_server_serves_and_its_death_is_reported_with_its_log(m
         await stack.enter_async_context(server.serving(server.options.port))
         backend = await start
         assert (module, backend.context) == ("sglang.launch_server", 594)
+        assert server.options.api_key not in arguments
+        assert Path(server.options.config).parent.stat().st_mode & 0o777 == 0o700
         assert len({server.options.api_key, server.options.admin_api_key, "sampling-key", "admin-key"}) == 4
         await backend.stage(1, oracle.update())
         await backend.swap()
@@ -278,3 +284,104 @@ async def test_a_rejected_request_is_the_runs_error_but_a_stuck_server_is_lost(a
         with pytest.raises(EngineLost, match="gave no token"):
             await backend.watch()
         task.cancel()
+
+
+@pytest.mark.parametrize("depth", [0, 30])
+@in_loop
+async def test_a_launched_vllm_gets_no_port_but_a_socket_in_a_folder_of_this_user_alone(model, tmp_path, depth):
+    folder = tmp_path.joinpath(*["deep"] * depth)
+    folder.mkdir(parents=True, exist_ok=True)
+    script = 'echo "$@"; for last; do :; done; ls -ld "$(dirname "$last")"; exit 3'
+    message = await refusal(open_engine("vllm", model=model, folder=folder, python=program(tmp_path / "py", script)))
+    path = Path(re.search(r"--uds (\S+)\ndrwx------", message)[1])
+    assert "--port" not in message and len(bytes(path)) <= 103 and not path.parent.exists()
+
+
+@pytest.fixture
+def using(model, tmp_path):
+    """Opens a server that is being served, in a folder laid out as a run's."""
+
+    def use(server, run, **changes):
+        options = {"model": model, "url": server.url, "folder": tmp_path / run / "scratch/sampler-0"} | changes
+        return open_engine("sglang", precision="fp32", **options)
+
+    return use
+
+
+@in_loop
+async def test_an_evaluation_samples_from_a_server_and_sends_it_no_order(using, model, tmp_path):
+    (tmp_path / "link").symlink_to(model)
+    async with stand_in(str(tmp_path / "link")).serving() as server, using(server, "a", read_only=True) as backend:
+        reply = await sample(backend, ask())
+    assert reply.logprobs == close(Oracle(model).logprobs(ask(), reply.token_ids))
+    assert set(server.controls) <= {"abort_request"}
+
+
+@in_loop
+async def test_an_evaluation_refuses_other_weights_that_no_probe_could_tell_apart(using, model, tmp_path):
+    near = shutil.copytree(model, tmp_path / "other" / Path(model).name)
+    oracle = Oracle(model)
+    oracle.update(1e-6)
+    oracle.module.save_pretrained(near)
+    async with stand_in(str(near)).serving() as server:
+        assert "not known to be `model`" in await refusal(using(server, "a", read_only=True))
+    assert server.controls == []
+
+
+@pytest.mark.parametrize("lora", [None, RANK])
+@in_loop
+async def test_a_run_keeps_its_server_from_evaluations_and_other_runs(using, model, tmp_path, lora):
+    oracle = Oracle(model, lora)
+    async with stand_in(model).serving() as server:
+        async with using(server, "a", lora=lora) as backend:
+            await backend.stage(1, oracle.update())
+            await backend.swap()
+            orders = len(server.controls)
+            assert f"weights of the run in {tmp_path / 'a'}" in await refusal(using(server, "b", read_only=True))
+            alias = server.url.replace("127.0.0.1", "localhost") + "/v1"
+            assert f"in use by the run in {tmp_path / 'a'}" in await refusal(using(server, "b", url=alias))
+            assert len(server.controls) == orders
+            reply = await sample(backend, ask())
+            assert reply.logprobs == close(oracle.logprobs(ask(), reply.token_ids))
+        assert "weights of the run" in await refusal(using(server, "b", read_only=True))
+
+
+@in_loop
+async def test_a_killed_run_frees_its_server_unless_its_folder_is_out_of_sight(using, model, tmp_path):
+    lock = tmp_path / "killed/scratch/sampler-0/server.lock"
+    async with stand_in(model).serving() as server:
+        server.weight_version = f"rollwright:another-node:{lock}"
+        assert "on another-node" in await refusal(using(server, "a"))
+        lock.parent.mkdir(parents=True)
+        lock.touch()
+        async with using(server, "a") as backend:
+            assert (await sample(backend, ask(max_tokens=1))).versions == [0]
+
+
+@in_loop
+async def test_an_evaluation_gives_no_reply_once_a_run_has_taken_its_server(using, model):
+    async with stand_in(model).serving() as server, using(server, "a", read_only=True) as backend, using(server, "b"):
+        for waiting in (sample(backend, ask()), backend.watch()):
+            with pytest.raises(RunError, match="was taken by the run"):
+                await waiting
+
+
+@in_loop
+async def test_of_two_runs_that_start_together_one_goes_on(using, model):
+    async with stand_in(model).serving() as server, AsyncExitStack() as stack:
+
+        async def train(run):
+            backend = await stack.enter_async_context(using(server, run))
+            await backend.stage(1, Oracle(model).update())
+            await backend.swap()
+
+        results = await asyncio.gather(train("a"), train("b"), return_exceptions=True)
+    assert results.count(None) == 1 and "the run in" in str(results)
+
+
+@in_loop
+async def test_a_server_that_was_restarted_under_a_run_is_lost(using, model):
+    async with stand_in(model).serving() as server, using(server, "a") as backend:
+        server.weight_version = "default"
+        with pytest.raises(EngineLost, match="was restarted"):
+            await backend.watch()

@@ -14,6 +14,8 @@ from rollwright._records.errors import RunError
 
 # Loading a large checkpoint from a network file system takes minutes.
 _CONTROL_SECONDS = 1800
+UNIX = "unix:"
+"""Begins the address of a server that listens on a Unix socket."""
 
 
 class Refused(RunError):
@@ -27,7 +29,13 @@ class Connection:
         self.where = f"The {name} server at {url}"
         self.url, self.key, self.admin_key = url, key, admin_key
         # No connection is reused: a server may close an idle one just as a request sets out on it.
-        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, force_close=True))
+        connector: aiohttp.BaseConnector
+        if url.startswith(UNIX):
+            connector = aiohttp.UnixConnector(url.removeprefix(UNIX), limit=0, force_close=True)
+        else:
+            connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._root = "http://localhost" if url.startswith(UNIX) else url
+        self._session = aiohttp.ClientSession(connector=connector)
         self._errands: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
@@ -87,7 +95,7 @@ class Connection:
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=120)
         try:
             async with self._session.request(
-                method, self.url + route, data=data, headers=headers, timeout=timeout, allow_redirects=False
+                method, self._root + route, data=data, headers=headers, timeout=timeout, allow_redirects=False
             ) as response:
                 if response.status >= 300:
                     raise self.failure(route, response.status, (await response.text(errors="replace"))[:1000])

@@ -1,4 +1,4 @@
-"""Starts a server on loopback, under an interpreter of its own."""
+"""Starts a server that only this user can call, under an interpreter of its own."""
 
 import asyncio
 import json
@@ -6,16 +6,17 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from rollwright._engines.backend import EngineLost
-from rollwright._engines.connection import Connection, Refused
+from rollwright._engines.connection import UNIX, Connection, Refused
 from rollwright._engines.server import Command, Server
 from rollwright._records.errors import SettingsError
 
@@ -23,6 +24,8 @@ from rollwright._records.errors import SettingsError
 _START_SECONDS = 1800
 _STOP_SECONDS = 5
 _TAIL_LINES, _TAIL_BYTES = 40, 16_384
+# The path of a Unix socket has at most 103 bytes on macOS. Ours adds 24 to its parent's.
+_MAX_SOCKET_PARENT = 75
 _PRIVATE = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
@@ -44,14 +47,22 @@ def normalise_options(kind: type[Server], engine_args: Mapping[str, Any]) -> dic
 
 def _conflict(kind: type[Server], name: str) -> SettingsError:
     return SettingsError(
-        f"Remove {name!r} from `engine_args`. Either the run's settings decide it, or with it {kind.name} would not "
-        "sample from exactly the distribution that is trained."
+        f"Remove {name!r} from `engine_args`. Either the run decides it, or with it {kind.name} would not sample "
+        "from exactly the distribution that is trained."
     )
+
+
+@contextmanager
+def private_folder(parent: Path) -> Iterator[Path]:
+    """A folder that only this user can enter, for a socket and for keys."""
+    is_short = len(os.fsencode(parent.absolute())) <= _MAX_SOCKET_PARENT
+    with tempfile.TemporaryDirectory(prefix="rw", dir=parent.absolute() if is_short else "/tmp") as folder:
+        yield Path(folder)
 
 
 class ServerProcess:
     def __init__(
-        self, kind: type[Server], command: Command, options: Mapping[str, Any], python: str, log: Path
+        self, kind: type[Server], command: Command, options: Mapping[str, Any], python: str, log: Path, private: Path
     ) -> None:
         self._name, self._log = kind.name, log
         for name, value in options.items():
@@ -60,10 +71,18 @@ class ServerProcess:
         if not (program := shutil.which(os.path.expanduser(python))):
             raise SettingsError(f"`python` must be an interpreter that has {kind.name}, but {python!r} is no program.")
         program = os.path.abspath(program)  # Not resolved: a virtual environment's interpreter is a link.
-        port = _free_port()
-        self.url = f"http://127.0.0.1:{port}"
+        address: dict[str, Any]
+        if kind.takes_unix_socket:  # vLLM's key does not guard its control routes, but the folder does.
+            address = {"uds": private / "server.sock"}
+            self.url = f"{UNIX}{address['uds']}"
+        else:
+            address = {"host": "127.0.0.1", "port": _free_port()}
+            self.url = f"http://127.0.0.1:{address['port']}"
         # The last of two wins, so no abbreviation of the user's can undo one of ours.
-        own = command.options | {"host": "127.0.0.1", "port": port}
+        own = command.options | address
+        if command.private_options:
+            own["config"] = private / "config.yaml"
+            own["config"].write_text(json.dumps(command.private_options))  # JSON is YAML too.
         theirs = {name: value for name, value in options.items() if name not in own}
         arguments = [word for name, value in (theirs | own).items() for word in _words(name, value, kind.negates_flags)]
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}

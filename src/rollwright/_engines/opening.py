@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 import torch
 
 from rollwright._engines.backend import Backend, EngineLost
-from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.launch import ServerProcess, normalise_options
+from rollwright._engines.connection import UNIX, Connection, Refused
+from rollwright._engines.launch import ServerProcess, normalise_options, private_folder
 from rollwright._engines.mirror import Mirror
+from rollwright._engines.ownership import borrow, take
 from rollwright._engines.remote import RemoteBackend
 from rollwright._engines.server import Needs, Server
 from rollwright._engines.sglang import Sglang
@@ -43,8 +44,12 @@ async def open_engine(
     python: str | None = None,
     engine_args: Mapping[str, Any] | None = None,
     sleeps: bool = False,
+    read_only: bool = False,
 ) -> AsyncIterator[Backend]:
-    """`folder` is this sampler's alone, for checkpoints and the log. The server must see it under the same path."""
+    """`folder` is this sampler's alone, for checkpoints and the log. The server must see it under the same path.
+
+    With `read_only`, nothing is changed on an attached server, which must hold `model` already.
+    """
     kind = _SERVERS[backend]
     if url and (python or engine_args):
         raise SettingsError("`python` and `engine_args` are for a server that the run launches. Remove them or `url`.")
@@ -68,14 +73,15 @@ async def open_engine(
     checkpoints.mkdir(parents=True)
     async with AsyncExitStack() as stack:
         stack.callback(shutil.rmtree, checkpoints, ignore_errors=True)
-        process = None
+        process = lease = None
         if url:
             connection = Connection(kind.name, url, *map(os.environ.get, kind.key_variables))
         else:
             keys = {variable: secrets.token_hex(16) for variable in kind.key_variables}
             key, admin_key = (keys[variable] for variable in kind.key_variables)
             command = kind.command(mirror.source, needs, gpus, key, admin_key)
-            process = ServerProcess(kind, command, options, python or sys.executable, folder / "server.log")
+            private = stack.enter_context(private_folder(folder))
+            process = ServerProcess(kind, command, options, python or sys.executable, folder / "server.log", private)
             stack.push_async_callback(asyncio.to_thread, process.stop)
             connection = Connection(kind.name, process.url, key, admin_key)
         stack.push_async_callback(connection.close)
@@ -84,19 +90,33 @@ async def open_engine(
             await process.wait_until_ready(connection)
         try:
             context = min(await server.inspect(), mirror.context)
-            # An attached server may be asleep, and hold weights that no probe can tell from the base model's.
-            base = await asyncio.to_thread(mirror.base, None if process else checkpoints / "0")
-            if not process:
+            if url and read_only:
+                lease = await borrow(server, connection.where, model, mirror.source)
+            elif url:
+                lease = await stack.enter_async_context(take(server, connection.where, folder))
+            # A server that a run takes may be asleep, and hold weights that no probe can tell from the base model's.
+            overwrites = bool(url) and not read_only
+            base = await asyncio.to_thread(mirror.base, checkpoints / "0" if overwrites else None)
+            if lease and overwrites:
+                await lease.check()
                 await server.wake()
             sync = WeightSync(server, mirror, base, dtype, checkpoints)
             await sync.load(base)
         except (RunError, EngineLost, KeyError) as error:
-            raise SettingsError(_explain(error, kind, connection, process, checkpoints)) from error
-        yield RemoteBackend(server, connection, mirror, sync, context=context, sleeps=sleeps, process=process)
+            raise SettingsError(
+                _explain(error, kind, connection, process, None if read_only else checkpoints)
+            ) from error
+        yield RemoteBackend(
+            server, connection, mirror, sync, context=context, sleeps=sleeps, process=process, lease=lease
+        )
 
 
 def _explain(
-    error: Exception, kind: type[Server], connection: Connection, process: ServerProcess | None, checkpoints: Path
+    error: Exception,
+    kind: type[Server],
+    connection: Connection,
+    process: ServerProcess | None,
+    checkpoints: Path | None,
 ) -> str:
     if isinstance(error, KeyError):
         return f"{connection.where} does not report {error}. It is not a supported version of {kind.name}."
@@ -104,15 +124,20 @@ def _explain(
         return f"{error}{process.log_tail()}"
     if isinstance(error, Refused) and error.status == 401:
         return f"{error}\nSet {' and '.join(dict.fromkeys(kind.key_variables))} to what the server was started with."
-    return f"{error}\nCheck that `url` is a {kind.name} server of this model, and that it can read {checkpoints}."
+    reads = f", and that it can read {checkpoints}" if checkpoints else ""
+    return f"{error}\nCheck that `url` is a {kind.name} server of this model{reads}."
 
 
 def _root(url: str) -> str:
+    if url.startswith(f"{UNIX}/"):
+        return url
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.username:
             return url.rstrip("/").removesuffix("/v1")
-    raise SettingsError("`url` must look like http://host:8000. A key goes in the environment, not in the address.")
+    raise SettingsError(
+        "`url` must look like http://host:8000 or unix:/path. A key goes in the environment, not in the address."
+    )
 
 
 def _allow_many_connections() -> None:

@@ -19,6 +19,7 @@ from rollwright._engines.connection import Connection, Refused
 from rollwright._engines.launch import ServerProcess
 from rollwright._engines.meter import Meter
 from rollwright._engines.mirror import Checkpoint, Mirror
+from rollwright._engines.ownership import Lease
 from rollwright._engines.reply import Reply, check_request
 from rollwright._engines.server import Ask, Server
 from rollwright._engines.sync import WeightSync
@@ -43,11 +44,12 @@ class RemoteBackend:
         context: int,
         sleeps: bool,
         process: ServerProcess | None,
+        lease: Lease | None,
     ) -> None:
         self.context = context
         self.connection = connection
         self._server, self._mirror, self._sync = server, mirror, sync
-        self._sleeps, self._process = sleeps, process
+        self._sleeps, self._process, self._lease = sleeps, process, lease
         self._meter = Meter()
         self._legs: set[asyncio.Task[None]] = set()
         self._open = asyncio.Event()
@@ -77,6 +79,8 @@ class RemoteBackend:
                     leg.cancel()
                 if not leg.cancelled():
                     leg.result()
+        if self._lease and self._lease.read_only:  # Nothing keeps a run from taking the server meanwhile.
+            await self._lease.check()
         return reply.completion()
 
     async def _leg(self, reply: Reply) -> None:
@@ -141,6 +145,8 @@ class RemoteBackend:
             leg.cancel()
         if self._legs:
             await asyncio.wait(self._legs)
+        if self._lease:
+            await self._lease.check()
 
     async def _resume(self) -> None:
         """If the weights are not verified, replies stay held."""
@@ -154,6 +160,8 @@ class RemoteBackend:
                 self._process.check_alive()
             try:
                 await self.connection.get(self._server.health_route, seconds=_HEALTH_SECONDS)
+                if self._lease:
+                    await self._lease.check()
             except (EngineLost, Refused) as error:
                 # A server that is loading weights may be slow to answer, and that call has a deadline of its own.
                 if not self._control.locked():

@@ -1,7 +1,7 @@
 """The little that differs between one inference server and another."""
 
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -64,6 +64,17 @@ class Command:
     module: list[str]
     options: dict[str, Any]
     environment: dict[str, str]
+    private_options: dict[str, str] = field(default_factory=dict)
+    """These go in a `--config` file, since other users of the machine can read a command line."""
+
+
+class Origin(Struct, frozen=True):
+    """Where a server says that its weights came from."""
+
+    model: str
+    revision: str | None
+    started: float | None = None
+    """In Unix time."""
 
 
 class Server(Protocol):
@@ -75,6 +86,7 @@ class Server(Protocol):
     """Other spellings of what `command` sets, and what cannot be exact."""
     negates_flags: ClassVar[bool]
     """Whether `--no-x` turns `--x` off."""
+    takes_unix_socket: ClassVar[bool]
 
     def __init__(self, connection: Connection, needs: Needs) -> None: ...
 
@@ -83,6 +95,13 @@ class Server(Protocol):
 
     async def inspect(self) -> int:
         """Refuses a server that cannot meet the needs, before anything is changed on it. Returns its context."""
+
+    async def origin(self) -> Origin: ...
+
+    async def label(self) -> str:
+        """The server's name for the version of its weights. Only `set_label` and a restart change it."""
+
+    async def set_label(self, label: str) -> None: ...
 
     def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
         """May end early, or run on past `end_ids` and `stop`. Closing it aborts the request."""

@@ -10,7 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Piece, Server, require
+from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Origin, Piece, Server, require
 from rollwright._records.errors import RunError
 from rollwright._records.seeds import derive_uniform
 
@@ -23,9 +23,11 @@ class Sglang(Server):
     health_route = "/model_info"
     key_variables = ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
     refused_options = frozenset(
-        {"model", "config", "admin-api-key", "tp", "tensor-parallel-size", "quantization", "speculative-algorithm"}
+        {"model", "config", "api-key", "admin-api-key"}
+        | {"tp", "tensor-parallel-size", "quantization", "speculative-algorithm"}
     )
     negates_flags = False
+    takes_unix_socket = False
 
     def __init__(self, connection: Connection, needs: Needs) -> None:
         self._connection = connection
@@ -39,8 +41,6 @@ class Sglang(Server):
             "model-path": model,
             "dtype": needs.dtype,
             "tp-size": max(gpus, 1),
-            # No variable sets this one. It shows in the list of processes, but opens no control route.
-            "api-key": key,
             "sampling-defaults": "openai",
             "incremental-streaming-output": True,
         }
@@ -53,7 +53,7 @@ class Sglang(Server):
             "SGLANG_HOST_IP": "127.0.0.1",
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
         }
-        return Command(["sglang.launch_server"], options, environment)
+        return Command(["sglang.launch_server"], options, environment, private_options={"api-key": key})
 
     async def inspect(self) -> int:
         needs = self._needs
@@ -78,6 +78,16 @@ class Sglang(Server):
         self._incremental = info["incremental_streaming_output"]
         # The limit on prompts, since a reply that goes on after an update is part of one.
         return int(info["max_req_input_len"])
+
+    async def origin(self) -> Origin:
+        model, info = await self._connection.get("/model_info"), await self._connection.get("/server_info")
+        return Origin(model["model_path"], info["revision"])
+
+    async def label(self) -> str:
+        return str((await self._connection.get("/model_info"))["weight_version"])
+
+    async def set_label(self, label: str) -> None:
+        await self._connection.control("/update_weight_version", {"new_version": label, "abort_all_requests": False})
 
     async def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
         request_id, seen, finished = uuid4().hex, 0, False

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Piece, Server, require
+from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Origin, Piece, Server, require
 from rollwright._records.errors import RunError, SettingsError
 
 _GENERATE = "/inference/v1/generate"
@@ -20,8 +20,11 @@ class Vllm(Server):
     name = "vLLM"
     health_route = "/health"
     key_variables = ("VLLM_API_KEY", "VLLM_API_KEY")
-    refused_options = frozenset({"model", "config", "uds", "api-key", "tp", "quantization", "speculative-config"})
+    refused_options = frozenset(
+        {"model", "config", "uds", "grpc-port", "api-key", "tp", "quantization", "speculative-config"}
+    )
     negates_flags = True
+    takes_unix_socket = True
 
     def __init__(self, connection: Connection, needs: Needs) -> None:
         self._connection = connection
@@ -93,6 +96,17 @@ class Vllm(Server):
             }
         require(where, conditions)
         return int(model["max_model_len"])
+
+    async def origin(self) -> Origin:
+        config = (await self._connection.get("/server_info?config_format=json"))["vllm_config"]
+        model, instance = config["model_config"], config["instance_id"]  # The time of its start, in nanoseconds
+        return Origin(model["model"], model["revision"], int(instance) / 1e9 if instance.isdigit() else None)
+
+    async def label(self) -> str:
+        return str((await self._connection.get("/weight_info"))["weight_version"])
+
+    async def set_label(self, label: str) -> None:
+        await self._connection.control("/update_weight_version", {"new_version": label})
 
     async def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
         """vLLM aborts a request when its connection closes."""

@@ -1,8 +1,11 @@
 """The real vLLM. One launch on a tiny model serves the tests that attach to it, and another runs a real model."""
 
 import asyncio
+import os
 import re
+import shutil
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import aiohttp
 import psutil
@@ -48,10 +51,40 @@ def opened(model, url, tmp_path):
 @pytest.fixture
 def tokens_sampled(url):
     async def count(_):
-        async with aiohttp.ClientSession() as session, session.get(f"{url}/metrics") as response:
+        session = aiohttp.ClientSession(connector=aiohttp.UnixConnector(url.removeprefix("unix:")))
+        async with session, session.get("http://localhost/metrics") as response:
             return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)", await response.text(), re.M)[1])
 
     return count
+
+
+@in_loop
+async def test_a_launched_server_is_private_and_only_one_run_at_a_time_changes_it(opened, model, url, tmp_path):
+    """It comes first, while the server has the weights that it started with."""
+    assert Path(url.removeprefix("unix:")).parent.stat().st_mode & 0o777 == 0o700
+    oracle = Oracle(model)
+    async with opened(read_only=True) as backend:
+        reply = await sample(backend, ask())
+    assert reply.logprobs == close(oracle.logprobs(ask(), reply.token_ids))
+
+    namesake = shutil.copytree(model, tmp_path / Path(model).name)
+    with pytest.raises(SettingsError, match="not known to be `model`"):
+        await opened(model=str(namesake), read_only=True).__aenter__()
+    weights = Path(model, "model.safetensors")
+    written = weights.stat().st_mtime
+    weights.touch()
+    with pytest.raises(SettingsError, match="was started before"):
+        await opened(read_only=True).__aenter__()
+    os.utime(weights, (written, written))
+
+    async with opened() as backend:
+        await backend.stage(1, oracle.update())
+        await backend.swap()
+        for options, reason in (({"read_only": True}, "holds the weights of the run"), ({}, "in use by the run")):
+            with pytest.raises(SettingsError, match=reason):
+                await opened(folder=tmp_path / "second", **options).__aenter__()
+        reply = await sample(backend, ask())
+    assert reply.logprobs == close(oracle.logprobs(ask(), reply.token_ids))
 
 
 class TestVllm(Contract):
@@ -105,7 +138,7 @@ class TestVllm(Contract):
 
 @pytest.mark.slow
 @in_loop
-async def test_a_real_model_is_launched_on_loopback_updated_in_mid_reply_and_watched(tmp_path, monkeypatch):
+async def test_a_real_model_is_launched_updated_in_mid_reply_and_watched(tmp_path, monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     launch = open_engine("vllm", model=name, precision="fp32", folder=tmp_path, **cpu_vllm(monkeypatch))
     tokenizer = AutoTokenizer.from_pretrained(name)

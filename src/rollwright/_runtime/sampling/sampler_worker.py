@@ -88,7 +88,8 @@ def _open(setup: LoadSampler) -> AbstractAsyncContextManager[Backend]:
         url=pool.url,
         python=pool.python,
         engine_args=pool.engine_args,
-        sleeps=pool.takes_turns,
+        sleeps=pool.takes_turns and setup.shelf is not None,
+        read_only=setup.shelf is None,  # No learner will send weights.
     )
 
 
