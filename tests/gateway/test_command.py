@@ -87,7 +87,8 @@ print(json.dumps([len(json.load(open(path))["text"]), "ROLLWRIGHT_EXAMPLE" in os
     ("code", "status", "reason"),
     [
         ("print('x' * 10**6, file=sys.stderr); sys.exit('no such tool')", "failed", "no such tool"),
-        ("open(os.environ['ROLLWRIGHT_REWARD_FILE'], 'w').write('1'); sys.exit(3)", "failed", "exit status 3"),
+        ("open(os.environ['ROLLWRIGHT_REWARD_FILE'], 'w').write('{'); sys.exit(3)", "failed", "exit status 3"),
+        ("os.mkfifo(os.environ['ROLLWRIGHT_REWARD_FILE']); sys.exit(3)", "failed", "exit status 3"),
         ("os.kill(os.getpid(), 9)", "failed", "SIGKILL"),
         ("open(os.environ['ROLLWRIGHT_REWARD_FILE'], 'w').write('good')", "failed", "Write one JSON number"),
         ("open(os.environ['ROLLWRIGHT_REWARD_FILE'], 'w').write('NaN')", "failed", "finite"),
@@ -102,8 +103,51 @@ def test_a_program_that_goes_wrong_gives_its_cause_and_no_reward(code, status, r
     assert len(episode.reason) < 12_000
 
 
-def test_a_missing_program_is_named(tmp_path):
-    assert f"Cannot start '{tmp_path}/absent'" in run(model(), command([tmp_path / "absent"])).reason
+@pytest.mark.parametrize(
+    ("reward", "ending", "parts", "said"),
+    [
+        ("-1", "sys.exit(3)", {"agent": -1}, "exit status 3"),
+        ("0", "os.kill(os.getpid(), 9)", {"agent": 0}, "SIGKILL"),
+        ('{"right": 0.5}', "raise KeyError('late')", {"right": 0.5}, "KeyError: 'late'"),
+    ],
+)
+def test_a_reward_counts_however_the_program_then_ends(reward, ending, parts, said):
+    code = f"with open(os.environ['ROLLWRIGHT_REWARD_FILE'], 'w') as file: file.write({reward!r})\n{ending}"
+    episode = run(model(), python(code))
+    assert (episode.status, episode.rewards) == ("ok", parts)
+    assert said in episode.info["exit"]
+
+
+def test_a_program_that_cannot_start_is_the_infrastructures_fault_unless_a_reply_may_be_the_cause(tmp_path):
+    (tmp_path / "text").touch()
+    for agent in (command([tmp_path / "absent"]), command([tmp_path / "text"]), command(["sh"], cwd=tmp_path / "no")):
+        assert f"ToolUnavailable: Cannot start '{agent.argv[0]}'" in run(model(), agent).reason
+    assert "RuntimeError: Cannot start" in run(model(), command(["echo", "x" * 2**22])).reason
+
+
+def test_a_program_inherits_only_harmless_variables(monkeypatch):
+    secrets = {"HF_TOKEN": "a", "ANY_NAME": "b", "https_proxy": "http://me:c@proxy.invalid", "SSH_AUTH_SOCK": "d"}
+    for name, value in (secrets | {"CUDA_VISIBLE_DEVICES": "", "PATH_TOKEN": "e"}).items():
+        monkeypatch.setenv(name, value)
+    seen = json.loads(run(model(), python("print(json.dumps(dict(os.environ)))", env={"GIVEN": "f"})).info["stdout"])
+    assert not seen.keys() & {*secrets, "PATH_TOKEN"}
+    assert (seen["GIVEN"], seen["PATH"], seen["CUDA_VISIBLE_DEVICES"]) == ("f", os.environ["PATH"], "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env"),
+    [
+        (["--api-key", "Zq81xTkey55"], {}),
+        (["--vendor=Zq81xTkey55"], {}),
+        (["-H", "Authorization: Bearer Zq81xTkey55"], {}),
+        (["https://service.invalid/Zq81xTkey55/run"], {}),
+        ([], {"ANY_NAME": "Zq81xTkey55"}),
+    ],
+)
+def test_a_failure_tells_its_cause_but_no_key(arguments, env):
+    code = "print(sys.argv, os.environ, 'Zq81' + 'xTkey55', file=sys.stderr); raise KeyError('no such tool')"
+    reason = run(model(), python(code, *arguments, env=env)).reason
+    assert "xTkey55" not in reason and "KeyError: 'no such tool'" in reason and sys.executable in reason
 
 
 @pytest.mark.parametrize("options", [{"argv": "python a.py"}, {"argv": []}, {"argv": ["a", 1]}, {"env": {"N": 1}}])

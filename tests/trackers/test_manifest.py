@@ -45,8 +45,8 @@ def test_secrets_in_pools_are_left_out_and_the_rest_is_kept(tmp_path):
     saved = written(tmp_path, pools=pools, runtime="ray")["settings"]["pools"]
     assert "hunter2" not in json.dumps(saved)
     assert kept.items() <= saved["token"]["engine_args"].items()
-    assert saved["r"]["url"] == "https://rewards.invalid:8443"
-    assert saved["a"]["packages"] == ["env @ git+https://git.invalid/env.git"]
+    assert saved["r"]["url"] == "https://rewards.invalid:8443/<hidden>"
+    assert saved["a"]["packages"] == ["env @ git+https://git.invalid/<hidden>"]
 
 
 @pytest.mark.parametrize(

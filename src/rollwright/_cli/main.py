@@ -16,6 +16,7 @@ from rollwright._cli.serve import serve
 from rollwright._cli.train import train
 from rollwright._cli.view import view
 from rollwright._records.errors import RunError, SettingsError
+from rollwright._system.redaction import without_secrets
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -64,7 +65,7 @@ _register("export", export)
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    print(without_secrets(message), file=sys.stderr)
     raise typer.Exit(code)
 
 

@@ -14,7 +14,7 @@ from rollwright._algorithms.objective import Objective
 from rollwright._config.loaded import TaskCode
 from rollwright._config.pools import learner_pools, with_defaults
 from rollwright._config.settings import Settings
-from rollwright._control.ports import Event, Stop
+from rollwright._control.ports import EpisodeScored, Event, GroupScored, Stop
 from rollwright._records.episode import Episode, EpisodeJob
 from rollwright._records.lesson import Lesson
 from rollwright._records.sampling import ChatSpec, Endpoint
@@ -30,7 +30,8 @@ from rollwright._runtime.sampling.fleet import Fleet
 from rollwright._runtime.site import Site
 from rollwright._runtime.tasks.task_pools import TaskPools
 from rollwright._runtime.workers.roster import Workers
-from rollwright._store.folder import RunFolder
+from rollwright._store.manifest import secrets_of
+from rollwright._system.redaction import hide_in_error, without_secrets
 from rollwright._weights.ray_shelf import RayShelf
 from rollwright._weights.shelf import ShelfSpec
 
@@ -53,6 +54,7 @@ class WorkerRuntime:
         self.notes: list[str] = []
         self._settings, self._code, self._storage, self._with_model = settings, code, storage, with_model
         self._objective = pack_objective(objective) if objective else None
+        self._secrets = secrets_of(settings)
         self._workers = Workers()
         self._events: deque[Event] = deque()
         self._learner: LearnerHost | None = None
@@ -62,6 +64,7 @@ class WorkerRuntime:
         settings, emit = self._settings, self._events.append
         pools = with_defaults(settings.pools, settings.tasks, sampling=self._with_model, learning=bool(self._storage))
         with ExitStack() as stack:
+            stack.push(lambda _kind, error, _traceback: hide_in_error(error))
             places: Places
             if settings.runtime == "ray":
                 from rollwright._runtime.ray.places import RayPlaces  # slow to import
@@ -90,7 +93,8 @@ class WorkerRuntime:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        hide_in_error(error)
         self._stack.close()
 
     def wait_for_tokenizer(self) -> ChatSpec:
@@ -152,6 +156,10 @@ class WorkerRuntime:
         event = self._events.popleft() if self._events else None
         if isinstance(event, StepResult) and self._samplers:
             return replace(event, metrics=event.metrics | self._samplers.metrics())
+        if isinstance(event, EpisodeScored):
+            return replace(event, episode=_with_public_reason(event.episode))
+        if isinstance(event, GroupScored):
+            return replace(event, episodes=[_with_public_reason(episode) for episode in event.episodes])
         return event
 
     def now(self) -> float:
@@ -163,8 +171,6 @@ class WorkerRuntime:
         split = any(pool.kind == "sampler" for pool in pools.values())
         if self._storage and (split or self._settings.runtime == "ray"):
             site.scratch = files.enter_context(self._storage.folder.scratch())
-        elif any(pool.kind == "sampler" and pool.url for pool in pools.values()):
-            site.scratch = files.enter_context(RunFolder(self._settings.out).scratch())
         if not split:
             self._learner = self._samplers = ModelHost(site, learner, 1)
             return
@@ -192,3 +198,7 @@ class WorkerRuntime:
                 noted = self.now()
                 Progress(None, 0).note(f"Still waiting for {what}, after {noted - started:.0f} s.")
         return value
+
+
+def _with_public_reason(episode: Episode) -> Episode:
+    return replace(episode, reason=without_secrets(episode.reason)) if episode.reason else episode

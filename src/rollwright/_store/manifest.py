@@ -4,7 +4,6 @@ import dataclasses
 import json
 import math
 import os
-import re
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from importlib.metadata import version
@@ -17,25 +16,19 @@ from rollwright._records.errors import SettingsError
 from rollwright._store.identity import Identity
 from rollwright._system.disk import sync
 from rollwright._system.machine import describe_environment
+from rollwright._system.redaction import Secrets, public_settings
 
 FORMAT = 2
 NAME = "run.json"
 DRAFT_NAME = ".rollwright.draft"
 _KIND = "rollwright-run"
 _MAX_DEPTH = 16
-_HIDDEN = "<hidden>"
-_SECRET = r"(api_?key|(?<![a-z])(keys?|token)|secret|password|passwd|credentials?|authorization|headers?)"
-_SECRET_NAME = re.compile(rf"{_SECRET}$", re.IGNORECASE)
-_SECRET_IN_TEXT = re.compile(rf"""{_SECRET}["']?\s*[:=]""", re.IGNORECASE)
-_URL = re.compile(r"://(?:[^/\s]*@)?([^/?#\s]*)([^?#\s]*)\S*")
 
 
 def write_manifest(folder: Path, settings: Settings, identity: Identity) -> None:
-    values = settings.model_dump(exclude={"tasks"})
-    values["tasks"] = [_describe_task(task) for task in settings.tasks]
-    values["pools"] = {name: _without_secrets(_describe(pool)) for name, pool in values["pools"].items()}
     manifest: dict[str, Any] = {"kind": _KIND, "format": FORMAT, "version": version("rollwright")}
-    manifest |= {"identity": identity, "settings": _describe(values)} | _environments(read_manifest(folder) or {})
+    manifest |= {"identity": identity, "settings": public_settings(_describe_settings(settings))}
+    manifest |= _environments(read_manifest(folder) or {})
     with (folder / DRAFT_NAME).open("w", encoding="utf-8") as file:
         file.write(json.dumps(manifest, indent=2) + "\n")
         file.flush()
@@ -93,18 +86,15 @@ def _environments(before: Mapping[str, Any]) -> dict[str, Any]:
     return {"environment": now, "earlier_environments": earlier}
 
 
-def _without_secrets(value: Any, name: str = "") -> Any:
-    """For a pool's settings, since run.json is passed around and sent to trackers."""
-    if value and _SECRET_NAME.search(name):
-        return _HIDDEN
-    if isinstance(value, dict):
-        return {key: _without_secrets(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_secrets, value))
-    if isinstance(value, str):
-        value = _URL.sub(r"://\1", value) if name == "url" else value  # Some services put the key in the path.
-        return _HIDDEN if _SECRET_IN_TEXT.search(value) else value
-    return value
+def secrets_of(settings: Settings) -> Secrets:
+    """The values that run.json hides. Keep the result for as long as a message may quote them."""
+    return Secrets.of_settings(_describe_settings(settings))
+
+
+def _describe_settings(settings: Settings) -> dict[str, Any]:
+    values = settings.model_dump(exclude={"tasks"})
+    values["tasks"] = [_describe_task(task) for task in settings.tasks]
+    return dict(_describe(values))
 
 
 def _describe_task(task: Task) -> dict[str, Any]:
@@ -117,9 +107,7 @@ def _describe_task(task: Task) -> dict[str, Any]:
 
 def _describe(value: object, depth: int = 0) -> Any:
     """As JSON, with a name in place of whatever JSON cannot hold."""
-    if isinstance(value, str):
-        return _URL.sub(r"://\1\2", value)  # Without a password or a query, either of which may be a secret.
-    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)

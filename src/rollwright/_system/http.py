@@ -1,7 +1,6 @@
 """Asks a server that the user has named, and asks again while its faults may pass."""
 
 import asyncio
-import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
@@ -9,10 +8,14 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from rollwright._system.redaction import Secrets
+from rollwright._system.redaction import without_secrets as without_secrets
+
 T = TypeVar("T")
 
 _LONGEST_RETRY_AFTER = 120.0
 _CONNECT_SECONDS = 10.0
+_MAX_ERROR_BYTES = 2**16
 
 
 class Failure(Exception):
@@ -58,7 +61,10 @@ async def request(
     headers: Mapping[str, str] = {},
     **body: Any,
 ) -> Response:
-    """Follows no redirect, which could take the token elsewhere. Reading stops once `most_bytes` are passed."""
+    """Follows no redirect, which could take the token elsewhere. Reading stops once `most_bytes` are passed.
+
+    Failures, and the body of any answer that is no success, come without the secrets of the URL and the token.
+    """
     import aiohttp
 
     headers = {**headers, "Authorization": f"Bearer {token}"} if token else headers
@@ -72,16 +78,19 @@ async def request(
             while len(data) <= most_bytes and (chunk := await response.content.read(2**20)):
                 data += chunk
     except ValueError as error:
-        raise Failure(f"cannot be asked. Check its URL and its key. {type(error).__name__}: {error}") from None
+        cause = _hide(f"{type(error).__name__}: {error}", url, token)
+        raise Failure(f"cannot be asked. Check its URL and its key. {cause}") from None
     except aiohttp.ClientError as error:
-        raise Failure(f"could not be reached: {str(error) or type(error).__name__}", retry_after=0.0) from None
+        cause = _hide(str(error) or type(error).__name__, url, token)
+        raise Failure(f"could not be reached: {cause}", retry_after=0.0) from None
+    if response.status >= 300:
+        data = bytearray(_hide(data[:_MAX_ERROR_BYTES].decode(errors="replace"), url, token).encode())
     return Response(response.status, bytes(data), _retry_after(response.headers.get("Retry-After", "")))
 
 
-def without_secrets(message: str, token: str | None) -> str:
-    """Episodes are saved with their reasons. A URL may hold a password, and a server may quote the token."""
-    message = re.sub(r"//[^/\s]*@", "//", message)
-    return message.replace(token, "[key]") if token and len(token) >= 8 else message
+def _hide(text: str, url: str, token: str | None) -> str:
+    """Servers quote the path and the token of a request that they refuse."""
+    return Secrets([("url", url), ("key", token or "")]).hide(text)
 
 
 def _retry_after(header: str) -> float:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollwright._system.redaction import without_secrets
 from rollwright._viewer.follower import SLICE_SECONDS
 from rollwright._viewer.images import digest_of
 from rollwright._viewer.index import EpisodeIndex, Row, entry_of
@@ -50,7 +51,7 @@ def preview(entry: dict[str, Any]) -> str:
     answer = next((turn for turn in reversed(entry["turns"]) if turn["train"]), None)
     calls = [call["function"] for call in answer["tool_calls"]] if answer else []
     said = answer and (answer["text"] or " ".join(f"{call['name']}({call['arguments']})" for call in calls))
-    return str(said or entry["reason"] or "")[:_PREVIEW_LETTERS]
+    return str(said or without_secrets(entry["reason"] or ""))[:_PREVIEW_LETTERS]
 
 
 def _searchable(entry: dict[str, Any]) -> Iterator[str]:

@@ -16,6 +16,7 @@ from rollwright._store.folder import RunFolder
 from rollwright._store.images import ImageIndex
 from rollwright._store.manifest import read_manifest
 from rollwright._store.run import open_run
+from rollwright._system.redaction import public_episode, public_settings
 from rollwright._viewer.curves import Curves
 from rollwright._viewer.index import EpisodeIndex, Row, entry_of
 from rollwright._viewer.listing import Query, list_episodes
@@ -62,7 +63,10 @@ class ViewedRun:
             }
 
     def manifest(self) -> dict[str, Any]:
-        return read_manifest(self.folder.path) or {}
+        """A folder of format 1 may hold secrets, which must not get into a report."""
+        manifest = read_manifest(self.folder.path) or {}
+        manifest.pop("identity", None)
+        return manifest | {"settings": public_settings(manifest.get("settings", {}))}
 
     def findings(self) -> list[Finding]:
         settings = self._settings()
@@ -95,7 +99,7 @@ class ViewedRun:
         if self._tokenizer is None:
             self._tokenizer = find_tokenizer(self.folder, self._settings().get("model"))
         return [
-            transcript(row, entry_of(row, payload) | self.index.final_score(row), self._tokenizer)
+            transcript(row, public_episode(entry_of(row, payload) | self.index.final_score(row)), self._tokenizer)
             for row, payload in self.index.payloads(rows)
         ]
 

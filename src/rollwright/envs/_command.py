@@ -1,19 +1,23 @@
 """A command-line program as an agent."""
 
 import asyncio
+import errno
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollwright import Policy, SettingsError
+from rollwright._agent.tool_calls import ToolUnavailable
+from rollwright._system.redaction import Secrets, harmless_environment
 
 # Linux refuses to start a program if one variable passes 128 KiB.
 _LONGEST_VARIABLE = 100_000
@@ -33,12 +37,13 @@ def command(
 
     The program's environment has `OPENAI_BASE_URL`, `OPENAI_API_KEY`, `ROLLWRIGHT_SEED`, and the example as JSON in the
     file `ROLLWRIGHT_EXAMPLE_FILE` and, if it is at most 100 kB, in `ROLLWRIGHT_EXAMPLE`. To give a reward, the program
-    writes a JSON number or object to the file `ROLLWRIGHT_REWARD_FILE`. An exit code other than 0 fails the episode.
+    writes a JSON number or object to the file `ROLLWRIGHT_REWARD_FILE`. Without one, an exit code other than 0 fails
+    the episode.
 
     Args:
         argv: The program and its arguments. No shell reads them.
         cwd: The folder that it runs in.
-        env: Variables to add to those that it inherits.
+        env: Its other variables. It inherits only a few, such as PATH and HOME, since it may run what the model writes.
     """
     listed = isinstance(argv, Sequence) and not isinstance(argv, str)
     if not listed or not argv or not all(isinstance(word, str | os.PathLike) for word in argv):
@@ -46,7 +51,8 @@ def command(
     env = {} if env is None else env
     if not isinstance(env, Mapping) or not all(isinstance(text, str) for pair in env.items() for text in pair):
         raise SettingsError("The `env` of command() must be a dict whose names and values are all strings.")
-    return _Command([os.fspath(word) for word in argv], None if cwd is None else os.path.abspath(cwd), dict(env))
+    words = [os.fspath(word) for word in argv]
+    return _Command(words, None if cwd is None else os.path.abspath(cwd), dict(env), Secrets.of_command(words, env))
 
 
 class ProgramFailed(subprocess.CalledProcessError):
@@ -56,9 +62,10 @@ class ProgramFailed(subprocess.CalledProcessError):
 
 @dataclass(frozen=True)
 class _Command:
-    argv: list[str]
+    argv: list[str] = field(repr=False)
     cwd: str | None
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)
+    secrets: Secrets = field(repr=False, compare=False)
 
     async def __call__(self, policy: Policy, example: dict[str, Any]) -> Any:
         with tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as name:
@@ -68,19 +75,25 @@ class _Command:
                     code = await _wait(self._start(self._environment(policy, example, folder), folder, group))
             finally:
                 policy.notes["stdout"] = _tail(folder / "stdout")
-            if code:
-                raise ProgramFailed(code, self.argv, stderr=_tail(folder / "stderr"))
-            return _read_reward(folder / "reward.json")
+            if not code:
+                return _read_reward(folder / "reward.json")
+            failure = ProgramFailed(code, self.argv[0], stderr=self.secrets.hide(_tail(folder / "stderr")))
+            # A reward stands even so, or the model could escape a low one by making the program crash.
+            with suppress(ValueError):
+                if (reward := _read_reward(folder / "reward.json")) is not None:
+                    policy.notes["exit"] = str(failure)
+                    return reward
+            raise failure
 
     def _environment(self, policy: Policy, example: dict[str, Any], folder: Path) -> dict[str, str]:
         text = json.dumps(example, default=str)
         (folder / "example.json").write_text(text)
-        variables = {**os.environ, **self.env}
+        variables = harmless_environment() | self.env
         direct = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1"]))
         variables |= dict.fromkeys(["no_proxy", "NO_PROXY"], "*" if direct.startswith("*,") else direct)
         variables |= {
             "OPENAI_BASE_URL": policy.base_url,
-            "OPENAI_API_BASE": policy.base_url,  # The older name. An inherited one would lead elsewhere.
+            "OPENAI_API_BASE": policy.base_url,  # The older name
             "OPENAI_API_KEY": policy.api_key,
             "ROLLWRIGHT_SEED": str(policy.info.seed),
             "ROLLWRIGHT_EXAMPLE": text,
@@ -105,7 +118,9 @@ class _Command:
                     process_group=group,
                 )
             except OSError as error:
-                raise RuntimeError(f"Cannot start {self.argv[0]!r}: {error}. Check the command and `cwd`.") from None
+                # An agent may put a reply among the arguments, so their length can be the model's doing.
+                kind = RuntimeError if error.errno == errno.E2BIG else ToolUnavailable
+                raise kind(f"Cannot start {self.argv[0]!r}: {error}. Check the command and `cwd`.") from None
 
 
 @contextmanager
@@ -143,13 +158,16 @@ def _kill_tree(pid: int) -> None:
 
 def _tail(path: Path) -> str:
     with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _KEPT_OUTPUT))
-        return file.read(_KEPT_OUTPUT).decode(errors="replace")
+        start = max(0, path.stat().st_size - _KEPT_OUTPUT)
+        file.seek(start)
+        text = file.read(_KEPT_OUTPUT).decode(errors="replace")
+        # The cut may fall inside a key, whose rest could not be recognised and hidden.
+        return re.sub(r"\A\S{1,512}(?=\s)", "", text) if start else text
     return ""
 
 
 def _read_reward(path: Path) -> Any:
-    if not path.exists():
+    if not path.is_file():  # Opening a pipe would block the worker.
         return None
     with path.open("rb") as file:
         text = file.read(_LONGEST_REWARD + 1)

@@ -4,7 +4,6 @@ import io
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 from rollwright._config.loaded import TaskCode
 from rollwright._config.pools import Pool
@@ -15,6 +14,7 @@ from rollwright._runtime.remote.pool import RemoteRewards
 from rollwright._runtime.tasks.messages import LoadTasks
 from rollwright._runtime.workers.roster import Workers
 from rollwright._system import http
+from rollwright._system.redaction import without_secrets
 
 T = TypeVar("T")
 
@@ -35,8 +35,7 @@ class UrlRewards(RemoteRewards):
         assert pool.url
         self._token = wire.read_token(None, f"The reward pool {name!r}")
         self._url = pool.url
-        # Platforms put keys of their own in the query.
-        self._where = f"at {urlsplit(pool.url)._replace(query='', fragment='').geturl()}"
+        self._where = without_secrets(f"at {pool.url}")
         super().__init__(workers, name, pool, tasks, emit)
 
     async def _connect(self, setup: LoadTasks) -> Iterable[wire.TaskOutline]:
@@ -76,7 +75,7 @@ class UrlRewards(RemoteRewards):
             )
             if response.status == 200:
                 return read(response.data)
-            said = http.without_secrets(response.data[:10_000].decode(errors="replace"), self._token).strip()[:2000]
+            said = response.data.decode(errors="replace").strip()[:2000]
             wait = f"It asks for a wait of {response.retry_after:.0f} s." if response.retry_after else ""
             failure = response.failure(f"answered {response.status}: {said} {_ADVICE.get(response.status, wait)}")
         except TimeoutError:
@@ -85,6 +84,5 @@ class UrlRewards(RemoteRewards):
             failure = http.Failure(f"gave an answer that cannot be read. {error}")
         except http.Failure as error:
             failure = error
-        message = f"{self._where} {failure}".replace(f"?{urlsplit(self._url).query or '?'}", "")
-        message = http.without_secrets(message, self._token).rstrip(". ") + "."
+        message = f"{self._where} {failure}".rstrip(". ") + "."
         raise http.Failure(message, retry_after=failure.retry_after, status=failure.status)

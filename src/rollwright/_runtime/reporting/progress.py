@@ -13,6 +13,7 @@ from rich.table import Column
 from rich.text import Text
 
 from rollwright._records.episode import Metrics
+from rollwright._system.redaction import hide_in_error, without_secrets
 
 # Each is a key, its label and its format. The journal has every metric; a line has those worth watching.
 _STEP_COLUMNS = (
@@ -58,9 +59,10 @@ class Progress:
             with contextlib.suppress(OSError):
                 self._bar.stop()
             self._bar = None
+        hide_in_error(error)
         # The caller shows the error, but the log should also say why the run ended.
         if error is not None:
-            self._log(f"Stopped by {type(error).__name__}" + (f": {error}" if str(error) else ""))
+            self._log(f"Stopped by {type(error).__name__}" + (f": {without_secrets(str(error))}" if str(error) else ""))
 
     def step(self, metrics: Metrics) -> None:
         columns = [
@@ -87,6 +89,7 @@ class Progress:
             self._bar.update(self._task, description=" ".join(printable(text).split()))
 
     def _say(self, text: str, style: str = "") -> None:
+        text = without_secrets(text)
         self._log(text)
         # A closed pipe or a lost terminal is no reason to end a run.
         with contextlib.suppress(OSError):

@@ -1,0 +1,200 @@
+"""What is hidden, and what must stay readable."""
+
+import asyncio
+import gc
+import json
+import pickle
+import subprocess
+import traceback
+from copy import deepcopy
+from typing import Literal, get_args, get_origin
+from urllib.parse import quote
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Serving
+from typer.testing import CliRunner
+
+import rollwright as rw
+from rollwright._algorithms.built_ins import BUILT_INS
+from rollwright._cli.main import app
+from rollwright._config.parts import load_parts
+from rollwright._config.settings import Settings, parse_settings
+from rollwright._runtime.reporting.progress import Progress
+from rollwright._store.manifest import read_manifest, secrets_of, write_manifest
+from rollwright._system import http
+from rollwright._system.redaction import (
+    Secrets,
+    public_episode,
+    public_identity,
+    public_settings,
+    without_secrets,
+    without_values,
+)
+from viewer.journals import add_step, episode, new_run, writing
+
+KEY = "Zq81xTkey55"
+
+
+def settings_of(out, task=None, **values):
+    task = rw.Task("t", **{"data": [{}], "reward": "math"} | (task or {}))
+    return parse_settings({"model": "owner/name", "out": out, "tasks": task, **values})
+
+
+def engine(**engine_args):
+    return {"pools": {"s": {"kind": "sampler", "backend": "vllm", "engine_args": engine_args}}}
+
+
+@pytest.mark.parametrize(
+    ("values", "secret"),
+    [
+        ({"advantage": {"name": "a.py:f", "api_key": KEY}}, KEY),
+        ({"shaping": ["overlong", {"name": "a.py:f", "vendor": {"login": ["me", KEY]}}]}, KEY),
+        ({"loss": {"name": "a.py:f", "password": "swordfish"}}, "swordfish"),
+        ({"loss": {"name": "a.py:f", "pin": 48151623}}, "48151623"),
+        (engine(licence=KEY), KEY),
+        (engine(extra=json.dumps({"anything": KEY})), KEY),
+        (engine(tokenizer=f"https://store.invalid/t?signature={KEY}"), KEY),
+        ({"pools": {"r": {"kind": "reward", "url": f"https://rewards.invalid/hooks/{KEY}"}}}, KEY),
+        ({"pools": {"r": {"kind": "reward", "url": f"https://me:{KEY}@rewards.invalid"}}}, KEY),
+    ],
+)
+def test_a_secret_setting_is_not_in_run_json_nor_in_a_message_that_quotes_it(tmp_path, values, secret):
+    settings = settings_of(tmp_path, **values)
+    write_manifest(tmp_path, settings, {})
+    assert secret not in (tmp_path / "run.json").read_text()
+    shown = read_manifest(tmp_path)["settings"]
+    assert public_settings(shown) == shown
+    kept = secrets_of(settings)
+    with pytest.raises(rw.RunError), Progress(tmp_path / "train.log", 1) as progress:
+        progress.note(f"The service does not know {secret}.")
+        raise rw.RunError(f"It refused {secret!r}.")
+    log = (tmp_path / "train.log").read_text()
+    assert secret not in log and "does not know <hidden:" in log and "It refused '<hidden:" in log
+    del kept
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        engine(phrase="opensesame"),
+        {"image_args": {"licence": KEY}},
+        {"task": {"template_args": {"licence": KEY}}},
+        {"pools": {"a": {"kind": "agent", "labels": {"licence": KEY}}}},
+        {"task": {"data": f"https://data.invalid/{KEY}/train.jsonl"}},
+    ],
+)
+def test_text_under_an_unknown_name_is_not_in_run_json(tmp_path, values):
+    write_manifest(tmp_path, settings_of(tmp_path, **values), {})
+    assert not any(word in (tmp_path / "run.json").read_text() for word in (KEY, "opensesame"))
+
+
+def test_our_own_settings_and_the_options_of_built_in_parts_are_shown():
+    for name, field in Settings.model_fields.items():
+        for annotation in (field.annotation, *get_args(field.annotation)):
+            for choice in get_args(annotation) if get_origin(annotation) is Literal else ():
+                assert public_settings({name: choice}) == {name: choice}
+    for key, built_ins in BUILT_INS.items():
+        for name in built_ins:
+            [part] = load_parts(key, name, built_ins)
+            options = json.loads(json.dumps(part.options))
+            assert public_settings({key: {"name": name, **options}}) == {key: {"name": name, **options}}
+            assert public_identity({key: f"{name} {json.dumps(options)}"}) == {key: f"{name} {json.dumps(options)}"}
+
+
+def test_an_identity_tells_changed_options_apart_but_not_changed_keys():
+    def identity(**options):
+        return public_identity({"shaping": f"a, b {json.dumps({'scale': 2, 'mode': 'mean'} | options)}, c {{}}"})
+
+    assert identity(vendor=KEY, api_key="first") == identity(vendor="sk-rotated", api_key="second")
+    assert identity() != identity(mode="top_k") and identity() != identity(scale=3)
+    shown = identity(vendor=KEY)
+    assert public_identity(shown) == shown and KEY not in str(shown) and "mean" not in str(shown)
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        (f"403 for url: https://api.invalid/{KEY}/score.", "403 for url: https://api.invalid/<hidden>."),
+        (f"at 'wss://me:{KEY}@[::1]:80/v1?key={KEY}'", "at 'wss://[::1]:80/v1'"),
+        (f"(postgres://me:a/{KEY}@db.invalid/main)", "(postgres://<hidden>)"),
+        (f"exceeded with url: /score?key={KEY} (Caused", "exceeded with url: /<hidden> (Caused"),
+        (str(subprocess.CalledProcessError(2, ["curl", "-u", KEY])), "Command 'curl' returned non-zero exit status 2."),
+        (str(subprocess.TimeoutExpired(f"curl -u {KEY}", 5)), "Command 'curl' timed out after 5 seconds"),
+    ],
+)
+def test_urls_and_command_lines_are_cut_to_their_harmless_parts(message, shown):
+    assert without_secrets(message) == shown == without_secrets(shown)
+
+
+def test_a_traceback_loses_a_key_in_its_source_and_keeps_the_rest():
+    try:
+        {"api_key": "Zq81xTkey55-in-source"}["expected_answer"]
+    except KeyError:
+        text = traceback.format_exc()
+    assert without_secrets(text) == text.replace(f"{KEY}-in-source", "<hidden>") != text
+
+
+@pytest.mark.parametrize("value", [KEY, "lowercaseandlong", 'p@ss/w"rd+1', "48151623424815"])
+def test_the_value_of_any_variable_is_hidden_in_each_spelling(monkeypatch, value):
+    monkeypatch.setenv("ANY_NAME", value)
+    for spelling in (value, quote(value, safe=""), json.dumps(value)[1:-1]):
+        assert without_secrets(f"no user {spelling}!") == "no user <hidden:$ANY_NAME>!"
+
+
+def test_ordinary_messages_are_left_as_they_are(monkeypatch, tmp_path):
+    variables = {"APP_ENV": "production", "OUT": f"{tmp_path}/new/run", "VERSION": "3.11.10.2", "SCRIPT": "my_agent.py"}
+    for name, value in (variables | {"SERVER": "http://127.0.0.1:8000/v1"}).items():
+        monkeypatch.setenv(name, value)
+    message = f"{variables} http://127.0.0.1:8000/v1/chat/completions https://huggingface.co/a/b file:///a/b ://"
+    assert without_secrets(message) == message
+
+
+def test_training_data_stays_whole(monkeypatch):
+    monkeypatch.setenv("ANY_NAME", KEY)
+    link = "https://shop.invalid/cart?item=1"
+    turn = {"messages": [{"content": KEY}], "text": KEY, "info": {"seen": [KEY]}}
+    entry = {"example": {"q": KEY}, "reason": KEY, "info": {"stdout": f"{KEY} {link}", "n": 1}, "turns": [turn]}
+    before, marker = deepcopy(entry), "<hidden:$ANY_NAME>"
+    changed = {"reason": marker, "info": {"stdout": f"{marker} {link}", "n": 1}}
+    assert public_episode(entry) == before | changed | {"turns": [turn | {"info": {"seen": [marker]}}]}
+    assert entry == before
+
+
+def test_secrets_travel_with_their_owner_and_go_with_it():
+    packed = pickle.dumps(Secrets([("licence", "Another-key-77")]))
+    gc.collect()
+    assert without_values("Another-key-77") == "Another-key-77"
+    copy = pickle.loads(packed)
+    assert without_values("Another-key-77") == "<hidden:licence>"
+    del copy
+
+
+def test_a_server_that_quotes_its_path_and_its_token_gives_neither_away():
+    async def refuse(request):
+        return web.Response(status=403, text=f"No {request.rel_url} for {request.headers['Authorization']}")
+
+    async def ask():
+        server = web.Application()
+        server.router.add_get("/{path:.*}", refuse)
+        async with Serving(server, host="127.0.0.1") as serving:
+            url = f"{serving.make_url('')}/score/In-path-11?code=In-query-22"
+            return await http.request("GET", url, token="In-header-33", seconds=60, most_bytes=1000)
+
+    assert asyncio.run(ask()).data == b"No /score/<hidden:url>?code=<hidden:url> for Bearer <hidden:key>"
+
+
+def test_a_report_of_a_folder_that_holds_keys_in_clear_has_none(tmp_path):
+    path = new_run(tmp_path / "run", advantage={"name": "<f>", "api_key": KEY}, **engine(licence=KEY))
+    identity = {"identity": {"advantage": f'f {{"api_key": "{KEY}"}}'}}
+    (path / "run.json").write_text(json.dumps(read_manifest(path) | identity))
+    failed = [episode("g1", index) for index in range(2)]
+    reasons = f"at https://r.invalid/{KEY} answered 403", str(subprocess.CalledProcessError(1, ["a", "--key", KEY]))
+    for each, reason in zip(failed, reasons, strict=True):
+        each.status, each.reason, each.reward, each.turns = "failed", reason, None, []
+    with pytest.MonkeyPatch.context() as patch, writing(path) as journal:
+        patch.setattr("rollwright._store.journal.public_episode", dict, raising=False)
+        add_step(journal, 1, failed)
+    assert CliRunner().invoke(app, ["view", str(path), "--html", str(tmp_path / "a.html")]).exit_code == 0
+    report = (tmp_path / "a.html").read_text()
+    assert KEY not in report and "answered 403" in report and "exit status 1" in report
