@@ -103,6 +103,6 @@ def viewing(*paths):
         thread = threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True)
         thread.start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}/"
+            yield server.address
         finally:
             server.shutdown()

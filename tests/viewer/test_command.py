@@ -10,6 +10,7 @@ from hashlib import sha256
 from http.client import HTTPConnection
 from random import Random
 from urllib.parse import urlsplit
+from urllib.request import urlopen
 
 import pytest
 from PIL import Image
@@ -23,7 +24,7 @@ from viewer.journals import MARKUP, add_step, episode, new_run, picture, run_of,
 
 def request(address, path, method="GET", **headers):
     with closing(HTTPConnection(urlsplit(address).netloc, timeout=60)) as connection:
-        connection.request(method, path, headers=headers)
+        connection.request(method, urlsplit(address).path.rstrip("/") + path, headers=headers)
         response = connection.getresponse()
         return response.status, response.read()
 
@@ -43,6 +44,19 @@ def test_the_server_answers_only_gets_of_its_own_pages_under_its_own_name(tmp_pa
         assert request(address, "/runs", "POST")[0] == 501
         assert request(address, "/runs/0/episodes?step=many")[0] == 400
         assert {request(address, path)[0] for path in ("/run.json", "/../page.py", "/runs/1/news")} == {404}
+
+
+def test_nothing_is_served_without_the_token_which_is_new_at_each_start(tmp_path):
+    path = run_of(tmp_path / "run", 1)
+    with viewing(path) as address, viewing(path) as other:
+        origin, token = address.rstrip("/").rsplit("/", 1)
+        for guess in ("", f"/{token[:-1]}", f"/{token}0", urlsplit(other).path, "/%C3%A9"):
+            for page in ("/", "/app.js", "/runs", "/runs/0/manifest", "/runs/0/group?name=g1"):
+                status, body = request(origin + guess, page)
+                assert status == 403 and token.encode() not in body
+        assert request(address, "/")[0] == 200
+        with urlopen(address.rstrip("/"), timeout=60) as response:
+            assert (response.url, response.headers["Referrer-Policy"]) == (address, "no-referrer")
 
 
 def test_it_listens_on_loopback():

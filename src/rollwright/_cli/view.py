@@ -31,5 +31,5 @@ def view(
     from rollwright._viewer.server import listen
 
     with listen(viewed, port) as server, suppress(KeyboardInterrupt):
-        print(f"The viewer is at http://127.0.0.1:{server.server_port}/ (Ctrl-C stops it)", file=sys.stderr)
+        print(f"The viewer is at {server.address} (Ctrl-C stops it)", file=sys.stderr)
         server.serve_forever()

@@ -1,6 +1,11 @@
-"""Serves the page and its data on loopback. It answers GET only, and no request names a file."""
+"""Serves the page and its data on loopback. It answers GET only, and no request names a file.
+
+Other users of the machine can reach loopback, so every path begins with a random token. It is not kept in a cookie,
+which a browser would also send to their servers on other ports.
+"""
 
 import re
+import secrets
 import threading
 from contextlib import suppress
 from http import HTTPStatus
@@ -31,7 +36,12 @@ class Viewer(ThreadingHTTPServer):
 
     def __init__(self, runs: list[ViewedRun], port: int) -> None:
         self.runs, self.scripts = {str(number): run for number, run in enumerate(runs)}, scripts()
+        self.token = secrets.token_hex(24)
         super().__init__(("127.0.0.1", port), _Handler)
+
+    @property
+    def address(self) -> str:
+        return f"http://127.0.0.1:{self.server_port}/{self.token}/"
 
     def server_bind(self) -> None:
         """The inherited one looks the address up in the DNS."""
@@ -64,6 +74,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Content-Security-Policy", f"{_POLICY}; frame-ancestors 'none'")
             self.send_header("Cross-Origin-Resource-Policy", "same-origin")
             self.send_header("X-Content-Type-Options", "nosniff")
+            self.send_header("Referrer-Policy", "no-referrer")
+            if status == HTTPStatus.FOUND:
+                self.send_header("Location", f"/{self.server.token}/")
             self.send_header("Cache-Control", "no-store")
             self.end_headers()
             self.wfile.write(body)
@@ -74,7 +87,16 @@ class _Handler(BaseHTTPRequestHandler):
     def _respond(self) -> tuple[HTTPStatus, str, bytes]:
         if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
             return HTTPStatus.FORBIDDEN, _TEXT, b"The viewer answers only as 127.0.0.1 or localhost."
-        path, _, query = self.path.removeprefix("/").partition("?")
+        target, _, query = self.path.removeprefix("/").partition("?")
+        token, slash, path = target.partition("/")
+        if not secrets.compare_digest(token.encode(), self.server.token.encode()):
+            return (
+                HTTPStatus.FORBIDDEN,
+                _TEXT,
+                b"Open the whole address that `rollwright view` printed when it started.",
+            )
+        if not slash:  # The page's own requests are relative to it.
+            return HTTPStatus.FOUND, _TEXT, b""
         if not path:
             tags = "".join(f'<script defer src="{name}"></script>' for name in self.server.scripts)
             return HTTPStatus.OK, "text/html", page(_POLICY, tags).encode()
