@@ -10,6 +10,7 @@ Playwright's routes, that also holds for redirects, WebSockets, workers and Chro
 import asyncio
 import concurrent.futures
 import os
+import re
 import shutil
 import threading
 from collections.abc import Coroutine, Iterator
@@ -29,6 +30,8 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 60.0
 _CLOSING_SECONDS = 10.0
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
+_NO_SANDBOX_VARIABLE = "ROLLWRIGHT_NO_CHROMIUM_SANDBOX"
+_SANDBOX_FAILURE = re.compile("sandboxing failed|No usable sandbox|SUID sandbox|Failed to move to new namespace")
 _NO_PROXY_HOST = "nowhere.invalid"
 _SWITCHES = [
     f"--proxy-server=http://{_NO_PROXY_HOST}",
@@ -69,7 +72,8 @@ def close(work: Coroutine[Any, Any, Any]) -> None:
 
 def check_chromium() -> None:
     check_installed("playwright", "browser")
-    if not _system_chromium():  # Only Playwright knows whether it has one.
+    # Only Playwright knows whether it has one, and only a start shows whether the sandbox works.
+    if not _system_chromium() or _wants_sandbox():
         close(wait(_launch(), "start").playwright.stop())
 
 
@@ -94,25 +98,42 @@ def stop() -> None:
 
 
 async def _launch() -> _Running:
-    from playwright.async_api import Error, async_playwright
+    from playwright.async_api import async_playwright
 
     with _temporary_files_end_with_worker():
         playwright = await async_playwright().start()
     try:
-        try:
-            return _Running(playwright, await playwright.chromium.launch(args=_SWITCHES))
-        except Error as error:
-            if program := _system_chromium():
-                return _Running(playwright, await playwright.chromium.launch(args=_SWITCHES, executable_path=program))
-            if "Executable doesn't exist" not in error.message:
-                raise
-            raise SettingsError(
-                "No Chromium was found. Run `playwright install chromium`, or install your system's package, as with "
-                "`apt-get install chromium`."
-            ) from None
+        return _Running(playwright, await _start_browser(playwright))
     except BaseException:
         await playwright.stop()
         raise
+
+
+async def _start_browser(playwright: "Playwright") -> "Browser":
+    """Tries Playwright's own Chromium, and then the system's, which may be the only one allowed a sandbox."""
+    from playwright.async_api import Error
+
+    sandbox = _wants_sandbox()  # Playwright turns it off unless it is asked for.
+    programs = [None, system] if (system := _system_chromium()) else [None]
+    errors = []
+    for program in programs:
+        try:
+            return await playwright.chromium.launch(args=_SWITCHES, executable_path=program, chromium_sandbox=sandbox)
+        except Error as error:
+            if "Executable doesn't exist" not in error.message:
+                errors.append(error)
+    if not errors:
+        raise SettingsError(
+            "No Chromium was found. Run `playwright install chromium`, or install your system's package, as with "
+            "`apt-get install chromium`."
+        )
+    if sandbox and any(_SANDBOX_FAILURE.search(error.message) for error in errors):
+        raise SettingsError(
+            "Chromium cannot start its sandbox here. Allow unprivileged user namespaces, or install your system's "
+            "Chromium with its sandbox, as with `apt-get install chromium chromium-sandbox`. If a container already "
+            f"keeps pages from all that matters, set {_NO_SANDBOX_VARIABLE}=1."
+        )
+    raise errors[-1]
 
 
 @contextmanager
@@ -128,6 +149,11 @@ def _temporary_files_end_with_worker() -> Iterator[None]:
             os.environ.pop("TMPDIR", None)
         else:
             os.environ["TMPDIR"] = usual
+
+
+def _wants_sandbox() -> bool:
+    """Chromium has none for root, and would refuse to start."""
+    return os.geteuid() != 0 and os.environ.get(_NO_SANDBOX_VARIABLE) != "1"
 
 
 def _system_chromium() -> str | None:
