@@ -150,6 +150,14 @@ def test_ordinary_messages_are_left_as_they_are(monkeypatch, tmp_path):
     assert without_secrets(message) == message
 
 
+def test_the_name_of_the_model_or_the_run_is_readable_even_if_a_variable_holds_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("MODEL", "owner/Name-8B")
+    monkeypatch.setenv("RUN", "sweep-lr3-b")
+    kept = secrets_of(settings_of(tmp_path / "sweep-lr3-b", model="owner/Name-8B"))
+    assert without_secrets("owner/Name-8B is in sweep-lr3-b") == "owner/Name-8B is in sweep-lr3-b"
+    del kept
+
+
 def test_training_data_stays_whole(monkeypatch):
     monkeypatch.setenv("ANY_NAME", KEY)
     link = "https://shop.invalid/cart?item=1"

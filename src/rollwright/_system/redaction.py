@@ -51,6 +51,8 @@ _SECRET_NAME = re.compile(
 )
 # A shorter value would turn up in text by chance.
 _MIN_LENGTH, _MIN_VARIABLE_LENGTH = 6, 8
+# A longer value is a script or a prompt, of which only some words can be keys.
+_MAX_LENGTH = 256
 _MAX_DEPTH = 64
 _MAX_NUMBER, _MAX_PIN = 10**12, 10**5
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,10}[.,:;!?]?|-?\d{1,8}([.,:]\d{1,8})*(e-?\d+)?|--?[a-z]+([_-][a-z]+)*")
@@ -65,7 +67,7 @@ _PUBLIC_HOSTS = ("huggingface.co", "github.com", "pytorch.org", "docs.pytorch.or
 _BARE_PATH = re.compile(r"(?<=with url: )/\S+")
 _COMMAND = re.compile(r"Command '\[?'?([\w./-]*)(.*)")
 _COMMAND_END = re.compile(r"' (returned non-zero|timed out after|died with) ")
-_SOURCE_LINES = re.compile(r'^([ |]*)(  File ".*", line \d+.*\n)((?:\1    .*\n?)+)', re.MULTILINE)
+_SOURCE_LINES = re.compile(r'^([ |]*)(  File "[^"\n]*", line \d+.*\n)((?:\1    .*\n?)+)', re.MULTILINE)
 _LONG_WORD = re.compile(r"""(?:(?<=["'=])|(?<=Bearer ))[\w+/-]{12,}=*(?=["'&])""")
 
 
@@ -158,15 +160,15 @@ def _digest(text: str) -> str:
 class Secrets:
     """While this object is alive, its values are hidden in all text. A pickled copy does the same where it arrives."""
 
-    def __init__(self, named: Iterable[tuple[str, str]]) -> None:
-        """Takes pairs of a name and a value that may be, or may hold, a secret."""
-        self._named = list(named)
+    def __init__(self, named: Iterable[tuple[str, str]], public: str = "") -> None:
+        """Takes pairs of a name and a value that may be, or may hold, a secret. No part of `public` is one."""
+        self._named, self.public = list(named), public
         self.markers = tuple(marker for name, value in self._named for marker in _markers(name, value))
         with _live_lock:
             _live.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Secrets, (self._named,)
+        return Secrets, (self._named, self.public)
 
     def hide(self, message: str) -> str:
         """`without_secrets`, with these values sure to be among those that it hides."""
@@ -174,8 +176,10 @@ class Secrets:
 
     @classmethod
     def of_settings(cls, settings: Mapping[str, Any]) -> "Secrets":
-        """`settings` are JSON values."""
-        return cls(_hidden_in("", settings, public_settings(settings)))
+        """`settings` are JSON values. A model's or a run's name stays readable even if a variable holds it."""
+        shown = public_settings(settings)
+        names = [shown["model"], shown["out"], *(f"{task['name']} {task['data']}" for task in shown["tasks"])]
+        return cls(_hidden_in("", settings, shown), public=" ".join(names))
 
     @classmethod
     def of_command(cls, argv: Iterable[str], env: Mapping[str, str]) -> "Secrets":
@@ -225,8 +229,10 @@ def _secrets_in(name: str, value: str) -> Iterator[str]:
         yield from (field for field in fields if not _is_plain(field))
     if re.fullmatch(r"[\w+]+://\S+", value):  # Its host is harmless.
         return
-    if _SECRET_NAME.search(name) or not _is_plain(value):
-        yield value
+    has_secret_name = _SECRET_NAME.search(name)
+    if has_secret_name or not _is_plain(value):
+        if has_secret_name or len(value) <= _MAX_LENGTH:
+            yield value
         # A header, a JSON object or a shell's script holds the key among other words.
         words = re.findall(r"[\w+/.~-]{8,}", _URL.sub("", value))
         yield from (word for word in words if not (re.fullmatch(r"[A-Za-z_.]{,24}", word) or _is_plain(word)))
@@ -258,8 +264,8 @@ def _environment_markers(variables: tuple[tuple[str, str], ...]) -> tuple[tuple[
 
 
 @lru_cache(maxsize=4)
-def _replacer(pairs: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
-    markers = dict(pairs)
+def _replacer(pairs: tuple[tuple[str, str], ...], public: str = "") -> Callable[[str], str]:
+    markers = {secret: marker for secret, marker in pairs if secret not in public}
     longest_first = sorted(markers, key=len, reverse=True)
     pattern = re.compile("|".join([r"<hidden:[^\s<>]*>", *map(re.escape, longest_first)]))
     return lambda text: pattern.sub(lambda match: markers.get(match[0], match[0]), text)
@@ -278,9 +284,15 @@ def without_values(data: Any, *keys: str | None) -> Any:
         return data
     with _live_lock:
         pairs = [marker for secrets in _live for marker in secrets.markers]
+        public = " ".join(secrets.public for secrets in _live)
     pairs += [marker for key in keys if key for marker in _markers("key", key)]
     pairs += _environment_markers(tuple(os.environ.items()))
-    return _map_text(data, _replacer(tuple(pairs)))
+    return _map_text(data, _replacer(tuple(pairs), public))
+
+
+def without_variables(text: str) -> str:
+    """For text that a model will read, which must not depend on what else is running in the process."""
+    return _replacer(_environment_markers(tuple(os.environ.items())))(text)
 
 
 def without_secrets(message: str, *keys: str | None) -> str:

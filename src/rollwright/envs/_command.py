@@ -47,7 +47,8 @@ def command(
     """
     listed = isinstance(argv, Sequence) and not isinstance(argv, str)
     if not listed or not argv or not all(isinstance(word, str | os.PathLike) for word in argv):
-        raise SettingsError(f'command() takes a list of strings, such as ["python", "agent.py"], not {argv!r:.80}.')
+        given = [type(word).__name__ for word in argv] if listed else type(argv).__name__  # The words may hold a key.
+        raise SettingsError(f'command() takes a list of strings, such as ["python", "agent.py"], not {given}.')
     env = {} if env is None else env
     if not isinstance(env, Mapping) or not all(isinstance(text, str) for pair in env.items() for text in pair):
         raise SettingsError("The `env` of command() must be a dict whose names and values are all strings.")
