@@ -1,8 +1,11 @@
 import asyncio
 import sys
 import threading
+from datetime import date
+from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 
 from agent.support import Script, conversation, hermes, job, model, run, search, turns, user
@@ -52,10 +55,43 @@ def test_what_an_agent_notes_is_recorded_and_its_example_is_its_own():
     assert recorded == [("left", True, 1.5, {"usage": 2}), ("right", False, None, {})]
 
 
-def test_notes_that_are_not_json_fail_the_episode():
-    episode = run(model(), lambda policy, example: policy.notes.update(lock=threading.Lock()))
-    assert (episode.status, episode.info) == ("failed", {})
-    assert "policy.notes['lock']" in episode.reason
+class _Plan(pydantic.BaseModel):
+    steps: set[int]
+
+
+def _cycle():
+    cycle = []
+    cycle.append(cycle)
+    return cycle
+
+
+def _nested(depth, core):
+    for _ in range(depth):
+        core = [core]
+    return core
+
+
+@pytest.mark.parametrize(
+    ("value", "kept"),
+    [
+        ({3}, [3]),
+        (date(2026, 1, 2), "datetime.date(2026, 1, 2)"),
+        (Path("a/b"), "a/b"),
+        ({"deep": (frozenset("x"), np.arange(2))}, {"deep": [["x"], [0, 1]]}),
+        (_Plan(steps={1}), {"steps": [1]}),
+        (range(3), "range(0, 3)"),
+        (_cycle(), ["..."]),
+        (_nested(900, 1), _nested(64, "...")),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_any_note_is_kept_as_the_journal_would_give_it_back(value, kept):
+    async def agent(policy, example):
+        reply = await policy.chat([user("q")])
+        policy.notes["note"] = reply.info["note"] = value
+
+    episode = run(m := model(), agent, [[m.end]])
+    assert (episode.status, episode.info, episode.turns[0].info) == ("ok", {"note": kept}, {"note": kept})
 
 
 @pytest.mark.parametrize(
@@ -73,7 +109,9 @@ def test_the_agents_result_becomes_reward_parts(value, parts):
     assert (episode.status, episode.rewards) == ("ok", parts)
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), "1", [1.0], {"a": None}])
+@pytest.mark.parametrize(
+    "value", [float("nan"), float("inf"), 1e200, -sys.float_info.max, 10**400, "1", [1.0], {"a": None}]
+)
 def test_a_result_that_is_no_reward_fails_the_episode(value):
     episode = run(model(), lambda policy, example: value)
     assert episode.status == "failed" and "finite number" in episode.reason

@@ -72,7 +72,8 @@ def test_a_failed_episode_is_not_scored():
 def test_only_a_truncated_episode_may_go_without_any_reward():
     assert "could not be scored" in scored(episode()).reason
     assert scored(episode(0.0)).reward == 0
-    assert scored(episode(status="truncated")).reward == 0
+    overflowed = scored(episode(status="truncated"))
+    assert (overflowed.status, overflowed.cause, overflowed.reward) == ("truncated", "overflow", None)
     assert scored(episode(0.5, status="truncated")).reward == 0.5
     assert scored(episode(status="truncated"), rewards={"r": lambda episode: 2}).reward == 2
 

@@ -4,15 +4,18 @@ from statistics import fmean
 
 import pytest
 
+from algorithms.teaching import episode
+from rollwright._evaluate import _scores
 from rollwright._evaluate.estimates import mean_interval, pass_at
 
 
 def test_pass_at_k_is_the_share_of_all_k_subsets_that_hold_a_pass():
     rewards = [[1, 0, 0, 0, 0.5], [1, 1, 0, 0, 0], [0] * 5]
+    passes = [[reward >= 1 for reward in row] for row in rewards]
     for k in range(1, 6):
         expected = fmean(fmean(max(subset) >= 1 for subset in combinations(row, k)) for row in rewards)
-        assert pass_at(k, rewards, 1.0) == pytest.approx(expected)
-    assert pass_at(6, rewards, 1.0) is None
+        assert pass_at(k, passes) == pytest.approx(expected)
+    assert pass_at(6, passes) is None
 
 
 def test_intervals_match_the_textbook():
@@ -33,4 +36,10 @@ def test_the_interval_covers_the_truth_when_an_examples_episodes_go_together():
 
 
 def test_parts_that_add_up_to_just_under_the_threshold_pass():
-    assert pass_at(1, [[0.7 + 0.2 + 0.1, 0.9]], 1.0) == 0.5
+    assert _scores([episode(0.7 + 0.2 + 0.1), episode(0.9)], 2, 1.0)["pass@1"] == 0.5
+
+
+def test_a_failure_never_passes_and_one_that_is_left_out_is_counted():
+    episodes = [episode(0.0), episode(0.0, status="failed", cause="error"), episode(None, cause="unavailable")]
+    scores = _scores(episodes, 3, pass_reward=0.0)
+    assert (scores["pass@1"], scores["failed"], scores["left_out"]) == (0.5, 2, 1)

@@ -100,7 +100,8 @@ class FaultyRuntime(VirtualRuntime):
     def score_group(self, episodes):
         """Like a judge, it gives other scores each time that it is asked."""
         if self._dice.strikes("failed group reward"):
-            episodes = [replace(e, status="failed", reason="The group reward failed.", reward=None) for e in episodes]
+            failure = {"status": "failed", "reason": "The group reward failed.", "cause": self._cause(), "reward": None}
+            episodes = [replace(e, **failure) for e in episodes]
         elif self._dice.rates:
             episodes = [e if e.reward is None else replace(e, reward=e.reward + self._rng.random()) for e in episodes]
         super().score_group(episodes)
@@ -158,9 +159,12 @@ class FaultyRuntime(VirtualRuntime):
         scale = scenario.environment_seconds[job.task]
         turns = [(rng.randint(1, 4), scale * rng.paretovariate(scenario.tail)) for _ in range(rng.choice([1, 1, 2, 3]))]
         if scenario.broken == (job.task, job.info.split) or self._dice.strikes("permanent failure"):
-            return Script(turns[: rng.randint(0, 1)], None)
+            return Script(turns[: rng.randint(0, 1)], None, cause=self._cause())
         if self._dice.strikes("retryable failure"):
-            return Script(turns[: rng.randint(0, 2)], None, retryable=True)
+            return Script(turns[: rng.randint(0, 2)], None, retryable=True, cause=self._cause())
         if self._dice.strikes("hang"):
             turns[-1] = (1, math.inf)
-        return Script(turns, rng.random())
+        return Script(turns, rng.uniform(-1, 1))
+
+    def _cause(self):
+        return self._rng.choice(["error", "exit", "max_calls", "unavailable", "no_reward"])

@@ -5,6 +5,7 @@ from collections import Counter
 from statistics import fmean
 
 from rollwright._control import ports
+from rollwright._store.entries import Kind
 from simulation.ledger import is_training, versions
 from simulation.scenario import epoch_steps, total_steps
 
@@ -43,7 +44,8 @@ def steps_report_their_batches(run, life):
         batch = life.after.batches[metrics["step"] - 1]
         trained, used = life.after.trained(batch), life.after.used(batch["groups"])
         assert list(step["advantages"]) == [episode["id"] for episode in trained], "a step trained on other episodes"
-        assert (metrics["episodes"], metrics["failed"]) == (len(used), len(used) - len(trained))
+        assert (metrics["episodes"], metrics["left_out"]) == (len(used), len(used) - len(trained))
+        assert metrics["failed"] == sum(episode["status"] == "failed" for episode in used)
         assert metrics["lag_max"] == max((batch["step"] - 1 - v for e in trained for v in versions(e)), default=0)
         assert metrics["lr"] == batch["lr"]
         assert all(len(life.after.used([group])) >= life.settings.group_size for group in batch["groups"])
@@ -54,7 +56,9 @@ def episodes_are_accounted_for(run, life):
     evaluated = {f"eval{metrics['step']}" for metrics in ledger.evaluations}
     for name, episode in ledger.episodes.items():
         group = episode["group"]
-        if episode["status"] in ("failed", "cancelled"):
+        if episode["status"] == "failed":
+            assert episode["reason"] and episode["cause"], f"{name} has no reason"
+        elif episode["status"] == "cancelled":
             assert episode["reason"] and episode["reward"] is None, f"{name} has a reward, or no reason"
         elif episode["status"] == "filtered":
             assert episode["reason"] and episode["reward"] is not None, f"{name} has no reward, or no reason"
@@ -71,6 +75,30 @@ def episodes_are_accounted_for(run, life):
         for job in (happening.what for happening in each.log if happening.kind == "play"):
             gone = each is not life and job.group in ledger.dropped
             assert gone or job.info.episode_id in ledger.episodes, f"{job.info.episode_id} is not accounted for"
+
+
+def the_model_never_gains_by_failing(run, life):
+    ledger, rules = life.after, {task.name: task.failure_reward for task in life.settings.tasks}
+    lowest = dict.fromkeys(rules, 0.0)
+    for kind, entry in ledger.entries:
+        if kind is not Kind.GROUP or not entry["scores"]:
+            continue
+        task = ledger.episodes[entry["scores"][0]["id"]]["task"]
+        lowest[task] = min([lowest[task], *(s["reward"] or 0.0 for s in entry["scores"] if s["status"] != "failed")])
+        for score in (score for score in entry["scores"] if score["status"] == "failed"):
+            blamed = (
+                score["cause"] in ("error", "timeout", "exit", "max_calls") and ledger.episodes[score["id"]]["turns"]
+            )
+            expected = lowest[task] if rules[task] is None else rules[task]
+            expected = expected if blamed and expected != "skip" else None
+            assert score["reward"] == expected, f"{score['id']} counts as {score['reward']}, not {expected}"
+            run.counts["failure left out" if expected is None else "failure that counts"] += 1
+    for metrics in ledger.evaluations:
+        groups = [g for g in ledger.groups if g.startswith(f"eval{metrics['step']}-") and g not in ledger.dropped]
+        scored = [episode for episode in ledger.used(groups) if episode["reward"] is not None]
+        for failure in (e for e in scored if e["status"] == "failed" and rules[e["task"]] is None):
+            worst = min(e["reward"] for e in scored if e["task"] == failure["task"])
+            assert failure["reward"] == worst, f"{failure['id']} counts as more than an episode of its evaluation"
 
 
 def each_example_is_trained_once_an_epoch(run, life):
@@ -154,6 +182,7 @@ ALL = [
     weights_follow_from_the_journal,
     steps_report_their_batches,
     episodes_are_accounted_for,
+    the_model_never_gains_by_failing,
     each_example_is_trained_once_an_epoch,
     rates_are_those_of_an_unbroken_run,
     evaluations_see_one_version_once,

@@ -44,7 +44,8 @@ class Ledger:
         return [episode for group in scored for episode in sorted(group, key=lambda episode: episode["id"])]
 
     def teaches(self, group):
-        return any(episode["reward"] is not None for episode in self.groups.get(group, ()))
+        """Whether it shows that its task works."""
+        return any(e["reward"] is not None and e["status"] != "failed" for e in self.groups.get(group, ()))
 
     def weights(self):
         """What each version must be."""
@@ -72,7 +73,9 @@ class Ledger:
             assert entry["dropped"] and group not in self.settled, f"{group} is filtered, and kept"
             self.filtered.add(group)
         book = self.dropped if entry["dropped"] else self.settled
-        assert book.setdefault(group, index) == index, f"{group} is scored twice"
+        # An evaluation's failures get their last reward at its end.
+        again = not is_training(group) and any(score["cause"] for score in entry["scores"])
+        assert book.setdefault(group, index) == index or again, f"{group} is scored twice"
 
 
 def versions(episode):

@@ -47,7 +47,15 @@ def draw_scenario(rng: Random) -> Scenario:
     by_epoch = rng.random() < 0.6
     data = [_draw_task(rng, f"t{index}", by_epoch) for index in range(rng.choice([1, 1, 2, 3]))]
     tasks = [
-        Task(task.name, data=[], reward=len, retries=rng.randint(0, 3), timeout=rng.choice([30, 300])) for task in data
+        Task(
+            task.name,
+            data=[],
+            reward=len,
+            retries=rng.randint(0, 3),
+            timeout=rng.choice([30, 300]),
+            failure_reward=rng.choice([None, None, None, "skip", -3.0]),
+        )
+        for task in data
     ]
     settings = Settings.model_construct(
         tasks=tasks,

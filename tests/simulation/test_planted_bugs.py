@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from rollwright._control.failures import Failures
 from rollwright._control.learning import Learning
 from rollwright._control.rollouts import Rollouts
 from rollwright._control.scheduler import Scheduler
@@ -60,6 +61,10 @@ def rejected_slot_is_lost(real):
     return lambda self, group: self._release(group)
 
 
+def resume_forgets_the_lowest_reward(real):
+    return lambda self, tasks, seen: real(self, tasks, {})
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [
@@ -70,6 +75,7 @@ def rejected_slot_is_lost(real):
         (Learning, "_teach_next", new_learner_misses_the_open_step, "deadlock"),
         (Scheduler, "give_up", aborted_example_is_not_waited_for, "given up before"),
         (JournalWriter, "trail", resume_forgets_what_parts_saw, "wrong (pick|example|memory)"),
+        (Failures, "__init__", resume_forgets_the_lowest_reward, "counts as"),
         (Scheduler, "reject", rejected_slot_is_lost, "deadlock"),
     ],
 )

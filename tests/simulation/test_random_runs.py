@@ -14,6 +14,8 @@ _SITUATIONS = [
     "episode cancelled",
     "episode that outran its cancellation",
     "failed group played again at a resume",
+    "failure left out",
+    "failure that counts",
     "group aborted",
     "group dropped for changed settings",
     "group filtered",

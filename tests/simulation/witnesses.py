@@ -64,9 +64,9 @@ def parts_answer_as_if_never_interrupted(run, life):
     ledger, selection = life.after, life.settings.selection or []
     data = {task.name: task.train for task in run.scenario.data}
     scored, seen, state = dict(_scored_groups(ledger)), defaultdict(int), defaultdict(int)
-    picks, examples, seen_at = {}, {}, []
+    picks, examples, remembered, seen_at = {}, {}, defaultdict(int), []
     for index, (kind, entry) in enumerate(ledger.entries):
-        seen_at.append(seen)
+        seen_at.append(remembered)
         if kind is Kind.PICK:
             slot, task, key = entry["slot"], entry["task"], entry["key"]
             assert picks.setdefault(slot, entry) is entry, f"slot {slot} gets a second example"
@@ -80,13 +80,15 @@ def parts_answer_as_if_never_interrupted(run, life):
         elif episodes := scored.get(index):
             task, slot = episodes[0]["task"], slot_of(entry["id"])
             seen = seen | {task: digest(seen[task], episodes)}
+            if finished := [episode for episode in episodes if episode["status"] != "failed"]:
+                remembered = remembered | {task: digest(remembered[task], finished)}
             if picks:
                 state[task] = digest(state[task] + picks[slot]["key"], episodes)
             if entry["dropped"]:
                 del picks[slot], examples[slot]
         elif kind is Kind.MEMORY:
-            assert unpack_memory(entry["snapshot"]).get("seen", 0) == seen[entry["task"]], "a wrong memory is stored"
-    _check_memories(run, life, [*seen_at, seen])
+            assert unpack_memory(entry["snapshot"]).get("seen", 0) == remembered[entry["task"]], "wrong memory stored"
+    _check_memories(run, life, [*seen_at, remembered])
 
 
 def _check_memories(run, life, seen_at):
@@ -110,7 +112,8 @@ def filters_and_growth_are_obeyed_and_reported(run, life):
     ledger, scored = life.after, dict(_scored_groups(life.after))
     for index, episodes in scored.items():
         group = episodes[0]["group"]
-        rejected = bool(life.settings.group_filter) and episodes[0]["reward"] % 1 >= 0.6
+        judged = life.settings.group_filter and any(episode["status"] != "failed" for episode in episodes)
+        rejected = bool(judged) and episodes[0]["reward"] % 1 >= 0.6
         assert rejected == (group in ledger.filtered), f"the filter is not obeyed for {group}"
         run.counts["group filtered"] += rejected
         if group in ledger.grown:

@@ -1,6 +1,7 @@
 """One try at playing or scoring an episode: what it has running, its own time, and whether another try may help."""
 
 import asyncio
+import socket
 import sys
 import threading
 import time
@@ -9,9 +10,24 @@ from contextvars import ContextVar
 from typing import Any
 
 from rollwright._agent import stacks
-from rollwright._records.episode import Turn
+from rollwright._records.episode import Cause, Turn
+from rollwright._records.errors import ToolUnavailable
 
 _BUGS = (NameError, SyntaxError, ImportError, TypeError, AttributeError, NotImplementedError)
+# By name, because each client library has classes of its own: requests, openai, aiohttp, httpx, urllib3 and websockets.
+_LOST_CONNECTIONS = {
+    "ConnectionError",
+    "APIConnectionError",
+    "ClientConnectionError",
+    "NetworkError",
+    "RemoteProtocolError",
+    "ConnectTimeout",
+    "ConnectionTimeoutError",
+    "NewConnectionError",
+    "ConnectionClosed",
+}
+# Some of their subclasses mean that a server took too long over what it was sent, or that a child process has ended.
+_NOT_CONNECTIONS = {"APITimeoutError", "SocketTimeoutError", "BrokenPipeError"}
 
 
 class Attempt:
@@ -54,6 +70,23 @@ def may_pass(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(may_pass, error.exceptions))
     return not isinstance(error, _BUGS)
+
+
+def cause_of(error: BaseException) -> Cause:
+    """Whether an exception, or one that led to it, says that something which the episode needs is unavailable."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        if isinstance(link, BaseExceptionGroup):
+            return "error" if any(cause_of(inner) == "error" for inner in link.exceptions) else "unavailable"
+        names = {kind.__name__ for kind in type(link).__mro__}
+        if isinstance(link, ToolUnavailable | socket.gaierror):
+            return "unavailable"
+        if names & _LOST_CONNECTIONS and not names & _NOT_CONNECTIONS:
+            return "unavailable"
+        chain.append(link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return "error"
 
 
 class Clock:

@@ -6,15 +6,16 @@ from subprocess import CalledProcessError
 from typing import Any
 
 from rollwright._agent import threads
-from rollwright._agent.attempt import may_pass
+from rollwright._agent.attempt import cause_of, may_pass
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.policy import Policy
 from rollwright._agent.recorder import Recorder, TokenRecorder
-from rollwright._agent.values import plain, reward_parts, user_traceback
+from rollwright._agent.values import reward_parts, user_traceback
 from rollwright._config.loaded import TaskCode
-from rollwright._records.episode import Episode, EpisodeJob, Example
+from rollwright._records.episode import Cause, Episode, EpisodeJob, Example
 from rollwright._records.errors import ContextFull
 from rollwright._records.sampling import Generate
+from rollwright._store.values import pack, unpack
 
 
 async def play(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> Episode:
@@ -43,12 +44,12 @@ async def play_with(recorder: Recorder) -> Episode:
     await lifetime.wait()
     if lifetime.fault:
         lifetime.attempt.retryable = lifetime.fault_may_pass
-        _fail(episode, lifetime.fault)
-    episode.info = _copy_notes(episode, recorder.notes() | policy.notes, "policy.notes")
+        _fail(episode, lifetime.fault, lifetime.cause)
+    episode.info = _as_stored(recorder.notes() | policy.notes)
     episode.turns, episode.timeline = recorder.turns(), recorder.timeline.close()
     episode.images = recorder.image_files(episode.turns)
     for turn in episode.turns:
-        turn.info = _copy_notes(episode, turn.info, "reply.info")
+        turn.info = _as_stored(turn.info)
     return episode
 
 
@@ -71,7 +72,7 @@ def _record_result(episode: Episode, result: Any) -> None:
     try:
         episode.rewards = {} if result is None else reward_parts(result, "agent")
     except Exception as error:
-        _fail(episode, str(error))
+        _fail(episode, str(error), "error")
 
 
 def _record_error(episode: Episode, error: BaseException, recorder: Recorder) -> None:
@@ -82,7 +83,7 @@ def _record_error(episode: Episode, error: BaseException, recorder: Recorder) ->
         episode.status, episode.reason = "truncated", recorder.overflow
     else:
         recorder.lifetime.attempt.retryable = may_pass(error)
-        _fail(episode, user_traceback(error))
+        _fail(episode, user_traceback(error), cause_of(error))
 
 
 def _reports_overflow(error: BaseException, recorder: Recorder) -> bool:
@@ -102,14 +103,12 @@ def _leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
-def _copy_notes(episode: Episode, notes: dict[str, Any], where: str) -> dict[str, Any]:
-    try:
-        return dict(plain(notes, where))
-    except Exception as error:
-        _fail(episode, f"{where} contains itself." if isinstance(error, RecursionError) else str(error))
-        return {}
+def _as_stored(notes: dict[str, Any]) -> dict[str, Any]:
+    """A copy as the journal gives it back, so that rewards see the same values before and after a resume."""
+    copy = unpack(pack(notes)) if notes else {}
+    return copy if isinstance(copy, dict) else {}  # A thread that runs on may have changed it under our hands.
 
 
-def _fail(episode: Episode, reason: str) -> None:
+def _fail(episode: Episode, reason: str, cause: Cause) -> None:
     if episode.status != "failed":  # The first cause is the one to fix.
-        episode.status, episode.reason = "failed", reason
+        episode.status, episode.reason, episode.cause = "failed", reason, cause

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from rollwright._agent.lifetime import Lifetime
 from rollwright._agent.parsing import Call
-from rollwright._agent.tool_calls import ToolUnavailable, run_call
+from rollwright._agent.tool_calls import run_call
 from rollwright._agent.tools import Tool
 from rollwright._agent.values import finite, plain, user_traceback
 from rollwright._records.episode import Message, Turn
+from rollwright._records.errors import ToolUnavailable
 
 
 class Reply:
@@ -65,7 +66,7 @@ class Reply:
         """Adds to this turn's reward, at any time until the episode ends."""
         if self._lifetime.over:
             raise RuntimeError("This reply's episode has ended. Give turn rewards before the agent returns.")
-        self._turn.reward = (self._turn.reward or 0.0) + finite(value, "The turn reward")
+        self._turn.reward = finite((self._turn.reward or 0.0) + finite(value, "The turn reward"), "The turn's total")
 
     def run_tools(self) -> Any:
         """Runs the calls concurrently and gives a list of tool messages, one for each. Await it, as `Policy.chat`.

@@ -1,9 +1,8 @@
-"""Runs a task's reward functions. An episode that cannot be scored fails: it never gets 0 in place of a score."""
+"""Runs a task's reward functions. An episode that cannot be scored gets a cause, and no reward from here."""
 
 import asyncio
 import functools
 import inspect
-import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -11,19 +10,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollwright._agent.attempt import Attempt, Clock, current, may_pass
+from rollwright._agent.attempt import Attempt, Clock, cause_of, current, may_pass
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.parsing import MARKUP
 from rollwright._agent.values import reward_parts, user_traceback
 from rollwright._config.foreign_arguments import Decode
 from rollwright._config.foreign_rewards import ForeignReward
 from rollwright._config.loaded import TaskCode
-from rollwright._records.episode import Episode
+from rollwright._records.episode import MAX_REWARD, Cause, Episode
 from rollwright._records.sampling import ChatSpec, Endpoint
 
 
 class _Unscored(Exception):
     """The message is the episode's reason."""
+
+    def __init__(self, reason: str, cause: Cause = "error") -> None:
+        super().__init__(reason)
+        self.cause = cause
 
 
 def decoder(model: ChatSpec | Endpoint) -> Decode | None:
@@ -42,7 +45,7 @@ async def score(episode: Episode, task: TaskCode, decode: Decode | None = None) 
                 value = await _call(name, function, _copy(episode), task.timeout, decode)
                 episode = _with_parts(episode, name, value)
             except _Unscored as error:
-                episode = _failed(episode, str(error))
+                episode = _failed(episode, str(error), error.cause)
     return _with_total(episode, task, final=not task.group_rewards)
 
 
@@ -57,15 +60,15 @@ async def score_group(episodes: Sequence[Episode], task: TaskCode, decode: Decod
             result = await _call(name, function, [_copy(group[place]) for place in places], task.timeout, decode)
             values = _one_each(name, result, len(places))
         except _Unscored as error:
-            return unscored(group, str(error))
+            return unscored(group, str(error), error.cause)
         for place, value in zip(places, values, strict=True):
             group[place] = _with_parts(group[place], name, value)
     return [_with_total(episode, task, final=True) for episode in group]
 
 
-def unscored(episodes: Sequence[Episode], reason: str) -> list[Episode]:
+def unscored(episodes: Sequence[Episode], reason: str, cause: Cause) -> list[Episode]:
     """Fails the episodes that were to be scored."""
-    return [_failed(episode, reason) if scorable(episode) else episode for episode in episodes]
+    return [_failed(episode, reason, cause) if scorable(episode) else episode for episode in episodes]
 
 
 async def _call(name: str, function: Callable[..., Any], argument: Any, timeout: float, decode: Decode | None) -> Any:
@@ -87,10 +90,11 @@ async def _call(name: str, function: Callable[..., Any], argument: Any, timeout:
             raise
         if deadline.expired():
             raise _Unscored(
-                f"The reward {name!r} timed out after {timeout:g} s. If it needs longer, raise the task's `timeout`."
+                f"The reward {name!r} timed out after {timeout:g} s. If it needs longer, raise the task's `timeout`.",
+                "timeout",
             ) from None
         attempt.retryable = may_pass(error)
-        raise _Unscored(f"The reward {name!r} raised an exception:\n{user_traceback(error)}") from None
+        raise _Unscored(f"The reward {name!r} raised an exception:\n{user_traceback(error)}", cause_of(error)) from None
 
 
 def _one_each(name: str, result: Any, count: int) -> list[Any]:
@@ -106,7 +110,7 @@ def _one_each(name: str, result: Any, count: int) -> list[Any]:
 
 def _with_parts(episode: Episode, name: str, value: Any) -> Episode:
     if value is None:
-        return _failed(episode, f"The episode could not be scored: the reward {name!r} returned None.")
+        return _failed(episode, f"The episode could not be scored: the reward {name!r} returned None.", "no_reward")
     try:
         parts = reward_parts(value, name)
     except (ValueError, OverflowError) as error:
@@ -127,24 +131,32 @@ def _with_total(episode: Episode, task: TaskCode, final: bool) -> Episode:
         if name in task.reward_weights or not name.startswith(only_logged)
     ]
     terms += [turn.reward for turn in episode.turns if turn.reward is not None]
+    if final and not terms and episode.status == "truncated":
+        return replace(episode, cause="overflow", reward=None)
     if final and not terms and foreign:
-        return _failed(episode, "The episode could not be scored: every reward function returned None for it.")
-    if final and not terms and episode.status != "truncated":
+        reason = "The episode could not be scored: every reward function returned None for it."
+        return _failed(episode, reason, "no_reward")
+    if final and not terms:
         return _failed(
             episode,
             "The episode could not be scored: nothing gave it a reward. Return one from the agent, call "
             "`reply.reward`, or give the task a `reward`.",
+            "no_reward",
         )
     total = sum(terms, 0.0)
-    return replace(episode, reward=total) if math.isfinite(total) else _failed(episode, f"The rewards sum to {total}.")
+    if not abs(total) <= MAX_REWARD:
+        return _failed(episode, f"The rewards sum to {total}, but the sum must lie within ±{MAX_REWARD:g}.")
+    return replace(episode, reward=total)
 
 
 def scorable(episode: Episode) -> bool:
     return episode.status in ("ok", "truncated")
 
 
-def _failed(episode: Episode, reason: str) -> Episode:
-    return replace(episode, status="failed", reason=reason, reward=None)
+def _failed(episode: Episode, reason: str, cause: Cause = "error") -> Episode:
+    if cause == "no_reward" and episode.status == "truncated":  # The overflow left nothing to score.
+        cause = "overflow"
+    return replace(episode, status="failed", reason=reason, cause=cause, reward=None)
 
 
 def _copy(episode: Episode) -> Episode:

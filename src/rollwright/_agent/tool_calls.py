@@ -11,10 +11,7 @@ from rollwright._agent.parsing import Call
 from rollwright._agent.tool_results import Content, content_of, show
 from rollwright._agent.tools import Tool
 from rollwright._agent.values import clean
-
-
-class ToolUnavailable(Exception):
-    """A tool cannot work, whatever the model asks of it. This fails the episode, and the model is not told."""
+from rollwright._records.errors import ToolUnavailable
 
 
 async def run_call(call: Call, tools: Mapping[str, Tool]) -> tuple[Content, bool]:

@@ -1,12 +1,13 @@
 """Checks on what users' code hands over: data, rewards and exceptions."""
 
-import math
 import os
 import reprlib
 import traceback
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any
+
+from rollwright._records.episode import MAX_REWARD
 
 
 def clean(text: str) -> str:
@@ -36,8 +37,10 @@ def plain(value: Any, where: str) -> Any:
 
 def finite(value: Any, what: str) -> float:
     number = value.item() if getattr(value, "shape", None) == () else value
-    if not isinstance(number, Real) or not math.isfinite(number):
-        raise ValueError(f"{what} is {reprlib.repr(value)}, but a reward must be a finite number.")
+    if not isinstance(number, Real) or not abs(number) <= MAX_REWARD:
+        raise ValueError(
+            f"{what} is {reprlib.repr(value)}, but a reward must be a finite number within ±{MAX_REWARD:g}."
+        )
     return float(number)
 
 

@@ -77,7 +77,9 @@ def _components(side: Side, run: RunInfo) -> list[tuple[str | None, float, float
     # "function.key" is what another trainer's reward function only logs, unless it has a weight.
     counted = [(name, value) for name, value in side.episode.rewards.items() if name in weights or "." not in name]
     parts = [(name, weights.get(name, 1.0), value) for name, value in counted]
-    return [*parts, (None, 1.0, side.reward - math.fsum(weight * value for _, weight, value in parts))]
+    rest = side.reward - math.fsum(weight * value for _, weight, value in parts)
+    # A failure has the worst of each part, which may add up to less than the worst total. That is no bonus.
+    return [*parts, (None, 1.0, min(rest, 0.0) if side.episode.cause else rest)]
 
 
 @declare(scope="batch", compares_episodes=True)
@@ -98,8 +100,8 @@ def tmn(groups: Sequence[Group], *, group_share: Share = 0.8) -> list[Advantages
     return laid_out(groups, sides, (next(results[side.peers]) for side in sides))
 
 
-def imitation(group: Group) -> list[float]:
-    return [1.0] * len(group)
+def imitation(group: Group) -> list[float | None]:
+    return [None if episode.status == "failed" else 1.0 for episode in group]
 
 
 def _by_player(group: Group, compare: Callable[[Sequence[float]], Sequence[float | None]]) -> Advantages:

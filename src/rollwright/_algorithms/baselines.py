@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from statistics import fmean
 from typing import TypeVar
 
+from rollwright._records.episode import Episode
+
 Result = TypeVar("Result")
 
 EPSILON = 1e-6
@@ -18,6 +20,11 @@ def is_flat(values: Sequence[float]) -> bool:
 def reaches(value: float, threshold: float) -> bool:
     """Adding turn rewards and taking them off again may leave a success just short."""
     return value >= threshold or is_flat([value, threshold])
+
+
+def succeeded(episode: Episode, threshold: float) -> bool:
+    """A failure is never a success, even where its reward is as high as the threshold."""
+    return episode.reward is not None and not episode.cause and reaches(episode.reward, threshold)
 
 
 def centred(values: Sequence[float], weights: Sequence[int] | None = None) -> list[float]:

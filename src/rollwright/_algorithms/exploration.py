@@ -38,6 +38,8 @@ class Exploration:
     def __call__(self, group: Group) -> list[Shaped]:
         outcomes, rewards = list(map(_outcome, group)), [episode.reward or 0.0 for episode in group]
         bonuses = self._bonuses(outcomes)
+        # A failure is not the kind of novelty to encourage.
+        bonuses = [min(bonus, 0.0) if episode.cause else bonus for episode, bonus in zip(group, bonuses, strict=True)]
         if self._variant != "batch":
             self._counts.update(outcomes)
         if all(reaches(reward, self._threshold) for reward in rewards):

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from rollwright._algorithms.baselines import reaches
+from rollwright._algorithms.baselines import succeeded
 from rollwright._algorithms.options import Share
 from rollwright._algorithms.parts import RunInfo, declare
 from rollwright._records.lesson import Groups, Lesson
@@ -96,8 +96,8 @@ class RoRecomp:
 
     def _priority(self, group: list[Lesson]) -> list[Lesson]:
         ordered = sorted(group, key=lambda lesson: sum(len(turn.token_ids) for turn in lesson.turns if turn.train))
-        right = [lesson for lesson in ordered if reaches(lesson.reward or 0.0, self._threshold)]
-        wrong = [lesson for lesson in reversed(ordered) if not reaches(lesson.reward or 0.0, self._threshold)]
+        right = [lesson for lesson in ordered if succeeded(lesson, self._threshold)]
+        wrong = [lesson for lesson in reversed(ordered) if not succeeded(lesson, self._threshold)]
         return right[: _picked(self._share, len(right))] + wrong[: _picked(self._share, len(wrong))]
 
     def _compensates(self) -> bool:

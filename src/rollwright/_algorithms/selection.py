@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from rollwright._algorithms.baselines import reaches
+from rollwright._algorithms.baselines import succeeded
 from rollwright._algorithms.options import Share
 from rollwright._algorithms.parts import Part, RunInfo, declare
 from rollwright._records.episode import Episode, Example, episode_index
@@ -149,7 +149,7 @@ def _text_parts(text: str) -> list[dict[str, str]]:
 
 
 def _passed(episodes: Sequence[Episode], threshold: float) -> int:
-    return sum(episode.reward is not None and reaches(episode.reward, threshold) for episode in episodes)
+    return sum(succeeded(episode, threshold) for episode in episodes)
 
 
 SELECTIONS: dict[str, Callable[..., Any]] = {"vade": Vade, "dars": Dars, "prompt_augmentation": PromptAugmentation}

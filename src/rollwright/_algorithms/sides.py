@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from rollwright._algorithms.baselines import reaches
 from rollwright._records.episode import Episode, Turn
 from rollwright._records.lesson import TurnAdvantage
 
@@ -53,6 +54,8 @@ class Move:
 def reward_of(player: str | None, episode: Episode) -> float:
     """The shared parts plus the player's own turn rewards."""
     assert episode.reward is not None
+    if episode.cause:  # A failure counts against every player.
+        return episode.reward
     return episode.reward - math.fsum(turn.reward or 0.0 for turn in episode.turns if turn.player != player)
 
 
@@ -65,8 +68,18 @@ def sides_of(groups: Sequence[Group]) -> list[Side]:
                 if turn.train:
                     turns.setdefault(turn.player, []).append(index)
             place = group_number, number
-            sides += [Side(episode, player, place, own, reward_of(player, episode)) for player, own in turns.items()]
+            sides += [
+                Side(episode, name, place, own, _side_reward(name, episode, group)) for name, own in turns.items()
+            ]
     return sides
+
+
+def _side_reward(player: str | None, episode: Episode, group: Group) -> float:
+    """The totals of a zero-sum game hide its losses, so a player could otherwise do better by breaking off the game."""
+    if not episode.cause or player is None:
+        return reward_of(player, episode)
+    rivals = [each for each in group if not each.cause and reaches(each.reward or 0.0, episode.reward or 0.0)]
+    return min(reward_of(player, each) for each in [episode, *rivals])
 
 
 def moves_of(sides: Iterable[Side], gamma: float = 1.0) -> list[Move]:

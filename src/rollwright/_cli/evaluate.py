@@ -47,5 +47,6 @@ def _line(task: str, scores: dict[str, Any]) -> str:
     interval = " (95%: {:.3f} to {:.3f})".format(*scores["interval"]) if scores["interval"] else ""
     passes = [f"{key} {value:.3f}" for key, value in scores.items() if key.startswith("pass@") and value is not None]
     parts = [f"{key} {value:.3f}" for key, value in scores["parts"].items() if len(scores["parts"]) > 1]
-    counts = [f"{key} {scores[key]}" for key in ("examples", "episodes", "failed", "truncated") if scores[key]]
+    counted = ("examples", "episodes", "failed", "left_out", "truncated")
+    counts = [f"{key} {scores[key]}" for key in counted if scores[key]]
     return "  ".join([f"{task}: reward {scores['reward']:.3f}{interval}", *passes, *parts, *counts])

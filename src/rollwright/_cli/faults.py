@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rollwright._algorithms.filters import dapo
+from rollwright._control.metrics.summary import tool_errors
 from rollwright._control.metrics.symptoms import has_unparsed_call
 from rollwright._records.episode import Episode
 
@@ -28,7 +29,7 @@ def faults(episodes: Sequence[Episode], *, given: bool) -> Iterator[str]:
         )
     if full := sum(episode.status == "truncated" for episode in episodes):
         yield f"{task}: {full} of {len(episodes)} episodes were truncated by the context. Raise `max_context`."
-    if not given and (unparsed := sum(has_unparsed_call(turn) or "tool_errors" in turn.info for turn in turns)):
+    if not given and (unparsed := sum(has_unparsed_call(turn) or tool_errors(turn) > 0 for turn in turns)):
         yield (
             f"{task}: {unparsed} of {len(turns)} replies have a tool call that was unparsed or failed. Pass `tools` "
             "to `policy.chat`, and show the model a worked call."

@@ -12,7 +12,7 @@ from rollwright._runtime.reporting.progress import printable
 
 
 def transcript(group: Sequence[Episode], tokenizer: Tokenizer) -> Text:
-    rewards = ", ".join("failed" if episode.reward is None else f"{episode.reward:g}" for episode in group)
+    rewards = ", ".join(map(_reward, group))
     text = Text().append(printable(f"\n=== Task {group[0].task}, a group with the rewards {rewards}\n"), "bold")
     ranked = sorted(group, key=lambda episode: -math.inf if episode.reward is None else episode.reward)
     for episode in ranked[-1:] + ranked[:-1][:1]:
@@ -36,6 +36,12 @@ def transcript(group: Sequence[Episode], tokenizer: Tokenizer) -> Text:
             text.append(prompt).append(f"⟦{reply}⟧" if turn.train else reply, "green" if turn.train else None)
         text.append("\n")
     return text
+
+
+def _reward(episode: Episode) -> str:
+    if episode.reward is None:
+        return "left out"
+    return f"{episode.reward:g} (failed)" if episode.status == "failed" else f"{episode.reward:g}"
 
 
 def _with_counts(prompt: str, placeholder: str) -> str:

@@ -71,19 +71,19 @@ class Curriculum:
     def settle(self, group: Group) -> None:
         """Journals a scored group, which the filters may reject, and has it observed."""
         scored = _scored(group.episodes) if group.split == "train" else []
-        if scored and (reason := self.filtering.reason_to_reject(scored)):
+        # Failures alone say nothing about a filter, and what is hopeless about them is found by `Health`.
+        judged = scored if _not_failed(scored) else []
+        if judged and (reason := self.filtering.reason_to_reject(scored)):
             group.rejected = True
-            group.episodes = [
-                episode if episode.reward is None else replace(episode, status="filtered", reason=reason)
-                for episode in group.episodes
-            ]
+            filtered = {each.id: replace(each, status="filtered", reason=reason) for each in _not_failed(scored)}
+            group.episodes = [filtered.get(episode.id, episode) for episode in group.episodes]
         self._journal.add_group(group.id, group.episodes, group.cancelled, group.split, dropped=group.rejected)
         if scored:
             selector = self._selectors.get(group.task)
             observed = group.task in self.memories.tasks or (selector and selector.observes)
             self._observe(self._journal.as_stored(group.episodes) if observed else group.episodes)
         if group.split == "train":
-            self.filtering.judge(group, scored)
+            self.filtering.judge(group, judged)
 
     def end_step(self, batch: list[Episode]) -> Metrics:
         self.memories.end_step()
@@ -92,13 +92,15 @@ class Curriculum:
     def _observe(self, episodes: list[Episode]) -> None:
         if not (scored := _scored(episodes)):
             return
-        task, slot, rejected = scored[0].task, parse_group_id(scored[0].group)[1], scored[0].status == "filtered"
+        task, slot = scored[0].task, parse_group_id(scored[0].group)[1]
+        rejected = any(episode.status == "filtered" for episode in scored)
         if rejected:
             self.filtering.count(scored)
             self._rejections[slot] += 1
         if selector := self._selectors.get(task):
             selector.observe((self._picks.pop(slot) if rejected else self._picks[slot])[0], scored)
-        self.memories.observe(task, scored)
+        if finished := _not_failed(scored):  # A failed episode may lack the notes that the function reads.
+            self.memories.observe(task, finished)
 
     def _follow_trail(self, past: Past) -> None:
         reached, passed = past.decided.reached, set(past.decided.passed)
@@ -116,6 +118,10 @@ class Curriculum:
                     self.filtering.end_step([])
         for slot in [slot for slot in self._picks if slot < reached and slot not in passed]:
             del self._picks[slot], self._rejections[slot]
+
+
+def _not_failed(episodes: list[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if episode.status != "failed"]
 
 
 def _scored(episodes: list[Episode]) -> list[Episode]:

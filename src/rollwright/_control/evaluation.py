@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from rollwright._control.groups import Group
-from rollwright._records.episode import Episode, Example
+from rollwright._records.episode import Example
 
 # A large held-out set must not open all of its environments at once.
 _MOST_OPEN_EPISODES = 256
@@ -13,7 +13,9 @@ _MOST_OPEN_EPISODES = 256
 class Evaluation:
     def __init__(self, step: int, examples: Sequence[tuple[str, Example]], samples: int) -> None:
         self.step = step
-        self.episodes: list[Episode] = []
+        self.groups: list[Group] = []
+        """Those that are finished."""
+        self.played = 0
         self.total = len(examples) * samples
         self._open = 0
         self._queue = deque(
@@ -23,7 +25,7 @@ class Evaluation:
 
     @property
     def done(self) -> bool:
-        return len(self.episodes) == self.total
+        return self.played == self.total
 
     def admit(self, start: Callable[[Group], None]) -> None:
         while self._queue and self._open < _MOST_OPEN_EPISODES:
@@ -32,4 +34,5 @@ class Evaluation:
 
     def finish(self, group: Group) -> None:
         self._open -= group.size
-        self.episodes += group.episodes
+        self.groups.append(group)
+        self.played += len(group.episodes)

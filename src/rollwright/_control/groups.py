@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from rollwright._control.failures import is_models_doing
 from rollwright._records.episode import Episode, EpisodeInfo, EpisodeJob, Example, Split
 from rollwright._records.seeds import derive_seed
 
@@ -28,6 +29,10 @@ class Group:
     episodes: list[Episode] = field(default_factory=list)
     """Those that have ended."""
     playing: dict[str, EpisodeJob] = field(default_factory=dict)
+    retrying: set[str] = field(default_factory=set)
+    """Those of `playing` whose last attempt failed in a way that counts against the model."""
+    counted: int = 0
+    """How many of `episodes` have a reward, or will get one for their failure."""
     cancelled: list[Episode] = field(default_factory=list)
     """Those that were stopped under way, and are not yet in the journal."""
 
@@ -46,7 +51,8 @@ class Group:
 
     @property
     def complete(self) -> bool:
-        return not self.playing or sum(episode.reward is not None for episode in self.episodes) >= self.size
+        """A spare never takes the place of a failure that counts, or the model would get away with it."""
+        return not self.playing or (self.counted >= self.size and not self.retrying)
 
     def jobs(self, run_seed: int, temperature: float, top_k: int = 0) -> dict[str, EpisodeJob]:
         """Seeds leave out the step and the round, so that an example that is played again has the same luck."""
@@ -77,7 +83,7 @@ def parse_group_id(group_id: str) -> tuple[str, int, int]:
 
 
 def oldest_version(episodes: Iterable[Episode]) -> int | None:
-    """Of the tokens that would be trained on."""
-    scored = (episode for episode in episodes if episode.reward is not None)
+    """Of the tokens that would be trained on, also once the group's failures have their rewards."""
+    scored = (episode for episode in episodes if episode.reward is not None or is_models_doing(episode))
     # Not always the first token's: a reply may go on in another sampler, which is behind.
     return min((min(turn.versions) for e in scored for turn in e.turns if turn.train and turn.versions), default=None)

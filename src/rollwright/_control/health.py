@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from rollwright._control.groups import Group
-from rollwright._records.episode import Episode, Split, episode_teaches
+from rollwright._records.episode import Episode, Split, episode_completed
 from rollwright._records.errors import RunError
 
 # Later trials catch an environment that has gone down. They are longer, since a long run has many.
 _FIRST_TRIAL, _LATER_TRIAL = 8, 32
+# A poor model may fail most held-out examples, and that is a score. It takes many to show that the task is broken.
+_EVALUATION_TRIAL = 256
 _MOST_NOTES = 3
 
 
@@ -18,10 +20,13 @@ class _Trial:
     """A task is judged on the next groups to start. The next to end would be biased towards quick failures."""
 
     size: int = _FIRST_TRIAL
+    first: bool = True
     started: int = 0
     unfinished: set[str] = field(default_factory=set)
     causes: dict[str, str] = field(default_factory=dict)
     """By their last lines."""
+    notes: list[str] = field(default_factory=list)
+    """What to say of them, once the task is known to work."""
 
 
 class Health:
@@ -55,23 +60,25 @@ class Health:
         for notice in sorted({str(t.info["notice"]) for e in group.episodes for t in e.turns if "notice" in t.info}):
             self._say("notice", notice)
         causes = [_cause(episode) for episode in group.episodes]
-        for cause in filter(None, causes):
-            if len(trial.causes) < _MOST_NOTES:
-                trial.causes.setdefault(_last_line(cause), cause)
+        for episode, cause in zip(group.episodes, causes, strict=True):
+            if cause and len(trial.causes) < _MOST_NOTES and _last_line(cause) not in trial.causes:
+                trial.causes[_last_line(cause)] = cause
+                trial.notes.append(f"An episode of task {group.task!r} {_outcome(episode)}. The run goes on.\n{cause}")
+        if group.split == "eval" and any(episode.reward is not None for episode in group.episodes):
+            trial.size = _EVALUATION_TRIAL
         if None in causes:
-            self._trials[key] = _Trial(_LATER_TRIAL)
+            self._trials[key] = _Trial(_LATER_TRIAL, first=False)
             self._check_weights(group)
         elif trial.started == trial.size and not trial.unfinished:
             raise _hopeless(*key, trial)
-        if self._trials[key].size == _LATER_TRIAL:
-            for cause in trial.causes.values():
-                text = f"An episode of task {group.task!r} gave nothing to learn from. The run goes on.\n{cause}"
+        if not self._trials[key].first:
+            for text in trial.notes:
                 self._say(key, text)
 
     def check_all(self, split: Split) -> None:
         """For the end of an evaluation or a run that was too short for a full trial."""
         for (task, trial_split), trial in self._trials.items():
-            if trial_split == split and trial.size == _FIRST_TRIAL and trial.causes:
+            if trial_split == split and trial.first and trial.causes:
                 raise _hopeless(task, split, trial)
 
     def _say(self, topic: Hashable, text: str) -> None:
@@ -91,15 +98,21 @@ class Health:
 
 
 def _hopeless(task: str, split: str, trial: _Trial) -> RunError:
-    lately = "" if trial.size == _FIRST_TRIAL else f" in its last {trial.size} groups"
+    lately = "" if trial.first else f" in its last {trial.size} groups"
     cause = next(iter(trial.causes.values()))
     return RunError(f"No {split} episode of task {task!r} gave a scored reply{lately}. The first cause:\n{cause}")
 
 
 def _cause(episode: Episode) -> str | None:
-    if episode_teaches(episode):
+    if episode_completed(episode):
         return None
     return episode.reason or "The agent never called policy.chat with training on."
+
+
+def _outcome(episode: Episode) -> str:
+    if episode.status == "failed" and episode.reward is not None:
+        return f"failed after the model had replied, and counts as a reward of {episode.reward:g}"
+    return "gave nothing to learn from"
 
 
 def _last_line(text: str) -> str:

@@ -129,7 +129,7 @@ class TrainingLoop:
             evaluation.finish(group)
             if evaluation.done:
                 self._health.check_all("eval")
-                metrics = {"step": evaluation.step, **outcomes(evaluation.episodes)}
+                metrics = {"step": evaluation.step, **outcomes(self._rollouts.settle_evaluation(evaluation.groups))}
                 self._journal.add_evaluation(metrics)
                 self._reporter.evaluation(metrics)
                 self._evaluation = None
@@ -167,7 +167,7 @@ class TrainingLoop:
         if self._scheduler.steps and not self._learning.caught_up:
             what = f"the learner is getting back to step {self._scheduler.version}"
         elif self._evaluation:
-            what = f"evaluating, {len(self._evaluation.episodes)} of {self._evaluation.total} episodes done"
+            what = f"evaluating, {self._evaluation.played} of {self._evaluation.total} episodes done"
         elif self._learning.batch or self._scheduler.done:
             what = "learning" if self._learning.batch else "saving the model"
         elif self._scheduler.served < self._scheduler.version:

@@ -11,11 +11,12 @@ from rollwright._algorithms.algorithm import Algorithm
 from rollwright._config.loaded import TaskData
 from rollwright._config.settings import Settings
 from rollwright._control.curriculum import Curriculum
+from rollwright._control.failures import Failures
 from rollwright._control.groups import Group, parse_group_id
 from rollwright._control.health import Health
 from rollwright._control.metrics.waste import Waste, sampled_tokens
 from rollwright._control.ports import Journal, Runtime
-from rollwright._records.episode import Episode, Metrics, Split, episode_index, episode_teaches
+from rollwright._records.episode import Episode, Metrics, Split, episode_completed, episode_index
 from rollwright._records.past import Past, Waiting
 from rollwright._records.seeds import derive_uniform
 
@@ -39,6 +40,7 @@ class Rollouts:
         self.finished: list[Group] = []
         """Scored, and not yet collected."""
         self._settings, self._runtime, self._journal, self._health = settings, runtime, journal, health
+        self._failures = Failures(settings.tasks, past.rewards_seen)
         self._retries = {task.name: task.retries for task in settings.tasks}
         self._running: dict[str, Group] = {}
         self._running_by_task = Counter[str]()
@@ -47,17 +49,14 @@ class Rollouts:
         """By the group's name."""
         self.inherited: dict[str, Waiting] = dict(past.waiting)
         """What groups had finished before a resume, until they start again."""
-        for group_id, waiting in past.waiting.items():
-            if not any(map(episode_teaches, waiting.episodes)):
-                self.disinherit(group_id, "Its group had nothing to learn from when the run was resumed.")
-            elif not waiting.scored and waiting.episodes[0].task in past.outdated:
-                self.disinherit(group_id, "Its task's code changed before the rest of its group was scored.")
+        self._replay_inherited(past.outdated)
 
     def start(self, group: Group) -> None:
         group.round = self.rounds.pop(group.name, 0)
         waiting = self.inherited.pop(group.id, Waiting())
         # The journal has only what msgpack can hold of an example, and a group reward needs the real one.
         group.episodes = [replace(episode, example=group.example) for episode in waiting.episodes]
+        group.counted = sum(map(self._counts, group.episodes))
         self._health.started(group)
         if waiting.scored:
             self._finish(group)
@@ -77,6 +76,8 @@ class Rollouts:
         attempt = job.info.attempt
         if retryable and attempt < self._retries.get(job.task, 0):
             self._health.retried(episode)
+            if self._failures.counts(episode):
+                group.retrying.add(episode.id)
             self.waste.retries += 1
             self.waste.failed_tokens += sampled_tokens(episode)
             group.playing[episode.id] = replace(job, info=replace(job.info, attempt=attempt + 1))
@@ -86,6 +87,8 @@ class Rollouts:
             heapq.heappush(self._backing_off, (self._runtime.now() + delay, group.id, episode.id))
             return
         del group.playing[episode.id]
+        group.retrying.discard(episode.id)
+        group.counted += self._counts(episode)
         episode.step = group.evaluates
         self._journal.add_episode(episode, group.split)
         group.episodes.append(episode)
@@ -95,20 +98,29 @@ class Rollouts:
     def on_group(self, episodes: list[Episode]) -> None:
         if not (group := self._running.get(episodes[0].group)):
             return
-        if (size := self.curriculum.size(group, episodes)) > group.size:
+        if (size := self.curriculum.size(group, self._failures.preview(episodes))) > group.size:
             # These group rewards are not kept. They are given again, to the whole group.
             group.size = size
             self._journal.add_growth(group.id, size)
             self._play(group)
             return
         self._end(group)
-        group.episodes = episodes
+        group.episodes = self._failures.settle(episodes)
         self.curriculum.settle(group)
         group.cancelled = []
         if group.rejected:
             self.rounds[group.name] = group.round + 1
             self.waste.filtered_tokens += sum(map(sampled_tokens, episodes))
         self._finish(group)
+
+    def settle_evaluation(self, groups: Sequence[Group]) -> list[Episode]:
+        """Failures end first, so they are settled again: the score must not depend on the order of the episodes."""
+        for group in groups:
+            episodes = self._failures.settle(group.episodes)
+            if list(map(_score, episodes)) != list(map(_score, group.episodes)):
+                group.episodes = episodes
+                self._journal.add_group(group.id, episodes, [], "eval", dropped=False)
+        return [episode for group in groups for episode in group.episodes]
 
     def end_step(self, batch: list[Episode]) -> Metrics:
         """Says what else was played since the last step."""
@@ -146,6 +158,25 @@ class Rollouts:
         phase = f"{len(oldest.playing)} of its episodes" if oldest.playing else "its group reward"
         playing = ", ".join(f"{count} of {task}" for task, count in tasks.items())
         return f"under way: {playing}; the oldest, {oldest.id} of {oldest.task}, waits for {phase}"
+
+    def _counts(self, episode: Episode) -> bool:
+        return episode.reward is not None or self._failures.counts(episode)
+
+    def _replay_inherited(self, outdated: set[str]) -> None:
+        """Failures are played again if the user may have mended their cause. Otherwise they stand, as if unbroken."""
+        episodes = [episode for waiting in self.inherited.values() for episode in waiting.episodes]
+        working = {(each.task, _split(each.group)) for each in episodes if episode_completed(each)}
+        for group_id, waiting in list(self.inherited.items()):
+            task = waiting.episodes[0].task if waiting.episodes else ""
+            if any(map(episode_completed, waiting.episodes)):
+                if task in outdated and not waiting.scored:
+                    self.disinherit(group_id, "Its task's code changed before the rest of its group was scored.")
+            elif (
+                task in outdated
+                or (task, _split(group_id)) not in working
+                or not any(map(self._failures.counts, waiting.episodes))
+            ):
+                self.disinherit(group_id, "Its group had nothing to learn from when the run was resumed.")
 
     def _end(self, group: Group) -> None:
         if self._running.pop(group.id, None):
@@ -188,7 +219,14 @@ class Rollouts:
         self.waste.cancelled_lengths += map(sampled_tokens, scored)
         self.waste.failed_tokens += sum(sampled_tokens(episode) for episode in ended if episode.status == "failed")
         cancelled = [replace(episode, status="cancelled", reason=reason, reward=None) for episode in scored]
-        split: Split = "eval" if group_id.startswith("eval") else "train"
-        self._journal.add_group(group_id, cancelled, unplayed, split, dropped=True)
+        self._journal.add_group(group_id, cancelled, unplayed, _split(group_id), dropped=True)
         name, _, round_ = parse_group_id(group_id)
         self.rounds[name] = round_ + 1
+
+
+def _split(group_id: str) -> Split:
+    return "eval" if group_id.startswith("eval") else "train"
+
+
+def _score(episode: Episode) -> tuple[float | None, dict[str, float]]:
+    return episode.reward, episode.rewards

@@ -59,6 +59,7 @@ class Teacher:
         lessons = [
             Lesson(**asdict(each), advantages=[0.0] * len(each.turns)) for each in group if episode_teaches(each)
         ]
+        unshaped = [lesson.reward or 0.0 for lesson in lessons]
         for name, shape in self._shaping if lessons else ():
             for lesson, answer in zip(lessons, one_each(name, ask(name, shape, lessons), lessons), strict=True):
                 _apply(name, lesson, answer if isinstance(answer, Shaped) else Shaped(answer))
@@ -67,6 +68,7 @@ class Teacher:
                         f"{name!r} gives a bonus on the advantage, which {self._algorithm.advantage.name!r} would take "
                         "for a reward on every token. Choose another `advantage`, or other `shaping`."
                     )
+        _keep_failures_down(lessons, unshaped)
         return lessons
 
     def _with_advantages(self, groups: Groups) -> Groups:
@@ -119,6 +121,14 @@ def _apply(name: str, lesson: Lesson, shaped: Shaped) -> None:
         ]
     if shaped.bonus is not None:
         lesson.advantages = with_bonuses(lesson.advantages, turn_advantages(name, shaped.bonus, lesson))
+
+
+def _keep_failures_down(lessons: list[Lesson], unshaped: list[float]) -> None:
+    """A failure that ends early escapes penalties, such as those on length. It must not overtake anyone by that."""
+    for lesson, own in zip(lessons, unshaped, strict=True):
+        if lesson.cause:
+            rivals = [each for each, reward in zip(lessons, unshaped, strict=True) if not each.cause and reward >= own]
+            lesson.reward = min(each.reward or 0.0 for each in [lesson, *rivals])
 
 
 def _is_nested(value: Any, depth: int) -> bool:

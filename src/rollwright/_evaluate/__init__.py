@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
+from rollwright._algorithms.baselines import succeeded
 from rollwright._config.settings import parse_settings
 from rollwright._config.task import Task
 from rollwright._control.metrics.summary import outcomes
@@ -72,18 +73,20 @@ def evaluate(
 
 
 def _scores(episodes: list[Episode], samples: int, pass_reward: float) -> Metrics:
-    """Episodes that could not be scored are counted, and left out of every estimate."""
+    """Episodes with no reward are counted as `left_out`, and are in no estimate."""
     by_example: defaultdict[str, list[float]] = defaultdict(list)
+    passes: defaultdict[str, list[bool]] = defaultdict(list)
     for episode in episodes:
         if episode.reward is not None:
             by_example[episode.group].append(episode.reward)
+            passes[episode.group].append(succeeded(episode, pass_reward))
     rewards, summary, prefix = list(by_example.values()), outcomes(episodes), f"reward/{episodes[0].task}/"
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return {
         "reward": fmean(map(fmean, rewards)),
         "interval": mean_interval(rewards),
-        **{f"pass@{k}": pass_at(k, rewards, pass_reward) for k in ks},
+        **{f"pass@{k}": pass_at(k, list(passes.values())) for k in ks},
         "parts": {key.removeprefix(prefix): value for key, value in summary.items() if key.startswith(prefix)},
         "examples": len(rewards),
-        **{key: summary[key] for key in ("episodes", "failed", "truncated", "cut_off")},
+        **{key: summary[key] for key in ("episodes", "failed", "left_out", "truncated", "cut_off")},
     }

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 
-from rollwright._algorithms.baselines import reaches
-
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -27,12 +25,12 @@ def mean_interval(rewards_by_example: Sequence[Sequence[float]]) -> tuple[float,
     return mean - half, mean + half
 
 
-def pass_at(k: int, rewards_by_example: Sequence[Sequence[float]], threshold: float) -> float | None:
-    """The chance that one of `k` episodes reaches `threshold`, estimated without bias from all that were played."""
+def pass_at(k: int, passes_by_example: Sequence[Sequence[bool]]) -> float | None:
+    """The chance that one of `k` episodes passes, estimated without bias from all that were played."""
     chances = [
-        1 - math.comb(sum(not reaches(reward, threshold) for reward in rewards), k) / math.comb(len(rewards), k)
-        for rewards in rewards_by_example
-        if len(rewards) >= k
+        1 - math.comb(passes.count(False), k) / math.comb(len(passes), k)
+        for passes in passes_by_example
+        if len(passes) >= k
     ]
     return fmean(chances) if chances else None
 

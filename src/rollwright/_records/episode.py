@@ -13,6 +13,8 @@ Split = Literal["train", "eval"]
 Status = Literal["ok", "truncated", "filtered", "failed", "cancelled"]
 Cause = Literal["error", "timeout", "exit", "max_calls", "overflow", "unavailable", "no_reward"]
 """Why an episode has no score of its own. Workers only report it: `_control/failures.py` decides what it counts as."""
+MAX_REWARD = 1e30
+"""The greatest magnitude of a reward. Sums and squares of larger ones overflow in the statistics and in the learner."""
 
 
 class Span(NamedTuple):
@@ -88,6 +90,11 @@ class Episode(Struct, kw_only=True):
 def episode_teaches(episode: Episode) -> bool:
     """Whether it has a score, and a reply to train on."""
     return episode.reward is not None and any(turn.train for turn in episode.turns)
+
+
+def episode_completed(episode: Episode) -> bool:
+    """Whether it has a reply to train on and did not fail, which shows that its task's code works."""
+    return episode.status != "failed" and episode_teaches(episode)
 
 
 def episode_index(episode: Episode) -> int:

@@ -9,5 +9,9 @@ class RunError(RuntimeError):
     """A run had to stop. What it had finished is in its folder."""
 
 
+class ToolUnavailable(Exception):
+    """A tool or a service cannot work, whatever the model asks of it. The episode fails, and is not held against it."""
+
+
 class ContextFull(Exception):
     """No token of a reply fits in the context."""

@@ -1,5 +1,7 @@
 """What a run that was stopped has left to go on from."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct, field
 
 from rollwright._records.episode import Episode
@@ -25,6 +27,20 @@ class Pick(Struct, frozen=True):
     """The example's index, or the seed of a generated one."""
 
 
+class RewardsSeen(Struct):
+    """The extremes of 0 and all that a task has given, to which its failures are set."""
+
+    lowest: float = 0.0
+    parts: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The lowest and the highest value of each named part."""
+
+    def add(self, reward: float, parts: Mapping[str, float]) -> None:
+        self.lowest = min(self.lowest, reward)
+        for name, value in parts.items():
+            low, high = self.parts.get(name, (0.0, 0.0))
+            self.parts[name] = min(low, value), max(high, value)
+
+
 class Past(Struct, kw_only=True):
     position: Position = Position()
     """After the last step that has its metrics."""
@@ -38,6 +54,8 @@ class Past(Struct, kw_only=True):
     """Those of them that a filter rejected."""
     evaluated: int | None = None
     """The step of the latest finished evaluation."""
+    rewards_seen: dict[str, RewardsSeen] = field(default_factory=dict)
+    """By task."""
     outdated: set[str] = field(default_factory=set)
     """The tasks whose code has changed since their waiting episodes were scored."""
 

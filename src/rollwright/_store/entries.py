@@ -26,7 +26,7 @@ class Kind(IntEnum):
 
 
 EPISODE_KINDS: dict[Split, Kind] = {"train": Kind.TRAIN_EPISODE, "eval": Kind.EVAL_EPISODE}
-_SCORE_FIELDS = ("status", "reason", "rewards", "reward")
+_SCORE_FIELDS = ("status", "reason", "cause", "rewards", "reward")
 
 
 def score_of(episode: Episode) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def score_of(episode: Episode) -> dict[str, Any]:
 
 def with_score(episode: Episode, score: dict[str, Any]) -> Episode:
     for key in _SCORE_FIELDS:
-        setattr(episode, key, score[key])
+        setattr(episode, key, score.get(key))  # Format 1 has no `cause`.
     return episode
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
-from rollwright._records.episode import Episode, episode_teaches
-from rollwright._records.past import Past, Pick, Waiting
+from rollwright._records.episode import MAX_REWARD, Episode, episode_completed
+from rollwright._records.past import Past, Pick, RewardsSeen, Waiting
 from rollwright._records.step import Batch, Position
 from rollwright._store.entries import EPISODE_KINDS, Kind, with_score
 from rollwright._store.episodes import episode_from_entry
@@ -22,7 +22,7 @@ class History:
     positions: dict[int, Position] = field(default_factory=dict)
     """After each step."""
     trained: bool = False
-    """Whether any step had an episode to learn from."""
+    """Whether any step had an episode that did not fail."""
     ended: int | None = None
     """The step at which the run last finished."""
 
@@ -35,12 +35,13 @@ class History:
         """Whether any training episode has been, or could be, learned from."""
         groups = [waiting.episodes for name, waiting in self.past.waiting.items() if name.startswith("g")]
         groups += self.past.unfinished[1] if self.past.unfinished else []
-        return self.trained or any(episode_teaches(episode) for group in groups for episode in group)
+        return self.trained or any(episode_completed(episode) for group in groups for episode in group)
 
 
 class _Head(Struct):
     id: str
     group: str
+    task: str
 
 
 _read_head = msgpack.Decoder(_Head).decode
@@ -51,13 +52,29 @@ class _Group:
     payloads: dict[str, bytes] = field(default_factory=dict)
     scores: list[dict[str, Any]] | None = None
     size: int = 0
+    task: str = ""
 
     def episodes(self, images: ReadImage | None) -> list[Episode]:
         entries = {name: with_files(unpack(payload), images) for name, payload in self.payloads.items()}
         episodes = {name: episode_from_entry(entry) for name, entry in entries.items()}
         if self.scores is None:
-            return list(episodes.values())
-        return [with_score(episodes[score["id"]], score) for score in self.scores]
+            return [_within_limits(episode) for episode in episodes.values()]
+        return [_within_limits(with_score(episodes[score["id"]], score)) for score in self.scores]
+
+
+def _within_limits(episode: Episode) -> Episode:
+    """Format 1 could hold rewards so large that their mean overflows, which would stop every resume."""
+    episode.rewards = {name: _clamp(value) for name, value in episode.rewards.items()}
+    if episode.reward is not None:
+        episode.reward = _clamp(episode.reward)
+    for turn in episode.turns:
+        if turn.reward is not None:
+            turn.reward = _clamp(turn.reward)
+    return episode
+
+
+def _clamp(reward: float) -> float:
+    return min(max(reward, -MAX_REWARD), MAX_REWARD)
 
 
 def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None = None) -> History:
@@ -65,8 +82,10 @@ def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None =
     past, decided = history.past, None
     for kind, entry in _follow(frames, groups):
         match kind:
-            case Kind.GROUP if entry["dropped"]:
-                past.dropped.add(entry["id"])
+            case Kind.GROUP:
+                _add_rewards(past, groups[entry["id"]].task, entry["scores"])
+                if entry["dropped"]:
+                    past.dropped.add(entry["id"])
                 if _is_filtered(entry):
                     past.filtered.add(entry["id"])
             case Kind.BATCH:
@@ -74,7 +93,7 @@ def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None =
             case Kind.STEP if decided:
                 past.position, decided = past.position.after(decided[0]), None
                 history.positions[past.position.step] = past.position
-                history.trained |= any(each is not None for turns in entry["advantages"].values() for each in turns)
+                history.trained = history.trained or _learned(entry)
             case Kind.EVALUATION:
                 past.evaluated = entry["metrics"]["step"]
             case Kind.END:
@@ -84,6 +103,21 @@ def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None =
     for name, each in groups.items():
         past.waiting[name] = Waiting(each.episodes(images), each.scores is not None, each.size)
     return history
+
+
+def _add_rewards(past: Past, task: str, scores: list[dict[str, Any]]) -> None:
+    for score in scores:
+        if score["reward"] is not None:
+            parts = {name: _clamp(value) for name, value in score["rewards"].items()}
+            past.rewards_seen.setdefault(task, RewardsSeen()).add(_clamp(score["reward"]), parts)
+
+
+def _learned(step: dict[str, Any]) -> bool:
+    """Failures have advantages too, but a step of nothing else shows only that the task is broken."""
+    metrics = step["metrics"]
+    if metrics.get("failed", 0) == metrics.get("episodes"):
+        return False
+    return any(advantage is not None for turns in step["advantages"].values() for advantage in turns)
 
 
 def read_batches(
@@ -118,6 +152,7 @@ def _follow(frames: Iterable[tuple[int, bytes]], groups: dict[str, _Group]) -> I
         if (kind := Kind(number)) in EPISODE_KINDS.values():
             head = _read_head(payload)
             groups[head.group].payloads[head.id] = payload
+            groups[head.group].task = head.task
             continue
         if kind is Kind.IMAGE:
             continue

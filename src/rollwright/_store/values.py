@@ -62,6 +62,8 @@ def _compound(value: Any, parents: tuple[int, ...]) -> Any:
         return plain(os.fspath(value))
     if hasattr(value, "tolist") and not (isinstance(size := getattr(value, "size", 0), int) and size > _MAX_ARRAY):
         return plain(value.tolist(), parents)
+    if hasattr(value, "model_dump"):  # a pydantic model
+        return plain(value.model_dump(), parents)
     return _text(repr(value)[:_MAX_REPR])
 
 

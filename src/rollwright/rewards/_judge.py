@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rollwright._records.episode import Episode
-from rollwright._records.errors import SettingsError
+from rollwright._records.errors import SettingsError, ToolUnavailable
 from rollwright._records.options import check_timeout
 from rollwright._system import http
 
@@ -82,9 +82,9 @@ async def _ask(url: str, key: str | None, body: dict[str, Any], timeout: float) 
     except http.Failure as failure:
         server = urlsplit(url).netloc.rpartition("@")[2]  # Without any password
         cause = http.without_secrets(str(failure), key)
-        raise RuntimeError(
-            f"The judge at {server} failed: {cause}. Check its `base_url`, `model` and `api_key`."
-        ) from None
+        # A refusal of the request itself may be over the reply, as when it is too long for the judge.
+        kind = RuntimeError if failure.status in (400, 413, 422) else ToolUnavailable
+        raise kind(f"The judge at {server} failed: {cause}. Check its `base_url`, `model` and `api_key`.") from None
 
 
 def _grade(data: bytes) -> float:
@@ -92,7 +92,8 @@ def _grade(data: bytes) -> float:
         choice = json.loads(data)["choices"][0]
         text = (choice["message"]["content"] or "").strip()
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise RuntimeError(f"The judge's answer is not a chat completion: {data[:200]!r}. Check `base_url`.") from None
+        message = f"The judge's answer is not a chat completion: {data[:200]!r}. Check `base_url`."
+        raise ToolUnavailable(message) from None
     # Only the end of a finished answer counts: a score anywhere else may be quoted from the reply.
     if choice.get("finish_reason") == "length":
         raise RuntimeError("The judge was cut off before its verdict. Raise `max_tokens` in its `request_args`.")

@@ -74,6 +74,8 @@ class Evidence:
 
     def add(self, metrics: Metrics) -> None:
         self.step = int(number(metrics.get("step")) or self.step + 1)
+        # Format 1 left out every failure, and so had no count of its own for them.
+        metrics = {f"left_out/{task}": metrics.get(f"failed/{task}") for task in self.tasks} | metrics
         self._rows.append(metrics)
         for key, counts in self._counts.items():
             counts.append(number(metrics.get(key)) or 0)

@@ -40,9 +40,13 @@ def unparsed_calls(seen: Evidence) -> Iterator[Sign]:
 def failing_task(seen: Evidence) -> Iterator[Sign]:
     for task, settings in seen.tasks.items():
         if share := _share(seen, task, "failed", "episodes", 0.2):
+            left_out = seen.total(f"left_out/{task}")
+            fate = "were not trained on" if left_out >= seen.total(f"failed/{task}") else "count against the model"
+            if 0 < left_out < seen.total(f"failed/{task}"):
+                fate += f", except {left_out:g} that were left out"
             text = (
-                f"Task {task!r}: {share[0]} failed, and were not trained on. Each one's `reason` has the cause. Mend "
-                f"that, or raise the task's `timeout` (now {settings.get('timeout')}) or `retries` (now "
+                f"Task {task!r}: {share[0]} failed, and {fate}. Each one's `reason` has the cause. Mend that, or "
+                f"raise the task's `timeout` (now {settings.get('timeout')}) or `retries` (now "
                 f"{settings.get('retries')})."
             )
             yield Sign("failing_task", task, text, share[1])
@@ -54,7 +58,7 @@ def task_mix(seen: Evidence) -> Iterator[Sign]:
         return
     weights = {task: number(settings.get("weight")) or 1 for task, settings in seen.tasks.items()}
     # In groups, since a selection may give one task larger groups than another.
-    failing = {task: seen.total(f"failed/{task}") / (seen.total(f"episodes/{task}") or 1) for task in weights}
+    failing = {task: seen.total(f"left_out/{task}") / (seen.total(f"episodes/{task}") or 1) for task in weights}
     scored = {task: seen.total(f"groups/{task}") * max(1 - failing[task], 0) for task in weights}
     groups = sum(seen.total(f"groups/{task}") for task in weights)
     all_weights, all_scored = sum(weights.values()), sum(scored.values())

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from rollwright._records.episode import Episode, Metrics
+from rollwright._records.episode import Episode, Metrics, Turn
 
 
 def outcomes(episodes: Sequence[Episode]) -> Metrics:
-    """Means leave out episodes that could not be scored."""
+    """Means take failures as `_control/failures.py` has settled them."""
     rewards: defaultdict[str, list[float]] = defaultdict(list)
     for episode in episodes:
         if episode.reward is not None:
@@ -22,12 +22,19 @@ def outcomes(episodes: Sequence[Episode]) -> Metrics:
         **{name: fmean(values) for name, values in sorted(rewards.items())},
         "episodes": len(episodes),
         "failed": sum(episode.status == "failed" for episode in episodes),
+        "left_out": sum(episode.reward is None for episode in episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "cut_off": fmean(turn.finish_reason == "length" for turn in replies) if replies else 0.0,
         "reply_tokens": fmean(len(turn.token_ids) for turn in replies) if replies else 0.0,
-        "tool_errors": sum(turn.info.get("tool_errors", 0) for turn in replies),
+        "tool_errors": sum(map(tool_errors, replies)),
         "branches": fmean(sum(turn.parent is None for turn in episode.turns) for episode in episodes),
     }
+
+
+def tool_errors(turn: Turn) -> int:
+    """The agent may have put anything under this key of `reply.info`. Only a count is ours."""
+    count = turn.info.get("tool_errors")
+    return count if isinstance(count, int) and 0 < count <= len(turn.tool_calls) else 0
 
 
 def trained_tokens(episodes: Sequence[Episode], step: int) -> Metrics:

@@ -43,6 +43,7 @@ def _of_task(groups: Sequence[Sequence[Episode]], advantages: Advantages) -> Met
         "groups": len(groups),
         "episodes": len(episodes),
         "failed": sum(episode.status == "failed" for episode in episodes),
+        "left_out": len(episodes) - len(rewards),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "replies": len(replies),
         "cut_off_replies": sum(turn.finish_reason == "length" for turn in replies),

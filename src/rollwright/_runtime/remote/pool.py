@@ -118,7 +118,9 @@ class RemoteRewards(ABC):
                 episodes = list(map(with_score, order.episodes, await self._within_deadline(order)))
                 result = GroupScored(episodes) if order.group else EpisodeScored(episodes[0])
             except Failure as error:
-                result = failure(work, f"The episode could not be scored: the reward pool {self._name!r} {error}")
+                reason = f"The episode could not be scored: the reward pool {self._name!r} {error}"
+                # Only long replies make an order too large.
+                result = failure(work, reason, "error" if error.status == 413 else "unavailable")
         self._on_driver(partial(self._emit, result))
 
     def _order(self, work: Played | ScoreGroup) -> Order:

@@ -98,7 +98,7 @@ class Scorer:
                 self._submit(self._orders[key][0][0])
             else:
                 del self._orders[key]
-        future.set_result([Score(each.rewards, each.reward, _why_not(each)) for each in episodes])
+        future.set_result([Score(each.rewards, each.reward, _why_not(each), each.cause) for each in episodes])
 
 
 def _why_not(episode: Episode) -> str | None:

@@ -1,6 +1,5 @@
 """What a driver and a reward handler say to each other. It is data only; docs/remote-rewards.md gives the format."""
 
-import math
 import os
 from typing import Any, TypeVar
 
@@ -10,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from rollwright._agent.scoring import scorable
 from rollwright._config.loaded import TaskCode
-from rollwright._records.episode import Episode
+from rollwright._records.episode import MAX_REWARD, Cause, Episode
 from rollwright._records.errors import SettingsError
 from rollwright._runtime.remote.examples import typed, unpack_typed
 from rollwright._store.episodes import episode_from_entry, episode_to_entry
@@ -43,6 +42,7 @@ class Score(Struct):
     reward: float | None
     reason: str | None = None
     """Why `reward` is None."""
+    cause: Cause | None = None
 
 
 class TaskOutline(Struct):
@@ -60,10 +60,13 @@ def outline(task: TaskCode) -> TaskOutline:
 def with_score(episode: Episode, score: Score) -> Episode:
     if not scorable(episode):
         return episode
-    if score.reward is None:
-        reason = score.reason or "The reward handler gave no reward, and no reason."
-        return replace(episode, rewards=score.rewards, reward=None, status="failed", reason=reason)
-    return replace(episode, rewards=score.rewards, reward=score.reward)
+    episode = replace(episode, rewards=score.rewards, reward=score.reward)
+    if score.reward is not None:
+        return episode
+    if score.cause == "overflow" and episode.status == "truncated" and score.reason == episode.reason:
+        return replace(episode, cause="overflow")  # No function failed: there was nothing to score.
+    reason = score.reason or "The reward handler gave no reward, and no reason."
+    return replace(episode, status="failed", reason=reason, cause=score.cause or "no_reward")
 
 
 def read_token(given: str | None, needer: str) -> str:
@@ -80,6 +83,7 @@ def write_order(order: Order) -> bytes:
     entries = []
     for episode in order.episodes:
         entry = episode_to_entry(episode) | {"example": typed(episode.example)}
+        del entry["cause"]  # Functions are given only the episodes that have none.
         for turn in entry["turns"]:
             turn["written"] = order.written.get(tuple(turn["token_ids"]))
         entries.append(entry)
@@ -113,8 +117,9 @@ def read_scores(data: bytes, count: int) -> list[Score]:
     scores = _field(data, "scores", list[Score])
     if len(scores) != count:
         raise Unreadable(f"It has {len(scores)} scores for {count} episodes.")
-    if not all(math.isfinite(number) for score in scores for number in (score.reward or 0, *score.rewards.values())):
-        raise Unreadable("It has a reward that is not finite.")
+    numbers = (number for score in scores for number in (score.reward or 0, *score.rewards.values()))
+    if not all(abs(number) <= MAX_REWARD for number in numbers):
+        raise Unreadable(f"It has a reward that is not finite, or not within ±{MAX_REWARD:g}.")
     return scores
 
 

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from rollwright._agent.stacks import it_was_at
 from rollwright._control.ports import Cancelled, EpisodeScored, Event, Restarted
-from rollwright._records.episode import Episode, EpisodeJob
+from rollwright._records.episode import Episode, EpisodeJob, Turn
 from rollwright._runtime.sampling.sampler_line import Routes
-from rollwright._runtime.tasks.messages import Answer, Cancel, Play, Played
+from rollwright._runtime.tasks.messages import Answer, Cancel, Play, Played, TurnPlayed
 from rollwright._runtime.tasks.pool import Job, Pool
 from rollwright._runtime.workers.messages import Died
 from rollwright._runtime.workers.roster import Launch, Worker, Workers
@@ -77,7 +77,7 @@ class AgentPool(Pool[Work]):
             self._close(job, Cancelled(0))
         if killer:
             self._remember(killer)
-            self._close(killer, Cancelled(0) if killer.cancelled else _failure(killer.work[0], death))
+            self._close(killer, Cancelled(0) if killer.cancelled else _failure(killer.work[0], killer.turns, death))
 
     def _remember(self, job: Job[Work]) -> None:
         self._offenders[job.work[0].info.episode_id] = None
@@ -91,7 +91,7 @@ class AgentPool(Pool[Work]):
         self._emit(result)
 
 
-def _failure(job: EpisodeJob, death: Died) -> EpisodeScored:
+def _failure(job: EpisodeJob, played: list[TurnPlayed], death: Died) -> EpisodeScored:
     reason = f"The agent's worker {death.cause}."
     if death.stuck:
         reason = (
@@ -100,4 +100,16 @@ def _failure(job: EpisodeJob, death: Died) -> EpisodeScored:
         )
     episode = Episode(id=job.info.episode_id, task=job.task, example=job.example, group=job.group)
     episode.status, episode.reason = "failed", reason + it_was_at(death.where)
+    episode.cause = "timeout" if death.stuck else "exit"
+    for each in played:
+        episode.turns.append(replace(each.turn, parent=_parent(each.turn, episode.turns)))
+        episode.images |= each.images
     return EpisodeScored(episode, retryable=True)
+
+
+def _parent(turn: Turn, earlier: list[Turn]) -> int | None:
+    for index in reversed(range(len(earlier))):
+        ids = earlier[index].prompt_ids + earlier[index].token_ids
+        if ids and turn.prompt_ids[: len(ids)] == ids:
+            return index
+    return None

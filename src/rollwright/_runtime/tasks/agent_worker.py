@@ -6,18 +6,21 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from rollwright._agent.attempt import current
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.play import play
 from rollwright._agent.scoring import scorable, score
 from rollwright._config.loaded import TaskCode
 from rollwright._control.ports import Cancelled, EpisodeScored
-from rollwright._records.episode import Episode, EpisodeJob
+from rollwright._records.episode import Episode, EpisodeJob, Turn
 from rollwright._records.sampling import ChatSpec, Endpoint, Generate
 from rollwright._runtime.sampling.sampler_client import SamplerClient
 from rollwright._runtime.sampling.sampler_line import Routes
-from rollwright._runtime.tasks.messages import Cancel, Play, Played, Result
+from rollwright._runtime.tasks.messages import Cancel, Play, Played, Result, TurnPlayed
 from rollwright._runtime.tasks.task_serving import Jobs, serve_tasks
 from rollwright._runtime.workers.channel import Channel
+
+_FLUSH_SECONDS = 1.0
 
 
 def serve(driver: Channel) -> None:
@@ -46,6 +49,8 @@ class _Agents:
 
     async def _play(self, order: Play) -> Result:
         task, session = self._jobs.tasks[order.job.task], self._samplers.session(order.route, order.job.task)
+        if order.job.info.attempt >= task.retries and (attempt := current.get()):
+            attempt.save_turn = partial(self._send_turn, order.ticket, set())
         try:
             episode = await self._player(order.job, task, session.generate)
         except asyncio.CancelledError:
@@ -56,6 +61,11 @@ class _Agents:
             self._cancelled.discard(order.ticket)
         # Reward functions may block, so they run in other processes than the episodes.
         return Played(episode) if task.rewards and scorable(episode) else EpisodeScored(await score(episode, task))
+
+    def _send_turn(self, ticket: int, sent: set[str], turn: Turn, images: dict[str, bytes]) -> None:
+        self._jobs.driver.send(TurnPlayed(ticket, turn, {key: images[key] for key in images.keys() - sent}))
+        sent.update(images)
+        self._jobs.driver.flush(_FLUSH_SECONDS)
 
 
 def _player(model: ChatSpec | Endpoint) -> Callable[[EpisodeJob, TaskCode, Generate], Awaitable[Episode]]:

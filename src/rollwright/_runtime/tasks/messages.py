@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from rollwright._control.ports import Cancelled, EpisodeScored, GroupScored
-from rollwright._records.episode import Episode, EpisodeJob
+from rollwright._records.episode import Episode, EpisodeJob, Turn
 from rollwright._records.sampling import ChatSpec, Endpoint
 
 
@@ -28,6 +28,15 @@ class Play(Struct):
 
 class Cancel(Struct):
     ticket: int
+
+
+class TurnPlayed(Struct):
+    """A turn of an episode's last attempt. If that kills its worker, the model is still trained against its replies."""
+
+    ticket: int
+    turn: Turn
+    images: dict[str, bytes]
+    """The files that no earlier turn has brought."""
 
 
 class Played(Struct):

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 from rollwright._agent.stacks import it_was_at
 from rollwright._records.errors import RunError
-from rollwright._runtime.tasks.messages import Answer, LoadTasks, Ready
+from rollwright._runtime.tasks.messages import Answer, LoadTasks, Ready, TurnPlayed
 from rollwright._runtime.workers.messages import Died, Worn
 from rollwright._runtime.workers.roster import Launch, Worker, Workers
 
@@ -34,6 +34,8 @@ class Job(Generic[W]):
     cancelled: bool = False
     ticket: int = 0
     member: "Member[W] | None" = None
+    turns: list[TurnPlayed] = field(default_factory=list)
+    """Those that its present worker has reported."""
 
 
 @dataclass(eq=False)
@@ -106,7 +108,7 @@ class Pool(ABC, Generic[W]):
                 if not job.cancelled:
                     if not (member := choose(job)):
                         break
-                    job.ticket, job.member = next(self._tickets), member
+                    job.ticket, job.member, job.turns = next(self._tickets), member, []
                     member.jobs[job.ticket], member.company, member.asking = job, job.company, False
                     member.taken += 1
                     member.worker.send(self._order(job))
@@ -143,6 +145,8 @@ class Pool(ABC, Generic[W]):
                     self._failed_starts = 0
                 member.ready = member.asking = True
                 self.ready = self.ready or all(each.ready for each in self._members.values())
+            case TurnPlayed(ticket) if ticket in member.jobs:
+                member.jobs[ticket].turns.append(message)
             case Answer(ticket):
                 job = member.jobs.pop(ticket)
                 job.member = None

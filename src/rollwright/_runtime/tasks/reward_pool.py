@@ -56,7 +56,7 @@ class RewardPool(Pool[Work]):
         killer.company = 1
         if death.stuck or not self._retry(killer):
             reason = OVERDUE if death.stuck else f"A reward function's worker {death.cause}."
-            self._emit(failure(killer.work, reason + it_was_at(death.where)))
+            self._emit(failure(killer.work, reason + it_was_at(death.where), "timeout" if death.stuck else "exit"))
 
     def _retry(self, job: Job[Work]) -> bool:
         if job.retries >= self._tasks[episodes_of(job.work)[0].task].retries:

@@ -9,7 +9,7 @@ from rollwright._agent.scoring import decoder, score, score_group, unscored
 from rollwright._agent.values import user_traceback
 from rollwright._config.foreign_arguments import Decode
 from rollwright._control.ports import EpisodeScored, GroupScored
-from rollwright._records.episode import Episode
+from rollwright._records.episode import Cause, Episode
 from rollwright._runtime.tasks.messages import Played, Ready, Result, Score, ScoreGroup
 from rollwright._runtime.tasks.task_serving import Jobs, serve_tasks
 from rollwright._runtime.workers.channel import Channel
@@ -31,8 +31,8 @@ def episodes_of(work: Played | ScoreGroup) -> list[Episode]:
     return [work.episode] if isinstance(work, Played) else work.episodes
 
 
-def failure(work: Played | ScoreGroup, reason: str) -> EpisodeScored | GroupScored:
-    failed = unscored(episodes_of(work), reason)
+def failure(work: Played | ScoreGroup, reason: str, cause: Cause) -> EpisodeScored | GroupScored:
+    failed = unscored(episodes_of(work), reason, cause)
     return EpisodeScored(failed[0]) if isinstance(work, Played) else GroupScored(failed)
 
 
@@ -47,7 +47,7 @@ async def score_work(jobs: Jobs, work: Played | ScoreGroup, decode: Decode | Non
                 return EpisodeScored(await score(work.episode, task, decode))
             return GroupScored(await score_group(work.episodes, task, decode))
         except (KeyboardInterrupt, asyncio.CancelledError) as error:
-            return failure(work, f"A reward function was interrupted:\n{user_traceback(error)}")
+            return failure(work, f"A reward function was interrupted:\n{user_traceback(error)}", "error")
         finally:
             lifetime.end()
 
@@ -58,5 +58,5 @@ async def score_work(jobs: Jobs, work: Played | ScoreGroup, decode: Decode | Non
     if lifetime.fault:
         timed_out = lifetime.cause == "timeout"
         lifetime.attempt.retryable = not timed_out
-        return failure(work, OVERDUE if timed_out else f"A reward function raised:\n{lifetime.fault}")
+        return failure(work, OVERDUE if timed_out else f"A reward function raised:\n{lifetime.fault}", lifetime.cause)
     return scoring.result()

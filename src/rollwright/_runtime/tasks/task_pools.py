@@ -15,6 +15,7 @@ from rollwright._records.sampling import ChatSpec, Endpoint
 from rollwright._runtime.places import Places
 from rollwright._runtime.sampling.sampler_line import Routes
 from rollwright._runtime.tasks.agent_pool import AgentPool
+from rollwright._runtime.tasks.group_scoring import GroupScoring
 from rollwright._runtime.tasks.messages import LoadTasks, Played, ScoreGroup
 from rollwright._runtime.tasks.reward_pool import RewardPool
 from rollwright._runtime.workers.roster import Workers
@@ -40,6 +41,7 @@ class TaskPools:
     ) -> None:
         self._workers, self._places, self._counts, self._emit = workers, places, counts, emit
         self._remote = ExitStack()
+        self._groups = GroupScoring(self._submit_group, emit)
         self._code = {task.name: task for task in code}
         self._packed = {task.name: places.pack(task) for task in tasks}
         scored = {task.name for task in code if task.rewards or task.group_rewards}
@@ -75,10 +77,13 @@ class TaskPools:
             pool.cancel(episode_id)
 
     def score_group(self, episodes: list[Episode]) -> None:
-        if self._code[task := episodes[0].task].group_rewards:
-            self._rewards[_next(self._scored_in[task])].submit(ScoreGroup(episodes))
+        if self._code[episodes[0].task].group_rewards:
+            self._groups.start(episodes)
         else:
             self._emit(GroupScored(episodes))
+
+    def _submit_group(self, episodes: list[Episode]) -> None:
+        self._rewards[_next(self._scored_in[episodes[0].task])].submit(ScoreGroup(episodes))
 
     def _played(self, message: Played | Event) -> None:
         if isinstance(message, Played):
@@ -87,6 +92,9 @@ class TaskPools:
             self._emit(message)
 
     def _scored(self, event: Event) -> None:
+        if isinstance(event, GroupScored):
+            self._groups.on_answer(event.episodes)
+            return
         if isinstance(event, EpisodeScored) and (timeline := event.episode.timeline):
             played = max(span.end for span in timeline)
             timeline.append(Span("reward", played, max(played, time.time())))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from rollwright._control import ports
-from rollwright._records.episode import Episode, EpisodeJob, Turn
+from rollwright._records.episode import Cause, Episode, EpisodeJob, Turn
 from rollwright._records.lesson import Lesson
 from rollwright._records.step import Batch, Position, StepResult
 from rollwright._runtime.virtual.agenda import Agenda
@@ -93,10 +93,10 @@ class VirtualRuntime:
         if self.playing.get(name) is not play:
             return
         if play.seconds_left < 0:
-            self._end(play, None, "The episode timed out.", retryable=True)
+            self._end(play, "timeout", retryable=True)
         elif len(play.turns) == len(play.script.turns):
-            reason = "The environment failed." if play.script.reward is None else None
-            self._end(play, play.script.reward, reason, retryable=bool(reason) and play.script.retryable)
+            failed = play.script.reward is None
+            self._end(play, play.script.cause if failed else None, retryable=failed and play.script.retryable)
         else:
             tokens, seconds = play.script.turns[len(play.turns)]
             wait = min(seconds, play.seconds_left)
@@ -105,10 +105,14 @@ class VirtualRuntime:
             sampler = min(self.samplers, key=lambda sampler: len(sampler.replies))
             sampler.generate(name, turn, tokens, partial(self.agenda.after, wait, partial(self._next_turn, play)))
 
-    def _end(self, play: Play, reward: float | None, reason: str | None, retryable: bool) -> None:
+    def _end(self, play: Play, cause: Cause | None, retryable: bool) -> None:
         job = self.playing.pop(play.job.info.episode_id).job
         episode = Episode(id=job.info.episode_id, task=job.task, example=job.example, group=job.group, turns=play.turns)
-        episode.status, episode.reward, episode.reason = "failed" if reason else "ok", reward, reason
+        if cause:
+            episode.status, episode.cause = "failed", cause
+            episode.reason = "The episode timed out." if cause == "timeout" else "The environment failed."
+        else:
+            episode.reward = play.script.reward
         self.events.append(ports.EpisodeScored(episode, retryable))
 
     def _from_learner(self, event: ports.LearnerEvent) -> None:

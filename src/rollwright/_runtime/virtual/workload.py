@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from rollwright._records.episode import EpisodeJob
+from rollwright._records.episode import Cause, EpisodeJob
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,8 @@ class Script:
     reward: float | None = 0.0
     """None is a failure after the last turn."""
     retryable: bool = False
+    cause: Cause = "unavailable"
+    """Of that failure."""
 
 
 Workload = Callable[[EpisodeJob], Script]
