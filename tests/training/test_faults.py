@@ -38,10 +38,10 @@ def test_episodes_that_raise_hang_spin_or_die_are_retried_or_failed_and_their_ne
     failed = {name: episode.reason for name, episode in episodes.items() if episode.status == "failed"}
     assert len(episodes) == 32 and set(failed) == {"g0.0", "g1.0", "g2.0"}
     assert "timed out" in failed["g0.0"] and "Event().wait()" in failed["g0.0"] and "exit code 7" in failed["g2.0"]
-    assert all((episodes[name].reward, episodes[name].step) == (None, None) for name in failed)
+    assert all(episodes[name].reward == 0 and episodes[name].turns[0].advantage < 0 for name in failed)
     assert {name for name, e in episodes.items() if name not in failed and e.info["attempt"]} == {"g0.1"}
-    # The baseline is the mean of the indices 1 to 7, with no 0 for the episode that failed.
-    assert [episodes[f"g{number}.4"].turns[0].advantage for number in range(3)] == [0, 0, 0]
+    # The rewards are the indices 1 to 7, and a 0 for the episode that failed.
+    assert [episodes[f"g{number}.4"].turns[0].advantage for number in range(3)] == pytest.approx([0.5 / 6**0.5] * 3)
     assert sum(row["retries"] for row in run.metrics()) == 4
     log = (tmp_path / "train.log").read_text()
     assert "task 'flaky'" in log and "timed out" in log

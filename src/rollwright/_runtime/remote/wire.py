@@ -110,7 +110,11 @@ def read_order(data: bytes) -> Order:
 
 
 def write_scores(scores: list[Score]) -> bytes:
-    return pack({"version": VERSION, "scores": [asdict(score) for score in scores]})
+    entries = [asdict(score) for score in scores]
+    for entry in entries:
+        if entry["cause"] is None:
+            del entry["cause"]
+    return pack({"version": VERSION, "scores": entries})
 
 
 def read_scores(data: bytes, count: int) -> list[Score]:
