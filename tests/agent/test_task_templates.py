@@ -14,6 +14,8 @@ from rollwright._config.loaded import TaskCode, TaskData
 from rollwright._model.chat_spec import chat_spec
 from rollwright._records.errors import SettingsError
 from rollwright._runtime.start_up import check_for_endpoint, check_tasks
+from vision.seeing import ONE, image, qwen
+from vision.seeing import text as text_part
 
 CHATML = "<|im_start|>user\nWhat is 2 + 2?<|im_end|>\n<|im_start|>assistant\n"
 QA = (
@@ -96,6 +98,7 @@ def test_a_task_template_stands_in_for_a_broken_one_of_the_model():
         check(rows, tokenizer)
     chat = ChatFormat(check(rows, tokenizer, chat_template=tiny_models.TEMPLATE)).for_task(tiny_models.TEMPLATE, {})
     assert tiny_models.detokenize(chat.prompt_ids([user("q")])) == "<start>uq<end><start>a"
+    assert ChatFormat(chat_spec(tokenizer, set(), 512), "raw").prompt_ids([user("q")]) == tokenizer("q").input_ids
 
 
 def test_lengths_are_checked_at_start_under_the_task_template_and_with_the_prefill():
@@ -140,6 +143,10 @@ def test_raw_text_gets_one_bos_if_the_tokenizer_adds_one(scheme):
     assert raw.prompt_ids([user("hello")]) == tokenizer("hello").input_ids
     assert raw.prompt_ids([user("<bos>hello")]) == tokenizer("<bos>hello", add_special_tokens=False).input_ids
     assert raw.prompt_ids([user("hello")]).count(1) == 1
+    tokenizer.chat_template = raw.raw_as_jinja()
+    for text in ("hello", "<bos>hello"):
+        assert tokenizer.apply_chat_template([user(text)], tokenize=False) == "<bos>hello"
+        assert tiny(tokenizer).chat.prompt_ids([user(text)]) == raw.prompt_ids([user(text)])
 
 
 @pytest.mark.parametrize("start", ["<|im_end|>", ""], ids=["closed", "open"])
@@ -177,6 +184,23 @@ def test_a_raw_reply_to_imitate_ends_once_and_as_its_prompt_would(prompt, reply,
     example = {"conversations": [{"messages": [user(prompt), assistant(reply)], "replies": [1], "tools": None}]}
     (turn,) = run(m, imitate, example=example, chat_template="raw").turns
     assert (turn.prompt_ids, turn.token_ids) == (m.ids(prompt), m.ids(expected))
+
+
+def test_a_raw_prompt_shows_an_image_where_its_part_stands():
+    m = qwen()
+    raw = [user([text_part("<|im_start|>user\n"), image(ONE), text_part("q<|im_end|>\n<|im_start|>assistant\n")])]
+    assert m.chat.for_task("raw", {}).prompt_ids(raw) == m.chat.prompt_ids([user([image(ONE), text_part("q")])])
+
+
+def test_no_message_is_silently_left_out_for_its_role():
+    m = model()
+    system, developer = ({"role": role, "content": "Be brief."} for role in ("system", "developer"))
+    assert m.chat.prompt_ids([developer, user("q")]) == m.expected([system, user("q")])
+    for role in ("human", "function"):
+        with pytest.raises(ValueError, match=f"leaves out messages with the role '{role}'"):
+            m.chat.prompt_ids([user("q"), {"role": role, "content": "x"}])
+    m, result = model("llama3_1"), {"role": "ipython", "content": "x"}
+    assert m.chat.prompt_ids([user("q"), result]) == m.expected([user("q"), result])
 
 
 def test_an_empty_raw_prompt_is_refused():

@@ -1,13 +1,18 @@
 """Each field of a request that changes the reply is obeyed or refused."""
 
+import functools
+import os
+import socket
 import typing
 
+import openai
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase
 
 from agent.support import Script, assistant, hermes, model, template, turns, user
 from gateway.clients import HELLO, SEARCH, post
 from gateway.test_serve import served
+from rollwright._agent.gateway import episodes
 
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
@@ -130,3 +135,18 @@ def test_without_parallel_calls_only_the_first_is_given(exchange):
     bodies = [{"tools": [SEARCH], "parallel_tool_calls": parallel} for parallel in (True, False)]
     answers, _ = exchange(bodies, [hermes() * 2] * 2)
     assert [len(message(answer)["tool_calls"]) for answer in answers] == [2, 1]
+
+
+@pytest.mark.parametrize(("variable", "exempt"), [("HTTP_PROXY", ""), ("all_proxy", "example.invalid")])
+def test_a_client_with_default_settings_reaches_the_policy_and_not_the_proxy(variable, exempt, monkeypatch):
+    def agent(policy, example):
+        with openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key, max_retries=0, timeout=5) as client:
+            client.chat.completions.create(model="any", messages=HELLO)
+
+    monkeypatch.setattr(episodes, "_start", functools.cache(episodes._start.__wrapped__))
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        others = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        ours = {variable: f"http://127.0.0.1:{proxy.getsockname()[1]}", "NO_PROXY": exempt}
+        monkeypatch.setattr(os, "environ", others | ours)
+        assert len(turns(model(), agent, [model().says("a")])) == 1
+    assert exempt in os.environ["NO_PROXY"]

@@ -44,9 +44,10 @@ class ChatFormat:
         self._for_tasks: dict[tuple[str, str], ChatFormat] = {}
         self._replaced = chat_template is not None
         self._raw = chat_template == "raw" or RAW_TEMPLATE in (chat_template or spec.template)
-        # Raw text is most often rendered by the model's template, which still says how a reply ends and calls tools.
-        if chat_template is None or chat_template == "raw":
+        if chat_template is None:
             self._template = Template(spec)
+        elif chat_template == "raw":
+            self._template = _template_behind_raw(spec)
         else:
             self._template = _task_template(spec, chat_template, args)
         if codec is None:
@@ -56,7 +57,8 @@ class ChatFormat:
             tokenizer, added = None, codec.added
         closer = max(filter(self._template.after_reply.lstrip().startswith, added), key=len, default=None)
         self._closer: int | None = added[closer] if closer else None
-        self._closer_text = closer or ""
+        self.end_token = closer or ""
+        """The token that the template writes after a reply, if any."""
         self._eos: int | None = added.get(spec.template_tokens.get("eos_token", ""), min(spec.end_ids, default=None))
         # Llama 3 ends a tool call with this in place of its usual token.
         self._end_of_call: int | None = added.get("<|eom_id|>")
@@ -81,6 +83,11 @@ class ChatFormat:
         if key not in self._for_tasks:
             self._for_tasks[key] = ChatFormat(self._spec, chat_template, args, self.codec)
         return self._for_tasks[key]
+
+    def raw_as_jinja(self) -> str:
+        """The template with which transformers gives the raw format's ids. It adds no BOS under a template."""
+        bos = "{{ bos_token if not messages[0].content.startswith(bos_token) }}"
+        return (bos if self.codec.start_ids and "bos_token" in self._spec.template_tokens else "") + RAW_TEMPLATE
 
     def prompt_ids(
         self,
@@ -116,7 +123,7 @@ class ChatFormat:
             return
         for index, message in enumerate(takewhile(lambda message: message["role"] in _USER_ROLES, messages)):
             text = _text_of(message.get("content"))
-            own = in_format(text, self._template.openings, self._template.closing, self._closer_text)
+            own = in_format(text, self._template.openings, self._template.closing, self.end_token)
             if own or in_a_known_format(text):
                 raise ValueError(
                     f"messages[{index}] is a prompt that a chat template has already rendered ({text[:40]!r}...), so "
@@ -162,6 +169,10 @@ class ChatFormat:
             return self._joined(messages)
         schemas = [tool.schema for tool in tools.values()] or None
         messages = [normalise(message) for message in messages]
+        if not self._template.reads("developer"):  # OpenAI's newer name for the system role
+            messages = [
+                message | {"role": "system"} if message["role"] == "developer" else message for message in messages
+            ]
         if not self._template.reads_reasoning:
             messages = [inline_reasoning(message) for message in messages]
         if self._template.call_style is None:
@@ -175,7 +186,14 @@ class ChatFormat:
                 if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message:
                     message["content"] = " "
         swap, marks = self.codec.swap, self.images.marks_in(messages)
-        return self.images.marked(swap(self._template.render(swap(messages), swap(schemas), args, header)), marks)
+        text = self.images.marked(swap(self._template.render(swap(messages), swap(schemas), args, header)), marks)
+        for role in dict.fromkeys(message["role"] for message in messages):
+            if self._template.drops(role):
+                raise ValueError(
+                    f"The chat template leaves out messages with the role {role!r:.40}, so the model would not see "
+                    'them. Use "system", "user", "assistant" or "tool".'
+                )
+        return text
 
     def _joined(self, messages: list[Message]) -> str:
         """The raw format. Only the user's own messages can write special tokens."""
@@ -300,6 +318,14 @@ def _text_of(content: Any) -> str:
     if isinstance(content, list | tuple):
         return "".join(str(part.get("text") or "") for part in content if isinstance(part, Mapping))
     return content if isinstance(content, str) else ""
+
+
+def _template_behind_raw(spec: ChatSpec) -> Template:
+    """Raw text is most often rendered by the model's template, which still says how a reply ends and calls tools."""
+    try:
+        return Template(spec)
+    except ValueError:
+        return Template(replace(spec, template=RAW_TEMPLATE, tool_template=None))
 
 
 def _task_template(spec: ChatSpec, source: str, args: Mapping[str, Any]) -> Template:

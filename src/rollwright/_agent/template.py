@@ -45,6 +45,14 @@ class Template:
     def reads(self, name: str) -> bool:
         return name in self._source
 
+    def drops(self, role: str) -> bool:
+        """Many templates silently leave out a message whose role they do not know."""
+        if role in ("system", "user", "assistant", "tool"):
+            return False
+        message = {"role": role, "content": _PROBE}
+        trials = ([message, _QUESTION], [_QUESTION, {"role": "assistant", "content": "answer"}, message])
+        return not any(_PROBE in self._try(trial) for trial in trials)
+
     def check(self) -> None:
         """Raises ValueError if the model would never see a question."""
         question = [{"role": "user", "content": _PROBE}]

@@ -1,11 +1,13 @@
 """The server behind `policy.base_url`: one for the process, on its own thread. A key names the episode."""
 
 import asyncio
+import os
 import resource
 import socket
 import threading
 from contextlib import suppress
 from functools import cache, partial
+from urllib.request import getproxies_environment
 from weakref import WeakValueDictionary
 
 from aiohttp import web
@@ -38,6 +40,11 @@ def _start() -> str:
     if 0 <= soft < _OPEN_FILES:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
+    # Else a client sends the episode's key and prompts to the proxy, which cannot even reach this server.
+    if getproxies_environment().keys() & {"http", "all"}:
+        known = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        if known != "*":
+            os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{known},127.0.0.1" if known else "127.0.0.1"
     listener = socket.create_server(("127.0.0.1", 0))
     loop = background_loop("rollwright-gateway")
     asyncio.run_coroutine_threadsafe(start_routes(listener, "policy", _authorise), loop).result(timeout=60)
