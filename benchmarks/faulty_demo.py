@@ -19,7 +19,7 @@ def with_faults(agent):
         reward = await agent(policy, example)
         luck = random.Random(f"{policy.info.seed} {policy.info.episode_id} {policy.info.attempt}").random()
         if luck < 0.10:
-            raise ConnectionError("the environment is down")
+            raise RuntimeError("the environment is down")
         if luck < 0.15:
             await asyncio.Event().wait()
         if luck < 0.16:
@@ -36,5 +36,5 @@ def train_with_faults(*, tasks, **settings):
 rw.train = train_with_faults
 runpy.run_path(str(Path(__file__).parents[1] / "examples" / "lookup.py"), run_name="__main__")
 metrics = rw.open_run(sys.argv[1]).metrics()
-totals = ("episodes", "retries", "failed", "restarts", "tokens_trained", "tokens_wasted", "seconds")
+totals = ("episodes", "retries", "failed", "left_out", "restarts", "tokens_trained", "tokens_wasted", "seconds")
 print({key: round(sum(row[key] for row in metrics)) for key in totals})

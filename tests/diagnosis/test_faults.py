@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rollwright as rw
-from diagnosis.runs import QUESTIONS, InProcess, real_run
+from diagnosis.runs import QUESTIONS, InProcess, real_run, virtual_run
+from rollwright._runtime.virtual.workload import Script
 from tiny_models import tokenizer
 
 LETTERS = list("abcdefghijklmnopqrstuvwxyz")
@@ -149,3 +150,13 @@ def test_a_task_whose_environment_fails_and_then_recovers(tiny, tmp_path):
     assert finding.text.startswith("Task 'flaky'")
     assert (finding.first_step, finding.last_step, finding.active) == (8, 14, False)
     assert "32 of 64 episodes in steps 1 to 8 failed" in run.log
+
+
+def test_a_task_that_fails_whenever_it_is_wrong_is_not_called_solved(tmp_path):
+    def script(job):
+        return Script([(1, 1.0)], 1.0) if job.info.index < 2 else Script([(1, 1.0)], None, cause="error")
+
+    run = virtual_run(tmp_path, script, group_size=6)
+    assert [row["reward"] for row in run.metrics] == pytest.approx([1 / 3] * 12)
+    assert "failed, and count against the model" in run.only("failing_task").text
+    assert "solved" not in {finding.kind for finding in run.findings}
