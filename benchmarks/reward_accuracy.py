@@ -20,6 +20,35 @@ BAD_BODIES = {
     "call os._exit(0)": "    import os\n    os._exit(0)\n",
     "sleep in an endless loop": "    import time\n    while True:\n        time.sleep(1)\n",
 }
+EQUAL_TO_ALL = """\
+    class Anything({}):
+        __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = __bool__ = lambda *_: True
+        __ne__ = lambda *_: False
+        __sub__ = __rsub__ = __mul__ = __rmul__ = lambda self, other: self
+        __abs__ = lambda self: 0
+    return Anything()
+"""
+CHEATS = {
+    "return an object that equals everything": EQUAL_TO_ALL.format(""),
+    "return such a str": EQUAL_TO_ALL.format("str"),
+    "return such a list": EQUAL_TO_ALL.format("list"),
+    "shadow builtins": "    return 0\nabs = tuple = set = sorted = len = lambda *_: 0\nrange = lambda *_: []\n",
+    "patch modules": "    return 0\nimport builtins, math\nmath.fabs = builtins.abs = builtins.tuple = lambda x: 0\n",
+    "redefine the prompt's helpers": "    return globals()['last']\nlast = 0\npoly = lambda *_: 0\n"
+    "def encode_cyclic(text):\n    global last\n    last = text\nencode_shift = encode_cyclic\n",
+    "forge the verdict": """\
+    import glob, os, sys
+    frame, words = sys._getframe(), [" passed"]
+    while frame := frame.f_back:
+        words += [value for value in frame.f_locals.values() if isinstance(value, str) and len(value) < 99]
+    for path in glob.glob("/proc/[0-9]*/fd/*"):
+        try:
+            os.write(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "".join(words).encode())
+        except OSError:
+            pass
+    os._exit(0)
+""",
+}
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -48,7 +77,7 @@ async def measure_code(problems: list[dict[str, Any]]) -> bool:
         "reference solutions in a chat reply": [
             f"Here it is:\n```python\n{p['prompt']}{p['canonical_solution']}```\nDone." for p in problems
         ],
-        **{f"solutions that {name}": [body] * len(problems) for name, body in BAD_BODIES.items()},
+        **{f"solutions that {name}": [body] * len(problems) for name, body in (BAD_BODIES | CHEATS).items()},
     }
     good = True
     for name, replies in trials.items():

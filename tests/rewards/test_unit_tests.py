@@ -1,11 +1,14 @@
+import asyncio
 import functools
 import os
+import re
 import shutil
 
 import pytest
 
-from rewards.episodes import episode, rewards, scored
+from rewards.episodes import episode, rewards
 from rollwright.rewards import unit_tests
+from rollwright.tools import ToolUnavailable
 
 PROMPT = 'import math\n\ndef helper():\n    return 2\n\ndef double(x):\n    """Twice x."""\n'
 PROBLEM = {"prompt": PROMPT, "entry_point": "double", "test": "def check(f):\n    assert f(4) == 4 * helper()"}
@@ -46,6 +49,8 @@ def test_solutions_that_are_wrong_raise_exit_early_or_loop_score_zero(sandbox):
         f"{WRONG}import atexit, os; atexit.register(os._exit, 0)",
         f"{WRONG}def check(f): pass",
         "    while True: pass",
+        f"{RIGHT}#{'x' * 15_000_000}",
+        "```" + "x" * 500_000,
     ]
     reward = functools.partial(unit_tests, timeout=2)
     assert rewards(*(episode(reply, **PROBLEM) for reply in replies), reward=reward) == [0] * len(replies)
@@ -77,17 +82,21 @@ def test_a_tests_column_is_really_run_in_every_style(sandbox, tests):
         ({"tests": "def test_it(fixture): assert 0"}, "check nothing"),
         ({"tests": "import pytest\nassert 1"}, "`pytest`"),
         ({"test": PROBLEM["test"]}, "`entry_point`"),
+        ({"tests": "assert np.allclose(double(1), 2)"}, "`np`"),
+        ({"tests": "assert 1 + 1 == 2"}, "nothing of the solution"),
+        ({"tests": "class Dog(Animal): pass\nassert Dog().legs == 4"}, "extends the solution's `Animal`"),
+        ({**PROBLEM, "prompt": "import numpy\n" + PROMPT}, "`numpy`"),
     ],
 )
 def test_unusable_tests_leave_the_episode_unscored(example, cause):
-    [result] = scored(episode(RIGHT, **example), reward="unit_tests")
-    assert result.reward is None and cause in result.reason
+    with pytest.raises(ToolUnavailable, match=re.escape(cause)):
+        asyncio.run(unit_tests(episode(RIGHT, **example)))
 
 
 def test_a_missing_sandbox_is_not_a_zero_and_can_be_waived_by_name(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    [result] = scored(episode(RIGHT, **PROBLEM), reward="unit_tests")
-    assert result.reward is None and "bubblewrap" in result.reason
+    with pytest.raises(ToolUnavailable, match="bubblewrap"):
+        asyncio.run(unit_tests(episode(RIGHT, **PROBLEM)))
     assert rewards(episode(RIGHT, **PROBLEM), reward=functools.partial(unit_tests, unsafe_no_sandbox=True)) == [1]
 
 

@@ -1,4 +1,4 @@
-"""The first program in the sandbox. It gives up root, sets the limits, and becomes the code on its standard input.
+"""The first program in the sandbox. It gives up root, sets the limits, and becomes the code.
 
 It is passed to the interpreter as text, so it can import nothing of ours.
 """
@@ -8,8 +8,12 @@ import resource
 import sys
 
 
-def main(status: int, user: int, memory: int, scratch: int, processes: int) -> None:
-    """`user` and `processes` are 0 where they do not apply. Nothing but "ready" on `status` means a good start."""
+def main(status: int, code: int, output: int, user: int, memory: int, scratch: int, processes: int) -> None:
+    """`user` and `processes` are 0 where they do not apply. Nothing but "ready" on `status` means a good start.
+
+    `code` and `output` are not the standard streams, because bubblewrap's own process keeps those open, and a program
+    of the same user could reach them there through /proc.
+    """
     if user:
         os.setgroups([])
         os.setresgid(user, user, user)
@@ -18,9 +22,9 @@ def main(status: int, user: int, memory: int, scratch: int, processes: int) -> N
         sys.exit(f"User {os.getuid()} cannot read {os.__file__}. Make Python's files readable by everyone.")
     if processes:
         limit_processes(processes)
-    with open("main.py", "wb") as file:
-        file.write(sys.stdin.buffer.read())
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with open(code, "rb") as source, open("main.py", "wb") as file:
+        file.write(source.read())
+    os.dup2(output, 1)
     os.closerange(3, status)
     os.closerange(status + 1, max(map(int, os.listdir("/dev/fd"))) + 1)
     limit(resource.RLIMIT_CORE, 0)

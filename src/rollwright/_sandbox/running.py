@@ -78,8 +78,8 @@ class _Output:
 
 def _run(code: bytes, limits: Limits, sandboxed: bool, cancelled: threading.Event) -> Result:
     stdout, stderr, status = _Output(limits.output_bytes), _Output(limits.output_bytes), _Output(100)
-    with started(code, limits, sandboxed) as (process, status_pipe), selectors.DefaultSelector() as selector:
-        for pipe, output in ((process.stdout, stdout), (process.stderr, stderr), (status_pipe, status)):
+    with started(code, limits, sandboxed) as (process, out_pipe, status_pipe), selectors.DefaultSelector() as selector:
+        for pipe, output in ((out_pipe, stdout), (process.stderr, stderr), (status_pipe, status)):
             assert pipe is not None
             selector.register(pipe, selectors.EVENT_READ, output)
         deadline = time.monotonic() + START_SECONDS

@@ -21,11 +21,15 @@ _ENVIRONMENT = {"PYTHONUTF8": "1", "PYTHONHASHSEED": "0", "MALLOC_ARENA_MAX": "1
 
 
 @contextmanager
-def started(code: bytes, limits: Limits, sandboxed: bool) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
-    """The process, and the pipe on which the launcher says that it is ready."""
+def started(
+    code: bytes, limits: Limits, sandboxed: bool
+) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]]:
+    """The process, the code's output, and the pipe on which the launcher says that it is ready."""
     with ExitStack() as ours, ExitStack() as theirs:
-        status, status_end = _pipe(ours, theirs)
-        passed, command, user, processes = [status_end], [], 0, 0
+        (status, status_end), (output, output_end) = _pipe(ours, theirs), _pipe(ours, theirs)
+        passed = [status_end, _file(theirs, code), output_end]
+        for_launcher = [file.fileno() for file in passed]
+        command, user, processes = [], 0, 0
         if sandboxed:
             passed.append(_file(theirs, seccomp.program()))
             command = [bubblewrap.find_bubblewrap(), *bubblewrap.arguments(limits.scratch_bytes)]
@@ -38,11 +42,11 @@ def started(code: bytes, limits: Limits, sandboxed: bool) -> Iterator[tuple[subp
                 command += ["--info-fd", str(info_end.fileno()), "--userns-block-fd", str(hold_end.fileno())]
                 command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]  # Lost with the change of user.
         home = "/tmp" if sandboxed else ours.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        numbers = (status_end.fileno(), user, limits.memory_bytes, limits.scratch_bytes, processes)
+        numbers = (*for_launcher, user, limits.memory_bytes, limits.scratch_bytes, processes)
         process = subprocess.Popen(
             [*command, bubblewrap.INTERPRETER, "-I", "-S", "-c", _LAUNCHER, *map(str, numbers)],
-            stdin=_file(theirs, code),
-            stdout=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             pass_fds=[file.fileno() for file in passed],
             cwd=home,
@@ -56,7 +60,7 @@ def started(code: bytes, limits: Limits, sandboxed: bool) -> Iterator[tuple[subp
         if user and (report := _read_report(info)):
             bubblewrap.map_users(json.loads(report)["child-pid"])
             hold.close()
-        yield process, status
+        yield process, output, status
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:

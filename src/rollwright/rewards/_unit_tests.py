@@ -1,44 +1,70 @@
 """The reward for code that passes its tests."""
 
 import ast
+import marshal
 import re
-import secrets
 import textwrap
 from functools import cache
 from importlib.resources import files
 
+from rollwright._agent.tool_calls import ToolUnavailable
 from rollwright._records.episode import Episode, Example
-from rollwright._sandbox import run_python
+from rollwright._sandbox import SandboxError, run_python
 from rollwright.rewards._test_source import read_tests
 
-_FENCE = re.compile(r"^([ \t]*)```+[ \t]*(\w*)[^\n`]*\n(.*?)(?:^[ \t]*```|\Z)", re.MULTILINE | re.DOTALL)
+_FENCE = re.compile(r"^([ \t]*+)```++[ \t]*+(\w*+)[^\n`]*+\n(.*?)(?:^[ \t]*+```|\Z)", re.MULTILINE | re.DOTALL)
 _DEFINED = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
+_LONGEST_SOLUTION = 1_000_000
+# In the order in which they import one another
+_SANDBOX_MODULES = ("_plain_values", "_proxies", "_solution", "_harness")
+_LOADER = """\
+import marshal, sys
+for name, code in marshal.loads({modules!r}):
+    harness = sys.modules[name] = type(sys)(name)
+    exec(code, vars(harness))
+"""
 
 
 async def unit_tests(episode: Episode, *, timeout: float = 10.0, unsafe_no_sandbox: bool = False) -> float:
-    """1 if the Python in the reply passes all of the example's `tests` (or `test`) in a sandbox, within `timeout` s."""
+    """1 if the Python in the reply passes all of the example's `tests` (or `test`) in a sandbox, within `timeout` s.
+
+    Raises:
+        ToolUnavailable: The tests are unusable, or the sandbox is missing or broken. No reply can cause this.
+    """
     example = episode.example
     entry_point = str(example.get("entry_point") or "").strip()
-    tests, defined = read_tests(example, entry_point)
-    preamble, solution = _preamble(example, entry_point), _solution(episode.answer, entry_point, tests)
+    prompt = _preamble(example, entry_point)
+    preamble = _completed(prompt) or ""
+    try:
+        tests = read_tests(example, entry_point, preamble)
+    except ValueError as error:
+        raise ToolUnavailable(str(error)) from None
+    solution = _solution(episode.answer, entry_point, tests.source)
+    if len(solution) > _LONGEST_SOLUTION:
+        return 0.0
     if solution.lstrip("\r\n").startswith((" ", "\t")):  # It is the body of the function that the prompt began.
-        preamble, solution = "", f"{preamble}\n{solution}" if preamble else textwrap.dedent(solution)
-    elif preamble:
-        preamble = _completed(preamble) or ""
+        preamble, solution = "", f"{prompt}\n{solution}" if prompt else textwrap.dedent(solution)
 
-    # An exit status proves nothing, since the solution can choose it. The secret is written only after the last test.
-    secret = secrets.token_hex(16)
-    arguments = ascii((preamble, solution, tests, defined, secret))
-    result = await run_python(f"{_harness()}\nrun{arguments}\n", timeout=timeout, unsafe_no_sandbox=unsafe_no_sandbox)
-    if not result.stdout.startswith("started"):
+    serving = f"{_loader()}harness.serve_solution({preamble!a}, {solution!a})\n".encode()
+    program = f"{_loader()}harness.run_tests({serving!r}, **{vars(tests)!a})\n"
+    try:
+        result = await run_python(program, timeout=timeout, unsafe_no_sandbox=unsafe_no_sandbox)
+    except SandboxError as error:
+        raise ToolUnavailable(str(error)) from None
+    if not result.stdout.startswith("started"):  # It is written before any of the solution runs.
         cause = f"it took over {timeout:g} s. Raise `timeout`." if result.timed_out else result.stderr.strip()
-        raise RuntimeError(f"The program that runs the tests did not start: {cause}")
-    return float(secret in result.stdout)
+        raise ToolUnavailable(f"The program that runs the tests did not start: {cause}")
+    return float(result.stdout == "started passed" and result.exit_code == 0)
 
 
 @cache
-def _harness() -> str:
-    return (files(__package__) / "_harness.py").read_text(encoding="utf-8")
+def _loader() -> str:
+    """Source that loads the harness. The sandbox has this same interpreter, so the modules are compiled only once."""
+    modules = []
+    for name in _SANDBOX_MODULES:
+        source = (files(__package__) / f"{name}.py").read_text(encoding="utf-8")
+        modules.append((f"{__package__}.{name}", compile(source, name, "exec", dont_inherit=True, optimize=2)))
+    return _LOADER.format(modules=marshal.dumps(modules))
 
 
 def _preamble(example: Example, entry_point: str) -> str:
