@@ -32,6 +32,8 @@ class TaskData:
     name: str
     train: Sequence[Example] | Callable[[int], Example]
     held_out: Sequence[Example] | Callable[[int], Example] = ()
+    left_out: frozenset[int] = frozenset()
+    """The indices of the held-out examples that are not scored, since they are trained on."""
     weight: float = 1.0
     notes: tuple[str, ...] = ()
     """What the user should be told about the examples, such as duplicates."""

@@ -11,7 +11,7 @@ _MOST_OPEN_EPISODES = 256
 
 
 class Evaluation:
-    def __init__(self, step: int, examples: Sequence[tuple[str, Example]], samples: int) -> None:
+    def __init__(self, step: int, examples: Sequence[tuple[int, str, Example]], samples: int) -> None:
         self.step = step
         self.groups: list[Group] = []
         """Those that are finished."""
@@ -20,7 +20,7 @@ class Evaluation:
         self._open = 0
         self._queue = deque(
             Group(number=number, evaluates=step, task=task, example=example, size=samples)
-            for number, (task, example) in enumerate(examples)
+            for number, task, example in examples
         )
 
     @property

@@ -46,7 +46,7 @@ class TrainingLoop:
         self._scheduler = self._supply.scheduler
         self._schedule = Schedule.of(settings, self._scheduler.steps)
         self._learning = Learning(runtime, journal, past, algorithm, self._scheduler.steps, settings.checkpoint_every)
-        self._held_out = [(task.name, example) for task in tasks for example in held_out_examples(task)]
+        self._held_out = held_out_examples(tasks)
         self._evaluation: Evaluation | None = None
         self._waits = Waits()
         self._fresh = past.position.step == 0
