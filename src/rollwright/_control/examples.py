@@ -4,13 +4,12 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 
+from rollwright._config.data.of_task import GENERATED_HELD_OUT, listed
 from rollwright._config.loaded import TaskData
 from rollwright._config.settings import Settings
 from rollwright._records.episode import Example
 from rollwright._records.seeds import derive_seed
 from rollwright._records.step import Position
-
-_GENERATED_HELD_OUT = 100
 
 
 def step_sizes(settings: Settings, tasks: Sequence[TaskData]) -> list[int]:
@@ -43,11 +42,17 @@ def example_of(task: TaskData, key: int) -> Example:
     return task.train(key) if callable(task.train) else task.train[key]
 
 
-def held_out_examples(task: TaskData) -> Sequence[Example]:
-    """Generated examples take the first seeds, which training never does. They are the same under every run seed."""
-    if callable(task.held_out):
-        return [task.held_out(seed) for seed in range(_GENERATED_HELD_OUT)]
-    return task.held_out
+def held_out_examples(tasks: Sequence[TaskData]) -> list[tuple[int, str, Example]]:
+    """Those to score, each with its group's number and its task.
+
+    Examples that are left out keep their numbers, by which a journal knows the groups of an unfinished evaluation.
+    """
+    every = ((task, index, example) for task in tasks for index, example in enumerate(listed(task.held_out)))
+    return [
+        (number, task.name, example)
+        for number, (task, index, example) in enumerate(every)
+        if index not in task.left_out
+    ]
 
 
 def _draws(tasks: Sequence[TaskData], seed: int, *, by_epoch: bool) -> Iterator[tuple[TaskData, int]]:
@@ -68,7 +73,7 @@ def shuffled(task: TaskData, seed: int) -> Iterator[int]:
     """Indices of examples, or seeds of generated ones."""
     for index in count():
         if callable(task.train):
-            yield max(derive_seed(seed, task.name, index), _GENERATED_HELD_OUT)
+            yield max(derive_seed(seed, task.name, index), GENERATED_HELD_OUT)
         else:
             order = list(range(len(task.train)))
             random.Random(derive_seed(seed, task.name, index)).shuffle(order)

@@ -29,7 +29,11 @@ def load_task_data(task: Task) -> TaskData:
         return data
     held_out, held_out_notes = _examples(task, "eval_data")
     notes += held_out_notes
-    return replace(data, held_out=held_out, notes=tuple(notes))
+    shared: frozenset[int] = frozenset()
+    if not callable(train):
+        shared, overlap_notes = left_out(listed(held_out), train, _label(task, "eval_data"))
+        notes += overlap_notes
+    return replace(data, held_out=held_out, left_out=shared, notes=tuple(notes))
 
 
 def load_for_evaluation(task: Task, limit: int | None) -> TaskData:
