@@ -223,6 +223,14 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path_factory, rows, chun
         assert read_examples(path, None).examples == rows
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Сколько будет два", "cp1251"), ("一加一等于几", "gbk"), ("Πόσο κάνει", "cp1253")]
+)
+def test_another_scripts_legacy_encoding_is_refused_and_not_garbled(read, text, encoding):
+    with pytest.raises(SettingsError, match="Save it as UTF-8"):
+        read("a.csv", f"question,answer\n{text},2\n".encode(encoding))
+
+
 @pytest.mark.parametrize(("suffix", "encoding"), [("json", "utf-8"), ("json", "utf-16"), ("csv", "cp1252")])
 @pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 def test_rows_are_not_kept_in_memory(tmp_path, suffix, encoding):

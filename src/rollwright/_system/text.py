@@ -1,6 +1,7 @@
 """Opens the text files that users give us: data, config files and corpora."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,8 @@ from rollwright._records.errors import SettingsError
 
 _ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
 _BLOCK = 1 << 16
+# Any bytes decode as Windows-1252, but its languages never have so many accented letters in a row.
+_ANOTHER_SCRIPT = re.compile(r"(?=[^\0-\x7f]{0,3}[À-ÿ])[^\0-\x7f]{4}")
 SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, as "CSV UTF-8").'
 
 
@@ -24,7 +27,7 @@ def open_text(path: Path, note: Callable[[str], None] = lambda _: None) -> Itera
         match = charset_normalizer.from_bytes(
             _sample(file), cp_isolation=list(_ENCODINGS), steps=1, chunk_size=0, preemptive_behaviour=False
         ).best()
-        if match is None:
+        if match is None or (match.encoding == "cp1252" and _ANOTHER_SCRIPT.search(str(match))):
             raise SettingsError(f"{path} is not text in any of: {', '.join(_ENCODINGS.values())}. {SAVE_AS_UTF8}")
         if match.encoding == "cp1252":
             words = [word for word in str(match).split() if not word.isascii()]
