@@ -74,6 +74,16 @@ def save_tiny_model(name, folder):
     tokenizer().save_pretrained(folder)
 
 
+def save_base_model(folder):
+    """Its eos is <unk>, although its template ends a turn with <end>, as in base models that ship a chat template."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", **_COMMON | _GATED | {"eos_token_id": 0, "pad_token_id": 0})
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    base = tokenizer()
+    base.eos_token = "<unk>"
+    base.save_pretrained(folder)
+
+
 def save_talker(folder):
     """A model that never ends a reply by itself."""
     save_tiny_model("gpt2", folder)

@@ -5,6 +5,7 @@ import resource
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from flat_reference import lessons, random_groups, relative_error
 from learner.teams import on_ranks
@@ -14,7 +15,9 @@ from rollwright._learner.sharded.loading import load_sharded
 from rollwright._learner.sharded.optimizer import RowOptimizer
 from rollwright._learner.sharded.saving import save_sharded_model
 from rollwright._learner.state import load_learner, save_learner
+from rollwright._learner.team import local
 from rollwright._model.loading import load_network
+from rollwright._model.saving import TrainedChat, save_model
 from rollwright._records.errors import RunError, SettingsError
 
 
@@ -84,3 +87,30 @@ def test_all_ranks_name_a_fault_that_one_of_them_meets(tiny, tmp_path):
     on_ranks(2, work)
     assert os.listdir(tmp_path / "out") == ["model"]
     assert not os.listdir(tmp_path / "full")
+
+
+def test_two_ranks_save_the_16_bit_model_of_one_process_and_skip_a_step_with_a_wide_gap(tiny, tmp_path):
+    folder, chat = tiny(), TrainedChat(frozenset({1}))
+
+    def prepare(learner):
+        for number, weight in enumerate(learner.network.trainable().values()):
+            local(weight).add_(1e-4 * (number + 1))
+        learner.guard.inherited = -1
+        learner.add(lessons(random_groups(0)[0]))  # Its log-probabilities are made up.
+        assert "not trained on" in learner.finish_step(0.1).fault
+        with pytest.raises(RunError, match="learned nothing"):
+            learner.check_learned()
+        return learner.network
+
+    def work(team):
+        for lora in (None, 2):
+            network = prepare(ShardedLearner(load_sharded(folder, team, precision="bf16", lora=lora)))
+            save_sharded_model(network, folder, tmp_path / f"ranks-{lora}", tmp_path / "adapter", chat)
+
+    on_ranks(2, work)
+    for lora in (None, 2):
+        network = prepare(Learner(load_network(folder, precision="bf16", lora=lora)))
+        save_model(network, folder, tmp_path / f"one-{lora}", tmp_path / "adapter", chat)
+        one, ranks = (AutoModelForCausalLM.from_pretrained(tmp_path / f"{kind}-{lora}") for kind in ("one", "ranks"))
+        assert ranks.dtype == torch.bfloat16 and ranks.generation_config.eos_token_id == [2, 1]
+        assert all(weight.equal(one.get_parameter(name)) for name, weight in ranks.named_parameters())

@@ -62,7 +62,6 @@ def test_two_ranks_serve_a_run_and_one_rank_resumes_it(tiny, tmp_path):
             assert sum(each.cpu_times()[:2]) - used < 0.2 * (time.monotonic() - started), "an idle rank spins"
         result = ranks.step([second], LR)
         assert_steps_alike(result, plain, [first, second])
-        assert "log-probabilities differ" in result.notes[0]
 
         ranks.send(Publish(0), WriteCheckpoint(0, checkpoint))  # Both have passed.
         assert_weights_alike(ranks.weights(1), plain)

@@ -8,7 +8,7 @@ from flat_reference import lessons
 from rollwright._config.settings import Settings
 from rollwright._records.sampling import ChatSpec
 from rollwright._runtime.learning.learner_messages import LearnerLoaded, LoadLearner, Meeting, Publish, Published
-from rollwright._runtime.learning.model_messages import FinishStep, Learn
+from rollwright._runtime.learning.model_messages import FinishStep, Learn, RunFacts
 from rollwright._runtime.workers.process import WorkerProcess
 from rollwright._weights.shelf import ShelfSpec
 from rollwright._weights.subscriber import Subscriber
@@ -23,8 +23,9 @@ class Pool:
         self.inboxes = [queue.SimpleQueue() for _ in range(ranks)]
         self.workers = [WorkerProcess("learner", inbox.put, environment=ON_CPU) for inbox in self.inboxes]
         settings = Settings.model_construct(model=model, tasks=[], out=out, **settings)
+        facts = RunFacts(inherited=100)  # The tests' log-probabilities are made up, so no gap may be judged.
         for rank, worker in enumerate(self.workers):
-            worker.send(LoadLearner(settings, rank, ranks, checkpoint, self.shelf, offload, takes_turns))
+            worker.send(LoadLearner(settings, rank, ranks, checkpoint, self.shelf, offload, takes_turns, facts=facts))
 
     def wait_until_loaded(self):
         self.expect(ChatSpec)

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from flat_reference import flat_logprobs, plain_model
@@ -9,6 +10,7 @@ from rollwright._agent.chat_format import ChatFormat
 from rollwright._model.chat_spec import read_chat_spec, template_notes
 from rollwright._model.loading import load_network, sampling_copy
 from rollwright._model.saving import save_model
+from rollwright._records.errors import SettingsError
 from rollwright._records.sampling import Request
 from rollwright._sampler.sampler import Sampler
 from tiny_models import END, detokenize
@@ -46,6 +48,15 @@ def test_sampling_options_without_do_sample_do_not_stop_the_save(folder, tmp_pat
     edit(folder / "generation_config.json", temperature=0.6, top_p=0.9)
     save_model(load_network(str(folder)), str(folder), tmp_path / "saved")
     assert plain_model(tmp_path / "saved").generation_config.temperature == 0.6
+
+
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.mlp.up_proj.weight"])
+def test_a_weight_that_the_files_lack_is_not_made_up(folder, name):
+    weights = load_file(folder / "model.safetensors")
+    del weights[name]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(SettingsError, match=f"lack 1 of its weights, such as {name}"):
+        load_network(str(folder))
 
 
 def test_longrope_is_kept_to_the_lengths_at_which_its_frequencies_are_fixed(folder):

@@ -2,6 +2,7 @@
 
 import os
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,12 @@ class _Split(StrEnum):
     eval = "eval"
 
 
+class _Dtype(StrEnum):
+    fp32 = "fp32"
+    bf16 = "bf16"
+    fp16 = "fp16"
+
+
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder that was the run's `out`.")],
     dest: Annotated[
@@ -29,6 +36,10 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Export the LoRA adapter alone, not merged into the model.")
     ] = False,
+    dtype: Annotated[
+        _Dtype | None,
+        typer.Option(help="The type of the weights. 16 bits are rounded stochastically, which keeps small updates."),
+    ] = None,
     split: Annotated[_Split | None, typer.Option(help="Which episodes to export. The default is train.")] = None,
 ) -> None:
     """Export a run's model, or its episodes."""
@@ -37,8 +48,9 @@ def export(
 
     opened, dest = open_run(run), Path(os.path.abspath(os.path.expanduser(dest)))
     if dest.suffix.lower() in EPISODE_WRITERS:
-        if adapter:
-            raise SettingsError(f"--adapter exports a folder, but {dest} names a file of episodes. Name a folder.")
+        if adapter or dtype:
+            option = "--adapter" if adapter else "--dtype"
+            raise SettingsError(f"{option} exports a folder, but {dest} names a file of episodes. Name a folder.")
         count = export_episodes(opened, dest, "eval" if split is _Split.eval else "train")
         print(f"Wrote {count:,} episodes to {dest}")
     elif split is not None or dest.suffix.lower() in _OTHER_FILES:
@@ -47,7 +59,12 @@ def export(
             "or a folder, without --split, for the model."
         )
     else:
-        export_model(opened, dest, adapter=adapter)
+        if dtype:
+            from rollwright._model.saving import copy_in_precision  # slow to import
+
+            export_model(opened, dest, adapter=adapter, copy=partial(copy_in_precision, precision=dtype.value))
+        else:
+            export_model(opened, dest, adapter=adapter)
         print(f"Wrote the {'adapter' if adapter else 'model'} to {dest}")
         if note := stale_model_note(opened):
             print(note)

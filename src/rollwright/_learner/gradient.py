@@ -16,6 +16,7 @@ from torch import Tensor
 from rollwright._algorithms.objective import Objective
 from rollwright._config.wording import user_traceback
 from rollwright._learner.batching import Sample
+from rollwright._learner.guard import Gap
 from rollwright._learner.memory import Budget, is_out_of_memory
 from rollwright._learner.optimizer import LossScale
 from rollwright._learner.reader import Reader
@@ -37,6 +38,7 @@ class Sums:
     entropy: float = 0.0
     scored: int = 0
     gap: float = 0.0
+    scaled_gap: float = 0.0
     fresh: int = 0
     ratios: float = 0.0
     squared_ratios: float = 0.0
@@ -125,12 +127,21 @@ class Gradient:
         if not self._objective.loss.traits.supervised:
             drift = tokens.logprobs.detach() - tokens.sampled_logprobs
             fresh = [version == self._version for sample in samples for version in sample.turn.versions]
-            sums.gap += drift[fresh].abs().sum().item()
-            sums.fresh += sum(fresh)
+            gap = measure_gap(samples, drift, fresh)
+            sums.gap += gap.total
+            sums.scaled_gap += gap.scaled
+            sums.fresh += gap.tokens
             ratios = drift.clamp(max=20).double().exp()
             sums.ratios += ratios.sum().item()
             sums.squared_ratios += ratios.square().sum().item()
         return loss
+
+
+def measure_gap(samples: Batch, drift: Tensor, chosen: list[bool] | slice = slice(None)) -> Gap:
+    """`drift` is the learner's log-probability less the sampler's, for each of the samples' tokens."""
+    scales = per_token(samples, lambda sample: min(1.0, sample.turn.temperature), drift)[chosen]
+    gaps = drift[chosen].abs()
+    return Gap(gaps.sum().item(), (gaps * scales).sum().item(), len(gaps))
 
 
 @torch.no_grad()

@@ -12,7 +12,8 @@ from rollwright._algorithms.objective import Objective
 from rollwright._learner.batching import Sample
 from rollwright._learner.critic import Critic
 from rollwright._learner.forward import Scores, score_samples
-from rollwright._learner.gradient import Batch, Gradient, Sums, look, pooled
+from rollwright._learner.gradient import Batch, Gradient, Sums, look, measure_gap, pooled
+from rollwright._learner.guard import Gap, Guard
 from rollwright._learner.memory import Budget, is_out_of_memory
 from rollwright._learner.open_step import OpenStep
 from rollwright._learner.optimizer import LossScale, Optimizer
@@ -54,6 +55,7 @@ class Learner:
         self._budget = Budget(network, micro_batch_tokens or default_micro_batch_tokens(network.device))
         self.optimizer = Optimizer(network.trainable())
         self.scale = LossScale(enabled=network.dtype == torch.float16)
+        self.guard = Guard(network)
         self._step, self._stopwatch = OpenStep(objective), Stopwatch()
         self._gradient: Gradient | None = None
 
@@ -84,24 +86,45 @@ class Learner:
         if not self._fits(*self._gradient.next_pass()):
             self._start_over()  # Half a backward pass may have been added to the gradient.
 
+    @property
+    def needs_probe(self) -> bool:
+        """Whether the open step has no token that shows how this version is being sampled."""
+        updates = self._step.updates
+        samples = updates[min(updates)].samples if updates else []
+        stale = all(self.version not in sample.turn.versions for sample in samples)
+        return stale or self._objective.loss.traits.supervised or self.version == self.guard.inherited
+
     def finish_step(self, lr: float, probe: Sequence[Turn] = ()) -> StepResult:
-        """Turns the weights into the next version. `probe` gives the gap if the step has no token of this one."""
+        """Turns the weights into the next version. `probe` has turns that were sampled from this one, for the gap."""
+        probed = self._measure_gap(probe) if probe and self.needs_probe else None
         step, numbers = self._step, sorted(self._step.updates) or [0]
-        stale = all(self.version not in sample.turn.versions for sample in step.updates[numbers[0]].samples)
-        probed_gap = self.logprob_gap(probe) if probe and (stale or self._objective.loss.traits.supervised) else None
         if step.samples and (self.critic or len(numbers) > 1):
             self._read_at_start()
-        norms, rates, gradients = zip(*(self._update(number, lr) for number in numbers), strict=True)
+        # The gap is known once the first update's gradient is, and so before any weight changes.
+        sums = self._total([self._accumulate(numbers[0]).sums])
+        own = Gap(sums.gap, sums.scaled_gap, sums.fresh)
+        gap = own if own.tokens else probed
+        if fault := self.guard.gap_fault(self.version, own, probed):
+            norms, rates, totals, skipped = [0.0], [lr], sums, True
+            self.guard.failed_steps += 1
+            self._end_update()
+        else:
+            step.notes += self.guard.gap_notes(self.version, gap)
+            updates = [self._update(number, lr) for number in numbers]
+            norms, rates = [norm for norm, _, _ in updates], [rate for _, rate, _ in updates]
+            totals = self._total([each for _, _, each in updates])
+            fault = self.guard.gradient_fault(norms)
+            if skipped := not all(map(math.isfinite, norms)):
+                what = "left the weights unchanged" if len(numbers) == 1 else "left out an update"
+                step.notes.append(f"Step {self.version + 1} {what}, because its gradient was not finite.")
         self.version += 1
         self._step = OpenStep(self._objective)
-        if skipped := not all(map(math.isfinite, norms)):
-            what = "left the weights unchanged" if len(numbers) == 1 else "left out an update"
-            step.notes.append(f"Step {self.version} {what}, because its gradient was not finite.")
         busy, (computed,) = self._stopwatch.take(), self.team.sum([self._reader.tokens_computed])
         self._reader.tokens_computed = 0
         metrics = {
             "step": self.version,
-            **self._means(gradients, step, probed_gap),
+            **self._means(totals, step),
+            "logprob_gap": gap.mean if gap else None,
             "grad_norm": fmean(norms),
             "lr": fmean(rates),
             "learner_seconds": total_seconds(busy),
@@ -111,18 +134,23 @@ class Learner:
             "micro_batch_tokens": self.micro_batch_tokens,
             "skipped": int(skipped),
         }
-        return StepResult(metrics, step.advantages(), step.notes, busy)
+        return StepResult(metrics, step.advantages(), step.notes, busy, fault)
 
-    @torch.no_grad()
+    def check_learned(self) -> None:
+        """Raises if the weights are the initial ones because steps failed."""
+        self.guard.check_learned(updated=any(self.team.gather(bool(self.optimizer.moments()))))
+
     def logprob_gap(self, turns: Sequence[Turn]) -> float:
         """The mean absolute difference between the turns' recorded log-probabilities and ours."""
-        total, count = 0.0, 0
+        return self._measure_gap(turns).mean
+
+    @torch.no_grad()
+    def _measure_gap(self, turns: Sequence[Turn]) -> Gap:
+        gaps = [Gap(0.0, 0.0, 0)]
         for batch in self._budget.split([Sample(turn, 0.0) for turn in turns]):
             logprobs = self._score(self.network, batch).logprobs
-            total += float((logprobs - per_token(batch, lambda sample: sample.turn.logprobs, logprobs)).abs().sum())
-            count += len(logprobs)
-        total, count = self.team.sum([total, count])
-        return float(total / count)
+            gaps.append(measure_gap(batch, logprobs - per_token(batch, lambda sample: sample.turn.logprobs, logprobs)))
+        return Gap(*self.team.sum([sum(column) for column in zip(*gaps, strict=True)]))
 
     def _score(self, network: Network, batch: Batch, *, top_k: int = 0, states: bool = False) -> Scores:
         return score_samples(network, batch, top_k=top_k, states=states)
@@ -133,13 +161,18 @@ class Learner:
         gradient.samples = self._step.updates[number].samples
         return gradient
 
+    def _accumulate(self, number: int) -> Gradient:
+        """Runs what is left of an update's micro-batches."""
+        gradient = self._gradient = self._gradient or self._new_gradient(number)
+        while self.has_work:
+            self.work()
+        return gradient
+
     def _update(self, number: int, lr: float) -> tuple[float, float, Sums]:
         """Returns the gradient's norm, the learning rate, and the totals."""
         update, scale = self._step.updates[number], self.scale.value
-        gradient = self._gradient = self._gradient or self._new_gradient(number)
         while True:
-            while self.has_work:
-                self.work()
+            gradient = self._accumulate(number)
             divisor = self._objective.divisor(update.episodes, update.tokens) * self.scale.value
             with self._stopwatch.running():
                 norm = self.optimizer.update(lr * gradient.step_scale, divisor)
@@ -153,9 +186,12 @@ class Learner:
                 break
             # An overflow in fp16 says nothing about the episodes, so learn from them again rather than lose them.
             self._start_over()
+        self._end_update()
+        return norm, lr * gradient.step_scale, gradient.sums
+
+    def _end_update(self) -> None:
         self._gradient = None
         self._start_over()
-        return norm, lr * gradient.step_scale, gradient.sums
 
     def _read_at_start(self) -> None:
         """What later updates, and the value head's advantages, need to know of the weights before the first update."""
@@ -189,8 +225,11 @@ class Learner:
         if self._gradient:
             self._gradient.start_over()
 
-    def _means(self, updates: Sequence[Sums], step: OpenStep, probed_gap: float | None) -> Metrics:
-        sums = Sums(*self.team.sum([sum(column) for column in zip(*map(astuple, updates), strict=True)]))
+    def _total(self, updates: Sequence[Sums]) -> Sums:
+        """Over all ranks."""
+        return Sums(*self.team.sum([sum(column) for column in zip(*map(astuple, updates), strict=True)]))
+
+    def _means(self, sums: Sums, step: OpenStep) -> Metrics:
         divisor = sum(self._objective.divisor(update.episodes, update.tokens) for update in step.updates.values())
         means = {"entropy": sums.entropy}
         means |= {"kl": sums.divergence} if self.reference else {}
@@ -198,6 +237,5 @@ class Learner:
         return {
             "loss": sums.loss / max(divisor, 1),
             **{name: total / sums.scored if sums.scored else None for name, total in means.items()},
-            "logprob_gap": sums.gap / sums.fresh if sums.fresh else probed_gap,
             "ess": sums.ratios**2 / (sums.scored * sums.squared_ratios) if sums.squared_ratios else None,
         }

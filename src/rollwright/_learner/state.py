@@ -20,7 +20,7 @@ from rollwright._learner.sharded.checkpoints import read_distributed, write_dist
 from rollwright._learner.sharded.rows import OwnRows
 from rollwright._learner.team import local
 from rollwright._model.checksums import MODULUS, checksum
-from rollwright._model.saving import filling, read_trained, write_trained
+from rollwright._model.saving import TrainedChat, filling, read_trained, write_trained
 from rollwright._records.errors import RunError
 
 # Tensors on a GPU pass through the host's memory one file at a time.
@@ -34,14 +34,15 @@ class _State(msgspec.Struct):
     good_steps: int
     optimizer_files: list[str]
     checksums: dict[str, int]
-    """Of every weight and moment. transformers would fill in a missing weight at random."""
+    """Of every weight and moment."""
     distributed: bool = False
     format: int = 1
     """Rollwright 0.1.0 wrote format 1, whose `checksums` are sums of bit patterns, with none for the critic."""
     critic_checksums: dict[str, int] = {}
+    failed_steps: int = 0
 
 
-def save_learner(learner: Learner, source: str, folder: Path) -> None:
+def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat | None = None) -> None:
     """Fills an empty folder with the learner as its last update left it. A step that is under way goes on unharmed."""
     learner.optimizer.check_whole()
     team, distributed = learner.team, learner.team.size > 1
@@ -56,6 +57,7 @@ def save_learner(learner: Learner, source: str, folder: Path) -> None:
         distributed=distributed,
         format=2,
         critic_checksums=_critic_checksums(learner),
+        failed_steps=learner.guard.failed_steps,
     )
     if distributed:
         write_distributed(learner, folder / "learner")
@@ -63,7 +65,7 @@ def save_learner(learner: Learner, source: str, folder: Path) -> None:
         if team.leads:
             with filling(folder):
                 if not distributed:
-                    write_trained(learner.network, source, folder)
+                    write_trained(learner.network, source, folder, chat)
                 (folder / "learner").mkdir(exist_ok=True)
                 for name, shard in shards.items():
                     save_file(shard, folder / "learner" / name)
@@ -88,6 +90,7 @@ def load_learner(learner: Learner, folder: Path) -> None:
         if changed := checksums.items() ^ (state.checksums | state.critic_checksums).items():
             raise ValueError(f"{min(changed)[0]} is not what was saved")
     learner.version, learner.scale.value, learner.scale.good_steps = state.version, state.loss_scale, state.good_steps
+    learner.guard.failed_steps = state.failed_steps
 
 
 def _read_whole(learner: Learner, folder: Path, optimizer_files: list[str]) -> None:

@@ -1,6 +1,8 @@
 """Loads a model for training, and makes the sampler's copy of it."""
 
 import copy
+import os
+import socket
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,9 @@ from rollwright._model.network import Network
 from rollwright._model.vision.cache import FeatureCache
 from rollwright._model.vision.loading import VisionOptions, lora_targets, open_vision, sees
 from rollwright._records.errors import SettingsError
+from rollwright._system.machine import usable_cpus
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # A fixed alpha keeps the best learning rate nearly the same at every rank.
 _LORA_ALPHA = 32
 
@@ -30,8 +33,9 @@ def load_network(
     frozen: bool = False,
     vision: VisionOptions | None = None,
 ) -> Network:
+    device = default_device()
     network = read_network(model, precision, narrow=bool(lora or frozen))
-    network.module.to(default_device()).requires_grad_(not frozen)
+    network.module.to(device).requires_grad_(not frozen)
     network.vision = open_vision(network.module, model, vision or VisionOptions(), lora=bool(lora))
     enable_tree_attention(network)
     if lora:
@@ -43,19 +47,66 @@ def load_network(
 
 
 def default_device() -> torch.device:
+    """Raises if the worker was dealt a GPU that it cannot use, rather than run on the CPU unnoticed."""
+    dealt = int(os.environ.get("ROLLWRIGHT_GPUS") or 0)
+    if dealt and (cause := _gpu_fault(dealt)):
+        raise SettingsError(
+            f"A worker on {socket.gethostname()} was given {dealt} GPU(s), but {cause}. Mend that or, to run on the "
+            "CPU, set CUDA_VISIBLE_DEVICES to the empty string or the pool's `gpus` to 0."
+        )
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def _gpu_fault(dealt: int) -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA, and a build with CUDA has to be installed"
+    try:
+        # A driver that is too old, or a build with no kernels for this GPU, shows only when one runs.
+        torch.ones(1, device="cuda").sum().item()
+    except RuntimeError as error:
+        return f"torch {torch.__version__} cannot use CUDA: {str(error).strip().splitlines()[0].rstrip('.')}"
+    if (seen := torch.cuda.device_count()) < dealt:
+        return f"torch sees {seen}, with CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '')}"
+    return None
+
+
+def _limit_threads() -> None:
+    """torch starts a thread for each core of the machine, whatever the container's quota."""
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > usable_cpus():
+        torch.set_num_threads(usable_cpus())
+
+
+def compute_dtype(precision: str | None) -> torch.dtype:
+    return DTYPES[precision or ("bf16" if default_device().type == "cuda" else "fp32")]
+
+
 def read_module(model: str | Path, dtype: torch.dtype, *, local_files_only: bool = False) -> Any:
-    config = AutoConfig.from_pretrained(model, local_files_only=local_files_only)
-    kind: Any = AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
+    kind = _auto_class(AutoConfig.from_pretrained(model, local_files_only=local_files_only))
     # Unless it is told not to, transformers may fetch kernels from the Hub and put them in the model.
-    return kind.from_pretrained(model, dtype=dtype, local_files_only=local_files_only, use_kernels=False)
+    module, report = kind.from_pretrained(
+        model, dtype=dtype, local_files_only=local_files_only, use_kernels=False, output_loading_info=True
+    )
+    # Each load would fill these in with other random numbers: in the samplers, after a resume, and under a LoRA.
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+    return module
+
+
+def empty_module(model: str | Path) -> Any:
+    """The model on the meta device: its weights' names and shapes, from the config alone."""
+    config = AutoConfig.from_pretrained(model)
+    with torch.device("meta"):
+        return _auto_class(config).from_config(config)
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
 
 
 def read_network(model: str, precision: str | None, *, narrow: bool) -> Network:
     """Into the host's memory. Weights that will be trained are not `narrow`: 16 bits would round small updates away."""
-    dtype = _DTYPES[precision or ("bf16" if default_device().type == "cuda" else "fp32")]
+    _limit_threads()
+    dtype = compute_dtype(precision)
     storage = dtype if narrow else torch.float32
     try:
         module = read_module(model, storage)

@@ -1,9 +1,12 @@
 """Writes a trained model as a folder that plain transformers loads, and reads its weights back."""
 
+import copy
+import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,40 +14,77 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils.hub import cached_file
 
 from rollwright._model.chat_spec import PLAIN_TEMPLATE
-from rollwright._model.loading import read_module
+from rollwright._model.loading import DTYPES, empty_module, read_module
 from rollwright._model.network import Network
+from rollwright._model.rounding import Rounding
 from rollwright._model.vision.loading import write_processor
 from rollwright._model.vision.tower import Vision
+from rollwright._records.errors import RunError
 from rollwright._system.disk import remove, sync, sync_tree, write_failure
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _ADAPTER_FILE = "adapter_model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 
 
-def save_model(network: Network, source: str, path: Path, adapter_path: Path | None = None) -> None:
-    """Saves in fp32, where the small changes that RL makes survive, in place of any earlier save.
+@dataclass(frozen=True)
+class TrainedChat:
+    """How the run spoke to the model, where the model's own files may not say."""
 
-    A LoRA is saved alone or, given `adapter_path`, there and also merged into `path`.
+    end_ids: frozenset[int] = frozenset()
+    """Every token that ended a reply."""
+    template: str | None = None
+    """In place of the model's."""
+
+
+def save_model(
+    network: Network, source: str, path: Path, adapter_path: Path | None = None, chat: TrainedChat | None = None
+) -> None:
+    """Saves in the run's precision, in place of any earlier save.
+
+    A LoRA is saved alone, in fp32, or, given `adapter_path`, there and also merged into `path`.
     """
-    merged_from = adapter_path if has_lora(network) else None
-    with atomic_folder(merged_from or path) as folder:
-        write_trained(network, source, folder)
-    if merged_from:
-        merged = _merged(source, merged_from)
-        with atomic_folder(path) as folder:
-            _write_whole(merged, source, folder, network.vision)
+    module, rounding = network.module, Rounding(network.module, network.dtype)
+    if has_lora(network):
+        with atomic_folder(adapter_path or path) as folder:
+            write_trained(network, source, folder)
+        if not adapter_path:
+            return
+        module = _merged(source, adapter_path, rounding)
+    with atomic_folder(path) as folder:
+        _write_whole(module, source, folder, network.vision, chat, rounding)
 
 
-def write_trained(network: Network, source: str, folder: Path) -> None:
-    """The whole model or, of a LoRA, the adapter."""
+def write_trained(network: Network, source: str, folder: Path, chat: TrainedChat | None = None) -> None:
+    """The whole model or, of a LoRA, the adapter, with the weights exactly as they are."""
     if has_lora(network):
         write_adapter(network, adapter_weights(network), folder)
     else:
-        _write_whole(network.module, source, folder, network.vision)
+        _write_whole(network.module, source, folder, network.vision, chat, None)
+
+
+def copy_in_precision(source: Path, folder: Path, precision: str) -> None:
+    """Copies a saved model or adapter to a new folder, one file of weights at a time."""
+    is_model = not (source / _ADAPTER_FILE).exists()
+    rounding, size = Rounding(empty_module(source) if is_model else None, DTYPES[precision]), 0
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    for file in source.glob("*.safetensors"):
+        try:
+            tensors = {name: rounding.stochastic(name, tensor) for name, tensor in load_file(file).items()}
+            save_file(tensors, folder / file.name, {"format": "pt"})
+        except SafetensorError as error:
+            raise RunError(f"Cannot convert {file}: {error}") from error
+        size += sum(tensor.nbytes for tensor in tensors.values())
+    if is_model:
+        _write_config(AutoConfig.from_pretrained(source), rounding.dtype, folder)
+    if (folder / INDEX_FILE).exists():
+        index = json.loads((folder / INDEX_FILE).read_bytes())
+        index["metadata"]["total_size"] = size
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
 def write_adapter(network: Network, weights: Mapping[str, Tensor], folder: Path) -> None:
@@ -91,23 +131,36 @@ def adapter_weights(network: Network) -> dict[str, Tensor]:
     return {f"base_model.model.{name}": weights[int(place)][1] for name, place in renamed.items()}
 
 
-def _write_whole(module: Any, source: str, folder: Path, vision: Vision | None) -> None:
-    write_all_but_weights(module, source, folder)
+def _write_whole(
+    module: Any, source: str, folder: Path, vision: Vision | None, chat: TrainedChat | None, rounding: Rounding | None
+) -> None:
+    # A copy of the modules, around the same or the rounded weights, so that saving cannot change the live model.
+    weights = {
+        id(weight): torch.nn.Parameter(rounding.stochastic(name, weight)) if rounding else weight
+        for name, weight in module.named_parameters()
+    }
+    saved = copy.deepcopy(module, memo=weights)
+    saved.generation_config = GenerationConfig()  # The real one is written below, without transformers' validation.
+    saved.save_pretrained(folder)
+    write_all_but_weights(module, source, folder, rounding.dtype if rounding else saved.dtype, chat)
     if vision:
-        write_processor(vision, source, folder)
-    module.save_pretrained(folder)
+        write_processor(vision, source, folder, chat.template if chat else None)
 
 
-def write_all_but_weights(module: Any, source: str, folder: Path) -> None:
-    # transformers refuses to save sampling options that greedy decoding ignores, although many models ship them.
-    generation = module.generation_config
-    if any(getattr(generation, name, None) not in (None, 1) for name in ("temperature", "top_p", "top_k")):
-        generation.do_sample = True
-    generation.save_pretrained(folder)
-    module.config.architectures = [type(module).__name__]
-    module.config.save_pretrained(folder)
+def write_all_but_weights(module: Any, source: str, folder: Path, dtype: torch.dtype, chat: TrainedChat | None) -> None:
+    chat = chat or TrainedChat()
+    config = copy.deepcopy(module.config)
+    config.architectures = [type(module).__name__]
+    _write_config(config, dtype, folder)
+    generation = copy.deepcopy(module.generation_config)
+    own = generation.eos_token_id
+    own_ends = [own] if isinstance(own, int) else list(own or ())
+    if learned := sorted(chat.end_ids.difference(own_ends)):
+        generation.eos_token_id = own_ends + learned
+    # `save_pretrained` refuses sampling options that greedy decoding ignores, although many models ship them.
+    generation.to_json_file(folder / "generation_config.json")
     tokenizer = AutoTokenizer.from_pretrained(source)
-    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    tokenizer.chat_template = chat.template or tokenizer.chat_template or PLAIN_TEMPLATE
     tokenizer.save_pretrained(folder)
     # A model that can also see needs these, even if only its text side was trained.
     for name in _PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():
@@ -119,11 +172,21 @@ def write_all_but_weights(module: Any, source: str, folder: Path) -> None:
             shutil.copyfile(original, folder / name)
 
 
-def _merged(source: str, adapter_path: Path) -> Any:
-    """Merges into a fresh base on the CPU, since the live one may be rounded to 16 bits and is shared."""
+def _write_config(config: Any, dtype: torch.dtype, folder: Path) -> None:
+    """transformers and vLLM load a model in the type that its config names."""
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    config.save_pretrained(folder)
+
+
+def _merged(source: str, adapter_path: Path, rounding: Rounding) -> Any:
+    """In fp32, on a fresh base on the CPU, since the live one is shared. It has the values that the live one has."""
     from peft import PeftModel
 
     base = read_module(source, torch.float32)
+    for name, weight in base.named_parameters():
+        weight.data = rounding.as_loaded(name, weight.data)
     return PeftModel.from_pretrained(base, adapter_path, torch_device="cpu").merge_and_unload()
 
 

@@ -1,5 +1,7 @@
 """A step: what goes into it, what the learner reports of it, and where it leaves the run."""
 
+from pathlib import Path
+
 from msgspec import Struct
 
 from rollwright._records.episode import Metrics
@@ -12,6 +14,17 @@ class StepResult(Struct, frozen=True):
     notes: list[str] = []
     busy: list[tuple[float, float]] = []
     """When the learner was computing, in Unix time."""
+    fault: str | None = None
+    """Why the run must stop after this step, which changed no weights."""
+
+
+class DiskPlan(Struct, frozen=True, kw_only=True):
+    """What the rest of a run is sure to write."""
+
+    checkpoints_path: Path
+    model_path: Path
+    checkpoints: int
+    keep: int
 
 
 class Batch(Struct, frozen=True, kw_only=True):

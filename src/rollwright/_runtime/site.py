@@ -1,10 +1,11 @@
 """What the driver's sides of the learner and of the samplers have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rollwright._config.settings import Settings
+from rollwright._config.task import Task
 from rollwright._control.ports import Event
 from rollwright._records.sampling import ChatSpec
 from rollwright._runtime.learning.storage import Storage
@@ -24,6 +25,8 @@ class Site:
     emit: Callable[[Event], None]
     route: Callable[[Routes], None]
     notes: list[str]
+    tasks: Sequence[Task] = ()
+    """For the driver alone."""
     objective: bytes | None = None
     scratch: Path | None = None
     """In the run's folder, if any worker needs one."""

@@ -103,7 +103,7 @@ class Sampler:
                 )
 
     def run_now(self, requests: Sequence[Request]) -> list[Completion]:
-        """Serves these alone. It drops the cache, so the time for it is right after new weights."""
+        """Serves these alone. It drops the cache, so the time for it is when the weights change."""
         self._requeue()
         postponed, self._waiting = self._waiting, {}
         for index, request in enumerate(requests):

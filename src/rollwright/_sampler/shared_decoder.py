@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from rollwright._records.tree import Ids
 from rollwright._sampler.cache_attention import CachePlan, KeyValueStore, Span
 from rollwright._sampler.decoding import Stream
 from rollwright._sampler.prefix_tree import Node, PrefixTree
+from rollwright._system.machine import available_memory
 
 # Long prompts go in pieces of this size, so that replies in flight keep moving and masks stay small.
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
@@ -106,5 +106,5 @@ class SharedDecoder:
 def _free_bytes(network: Network) -> int:
     """What will be left once the learner has made a gradient and two moments for each trainable weight."""
     device = network.device
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
     return max(free // 16, free - 12 * sum(weight.numel() for weight in network.trainable().values()))

@@ -20,7 +20,9 @@ _GROUP_EPISODES = 256
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
 
 
-def export_model(run: Run, dest: Path, *, adapter: bool) -> None:
+def export_model(
+    run: Run, dest: Path, *, adapter: bool, copy: Callable[[Path, Path], object] = shutil.copytree
+) -> None:
     folder = RunFolder(run.path)
     source = folder.adapter_path if adapter else folder.model_path
     if not folder.model_path.is_dir():
@@ -33,7 +35,7 @@ def export_model(run: Run, dest: Path, *, adapter: bool) -> None:
     if Path(os.path.realpath(dest)).is_relative_to(source.resolve()):
         raise SettingsError(f"{dest} is in the folder that is to be copied. Choose another place.")
     with _new(dest) as draft:
-        shutil.copytree(source, draft)
+        copy(source, draft)
 
 
 def export_episodes(run: Run, dest: Path, split: Split) -> int:

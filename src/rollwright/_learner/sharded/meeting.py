@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store, TCPStore
 
 from rollwright._learner.team import Team
+from rollwright._model.loading import default_device
 from rollwright._records.errors import SettingsError
 
 _MEETING_TIMEOUT = timedelta(minutes=30)
@@ -37,7 +38,7 @@ def join(team: Team, store: Store, own_host: str, seconds: float) -> None:
         if private or variable not in os.environ:
             os.environ[variable] = interface
     backend = "gloo"
-    if torch.cuda.is_available():
+    if default_device().type == "cuda":
         torch.cuda.set_device(team.rank % torch.cuda.device_count())
         backend = "cpu:gloo,cuda:nccl"  # Orders go by gloo, where a waiting rank does not spin.
     timeout = timedelta(seconds=seconds)

@@ -15,7 +15,10 @@ from rollwright._learner.sharded.loading import ShardedNetwork, layers_of
 from rollwright._learner.sharded.rows import OwnRows, hollow
 from rollwright._learner.team import Team, local
 from rollwright._model.loading import read_network
+from rollwright._model.rounding import Rounding
 from rollwright._model.saving import (
+    INDEX_FILE,
+    TrainedChat,
     adapter_weights,
     atomic_folder,
     has_lora,
@@ -29,23 +32,25 @@ Tensors = dict[str, Tensor]
 
 
 @torch.no_grad()
-def save_sharded_model(network: ShardedNetwork, source: str, path: Path, adapter_path: Path) -> None:
+def save_sharded_model(
+    network: ShardedNetwork, source: str, path: Path, adapter_path: Path, chat: TrainedChat | None = None
+) -> None:
     """Writes what `save_model` would, in more files."""
-    team = network.team
+    team, rounding = network.team, Rounding(network.module, network.dtype)
     if not has_lora(network):
-        _write(network.module, joined_files(files_of(network.module), local, team), team, source, path)
+        _write(network.module, joined_files(files_of(network.module), local, team), team, source, path, chat, rounding)
         return
     adapter = _join(adapter_weights(network), local, team, owner=0)
     with _shared_folder(adapter_path, team) as folder, team.together(), reported(adapter_path):
         if team.leads:
             write_adapter(network, adapter, folder)
-    # A fresh base, since the live one may be rounded to 16 bits.
+    # A fresh base, in fp32, since the live one has the adapter's layers in it.
     with team.together(), OwnRows(team) as rows:
         base = read_network(source, "fp32", narrow=False).module
     files = files_of(base)
-    merge = _merger(base, adapter_path)
+    merge = _merger(base, adapter_path, rounding)
     merged = ({n: merge(files[n], whole) for n, whole in turn.items()} for turn in joined_files(files, rows.take, team))
-    _write(base, merged, team, source, path)
+    _write(base, merged, team, source, path, chat, rounding)
 
 
 def files_of(module: Any) -> dict[str, Tensors]:
@@ -78,7 +83,7 @@ def _join(tensors: Tensors, rows_of: Callable[[Tensor], Tensor], team: Team, own
     return joined
 
 
-def _merger(base: Any, adapter_path: Path) -> Callable[[Tensors, Tensors], Tensors]:
+def _merger(base: Any, adapter_path: Path, rounding: Rounding) -> Callable[[Tensors, Tensors], Tensors]:
     """Gives a function that fills some of the hollow base's weights for long enough to let peft merge into them."""
     from peft import PeftModel  # slow to import
     from peft.tuners.lora import LoraLayer
@@ -88,7 +93,7 @@ def _merger(base: Any, adapter_path: Path) -> Callable[[Tensors, Tensors], Tenso
 
     def merge(weights: Tensors, values: Tensors) -> Tensors:
         for name, weight in weights.items():
-            weight.data = values[name]
+            weight.data = rounding.as_loaded(name, values[name])
         filled = set(weights.values())
         for layer in layers:
             if not filled.isdisjoint(layer.get_base_layer().parameters()):
@@ -101,7 +106,15 @@ def _merger(base: Any, adapter_path: Path) -> Callable[[Tensors, Tensors], Tenso
     return merge
 
 
-def _write(module: Any, turns: Iterator[dict[str, Tensors]], team: Team, source: str, path: Path) -> None:
+def _write(
+    module: Any,
+    turns: Iterator[dict[str, Tensors]],
+    team: Team,
+    source: str,
+    path: Path,
+    chat: TrainedChat | None,
+    rounding: Rounding,
+) -> None:
     places: dict[str, str] = {}
     size = 0
     with _shared_folder(path, team) as folder:
@@ -109,6 +122,7 @@ def _write(module: Any, turns: Iterator[dict[str, Tensors]], team: Team, source:
             with team.together(), reported(path):
                 while turn:
                     file, tensors = turn.popitem()
+                    tensors = {name: rounding.stochastic(name, tensor) for name, tensor in tensors.items()}
                     tensors = {name: t.contiguous() for name, t in revert_weight_conversion(module, tensors).items()}
                     save_file(tensors, folder / file, {"format": "pt"})
                     sync(folder / file)
@@ -119,8 +133,8 @@ def _write(module: Any, turns: Iterator[dict[str, Tensors]], team: Team, source:
         index = {"metadata": {"total_size": sum(team.gather(size))}, "weight_map": places}
         with team.together(), reported(path):
             if team.leads:
-                write_all_but_weights(module, source, folder)
-                (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
+                write_all_but_weights(module, source, folder, rounding.dtype, chat)
+                (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
 @contextmanager

@@ -94,8 +94,8 @@ def lora_targets(module: Any) -> str:
     return rf"{name}\.layers\..*_proj"
 
 
-def write_processor(vision: Vision, source: str, folder: Path) -> None:
-    """So that the saved model sees images as it did in training."""
+def write_processor(vision: Vision, source: str, folder: Path, template: str | None) -> None:
+    """So that the saved model sees images as it did in training. A `template` replaces the model's."""
     vision.processor.save_pretrained(folder)
     if (path := folder / "processor_config.json").exists():
         whole = json.loads(path.read_text())
@@ -104,5 +104,5 @@ def write_processor(vision: Vision, source: str, folder: Path) -> None:
         if vision.spec.family == "idefics3":
             whole["image_seq_len"] = vision.spec.geometry["tile_tokens"]
         path.write_text(json.dumps(whole))
-    if isinstance(template := processor_template(source), str):
+    if isinstance(template := template or processor_template(source), str):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -1,18 +1,22 @@
-"""Loads the learner that the settings describe."""
+"""Loads the learner that the settings describe, and says what is saved with its weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rollwright._agent.chat_format import ChatFormat
 from rollwright._algorithms.objective import Objective
 from rollwright._config.settings import Settings
 from rollwright._learner.forward import checkpoint_activations
 from rollwright._learner.learner import Learner
 from rollwright._learner.team import Team
+from rollwright._model.chat_spec import read_chat_spec
 from rollwright._model.loading import load_network
 from rollwright._model.network import Network
+from rollwright._model.saving import TrainedChat
 from rollwright._model.vision.loading import VisionOptions
+from rollwright._runtime.learning.model_messages import TaskTemplate
 
 
 def build_learner(
@@ -36,3 +40,12 @@ def build_learner(
     if recompute or (recompute is None and network.device.type == "cuda"):
         checkpoint_activations(network)
     return learner
+
+
+def trained_chat(settings: Settings, templates: Sequence[TaskTemplate]) -> TrainedChat:
+    """A task's template is saved with the model only if all tasks use it."""
+    model_chat = ChatFormat(read_chat_spec(settings.model, settings.image_args))
+    formats = [model_chat.for_task(template, args) for template, args in templates] or [model_chat]
+    sources = {template for template, _ in templates}
+    shared = sources.pop() if len(sources) == 1 and "raw" not in sources else None
+    return TrainedChat(frozenset(token for each in formats for token in each.end_ids), shared)

@@ -13,7 +13,14 @@ from rollwright._records.lesson import Lesson
 from rollwright._records.sampling import ChatSpec
 from rollwright._records.step import Position, StepResult
 from rollwright._runtime.learning.learner_messages import OUT_OF_MEMORY, PEER_LOST
-from rollwright._runtime.learning.model_messages import LEARNING, FinishStep, Learn, WriteCheckpoint, WriteModel
+from rollwright._runtime.learning.model_messages import (
+    LEARNING,
+    FinishStep,
+    Learn,
+    RunFacts,
+    WriteCheckpoint,
+    WriteModel,
+)
 from rollwright._runtime.site import Site
 from rollwright._runtime.workers.messages import Died
 from rollwright._runtime.workers.process import MODEL_ENVIRONMENT
@@ -57,6 +64,16 @@ class LearnerHost(ABC):
     @abstractmethod
     def _serve(self, version: int) -> None:
         """The learner has the newest version, for the first time or again."""
+
+    def _facts(self) -> RunFacts:
+        site, storage = self._site, self._site.storage
+        return RunFacts(
+            inherited=self._version if site.running or (storage and storage.resumed) else -1,
+            templates=tuple(
+                (task.chat_template, task.template_args if task.chat_template else {}) for task in site.tasks
+            ),
+            disk=storage.disk_plan(self._settings.checkpoint_every) if storage and not site.running else None,
+        )
 
     def _send(self, message: object) -> None:
         if self.loaded:

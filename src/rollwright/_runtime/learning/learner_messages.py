@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from rollwright._config.settings import Settings
+from rollwright._runtime.learning.model_messages import RunFacts
 from rollwright._weights.shelf import ShelfSpec
 
 OUT_OF_MEMORY = 86
@@ -25,6 +26,7 @@ class LoadLearner(Struct):
     shared: Path | None = None
     """A folder that the driver has made in `out`, and that every rank must see."""
     objective: bytes | None = None
+    facts: RunFacts = RunFacts()
 
 
 class Meeting(Struct):

@@ -2,12 +2,12 @@
 
 import uuid
 from collections import deque
+from functools import cached_property
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from rollwright._control.ports import ModelSaved, Saved
-from rollwright._learner.notes import GapWatch
+from rollwright._learner.footprint import Layout, check_fits
 from rollwright._learner.parking import Parking
 from rollwright._learner.sharded.loading import ShardedNetwork
 from rollwright._learner.sharded.optimizer import RowOptimizer
@@ -15,9 +15,9 @@ from rollwright._learner.sharded.publishing import own_part
 from rollwright._learner.sharded.saving import save_sharded_model
 from rollwright._learner.state import load_learner, save_learner
 from rollwright._learner.team import Team
-from rollwright._model.saving import save_model
+from rollwright._model.saving import TrainedChat, save_model
 from rollwright._records.errors import RunError
-from rollwright._runtime.learning.building import build_learner
+from rollwright._runtime.learning.building import build_learner, trained_chat
 from rollwright._runtime.learning.learner_messages import LoadLearner, Publish, Published, Rest, Resting
 from rollwright._runtime.learning.model_messages import FinishStep, Learn, WriteCheckpoint, WriteModel
 from rollwright._runtime.learning.objective import unpack_objective
@@ -32,12 +32,17 @@ class Work(Struct):
 class Rank:
     def __init__(self, setup: LoadLearner, team: Team) -> None:
         self._setup, self._team = setup, team
-        self.learner = build_learner(setup.settings, unpack_objective(setup.objective), team, scratch=setup.shared)
+        objective = unpack_objective(setup.objective)
+        with team.together():
+            layout = Layout(ranks=team.size, offload=setup.offload, reference=bool(objective.kl))
+            check_fits(setup.settings, layout, disk=setup.facts.disk if team.leads else None)
+        self.learner = build_learner(setup.settings, objective, team, scratch=setup.shared)
+        self.learner.guard.inherited = setup.facts.inherited
         if setup.offload:
             self.learner.optimizer = RowOptimizer(self.learner.network.trainable(), team, offload=True)
         if setup.checkpoint:
             load_learner(self.learner, setup.checkpoint)
-        self._parking, self._gap = Parking(self.learner), GapWatch(self.learner.network.dtype)
+        self._parking = Parking(self.learner)
         self._series = team.broadcast(uuid.uuid4().hex)
         self._publisher: Publisher | None = None
         self._published: int | None = None
@@ -59,22 +64,26 @@ class Rank:
             case Work():
                 learner.work()
             case FinishStep(lr, probe):
-                result = learner.finish_step(lr, probe)
-                return replace(result, notes=result.notes + self._gap.notes(result.metrics["logprob_gap"]))
+                return learner.finish_step(lr, probe)
             case Publish(version, afresh):
                 if afresh:
                     self._series, self._publisher, self._published = self._team.broadcast(uuid.uuid4().hex), None, None
                 return Published(version, 0 if version == self._published else self._publish(version))
             case WriteCheckpoint(step, folder):
-                save_learner(learner, source, folder)
+                save_learner(learner, source, folder, self._chat)
                 return Saved(step)
             case WriteModel(path, adapter_path):
+                learner.check_learned()
                 if isinstance(learner.network, ShardedNetwork):
-                    save_sharded_model(learner.network, source, path, adapter_path)
+                    save_sharded_model(learner.network, source, path, adapter_path, self._chat)
                 else:
-                    save_model(learner.network, source, path, adapter_path)
+                    save_model(learner.network, source, path, adapter_path, self._chat)
                 return ModelSaved()
         return None
+
+    @cached_property
+    def _chat(self) -> TrainedChat:
+        return trained_chat(self._setup.settings, self._setup.facts.templates)
 
     def _publish(self, version: int) -> int:
         team, part = self._team, own_part(self.learner.network, self._team)

@@ -31,7 +31,9 @@ class ModelHost(LearnerHost):
 
     def _setup(self, rank: int) -> LoadModel:
         site = self._site
-        return LoadModel(self._settings, bool(site.storage), self._checkpoint, site.scratch, site.objective)
+        return LoadModel(
+            self._settings, bool(site.storage), self._checkpoint, site.scratch, site.objective, self._facts()
+        )
 
     def _receive(self, worker: Worker, message: object) -> None:
         if isinstance(message, ModelLoaded):

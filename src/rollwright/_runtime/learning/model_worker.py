@@ -6,16 +6,18 @@ device to itself once its step is complete.
 
 import queue
 import time
-from functools import partial
+from functools import cache, partial
 
 import torch
 
 from rollwright._control.ports import ModelSaved, Saved
+from rollwright._learner.footprint import Layout, check_fits
 from rollwright._learner.notes import describe
 from rollwright._learner.state import save_learner
 from rollwright._model.chat_spec import template_notes
 from rollwright._model.saving import save_model
 from rollwright._records.errors import RunError
+from rollwright._runtime.learning.building import trained_chat
 from rollwright._runtime.learning.engine import Engine
 from rollwright._runtime.learning.model_messages import (
     LEARNING,
@@ -65,7 +67,17 @@ def _serve(driver: Channel) -> None:
     hide_progress_bars(keep_downloads=True)
     chat = send_chat_spec(driver, setup.settings)
     objective = unpack_objective(setup.objective)
-    engine = Engine(setup.settings, chat, training=setup.training, checkpoint=setup.checkpoint, objective=objective)
+    facts, layout = setup.facts, Layout(sampler=True, reference=bool(objective.kl))
+    check_fits(setup.settings, layout, training=setup.training, disk=facts.disk)
+    engine = Engine(
+        setup.settings,
+        chat,
+        training=setup.training,
+        checkpoint=setup.checkpoint,
+        objective=objective,
+        inherited=facts.inherited,
+    )
+    saved_chat = cache(partial(trained_chat, setup.settings, facts.templates))
     engine.learner.before_pass = partial(board.promise, PASS_SECONDS, LEARNING)
     learner, server = engine.learner, SamplerServer(engine.sampler, deliver)
     notes = describe(learner.network) + template_notes(chat)
@@ -85,10 +97,11 @@ def _serve(driver: Channel) -> None:
                 case FinishStep():
                     finishing = message
                 case WriteCheckpoint(step, folder) if step == learner.version:
-                    save_learner(learner, setup.settings.model, folder)
+                    save_learner(learner, setup.settings.model, folder, saved_chat())
                     driver.send(Saved(step))
                 case WriteModel(path, adapter_path):
-                    save_model(learner.network, setup.settings.model, path, adapter_path)
+                    learner.check_learned()
+                    save_model(learner.network, setup.settings.model, path, adapter_path, saved_chat())
                     driver.send(ModelSaved())
                 case Exception():
                     raise message

@@ -48,7 +48,14 @@ class RankHost(LearnerHost):
         assert self._fleet.shelf
         how = self._pool.offload, self.takes_turns, self._site.scratch
         return LoadLearner(
-            self._settings, rank, self._size, self._checkpoint, self._fleet.shelf, *how, self._site.objective
+            self._settings,
+            rank,
+            self._size,
+            self._checkpoint,
+            self._fleet.shelf,
+            *how,
+            self._site.objective,
+            self._facts(),
         )
 
     def _receive(self, worker: Worker, message: object) -> None:

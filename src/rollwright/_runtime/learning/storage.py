@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import to_builtins
 
 from rollwright._control.schedule import Schedule
-from rollwright._records.step import Position
+from rollwright._records.past import Past
+from rollwright._records.step import DiskPlan, Position
 from rollwright._store.checkpoints import Checkpoint, Checkpoints
 from rollwright._store.folder import RunFolder
 from rollwright._store.history import History
@@ -20,7 +21,8 @@ class Storage:
     ) -> None:
         self.folder = folder
         self.resumes_at = history.past.position.step
-        self._schedule = schedule
+        self.resumed = history.past != Past()
+        self._schedule, self._keep = schedule, keep
         self._checkpoints = Checkpoints(folder.checkpoints_path, keep)
         self._drafts: dict[int, Position] = {}
 
@@ -32,6 +34,16 @@ class Storage:
         if history.positions:
             self.newest = self._checkpoints.newest(in_journal, note)
             self.discard_drafts()
+
+    def disk_plan(self, every: int | None) -> DiskPlan:
+        """Of checkpoints that go by the clock, only the last is certain."""
+        count = max(0, (self._schedule.steps - 1) // every - self.resumes_at // every) if every else 0
+        if not self.newest or self.newest.step < self._schedule.steps:
+            count += 1
+        folder = self.folder
+        return DiskPlan(
+            checkpoints_path=folder.checkpoints_path, model_path=folder.model_path, checkpoints=count, keep=self._keep
+        )
 
     def draft(self, position: Position) -> Path:
         self._drafts[position.step] = position
