@@ -1,6 +1,6 @@
 """Reads a model's tokenizer, template and limits, without touching its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
@@ -50,7 +50,10 @@ def read_chat_spec(model: str, image_args: Mapping[str, Any] = {}) -> ChatSpec:
     return chat_spec(tokenizer, ends, _context(config), vision)
 
 
-def template_notes(spec: ChatSpec) -> list[str]:
+def template_notes(spec: ChatSpec, templates: Sequence[tuple[str | None, object]] = ()) -> list[str]:
+    """`templates` has each task's `chat_template`, with its arguments."""
+    if templates and all(template is not None for template, _ in templates):
+        return []
     plain = 'The model has no chat template, so turns are written as "User: ..." and "Assistant: ...".'
     return [plain] if spec.template == PLAIN_TEMPLATE else []
 
