@@ -10,6 +10,8 @@ from types import ModuleType
 from rollwright._config.wording import user_traceback
 from rollwright._records.errors import SettingsError
 
+_PREFIX = "_rollwright_user_"
+
 _folders: list[str] = []
 """What this module has added to sys.path."""
 _under_way: set[Path] = set()
@@ -25,7 +27,7 @@ def import_file(file: str, label: str) -> ModuleType:
             'Pass the function itself, or start the run under `if __name__ == "__main__":`.'
         )
     # The name depends only on the path, so that what one process pickles another can read.
-    name = f"_rollwright_user_{hashlib.blake2b(os.fsencode(path), digest_size=8).hexdigest()}"
+    name = f"{_PREFIX}{hashlib.blake2b(os.fsencode(path), digest_size=8).hexdigest()}"
     if name in sys.modules:
         return sys.modules[name]
     _put_on_path(path.parent)
@@ -33,6 +35,11 @@ def import_file(file: str, label: str) -> ModuleType:
         sys.modules[name] = sys.modules[path.stem]
         return sys.modules[name]
     return _execute(name, path, label)
+
+
+def imported_from(module: str) -> str | None:
+    """The file of a module that `import_file` has named, which `import` could not find."""
+    return getattr(sys.modules.get(module), "__file__", None) if module.startswith(_PREFIX) else None
 
 
 def _execute(name: str, path: Path, label: str) -> ModuleType:

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
-
 from rollwright._config.pools import Pool
 from rollwright._runtime.places import memory_limit, pool_variables
 from rollwright._runtime.ray import autoscaler
@@ -17,6 +15,7 @@ from rollwright._runtime.ray.host import POLL_SECONDS, take_all
 from rollwright._runtime.ray.nodes import needs
 from rollwright._runtime.ray.planning import describe
 from rollwright._runtime.ray.seats import Seat, Seats
+from rollwright._runtime.workers import pickling
 from rollwright._runtime.workers.channel import unpickle
 from rollwright._runtime.workers.messages import Died
 from rollwright._runtime.workers.roster import Deliver
@@ -62,7 +61,7 @@ class RayWorker:
         self.thread.start()
 
     def send(self, message: object) -> None:
-        self._outbox.put(cloudpickle.dumps(message))
+        self._outbox.put(pickling.dumps(message))
 
     def kill(self) -> None:
         """Waits a moment for the worker's end, but not for a node that does not answer."""

@@ -1,39 +1,156 @@
-"""Packs a task's code for another process."""
+"""Packs a task's code for a worker, and unpacks it there so that it behaves as it does in the user's script.
 
+A worker never runs that script: what a task needs of it travels by value. But multiprocessing pickles a function by its
+name in `__main__`, which neither a worker nor its children could look up. They refer to its place in the packed task
+instead. A forked child has the task already, and a spawned one loads it once from a file.
+"""
+
+import hashlib
 import inspect
 import io
-import marshal
+import os
+import pickle
+import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
-from types import CodeType, FunctionType
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from operator import attrgetter, getitem
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
 
-import cloudpickle
-
+from rollwright._config.importing import import_file, imported_from
 from rollwright._config.task import Task
 from rollwright._records.errors import SettingsError
+from rollwright._runtime.workers.pickling import DEFINITIONS, CodePickler, dumps
+from rollwright._runtime.workers.process import OWN_FOLDER_VARIABLE
+
+_ADVICE = 'Create that inside the function, or put the function in a file and give "file.py:name".'
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
-        # cloudpickle drops a function's file name, and the user's tracebacks would lose their source lines.
-        if isinstance(value, CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        # It also leaves behind the globals that only postponed annotations name, and a tool's schema needs them.
-        if isinstance(value, FunctionType) and value.__module__ == "__main__":
-            with suppress(Exception):
-                value.__annotations__ = inspect.get_annotations(value, eval_str=True)
+class _Unpacked(NamedTuple):
+    packed: bytes
+    definitions: list[Any]
+    """The script's functions and classes that the task uses."""
+
+
+_unpacked: dict[str, _Unpacked] = {}
+"""By the digest of the packed task."""
+_places: dict[int, tuple[str, int]] = {}
+"""By the `id` of each definition: that digest, and its index."""
+
+
+class _TaskPickler(CodePickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.definitions: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if _module_of(value) == "__main__":
+            self.definitions.append(value)
+            # cloudpickle leaves behind the globals that only postponed annotations name. A tool's schema needs them.
+            if isinstance(value, FunctionType) or hasattr(value, "cache_parameters"):
+                with suppress(Exception):
+                    value.__annotations__ = inspect.get_annotations(value, eval_str=True)
         return super().reducer_override(value)
 
 
+class _WithArguments:
+    """Is unpickled as the task, after `sys.argv` is set: a module may parse the arguments when it is imported."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ((_Arguments(), self._task), 1)
+
+
+class _Arguments:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return setattr, (sys, "argv", sys.argv)
+
+
 def pack_task(task: Task) -> bytes:
-    """The task without its data, for another process."""
-    packed = io.BytesIO()
+    """A pickle of the task without its data, followed by what `unpack_task` needs. Loading it sets `sys.argv`."""
+    file = io.BytesIO()
+    pickler = _TaskPickler(file)
     try:
-        _Pickler(packed).dump(replace(task, data=(), eval_data=None, memory=None))
+        pickler.dump(_WithArguments(replace(task, data=(), eval_data=None, memory=None)))
+        pickler.dump(list(pickler.definitions))
     except Exception as error:
         raise SettingsError(
             f"The code of task {task.name!r} cannot be sent to a worker process: {error}. It refers to something that "
-            'cannot be pickled. Create that inside the function, or put the function in a file and give "file.py:name".'
+            f"cannot be pickled. {_ADVICE}"
         ) from error
-    return packed.getvalue()
+    return file.getvalue()
+
+
+def unpack_task(packed: bytes) -> Task:
+    """Only for a worker: it changes `__main__`, and how multiprocessing pickles."""
+    unpickler = pickle.Unpickler(io.BytesIO(packed))
+    try:
+        task: Task = unpickler.load()
+    except AttributeError as error:
+        if "'__main__'" not in str(error):
+            raise
+        raise SettingsError(
+            "A task's code uses an object of the script that can only be pickled by its name, which a "
+            f"worker process cannot look up: {error}. {_ADVICE}"
+        ) from error
+    digest, definitions = hashlib.sha256(packed).hexdigest(), unpickler.load()
+    _unpacked[digest] = _Unpacked(packed, definitions)
+    for index, definition in enumerate(definitions):
+        _places[id(definition)] = digest, index
+        if getattr(definition, "__qualname__", "").isidentifier():  # For plain pickle, as in a cache on disk.
+            vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
+    _extend_multiprocessing()
+    return task
+
+
+def _module_of(value: Any) -> str | None:
+    return getattr(value, "__module__", None) if isinstance(value, DEFINITIONS) else None
+
+
+def _extend_multiprocessing() -> None:
+    """Children need it too, for the instances of the user's classes that they return."""
+    ForkingPickler.reducer_override = _reduce_for_child  # type: ignore[method-assign,assignment]
+
+
+def _reduce_for_child(_pickler: ForkingPickler, value: Any) -> Any:
+    module = _module_of(value)
+    if id(value) in _places:
+        digest, index = _places[id(value)]
+        return _from_task, (digest, _file_of(digest), index)
+    if module == "__main__":  # It came with an example, or was made while the task ran.
+        return _from_pickle, (dumps(value),)
+    if module and (file := imported_from(module)) and "<" not in value.__qualname__:
+        return _from_file, (file, value.__qualname__)
+    return NotImplemented
+
+
+def _file_of(digest: str) -> Path:
+    if not (folder := os.environ[OWN_FOLDER_VARIABLE]):
+        raise OSError(f"A process pool needs a temporary folder, but none could be made in {tempfile.gettempdir()}.")
+    file = Path(folder, f"task-{digest}")
+    if not file.exists():
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
+            draft.write(_unpacked[digest].packed)
+        os.replace(draft.name, file)
+    return file
+
+
+def _from_task(digest: str, file: Path, index: int) -> Any:
+    if digest not in _unpacked:
+        unpack_task(file.read_bytes())
+    return _unpacked[digest].definitions[index]
+
+
+def _from_pickle(data: bytes) -> Any:
+    _extend_multiprocessing()
+    return pickle.loads(data)
+
+
+def _from_file(file: str, name: str) -> Any:
+    _extend_multiprocessing()
+    return attrgetter(name)(import_file(file, "A process pool"))

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import pickle
 import queue
 import time
 import traceback
@@ -15,8 +14,10 @@ from typing import Any
 from rollwright._agent.attempt import current
 from rollwright._config.code import load_code
 from rollwright._config.loaded import TaskCode
+from rollwright._runtime.tasks.import_lock import import_one_at_a_time
 from rollwright._runtime.tasks.loop_watch import LoopWatch, Watched
 from rollwright._runtime.tasks.messages import Answer, LoadTasks, Ready, Result
+from rollwright._runtime.tasks.packing import unpack_task
 from rollwright._runtime.workers import board
 from rollwright._runtime.workers.channel import Channel
 from rollwright._runtime.workers.messages import Worn
@@ -105,7 +106,7 @@ def serve_tasks(driver: Channel, make_handler: Callable[[Jobs], Callable[[Any], 
             jobs.fail(error)
 
     async def begin(setup: LoadTasks) -> tuple[Jobs, Callable[[Any], None]]:
-        tasks = [load_code(pickle.loads(packed)) for packed in setup.tasks]
+        tasks = [load_code(unpack_task(packed)) for packed in setup.tasks]
         jobs = Jobs(driver, setup, {task.name: task for task in tasks})
         return jobs, make_handler(jobs)
 
@@ -118,6 +119,7 @@ def serve_tasks(driver: Channel, make_handler: Callable[[Jobs], Callable[[Any], 
     assert isinstance(setup, LoadTasks), setup
     asyncio.set_event_loop(loop)
     jobs, handle = loop.run_until_complete(begin(setup))
+    import_one_at_a_time()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     driver.send(Ready())
     serving = True

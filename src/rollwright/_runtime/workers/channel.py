@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-import cloudpickle
+from rollwright._runtime.workers import pickling
 
 _LENGTH = struct.Struct("!Q")
 
@@ -23,7 +23,7 @@ class Closed:
 class Channel:
     def __init__(self, descriptor: int, *, carries_code: bool = True) -> None:
         """Messages that hold no function or class of the user's are pickled several times faster."""
-        self._dumps: Callable[[object], bytes] = cloudpickle.dumps if carries_code else pickle.dumps
+        self._dumps: Callable[[object], bytes] = pickling.dumps if carries_code else pickle.dumps
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(False)
         self._unsent: deque[memoryview] = deque()

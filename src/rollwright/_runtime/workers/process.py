@@ -151,9 +151,9 @@ class WorkerProcess:
 
 
 def _own_folder(kind: str) -> str:
-    """For files that must go however the worker ends: a server's, as large as the model, and a browser's profile."""
-    if kind == "agent":
-        with suppress(OSError):  # Most agents never need it, so a full disk must not stop them.
+    """For files that must go however the worker ends: a server's copy of the model, a browser's profile, a task."""
+    if kind.endswith(_USERS_KINDS):
+        with suppress(OSError):  # Most tasks never need it, so a full disk must not stop them.
             return tempfile.mkdtemp(prefix="rollwright-")
     return tempfile.mkdtemp(prefix="rollwright-") if kind == "sampler" else ""
 

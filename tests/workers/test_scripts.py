@@ -1,0 +1,143 @@
+"""The functions of a training script behave in a worker as they do in the script."""
+
+import functools
+import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from contextvars import Context
+from pathlib import Path
+
+import pytest
+
+from rollwright import SettingsError
+from rollwright._agent.attempt import Attempt, current
+from rollwright._runtime.tasks import import_lock
+from rollwright._runtime.tasks.packing import pack_task, unpack_task
+from rollwright._runtime.workers.pickling import dumps
+from workers.rig import PATIENCE, chat_spec, task
+
+SCRIPT = str(Path(__file__).with_name("script.py"))
+ARGUMENTS = ["--name", "two words", "é"]
+# Either module can be imported first. Imported at once, one import returns while the other module is incomplete.
+CIRCULAR = """
+import time
+time.sleep(0.1)
+import {other}
+time.sleep(0.1)
+NAME = __name__
+def other_name():
+    return {other}.NAME
+"""
+FILES = {
+    "in_file.py": """
+import multiprocessing, sys
+from typing import NamedTuple
+ARGUMENTS = sys.argv[1:]
+class Pair(NamedTuple):
+    n: int
+    arguments: list
+def pair(n):
+    return Pair(n, ARGUMENTS)
+def agent(policy, example):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        (result,) = pool.map_async(pair, [7]).get(100)
+    policy.notes["result"] = [isinstance(result, Pair), *result]
+    return 1.0
+""",
+    "left.py": CIRCULAR.format(other="right"),
+    "right.py": CIRCULAR.format(other="left"),
+    "lazy.py": "import sys, time, types\ntime.sleep(0.1)\nsys.modules[__name__] = types.SimpleNamespace(VALUE=5)",
+    "starts_a_thread.py": """
+import threading
+FOUND = []
+thread = threading.Thread(target=lambda: FOUND.append(__import__("colorsys").__name__))
+thread.start()
+thread.join(30)
+FOUND = list(FOUND)
+""",
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("script")
+    for name, text in FILES.items():
+        (folder / name).write_text(text)
+    path = os.pathsep.join([str(folder), str(Path(__file__).parents[1]), *sys.path])
+    command, environment = [sys.executable, SCRIPT, *ARGUMENTS], {**os.environ, "PYTHONPATH": path}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=3 * PATIENCE)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_decorators_of_functools_work(results):
+    assert results["caches"] == {
+        "cache": [23416728348467685, 81],
+        "lru_cache": [3, "noted", "Notes its calls."],
+        "singledispatch": ["whole", "other", 6],
+        "class": [9, 4, 5, 8],
+        "pickle": True,
+    }
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_process_pool_has_the_scripts_functions_classes_and_globals(results, method):
+    assert results[method] == [True, 55, 8]
+
+
+def test_a_process_pool_has_the_code_of_a_named_file(results):
+    assert results["file"] == [True, 7, ARGUMENTS]
+
+
+def test_an_agent_sees_the_scripts_arguments(results):
+    assert results["argv"] == [SCRIPT, *ARGUMENTS]
+
+
+def test_agents_that_import_at_the_same_moment_get_whole_modules(results):
+    assert (results["left"], results["right"]) == ("right", "left")
+    assert results["replaced 1"] == results["replaced 2"] == 5
+    assert results["threaded 1"] == results["threaded 2"] == ["colorsys"]
+
+
+def test_a_failed_import_shows_only_the_users_frames(results):
+    assert results["absent"].endswith("    import absent_module\nModuleNotFoundError: No module named 'absent_module'")
+
+
+def test_an_import_that_hangs_does_not_hold_up_the_others_for_ever(monkeypatch):
+    monkeypatch.setattr(import_lock, "_LONGEST_TURN_SECONDS", 0.0)
+    lock, begun, released = import_lock._ImportLock(), threading.Event(), threading.Event()
+
+    def in_episode(load):
+        current.set(Attempt())
+        return lock.run(load)
+
+    hung = threading.Thread(target=in_episode, args=(lambda: begun.set() or released.wait(PATIENCE),))
+    hung.start()
+    begun.wait(PATIENCE)
+    assert Context().run(in_episode, hung.is_alive)
+    released.set()
+    hung.join()
+
+
+def test_a_cached_function_goes_by_name_only_if_it_can_be_imported():
+    assert pickle.loads(dumps(chat_spec)) is chat_spec
+    local = pickle.loads(dumps(functools.lru_cache(maxsize=3)(lambda n: n + 1)))
+    assert local(1) == 2 and local.cache_info().maxsize == 3
+
+
+def test_an_object_that_only_has_a_name_in_the_script_is_refused_with_the_fix(monkeypatch):
+    class Named:
+        __module__ = "__main__"
+
+        def __reduce__(self):
+            return "only_named"
+
+    named = Named()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.modules["__main__"], "only_named", named, raising=False)
+        packed = pack_task(task("a", lambda policy, example: named))
+    with pytest.raises(SettingsError, match=r"only_named.*file\.py:name"):
+        unpack_task(packed)
