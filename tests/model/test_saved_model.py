@@ -200,7 +200,9 @@ def test_rounding_is_unbiased_and_takes_a_neighbour(dtype, value):
 def test_rounding_refuses_an_overflow_and_leaves_what_transformers_keeps_in_fp32(tiny):
     module, values = plain_model(tiny()), torch.tensor([1e5, 1.0001])
     module._keep_in_fp32_modules_strict = {"router.bias"}
+    module.register_buffer("scale", values)
     rounding = Rounding(module, torch.float16)
+    assert rounding.stochastic("scale", values).equal(values)
     assert rounding.stochastic("layers.0.router.bias", values).equal(values)
     with pytest.raises(RunError, match=r"head has values that are too large for torch\.float16"):
         rounding.stochastic("head", values)

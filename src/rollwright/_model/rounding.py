@@ -25,6 +25,7 @@ class Rounding:
         if module and dtype == torch.float16:
             kept += module._keep_in_fp32_modules or ()
         self._kept = [re.compile(pattern.replace("*", ".*")) for pattern in kept]
+        self._buffers = {name for name, _ in module.named_buffers()} if module else set()
 
     def as_loaded(self, name: str, tensor: Tensor) -> Tensor:
         """In fp32, the values that a frozen weight had in a run of this precision."""
@@ -46,7 +47,7 @@ class Rounding:
         return rounded
 
     def _dtype_of(self, name: str, tensor: Tensor) -> torch.dtype:
-        if not tensor.is_floating_point():
+        if not tensor.is_floating_point() or name in self._buffers:
             return tensor.dtype
         return torch.float32 if any(pattern.search(name) for pattern in self._kept) else self.dtype
 
