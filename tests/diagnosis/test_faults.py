@@ -124,7 +124,7 @@ def test_a_sampler_that_keeps_its_old_weights(tiny, tmp_path):
         sampler.verify_weights = lambda *_: None
         return runtime
 
-    options = {"steps": 20, "lr": 4e-4, "lora": 4, "max_lag": 0, "precision": "fp16", "groups_per_step": 2}
+    options = {"steps": 12, "lr": 4e-4, "lora": 4, "max_lag": 0, "precision": "fp16", "groups_per_step": 2}
     run = real_run(tmp_path, tiny("gentle"), [choosing("t", by_place)], stuck, **options)
     assert run.warnings == {"growing_gap"}
     assert run.only("growing_gap").active

@@ -19,12 +19,14 @@ from rollwright._control.rollouts import Rollouts
 from rollwright._control.schedule import Schedule
 from rollwright._control.supply import Supply
 from rollwright._records.episode import Episode
+from rollwright._records.errors import RunError
 from rollwright._records.past import Past
 from rollwright._records.step import Batch, StepResult
 
 _LONG_WAIT_SECONDS = 120.0
 # Whoever sent the signal may follow it with SIGKILL, often after ten seconds.
 _STOP_SECONDS = 8.0
+_FAULT_CHECKPOINT_SECONDS = 3600.0
 
 
 class TrainingLoop:
@@ -67,14 +69,19 @@ class TrainingLoop:
             wake_at = min(self._rollouts.retry(), self._progress_at + _LONG_WAIT_SECONDS)
             match self._runtime.next_event(max(wake_at - now, 0.0)):
                 case ports.Stop():
-                    self._stop()
+                    self._stop(_STOP_SECONDS)
                     return False
+                case StepResult(fault=str(fault)) as result if self._learning.caught_up:
+                    self._on_event(result)
+                    # With a checkpoint after it, a resume does not learn the skipped step from the journal.
+                    self._stop(_FAULT_CHECKPOINT_SECONDS)
+                    raise RunError(fault)
                 case event if event is not None:
                     self._on_event(event)
 
-    def _stop(self) -> None:
-        """Episodes that end from here on are not kept: the signal may have broken their environments."""
-        learning, deadline = self._learning, self._runtime.now() + _STOP_SECONDS
+    def _stop(self, seconds: float) -> None:
+        """Episodes that end from here on are not kept: a signal may have broken their environments."""
+        learning, deadline = self._learning, self._runtime.now() + seconds
         while learning.caught_up and learning.saved < learning.position.step and self._runtime.now() < deadline:
             learning.save_if_due(stopping=True)
             event = self._runtime.next_event(deadline - self._runtime.now())

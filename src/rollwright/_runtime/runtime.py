@@ -75,6 +75,7 @@ class WorkerRuntime:
             counts, self.notes = places.plan()
             self._site = Site(
                 settings=settings.model_copy(update={"tasks": [], **dict.fromkeys(BUILT_INS)}),
+                tasks=settings.tasks,
                 objective=self._objective,
                 workers=self._workers,
                 places=places,
