@@ -29,6 +29,7 @@ from rollwright._control.ports import Restarted
 from rollwright._records.episode import Episode
 from rollwright._runtime.ray import autoscaler, connection, nodes, planning, sources, worker
 from rollwright._runtime.ray.places import RayPlaces
+from rollwright._runtime.ray.seats import Seat
 from rollwright._runtime.tasks.agent_pool import AgentPool
 from rollwright._runtime.tasks.messages import LoadTasks, Played, Ready
 from rollwright._runtime.tasks.reward_pool import RewardPool
@@ -137,6 +138,12 @@ def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tm
         assert not places.has_room("env")
         ray_cluster.add_node("again", {"role": "doomed"})
         wait_until(lambda: places.has_room("env"))
+
+
+@pytest.mark.parametrize(("kind", "gpus", "told"), [("learner", 1, "1"), ("sampler", 0, "0"), ("agent", 1, None)])
+def test_a_model_worker_is_told_how_many_gpus_it_was_dealt(kind, gpus, told):
+    seat = Seat("p", nodes.Node("id", "127.0.0.1", {}, 4, 2, 4, 2))
+    assert worker._variables(Pool(kind=kind, gpus=gpus), seat, {}).get("ROLLWRIGHT_GPUS") == told
 
 
 @pytest.mark.slow
