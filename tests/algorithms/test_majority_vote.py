@@ -22,11 +22,19 @@ def votes(*replies, step=None, **example):
         (["I do not know."] * 3 + ["", "", "", "#### 4", "4"], [0] * 6 + [1, 1]),
         (["", ""], [0, 0]),
         ([turn("12", finish_reason="length")] * 3 + ["5", "5"], [0, 0, 0, 1, 1]),
+        (["Answer: B) 12 eV", r"\boxed{B}", "Answer: C) 12 eV", "Answer: B or C"], [1, 1, 0, 0]),
+        (["Answer: 4π", r"\boxed{4\pi}", "#### 4", r"\boxed{2x + y = 4}"], [1, 1, 0, 0]),
+        (["..."] * 3 + ["Answer: 1 1/2", "Answer: 1.5 cups"], [0, 0, 0, 1, 1]),
     ],
-    ids=["equivalent", "tie", "no agreement", "no answer", "no votes", "cut off"],
+    ids=["equivalent", "tie", "no agreement", "no answer", "no votes", "cut off", "options", "notation", "punctuation"],
 )
 def test_the_commonest_answer_wins(replies, expected):
     assert votes(*replies) == expected
+
+
+def test_an_answer_too_slow_to_work_out_has_no_vote_and_costs_no_other_its_own(monkeypatch):
+    monkeypatch.setattr("rollwright.rewards._math_process.SECONDS", 1)
+    assert votes(*[r"\boxed{9^{9^{9^9}}}"] * 3, "1/2", "0.5") == [0, 0, 0, 1, 1]
 
 
 def test_the_order_of_the_episodes_does_not_matter():

@@ -15,6 +15,26 @@ def test_exact_match_ignores_only_the_white_space_around_the_reply():
     assert rewards(episode("0", target=0), episode("b", target=["a", "b"]), reward="exact") == [1, 1]
 
 
+@pytest.mark.parametrize("reward", ["math", "exact", regex("(?s)(?P<answer>.+)")])
+@pytest.mark.parametrize(
+    ("target", "right", "wrong"),
+    [
+        (["Oslo", "Christiania"], "Christiania", "Oslo, Christiania"),
+        (["Oslo"], "Oslo", "['Oslo']"),
+        (27.0, "27", "2"),
+        ("Bogota\N{COMBINING ACUTE ACCENT}", "Bogot\N{LATIN SMALL LETTER A WITH ACUTE}", "Lima"),
+    ],
+)
+def test_a_target_counts_however_its_file_spells_it(reward, target, right, wrong):
+    assert rewards(episode(right, target=target), episode(wrong, target=target), reward=reward) == [1, 0]
+
+
+def test_a_reply_that_was_cut_off_earns_nothing_for_a_number_in_its_working():
+    texts = ["First she has 42, and then she", "#### 42\nTo see why, she", "42"]
+    group = [episode(turn(text, finish_reason="length"), target=42) for text in texts]
+    assert rewards(*group, reward="math") == [0, 1, 1]
+
+
 def test_a_pattern_checks_the_format_or_with_an_answer_group_the_target():
     group = [episode(text, target="a.c") for text in ("<x>b</x> <x> a.c </x>", "<x>a.c</x> <x>abc</x>", "a.c")]
     assert rewards(*group, reward=regex("<x>(.*?)</x>")) == [1, 1, 0]
@@ -27,7 +47,7 @@ def test_a_pattern_checks_the_format_or_with_an_answer_group_the_target():
 @pytest.mark.parametrize("reward", ["math", "exact", regex("(?P<answer>.+)")])
 def test_an_example_without_a_target_is_not_scored(reward):
     [result] = scored(episode("42", solution="42"), reward=reward)
-    assert result.reward is None
+    assert (result.reward, result.cause) == (None, "unavailable")
     assert "['solution']" in result.reason and "`target`" in result.reason
 
 

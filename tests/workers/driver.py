@@ -17,11 +17,11 @@ SERVER = str(Path(__file__).parents[1] / "tools" / "mcp_server.py")
 
 
 async def agent(policy, example):
-    from rollwright.rewards._math_process import compare
+    from rollwright.rewards._math_process import first_equal
 
     subprocess.run(["/bin/sh", "-c", "sleep 301 &"], start_new_session=True)
     running = [
-        asyncio.create_task(asyncio.to_thread(compare, "x", "y", False)),
+        asyncio.create_task(asyncio.to_thread(first_equal, "x", ["y"])),
         asyncio.create_task(asyncio.to_thread(rw.tools.mcp, [sys.executable, SERVER])),
         asyncio.create_task(rw.envs.command(SLEEP)(policy, {})),
         asyncio.create_task(rw.tools.python(timeout=300)("import time; time.sleep(300)")),

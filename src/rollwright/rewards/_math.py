@@ -1,61 +1,112 @@
-"""The reward for maths answers."""
+"""The reward for maths answers.
+
+`_math_answer` finds the answer in a text, with `_math_notation` and `_math_units`. Numbers, options and words are
+compared here. Other maths goes to `_math_compare`, which `_math_process` runs under a time limit.
+"""
 
 import re
-import threading
+from collections.abc import Sequence
 from decimal import Decimal
 
 from rollwright._records.episode import Episode
-from rollwright.rewards._math_answer import MAX_LENGTH, NUMBER, count_words, stated_answer, tidy
-from rollwright.rewards._targets import accepted, target_of
+from rollwright.rewards._math_answer import Answer, bare_answer, implied_answer, read, stated_answer
+from rollwright.rewards._math_notation import MAX_LENGTH
+from rollwright.rewards._math_process import first_equal
+from rollwright.rewards._math_units import abbreviated
+from rollwright.rewards._targets import BadTarget, accepted, target_of
 
-# math-verify would read a time as a ratio, and a word as a product that equals its anagrams.
-_NOT_MATHS = re.compile(r"\d{1,2}:[0-5]\d|[a-z]{4,}|yes|no|on", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+)?")
+# As maths, a time would be a ratio, and a word a product that equals its anagrams.
+_TIME = re.compile(r"\d{1,2}:[0-5]\d(?::[0-5]\d)?")
+_WORD = re.compile(r"[^\W\d_]{3,}|[A-Z]{2}")
 
 
 def math(episode: Episode) -> float:
     """1 if the reply's final answer equals the example's `target`, as `math_match` judges it."""
-    return float(math_match(episode.answer, target_of(episode.example)))
+    golds = _golds(target_of(episode.example))
+    # The last number of a reply that was cut off is a step of its working.
+    return float(_matches(episode.answer, golds, in_prose=not is_cut_off(episode)))
 
 
 def math_match(text: str, target: object) -> bool:
     """Whether the final answer in `text` equals `target`: a number, LaTeX, a worked solution or a list of alternatives.
 
-    The answer is the last one in `\\boxed{}` or after a marker such as `####`, or else the last expression.
+    The answer is the last one in `\\boxed{}` or after a marker such as `####`, or else the last value.
     """
     if not isinstance(text, str):
         raise TypeError(f"`math_match` takes the model's text first, as a string, but got a {type(text).__name__}.")
-    golds = [stated_answer(item) or tidy(item[: MAX_LENGTH + 1]) for item in accepted(target)]
-    answer = stated_answer(text)
-    if answer is not None:
-        return len(answer) <= MAX_LENGTH and any(same_answer(answer, gold) for gold in golds)
-    if len(text) <= MAX_LENGTH and is_bare(text):
-        return any(same_answer(tidy(text), gold) for gold in golds)
-    return any(_symbolic(text[-MAX_LENGTH:], gold, prose=True) for gold in golds)
+    return _matches(text, _golds(target), in_prose=True)
 
 
-def is_bare(text: str) -> bool:
-    """Whether the text is an answer with no sentence around it."""
-    return "\n" not in text.strip() and len(re.findall(r"(?<![\\A-Za-z{])[A-Za-z]{3,}", text)) <= 1
+def is_cut_off(episode: Episode) -> bool:
+    return next((turn.finish_reason == "length" for turn in reversed(episode.turns) if turn.train), False)
 
 
-def same_answer(answer: str, gold: str) -> bool:
-    if _NOT_MATHS.fullmatch(gold) and _NOT_MATHS.fullmatch(answer):
-        return answer.casefold().lstrip("0") == gold.casefold().lstrip("0")
-    if not (re.fullmatch(NUMBER, answer) and re.fullmatch(NUMBER, gold)):
-        if answer == gold or not answer or count_words(answer) > count_words(gold) + 8:  # Prose is slow to parse.
-            return bool(answer) and answer == gold
-        return _symbolic(answer, gold, prose=False)
-    ours, theirs = (Decimal(number.replace(",", "").rstrip("%")) for number in (answer, gold))
-    if answer.endswith("%") == gold.endswith("%"):
-        return ours == theirs
-    percent, other = (ours, theirs) if answer.endswith("%") else (theirs, ours)
-    return other in (percent, percent / 100)  # 25% answers both "what percentage" and "what share".
+def _golds(target: object) -> list[Answer]:
+    golds = []
+    for text in accepted(target):
+        closed = text + "}" * (text.count("{") - text.count("}"))  # A scraped box may have lost its end.
+        gold = stated_answer(closed, whole=True) or read(text, whole=True)
+        if not gold.clause:
+            raise BadTarget(
+                f"The target is {text[:60]!r}, in which no answer can be found. Give the answer alone, in at most "
+                f"{MAX_LENGTH:,} characters, or mark it with \\boxed{{}} or ####."
+            )
+        golds.append(gold)
+    return golds
 
 
-def _symbolic(answer: str, gold: str, prose: bool) -> bool:
-    # Imported here because sympy is slow to load, and plain numbers never need it.
-    if threading.current_thread() is threading.main_thread():
-        from rollwright.rewards._math_compare import compare
-    else:
-        from rollwright.rewards._math_process import compare
-    return compare(answer, gold, prose)
+def _matches(text: str, golds: list[Answer], in_prose: bool) -> bool:
+    answer = stated_answer(text) or bare_answer(text) or (implied_answer(text) if in_prose else None)
+    try:
+        return answer is not None and find_equal(answer, golds) is not None
+    except TimeoutError:
+        return False
+
+
+def find_equal(answer: Answer, golds: Sequence[Answer]) -> Answer | None:
+    """One of `golds` that the answer equals. Raises TimeoutError if the answer takes too long to work out."""
+    undecided = []
+    for gold in golds:
+        verdict = _plainly_equal(answer, gold)
+        if verdict:
+            return gold
+        if verdict is None:
+            undecided.append(gold)
+    # With nothing to compare it to, an answer is still worked out: a vote must learn which answers are the slow ones.
+    if not undecided and (golds or not answer.value or answer.option or _NUMBER.fullmatch(answer.value)):
+        return None
+    index = first_equal(answer.value, [gold.value for gold in undecided])
+    return None if index is None else undecided[index]
+
+
+def _plainly_equal(answer: Answer, gold: Answer) -> bool | None:
+    """None if it takes algebra to tell."""
+    if _spelling(answer.clause) == _spelling(gold.clause):
+        return True
+    if gold.option and (answer.option or gold.value == gold.option):
+        return gold.option == (answer.option or answer.value.strip("()").upper())
+    if not gold.value:
+        return _words(gold.clause) in (_words(answer.clause), answer.value.casefold() or None)
+    if not answer.value or not (answer.units <= gold.units or gold.units <= answer.units):
+        return False
+    if answer.value == gold.value:
+        return True
+    if _NUMBER.fullmatch(answer.value) and _NUMBER.fullmatch(gold.value):
+        return Decimal(answer.value) == Decimal(gold.value)
+    if _TIME.fullmatch(answer.value) and _TIME.fullmatch(gold.value):
+        return answer.value.lstrip("0") == gold.value.lstrip("0")
+    if re.fullmatch("[A-J]{2,}", gold.value) and "," in answer.value:  # Several options
+        return re.split(", ?", answer.value) == list(gold.value)
+    if _WORD.fullmatch(answer.value) and _WORD.fullmatch(gold.value):
+        return answer.value.casefold() == gold.value.casefold()
+    return None
+
+
+def _spelling(clause: str) -> str:
+    """The m of "2 m" may be a variable after all, as in 2m."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", abbreviated(clause))
+
+
+def _words(clause: str) -> str:
+    return clause.casefold().rstrip("!").removeprefix("the ")

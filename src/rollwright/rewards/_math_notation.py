@@ -1,0 +1,161 @@
+"""Rewrites the many spellings of an answer (Unicode, plain text, LaTeX with its spacing and fonts) as plain LaTeX."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+
+from rollwright.rewards._math_units import TEXT_MARK, spell_out_units
+
+MAX_LENGTH = 2000
+"""Of an answer, in characters."""
+
+# fmt: off
+_SYMBOLS = str.maketrans({
+    "\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{HYPHEN}": "-", "\N{NON-BREAKING HYPHEN}": "-",
+    "\N{MULTIPLICATION SIGN}": r"\times ", "\N{ASTERISK OPERATOR}": "*", "·": r"\cdot ", "⋅": r"\cdot ", "÷": r"\div ",
+    "\N{FRACTION SLASH}": "/", "\N{DIVISION SLASH}": "/", "\N{RATIO}": ":", "±": r"\pm ", "∓": r"\mp ",
+    "≤": r"\le ", "⩽": r"\le ", "≥": r"\ge ", "⩾": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in ",
+    "\N{UNION}": r"\cup ", "∩": r"\cap ", "∅": r"\emptyset ", "∞": r"\infty ", "∠": r"\angle ",
+    "\N{DOUBLE-STRUCK CAPITAL R}": r"\mathbb{R}", "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ",
+    "⟨": "(", "⟩": ")", "√": r"\sqrt ", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]", "º": "°", "˚": "°", "。": ".", "、": ",",
+    "\N{RIGHT SINGLE QUOTATION MARK}": "'", "\N{ZERO WIDTH SPACE}": None,
+    **dict.fromkeys('€£¥₹"“”`'),
+})
+_SYNONYMS = {
+    "dfrac": r"\frac", "tfrac": r"\frac", "cfrac": r"\frac", "dbinom": r"\binom", "tbinom": r"\binom",
+    "leq": r"\le", "leqslant": r"\le", "geq": r"\ge", "geqslant": r"\ge", "neq": r"\ne", "lt": "<", "gt": ">",
+    "langle": "(", "rangle": ")", "lbrace": r"\{", "rbrace": r"\}", "lbrack": "[", "rbrack": "]", "colon": ":",
+    "mid": "|", "vert": "|", "lvert": "|", "rvert": "|", "varnothing": r"\emptyset", "backslash": r"\setminus",
+    "lor": " or ", "vee": " or ", "land": " and ", "wedge": " and ", "degree": "°", "textdegree": "°",
+}
+# fmt: on
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+
+_GROUP = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
+_PARENTHESES = r"\(((?:[^()]|\([^()]*\))*)\)"
+_FONT = re.compile(
+    rf"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf)|mbox|emph|bm|boldsymbol|underline|boxed|fbox) ?{_GROUP}"
+)
+_LAYOUT = re.compile(
+    r"\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?|\\(?:displaystyle|textstyle|rm|bf|it)(?![A-Za-z])|\\! ?"
+    r"|\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}"
+)
+_SPACING = re.compile(r"(\\\\)|\\[,;: ]|\\q?quad|\\hspace\{[^{}]*\}|~")
+_FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp"
+
+
+def plain_latex(text: str) -> str:
+    """The text without delimiters, emphasis, fonts, spacing or currency. Its words stay, and units become words."""
+    text = _from_unicode(" ".join(text.replace('\\"', "").split()))
+    if len(text) > 2 * MAX_LENGTH:  # One character may stand for many.
+        return ""
+    text = _without_layout(text)
+    text = re.sub(r"^([^$]*\d) ?\$(?!.*\$)", r"\1 dollar ", _with_commands(text))
+    text = spell_out_units(text)
+    text = re.sub(r"(?<=\S)\$ \$(?=\S)|\\\) ?\\\(", ", ", text)
+    text = re.sub(r"(\\\\)|\\?\$|\\[][()]", lambda match: match[1] or " ", text)
+    text = _with_plain_numbers(_with_braces(" ".join(text.split())))
+    return text.strip(" *").rstrip(".,;: ")
+
+
+def _from_unicode(text: str) -> str:
+    # NFKC alone would turn 2² into 22, and 2½ into 21/2.
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
+    text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
+    text = re.sub("[¼-¾⅐-⅞]", lambda match: _fraction(Fraction(unicodedata.numeric(match[0]))), text)
+    text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS)
+    return re.sub("[\u0391-\u03a9\u03b1-\u03c9]", _greek, text)
+
+
+def _greek(letter: re.Match[str]) -> str:
+    name = unicodedata.name(letter[0], "").rpartition(" ")[2].replace("LAMDA", "LAMBDA")
+    return f"\\{name.title() if letter[0].isupper() else name.lower()} "
+
+
+def _fraction(value: Fraction) -> str:
+    value = value.limit_denominator(10)
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+def _without_layout(text: str) -> str:
+    if not re.search(r"\\begin", text):  # Outside a matrix, a doubled backslash comes from escaping twice.
+        text = re.sub(r"\\\\(?=[A-Za-z]{2})", r"\\", text)
+    text = re.sub(r"(?<=[\w)])\*\*(?=[\d(-])|(?<=[\w)] )\*\*(?= [\d(-])", "^", text)
+    text = text.replace("**", "").replace("__", "")
+    text = _SPACING.sub(lambda match: match[1] or " ", _LAYOUT.sub("", text))
+    text = re.sub(r"\\([A-Za-z]+)", lambda match: _SYNONYMS.get(match[1], match[0]), text)
+    text = re.sub(r"\^ ?(?:\\circ|\{ ?\\circ ?\}|\{°\}|°)", "°", text)
+    count = 1
+    while count:
+        text, count = _FONT.subn(rf" {TEXT_MARK}\1 ", text)
+    return " ".join(text.split())
+
+
+def _with_commands(text: str) -> str:
+    """Turns the words and ASCII signs that stand for maths into commands."""
+    text = re.sub(rf"{TEXT_MARK} ?(?=(?:pi|percent|pct|{'|'.join(_SCALES)})|\\?%)", "", text)
+    text = re.sub(r" ?(?:\\?%|(?<![A-Za-z])(?:per ?cent(?:age)?|pct)\b)", lambda match: _percent(match, text), text)
+    text = re.sub(r"(?i)\b(?:the )?square root of ", r"\\sqrt ", text)
+    text = re.sub(r"(?i)(?:^|(?<=is ))(?:negative|minus) (?=[\d\\])", "-", text)
+    text = re.sub(r"(?i)\b(?:all real numbers|all reals)\b", r"\\mathbb{R}", text)
+    text = re.sub(r"(?<![A-Za-z\\])(?:[iI]nfinity|inf)\b", r"\\infty ", text)
+    text = re.sub(rf"(?<![A-Za-z\\])(pi\b|sqrt|(?:{_FUNCTIONS})(?= ?[\d(_^\\]| [a-z]\b))", r"\\\1", text)
+    text = re.sub(r"(?<=[])]) ?U ?(?=[(\[])", r"\\cup ", text)
+    text = re.sub(r"(?<=\d)or(?=[\dA-Z(-])", " or ", text)
+    text = re.sub(r"(?<=[\d%]) x (?=\$?\d)", r"\\times ", text)
+    return text.replace("<=", r"\le ").replace(">=", r"\ge ").replace(" != ", r" \ne ")
+
+
+def _percent(sign: re.Match[str], text: str) -> str:
+    is_noun = sign[0][-1] != "%" and re.search(r"[A-Za-z]\Z|\A\Z", text[: sign.start()][-1:])  # "The percentage is"
+    return sign[0] if is_noun else r"\%"
+
+
+def _with_braces(text: str) -> str:
+    """Puts braces round every argument, so that 2^10 is not read as 2^1 times 0."""
+    text = re.sub(r"\\frac ?(\d|[a-z]|\\[a-z]+)", r"\\frac{\1}", text)
+    text = re.sub(r"(\\frac ?\{(?:[^{}]|\{[^{}]*\})*\}) ?(\d|[a-z]|\\[a-z]+)", r"\1{\2}", text)
+    takes_argument = r"(\\sqrt(?:\[\d+\])?|[\^_]) ?"
+    count = 1
+    while count:
+        text, count = re.subn(takes_argument + _PARENTHESES, r"\1{\2}", text)
+    text = re.sub(takes_argument + r"(-?\d+(?:\.\d+)?|[A-Za-z]|\\pi\b)", r"\1{\2}", text)
+    return re.sub(r"(?<=\{) | (?=[}°^_])", "", text)
+
+
+def _with_plain_numbers(text: str) -> str:
+    text = re.sub(r"(?<=\d) ?\{,\} ?(?=\d{3}(?!\d))", "", text)
+    text = re.sub(r"(?<=\d)\{,\}(?=\d)", ".", text)
+    text = re.sub(r"^(-?0),(?=\d{3,}$)", r"\1.", text)
+    text = re.sub(r"(?<![\d.])(?<!\d )[1-9]\d{0,2}(?: \d{3})+(?! ?\d|/)", lambda match: match[0].replace(" ", ""), text)
+    text = re.sub(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)", _without_separators, text)
+    text = re.sub(r"(?<![\w.)}])\.(?=\d)", "0.", text)
+    text = re.sub(r"(?<![\w.])(\d+)\.(\d*) ?\\(?:overline|bar) ?\{(\d+)\}", _repeating, text)
+    text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)(?![\w.])", r"\1\\times 10^{\2}", text)
+    text = re.sub(r"(?<![\w./])(\d+)(?: and)? (\d+)/(\d+)(?![\d.^/])", _mixed, text)
+    text = re.sub(r"(?<![\w./])(\d+) ?\\frac ?\{(\d+)\} ?\{(\d+)\}", _mixed, text)
+    text = re.sub(rf"(?i)(?<![\d.])(\d+(?:\.\d+)?) ?({'|'.join(_SCALES)})s?\b", _scaled, text)
+    return re.sub(r"(?<=[\dA-F]) \(?(?:in )?base[ -](\d+)\)?", r"_{\1}", text)
+
+
+def _without_separators(number: re.Match[str]) -> str:
+    """Inside brackets the commas of (12,102) separate members."""
+    before = number.string[: number.start()]
+    depth = len(re.findall(r"[(\[]|\\\{", before)) - len(re.findall(r"[])]|\\\}", before))
+    return number[0] if depth > 0 else number[0].replace(",", "")
+
+
+def _repeating(match: re.Match[str]) -> str:
+    whole, fixed, period = match.groups()
+    numerator = int(whole + fixed + period) - int(whole + fixed)
+    return rf"\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
+
+
+def _mixed(match: re.Match[str]) -> str:
+    whole, numerator, denominator = map(int, match.groups())
+    return rf"\frac{{{whole * denominator + numerator}}}{{{denominator}}}" if numerator < denominator else match[0]
+
+
+def _scaled(match: re.Match[str]) -> str:
+    return f"{Decimal(match[1]) * _SCALES[match[2].lower()]:f}"
