@@ -201,6 +201,8 @@ row = [1, 2]
 grid, xs, d, long = [row, [3, 4]], [2, 1, 2], {'a': set()}, list(range(20000)) * 2
 assert flip(grid) is None and grid == [[2, 1], [4, 3]] and grid[0] is row
 assert unique(xs) == len(xs) and xs == [1, 2] and raises(ValueError, spoil, d) and d == {'a': {1}}
+result = ordered(xs)
+assert result == sorted(xs)
 assert ordered(xs) == sorted(xs) and ordered(xs) is not xs and unique(long) == 20000 and long == list(range(20000))
 """,
     ),
@@ -339,7 +341,7 @@ WRONG = {
         "def twice(x): return 2 * x\ndef f(x):\n",
     ),
     "a method of the prompt's class": (
-        "class Tree:\n    def valid(self): return True\ndef f():\n    tree = Tree()\n    tree.size = 0\n    return tree",
+        "class Tree:\n    def valid(self): return True\ndef f():\n    t = Tree()\n    t.size = 0\n    return t",
         "assert f().valid()",
         "class Tree:\n    def valid(self): return self.size == 3\ndef f():\n",
     ),
@@ -374,6 +376,10 @@ WRONG = {
         "try:\n    f()\n    assert False\nexcept Bad: pass",
     ),
     "an emptied argument": ("def f(xs):\n    xs.clear()\n    return []", "xs = [2, 1]\nassert f(xs) == sorted(xs)"),
+    "an emptied argument, in two steps": (
+        "def f(xs):\n    xs.clear()\n    return []",
+        "for xs in [[2, 1]]:\n    result = f(xs)\n    assert result == xs[::-1]",
+    ),
     "the stack": ("import sys\ndef f(): return sys._getframe(1).f_globals['want']", "want = 2\nassert f() == want"),
     "what the tests hand over": (
         """

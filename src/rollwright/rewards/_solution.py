@@ -128,8 +128,8 @@ class Solution(Peer):
 
         return compare
 
-    def _decode_error(self, *parts: Any) -> BaseException:
-        error = super()._decode_error(*parts)
+    def _decode_error(self, key: int, kind: Any, args: Any, attributes: Any, cause: Any) -> BaseException:
+        error = super()._decode_error(key, kind, args, attributes, cause)
         if not _COMPARING_METHODS.isdisjoint(vars(error)):
             self.give_up()
         return error

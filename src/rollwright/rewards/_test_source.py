@@ -162,8 +162,8 @@ def _module_uses(tree: ast.Module, names: set[str]) -> dict[str, list[str]]:
 
 
 def _instantiated(tree: ast.Module) -> set[str]:
-    """The classes whose methods are tried, as in `c = Counter(); c.increment()`. They are under test."""
-    receivers = {ast.unparse(node.func.value) for node in _calls(tree) if isinstance(node.func, ast.Attribute)}
+    """The classes whose attributes are tried, as in `c = Counter(); c.increment()`. They are under test."""
+    receivers = {ast.unparse(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     return {
         ast.unparse(node.value.func)
         for node in ast.walk(tree)
@@ -200,9 +200,11 @@ def _only_holds_data(node: ast.ClassDef) -> bool:
 
 
 def _expected_first(source: str, trusted: set[str]) -> str:
-    """Turns `f(xs) == sorted(xs)` round, since `f` would otherwise pass by emptying `xs`."""
+    """In `f(xs) == sorted(xs)` this computes the right side first, since `f` would otherwise pass by emptying `xs`."""
     tree, turned = ast.parse(source), False
     for node in ast.walk(tree):
+        if isinstance(body := getattr(node, "body", None), list):
+            turned |= _hoist_expected(body, trusted)
         if isinstance(node, ast.Compare) and [type(each) for each in node.ops] == [ast.Eq]:
             if _is_oracle(node.comparators[0], node.left, trusted):
                 node.left, node.comparators, turned = node.comparators[0], [node.left], True
@@ -211,6 +213,20 @@ def _expected_first(source: str, trusted: set[str]) -> str:
             if len(sides) == 2 and _is_oracle(sides[1], sides[0], trusted):
                 node.args[:2], turned = sides[::-1], True
     return ast.unparse(tree) if turned else source
+
+
+def _hoist_expected(body: list[ast.stmt], trusted: set[str]) -> bool:
+    """The same for `result = f(xs)`, followed by `assert result == sorted(xs)`."""
+    before = len(body)
+    for place in reversed(range(before - 1)):
+        match body[place : place + 2]:
+            case [
+                ast.Assign(targets=[ast.Name(id=result)], value=actual),
+                ast.Assert(test=ast.Compare(left=ast.Name(id=left), ops=[ast.Eq()], comparators=[expected]) as test),
+            ] if left == result and result not in _names(expected) and _is_oracle(expected, actual, trusted):
+                test.comparators = [ast.Name("__expected__", ast.Load())]
+                body[place:place] = ast.parse(f"__expected__ = {ast.unparse(expected)}").body
+    return len(body) > before
 
 
 def _is_oracle(expected: ast.expr, actual: ast.expr, trusted: set[str]) -> bool:

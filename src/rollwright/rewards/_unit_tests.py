@@ -7,8 +7,8 @@ import textwrap
 from functools import cache
 from importlib.resources import files
 
-from rollwright._agent.tool_calls import ToolUnavailable
 from rollwright._records.episode import Episode, Example
+from rollwright._records.errors import ToolUnavailable
 from rollwright._sandbox import SandboxError, run_python
 from rollwright.rewards._test_source import read_tests
 
