@@ -109,3 +109,29 @@ except rw.SettingsError as error:
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert "[textarena]" in result.stdout, result.stderr
+
+
+class Larder(gym.Env):
+    """Uses up what it was given."""
+
+    observation_space = action_space = gym.spaces.Text(99)
+
+    def __init__(self, stock):
+        self.stock = stock
+
+    def reset(self, *, seed=None, options=None):
+        return f"{len(self.stock['jars'])} {self.stock['eggs'].sum()}", {}
+
+    def step(self, action):
+        self.stock["jars"].pop()
+        self.stock["eggs"][0] = 0
+        return "eaten", 1.0, True, False, {}
+
+
+def test_what_an_episode_does_to_its_options_reaches_no_other():
+    gym.register("Larder-v0", entry_point=Larder, disable_env_checker=True)
+    try:
+        agent = envs.gymnasium("Larder-v0", options={"stock": {"jars": [1, 2], "eggs": np.array([3, 4])}})
+    finally:
+        del gym.registry["Larder-v0"]
+    assert [views(play_together(agent, [{"seed": 1}], ["eat"])[0]) for _ in range(2)] == [["2 7"]] * 2

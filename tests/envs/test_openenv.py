@@ -3,14 +3,17 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 import rollwright as rw
 from envs.playing import play_one, play_together, rewards, views
 from rollwright import envs
+from rollwright.envs import _openenv
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +79,51 @@ def test_a_dropped_connection_fails_the_episode_and_is_not_reopened():
         (episode,) = play_together(agent, [{}], ["8"])
     assert (episode.status, episode.reward, len(sessions)) == ("failed", None, 1)
     assert "Check that it is running" in episode.reason
+
+
+@pytest.mark.parametrize("fault", ["hang up", "say nothing", "say too much"])
+def test_an_action_that_breaks_its_session_is_the_models_doing(fault, monkeypatch):
+    monkeypatch.setattr(_openenv, "_MOST_BYTES", 1000)
+
+    def session(connection):
+        connection.recv()
+        connection.send(json.dumps({"type": "observation", "data": {"observation": {"text": "hello"}}}))
+        connection.recv()
+        if fault == "say too much":
+            connection.send("x" * 2000)
+        if fault != "hang up":
+            with suppress(ConnectionClosed):
+                connection.recv()
+
+    def action(reply):
+        monkeypatch.setattr(_openenv, "_PATIENCE_SECONDS", 0.2)
+        return {"word": reply}
+
+    with serve(session, "127.0.0.1", 0) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        agent = envs.openenv(f"http://127.0.0.1:{server.socket.getsockname()[1]}", view="text", action=action)
+        (episode,) = play_together(agent, [{}], ["8"])
+    assert (episode.status, episode.cause) == ("failed", "error")
+
+
+def test_a_server_that_is_gone_before_an_action_or_an_episode_is_unavailable():
+    connections = []
+
+    def session(connection):
+        connections.append(connection)
+        for _ in connection:
+            connection.send(json.dumps({"type": "observation", "data": {"observation": {"text": "hello"}}}))
+
+    def stop_first(reply):
+        server.shutdown()
+        connections[0].close()
+        return {"word": reply}
+
+    with serve(session, "127.0.0.1", 0) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        agent = envs.openenv(f"http://127.0.0.1:{server.socket.getsockname()[1]}", view="text", action=stop_first)
+        episodes = [play_together(agent, [{}], ["8"])[0] for _ in range(2)]
+    assert [(episode.cause, len(episode.turns)) for episode in episodes] == [("unavailable", 1), ("unavailable", 0)]
 
 
 def test_a_url_without_a_scheme_is_refused():

@@ -13,7 +13,9 @@ import rollwright as rw
 from envs.watching import outline, parts
 from integration.browsing import browsers, chromium, click, play, serving  # noqa: F401
 from rollwright import envs
+from rollwright._agent.attempt import cause_of
 from rollwright.envs import _chromium
+from rollwright.tools import ToolUnavailable
 from tiny_vision_models import save_tiny_vision_model
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "browser" / "miniwob_tasks.py"))
@@ -155,7 +157,7 @@ def test_pages_reach_only_the_origins_that_are_allowed():
             player = play(agent_for(own.url, "location.href", setup=setup), moves)
             assert (player.notes["state"], player.notes["blocked"]) == (f"{own.url}/", [other.url])
             assert all("was blocked" in seen for seen in player.seen[1:])
-            with pytest.raises(ConnectionError, match=f"Add {other.url} to `allow`"):
+            with pytest.raises(ToolUnavailable, match=f"Add {other.url} to `allow`"):
                 play(agent_for(f"{own.url}/away"), [])
             assert other.connections == 0
 
@@ -174,10 +176,32 @@ def test_a_file_reaches_only_its_own_folder(tmp_path):
 
 
 @pytest.mark.parametrize(("status", "cause"), [(None, "ERR_EMPTY_RESPONSE"), (503, "HTTP 503")])
-def test_a_server_that_fails_is_not_a_reward(status, cause):
+def test_a_request_that_breaks_the_server_fails_the_episode_as_the_models_doing(status, cause):
     pages = {"/": "<button onclick=\"fetch('/save')\">Save</button>", "/save": (status, {})}
-    with serving(pages) as server, pytest.raises(ConnectionError, match=cause):
+    with serving(pages) as server, pytest.raises(RuntimeError, match=cause) as error:
         play(agent_for(server.url), [click("button"), "answer"])
+    assert cause_of(error.value) == "error"
+
+
+def test_a_server_that_is_gone_is_unavailable():
+    def stop_and_click(seen):
+        server.shutdown()
+        server.server_close()
+        return click("button")(seen)
+
+    with serving({"/": "<button onclick=\"fetch('/save')\">Save</button>"}) as server:
+        for moves, cause in (([stop_and_click, "answer"], "CONNECTION_REFUSED"), ([], "did not load")):
+            with pytest.raises(ToolUnavailable, match=cause):
+                play(agent_for(server.url), moves)
+
+
+def test_a_browser_that_cannot_start_is_unavailable(form, tmp_path, monkeypatch):
+    agent = agent_for(form)
+    _chromium.stop()
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("PLAYWRIGHT_BROWSERS_PATH", str(tmp_path))
+    with pytest.raises(ToolUnavailable, match="could not be started"):
+        play(agent, [])
 
 
 def test_a_page_that_hangs_meets_a_deadline_and_spares_the_browser(form, monkeypatch):
@@ -204,7 +228,7 @@ def test_a_death_fails_the_episode_and_the_next_gets_a_new_browser(form, victim)
         (old[0] if victim == "browser" else old[0].parent()).kill()
         return "click 5 5"
 
-    with pytest.raises(Exception, match=r"closed|crashed"):
+    with pytest.raises(ToolUnavailable, match="has died"):
         play(agent_for(form), [kill, "answer"])
     assert play(agent_for(form), ["answer"]).score == 1
     assert len(browsers()) == 1

@@ -7,6 +7,7 @@ import cloudpickle
 import pytest
 
 from rollwright import SettingsError, tools
+from rollwright.tools import _sql
 from rollwright.tools._shared import ToolError
 
 ENDLESS = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) "
@@ -91,6 +92,12 @@ def test_endless_rows_and_wide_ones_are_cut(database):
 def test_a_costly_query_is_stopped(database, query, timeout, cause):
     with pytest.raises(ToolError, match=cause):
         ask(database, query, timeout=timeout)
+
+
+def test_a_query_that_crashes_its_process_is_an_error_for_the_model(database, monkeypatch):
+    monkeypatch.setattr(_sql, "_PROGRAM", "import os; os.abort()")
+    with pytest.raises(ToolError, match="crashed"):
+        asyncio.run(tools.sql(database)("SELECT 1"))
 
 
 @pytest.mark.parametrize("spoil", [lambda path: path.unlink(), lambda path: path.write_text("no database" * 99)])

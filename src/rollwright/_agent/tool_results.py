@@ -40,8 +40,11 @@ def show(value: Any) -> str:
 
 
 def _are_parts(items: list[Any], alone: bool) -> bool:
-    if any(map(_is_image, items)):
-        return all(_is_image(item) or _is_text_part(item) or isinstance(item, str) for item in items)
+    # This first, so that a long list of data is ruled out at its first item.
+    if not all(isinstance(item, str) or _is_text_part(item) or _is_image(item) for item in items):
+        return False
+    if any(_is_image(item) for item in items if not isinstance(item, str)):
+        return True
     return bool(items) and not alone and all(map(_is_text_part, items))
 
 

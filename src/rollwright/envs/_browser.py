@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rollwright import Policy, SettingsError
+from rollwright._records.errors import ToolUnavailable
 from rollwright._records.options import check_count
 from rollwright.envs._chromium import check_chromium, wait
 from rollwright.envs._dialogue import INVALID_ACTION, Dialogue, Outcome, View, join
@@ -146,9 +147,9 @@ class _Site:
             response = await page.goto(url)
         except Error as error:
             fix = f"Add {min(tab.blocked)} to `allow`." if tab.blocked else "Check that its server is running."
-            raise ConnectionError(f"The start page did not load. {fix} {error.message.splitlines()[0]}") from None
+            raise ToolUnavailable(f"The start page did not load. {fix} {error.message.splitlines()[0]}") from None
         if response and response.status >= 400:
-            raise ConnectionError(f"The start page's server, {origin(url)}, answered HTTP {response.status}.")
+            raise ToolUnavailable(f"The start page's server, {origin(url)}, answered HTTP {response.status}.")
         result = await page.evaluate(self.setup, inputs) if self.setup else None
         await tab.settle(page, self.pause)
         return page, str(result.get("goal") or "") if isinstance(result, dict) else ""

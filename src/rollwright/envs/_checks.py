@@ -19,6 +19,17 @@ def check_env(env: str | Callable[..., Any], options: Mapping[str, Any] | None) 
         raise SettingsError("`options` go with an environment's name. Let your function pass them itself.")
 
 
+def own_copy(options: Any) -> Any:
+    """An environment may change a list or an array that it is given, such as its map, and no other may see that."""
+    import numpy as np
+
+    if type(options) is dict:
+        return {key: own_copy(value) for key, value in options.items()}
+    if type(options) in (list, tuple, set):
+        return type(options)(map(own_copy, options))
+    return options.copy() if type(options) is np.ndarray else options
+
+
 def check_known(library: str, name: str, known: Iterable[str]) -> None:
     if name not in (names := list(known)):
         close = difflib.get_close_matches(name, names, n=3, cutoff=0.5)

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollwright import Policy, SettingsError
 from rollwright._system.extras import require
-from rollwright.envs._checks import check_env, check_known, trial
+from rollwright.envs._checks import check_env, check_known, own_copy, trial
 from rollwright.envs._dialogue import Agent, Dialogue, Outcome, join
 from rollwright.envs._evaluated_answers import evaluates_answers
 from rollwright.envs._randomness import own_generators
@@ -37,7 +37,7 @@ def gem(
     arguments = dict(options or {})
 
     def make() -> Any:
-        return _import_gem().make(env, **arguments) if isinstance(env, str) else env()
+        return _import_gem().make(env, **own_copy(arguments)) if isinstance(env, str) else env()
 
     if isinstance(env, str):
         check_known("GEM", env, library.envs.registration.ENV_REGISTRY)

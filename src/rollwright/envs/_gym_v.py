@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from rollwright import Policy, SettingsError
-from rollwright.envs._checks import action_names, check_env, check_known, trial
+from rollwright.envs._checks import action_names, check_env, check_known, own_copy, trial
 from rollwright.envs._dialogue import INVALID_ACTION, Agent, Dialogue, Outcome, View
 from rollwright.envs._drawing import briefly_headless, drawing_turn, go_headless, keep_pygame_running
 from rollwright.envs._evaluated_answers import evaluates_answers, is_grid
@@ -59,7 +59,7 @@ def gym_v(
         spec = library.registry[env]  # Unlike the name, it also works in workers where it is not registered.
 
     def make() -> Any:
-        return _import_gym_v().make(spec, **arguments) if isinstance(env, str) else env()
+        return _import_gym_v().make(spec, **own_copy(arguments)) if isinstance(env, str) else env()
 
     with briefly_headless(), trial("Gym-V", env), closing(make()) as sample:
         _start(sample, 0)

@@ -7,7 +7,7 @@ from typing import Any
 from rollwright import Policy, SettingsError
 from rollwright._records.options import check_switch
 from rollwright._system.extras import require
-from rollwright.envs._checks import action_names, check_env, trial
+from rollwright.envs._checks import action_names, check_env, own_copy, trial
 from rollwright.envs._dialogue import INVALID_ACTION, Agent, Dialogue, Outcome, View
 from rollwright.envs._drawing import briefly_headless, drawing_turn, go_headless, keep_pygame_running
 from rollwright.envs._randomness import own_generators
@@ -69,13 +69,13 @@ def gymnasium(
     arguments = dict(options or {})
     if isinstance(env, str):
         with briefly_headless() if frames else nullcontext():
-            with trial("Gymnasium", env), closing(gym.make(env, **arguments)) as sample:
+            with trial("Gymnasium", env), closing(gym.make(env, **own_copy(arguments))) as sample:
                 mode = "rgb_array" if frames else "ansi" if view is None else None
                 if mode in sample.metadata.get("render_modes", ()):
                     arguments.setdefault("render_mode", mode)
                 _reader(sample, names or actions)
                 spec = sample.spec  # Unlike the name, it also works in workers where the environment is not registered.
-            with trial("Gymnasium", env), closing(gym.make(spec, **arguments)) as sample:
+            with trial("Gymnasium", env), closing(gym.make(spec, **own_copy(arguments))) as sample:
                 see(sample.reset(seed=0)[0], sample)
 
     def run(policy: Policy, game: Any, seed: int) -> None:
@@ -101,7 +101,7 @@ def gymnasium(
             go_headless()
         make = require("gymnasium", "gymnasium").make
         with own_generators(seed):
-            game = make(spec, **arguments) if isinstance(env, str) else env(example)
+            game = make(spec, **own_copy(arguments)) if isinstance(env, str) else env(example)
             try:
                 run(policy, game, seed)
             finally:

@@ -7,11 +7,12 @@ rest of the episode would then be played, and rewarded, in a fresh environment.
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from rollwright import Policy, SettingsError
+from rollwright._records.errors import ToolUnavailable
 from rollwright._system.extras import require
 from rollwright.envs._dialogue import INVALID_ACTION, Agent, Dialogue, Outcome, as_view
 from rollwright.envs._seeds import instance_seed
@@ -61,7 +62,7 @@ def openenv(
             def step(reply: str) -> Outcome:
                 if (move := {action: reply} if isinstance(action, str) else action(reply)) is None:
                     return INVALID_ACTION
-                result = _ask(socket, "step", move)
+                result = _step(socket, address, move)
                 done = bool(result.get("done"))
                 return Outcome("" if done else see(result["observation"]), float(result.get("reward") or 0), done)
 
@@ -85,6 +86,8 @@ def _address(url: str) -> str:
 @contextmanager
 def _session(address: str, reset: dict[str, Any], notes: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Gives the socket and the result of the reset. A run opens more episodes than most servers take, so it queues."""
+    from websockets.exceptions import WebSocketException
+
     deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.05
     while True:
         with _connect(address) as socket:
@@ -93,7 +96,9 @@ def _session(address: str, reset: dict[str, Any], notes: dict[str, Any]) -> Iter
             except _ServerFull as error:
                 notes["server_was_full"] = True
                 if time.monotonic() > deadline:
-                    raise RuntimeError(f"{error} Raise the server's `max_concurrent_envs`.") from None
+                    raise ToolUnavailable(f"{error} Raise the server's `max_concurrent_envs`.") from None
+            except (OSError, WebSocketException) as error:
+                raise _unreachable(address, error) from None
             else:
                 try:
                     yield socket, first
@@ -109,18 +114,41 @@ def _connect(address: str) -> Iterator[Any]:
     from websockets.exceptions import WebSocketException
     from websockets.sync.client import connect
 
-    parts = urlsplit(address)
-    local = parts.hostname in ("localhost", "127.0.0.1", "::1")
-    server = parts.netloc.rpartition("@")[2]  # Without any password, since the message goes into the run folder.
+    local = urlsplit(address).hostname in ("localhost", "127.0.0.1", "::1")
+    with ExitStack() as stack:
+        try:
+            # No pings: a server that is busy with a long step may not answer them.
+            socket = stack.enter_context(
+                connect(
+                    address, proxy=None if local else True, open_timeout=60, ping_interval=None, max_size=_MOST_BYTES
+                )
+            )
+        except (OSError, WebSocketException) as error:
+            raise _unreachable(address, error) from None
+        yield socket
+
+
+def _unreachable(address: str, error: Exception) -> ToolUnavailable:
+    server = urlsplit(address).netloc.rpartition("@")[2]  # Without any password, since this goes into the run folder.
+    return ToolUnavailable(
+        f"The connection to the OpenEnv server at {server} failed. Check that it is running. "
+        f"{type(error).__name__}: {error}"
+    )
+
+
+def _step(socket: Any, address: str, move: dict[str, Any]) -> dict[str, Any]:
+    """An action can crash or hang its session, so only a server that was gone before it counts as unavailable."""
+    from websockets.exceptions import WebSocketException
+    from websockets.protocol import State
+
+    if socket.protocol.state is not State.OPEN:
+        with _connect(address):  # It raises if the server is gone, and not only this session.
+            pass
     try:
-        # No pings: a server that is busy with a long step may not answer them.
-        with connect(
-            address, proxy=None if local else True, open_timeout=60, ping_interval=None, max_size=_MOST_BYTES
-        ) as socket:
-            yield socket
+        return _ask(socket, "step", move)
     except (OSError, WebSocketException) as error:
-        raise ConnectionError(
-            f"The connection to the OpenEnv server at {server} failed. Check that it is running. "
+        raise RuntimeError(
+            "The OpenEnv server did not answer an action. Check that it is running, and that no action can crash it. "
             f"{type(error).__name__}: {error}"
         ) from None
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from rollwright._records.errors import ToolUnavailable
 from rollwright.envs import _chromium
 from rollwright.envs._dialogue import View, join
 from rollwright.envs._reach import Reach, origin
@@ -22,7 +23,9 @@ _loading = threading.Semaphore(4)
 
 _REQUEST_SECONDS = 5.0
 _MOST_NOTICES, _MOST_BLOCKED = 5, 20
-_SERVER_IS_DOWN = re.compile(r"net::ERR_(CONNECTION_|EMPTY_RESPONSE|NAME_NOT_RESOLVED|TIMED_OUT|ADDRESS_UNREACHABLE)")
+_PROBE_SECONDS = 10.0
+_NEVER_ARRIVED = re.compile(r"net::ERR_(CONNECTION_(REFUSED|FAILED|TIMED_OUT)|NAME_NOT_RESOLVED|ADDRESS_UNREACHABLE)")
+_NOT_ANSWERED = re.compile(r"net::ERR_(CONNECTION_|EMPTY_RESPONSE|TIMED_OUT)")
 _GATEWAY_ERRORS = (502, 503, 504)
 
 
@@ -34,11 +37,21 @@ def loading_turn() -> threading.Semaphore:
 @contextmanager
 def open_tab(reach: Reach, options: dict[str, Any], notes: dict[str, Any]) -> Iterator["Tab"]:
     """`options` are for Playwright's `new_context`. The origins that were refused go into `notes`."""
-    context = _chromium.new_context(reach.proxy_bypass(), {**options, "accept_downloads": False})
+    try:
+        context = _chromium.new_context(reach.proxy_bypass(), {**options, "accept_downloads": False})
+    except Exception as error:
+        raise ToolUnavailable(f"The browser could not be started. {error}") from error
     tab = Tab(context, reach)
     try:
         _chromium.wait(tab.watch(), "open a context")
         yield tab
+    except Exception as error:
+        # A reply can hang or crash its own page, but the browser has a process apart from its pages.
+        try:
+            _chromium.wait(context.cookies(), "answer", _PROBE_SECONDS)
+        except Exception:
+            raise ToolUnavailable(f"The browser has died or frozen. {error}") from error
+        raise
     finally:
         if tab.blocked:
             notes["blocked"] = sorted(tab.blocked)
@@ -52,7 +65,7 @@ class Tab:
         self._outside = reach.outside()
         self._notices: list[str] = []
         self._requests: set[Request] = set()
-        self._outage: str | None = None
+        self._failure: Exception | None = None
         self._has_page = False
         self._error_page_is_due = False
 
@@ -86,8 +99,8 @@ class Tab:
             await page.go_back()
 
     def check_server(self) -> None:
-        if self._outage:
-            raise ConnectionError(f"The page's server failed, so the episode cannot be judged: {self._outage}.")
+        if self._failure:
+            raise self._failure
 
     def view(self, screenshot: bytes, caption: str) -> View:
         """With what has happened since the last view that a screenshot does not show."""
@@ -134,9 +147,15 @@ class Tab:
                 self.blocked.add(origin(request.url))
             if request.is_navigation_request():
                 self._tell("A page outside this site was blocked.")
-        elif _SERVER_IS_DOWN.match(request.failure or ""):
-            self._outage = f"{request.failure} from {origin(request.url)}"
+        elif _NEVER_ARRIVED.match(request.failure or ""):
+            self._note_failure(ToolUnavailable, f"{request.failure} from {origin(request.url)}")
+        elif _NOT_ANSWERED.match(request.failure or ""):
+            self._note_failure(RuntimeError, f"{request.failure} from {origin(request.url)}")
 
     def _on_response(self, response: "Response") -> None:
         if response.status in _GATEWAY_ERRORS:
-            self._outage = f"HTTP {response.status} from {origin(response.url)}"
+            self._note_failure(RuntimeError, f"HTTP {response.status} from {origin(response.url)}")
+
+    def _note_failure(self, kind: type[Exception], cause: str) -> None:
+        """A request that arrived may be what broke the server, and the model chose it. So the first failure decides."""
+        self._failure = self._failure or kind(f"The page's server failed, so the episode cannot be judged: {cause}.")

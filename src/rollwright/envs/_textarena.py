@@ -6,7 +6,7 @@ from typing import Any
 from rollwright import Policy, Reply
 from rollwright._records.options import check_count, check_system
 from rollwright._system.extras import require
-from rollwright.envs._checks import check_env, check_known, trial
+from rollwright.envs._checks import check_env, check_known, own_copy, trial
 from rollwright.envs._dialogue import Agent, system_messages
 from rollwright.envs._randomness import own_generators
 from rollwright.envs._seeds import instance_seed
@@ -39,7 +39,7 @@ def textarena(
 
     def make() -> Any:
         ta = require("textarena", "textarena")
-        game = ta.make(env, **arguments) if isinstance(env, str) else env()
+        game = ta.make(env, **own_copy(arguments)) if isinstance(env, str) else env()
         gives_text = isinstance(game, ta.Wrapper) and game.is_wrapped_with(ta.ObservationWrapper)
         return game if gives_text else ta.wrappers.LLMObservationWrapper(game)
 

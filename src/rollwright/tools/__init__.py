@@ -1,6 +1,6 @@
 """Ready-made tools for `policy.chat(tools=...)`, and an agent that uses them."""
 
-from rollwright._agent.tool_calls import ToolUnavailable
+from rollwright._records.errors import ToolUnavailable
 from rollwright.tools._loop import agent
 from rollwright.tools._mcp import mcp
 from rollwright.tools._python import python

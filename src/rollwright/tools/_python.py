@@ -2,8 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from rollwright._agent.tool_calls import ToolUnavailable
-from rollwright._records.errors import SettingsError
+from rollwright._records.errors import SettingsError, ToolUnavailable
 from rollwright._records.options import check_count, check_switch, check_timeout
 from rollwright._sandbox import SandboxError, find_bubblewrap, run_python
 from rollwright.tools._shared import described

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from rollwright._agent.tool_calls import ToolUnavailable
+from rollwright._records.errors import ToolUnavailable
 from rollwright._records.options import check_count
 from rollwright.tools._corpus import Corpus, passages
 from rollwright.tools._shared import ToolError, described
@@ -64,9 +64,9 @@ class _Index:
         with self._lock:
             try:
                 self._connection = self._connection or self._build()
-                found = self._connection.execute(select, [" OR ".join(f'"{word}"' for word in words), count]).fetchall()
             except (sqlite3.Error, MemoryError) as error:
                 raise ToolUnavailable(f"The search index failed: {error!r}. It needs a SQLite with FTS5.") from None
+            found = self._connection.execute(select, [" OR ".join(f'"{word}"' for word in words), count]).fetchall()
         return [self._rows[number] for (number,) in found]
 
     def _build(self) -> sqlite3.Connection:

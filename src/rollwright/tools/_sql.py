@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from pathlib import Path
 
-from rollwright._agent.tool_calls import ToolUnavailable
-from rollwright._records.errors import SettingsError
+from rollwright._records.errors import SettingsError, ToolUnavailable
 from rollwright._records.options import check_count, check_timeout
 from rollwright._sandbox import SandboxError, run_python
 from rollwright.tools._shared import ToolError, described
@@ -59,8 +58,10 @@ def sql(
         if result.timed_out:
             raise ToolError(f"the query was stopped after {timeout:g} seconds.")
         if result.exit_code:
-            raise ToolUnavailable(f"Cannot read {database}: {result.stderr.strip() or result.exit_code}")
+            raise ToolError(f"the query crashed SQLite, with exit code {result.exit_code}.")
         answer = json.loads(result.stdout)
+        if "unavailable" in answer:
+            raise ToolUnavailable(f"Cannot read {database}: {answer['unavailable']}")
         if "error" in answer:
             raise ToolError(answer["error"])
         return str(answer["rows"])

@@ -1,13 +1,12 @@
 """Runs one query, in a process of its own. It is passed to the interpreter as text, so it can import nothing of ours.
 
-It prints the rows or the query's fault as JSON, and exits with an error only if the database itself is at fault.
+It prints a JSON object with the `rows`, the query's `error`, or why the database itself is `unavailable`.
 """
 
 import csv
 import io
 import json
 import sqlite3
-import sys
 
 READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE}
 READING_PRAGMAS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info", "foreign_key_list"}
@@ -18,6 +17,8 @@ DATABASE_FAULTS = {
     sqlite3.SQLITE_IOERR,
     sqlite3.SQLITE_NOTADB,
 }
+# Codes within those families that a query can bring about: by using up memory, or by misusing a virtual table.
+QUERY_FAULTS = {sqlite3.SQLITE_IOERR_NOMEM, sqlite3.SQLITE_CORRUPT_VTAB}
 
 
 def authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
@@ -48,23 +49,26 @@ def table(cursor: sqlite3.Cursor, max_output: int) -> str:
     return shown if text.tell() > header_end else f"{shown}\n[no rows]"
 
 
-def main(uri: str, query: str, max_output: int) -> None:
+def answer(uri: str, query: str, max_output: int) -> dict[str, str]:
     try:
         connection = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=2)
         connection.execute("SELECT count(*) FROM sqlite_master").fetchall()
     except sqlite3.Error as error:
-        sys.exit(str(error))
+        return {"unavailable": str(error)}
     connection.text_factory = lambda data: data.decode(errors="replace")
     connection.execute("PRAGMA temp_store = MEMORY")  # Where the limit on memory covers it.
     connection.set_authorizer(authorize)
     try:
-        answer = {"rows": table(connection.execute(query), max_output)}
+        return {"rows": table(connection.execute(query), max_output)}
     except MemoryError:
-        answer = {"error": "the query needs too much memory."}
+        return {"error": "the query needs too much memory."}
     except (sqlite3.Error, ValueError) as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code in DATABASE_FAULTS:
-            sys.exit(str(error))
-        hint = ". The database is read-only: use SELECT." if code == sqlite3.SQLITE_AUTH else ""
-        answer = {"error": str(error)[:max_output] + hint}
-    print(json.dumps(answer))
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code & 0xFF in DATABASE_FAULTS and code not in QUERY_FAULTS:
+            return {"unavailable": str(error)[:max_output]}
+        hint = ". The database is read-only: use SELECT." if code & 0xFF == sqlite3.SQLITE_AUTH else ""
+        return {"error": str(error)[:max_output] + hint}
+
+
+def main(uri: str, query: str, max_output: int) -> None:
+    print(json.dumps(answer(uri, query, max_output)))
