@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -7,7 +8,8 @@ import pytest
 import rollwright as rw
 from agent import support
 from rewards.episodes import QUESTION, episode, rewards, scored, turn
-from rollwright._agent.scoring import decoder
+from rollwright._agent.scoring import decoder, score_group
+from rollwright._config.code import load_code
 from rollwright._model.chat_spec import chat_spec
 
 VERL_ROW = {"data_source": "sums", "reward_model": {"ground_truth": "42"}, "extra_info": {"index": 3}}
@@ -138,3 +140,138 @@ def test_a_result_that_its_own_trainer_could_not_use_is_not_scored(function, cau
 def test_a_verl_function_with_an_unbound_option_is_refused_before_the_run():
     with pytest.raises(rw.SettingsError, match=r"`scale`.*functools\.partial"):
         scored(reward=lambda solution_str, ground_truth, scale: 0)
+
+
+class ORM:
+    """The base class of ms-swift's rewards is known by its name."""
+
+    def __init__(self, args=None):
+        self.args = args
+
+
+class Accuracy(ORM):
+    def __call__(self, responses, solution, **kwargs):
+        return [float(gold in text) for text, gold in zip(responses, solution, strict=True)]
+
+
+def forgiving(read):
+    """Many published rewards give 0 on any error, which hides a wrong form."""
+
+    def score(completion):
+        try:
+            return float(read(completion))
+        except Exception:
+            return 0.0
+
+    return lambda completions, **kwargs: [score(each) for each in completions]
+
+
+@pytest.mark.parametrize("columns", [{"messages": QUESTION}, {"prompt": QUESTION}, {"prompt": "6*7="}])
+@pytest.mark.parametrize(
+    "function",
+    [
+        Accuracy,
+        Accuracy(),
+        lambda completions, solution, **kwargs: [gold in c for c, gold in zip(completions, solution, strict=True)],
+        lambda completions, **kwargs: [bool(re.match("42", each)) for each in completions],
+        forgiving(lambda text: text == "42"),
+        forgiving(lambda text: text.strip().endswith("2")),
+        forgiving(lambda messages: messages[0]["content"] == "42"),
+        forgiving(lambda messages: any(each.get("content") == "42" for each in messages)),
+        forgiving(lambda either: (either[-1]["content"] if isinstance(either, list) else either) == "42"),
+    ],
+)
+def test_completions_come_in_the_form_that_the_function_reads(function, columns):
+    group = [episode(text, solution="42", **columns) for text in ("", "42", "41")]
+    assert rewards(*group, reward=function) == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"), [(len, 3), (lambda text: text[0] == "4", 1), (lambda text: bool(re.search("2", text)), 1)]
+)
+def test_beside_a_messages_column_completions_are_strings_as_in_ms_swift(read, expected):
+    assert rewards(episode("42!", messages=QUESTION), reward=forgiving(read)) == [expected]
+
+
+def test_a_function_that_accepts_only_lists_gets_messages():
+    def one_turn(completions, **kwargs):
+        return [isinstance(each, list) and len(each) == 1 for each in completions]
+
+    assert rewards(episode("42", messages=QUESTION), reward=one_turn) == [1]
+
+
+def test_a_function_is_called_twice_only_until_its_form_is_known():
+    calls = []
+
+    def first_message(completions, **kwargs):
+        calls.append(isinstance(completions[0], str))
+        return [len(each[0]["content"]) for each in completions]
+
+    code = load_code(rw.Task("t", data=(), reward=first_message))
+    for _ in range(2):
+        assert asyncio.run(score_group([episode("abc", messages=QUESTION)], code))[0].reward == 3
+    assert calls == [True, False, False]
+
+
+def test_an_ms_swift_reward_gets_its_own_arguments():
+    seen = {}
+
+    class Spy(ORM):
+        async def __call__(self, completions, **kwargs):
+            seen.update(kwargs, completions=completions)
+            return [1]
+
+    scored(episode(turn("4", finish_reason="length"), messages=QUESTION), reward=Spy)
+    assert seen["messages"] == [[*QUESTION, {"role": "assistant", "content": "4"}]]
+    names = ("completions", "response_token_ids", "finish_reason", "is_truncated")
+    assert [seen[name] for name in names] == [["4"], [[2, 3]], ["length"], [True]]
+
+
+def reward_func(queries, prompts, labels, **kwargs):
+    [query], [prompt], [label] = queries, prompts, labels
+    right = np.array([float(label in query[len(prompt) :])])
+    return {"rewards": right * 2, "scores": right, "extra_logs": {"accuracy": right.mean(), "each": right}}
+
+
+@pytest.mark.parametrize("key", ["reward", "group_reward"])
+def test_only_the_rewards_of_an_openrlhf_function_count(key):
+    right, wrong = scored(episode("seven", target="seven"), episode("6", label="seven"), **{key: reward_func})
+    assert (right.reward, wrong.reward) == (2, 0)
+    assert right.rewards == {"reward_func": 2, "reward_func.accuracy": 1, "reward_func.each": 1}
+    assert rewards(episode("42", target=2), reward=lambda texts, prompts, labels: [labels[0] + 1]) == [3]
+
+
+def after_the_header(queries, prompts, labels):
+    return {"rewards": [query.partition("<|im_start|>assistant\n")[2] == "42<|im_end|>" for query in queries]}
+
+
+def test_an_openrlhf_query_is_the_rendered_prompt_and_the_reply():
+    model = support.model("qwen3")
+    played = support.run(model, None, [model.says("42")], example={"messages": QUESTION, "target": "42"})
+    decode = decoder(chat_spec(model.tokenizer, {model.end}, 4096))
+    assert rewards(played, reward=[after_the_header, reward_func], decode=decode) == [3]
+
+
+def test_an_openrlhf_function_that_cannot_get_its_true_value_says_why():
+    assert "chat template is unknown" in scored(episode("42", target="42"), reward=after_the_header)[0].reason
+    [unlabelled] = scored(episode("42"), reward=reward_func)
+    assert unlabelled.cause == "unavailable" and "no `label` or `target`" in unlabelled.reason
+    assert '"rewards"' in scored(episode("42", target=1), reward=lambda queries, prompts, labels: {})[0].reason
+
+
+class Cosine(ORM):
+    def __init__(self, args=None):
+        self.longest = args.cosine_max_len
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (Cosine, "ms-swift's `args`"),
+        (lambda queries, labels: 0, r"OpenRLHF.*\(queries, prompts, labels\)"),
+        (lambda queries, prompts, labels, scale: 0, "OpenRLHF.*`scale`"),
+    ],
+)
+def test_a_function_that_cannot_be_called_is_refused_before_the_run(function, cause):
+    with pytest.raises(rw.SettingsError, match=cause):
+        scored(reward=function)

@@ -14,7 +14,7 @@ from rollwright._agent.attempt import Attempt, Clock, cause_of, current, may_pas
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.parsing import MARKUP
 from rollwright._agent.values import reward_parts, user_traceback
-from rollwright._config.foreign_arguments import Decode
+from rollwright._config.foreign_arguments import Decode, Decoder
 from rollwright._config.foreign_rewards import ForeignReward
 from rollwright._config.loaded import TaskCode
 from rollwright._records.episode import MAX_REWARD, Cause, Episode
@@ -30,11 +30,14 @@ class _Unscored(Exception):
 
 
 def decoder(model: ChatSpec | Endpoint) -> Decode | None:
-    """Gives TRL's and verl's functions a reply exactly as it was written. Others never make it load the tokenizer."""
+    """Gives other trainers' functions a reply exactly as it was written. Ours never make it load the tokenizer."""
     if isinstance(model, Endpoint):
         return None
     chat = functools.cache(lambda: ChatFormat(model))
-    return lambda ids: chat().codec.decode(ids, keep=MARKUP)
+    return Decoder(
+        reply=lambda ids: chat().codec.decode(ids, keep=MARKUP),
+        verbatim=lambda ids: chat().codec.decode(ids, keep=chat().codec.added),
+    )
 
 
 async def score(episode: Episode, task: TaskCode, decode: Decode | None = None) -> Episode:

@@ -29,7 +29,7 @@ def load_code(task: Task) -> TaskCode:
     batched = {
         name
         for name, function in functions.items()
-        if (function.style != "verl" if isinstance(function, ForeignReward) else name in group_rewards)
+        if (function.is_batched if isinstance(function, ForeignReward) else name in group_rewards)
     }
     return TaskCode(
         name=task.name,

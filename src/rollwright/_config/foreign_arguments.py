@@ -1,14 +1,27 @@
-"""An episode in the forms that TRL's and verl's reward functions expect."""
+"""An episode in the forms that the reward functions of TRL, ms-swift, verl and OpenRLHF expect."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from rollwright._records.episode import Episode, Message, Turn
+from rollwright._records.errors import ToolUnavailable
 
 Decode = Callable[[list[int]], str]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A `Decode` with the tokenizer at hand, so that it can also show the chat template's special tokens."""
+
+    reply: Decode
+    verbatim: Decode
+
+    def __call__(self, ids: list[int]) -> str:
+        return self.reply(ids)
 
 
 def verl_arguments(episode: Episode, decode: Decode | None) -> tuple[Any, str, Any, dict[str, Any]]:
@@ -21,7 +34,45 @@ def verl_arguments(episode: Episode, decode: Decode | None) -> tuple[Any, str, A
     return example.get("data_source", episode.task), "\n".join(_written(turn, decode) for turn in turns), truth, extra
 
 
-def trl_arguments(episodes: Sequence[Episode], decode: Decode | None) -> dict[str, Any]:
+def openrlhf_arguments(episode: Episode, decode: Decode | None) -> tuple[str, str, Any]:
+    """The query, which is the rendered prompt and then the reply; that prompt alone; and the label."""
+    label = episode.example.get("label")
+    if label is None and (label := episode.example.get("target")) is None:
+        raise ToolUnavailable(
+            "An OpenRLHF reward takes `labels`, but the example has no `label` or `target`. Its columns are "
+            f'{list(episode.example)}. Name the right one, as in columns = {{"target": "NAME"}}.'
+        )
+    turns = _own_turns(episode)
+    if turns and isinstance(decode, Decoder):
+        prompt = decode.verbatim(turns[0].prompt_ids)
+        return prompt + "\n".join(decode.verbatim(turn.token_ids) for turn in turns), prompt, label
+    prompt = "".join(f"{_text_of(message)}\n" for message in (turns[0].messages if turns else []))
+    return prompt + "\n".join(_written(turn, decode) for turn in turns), prompt, label
+
+
+def _text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def swift_arguments(episodes: Sequence[Episode], decode: Decode | None) -> dict[str, Any]:
+    """What ms-swift passes in place of TRL's arguments, or beside them. Its `messages` end with the reply."""
+    rows = []
+    for episode in episodes:
+        turns = _own_turns(episode)
+        last = turns[-1] if turns else None
+        reply = _written(last, decode) if last else ""
+        row = {
+            "completions": reply,
+            "messages": [*(last.messages if last else []), {"role": "assistant", "content": reply}],
+            "response_token_ids": [token for turn in turns for token in turn.token_ids],
+            "finish_reason": last.finish_reason if last else "length",
+        }
+        rows.append(row | {"is_truncated": row["finish_reason"] == "length"})
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def trl_arguments(episodes: Sequence[Episode], decode: Decode | None, as_text: bool) -> dict[str, Any]:
     names = [name for name in episodes[0].example if name not in ("prompt", "completion", "completion_ids")]
     arguments: dict[str, Any] = {name: [episode.example.get(name) for episode in episodes] for name in names}
     arguments |= {"prompts": [], "completions": [], "completion_ids": []}
@@ -30,7 +81,7 @@ def trl_arguments(episodes: Sequence[Episode], decode: Decode | None) -> dict[st
         prompt = episode.example.get("prompt", turns[0].messages if turns else [])
         text = "\n".join(_written(turn, decode) for turn in turns)
         arguments["prompts"].append(prompt)
-        arguments["completions"].append(text if isinstance(prompt, str) else _conversation(turns, decode))
+        arguments["completions"].append(text if as_text else _conversation(turns, decode))
         arguments["completion_ids"].append([token for turn in turns for token in turn.token_ids])
     step = max((version for e in episodes for turn in e.turns for version in turn.versions), default=0)
     return arguments | {"trainer_state": SimpleNamespace(global_step=step)}

@@ -1,20 +1,30 @@
-"""Calls reward functions that were written for TRL or verl, the way those trainers call them."""
+"""Calls reward functions that were written for TRL, ms-swift, verl or OpenRLHF, the way those trainers call them."""
 
 import asyncio
 import inspect
 import math
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from types import CodeType
 from typing import Any, Literal
 
-from rollwright._config.foreign_arguments import Decode, trl_arguments, verl_arguments
+from rollwright._config.foreign_arguments import (
+    Decode,
+    Decoder,
+    openrlhf_arguments,
+    swift_arguments,
+    trl_arguments,
+    verl_arguments,
+)
+from rollwright._config.foreign_completions import Watch
 from rollwright._records.episode import Episode
-from rollwright._records.errors import SettingsError
+from rollwright._records.errors import SettingsError, ToolUnavailable
 
 Parts = dict[str, Any]
-Style = Literal["trl", "verl", "verl_batch"]
+Style = Literal["trl", "swift", "verl", "verl_batch", "openrlhf"]
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH = tuple(f"{name}s" for name in _VERL)
@@ -23,12 +33,17 @@ _SIGNS: dict[str, Style] = {
     "solution_strs": "verl_batch",
     "completions": "trl",
     "completion_ids": "trl",
+    "queries": "openrlhf",
+    "infer_requests": "swift",
     "prompts": "trl",
 }
+_OPENRLHF = ("queries", "prompts", "labels")
+_ONLY_TRL = {"prompts", "completion_ids", "log_metric", "log_extra"}
+_TEMPLATE_MARK = re.compile(r"<\\?[|\N{FULLWIDTH VERTICAL LINE}]|INST\\?\]|</s>|_of_turn>|assistant", re.IGNORECASE)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ForeignReward:
     """Its score is the part `name`. What it only logs becomes the parts `name.KEY`, whose default weight is 0."""
 
@@ -36,11 +51,19 @@ class ForeignReward:
     function: Callable[..., Any]
     style: Style
     signature: inspect.Signature
+    takes_text: bool | None = None
+    """Whether its `completions` are strings or lists of messages, once the function has shown which."""
+
+    @property
+    def is_batched(self) -> bool:
+        return self.style not in ("verl", "openrlhf")
 
     async def __call__(self, argument: Any, decode: Decode | None = None) -> Any:
         """Takes and returns what a reward does, or for the batched styles a group reward."""
-        if self.style == "trl":
-            return await self._call_trl(argument, decode)
+        if self.style in ("trl", "swift"):
+            return await self._call_with_completions(argument, decode)
+        if self.style == "openrlhf":
+            return await self._call_openrlhf(argument, decode)
         if self.style == "verl":
             result = await self._call(dict(zip(_VERL, verl_arguments(argument, decode), strict=True)))
             return self._verl_parts(result)
@@ -48,14 +71,49 @@ class ForeignReward:
         results = await self._call(dict(zip(_VERL_BATCH, columns, strict=True)))
         return [self._verl_parts(result) for result in _one_each(results, len(argument))]
 
-    async def _call_trl(self, episodes: Sequence[Episode], decode: Decode | None) -> list[Parts]:
+    async def _call_with_completions(self, episodes: Sequence[Episode], decode: Decode | None) -> list[Parts]:
+        """TRL and ms-swift share a signature, so the form of `completions` is a guess until the function uses one."""
+        if self.takes_text is not None:
+            return await self._call_batch(episodes, decode, self.takes_text)
+        as_text, watch = self._likely_takes_text(episodes[0]), Watch()
+        try:
+            parts = await self._call_batch(episodes, decode, as_text, watch)
+        except Exception as error:
+            if not watch.is_other_form_wanted(error):
+                raise
+        else:
+            if not watch.is_other_form_wanted():  # The function may have caught its own error.
+                return parts
+        parts = await self._call_batch(episodes, decode, not as_text)
+        self.takes_text = not as_text
+        return parts
+
+    def _likely_takes_text(self, episode: Episode) -> bool:
+        prompt, completions = episode.example.get("prompt"), self.signature.parameters.get("completions")
+        annotation = str(completions.annotation).lower() if completions else ""
+        if isinstance(prompt, str) or re.fullmatch(r"[\w.]+\[str\]", annotation):
+            return True
+        if "dict" in annotation or _tests_for_lists(self.function):
+            return False
+        # TRL needs a `prompt` column, and ms-swift passes none of TRL's own arguments.
+        return prompt is None and not _ONLY_TRL & self.signature.parameters.keys()
+
+    async def _call_batch(
+        self, episodes: Sequence[Episode], decode: Decode | None, as_text: bool, watch: Watch | None = None
+    ) -> list[Parts]:
         logs: list[dict[str, Any]] = [{} for _ in episodes]
 
         def log_extra(column: str, values: Iterable[Any]) -> None:
             for log, value in zip(logs, values, strict=False):
                 log[column] = value
 
-        arguments = trl_arguments(episodes, decode)
+        arguments = trl_arguments(episodes, decode, as_text)
+        if self.style == "swift" or (as_text and not isinstance(episodes[0].example.get("prompt"), str)):
+            arguments |= swift_arguments(episodes, decode)
+        if watch:
+            arguments["completions"] = [watch.over(each) for each in arguments["completions"]]
+        if self.style == "swift":  # It passes them by position, so the parameter may have any name.
+            arguments[next(iter(self.signature.parameters))] = arguments.pop("completions")
         arguments["log_extra"] = log_extra
         arguments["log_metric"] = lambda name, value: log_extra(name, [value] * len(logs))
         scores = _one_each(await self._call(arguments), len(episodes))
@@ -64,6 +122,22 @@ class ForeignReward:
             self._logged(log) | ({} if score is None or score != score else {self.name: score})
             for score, log in zip(scores, logs, strict=True)
         ]
+
+    async def _call_openrlhf(self, episode: Episode, decode: Decode | None) -> Parts | None:
+        if not isinstance(decode, Decoder) and (mark := _template_mark(self.function)):
+            raise ToolUnavailable(
+                f"This OpenRLHF reward looks for {mark!r} in its `queries`, but the chat template is unknown for a "
+                "model behind an API and in a remote reward pool. Take the reply as `query[len(prompt):]`."
+            )
+        values = ([value] for value in openrlhf_arguments(episode, decode))
+        result = await self._call(dict(zip(self.signature.parameters, values, strict=False)))
+        # Earlier versions of OpenRLHF take the rewards alone.
+        result = result if isinstance(result, Mapping) else {"rewards": result}
+        if "rewards" not in result:
+            raise ValueError(f'A dict from an OpenRLHF reward needs the key "rewards", but this has {list(result)}.')
+        logs = {key: _only(value) for key, value in (result.get("extra_logs") or {}).items()}
+        score = _only(result["rewards"])
+        return None if score is None else {self.name: score} | self._logged(logs)
 
     def _verl_parts(self, result: Any) -> Parts | None:
         if not isinstance(result, Mapping):
@@ -79,7 +153,7 @@ class ForeignReward:
     async def _call(self, arguments: dict[str, Any]) -> Any:
         parameters = self.signature.parameters
         if missing := _required(self.signature, but=arguments):
-            raise ValueError(
+            raise ToolUnavailable(
                 f"The function takes `{missing[0]}`, but the example has no such column. Add or rename one. "
                 f"It can take: {', '.join(arguments)}."
             )
@@ -96,7 +170,11 @@ class ForeignReward:
 
 
 def recognise(function: Callable[..., Any], name: str, label: str) -> ForeignReward | None:
-    """Both trainers pass everything by keyword, so the names of the parameters tell whose function this is."""
+    """The names of the parameters tell whose function this is. ms-swift's also have a base class."""
+    ancestors = (function if inspect.isclass(function) else type(function)).__mro__
+    is_swift = any(each.__name__ in ("ORM", "AsyncORM") for each in ancestors)
+    if inspect.isclass(function) and (is_swift or _has_foreign_call(function)):
+        function = _instance(function, label)
     try:
         signature = inspect.signature(function, follow_wrapped=False)
         if all(each.kind in _VARIADIC for each in signature.parameters.values()):  # A decorator that passes all on
@@ -104,15 +182,77 @@ def recognise(function: Callable[..., Any], name: str, label: str) -> ForeignRew
     except (TypeError, ValueError):
         return None
     style = next((style for sign, style in _SIGNS.items() if sign in signature.parameters), None)
-    if style is None or next(iter(signature.parameters)) in ("episode", "episodes"):
+    names = list(signature.parameters)
+    if is_swift and names:
+        style = "swift"
+    elif style == "trl" and names[1:3] == ["prompts", "labels"] and names[0] not in _SIGNS:
+        style = "openrlhf"
+    if style is None or names[0] in ("episode", "episodes"):
         return None
-    given = _VERL if style == "verl" else _VERL_BATCH
-    if style != "trl" and (missing := _required(signature, but=given)):
+    if style in ("trl", "swift"):
+        return ForeignReward(name, function, style, signature, takes_text=True if style == "swift" else None)
+    trainer, given = ("a verl", _VERL if style == "verl" else _VERL_BATCH)
+    if style == "openrlhf":
+        trainer, given = "an OpenRLHF", _OPENRLHF
+        if len([each for each in signature.parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]) < 3:
+            raise SettingsError(f"{label} is an OpenRLHF reward, so it must take ({', '.join(given)}), in that order.")
+    if missing := _required(signature, but=names[:3] if style == "openrlhf" else given):
         raise SettingsError(
-            f"{label} is a verl reward, which is called with ({', '.join(given)}), but it also needs "
+            f"{label} is {trainer} reward, which is called with ({', '.join(given)}), but it also needs "
             f"`{missing[0]}`. Give that a default, or bind it with functools.partial."
         )
     return ForeignReward(name, function, style, signature)
+
+
+def _has_foreign_call(cls: Any) -> bool:
+    return inspect.isfunction(cls.__call__) and bool(_SIGNS.keys() & inspect.signature(cls.__call__).parameters.keys())
+
+
+def _instance(cls: Callable[..., Any], label: str) -> Any:
+    """ms-swift is given the class, and makes the instance."""
+    try:
+        return cls()
+    except Exception as error:
+        raise SettingsError(
+            f"{label} is a class, and making one with no arguments raised {error!r}. Rollwright has none of ms-swift's "
+            "`args` to give it. Make the instance in your file, and name that."
+        ) from None
+
+
+def _contents(function: Any) -> list[Any]:
+    """The code and the constants of a function, and of the functions and globals of its file that it names."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    namespace = getattr(function, "__globals__", {})
+    pending, found, seen = [function], [], set()
+    while pending:
+        item = pending.pop()
+        if inspect.isroutine(item) and getattr(item, "__globals__", None) is namespace:
+            item = getattr(item, "__code__", None)
+        if isinstance(item, CodeType) and item not in seen:
+            seen.add(item)
+            pending += [*item.co_consts, *(namespace.get(name) for name in item.co_names)]
+        if item is not function.__doc__:
+            found.append(item.pattern if isinstance(item, re.Pattern) else item)
+    return found
+
+
+def _template_mark(function: Any) -> str | None:
+    return next((item for item in _contents(function) if isinstance(item, str) and _TEMPLATE_MARK.search(item)), None)
+
+
+def _tests_for_lists(function: Any) -> bool:
+    """`isinstance(completion, list)` is the one use that a `Watch` cannot see."""
+    return any(
+        isinstance(item, CodeType) and {"isinstance", "list"} <= {*item.co_names} for item in _contents(function)
+    )
+
+
+def _only(value: Any) -> Any:
+    """The number in a tensor or a list for a batch of one."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return _only(value[0]) if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
 def _required(signature: inspect.Signature, but: Iterable[str]) -> list[str]:
