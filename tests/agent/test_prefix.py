@@ -5,6 +5,9 @@ import pytest
 from agent.support import Script, assistant, conversation, hermes, model, run, search, turns, user
 from agent.test_prompts import sentencepiece
 from rollwright._agent.message_forms import split_prefill
+from rollwright._agent.scoring import decoder
+from rollwright._config.foreign_arguments import trl_arguments, verl_arguments
+from rollwright._model.chat_spec import chat_spec
 
 
 def continued(m, messages):
@@ -87,6 +90,25 @@ def test_a_prefix_must_be_text_and_must_fit():
 def test_a_final_assistant_message_is_a_prefix(last, prefix):
     assert split_prefill([user("q"), last]) == ([user("q")], prefix)
     assert split_prefill([last, user("q")]) == ([last, user("q")], "")
+
+
+@pytest.mark.parametrize(
+    ("make", "prefill", "sampled", "whole", "answer"),
+    [
+        (model, "<think>", ["Ġa", "</think>", "4"], "<think> a</think>4", "4"),
+        (model, "It is", ["Ġ", "4"], "It is 4", "It is 4"),
+        (lambda: sentencepiece("first"), "hello", ["▁hello"], "hello hello", "hello hello"),
+    ],
+)
+def test_a_task_with_no_agent_continues_a_prefill_and_rewards_see_all_of_it(make, prefill, sampled, whole, answer):
+    m = make()
+    messages = [user("q"), assistant(prefill)]
+    episode = run(m, None, [[*m.tokenizer.convert_tokens_to_ids(sampled), m.end]], {"messages": messages})
+    (turn,) = episode.turns
+    assert (turn.prompt_ids, turn.prefix, episode.answer) == (continued(m, messages), prefill, answer)
+    decode = decoder(chat_spec(m.tokenizer, set(), 512))
+    assert trl_arguments([episode], decode)["completions"] == [[assistant(whole)]]
+    assert verl_arguments(episode, decode)[1] == whole
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,7 @@ class TokenRecorder(Recorder):
         finish: Literal["stop", "tool_calls"] = "tool_calls" if parsed.calls else "stop"
         turn = Turn(
             messages=messages,
+            prefix=call.prefix,
             text=parsed.text,
             reasoning=parsed.reasoning,
             tool_calls=tool_calls(call.number, parsed),
