@@ -139,7 +139,7 @@ def test_a_busy_server_is_asked_again_when_it_says(waits):
     [
         (lambda: refuses(500, "engine dead"), 5, "engine dead"),
         (lambda: refuses(429, "quota", **{"Retry-After": "3600"}), 1, "quota"),
-        (lambda: refuses(401, f"bad key {KEY}"), 1, "bad key [key]"),
+        (lambda: refuses(401, f"bad key {KEY}"), 1, "bad key <hidden:key>"),
         (lambda: refuses(307, Location="/elsewhere"), 1, "307"),
         (lambda: refuses(200, "upstream"), 1, "upstream"),
         (lambda: web.Response(text="<html>"), 1, "<html>"),

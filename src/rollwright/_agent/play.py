@@ -8,6 +8,7 @@ from typing import Any
 from rollwright._agent import threads
 from rollwright._agent.attempt import cause_of, may_pass
 from rollwright._agent.chat_format import ChatFormat
+from rollwright._agent.message_forms import split_prefill
 from rollwright._agent.policy import Policy
 from rollwright._agent.recorder import Recorder, TokenRecorder
 from rollwright._agent.values import reward_parts, user_traceback
@@ -59,7 +60,8 @@ async def _reply_once(policy: Policy, example: Example) -> None:
             f'A task with no agent replies to example["messages"], but this example has only {list(example)}. '
             "Add that column, or give the task an agent."
         )
-    await policy.chat(example["messages"], tools=tools_of(example))
+    messages, prefix = split_prefill(example["messages"])
+    await policy.chat(messages, tools=tools_of(example), prefix=prefix)
 
 
 def tools_of(example: Example) -> Any:

@@ -114,7 +114,10 @@ def _own_turns(episode: Episode) -> list[Turn]:
 def _written(turn: Turn, decode: Decode | None) -> str:
     """The reply with its reasoning. Format rewards count white space, which only the tokens have kept."""
     if decode and turn.token_ids:
-        return decode(turn.token_ids)
+        sampled = decode(turn.token_ids)
+        # SentencePiece drops a leading space, which after a prefix separates two words.
+        spaced = turn.prefix and not sampled.startswith(" ") and turn.text.startswith(f"{turn.prefix} ")
+        return f"{turn.prefix} {sampled}" if spaced else turn.prefix + sampled
     if not turn.reasoning:
         return turn.text
     unfinished = turn.finish_reason == "length" and not turn.text

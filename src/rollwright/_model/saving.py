@@ -39,6 +39,8 @@ class TrainedChat:
     """Every token that ended a reply."""
     template: str | None = None
     """In place of the model's."""
+    end_token: str = ""
+    """What that template writes after a reply, to be the tokenizer's `eos_token`."""
 
 
 def save_model(
@@ -161,6 +163,7 @@ def write_all_but_weights(module: Any, source: str, folder: Path, dtype: torch.d
     generation.to_json_file(folder / "generation_config.json")
     tokenizer = AutoTokenizer.from_pretrained(source)
     tokenizer.chat_template = chat.template or tokenizer.chat_template or PLAIN_TEMPLATE
+    tokenizer.eos_token = chat.end_token or tokenizer.eos_token
     tokenizer.save_pretrained(folder)
     # A model that can also see needs these, even if only its text side was trained.
     for name in _PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():

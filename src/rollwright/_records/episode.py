@@ -32,6 +32,8 @@ class Turn(Struct, kw_only=True):
     """The index of the earlier turn whose prompt and reply ids begin this prompt. None starts a branch."""
     messages: list[Message] = field(default_factory=list)
     """The messages that the agent sent."""
+    prefix: str = ""
+    """The start of the reply that was given. It is part of `text` or `reasoning`, and its ids end `prompt_ids`."""
     text: str = ""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)

@@ -16,7 +16,7 @@ from rollwright._records.sampling import ChatSpec, Endpoint
 from rollwright._records.step import Batch
 from rollwright._runtime.reporting.progress import Progress
 from rollwright._runtime.runtime import WorkerRuntime
-from rollwright._runtime.start_up import start_up
+from rollwright._runtime.start_up import check_for_endpoint, start_up
 
 
 class _Episodes:
@@ -74,6 +74,7 @@ def play_trial(
     runtime_class = _AsInTraining if as_in_training else WorkerRuntime
     with runtime_class(settings, code, with_model=not endpoint) as runtime:
         if endpoint:
+            check_for_endpoint(code, data)
             runtime.load_tasks(endpoint)
         else:
             spec, notes = start_up(runtime, settings, code, data)

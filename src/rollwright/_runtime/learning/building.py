@@ -11,7 +11,7 @@ from rollwright._config.settings import Settings
 from rollwright._learner.forward import checkpoint_activations
 from rollwright._learner.learner import Learner
 from rollwright._learner.team import Team
-from rollwright._model.chat_spec import read_chat_spec
+from rollwright._model.chat_spec import PLAIN_TEMPLATE, read_chat_spec
 from rollwright._model.loading import load_network
 from rollwright._model.network import Network
 from rollwright._model.saving import TrainedChat
@@ -44,8 +44,14 @@ def build_learner(
 
 def trained_chat(settings: Settings, templates: Sequence[TaskTemplate]) -> TrainedChat:
     """A task's template is saved with the model only if all tasks use it."""
-    model_chat = ChatFormat(read_chat_spec(settings.model, settings.image_args))
-    formats = [model_chat.for_task(template, args) for template, args in templates] or [model_chat]
+    spec = read_chat_spec(settings.model, settings.image_args)
+    # The model's own template may be broken, so it is compiled only for a task that uses it.
+    first = ChatFormat(spec, *templates[0]) if templates else ChatFormat(spec)
+    formats = [first, *(ChatFormat(spec, template, args, first.codec) for template, args in templates[1:])]
+    end_ids = frozenset(token for each in formats for token in each.end_ids)
     sources = {template for template, _ in templates}
-    shared = sources.pop() if len(sources) == 1 and "raw" not in sources else None
-    return TrainedChat(frozenset(token for each in formats for token in each.end_ids), shared)
+    shared = sources.pop() if len(sources) == 1 else None
+    if shared == "raw":
+        return TrainedChat(end_ids, first.raw_as_jinja() if spec.template == PLAIN_TEMPLATE else None)
+    # A template that prints `eos_token` elsewhere would change with it.
+    return TrainedChat(end_ids, shared, first.end_token if shared and "eos_token" not in shared else "")

@@ -79,7 +79,7 @@ def _start(driver: Channel, inbox: Inbox) -> tuple[Team, Rank]:
     check_shared(setup.shared)
     team = Team(setup.rank, setup.ranks)
     hide_progress_bars(keep_downloads=team.leads)
-    notes = template_notes(send_chat_spec(driver, setup.settings)) if team.leads else []
+    notes = template_notes(send_chat_spec(driver, setup.settings), setup.facts.templates) if team.leads else []
     if team.size > 1:
         try:
             _meet(driver, inbox, team)

@@ -80,7 +80,7 @@ def _serve(driver: Channel) -> None:
     saved_chat = cache(partial(trained_chat, setup.settings, facts.templates))
     engine.learner.before_pass = partial(board.promise, PASS_SECONDS, LEARNING)
     learner, server = engine.learner, SamplerServer(engine.sampler, deliver)
-    notes = describe(learner.network) + template_notes(chat)
+    notes = describe(learner.network) + template_notes(chat, facts.templates)
     driver.send(ModelLoaded(server.address, engine.sampler.decoder.capacity, learner.micro_batch_tokens, notes))
 
     finishing: FinishStep | None = None
