@@ -24,6 +24,7 @@ from rollwright._store.folder import RunFolder
 from rollwright._store.identity import identify
 from rollwright._store.journal import JournalWriter
 from rollwright._store.run import Run, open_run
+from rollwright._store.starts import code_digests
 
 
 def train(**settings: Any) -> Run:
@@ -40,12 +41,16 @@ def train(**settings: Any) -> Run:
     data = [load_task_data(task) for task in config.tasks]
     algorithm, steps = load_algorithm(config), len(step_sizes(config, data))
     identity = identify(config, data, algorithm)
+    digests = code_digests(config.tasks, code, data, algorithm)
     with ExitStack() as stack:
         stack.callback(folder.close)
-        history = folder.resume(identity, steps)
+        history = folder.resume(identity, steps, digests, config.model, data)
         if history.ended == steps and folder.model_path.is_dir():
-            Progress(None, 0).note(f"The run in {folder.path} is finished. Raise `steps` or `epochs` to extend it.")
+            unused = "".join(f" {change}, which has no effect on it." for change in folder.check_same_run(config))
+            advice = "Raise `steps` or `epochs` to extend it."
+            Progress(None, 0).note(f"The run in {folder.path} is finished.{unused} {advice}")
             return open_run(folder.path)
+        config = folder.pin_model(config)
         notes = folder.notes  # `begin` adds to them.
         storage = Storage(folder, history, Schedule.of(config, steps), config.keep_checkpoints, notes.append)
         workers = stack.enter_context(ExitStack())

@@ -37,8 +37,8 @@ rw.train(tasks=[task], **settings | ast.literal_eval(sys.argv[1]))
 
 
 @contextmanager
-def launched(folder, hold="", **settings):
-    (folder / "script.py").write_text(SCRIPT)
+def launched(folder, hold="", script=SCRIPT, **settings):
+    (folder / "script.py").write_text(script)
     command, environment = [sys.executable, "script.py", repr(settings)], os.environ | {"HOLD": hold}
     with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True) as driver:
         try:
@@ -135,6 +135,39 @@ def test_overtaken_waiting_and_running_examples_are_each_trained_once_and_the_ru
     assert max(row["lag_max"] for row in run.metrics()) <= 1
     assert max(row["logprob_gap"] for row in run.metrics()) < 1e-4
     assert relative_error(changes(run.model_path, tiny()), first) > 0.1
+
+
+def test_an_edited_reward_mixes_in_no_group_and_a_flipped_bit_costs_only_the_end(tiny, tmp_path):
+    settings = {"model": tiny(), "max_lag": 0, "checkpoint_every": 1}
+    (here := tmp_path / "here").mkdir()
+    with launched(here, hold="g2.1", **settings) as driver:
+        wait_until(lambda: progress(here) == (1, 7))
+        signal_and_wait(driver, signal.SIGKILL)
+    moved = here.rename(tmp_path / "moved")
+    settings["script"] = SCRIPT.replace("    return sum(", "    return 100 + sum(")
+    run, log = finish(moved, **settings)
+    assert "`tasks.t.agent` has changed" in log and "played again" in log
+    trained = [episode for episode in run.episodes() if episode.step]
+    assert Counter(episode.example["n"] for episode in trained) == dict.fromkeys(range(10), 2)
+    edited = {(episode.group, episode.reward >= 100) for episode in trained}
+    assert len(edited) == 10 and sum(is_new for _, is_new in edited) == 7
+    assert [episode.id for episode in run.episodes() if episode.status == "cancelled"] == ["g2.0"]
+
+    with launched(moved, **settings | {"lr": 0.5}) as driver:
+        assert "`lr` was 0.001 and is now 0.5" in driver.communicate(timeout=240)[1]
+    assert driver.returncode == 1
+
+    metrics, weights = run.metrics(), changes(run.model_path, tiny())
+    journal = bytearray((segment := run.path / "journal/000001.seg").read_bytes())
+    journal[journal.rindex(b"logprob_gap")] ^= 1
+    segment.write_bytes(journal)
+    with pytest.warns(RuntimeWarning, match="journal is damaged"):
+        assert run.metrics() == metrics[:4]
+    run, log = finish(moved, **settings)
+    assert "at least 1 step, model/, step-000005/" in (run.path / "train.log").read_text()
+    assert "has changed" not in log and "from the checkpoint of step 4" in log
+    assert [row["reward"] for row in run.metrics()] == [row["reward"] for row in metrics]
+    assert relative_error(changes(run.model_path, tiny()), weights) < 1e-2
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -2,6 +2,8 @@
 
 import pytest
 
+from rollwright._config.algorithm import load_algorithm
+from rollwright._config.code import load_code
 from rollwright._config.data import load_task_data
 from rollwright._config.settings import parse_settings
 from rollwright._config.task import Task
@@ -11,6 +13,7 @@ from rollwright._records.step import Batch
 from rollwright._store.folder import RunFolder
 from rollwright._store.identity import identify
 from rollwright._store.journal import JournalWriter
+from rollwright._store.starts import code_digests
 
 ROWS = [{"prompt": letter} for letter in "abc"]
 TASK = Task("qa", data=ROWS, reward=lambda episode: 0, template_args={"x": float("nan")})
@@ -19,9 +22,13 @@ TASK = Task("qa", data=ROWS, reward=lambda episode: 0, template_args={"x": float
 def claim(path, **changes):
     values = {"model": "owner/name", "tasks": TASK, "out": "run", "steps": 5, "pools": {"p": {"kind": "agent"}}}
     settings, folder = parse_settings(values | changes), RunFolder(path)
-    identity = identify(settings, [load_task_data(task) for task in settings.tasks])
+    data = [load_task_data(task) for task in settings.tasks]
+    identity = identify(settings, data)
+    code = code_digests(settings.tasks, [load_code(task) for task in settings.tasks], data, load_algorithm(settings))
     try:
-        history = folder.resume(identity, settings.steps or 5)
+        history = folder.resume(identity, settings.steps or 5, code, settings.model, data)
+        if history.ended == settings.steps and history.ended:
+            folder.notes += folder.check_same_run(settings)
         folder.begin(settings, identity)
     except BaseException:
         folder.close()
@@ -29,14 +36,16 @@ def claim(path, **changes):
     return folder, history
 
 
-def attempt(path, episode_id="e", steps=0, reward=1.0, **changes):
+def attempt(path, episode_id="e", steps=0, reward=1.0, example=None, **changes):
     """Journals so many steps, and one episode that waits."""
     folder, _ = claim(path, **changes)
     journal = JournalWriter(folder.journal_path)
     turns = [Turn(prompt_ids=[1], token_ids=[2], logprobs=[0.0], versions=[0])]
     for number in range(steps + 1):
         name, group = episode_id + "." * (steps - number), f"g{number}"
-        journal.add_episode(Episode(id=name, task="qa", example={}, group=group, reward=reward, turns=turns), "train")
+        journal.add_episode(
+            Episode(id=name, task="qa", example=example or {}, group=group, reward=reward, turns=turns), "train"
+        )
         if number < steps:
             journal.add_batch(Batch(step=number + 1, lr=0.1, groups=[group], numbers=[number]))
             journal.add_step({"step": number + 1}, {name: [1.0]} if reward else {})

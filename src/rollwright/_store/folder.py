@@ -2,21 +2,29 @@
 
 import itertools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
+from typing import Any
 
+from rollwright._config.loaded import TaskData
 from rollwright._config.settings import Settings
 from rollwright._records.errors import SettingsError
 from rollwright._records.past import Past
+from rollwright._store.finished import setting_changes
+from rollwright._store.format_1 import upgrade_identity
 from rollwright._store.history import History, read_history
 from rollwright._store.identity import Identity, changes
 from rollwright._store.images import ImageIndex
+from rollwright._store.journal import JournalWriter
 from rollwright._store.lock import LOCK_PREFIXES, FolderLock, Locked
 from rollwright._store.manifest import DRAFT_NAME, read_manifest, write_manifest
 from rollwright._store.recovery import Recovery
+from rollwright._store.starts import CodeDigests, Starts
 from rollwright._system.disk import remove, write_failure
+from rollwright._system.hub import HubModel, pin_model
+from rollwright._system.redaction import public_identity
 
 _SCRATCH_PREFIX = ".rollwright.scratch-"
 
@@ -33,6 +41,11 @@ class RunFolder:
         self._lock = FolderLock(self.path)
         self._recovery = Recovery(self.journal_path, self.checkpoints_path, (self.model_path, self.adapter_path))
         self._resumes = False
+        self._recorded_identity: Identity = {}
+        self._recorded_settings: dict[str, Any] = {}
+        self._code: CodeDigests = {}
+        self._edits: list[str] = []
+        self._outdated: set[str] = set()
         self._scratch: Path | None = None
         self.notes: list[str] = []
 
@@ -44,17 +57,34 @@ class RunFolder:
                 self._lock.check_free()
                 self._holds_run()
 
-    def resume(self, identity: Identity, steps: int) -> History:
-        """Claims the run that is here, if there is one, and returns what it has done."""
+    def resume(
+        self,
+        identity: Identity,
+        steps: int,
+        code: CodeDigests | None = None,
+        model: str = "",
+        data: Sequence[TaskData] = (),
+    ) -> History:
+        """Claims the run that is here, if there is one, and returns what it has done.
+
+        `model` and `data` are what `identity` was made from. A run of format 1 took other digests of them.
+        """
         self.check_usable()
+        self._code = code or {}
         with self._refusing("used"):
             if not (manifest := read_manifest(self.path)):
                 return History()
             if "identity" not in manifest:
                 raise self._refusal("holds a run whose run.json has no `identity`, so it cannot be resumed")
             self._lock.acquire()
-            history = read_history(self._recovery.whole_frames(), ImageIndex(self.journal_path).reader())
-        changed = changes(manifest["identity"], identity)
+            self._recorded_settings = manifest.get("settings", {})
+            starts = Starts(self._recorded_settings.get("tasks", ()))
+            frames = starts.follow(self._recovery.whole_frames())
+            history = read_history(frames, ImageIndex(self.journal_path).reader())
+            # A run.json that stands in for a damaged one has an empty identity.
+            recorded = manifest["identity"] or starts.identity
+            self._recorded_identity, read_anew = upgrade_identity(recorded, identity, model, data, self.journal_path)
+        changed = changes(self._recorded_identity, identity)
         if history.decided_steps > steps:
             changed.append(f"it has {history.decided_steps} steps, and `steps` or `epochs` now gives only {steps}")
         false_start = not history.trained and (changed or (history.decided_steps and not history.has_lessons))
@@ -68,22 +98,52 @@ class RunFolder:
             self.notes.append(f"The run here had learned nothing, and {why}. It is kept as journal.attempt-N.")
         if self._resumes:
             self._recovery.check(history.past.position.step)
+            self._edits = [f"`{name}` has changed" for name in starts.edits(self._code)]
+            history.past.outdated = self._outdated = starts.outdated(self._code) | read_anew
+            self.notes += [
+                f"Some rows of task {task!r} now give another prompt or target than when the run began."
+                for task in sorted(read_anew)
+            ]
         else:
             for path in (self.model_path, self.adapter_path, self.checkpoints_path):
                 if os.path.lexists(path) and not history.decided_steps and (not path.is_dir() or os.listdir(path)):
                     raise self._refusal(f"already holds {path.name}/, which a new run would overwrite")
         return history if self._resumes else History()
 
+    def check_same_run(self, settings: Settings) -> list[str]:
+        """After `resume`, for a finished run. Returns the differences that would not change its result."""
+        material, operational = setting_changes(self._recorded_settings, settings)
+        if material or self._edits:
+            differences = "; ".join(dict.fromkeys(material + self._edits + operational))
+            raise self._refusal(
+                f"holds a finished run that is not this one, because {differences}",
+                "Read it with `rollwright.open_run`, raise `steps` or `epochs` to extend it in the new way, or choose",
+            )
+        return operational
+
+    def pin_model(self, settings: Settings) -> Settings:
+        """After `resume`. Fixes a Hub model at the run's commit or, for a new run, at its newest."""
+        if self._resumes and (commit := self._recorded_identity.get("model_commit")):
+            return settings.model_copy(update={"model": HubModel(settings.model, commit)})
+        # A run of format 1 has recorded no commit. The one that it used is most likely still the cache's.
+        return settings.model_copy(update={"model": pin_model(settings.model, prefer_cache=self._resumes)})
+
     def begin(self, settings: Settings, identity: Identity) -> None:
         """Claims the folder until `close`, or until this process ends."""
+        if isinstance(settings.model, HubModel):
+            identity = identity | {"model_commit": settings.model.commit}
         if self._lock.held:
             self._remove_old_scratch()
         if self._resumes:
             try:
                 self.notes += self._recovery.set_aside()
-                return write_manifest(self.path, settings, identity)
+                self._journal_start(identity)  # First, since the manifest may be the only sign of an edit.
+                write_manifest(self.path, settings, identity)
             except OSError as error:
                 raise write_failure(self.path, error) from error
+            if self._edits or self._outdated:
+                self.notes.append(_describe_edits(self._edits, self._outdated))
+            return
         with self._refusing("written"):
             if not self._lock.held:
                 self.check_usable()
@@ -93,7 +153,8 @@ class RunFolder:
                     raise self._refusal("was taken by another run while this one was starting")
                 self._remove_old_scratch()
             self._set_false_start_aside()
-            return write_manifest(self.path, settings, identity)
+            write_manifest(self.path, settings, identity)
+        self._journal_start(identity)
 
     def keep_tokenizer(self, tokenizer_json: str) -> None:
         """After `begin`. With it the journal's token ids can be read on a machine that does not have the model."""
@@ -120,6 +181,10 @@ class RunFolder:
 
     def close(self) -> None:
         self._lock.release()
+
+    def _journal_start(self, identity: Identity) -> None:
+        with closing(JournalWriter(self.journal_path)) as journal:
+            journal.add_start(public_identity(identity), self._code, self._outdated)
 
     def _remove_old_scratch(self) -> None:
         for left_over in set(self.path.glob(f"{_SCRATCH_PREFIX}*")) - {self._scratch}:
@@ -161,3 +226,11 @@ class RunFolder:
 
     def _refusal(self, cause: str, choose: str = "Choose") -> SettingsError:
         return SettingsError(f"`out` is {self.path}, which {cause}. {choose} another `out`.")
+
+
+def _describe_edits(edits: list[str], outdated: set[str]) -> str:
+    sentences = [f"Since the run last started, {' and '.join(edits)}."] if edits else []
+    if outdated:
+        tasks = ", ".join(map(repr, sorted(outdated)))
+        sentences.append(f"Unfinished groups of {tasks} are played again, so that none mixes old and new rewards.")
+    return " ".join(sentences)

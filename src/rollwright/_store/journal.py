@@ -1,7 +1,7 @@
 """Writes the record of a run: what each kind of entry holds, and when it reaches the disk."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,9 @@ class JournalWriter:
             self._frames = SegmentWriter(place) if isinstance(place, Path) else place
         # Frames that are not on disk keep images in their episodes.
         self._images = ImageIndex(place) if isinstance(place, Path) else None
+
+    def add_start(self, identity: Mapping[str, Any], code: Mapping[str, Any], outdated: set[str]) -> None:
+        self._append(Kind.START, {"identity": identity, "code": code, "outdated": sorted(outdated)})
 
     def add_episode(self, episode: Episode, split: Split) -> None:
         self._append(EPISODE_KINDS[split], self._entry(episode))
