@@ -17,6 +17,7 @@ from rollwright._model.network import Network
 from rollwright._model.vision.cache import FeatureCache
 from rollwright._model.vision.loading import VisionOptions, lora_targets, open_vision, sees
 from rollwright._records.errors import SettingsError
+from rollwright._system.hub import HubModel, snapshot_origin
 from rollwright._system.machine import usable_cpus
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -94,7 +95,7 @@ def read_module(model: str | Path, dtype: torch.dtype, *, local_files_only: bool
 
 def empty_module(model: str | Path) -> Any:
     """The model on the meta device: its weights' names and shapes, from the config alone."""
-    config = AutoConfig.from_pretrained(model)
+    config = AutoConfig.from_pretrained(model, revision=model.commit if isinstance(model, HubModel) else None)
     with torch.device("meta"):
         return _auto_class(config).from_config(config)
 
@@ -165,3 +166,6 @@ def add_lora(module: Any, rank: int, seed: int) -> None:
     config = LoraConfig(r=rank, lora_alpha=_LORA_ALPHA, target_modules=lora_targets(module), task_type="CAUSAL_LM")
     config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
     get_peft_model(module, config).eval()
+    # A saved adapter names its base, which must load on other machines and after a push to the Hub.
+    if base := snapshot_origin(module.name_or_path):
+        config.base_model_name_or_path, config.revision = str(base), base.commit

@@ -17,6 +17,7 @@ from rollwright._records.step import Batch
 from rollwright._runtime.reporting.progress import Progress
 from rollwright._runtime.runtime import WorkerRuntime
 from rollwright._runtime.start_up import check_for_endpoint, start_up
+from rollwright._system.hub import pin_model
 
 
 class _Episodes:
@@ -70,6 +71,8 @@ def play_trial(
     settings = settings.model_copy(update=changes)
     code = [load_code(task) for task in settings.tasks]
     data = [load_for_evaluation(task, limit) for task in settings.tasks]
+    if not endpoint:
+        settings = settings.model_copy(update={"model": pin_model(settings.model)})
     journal, spec, notes = _Episodes(), None, [note for each in data for note in each.notes]
     runtime_class = _AsInTraining if as_in_training else WorkerRuntime
     with runtime_class(settings, code, with_model=not endpoint) as runtime:

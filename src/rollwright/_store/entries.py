@@ -22,6 +22,7 @@ class Kind(IntEnum):
     MEMORY = 9
     PICK = 10
     GROWTH = 11
+    START = 12
     IMAGE = 20
 
 

@@ -19,6 +19,7 @@ from rollwright._store.history import read_batches, read_trail
 from rollwright._store.images import ImageIndex, with_files, without_files
 from rollwright._store.segments import SegmentWriter
 from rollwright._store.values import pack, unpack
+from rollwright._system.redaction import public_episode
 
 
 class Frames(Protocol):
@@ -48,7 +49,8 @@ class JournalWriter:
         self._append(EPISODE_KINDS[split], self._entry(episode))
 
     def add_group(self, group: str, ended: list[Episode], unplayed: list[Episode], split: Split, dropped: bool) -> None:
-        episodes = {"scores": list(map(score_of, ended)), "unplayed": list(map(self._entry, unplayed))}
+        scores = [public_episode(score_of(episode)) for episode in ended]
+        episodes = {"scores": scores, "unplayed": list(map(self._entry, unplayed))}
         self._append(Kind.GROUP, {"id": group, "split": split, "dropped": dropped, **episodes})
 
     def add_batch(self, batch: Batch) -> None:
@@ -82,7 +84,7 @@ class JournalWriter:
         self._append(Kind.MEMORY, {"task": task, "snapshot": snapshot})
 
     def as_stored(self, episodes: list[Episode]) -> list[Episode]:
-        stored = (without_files(episode_to_entry(episode)) for episode in episodes)
+        stored = (without_files(public_episode(episode_to_entry(episode))) for episode in episodes)
         return [episode_from_entry(with_files(unpack(pack(entry)), files.__getitem__)) for entry, files in stored]
 
     def trail(self) -> Iterator[Pick | list[Episode] | int]:
@@ -102,9 +104,10 @@ class JournalWriter:
 
     def _entry(self, episode: Episode) -> dict[str, Any]:
         """Writes the images that are new to the journal, so an episode is never there without its own."""
+        entry = public_episode(episode_to_entry(episode))
         if not self._images:
-            return episode_to_entry(episode)
-        entry, files = without_files(episode_to_entry(episode))
+            return entry
+        entry, files = without_files(entry)
         for digest, file in files.items():
             if digest not in self._stored:
                 self._append(Kind.IMAGE, {"digest": digest, "file": file})

@@ -5,6 +5,7 @@ from collections import deque
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollwright._control.ports import ModelSaved, Saved
 from rollwright._learner.footprint import Layout, check_fits
@@ -21,6 +22,7 @@ from rollwright._runtime.learning.building import build_learner, trained_chat
 from rollwright._runtime.learning.learner_messages import LoadLearner, Publish, Published, Rest, Resting
 from rollwright._runtime.learning.model_messages import FinishStep, Learn, WriteCheckpoint, WriteModel
 from rollwright._runtime.learning.objective import unpack_objective
+from rollwright._runtime.model_start import with_model_folder
 from rollwright._runtime.shelves import open_shelf
 from rollwright._weights.publisher import Publisher
 
@@ -36,6 +38,7 @@ class Rank:
         with team.together():
             layout = Layout(ranks=team.size, offload=setup.offload, reference=bool(objective.kl))
             check_fits(setup.settings, layout, disk=setup.facts.disk if team.leads else None)
+        self._setup = setup = replace(setup, settings=with_model_folder(setup.settings))
         self.learner = build_learner(setup.settings, objective, team, scratch=setup.shared)
         self.learner.guard.inherited = setup.facts.inherited
         if setup.offload:

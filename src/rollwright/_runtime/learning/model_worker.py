@@ -9,6 +9,7 @@ import time
 from functools import cache, partial
 
 import torch
+from msgspec.structs import replace
 
 from rollwright._control.ports import ModelSaved, Saved
 from rollwright._learner.footprint import Layout, check_fits
@@ -29,7 +30,14 @@ from rollwright._runtime.learning.model_messages import (
     WriteModel,
 )
 from rollwright._runtime.learning.objective import unpack_objective
-from rollwright._runtime.model_start import FILE_SECONDS, PASS_SECONDS, check_shared, hide_progress_bars, send_chat_spec
+from rollwright._runtime.model_start import (
+    FILE_SECONDS,
+    PASS_SECONDS,
+    check_shared,
+    hide_progress_bars,
+    send_chat_spec,
+    with_model_folder,
+)
 from rollwright._runtime.sampling.sampler_server import SamplerServer
 from rollwright._runtime.workers import board
 from rollwright._runtime.workers.channel import Channel
@@ -69,6 +77,7 @@ def _serve(driver: Channel) -> None:
     objective = unpack_objective(setup.objective)
     facts, layout = setup.facts, Layout(sampler=True, reference=bool(objective.kl))
     check_fits(setup.settings, layout, training=setup.training, disk=facts.disk)
+    setup = replace(setup, settings=with_model_folder(setup.settings))
     engine = Engine(
         setup.settings,
         chat,

@@ -8,6 +8,7 @@ from pathlib import Path
 from traceback import format_exc
 from typing import NoReturn
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from rollwright._engines.backend import Backend, EngineLost, Usage
@@ -15,7 +16,13 @@ from rollwright._engines.opening import open_engine
 from rollwright._model.vision.loading import VisionOptions
 from rollwright._records.errors import RunError
 from rollwright._records.sampling import Request
-from rollwright._runtime.model_start import FILE_SECONDS, check_shared, hide_progress_bars, send_chat_spec
+from rollwright._runtime.model_start import (
+    FILE_SECONDS,
+    check_shared,
+    hide_progress_bars,
+    send_chat_spec,
+    with_model_folder,
+)
 from rollwright._runtime.sampling.backend_server import BackendServer
 from rollwright._runtime.sampling.builtin_backend import open_builtin
 from rollwright._runtime.sampling.probe import probe_requests, probe_turn
@@ -55,6 +62,7 @@ async def _serve(driver: Channel) -> None:
     check_shared(setup.shared)
     hide_progress_bars(keep_downloads=False)
     chat = send_chat_spec(driver, setup.settings)
+    setup = replace(setup, settings=with_model_folder(setup.settings))
     async with _open(setup) as backend:
         probe = probe_requests(Tokenizer.from_str(chat.tokenizer_json), backend.context, setup.settings.temperature)
         replica = _Replica(driver, backend, setup, probe)
