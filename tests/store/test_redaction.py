@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import traceback
 from copy import deepcopy
+from types import SimpleNamespace
 from typing import Literal, get_args, get_origin
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ from aiohttp.test_utils import TestServer as Serving
 from typer.testing import CliRunner
 
 import rollwright as rw
+from rollwright._agent.tool_calls import run_call
 from rollwright._algorithms.built_ins import BUILT_INS
 from rollwright._cli.main import app
 from rollwright._config.parts import load_parts
@@ -169,6 +171,16 @@ def test_training_data_stays_whole(monkeypatch):
     assert entry == before
 
 
+def test_the_model_reads_a_tools_error_without_the_key(monkeypatch):
+    def search():
+        raise OSError(f"403 for https://api.invalid/find?q=cats&key={KEY}")
+
+    monkeypatch.setenv("SEARCH", KEY)
+    call = SimpleNamespace(name="search", arguments="{}", error=None)
+    said, _ = asyncio.run(run_call(call, {"search": SimpleNamespace(function=search, arguments=None)}))
+    assert said == "Error: OSError: 403 for https://api.invalid/find?q=cats&key=<hidden:$SEARCH>"
+
+
 def test_secrets_travel_with_their_owner_and_go_with_it():
     packed = pickle.dumps(Secrets([("licence", "Another-key-77")]))
     gc.collect()
@@ -201,7 +213,7 @@ def test_a_report_of_a_folder_that_holds_keys_in_clear_has_none(tmp_path):
     for each, reason in zip(failed, reasons, strict=True):
         each.status, each.reason, each.reward, each.turns = "failed", reason, None, []
     with pytest.MonkeyPatch.context() as patch, writing(path) as journal:
-        patch.setattr("rollwright._store.journal.public_episode", dict, raising=False)
+        patch.setattr("rollwright._store.journal.public_episode", dict)
         add_step(journal, 1, failed)
     assert CliRunner().invoke(app, ["view", str(path), "--html", str(tmp_path / "a.html")]).exit_code == 0
     report = (tmp_path / "a.html").read_text()

@@ -16,7 +16,7 @@ from rollwright._records.errors import SettingsError
 from rollwright._store.identity import Identity
 from rollwright._system.disk import sync
 from rollwright._system.machine import describe_environment
-from rollwright._system.redaction import Secrets, public_settings
+from rollwright._system.redaction import Secrets, public_identity, public_settings
 
 FORMAT = 2
 NAME = "run.json"
@@ -27,7 +27,7 @@ _MAX_DEPTH = 16
 
 def write_manifest(folder: Path, settings: Settings, identity: Identity) -> None:
     manifest: dict[str, Any] = {"kind": _KIND, "format": FORMAT, "version": version("rollwright")}
-    manifest |= {"identity": identity, "settings": public_settings(_describe_settings(settings))}
+    manifest |= {"identity": public_identity(identity), "settings": public_settings(_describe_settings(settings))}
     manifest |= _environments(read_manifest(folder) or {})
     with (folder / DRAFT_NAME).open("w", encoding="utf-8") as file:
         file.write(json.dumps(manifest, indent=2) + "\n")
