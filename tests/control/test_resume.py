@@ -3,9 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from rollwright._runtime.virtual.workload import Machines
+from rollwright._control.loop import TrainingLoop
+from rollwright._runtime.virtual.workload import Machines, Script
+from rollwright._store.history import read_history
+from rollwright._store.journal import JournalWriter
 from simulation.calm import calm, logged, metrics, task, trained_ids
 from simulation.faults import Crash, FaultyRuntime
+from simulation.harness import Life
+from simulation.ledger import Ledger
 
 
 def killed_at(seconds):
@@ -48,3 +53,34 @@ def test_rates_and_weights_after_a_resume_are_those_of_an_unbroken_run(checkpoin
     rates = [metrics(run.live(), "lr") for run in (unbroken, broken)]
     assert rates[0] == rates[1] == [(1e-3 * factor,) for factor in (0.5, 1, 1, 0.75, 0.5, 0.25)]
     assert broken.disk.model == unbroken.disk.model
+
+
+def _killed_in_an_evaluation(script):
+    run = calm([task(held_out=[{"id": n} for n in range(4)])], steps=1, groups_per_step=1)
+    run._workload = script
+    assert len(run.live(killed_at(10)).after.evaluations) == 0
+    return run
+
+
+def _evaluated_again(life):
+    return sorted(call.what.example["id"] for call in logged(life, "play") if call.what.group.startswith("eval0"))
+
+
+def test_a_resume_gives_a_failure_no_second_chance():
+    def script(job):
+        if job.example["id"] == 0:
+            return Script([(1, 1)], None, cause="error")
+        return Script([(1, 50 if job.example["id"] == 3 else 1)], 1)
+
+    life = _killed_in_an_evaluation(script).live()
+    assert _evaluated_again(life) == [3] and life.after.evaluations[0]["reward"] == 0.75
+
+
+def test_an_evaluation_does_not_mix_rewards_from_before_and_after_an_edit():
+    run = _killed_in_an_evaluation(lambda job: Script([(1, 50 if job.example["id"] == 3 else 1)], 1))
+    past = read_history(run.frames.read()).past
+    past.outdated = {"a"}
+    runtime = FaultyRuntime(run.scenario, run._dice, run.frames, run.disk, 0, lambda job: Script([(1, 1)], 5))
+    life = Life(run.scenario.settings, Ledger([]))
+    TrainingLoop(run.scenario.settings, run.scenario.data, runtime, JournalWriter(run.frames), life, past).run()
+    assert [row["reward"] for row in Ledger(run.frames.entries).evaluations] == [5, 5]

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from rollwright._control import ports
 from rollwright._records.step import StepResult
+from rollwright._records.values import unpack
 from rollwright._runtime.virtual.runtime import VirtualRuntime
 from rollwright._runtime.virtual.workload import Script
 from rollwright._store.entries import Kind
-from rollwright._store.values import unpack
 
 # Faults that undo progress must run out, or no run could be expected to end.
 _MOST = {"learner death": 5, "lost agent worker": 5, "stop": 2, "crash at an event": 3, "crash at a write": 3}

@@ -16,7 +16,7 @@ from rollwright._config.loaded import TaskCode
 from rollwright._records.episode import Cause, Episode, EpisodeJob, Example
 from rollwright._records.errors import ContextFull
 from rollwright._records.sampling import Generate
-from rollwright._store.values import pack, unpack
+from rollwright._records.values import pack, unpack
 
 
 async def play(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> Episode:

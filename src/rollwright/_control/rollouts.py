@@ -169,7 +169,8 @@ class Rollouts:
         for group_id, waiting in list(self.inherited.items()):
             task = waiting.episodes[0].task if waiting.episodes else ""
             if any(map(episode_completed, waiting.episodes)):
-                if task in outdated and not waiting.scored:
+                # An evaluation is one score, so its finished groups must not mix with later ones either.
+                if task in outdated and (not waiting.scored or _split(group_id) == "eval"):
                     self.disinherit(group_id, "Its task's code changed before the rest of its group was scored.")
             elif (
                 task in outdated

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rollwright._records.episode import Episode, Split
+from rollwright._records.values import unpack
 from rollwright._store.segments import read_frames
-from rollwright._store.values import unpack
 
 
 class Kind(IntEnum):

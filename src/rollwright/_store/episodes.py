@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from rollwright._records.episode import Episode, Span, Turn
 from rollwright._records.images import PlacedImage
-from rollwright._store.values import plain
+from rollwright._records.values import plain
 
 
 def episode_to_entry(episode: Episode) -> dict[str, Any]:

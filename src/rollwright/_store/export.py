@@ -105,12 +105,12 @@ def _schema(json: Any) -> Any:
         {"parent": pa.int32(), "messages": json, "text": text, "reasoning": text, "tool_calls": json}
         | {"finish_reason": text, "prompt_ids": ids, "token_ids": ids, "logprobs": pa.list_(number), "versions": ids}
         | {"temperature": number, "choice_ids": pa.list_(ids), "train": pa.bool_(), "reward": number, "player": text}
-        | {"info": json, "advantage": number, "images": json, "top_logprobs": json}
+        | {"info": json, "advantage": number, "prefix": text, "images": json, "top_logprobs": json}
     )
     return pa.schema(
         {"id": text, "task": text, "example": json, "group": text, "status": text, "reason": text, "rewards": json}
         | {"reward": number, "info": json, "turns": pa.list_(pa.struct(turn)), "step": pa.int64(), "timeline": json}
-        | {"images": json, "answer": text}
+        | {"images": json, "answer": text, "cause": text}
     )
 
 

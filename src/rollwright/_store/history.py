@@ -10,10 +10,10 @@ from msgspec import Struct, msgpack
 from rollwright._records.episode import MAX_REWARD, Episode, episode_completed
 from rollwright._records.past import Past, Pick, RewardsSeen, Waiting
 from rollwright._records.step import Batch, Position
+from rollwright._records.values import unpack
 from rollwright._store.entries import EPISODE_KINDS, Kind, with_score
 from rollwright._store.episodes import episode_from_entry
 from rollwright._store.images import ReadImage, with_files
-from rollwright._store.values import unpack
 
 
 @dataclass

@@ -11,9 +11,9 @@ from typing import Any
 from rollwright._records.errors import RunError
 from rollwright._records.image_files import BadImage, fingerprint, image_file
 from rollwright._records.image_sources import BASE64_START, map_embedded
+from rollwright._records.values import pack, unpack
 from rollwright._store.entries import Kind
 from rollwright._store.segments import Frame, JournalDamaged, SegmentReader
-from rollwright._store.values import pack, unpack
 
 ReadImage = Callable[[str], bytes]
 """Gives a file by its digest."""

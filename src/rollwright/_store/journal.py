@@ -13,12 +13,12 @@ from rollwright._records.episode import Episode, Metrics, Split
 from rollwright._records.errors import RunError
 from rollwright._records.past import Pick
 from rollwright._records.step import Batch
+from rollwright._records.values import pack, unpack
 from rollwright._store.entries import EPISODE_KINDS, Kind, score_of
 from rollwright._store.episodes import episode_from_entry, episode_to_entry
 from rollwright._store.history import read_batches, read_trail
 from rollwright._store.images import ImageIndex, with_files, without_files
 from rollwright._store.segments import SegmentWriter
-from rollwright._store.values import pack, unpack
 from rollwright._system.redaction import public_episode
 
 

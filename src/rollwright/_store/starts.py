@@ -12,10 +12,10 @@ from rollwright._algorithms.built_ins import BUILT_INS
 from rollwright._config.code import load_memory
 from rollwright._config.loaded import TaskCode, TaskData
 from rollwright._config.task import Task
+from rollwright._records.values import unpack
 from rollwright._store.digests import value_digest
 from rollwright._store.entries import EPISODE_KINDS, Kind
 from rollwright._store.identity import parts_by_setting
-from rollwright._store.values import unpack
 
 CodeDigests = Mapping[str, str]
 """By the name of the setting, such as "loss" or "tasks.qa.reward"."""

@@ -3,9 +3,9 @@
 from msgspec import Raw, Struct, msgpack
 
 from rollwright._records.episode import Metrics
+from rollwright._records.values import unpack
 from rollwright._store.entries import Kind
 from rollwright._store.segments import Frame
-from rollwright._store.values import unpack
 from rollwright._viewer.follower import Follower
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
+from rollwright._records.values import unpack
 from rollwright._store.entries import Kind
 from rollwright._store.segments import Frame, SegmentReader
-from rollwright._store.values import unpack
 from rollwright._viewer.follower import Follower
 
 

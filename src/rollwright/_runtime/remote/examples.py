@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from msgspec import msgpack
 
 from rollwright._records.image_files import MOST_PIXELS, as_png, is_pil, open_header
-from rollwright._store.values import pack, unpack
+from rollwright._records.values import pack, unpack
 
 _TYPED = 16
 """The msgpack extension that holds `[kind, content]`. The journal's own have lower numbers."""

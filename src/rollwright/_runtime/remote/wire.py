@@ -11,9 +11,9 @@ from rollwright._agent.scoring import scorable
 from rollwright._config.loaded import TaskCode
 from rollwright._records.episode import MAX_REWARD, Cause, Episode
 from rollwright._records.errors import SettingsError
+from rollwright._records.values import pack
 from rollwright._runtime.remote.examples import typed, unpack_typed
 from rollwright._store.episodes import episode_from_entry, episode_to_entry
-from rollwright._store.values import pack
 
 T = TypeVar("T")
 
