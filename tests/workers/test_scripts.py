@@ -14,6 +14,9 @@ import pytest
 
 from rollwright import SettingsError
 from rollwright._agent.attempt import Attempt, current
+from rollwright._algorithms.objective import Objective
+from rollwright._algorithms.parts import Part
+from rollwright._runtime.learning.objective import pack_objective, unpack_objective
 from rollwright._runtime.tasks import import_lock
 from rollwright._runtime.tasks.packing import pack_task, unpack_task
 from rollwright._runtime.workers.pickling import dumps
@@ -126,6 +129,12 @@ def test_a_cached_function_goes_by_name_only_if_it_can_be_imported():
     assert pickle.loads(dumps(chat_spec)) is chat_spec
     local = pickle.loads(dumps(functools.lru_cache(maxsize=3)(lambda n: n + 1)))
     assert local(1) == 2 and local.cache_info().maxsize == 3
+
+
+def test_a_loss_can_use_a_cached_function():
+    scale = functools.cache(lambda: 3)
+    objective = Objective(loss=Part("own", lambda batch: scale() * batch))
+    assert unpack_objective(pack_objective(objective)).loss.code(2) == 6
 
 
 def test_an_object_that_only_has_a_name_in_the_script_is_refused_with_the_fix(monkeypatch):

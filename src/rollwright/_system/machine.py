@@ -27,9 +27,6 @@ def usable_cpus() -> int:
     return max(1, min(limits))
 
 
-usable_cores = usable_cpus
-
-
 def usable_memory() -> int:
     """In bytes: the machine's memory, or the lowest limit of this process's cgroups."""
     return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits())])

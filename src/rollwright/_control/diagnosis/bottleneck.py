@@ -11,6 +11,15 @@ from rollwright._records.episode import Metrics
 _SETTLED_STEPS, _MOST_STEPS = 10, 100
 _SAMPLER, _LEARNER, _ENVIRONMENT, _REWARD = "the sampler", "the learner", "the environment", "the reward"
 _WAITS = {"learner": _LEARNER, "weights": "weight transfer", "evaluation": "evaluation", "reward": _REWARD}
+_PARTS = {
+    "selection": "the selection",
+    "group_filter": "the group filter",
+    "shaping": "the shaping",
+    "advantage": "the advantage",
+    "replay": "the replay",
+    "memory": "the memory function",
+}
+_WAITS |= _PARTS | {"driver": "the driver"}
 _PHASES = {"waiting": _SAMPLER, "sampling": _SAMPLER, "environment": _ENVIRONMENT, "reward": _REWARD}
 _FIXES = {
     _SAMPLER: "Add `replicas` to the sampler pool, raise `max_lag`, or lower `max_tokens`.",
@@ -19,6 +28,11 @@ _FIXES = {
     _REWARD: "Add `replicas` to a reward pool, or raise `max_lag`.",
     "weight transfer": "Raise `max_lag`, set `lora`, or use a faster `weight_store`.",
     "evaluation": "Raise `eval_every`, lower `eval_samples`, or use less `eval_data`.",
+    "the driver": "It makes the examples and writes the journal. Look for a slow `data` function, or a slow disk.",
+    **{
+        stage: f"The code of `{key}` runs in the driver, and all else waits for it. Make it faster."
+        for key, stage in _PARTS.items()
+    },
 }
 _TAKING_TURNS = "The sampler and the learner take turns on one device. With more devices, give each its own in `pools`."
 # Nothing is sampled, and the only work of an episode is to tokenise its example.
