@@ -94,7 +94,7 @@ def test_pruning_keeps_a_plan_close_to_the_best_of_all():
 
 def test_processes_give_the_same_plan(monkeypatch):
     monkeypatch.setattr(search, "_MOST_CANDIDATES", 2)
-    monkeypatch.setattr(search, "usable_cores", lambda: 2)
+    monkeypatch.setattr(search, "usable_cpus", lambda: 2)
     question = read_question(EXAMPLE, [*SMALL, "max_lag=0"])
     alone = search.search(question)
     monkeypatch.setattr(search, "_WORTH_PROCESSES", 0)

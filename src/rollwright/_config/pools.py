@@ -153,7 +153,8 @@ def _fault(pool: Pool, runtime: str) -> str | None:
         if getattr(pool, key) and pool.kind == "sampler" and pool.backend not in _ENGINES:
             return f'`{key}` is for an inference server. Set `backend` to "vllm" or "sglang".'
     if pool.url:
-        if urlsplit(pool.url).scheme not in ("http", "https"):
+        is_socket = pool.kind == "sampler" and pool.url.startswith("unix:/")
+        if urlsplit(pool.url).scheme not in ("http", "https") and not is_socket:
             return f'`url` is {pool.url!r}. Write it in full, such as "http://127.0.0.1:8000".'
         launching = ["engine_args", "python", "gpus"] if pool.kind == "sampler" else ["backend", "packages", "gpus"]
         if given := [key for key in launching if getattr(pool, key)]:

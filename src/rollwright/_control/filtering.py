@@ -9,6 +9,7 @@ from rollwright._algorithms.algorithm import Algorithm
 from rollwright._control.answers import ask
 from rollwright._control.groups import Group
 from rollwright._control.metrics.summary import outcomes
+from rollwright._control.metrics.waits import charged_to
 from rollwright._records.episode import Episode, Metrics
 from rollwright._records.errors import RunError
 
@@ -52,7 +53,8 @@ class Filtering:
 
     def reason_to_reject(self, episodes: list[Episode]) -> str | None:
         for name, keeps in self._filters:
-            answer = ask(name, keeps, list(episodes))
+            with charged_to("group_filter"):
+                answer = ask(name, keeps, list(episodes))
             if not isinstance(answer.item() if getattr(answer, "shape", None) == () else answer, bool):
                 raise RunError(
                     f"{name!r} gave {reprlib.repr(answer)} where True, to keep the group, or False was needed."

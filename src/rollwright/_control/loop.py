@@ -50,7 +50,7 @@ class TrainingLoop:
         self._learning = Learning(runtime, journal, past, algorithm, self._scheduler.steps, settings.checkpoint_every)
         self._held_out = held_out_examples(tasks)
         self._evaluation: Evaluation | None = None
-        self._waits = Waits()
+        self._waits = Waits(runtime.now)
         self._fresh = past.position.step == 0
         self._last_step_at = self._progress_at = runtime.now()
         if past.evaluated != past.position.step and not past.unfinished:
@@ -58,6 +58,10 @@ class TrainingLoop:
 
     def run(self) -> bool:
         """False if it was asked to stop before the end."""
+        with self._waits.counting():
+            return self._run()
+
+    def _run(self) -> bool:
         while True:
             self._learning.save_if_due(stopping=False)
             self._advance()
@@ -65,9 +69,10 @@ class TrainingLoop:
                 return True
             now = self._runtime.now()
             self._report_wait(now)
-            self._waits.begin(self._waiting_for(), now)
             wake_at = min(self._rollouts.retry(), self._progress_at + _LONG_WAIT_SECONDS)
-            match self._runtime.next_event(max(wake_at - now, 0.0)):
+            with self._waits.waiting(self._waiting_for()):
+                event = self._runtime.next_event(max(wake_at - now, 0.0))
+            match event:
                 case ports.Stop():
                     self._stop(_STOP_SECONDS)
                     return False
@@ -76,7 +81,7 @@ class TrainingLoop:
                     # With a checkpoint after it, a resume does not learn the skipped step from the journal.
                     self._stop(_FAULT_CHECKPOINT_SECONDS)
                     raise RunError(fault)
-                case event if event is not None:
+                case _ if event is not None:
                     self._on_event(event)
 
     def _stop(self, seconds: float) -> None:
@@ -146,7 +151,7 @@ class TrainingLoop:
         now = self._runtime.now()
         metrics = result.metrics | outcomes(episodes) | trained_tokens(episodes, self._scheduler.version)
         metrics |= self._rollouts.end_step(episodes) | {"seconds": now - self._last_step_at}
-        metrics |= symptoms(episodes, result.advantages) | self._waits.take(now)
+        metrics |= symptoms(episodes, result.advantages) | self._waits.take()
         self._journal.add_step(metrics, result.advantages, result.busy)
         self._reporter.step(metrics)
         for note in result.notes:

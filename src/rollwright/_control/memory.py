@@ -6,6 +6,7 @@ from typing import Any
 from rollwright._config.code import load_memory
 from rollwright._config.task import Task
 from rollwright._control.answers import ask
+from rollwright._control.metrics.waits import charged_to
 from rollwright._control.ports import Journal
 from rollwright._records.episode import Episode, Split
 from rollwright._records.errors import RunError
@@ -29,7 +30,9 @@ class Memories:
 
     def observe(self, task: str, episodes: list[Episode]) -> None:
         if task in self._writers:
-            if ask(f"tasks.{task}.memory", self._writers[task], self._contents[task], episodes) is not None:
+            with charged_to("memory"):
+                answer = ask(f"tasks.{task}.memory", self._writers[task], self._contents[task], episodes)
+            if answer is not None:
                 raise RunError(f"Task {task!r}: `memory` returned a value. It must change the dict that it is given.")
             self._written.add(task)
 
@@ -55,6 +58,7 @@ class Memories:
                 self._journal.add_memory(task, snapshot)
 
 
+@charged_to("memory")
 def _packed(task: str, memory: dict[Any, Any]) -> bytes:
     try:
         return pack_memory(memory)

@@ -13,6 +13,7 @@ from rollwright._algorithms.selection import HOOKS, hooks_of
 from rollwright._config.loaded import TaskData
 from rollwright._control.answers import ask
 from rollwright._control.examples import example_of, shuffled
+from rollwright._control.metrics.waits import charged_to
 from rollwright._records.episode import Episode, Example
 from rollwright._records.errors import RunError
 from rollwright._records.seeds import derive_seed
@@ -37,7 +38,7 @@ class Selector:
         for name, pick in self._hooks["pick"]:
             examples = self._task.train
             assert not callable(examples), "the settings refuse to pick from generated data"
-            index = ask(name, pick, examples, self._rng("pick"))
+            index = _ask(name, pick, examples, self._rng("pick"))
             if not _is_whole(index) or not 0 <= index < len(examples):
                 raise _wrong(name, index, f"an index below {len(examples)}, the size of task {self._task.name!r},")
             return int(index)
@@ -47,7 +48,7 @@ class Selector:
         """Call it for the latest pick."""
         example = example_of(self._task, key)
         for place, (name, present) in enumerate(self._hooks["present"]):
-            if not isinstance(example := ask(name, present, deepcopy(example), self._rng(place)), dict):
+            if not isinstance(example := _ask(name, present, deepcopy(example), self._rng(place)), dict):
                 raise _wrong(name, example, "an example, as a dict,")
         return example
 
@@ -55,7 +56,7 @@ class Selector:
         """The largest that any selection asks for."""
         largest = 0
         for name, size in self._hooks["size"]:
-            answer = ask(name, size, list(episodes))
+            answer = _ask(name, size, list(episodes))
             if not _is_whole(answer) or answer > max(_LARGEST_GROUP, len(episodes)):
                 raise _wrong(name, answer, f"a group's size, a whole number up to {_LARGEST_GROUP},")
             largest = max(largest, int(answer))
@@ -67,10 +68,15 @@ class Selector:
 
     def observe(self, key: int, episodes: list[Episode]) -> None:
         for name, observe in self._hooks["observe"]:
-            ask(name, observe, key, list(episodes))
+            _ask(name, observe, key, list(episodes))
 
     def _rng(self, purpose: int | str) -> Random:
         return Random(derive_seed(self._seed, self._task.name, "selection", self._picks, purpose))
+
+
+@charged_to("selection")
+def _ask(name: str, hook: Callable[..., Any], *arguments: Any) -> Any:
+    return ask(name, hook, *arguments)
 
 
 def _is_whole(value: Any) -> bool:

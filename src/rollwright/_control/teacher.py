@@ -14,6 +14,7 @@ from rollwright._algorithms.algorithm import Algorithm
 from rollwright._algorithms.shaped import Shaped, with_bonuses
 from rollwright._control.answers import ask, finite, one_each, turn_advantages
 from rollwright._control.groups import oldest_version
+from rollwright._control.metrics.waits import charged_to
 from rollwright._records.episode import Episode, Metrics, episode_teaches
 from rollwright._records.errors import RunError
 from rollwright._records.lesson import Groups, Lesson
@@ -61,7 +62,9 @@ class Teacher:
         ]
         unshaped = [lesson.reward or 0.0 for lesson in lessons]
         for name, shape in self._shaping if lessons else ():
-            for lesson, answer in zip(lessons, one_each(name, ask(name, shape, lessons), lessons), strict=True):
+            with charged_to("shaping"):
+                answers = one_each(name, ask(name, shape, lessons), lessons)
+            for lesson, answer in zip(lessons, answers, strict=True):
                 _apply(name, lesson, answer if isinstance(answer, Shaped) else Shaped(answer))
                 if self._algorithm.advantage.traits.critic and any(lesson.advantages):
                     raise RunError(
@@ -71,6 +74,7 @@ class Teacher:
         _keep_failures_down(lessons, unshaped)
         return lessons
 
+    @charged_to("advantage")
     def _with_advantages(self, groups: Groups) -> Groups:
         name, scored = self._algorithm.advantage.name, [group for group in groups if group]
         if self._whole_batch and scored:
@@ -83,6 +87,7 @@ class Teacher:
         # One that is left out whole must not be recorded as trained on, nor take a place in a replay.
         return [[each for each in group if any(value is not None for value in each.advantages)] for group in groups]
 
+    @charged_to("replay")
     def _replayed(self, name: str, fresh: Groups) -> list[Groups]:
         updates: list[Groups] = ask(name, self._replay, [group for group in fresh if group])
         if not _is_nested(updates, depth=3):

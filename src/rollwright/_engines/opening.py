@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import secrets
 import shutil
 import sys
@@ -26,6 +25,7 @@ from rollwright._engines.sync import WeightSync
 from rollwright._engines.vllm import Vllm
 from rollwright._model.vision.loading import refuse_vision_model
 from rollwright._records.errors import RunError, SettingsError
+from rollwright._system.open_files import allow_many_open_files
 
 _SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -67,7 +67,7 @@ async def open_engine(
         sleeps=sleeps,
         surplus_ids=mirror.surplus_ids,
     )
-    _allow_many_connections()
+    allow_many_open_files()  # Each reply in flight has a connection.
     checkpoints = folder.absolute() / "checkpoints"
     shutil.rmtree(checkpoints, ignore_errors=True)
     checkpoints.mkdir(parents=True)
@@ -138,10 +138,3 @@ def _root(url: str) -> str:
     raise SettingsError(
         "`url` must look like http://host:8000 or unix:/path. A key goes in the environment, not in the address."
     )
-
-
-def _allow_many_connections() -> None:
-    """Each reply in flight has one, and the usual soft limit is 1,024 open files."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

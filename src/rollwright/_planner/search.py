@@ -16,7 +16,7 @@ from rollwright._planner.shapes import workload_of
 from rollwright._planner.simulation import simulate
 from rollwright._planner.tables import PlanFile
 from rollwright._records.errors import SettingsError
-from rollwright._system.machine import usable_cores
+from rollwright._system.machine import usable_cpus
 
 # Work is counted in simulated turns, not seconds, so that a plan is the same on every machine.
 _BUDGET, _MOST_WORK, _WORTH_PROCESSES = 1.3e6, 1e7, 1e5
@@ -96,7 +96,7 @@ def search(question: Question) -> Answer:
             chosen.append(candidate)
             work += more
     chosen.sort(key=lambda candidate: -candidate.max_lag)  # The longest first, so that processes end together.
-    run, workers = partial(outcome_of, file), min(usable_cores(), len(chosen))
+    run, workers = partial(outcome_of, file), min(usable_cpus(), len(chosen))
     if work < _WORTH_PROCESSES or workers == 1:
         outcomes = list(map(run, chosen))
     else:

@@ -2,10 +2,8 @@
 
 import asyncio
 import os
-import resource
 import socket
 import threading
-from contextlib import suppress
 from functools import cache, partial
 from urllib.request import getproxies_environment
 from weakref import WeakValueDictionary
@@ -18,8 +16,8 @@ from rollwright._agent.gateway.routes import Complete, bearer, start_routes
 from rollwright._agent.recorder import Recorder
 from rollwright._agent.reply import Reply
 from rollwright._agent.threads import background_loop
+from rollwright._system.open_files import allow_many_open_files
 
-_OPEN_FILES = 65536
 _episodes: WeakValueDictionary[str, Recorder] = WeakValueDictionary()
 _lock = threading.Lock()
 
@@ -35,11 +33,7 @@ def admit(key: str, recorder: Recorder) -> None:
 
 @cache
 def _start() -> str:
-    # Each episode holds both ends of its connections, and a few hundred would pass the usual limit of 1,024.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
+    allow_many_open_files()  # Each episode holds both ends of its connections.
     # Else a client sends the episode's key and prompts to the proxy, which cannot even reach this server.
     if getproxies_environment().keys() & {"http", "all"}:
         known = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")

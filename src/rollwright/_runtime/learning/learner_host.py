@@ -133,7 +133,7 @@ class LearnerHost(ABC):
         if not self._site.running:
             raise RunError(cause)
         if self._deaths == _MOST_DEATHS_IN_A_STEP:
-            advice = _MEMORY_ADVICE if died.exit_code in (-signal.SIGKILL, OUT_OF_MEMORY) else ""
+            advice = _MEMORY_ADVICE if died.out_of_memory or died.exit_code == OUT_OF_MEMORY else ""
             raise RunError(f"{cause}\nIt was lost {self._deaths} times with no step between, so the run stops.{advice}")
         remedy = "It starts again."
         # On a CPU, running out of memory brings no error that the learner could catch.

@@ -10,6 +10,7 @@ import cloudpickle
 
 from rollwright._algorithms.objective import Objective
 from rollwright._records.errors import SettingsError
+from rollwright._runtime.workers import pickling
 
 
 def pack_objective(objective: Objective) -> bytes:
@@ -25,7 +26,7 @@ def pack_objective(objective: Objective) -> bytes:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            packed: bytes = cloudpickle.dumps(objective)
+            packed = pickling.dumps(objective)
         except Exception as error:
             raise SettingsError(
                 f"`loss` and `loss_weights` run in the learner's process, but cannot be sent there: {error}. "

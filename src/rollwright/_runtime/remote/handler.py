@@ -17,7 +17,7 @@ from rollwright._records.errors import SettingsError
 from rollwright._runtime.remote import wire
 from rollwright._runtime.remote.scorer import Scorer
 from rollwright._runtime.tasks.packing import pack_task
-from rollwright._system.machine import usable_cores
+from rollwright._system.machine import usable_cpus
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -52,7 +52,7 @@ def reward_handler(
         raise SettingsError("None of the reward handler's tasks has a `reward` or a `group_reward`. Give one.")
     if len({task.name for task in rewarded}) < len(rewarded):
         raise SettingsError("Two of the reward handler's tasks have the same name. Give each task its own `name`.")
-    return RewardHandler(rewarded, token, workers or min(8, usable_cores()))
+    return RewardHandler(rewarded, token, workers or min(8, usable_cpus()))
 
 
 class RewardHandler:

@@ -10,8 +10,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
-
 from rollwright._config.loaded import TaskCode
 from rollwright._config.pools import Pool
 from rollwright._control.ports import Event
@@ -22,6 +20,7 @@ from rollwright._runtime.remote import serve_actors
 from rollwright._runtime.remote.pool import REQUESTS_PER_REPLICA, RemoteRewards
 from rollwright._runtime.remote.wire import Order, Score, TaskOutline
 from rollwright._runtime.tasks.messages import LoadTasks
+from rollwright._runtime.workers import pickling
 from rollwright._runtime.workers.roster import Workers
 from rollwright._system.extras import require
 from rollwright._system.http import Failure
@@ -82,7 +81,7 @@ class ServeRewards(RemoteRewards):
         return ()
 
     async def _send(self, order: Order) -> list[Score]:
-        response = self._handle.score.remote(cloudpickle.dumps(order))
+        response = self._handle.score.remote(pickling.dumps(order))
         try:
             scores: list[Score] = await response
         except asyncio.CancelledError:

@@ -21,15 +21,18 @@ from rollwright._runtime.workers.process import MODEL_ENVIRONMENT
 
 @asynccontextmanager
 async def served_model(model: str) -> AsyncIterator[tuple[ChatSpec, Generate]]:
+    """If the model is lost, its requests fail, and the block is cancelled and raises the cause."""
     loop = asyncio.get_running_loop()
+    failure: asyncio.Future[Exception] = loop.create_future()
     inbox: asyncio.Queue[object] = asyncio.Queue()
 
     client = SamplerClient()
 
     def receive(message: object) -> None:
         inbox.put_nowait(message)
-        if isinstance(message, Died | Exception):
-            client.fail(_failure(message))
+        if isinstance(message, Died | Exception) and not failure.done():
+            failure.set_result(_failure(message))
+            client.fail(failure.result())
 
     def deliver(message: object) -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -46,9 +49,26 @@ async def served_model(model: str) -> AsyncIterator[tuple[ChatSpec, Generate]]:
         if not isinstance(loaded := await inbox.get(), ModelLoaded):
             raise _failure(loaded)
         client.update(Routes({"": loaded.address}))
-        yield replace(spec, context=min(spec.context, loaded.cache_tokens)), client.session("").generate
+        async with _until(failure):
+            yield replace(spec, context=min(spec.context, loaded.cache_tokens)), client.session("").generate
     finally:
         worker.kill()
+
+
+@asynccontextmanager
+async def _until(failure: asyncio.Future[Exception]) -> AsyncIterator[None]:
+    def cancel(_: object) -> None:
+        with suppress(RuntimeError):  # The block has ended.
+            scope.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as scope:
+            failure.add_done_callback(cancel)
+            yield
+    except TimeoutError:
+        if scope.expired():
+            raise failure.result() from None
+        raise
 
 
 def _failure(message: object) -> Exception:
