@@ -1,6 +1,7 @@
 """Each way for an episode to go wrong is reported under the cause by which it is judged."""
 
 import asyncio
+import errno
 import socket
 import sys
 import urllib.request
@@ -48,6 +49,7 @@ def raising(error):
         (lambda _: asyncio.Event().wait(), "timeout"),
         (raising(ConnectionResetError()), "unavailable"),
         (raising(ToolUnavailable("down")), "unavailable"),
+        (raising(OSError(errno.EMFILE, "Too many open files")), "unavailable"),
         (raising(ExceptionGroup("", [ConnectionError(), ToolUnavailable()])), "unavailable"),
     ],
 )

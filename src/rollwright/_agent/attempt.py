@@ -1,6 +1,7 @@
 """One try at playing or scoring an episode: what it has running, its own time, and whether another try may help."""
 
 import asyncio
+import errno
 import socket
 import sys
 import threading
@@ -81,6 +82,8 @@ def cause_of(error: BaseException) -> Cause:
             return "error" if any(cause_of(inner) == "error" for inner in link.exceptions) else "unavailable"
         names = {kind.__name__ for kind in type(link).__mro__}
         if isinstance(link, ToolUnavailable | socket.gaierror):
+            return "unavailable"
+        if isinstance(link, OSError) and link.errno in (errno.EMFILE, errno.ENFILE):  # All episodes share that limit.
             return "unavailable"
         if names & _LOST_CONNECTIONS and not names & _NOT_CONNECTIONS:
             return "unavailable"

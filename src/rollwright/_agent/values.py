@@ -37,7 +37,7 @@ def plain(value: Any, where: str) -> Any:
 
 def finite(value: Any, what: str) -> float:
     number = value.item() if getattr(value, "shape", None) == () else value
-    if not isinstance(number, Real) or not abs(number) <= MAX_REWARD:
+    if not isinstance(number, Real) or not (number <= MAX_REWARD and -number <= MAX_REWARD):
         raise ValueError(
             f"{what} is {reprlib.repr(value)}, but a reward must be a finite number within ±{MAX_REWARD:g}."
         )

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright import Policy, SettingsError
-from rollwright._agent.tool_calls import ToolUnavailable
+from rollwright._records.errors import ToolUnavailable
 from rollwright._system.redaction import Secrets, harmless_environment
 
 # Linux refuses to start a program if one variable passes 128 KiB.

@@ -161,7 +161,7 @@ def _prompts(row: Row, names: Mapping[str, str]) -> Iterator[tuple[str, list[Mes
 def _alpaca(row: Row, names: Mapping[str, str]) -> list[Message]:
     """The instruction with its input, which Dolly calls `context`, after LLaMA-Factory's pairs of earlier messages."""
     parts = _filled(row, names, ("instruction", "input", "context")).values()
-    history = next(iter(_filled(row, names, ["history"]).values()), [])
+    history: Any = next(iter(_filled(row, names, ["history"]).values()), [])
     paired = isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
     if not paired or not all(isinstance(part, str | int | float) for part in parts):
         return []  # A part of the prompt must not pass for the whole.
