@@ -113,7 +113,9 @@ class Codec:
 
     def decode_continuation(self, ids: list[int], keep: Collection[str] = ()) -> str:
         """Decodes ids that follow other text: SentencePiece would drop a space from the start of a text."""
-        anchored = [self._tokenizer.token_to_id(self._anchor), *self._shown(ids, keep)]
+        anchor = self._tokenizer.token_to_id(self._anchor)
+        assert anchor is not None
+        anchored = [anchor, *self._shown(ids, keep)]
         return str(self._tokenizer.decode(anchored, skip_special_tokens=False)).removeprefix(self._anchor)
 
     def _shown(self, ids: list[int], keep: Collection[str]) -> list[int]:

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rollwright._sandbox.records import Limits, Result, SandboxError
 from rollwright._sandbox.starting import START_SECONDS, kill, started
-from rollwright._system.machine import usable_cores
+from rollwright._system.machine import usable_cpus
 
 # Up to eight workers share the cores. Were each to fill them all, right code would run out of time.
-CONCURRENCY = max(2, usable_cores() // 8)
+CONCURRENCY = max(2, usable_cpus() // 8)
 # Threads, so that one bound holds for every event loop of the process.
 _POOL = ThreadPoolExecutor(CONCURRENCY, thread_name_prefix="sandbox")
 _POLL_SECONDS = 0.05
