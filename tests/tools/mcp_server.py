@@ -3,17 +3,21 @@
 import asyncio
 import os
 import socket
+import subprocess
 import sys
+import time
 
 import uvicorn
 
 try:
-    from mcp.server import MCPServer
+    from mcp.server.mcpserver import Context, MCPServer
 except ImportError:
+    from mcp.server.fastmcp import Context
     from mcp.server.fastmcp import FastMCP as MCPServer
 
 server = MCPServer("test", log_level="CRITICAL")
 pair = asyncio.Barrier(2)
+notes = {}
 
 
 @server.tool()
@@ -37,6 +41,32 @@ def variable(name: str) -> str:
 @server.tool()
 def die() -> str:
     os._exit(1)
+
+
+@server.tool()
+def note(text: str, context: Context) -> str:
+    """Gives all the notes so far. They are kept for each HTTP session, or else for the process."""
+    request = context.request_context.request
+    kept = notes.setdefault(request and request.headers.get("mcp-session-id"), [])
+    kept.append(text)
+    return " ".join(kept)
+
+
+@server.tool()
+def spawn() -> str:
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"], stdout=subprocess.DEVNULL)
+    return f"{os.getpid()} {child.pid}"
+
+
+@server.tool()
+async def freeze() -> str:
+    """Blocks the server's event loop."""
+    time.sleep(60)
+
+
+@server.tool(structured_output=False)
+def flood(size: int) -> str:
+    return "x" * size
 
 
 async def with_key(scope, receive, send):

@@ -5,16 +5,21 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import cloudpickle
+import psutil
 import pytest
 
+from envs.playing import play_together
 from rollwright import SettingsError, tools
 from rollwright._agent.parsing import Call
 from rollwright._agent.tool_calls import run_call
 from rollwright._agent.tools import read_tools
+from rollwright.tools import _mcp_client
+from rollwright.tools._shared import ToolError
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 
@@ -67,12 +72,49 @@ def test_the_model_reads_the_servers_objection(found):
     assert failed and text.startswith("Error: ") and "integer" in text
 
 
-def test_concurrent_calls_share_one_server(found):
-    async def both():
-        return await asyncio.gather(found["meet"].function(), found["meet"].function())
+def in_episodes(work, count=1):
+    """What `work` returns in each of some episodes that are played together."""
 
-    one, other = asyncio.run(both())
-    assert one == other and one.isdigit()
+    async def agent(policy, example):
+        await policy.chat([{"role": "user", "content": "Go."}])
+        policy.notes["result"] = await work(policy.info.index)
+        return 1
+
+    episodes = play_together(agent, [{}] * count, ["ok"])
+    assert [episode.reason for episode in episodes] == [None] * count
+    return [episode.info["result"] for episode in episodes]
+
+
+def test_state_is_kept_within_an_episode_and_reaches_no_other(found):
+    note, both = found["note"].function, asyncio.Barrier(2)
+
+    async def side_by_side(index):
+        await note(text=f"a{index}")
+        await both.wait()
+        await asyncio.to_thread(asyncio.run, note(text=f"b{index}"))  # As a plain `def` agent would call it
+        return await asyncio.create_task(note(text="c"))
+
+    assert in_episodes(side_by_side, 2) == ["a0 b0 c", "a1 b1 c"]
+    assert in_episodes(lambda _: note(text="later")) == ["later"]
+
+
+def test_concurrent_calls_share_a_server_that_ends_with_the_episode_as_its_children_do(stdio):
+    async def work(_):
+        met = await asyncio.gather(stdio["meet"].function(), stdio["meet"].function())
+        return [*met, *(await stdio["spawn"].function()).split()]
+
+    def is_running(pid):
+        try:
+            return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    [(one, other, server, child)] = in_episodes(work)
+    assert one == other == server
+    deadline = time.monotonic() + 30
+    while is_running(server) or is_running(child):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_a_slow_call_to_a_healthy_server_is_an_error_for_the_model(found):
@@ -81,13 +123,34 @@ def test_a_slow_call_to_a_healthy_server_is_an_error_for_the_model(found):
 
 
 def test_a_command_gets_only_the_environment_that_it_is_given(stdio):
-    assert [call(stdio, "variable", name=name)[0] for name in ("GIVEN", "PYTEST_VERSION")] == ["yes", "unset"]
+    async def read():  # One task is one session.
+        return [await stdio["variable"].function(name=name) for name in ("GIVEN", "PYTEST_VERSION")]
+
+    assert asyncio.run(read()) == ["yes", "unset"]
 
 
-def test_a_dead_command_is_not_the_models_fault_and_is_started_again(stdio):
+@pytest.mark.parametrize("name", ["die", "freeze"])
+def test_a_call_that_kills_or_hangs_a_command_is_an_error_for_the_model(stdio, name, monkeypatch):
+    monkeypatch.setattr(_mcp_client, "_PROBE_SECONDS", 0.2)
+
+    async def work(_):
+        await stdio["note"].function(text="lost")
+        with pytest.raises(ToolError, match="session was lost"):
+            await dataclasses.replace(stdio[name].function, timeout=0.5)()
+        return await stdio["note"].function(text="new")
+
+    assert in_episodes(work) == ["new"]
+
+
+def test_a_command_that_no_longer_starts_is_unavailable(stdio):
+    add = stdio["add"].function
+    broken = dataclasses.replace(add, server=dataclasses.replace(add.server, command=(sys.executable, "-c", "")))
     with pytest.raises(tools.ToolUnavailable, match="MCP server"):
-        call(stdio, "die")
-    assert call(stdio, "add", a=1, b=1) == ("2", False)
+        asyncio.run(broken(a=1, b=1))
+
+
+def test_a_huge_result_is_cut(http):
+    assert call(http, "flood", size=500_000) == ("x" * 4000 + "\n[496000 characters left out]", False)
 
 
 def test_tools_can_be_chosen_by_name(url):
@@ -108,9 +171,24 @@ def test_a_command_that_is_no_server_is_refused_before_training(server):
         tools.mcp(server)
 
 
-def test_a_dead_url_is_not_the_models_fault():
+def test_a_dead_url_is_unavailable_to_all_but_the_episode_that_killed_it():
+    async def killer(found, connected):
+        await connected.wait()
+        for name in ("die", "meet"):
+            with pytest.raises(ToolError):
+                await found[name].function()
+
+    async def bystander(found):
+        connected = asyncio.Event()
+        killing = asyncio.create_task(killer(found, connected))
+        assert await found["add"].function(a=1, b=1) == "2"
+        connected.set()
+        await killing
+        with pytest.raises(tools.ToolUnavailable, match="MCP server"):
+            await found["add"].function(a=1, b=1)
+
     with serving() as url:
         found = read_tools(tools.mcp(url, headers={"x-key": "right"}, timeout=2))
-        for name in ("die", "add"):
-            with pytest.raises(tools.ToolUnavailable, match="MCP server"):
-                call(found, name)
+        asyncio.run(bystander(found))
+        with pytest.raises(tools.ToolUnavailable, match="MCP server"):
+            call(found, "add")

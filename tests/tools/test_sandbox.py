@@ -8,6 +8,7 @@ import uuid
 import psutil
 import pytest
 
+from rollwright._agent.attempt import Attempt, Clock, current
 from rollwright._sandbox import Result, SandboxError, run_python
 from rollwright._sandbox.running import CONCURRENCY
 
@@ -169,6 +170,32 @@ def test_runs_wait_for_a_slot_and_cancelling_kills_them():
         assert (await waiting).stdout == "1\n"
 
     asyncio.run(main())
+
+
+def test_the_wait_behind_other_episodes_does_not_use_up_a_timeout():
+    class Stepped(Attempt):
+        time = 0
+
+        def now(self):
+            return self.time
+
+    async def main():
+        slow = "import time; time.sleep(20)"
+        others = [asyncio.create_task(run_python(slow, timeout=30)) for _ in range(CONCURRENCY)]
+        current.set(attempt := Stepped())
+        clock = Clock(attempt, 100, lambda: None)
+        marker = uuid.uuid4().hex
+        own = asyncio.create_task(run_python(sleeper(marker) + "time.sleep(20)", timeout=30))
+        await asyncio.sleep(0)
+        attempt.time += 50
+        for each in others:
+            each.cancel()
+        await until(lambda: count(marker))
+        attempt.time += 7
+        own.cancel()
+        return clock.left
+
+    assert asyncio.run(main()) == 93
 
 
 def test_a_run_leaves_no_file_open():

@@ -6,7 +6,10 @@ import selectors
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from weakref import WeakKeyDictionary
 
+from rollwright._agent.attempt import Attempt, current
 from rollwright._sandbox.records import Limits, Result, SandboxError
 from rollwright._sandbox.starting import START_SECONDS, kill, started
 from rollwright._system.machine import usable_cpus
@@ -15,6 +18,7 @@ from rollwright._system.machine import usable_cpus
 CONCURRENCY = max(2, usable_cpus() // 8)
 # Threads, so that one bound holds for every event loop of the process.
 _POOL = ThreadPoolExecutor(CONCURRENCY, thread_name_prefix="sandbox")
+_unfinished: WeakKeyDictionary[Attempt, int] = WeakKeyDictionary()
 _POLL_SECONDS = 0.05
 _KILLED = 137
 
@@ -32,7 +36,7 @@ async def run_python(
     """Runs `code` as main.py in an empty folder, with the standard library and no input. Cancelling kills it.
 
     Args:
-        timeout: Seconds from the start of the code. The wait for a free slot does not count.
+        timeout: Seconds from the start of the code. The wait for a free slot counts neither here nor for the task.
         unsafe_no_sandbox: Runs it as an ordinary process, with the user's files and network and any number of children.
         memory_mb: The address space of each process.
         processes: How many processes and threads it may have at once.
@@ -49,12 +53,26 @@ async def run_python(
     if len(source) > limits.scratch_bytes:
         raise ValueError(f"The code has {len(source)} bytes, and does not fit in a scratch folder of {scratch_mb} MiB.")
     cancelled = threading.Event()
+    attempt = current.get() or Attempt()
+    # Only an attempt's first program waits for others alone. The rest may be waiting for that one.
+    queue = ExitStack()
+    if not _unfinished.setdefault(attempt, 0):
+        queue.enter_context(attempt.queueing())
+    _unfinished[attempt] += 1
+
+    def run() -> Result:
+        queue.close()
+        return _run(source, limits, not unsafe_no_sandbox, cancelled)
+
     try:
-        return await asyncio.wrap_future(_POOL.submit(_run, source, limits, not unsafe_no_sandbox, cancelled))
+        running = _POOL.submit(run)
+        running.add_done_callback(lambda _: queue.close())  # It may be cancelled before it starts.
+        return await asyncio.wrap_future(running)
     except OSError as error:
         raise SandboxError(f"The sandbox could not be started: {error}") from error
     finally:
         cancelled.set()
+        _unfinished[attempt] -= 1
 
 
 class _Output:

@@ -3,12 +3,12 @@
 import json
 import os
 import shlex
+import shutil
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollwright._agent.tool_calls import ToolUnavailable
-from rollwright._records.errors import SettingsError
+from rollwright._records.errors import SettingsError, ToolUnavailable
 from rollwright._records.options import check_count, check_timeout
 from rollwright._system.extras import require
 from rollwright.tools._mcp_client import Server, call_tool, list_tools
@@ -24,7 +24,9 @@ def mcp(
     timeout: float = 60.0,
     max_output: int = 4000,
 ) -> list[Callable[..., Awaitable[str]]]:
-    """The server's tools. This connects once to list them, and each worker connects again at its first call.
+    """The server's tools. This connects once to list them, and each episode has its own session.
+
+    A command is started anew for each episode that calls it, and ends with that episode.
 
     Args:
         server: The URL of a streamable HTTP server, or the command that starts a stdio server. No shell reads it.
@@ -82,6 +84,8 @@ def _address(server: Any, env: Mapping[str, str] | None, headers: Mapping[str, s
         command = ()
     if not command:
         raise SettingsError(f"An MCP server is a URL or a command such as ['python', 'server.py'], not {server!r:.80}.")
+    if not shutil.which(command[0], path=(env or {}).get("PATH")):
+        raise SettingsError(f"The MCP server's program {command[0]!r} was not found, or cannot be run.")
     return Server(command=command, folder=os.getcwd(), env=tuple((env or {}).items()))
 
 

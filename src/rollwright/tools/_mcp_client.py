@@ -1,25 +1,33 @@
 """Connections to MCP servers, through version 1 or 2 of the `mcp` library.
 
 They all live on one event loop in a thread of its own. The library needs a connection to be opened and closed by one
-task, and a connection outlives the episode, and the event loop, that first asked for it.
+task, and closing one may take longer than its episode waits.
 """
 
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from rollwright._agent.attempt import current
+from rollwright._agent.lifetime import Lifetime
 from rollwright._agent.threads import background_loop
-from rollwright._agent.tool_calls import ToolUnavailable
+from rollwright._records.errors import ToolUnavailable
 from rollwright._system.extras import require
+from rollwright._system.machine import usable_cpus
 from rollwright.tools._shared import ToolError
 
+T = TypeVar("T")
+
 _CONNECT_SECONDS, _PROBE_SECONDS = 120.0, 10.0
-_BAD_CALL = (-32601, -32602)
-"""JSON-RPC's "method not found" and "invalid params"."""
+_LONGEST_ERROR = 2000
+# The library gives this shell a process group of its own, but leaves the group alone if the server exits by itself.
+_RUN_AND_KILL_GROUP = '"$@"; kill -s KILL -- -$$'
+# A run starts hundreds of episodes at once. If all started their servers together, all would miss the deadline.
+_starting = asyncio.Semaphore(max(2, usable_cpus()))
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,8 +58,107 @@ def list_tools(server: Server) -> list[dict[str, Any]]:
 
 
 async def call_tool(server: Server, name: str, arguments: dict[str, Any], timeout: float) -> dict[str, Any]:
-    calling = asyncio.run_coroutine_threadsafe(_call(server, name, arguments, timeout), background_loop("mcp"))
-    return await asyncio.wrap_future(calling)
+    """Calls within one episode share a session. Outside an episode, as in a reward, those of one asyncio task do."""
+    attempt = current.get()
+    lifetime: Lifetime | None = attempt.lifetime if attempt else None
+
+    async def call() -> dict[str, Any]:
+        session = _session_of(lifetime, server)
+        if not session.has_started:
+            with attempt.queueing() if attempt else nullcontext():  # Episodes take turns to start their servers.
+                await _in_background(session.start())
+        return await _in_background(session.call(name, arguments, timeout))
+
+    return await (lifetime.call(call) if lifetime else call())  # type: ignore[no-any-return]
+
+
+_sessions: dict[tuple[object, Server], "_Session"] = {}
+
+
+def _session_of(lifetime: Lifetime | None, server: Server) -> "_Session":
+    key = (lifetime or asyncio.current_task(), server)
+    if key not in _sessions:
+        _sessions[key] = _Session(server)
+        # An episode cancels its tasks as it ends.
+        owner = lifetime.start(asyncio.Event().wait()) if lifetime else asyncio.current_task()
+        assert owner is not None
+        owner.add_done_callback(lambda _: background_loop("mcp").call_soon_threadsafe(_sessions.pop(key).close))
+    return _sessions[key]
+
+
+def _in_background(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background_loop("mcp")))
+
+
+class _Session:
+    """One episode's use of a server.
+
+    A call can crash or hang the server, and the model would gain if that made it unavailable. So the server counts as
+    unavailable only if it fails while no call of this episode could be the cause.
+    """
+
+    def __init__(self, server: Server) -> None:
+        self.has_started = False
+        self._server = server
+        self._connection: _Connection | None = None
+        self._ended = False
+        self._calls_in_flight = 0
+        self._broken_by_call = False
+
+    async def start(self) -> None:
+        try:
+            await self._connect().opened()
+        except ConnectionError as error:
+            raise _unavailable(self._server, error) from None
+        self.has_started = True
+
+    async def call(self, name: str, arguments: dict[str, Any], timeout: float) -> dict[str, Any]:
+        connection = self._connect()
+        self._calls_in_flight += 1
+        try:
+            if self._server.url:  # Others use it too, so it may have failed since the last call.
+                await self._check(connection, max(timeout, _PROBE_SECONDS))
+            return await self._ask(connection, name, arguments, timeout)
+        finally:
+            self._calls_in_flight -= 1
+
+    def close(self) -> None:
+        self._ended = True
+        if self._connection:
+            self._connection.close()
+
+    def _connect(self) -> "_Connection":
+        if self._ended:
+            raise asyncio.CancelledError
+        if self._connection is None or self._connection.closed:
+            self._connection = _Connection(self._server)
+        return self._connection
+
+    async def _check(self, connection: "_Connection", seconds: float) -> None:
+        try:
+            await connection.ask(lambda session: session.list_tools(), seconds)
+        except Exception as error:
+            connection.close()
+            if self._broken_by_call or self._calls_in_flight > 1:
+                raise ToolError("the server does not answer.") from None
+            raise _unavailable(self._server, error) from None
+
+    async def _ask(
+        self, connection: "_Connection", name: str, arguments: dict[str, Any], timeout: float
+    ) -> dict[str, Any]:
+        try:
+            return _as_json(await connection.ask(lambda session: session.call_tool(name, arguments), timeout))
+        except TimeoutError:
+            message = f"the call was stopped after {timeout:g} seconds."
+        except Exception as error:
+            message = f"the call failed: {_cause(error).rstrip('.'):.{_LONGEST_ERROR}}."
+        try:
+            await connection.ask(lambda session: session.list_tools(), _PROBE_SECONDS)
+        except Exception:
+            self._broken_by_call = True
+            connection.close()
+            message += " The session was lost, and the next call starts a new one."
+        raise ToolError(message)
 
 
 class _Connection:
@@ -61,17 +168,22 @@ class _Connection:
         self._closing = asyncio.Event()
         self.holder = asyncio.create_task(self._hold(server))
 
+    async def opened(self) -> Any:
+        """The library's session."""
+        await asyncio.wait([self._session, self.holder], return_when=asyncio.FIRST_COMPLETED)
+        if self.holder.done():
+            raise ConnectionError(self.holder.result())
+        return self._session.result()
+
     async def ask(self, request: Callable[[Any], Coroutine[Any, Any, Any]], timeout: float) -> Any:
         """The answer. A request can wait for ever on a connection that has ended, so this watches both."""
-        await asyncio.wait([self._session, self.holder], return_when=asyncio.FIRST_COMPLETED)
-        if not self.holder.done():
-            asking = asyncio.create_task(asyncio.wait_for(request(self._session.result()), timeout))
-            try:
-                await asyncio.wait([asking, self.holder], return_when=asyncio.FIRST_COMPLETED)
-                if asking.done():
-                    return asking.result()
-            finally:
-                asking.cancel()
+        asking = asyncio.create_task(asyncio.wait_for(request(await self.opened()), timeout))
+        try:
+            await asyncio.wait([asking, self.holder], return_when=asyncio.FIRST_COMPLETED)
+            if asking.done():
+                return asking.result()
+        finally:
+            asking.cancel()
         raise ConnectionError(self.holder.result())
 
     def close(self) -> None:
@@ -81,37 +193,20 @@ class _Connection:
     async def _hold(self, server: Server) -> str:
         """Returns why the connection ended."""
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS) as deadline, _connect(server) as session:
-                deadline.reschedule(None)
-                self._session.set_result(session)
-                await self._closing.wait()
+            async with AsyncExitStack() as turn:
+                if server.command:
+                    await turn.enter_async_context(_starting)
+                if not self.closed:
+                    async with asyncio.timeout(_CONNECT_SECONDS) as deadline, _connect(server) as session:
+                        deadline.reschedule(None)
+                        await turn.aclose()
+                        self._session.set_result(session)
+                        await self._closing.wait()
         except Exception as error:
             return _cause(error)
         finally:
             self.closed = True
         return "the connection was closed"
-
-
-_connections: dict[Server, _Connection] = {}
-
-
-async def _call(server: Server, name: str, arguments: dict[str, Any], timeout: float) -> dict[str, Any]:
-    if server not in _connections or _connections[server].closed:
-        _connections[server] = _Connection(server)
-    connection = _connections[server]
-    try:
-        return _as_json(await connection.ask(lambda session: session.call_tool(name, arguments), timeout))
-    except Exception as error:
-        if getattr(getattr(error, "error", None), "code", None) in _BAD_CALL:
-            raise ToolError(str(error)) from None
-        try:
-            await connection.ask(lambda session: session.list_tools(), _PROBE_SECONDS)
-        except Exception:
-            connection.close()  # The next call starts afresh.
-        else:
-            if isinstance(error, TimeoutError):  # The server is well, so the call itself was slow.
-                raise ToolError(f"the call was stopped after {timeout:g} seconds.") from None
-        raise _unavailable(server, error) from None
 
 
 async def _list(session: Any) -> list[dict[str, Any]]:
@@ -133,13 +228,15 @@ async def _connect(server: Server) -> AsyncIterator[Any]:
             client = await stack.enter_async_context(http.create_mcp_http_client(headers=dict(server.headers)))
             transport = http.streamable_http_client(server.url, http_client=client)
         else:
-            program, *words = server.command
+            words = ["-c", _RUN_AND_KILL_GROUP, "sh", *server.command]
             process = library.StdioServerParameters(
-                command=program, args=words, cwd=server.folder, env=dict(server.env)
+                command="/bin/sh", args=words, cwd=server.folder, env=dict(server.env)
             )
             transport = library.stdio_client(process, errlog=sys.__stderr__)  # A notebook's sys.stderr is no file.
         if hasattr(library, "Client"):
-            yield (await stack.enter_async_context(library.Client(transport))).session
+            # Left to choose, it takes the protocol of 2026, which has no sessions to keep episodes apart.
+            mode = "legacy" if server.url else "auto"
+            yield (await stack.enter_async_context(library.Client(transport, mode=mode))).session
         else:
             read, write, *_ = await stack.enter_async_context(transport)
             session = await stack.enter_async_context(library.ClientSession(read, write))
