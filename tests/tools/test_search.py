@@ -48,6 +48,12 @@ def test_passages_fit_and_lose_nothing(text, size):
     assert "".join("".join(pieces).split()) == "".join(text.split())
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_corpus_is_read_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "a.txt").write_text("A café.", encoding)
+    assert passages(tmp_path, 100) == [("a.txt", "A café.")]
+
+
 def test_a_folder_and_a_file_are_corpora(tmp_path):
     (tmp_path / "pets").mkdir()
     (tmp_path / "pets/cat.md").write_text("A cat purrs.", encoding="utf-16")

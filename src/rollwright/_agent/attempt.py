@@ -6,7 +6,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -39,12 +40,36 @@ class Attempt:
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self.threads: dict[threading.Thread, None] = {}
         self.clock: Clock | None = None
+        self.lifetime: Any = None
+        """The `Lifetime` of the episode, if one is being played."""
         self.end: Callable[[str], object] = lambda fault: None
         self.save_turn: Callable[[Turn, dict[str, bytes]], object] | None = None
         """Takes each turn and its image files before the agent sees the reply, if turns must outlive the process."""
+        self._queueing, self._queued_at, self._queued_for = 0, 0.0, 0.0
+        self._queue_lock = threading.Lock()
 
     def now(self) -> float:
         return time.monotonic()
+
+    def own_time(self) -> float:
+        """What its clocks read."""
+        with self._queue_lock:
+            return (self._queued_at if self._queueing else self.now()) - self._queued_for
+
+    @contextmanager
+    def queueing(self) -> Iterator[None]:
+        """Stops its clocks while it waits behind other attempts, so that no timeout of the model's comes of that."""
+        with self._queue_lock:
+            if not self._queueing:
+                self._queued_at = self.now()
+            self._queueing += 1
+        try:
+            yield
+        finally:
+            with self._queue_lock:
+                if self._queueing == 1:
+                    self._queued_for += self.now() - self._queued_at
+                self._queueing -= 1
 
     def add_task(self, task: asyncio.Task[Any]) -> None:
         if task not in self.tasks:
@@ -97,7 +122,7 @@ class Clock:
 
     def __init__(self, attempt: Attempt, seconds: float, ring: Callable[[], object]) -> None:
         self.seconds = self._left = seconds
-        self._now, self._ring = attempt.now, ring
+        self._now, self._ring = attempt.own_time, ring
         self._alarm: asyncio.TimerHandle | None = None
         self.start()
 

@@ -35,7 +35,7 @@ class Lifetime:
         self._tasks: set[asyncio.Future[Any]] = set()
         self._pauses = 0
         self._clock = Clock(self.attempt, timeout, self._time_out)
-        self.attempt.clock, self.attempt.end = self._clock, self.end
+        self.attempt.clock, self.attempt.end, self.attempt.lifetime = self._clock, self.end, self
 
     def end(self, fault: str | None = None, cause: Cause = "error") -> None:
         if not self.over:

@@ -12,6 +12,7 @@ from rollwright._agent.tool_results import Content, content_of, show
 from rollwright._agent.tools import Tool
 from rollwright._agent.values import clean
 from rollwright._records.errors import ToolUnavailable
+from rollwright._system.redaction import without_variables
 
 
 async def run_call(call: Call, tools: Mapping[str, Tool]) -> tuple[Content, bool]:
@@ -35,7 +36,8 @@ async def run_call(call: Call, tools: Mapping[str, Tool]) -> tuple[Content, bool
     except (Exception, SystemExit) as error:
         if isinstance(error, ExceptionGroup) and error.subgroup(ToolUnavailable):
             raise ToolUnavailable(f"The tool {call.name!r} is unavailable.") from error
-        return clean(f"Error: {type(error).__name__}: {show(error)}"), True
+        # Once the model has read a key, it is in the tokens, which are stored exactly.
+        return clean(without_variables(f"Error: {type(error).__name__}: {show(error)}")), True
 
 
 def _read_arguments(call: Call, tool: Tool) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollwright._agent.values import clean
 from rollwright._records.errors import SettingsError
+from rollwright._system.text import open_text
 
 Corpus = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
 _TEXT_FILES = (".txt", ".md", ".rst")
@@ -51,11 +52,10 @@ def _documents(corpus: Corpus) -> Iterator[tuple[str, Any]]:
 
 def _read(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            wide = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-        return path.read_text(encoding="utf-16" if wide else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise SettingsError(f"Cannot read {path} as UTF-8 text: {error}.") from None
+        with open_text(path) as file:
+            return file.read()
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _cut(text: str, size: int) -> Iterator[str]:

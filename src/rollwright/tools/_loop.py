@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from rollwright._agent.message_forms import split_prefill
 from rollwright._agent.policy import Policy
 from rollwright._agent.tools import read_tools
 from rollwright._records.errors import SettingsError
@@ -33,10 +34,10 @@ def agent(
     async def use_tools(policy: Policy, example: dict[str, Any]) -> None:
         if not example.get("messages"):
             raise ValueError(f'This agent replies to example["messages"], but the example has only {list(example)}.')
-        messages = list(example["messages"])
+        messages, prefix = split_prefill(list(example["messages"]))
         if system and messages[0].get("role") not in ("system", "developer"):
             messages.insert(0, {"role": "system", "content": system})
-        reply = await policy.chat(messages, tools=tools)
+        reply = await policy.chat(messages, tools=tools, prefix=prefix)
         for _ in range(max_turns - 1):
             if not reply.tool_calls:
                 break
