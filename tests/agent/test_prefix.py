@@ -107,7 +107,7 @@ def test_a_task_with_no_agent_continues_a_prefill_and_rewards_see_all_of_it(make
     (turn,) = episode.turns
     assert (turn.prompt_ids, turn.prefix, episode.answer) == (continued(m, messages), prefill, answer)
     decode = decoder(chat_spec(m.tokenizer, set(), 512))
-    assert trl_arguments([episode], decode)["completions"] == [[assistant(whole)]]
+    assert trl_arguments([episode], decode, as_text=False)["completions"] == [[assistant(whole)]]
     assert verl_arguments(episode, decode)[1] == whole
 
 

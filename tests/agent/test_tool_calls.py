@@ -10,8 +10,8 @@ import pytest
 from transformers.utils import get_json_schema
 
 from agent.support import conversation, hermes, model, run, search, turns, user
-from rollwright._agent.tool_calls import ToolUnavailable
 from rollwright._agent.tools import read_tools
+from rollwright.tools import ToolUnavailable
 
 
 def results(m, reply, tools):

@@ -16,9 +16,9 @@ import os
 import sys
 from _thread import RLock
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CoroutineType, GeneratorType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from rollwright.rewards._plain_values import (
     IMMUTABLE,
@@ -492,10 +492,11 @@ class Peer:
         if type(kind) is not ProxyClass:
             self.give_up()
         twin = remotes[id(kind)].twin
-        if isinstance(twin, enum.EnumType) and member in twin.__members__:
-            self._imported[key] = twin.__members__[member]
+        members: Mapping[Any, Any] = twin.__members__ if isinstance(twin, enum.EnumType) else {}
+        if member in members:
+            self._imported[key] = members[member]
             return self._imported[key]
-        remote = self._register(key, object.__new__(kind))
+        remote = self._register(key, object.__new__(cast(type[object], kind)))
         remote.value, remote.hash = plain, number if plain is None or number is None else hash(plain)
         return remote.local
 
