@@ -130,6 +130,12 @@ def test_bfcl_functions_become_tools_and_several_turns_need_an_agent():
         ("Step 1:", {"target": 1}, 1),
         ("Let me think.", {"reward_model": {"ground_truth": "4"}}, "4"),
         ("The sum is", {"completion": " 4"}, " 4"),
+        ("Let me make a plan.", {"answer": "A"}, "A"),
+        ("First, 2 + 1 = 3, so", {"answer": "4"}, "4"),
+        ("Step 1.", {"answer": "4"}, "4"),
+        ("```python\n", {"answer": "4"}, "4"),
+        ("<think>\n\n</think>\n\n", {"answer": "4"}, "4"),
+        ("<reasoning>\n", {}, None),
     ],
 )
 def test_a_begun_reply_stays_in_the_prompt_and_is_not_the_target(begun, rest, target):
@@ -137,6 +143,23 @@ def test_a_begun_reply_stays_in_the_prompt_and_is_not_the_target(begun, rest, ta
     examples = read_examples([{"prompt": prompt} | rest], None, needs_prompts=True).examples
     assert (examples[0]["messages"], examples[0].get("target")) == (prompt, target)
     assert load_data(examples) == examples
+
+
+@pytest.mark.parametrize(
+    ("said", "answer"),
+    [
+        ("The total is 1,000.", "1000"),
+        ("Half is left: $1/2$", r"\frac{1}{2}"),
+        ("5", "4"),
+        ("<think>Add them.</think> It is four.", "4"),
+        ("Suppose not.\nThat is absurd.", "proof"),
+        ("```python\nprint(x + x)\n```", ["assert True"]),
+        ("B) Four", "B"),
+    ],
+)
+def test_a_whole_reply_is_no_prefill_however_it_spells_its_answer(said, answer):
+    [example] = load_data([{"messages": [USER, REPLY | {"content": said}], "answer": answer}])
+    assert (example["messages"], example["target"]) == ([USER], answer)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +186,7 @@ def test_a_begun_reply_stays_in_the_prompt_and_is_not_the_target(begun, rest, ta
             "`solution`.*`shortAnswer`",
             {"target": "shortAnswer"},
         ),
+        ({"prompt": [USER], "solution": "Add.", "answerKey": "4"}, "`solution`.*`answerKey`", {"target": "answerKey"}),
         ({"prompt": [USER], "solution": "Add.", "label": "4"}, "`solution`.*`label`", {"target": "label"}),
         ({"messages": [USER, REPLY], "label": "sums"}, "`label`.*the assistant's '4'", {"target": "messages"}),
     ],

@@ -29,7 +29,12 @@ _ASKING_ROLES = ("user", "system", "developer")
 _RESULT_ROLES = ("tool", "function", "ipython")
 _GSM8K_ANSWER = re.compile(r"(?:^|\s)####[^\S\n]*(\S[^\n]*)\Z")
 _MARKED_ANSWER = re.compile(r"\\boxed\{[^}]|</answer>|####[^\S\n]*\S[^\n]{0,40}\Z")
-_LIKE_AN_ANSWER = re.compile(r"(?:answers?|truth|(?:^|_)gold|(?:^|_)gt|^label)$")
+_LIKE_AN_ANSWER = re.compile(r"(?:answers?|answer_?(?:key|value|text)|truth|(?:^|_)gold|(?:^|_)gt|^label)$")
+_OPENING_TAG = re.compile(r"<(?:thinking|thought|reasoning|answer)>\s*\Z")
+# A sentence, a number, a displayed formula or a block of code
+_ENDED = re.compile(r"(?:[.!?。\d][*$)\"']*|\\\]|\n```)\Z")
+# Such as "Let me solve this step by step.", which ends as a whole reply does but works nothing out.
+_OPENING_PHRASE = re.compile(r"(?:Step 1\b)?[^\d\n<]{0,100}")
 
 
 def complete(row: object, columns: Mapping[str, str]) -> Example:
@@ -196,7 +201,7 @@ def _target(row: Row, names: Mapping[str, str], reply: Message | None) -> Any:
         # In preference data, `label` says whether the completion or the reply is any good.
         if "completion" in names or (said and isinstance(value, bool)):
             return None
-        if reply and said and _is_prefill(reply, target):
+        if reply and said and not _gives_answer(reply, target):
             raise BadRow(
                 f"has the `{column}` {brief(value)} and ends with the assistant's {brief(said)}, and either could be "
                 f'the target. Name its column, as in columns = {{"target": "{column}"}}, or that of the messages.'
@@ -229,20 +234,28 @@ def _is_prefill(reply: Message, target: Any) -> bool:
     if _is_open(reply):
         return True
     text = text_of(reply).strip()
-    if is_blank(target) or not text or reply.get("tool_calls") or _MARKED_ANSWER.search(text):
+    if is_blank(target) or not text or _gives_answer(reply, target):
         return False
+    return not _ENDED.search(text) or _OPENING_PHRASE.fullmatch(text) is not None
+
+
+def _gives_answer(reply: Message, target: Any) -> bool:
+    text = text_of(reply).strip()
+    if reply.get("tool_calls") or _MARKED_ANSWER.search(text):
+        return True
     answers = spelled(target["target"] if isinstance(target, Mapping) and "target" in target else target)
-    for answer in answers if isinstance(answers, list) else [answers]:
-        word = rf"(?<!\w){re.escape(str(answer))}(?!\w)"
-        # The answer ends the text, or stands in a text that ends as a sentence does.
-        if re.search(word if text.endswith((".", "!", "。")) else rf"{word}[\s*$)\"']*\Z", text, re.IGNORECASE):
-            return False
-    return True
+    for answer in map(str, answers if isinstance(answers, list) else [answers]):
+        word = rf"(?<!\w){re.escape(answer)}(?!\w)"
+        # The answer stands in a whole sentence, ends the text, or is the option that it begins with, as in "B) Oslo".
+        pattern = word if _ENDED.search(text) else rf"{word}[\s*$)\"']*\Z|\A\(?{word}[).]"
+        if re.search(pattern, text, re.IGNORECASE if len(answer) > 1 else re.NOFLAG):  # "a" is not the option A.
+            return True
+    return False
 
 
 def _is_open(reply: Message) -> bool:
     text = text_of(reply)
-    return text.rfind("<think>") > text.rfind("</think>")
+    return text.rfind("<think>") > text.rfind("</think>") or _OPENING_TAG.search(text) is not None
 
 
 def _final_answer(value: Any) -> Any:
