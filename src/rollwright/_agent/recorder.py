@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn
 from rollwright._agent.chat_format import ChatFormat
 from rollwright._agent.history import History, Prompt
 from rollwright._agent.lifetime import Lifetime
+from rollwright._agent.message_forms import split_prefill
 from rollwright._agent.messages import Album, digests_in
 from rollwright._agent.parsing import THINK, Parsed
 from rollwright._agent.reply import Reply
@@ -18,7 +19,7 @@ from rollwright._agent.tokens import TooManyTokens
 from rollwright._agent.tools import Tool
 from rollwright._agent.values import user_traceback
 from rollwright._config.loaded import TaskCode
-from rollwright._records.episode import Cause, EpisodeJob, Message, Turn
+from rollwright._records.episode import Cause, EpisodeJob, Example, Message, Turn
 from rollwright._records.errors import ContextFull
 from rollwright._records.sampling import Completion, Generate, Request
 from rollwright._records.seeds import derive_seed
@@ -55,6 +56,23 @@ def choices_after(prefix: str, choices: tuple[str, ...]) -> tuple[str, ...]:
     return left
 
 
+def _with_prefill(call: ChatCall, example: Example) -> ChatCall:
+    """An agent may pass on the example's messages as they are. Their prefill is then no reply of its own."""
+    prompt = example.get("messages")
+    prefill = prompt[-1] if isinstance(prompt, list) and prompt else None
+    if not isinstance(prefill, dict) or prefill.get("role") != "assistant" or prefill not in call.originals:
+        return call
+    place, prefix = call.originals.index(prefill), call.prefix
+    if later := call.messages[place + 1 :]:
+        if later[0]["role"] != "assistant":  # No reply took the prefill up, so this is one that only reads the same.
+            return call
+    elif not prefix:
+        text = split_prefill([prefill])[1]
+        prefix = text if all(choice.startswith(text) for choice in call.choices) else ""
+    originals = call.originals[:place] + call.originals[place + 1 :]
+    return replace(call, messages=call.messages[:place] + later, originals=originals, prefix=prefix)
+
+
 class Recorder(ABC):
     """Answers the calls of one episode, and keeps them as turns."""
 
@@ -80,7 +98,7 @@ class Recorder(ABC):
                 "needs more calls, raise the task's `max_calls`.",
                 "max_calls",
             )
-        reply = await self._answer(call)
+        reply = await self._answer(_with_prefill(call, self.job.example))
         if save := self.lifetime.attempt.save_turn:
             save(reply._turn, self.image_files([reply._turn]))
         return reply
