@@ -70,7 +70,15 @@ def test_so_is_a_huge_tool_result_or_reply_to_imitate(tokenised):
     assert tokenised() < 100_000
 
 
-def test_so_is_a_huge_request_to_the_gateway_or_to_a_served_model(tokenised):
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_a_huge_question_or_result_is_not_even_rendered(role, monkeypatch):
+    m = model()
+    monkeypatch.delattr(ChatFormat, "render")
+    messages = [user("q"), assistant("a"), {"role": role, "content": "<|" * 1_000_000}]
+    assert run(m, lambda policy, example: policy.chat(messages)).status == "truncated"
+
+
+def test_a_huge_request_to_the_gateway_or_to_a_served_model_is_refused_early(tokenised):
     answers, body = [], {"messages": [user(HUGE)], "n": 8}
     run(model(), lambda policy, example: answers.append(post(policy, body)))
     answers.append(served(None, lambda server: post(server, body)))

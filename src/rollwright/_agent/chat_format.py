@@ -110,12 +110,17 @@ class ChatFormat:
             raise ValueError("The prompt is empty, so the model has nothing to continue. Give the messages some text.")
         return ids
 
-    def check_count(self, messages: list[Message], limit: int) -> None:
-        """Spares the rendering of more messages than there is room for tokens. A task's template may drop any."""
-        if len(messages) > limit and not (self._replaced or self._raw):
-            shown = sum(message["role"] == "user" and bool(message["content"]) for message in messages)
-            if shown > limit:
-                raise TooManyTokens
+    def check_size(self, messages: list[Message], limit: int) -> None:
+        """Spares the rendering of messages that cannot fit. A task's template may drop any of them."""
+        if self._replaced or self._raw:
+            return
+        # A model's template may drop old replies and results, and trims white space.
+        results = takewhile(lambda message: message["role"] == "tool", reversed(messages))
+        shown = [*(message for message in messages if message["role"] == "user"), *results]
+        texts = [text for message in shown if (text := _text_of(message.get("content")).strip())]
+        if len(texts) > limit:
+            raise TooManyTokens
+        self.codec.check_length("".join(texts), limit)
 
     def check_not_rendered(self, messages: Sequence[Message]) -> None:
         """Looks only before the first reply or tool result: what follows may quote the model or a tool."""

@@ -142,7 +142,7 @@ class TokenRecorder(Recorder):
 
     async def _answer(self, call: ChatCall) -> Reply:
         try:
-            self.chat.check_count(call.messages, self.context)
+            self.chat.check_size(call.messages, self.context)
             messages = self.history.share(call.messages)
             prompt = self.history.prompt(messages, call.originals, call.tools, self._template_args(call), call.prefix)
         except TooManyTokens:

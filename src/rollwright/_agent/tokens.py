@@ -75,8 +75,8 @@ class Codec:
         return list(self._encode_again(text, limit))
 
     def _encode(self, text: str, limit: int | None) -> list[int]:
-        if limit is not None and len(text) > max(_PIECE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * limit):
-            self._check_length(self._without_stripped_space(text), limit)
+        if limit is not None:
+            self.check_length(text, limit)
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         ids: list[int] = encoding.ids
         if not self._spellings.keys().isdisjoint(ids):
@@ -95,8 +95,11 @@ class Codec:
             text = spelling.join(parts)
         return text
 
-    def _check_length(self, text: str, limit: int) -> None:
-        count = 0
+    def check_length(self, text: str, limit: int) -> None:
+        """Raises `TooManyTokens` as soon as a part of `text` is far past `limit`."""
+        if len(text) <= max(_PIECE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * limit):
+            return
+        text, count = self._without_stripped_space(text), 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = self._tokenizer.encode(text[start : start + _PIECE_CHARACTERS], add_special_tokens=False)
             count += max(len(piece) - _TOKENS_PER_CUT, 0)
