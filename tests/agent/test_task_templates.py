@@ -242,6 +242,14 @@ def test_a_message_that_quotes_special_tokens_is_not_refused(text):
     assert text in m.text(turn.prompt_ids)
 
 
+def test_a_rendered_system_prompt_with_no_header_is_refused_too():
+    messages = [{"role": "system", "content": "Be brief."}, user("What is 2 + 2?")]
+    variables = {"messages": messages, "bos_token": "<｜begin▁of▁sentence｜>"}  # noqa: RUF001
+    text = compile_template(template("deepseek_r1_distill")).render(variables, add_generation_prompt=True)
+    with pytest.raises(ValueError, match='chat_template = "raw"'):
+        tiny().chat.check_not_rendered([user(text)])
+
+
 def test_a_rendered_prompt_is_found_at_start_in_any_example():
     rows = [{"messages": [user("q" * 100)]}] * 100
     for text in ("<start>uq<end><start>a", "<start>sbe brief<end><start>uq<end><start>aso", "<start>uq<end>", CHATML):

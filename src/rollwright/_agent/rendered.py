@@ -17,7 +17,9 @@ def _header(roles: str) -> str:
 
 
 _FIRST_HEADER = re.compile(
-    rf"{_header('system|developer|user')}|\[(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|MODEL_SETTINGS)\]", re.IGNORECASE
+    rf"{_header('system|developer|user')}|\[(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|MODEL_SETTINGS)\]"
+    r"|<｜begin▁of▁sentence｜>",  # DeepSeek's system prompt has no header of its own.  # noqa: RUF001
+    re.IGNORECASE,
 )
 _OPENING = re.compile(rf"\s*+(?P<bos>(?:{_BOS}\s*+){{0,3}}?)(?:{_FIRST_HEADER.pattern})", re.IGNORECASE)
 _REPLY_HEADER = re.compile(
