@@ -231,6 +231,13 @@ def test_another_scripts_legacy_encoding_is_refused_and_not_garbled(read, text, 
         read("a.csv", f"question,answer\n{text},2\n".encode(encoding))
 
 
+@pytest.mark.parametrize("text", ["Traduis «\xa0été\xa0»\xa0?", "«\xa0À demain\xa0»", "Dijo “sí…”—y se fue"])
+@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
+def test_punctuation_around_an_accent_is_not_taken_for_another_script(tmp_path, text):
+    (tmp_path / "a.csv").write_text(f"question,answer\n{text},2\n", "cp1252")
+    assert read_examples(tmp_path / "a.csv", None).examples[0]["question"] == text
+
+
 @pytest.mark.parametrize(("suffix", "encoding"), [("json", "utf-8"), ("json", "utf-16"), ("csv", "cp1252")])
 @pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
 def test_rows_are_not_kept_in_memory(tmp_path, suffix, encoding):

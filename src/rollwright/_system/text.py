@@ -14,7 +14,8 @@ from rollwright._records.errors import SettingsError
 _ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
 _BLOCK = 1 << 16
 # Any bytes decode as Windows-1252, but its languages never have so many accented letters in a row.
-_ANOTHER_SCRIPT = re.compile(r"(?=[^\0-\x7f]{0,3}[À-ÿ])[^\0-\x7f]{4}")
+_NOT_PUNCTUATION = r"[^\0-\x7f\xa0«»\u2013-\u2026]"
+_ANOTHER_SCRIPT = re.compile(rf"(?={_NOT_PUNCTUATION}{{0,3}}[À-ÿ]){_NOT_PUNCTUATION}{{4}}")
 SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, as "CSV UTF-8").'
 
 
