@@ -74,6 +74,20 @@ def test_an_overflow_keeps_what_it_earned_unless_the_rest_might_have_cost_someth
     assert rewards(rule(), episode(-1, rewards={"r": -1}), overflow(1, rewards={"r": 1})) == [-1, 1]
 
 
+def test_an_overflow_escapes_neither_the_agents_penalty_nor_the_cost_of_further_turns():
+    finished = episode(-0.5, turn(1), rewards={"agent": -0.5})
+    assert rewards(rule(), finished, overflow(0, turn(1))) == [0.5, 0]
+    finished = episode(0, turn(-1), turn(-1), turn(-1), rewards={"format": 0})
+    assert rewards(rule(), finished, overflow(0, turn(-1), rewards={"format": 0})) == [-3, -3]
+
+
+@pytest.mark.parametrize("score", [-5, 0, 1])
+def test_a_prompt_that_never_fitted_is_left_out_whatever_its_rewards_say(score):
+    unanswered = overflow(score, rewards={"r": score})
+    unanswered.turns = []
+    assert rewards(rule(), 1, unanswered, failure()) == [1, None, 0]
+
+
 def test_the_means_of_parts_count_failures_too():
     good = episode(0.5, rewards={"right": 1, "format": 1, "cost": 1.5})
     settled = rule(reward_weights={"cost": -1}).settle(group(good, failure(rewards={"format": 1})))
@@ -86,6 +100,12 @@ def test_no_advantage_puts_a_failure_above_an_honest_miss(name):
     parts = [episode(a + b, rewards={"a": a, "b": b}) for a, b in [(0, 0), (-1, 0), (0, -1)]]
     best, *misses, failed = advantages(name, rule().settle(group(*parts, failure())))
     assert failed <= min(misses) < best
+
+
+def test_the_parts_that_a_failure_got_before_it_failed_do_not_lift_it_in_gdpo():
+    solved, missed = (episode(3 * n, rewards=dict.fromkeys("abc", n)) for n in (1, 0))
+    _, miss, failed = advantages("gdpo", rule().settle(group(solved, missed, failure(rewards={"a": 1, "b": 1}))))
+    assert failed <= miss
 
 
 def test_a_failure_does_not_escape_a_penalty_on_length():
@@ -130,6 +150,7 @@ def test_an_evaluation_does_not_depend_on_whether_its_failures_end_first():
         (1.0, {"tool_errors": ["timeout"]}),
         (1.0, {"tool_errors": "many"}),
         (1.0, {"tool_errors": None}),
+        (1.0, {"notice": [10**5000]}),
         (-sys.float_info.max, {}),
         (1e200, {}),
     ],

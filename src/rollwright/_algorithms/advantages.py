@@ -68,6 +68,10 @@ def gdpo(groups: Sequence[Group], *, run: RunInfo) -> list[Advantages]:
     sums = [0.0] * len(sides)
     for (n, _, weight, _), score in zip(parts, scores, strict=True):
         sums[n] += weight * score
+    for n, side in enumerate(sides):
+        if side.episode.cause:  # The parts that a failure got before it failed must not lift it over anyone.
+            rivals = [m for m, each in enumerate(sides) if each.peers == side.peers and each.reward >= side.reward]
+            sums[n] = min(sums[m] for m in rivals)
     return laid_out(groups, sides, z_scores(sums))
 
 
@@ -78,8 +82,7 @@ def _components(side: Side, run: RunInfo) -> list[tuple[str | None, float, float
     counted = [(name, value) for name, value in side.episode.rewards.items() if name in weights or "." not in name]
     parts = [(name, weights.get(name, 1.0), value) for name, value in counted]
     rest = side.reward - math.fsum(weight * value for _, weight, value in parts)
-    # A failure has the worst of each part, which may add up to less than the worst total. That is no bonus.
-    return [*parts, (None, 1.0, min(rest, 0.0) if side.episode.cause else rest)]
+    return [*parts, (None, 1.0, rest)]
 
 
 @declare(scope="batch", compares_episodes=True)

@@ -20,7 +20,11 @@ _NEVER_THE_MODELS = (None, "unavailable", "no_reward")
 
 def is_models_doing(episode: Episode) -> bool:
     """Whether the episode failed in a way that one of its replies may have caused."""
-    return episode.cause not in _NEVER_THE_MODELS and any(turn.train for turn in episode.turns)
+    return episode.cause not in _NEVER_THE_MODELS and _has_replied(episode)
+
+
+def _has_replied(episode: Episode) -> bool:
+    return any(turn.train for turn in episode.turns)
 
 
 class Failures:
@@ -37,7 +41,7 @@ class Failures:
 
         Settling a group again applies what its task has given since.
         """
-        self._observe(episodes)
+        self._observe([each for each in episodes if each.status != "truncated" or _has_replied(each)])
         settled = self.preview(episodes)
         self._observe(settled)  # As a resumed run finds them in the journal.
         return settled
@@ -53,7 +57,7 @@ class Failures:
 
     def _settled(self, episode: Episode) -> Episode:
         task, seen = self._tasks[episode.task], self._seen[episode.task]
-        if self._escaped_a_penalty(episode):
+        if episode.status == "truncated" and not episode.cause and not self._keeps_its_score(episode):
             episode = replace(episode, cause="overflow")
         if episode.cause is None:
             return episode
@@ -67,15 +71,16 @@ class Failures:
         # Without the parts that it never got, their means would flatter a model that fails.
         return replace(episode, reward=reward, rewards=self._worst_parts(task) | episode.rewards)
 
-    def _escaped_a_penalty(self, episode: Episode) -> bool:
+    def _keeps_its_score(self, episode: Episode) -> bool:
         """An episode that overflowed keeps what it had earned, unless the rest of it might have cost something."""
-        if episode.status != "truncated" or episode.cause:
+        if not _has_replied(episode):  # Its reward functions had nothing of the model's to score.
             return False
-        if not episode.rewards:
-            return self._seen[episode.task].lowest < 0
         task = self._tasks[episode.task]
+        turns_cost = any((turn.reward or 0.0) < 0 for turn in episode.turns)
+        if (turns_cost or not episode.rewards) and self._seen[task.name].lowest < 0:
+            return False
         missing = {name: part for name, part in self._worst_parts(task).items() if name not in episode.rewards}
-        return any(task.reward_weights.get(name, 1) * part < 0 for name, part in missing.items())
+        return all(task.reward_weights.get(name, 1) * part >= 0 for name, part in missing.items())
 
     def _worst_parts(self, task: Task) -> dict[str, float]:
         ranges = self._seen[task.name].parts

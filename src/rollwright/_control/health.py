@@ -57,7 +57,9 @@ class Health:
         key = group.task, group.split
         trial = self._trials[key]
         trial.unfinished.discard(group.id)
-        for notice in sorted({str(t.info["notice"]) for e in group.episodes for t in e.turns if "notice" in t.info}):
+        notices = [turn.info.get("notice") for episode in group.episodes for turn in episode.turns]
+        # The agent may have put anything under this key of `reply.info`. The gateway's notices are printable text.
+        for notice in sorted({each for each in notices if isinstance(each, str) and each.isprintable()}):
             self._say("notice", notice)
         causes = [_cause(episode) for episode in group.episodes]
         for episode, cause in zip(group.episodes, causes, strict=True):
