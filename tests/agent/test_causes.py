@@ -15,7 +15,7 @@ import requests
 
 import rollwright as rw
 from agent.support import model, run, user
-from rollwright._agent.attempt import cause_of
+from rollwright._agent.attempt import SharedLock, cause_of
 from rollwright._agent.scoring import score
 from rollwright._config.loaded import TaskCode
 from rollwright._records.episode import Episode
@@ -113,6 +113,29 @@ def test_each_clients_error_for_a_server_that_is_down_is_a_lost_connection(get):
         reserved.bind(("127.0.0.1", 0))
         get(f"http://127.0.0.1:{reserved.getsockname()[1]}")
     assert cause_of(caught.value) == "unavailable"
+
+
+def test_waits_for_a_shared_lock_use_none_of_the_timeout():
+    lock = SharedLock("drawing")
+
+    def draw():
+        with lock:
+            pass
+
+    async def draw_after_others(_):
+        for _ in range(4):
+            lock.__enter__()
+            asyncio.get_running_loop().call_later(0.3, lock.__exit__)
+            await asyncio.to_thread(draw)
+        return 1
+
+    assert played(draw_after_others, timeout=1).status == "ok"
+
+
+def test_a_neighbour_that_hangs_with_a_shared_lock_is_not_the_models_doing():
+    with (lock := SharedLock("drawing")):
+        episode = played(lambda _: asyncio.to_thread(lock.__enter__), timeout=0.3)
+    assert episode.cause == "unavailable" and "from drawing for 0.3 s" in episode.reason
 
 
 async def _asks_again(policy):

@@ -52,6 +52,20 @@ def test_episodes_queue_for_a_full_server(url):
     assert any(episode.info.get("server_was_full") for episode in group)
 
 
+def test_the_wait_for_a_full_server_uses_none_of_the_timeout(url, monkeypatch):
+    ask, refusals = _openenv._ask, iter(range(6))  # The pauses after them add up to 2.55 s.
+
+    def ask_when_free(socket, kind, data):
+        if next(refusals, None) is not None:
+            raise _openenv._ServerFull
+        return ask(socket, kind, data)
+
+    play_one(envs.openenv(url, view="text", action="word"), ["x"])  # The server has started.
+    monkeypatch.setattr(_openenv, "_ask", ask_when_free)
+    (episode,) = play_together(envs.openenv(url, view="text", action="word"), [{}], ["8", "9", "x"], timeout=2)
+    assert (episode.reason, episode.reward) == (None, 1)
+
+
 @pytest.mark.parametrize(
     ("view", "action", "reply", "message"),
     [

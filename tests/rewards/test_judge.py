@@ -1,3 +1,5 @@
+import asyncio
+import contextvars
 import json
 import pickle
 import socket
@@ -9,6 +11,9 @@ import pytest
 
 import rollwright as rw
 from rewards.episodes import QUESTION, episode, scored
+from rollwright._agent.attempt import Attempt, current
+from rollwright._agent.scoring import score
+from rollwright._config.loaded import TaskCode
 from rollwright.rewards import judge
 
 
@@ -63,6 +68,16 @@ def test_the_graded_text_stays_text(server):
     assert "Is it {right}?" in system
     assert json.loads(user) == {"prompt": QUESTION, "reference": "42", "reply": reply}
     assert not any(token in user for token in ("<|im_end|>", "<start_of_turn>", "[INST]", "\n"))
+
+
+def test_a_silent_judge_is_an_outage_even_if_the_tasks_timeout_is_shorter(monkeypatch):
+    monkeypatch.setattr("rollwright.rewards._judge._PAUSES", ())
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        reward = judge("Right?", base_url=f"http://127.0.0.1:{silent.getsockname()[1]}/v1", model="m", timeout=0.5)
+        task, as_in_a_worker = TaskCode(name="t", rewards={"judge": reward}, timeout=0.1), contextvars.Context()
+        as_in_a_worker.run(current.set, Attempt())
+        failed = as_in_a_worker.run(asyncio.run, score(episode("42"), task))
+    assert failed.cause == "unavailable" and "no answer in 0.5 s" in failed.reason
 
 
 def test_a_busy_judge_is_asked_again(server):

@@ -91,6 +91,23 @@ class Attempt:
 current: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
 
 
+class SharedLock:
+    """A lock for what a worker's episodes share. Waiting for it uses none of an episode's `timeout`."""
+
+    def __init__(self, purpose: str, holders: int = 1) -> None:
+        self._purpose, self._semaphore = purpose, threading.Semaphore(holders)
+
+    def __enter__(self) -> None:
+        attempt = current.get() or Attempt()
+        seconds = attempt.clock.seconds if attempt.clock else None  # A holder that hangs never lets go.
+        with attempt.queueing():
+            if not self._semaphore.acquire(timeout=seconds):
+                raise ToolUnavailable(f"Other episodes kept this one from {self._purpose} for {seconds:g} s.")
+
+    def __exit__(self, *_: object) -> None:
+        self._semaphore.release()
+
+
 def may_pass(error: BaseException) -> bool:
     """False for what is plainly a bug in the code, which another try would only repeat."""
     if isinstance(error, BaseExceptionGroup):

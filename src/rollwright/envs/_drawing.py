@@ -5,11 +5,12 @@ import inspect
 import os
 import re
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
+
+from rollwright._agent.attempt import SharedLock
 
 _HEADLESS_SDL = {
     "SDL_VIDEODRIVER": "dummy",
@@ -18,7 +19,7 @@ _HEADLESS_SDL = {
     "PYGAME_HIDE_SUPPORT_PROMPT": "1",
 }
 _IMPORTS_A_CANVAS = re.compile(r"^\s*(import|from) (pygame|matplotlib)\b", re.MULTILINE)
-_one_at_a_time = threading.Lock()
+_one_at_a_time = SharedLock("drawing")
 
 
 @cache

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rollwright import Policy, SettingsError
+from rollwright._agent.attempt import Attempt, current
 from rollwright._records.errors import ToolUnavailable
 from rollwright._system.extras import require
 from rollwright.envs._dialogue import INVALID_ACTION, Agent, Dialogue, Outcome, as_view
@@ -105,7 +106,8 @@ def _session(address: str, reset: dict[str, Any], notes: dict[str, Any]) -> Iter
                 finally:
                     _send(socket, {"type": "close"})
                 return
-        time.sleep(pause)
+        with (current.get() or Attempt()).queueing():
+            time.sleep(pause)
         pause = min(2 * pause, 1.0)
 
 

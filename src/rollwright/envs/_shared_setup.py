@@ -1,9 +1,10 @@
 """Sokoban's generators keep their search in module variables, so two threads at once would mix their rooms up."""
 
-import threading
 from contextlib import AbstractContextManager, nullcontext
 
-_one_at_a_time = threading.Lock()
+from rollwright._agent.attempt import SharedLock
+
+_one_at_a_time = SharedLock("setting up its environment")
 
 
 def shares_setup(bare_env: object) -> bool:

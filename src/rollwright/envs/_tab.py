@@ -4,12 +4,12 @@ import asyncio
 import io
 import json
 import re
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from rollwright._agent.attempt import SharedLock
 from rollwright._records.errors import ToolUnavailable
 from rollwright.envs import _chromium
 from rollwright.envs._dialogue import View, join
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from playwright.async_api import BrowserContext, Dialog, Page, Request, Response, Route
 
 # A run starts hundreds of episodes at once. If all loaded together, all would miss their deadlines together.
-_loading = threading.Semaphore(4)
+_loading = SharedLock("loading its page", holders=4)
 
 _REQUEST_SECONDS = 5.0
 _MOST_NOTICES, _MOST_BLOCKED = 5, 20
@@ -29,8 +29,8 @@ _NOT_ANSWERED = re.compile(r"net::ERR_(CONNECTION_|EMPTY_RESPONSE|TIMED_OUT)")
 _GATEWAY_ERRORS = (502, 503, 504)
 
 
-def loading_turn() -> threading.Semaphore:
-    """Hold this while a page first loads. Those who hold it have deadlines, so the wait for it is bounded."""
+def loading_turn() -> SharedLock:
+    """Hold this while a page first loads."""
     return _loading
 
 

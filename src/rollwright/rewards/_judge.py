@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from rollwright._agent.attempt import Attempt, current
 from rollwright._records.episode import Episode
 from rollwright._records.errors import SettingsError, ToolUnavailable
 from rollwright._records.options import check_timeout
@@ -78,7 +79,9 @@ async def _ask(url: str, key: str | None, body: dict[str, Any], timeout: float) 
         return response.data
 
     try:
-        return await http.with_retries(attempt, _PAUSES)
+        # Each attempt has a deadline. If the task's `timeout` ran too, a slow judge would count against the model.
+        with (current.get() or Attempt()).queueing():
+            return await http.with_retries(attempt, _PAUSES)
     except http.Failure as failure:
         server = urlsplit(url).netloc.rpartition("@")[2]  # Without any password
         cause = http.without_secrets(str(failure), key)
