@@ -120,8 +120,9 @@ def test_an_answer_that_will_not_improve_fails_the_episode_at_once_and_tells_no_
 def test_a_request_over_the_limit_is_not_sent(monkeypatch):
     monkeypatch.setattr(wire, "MOST_BYTES", 2000)
     with scripted(scores(1.0)) as (driver, server):
-        assert "Make the examples smaller" in one(driver, image=bytes(2000)).reason
-        assert server.posts == 0
+        failed = one(driver, image=bytes(2000))
+    assert "Make the examples smaller" in failed.reason
+    assert (failed.cause, server.posts) == ("error", 0)  # Long replies can cause it.
 
 
 def test_eight_requests_are_open_for_each_replica_and_no_more():

@@ -59,7 +59,8 @@ class UrlRewards(RemoteRewards):
         body = wire.write_order(order)
         # A server that refuses a large request may hang up before it has been sent, which would look like an outage.
         if len(body) > wire.MOST_BYTES:
-            raise http.Failure(f"takes {wire.MOST_BYTES} bytes in a request, not {len(body)}. {_ADVICE[413]}")
+            message = f"takes {wire.MOST_BYTES} bytes in a request, not {len(body)}. {_ADVICE[413]}"
+            raise http.Failure(message, status=413)
         return await self._ask(body, partial(wire.read_scores, count=len(order.episodes)))
 
     async def _ask(self, body: bytes | None, read: Callable[[bytes], T]) -> T:
