@@ -1,6 +1,7 @@
 """The functions of a training script behave in a worker as they do in the script."""
 
 import functools
+import importlib
 import json
 import os
 import pickle
@@ -16,11 +17,12 @@ from rollwright import SettingsError
 from rollwright._agent.attempt import Attempt, current
 from rollwright._algorithms.objective import Objective
 from rollwright._algorithms.parts import Part
+from rollwright._config.code import load_code
 from rollwright._runtime.learning.objective import pack_objective, unpack_objective
 from rollwright._runtime.tasks import import_lock
 from rollwright._runtime.tasks.packing import pack_task, unpack_task
 from rollwright._runtime.workers.pickling import dumps
-from workers.rig import PATIENCE, chat_spec, task
+from workers.rig import PATIENCE, Rig, chat_spec, job, task
 
 SCRIPT = str(Path(__file__).with_name("script.py"))
 ARGUMENTS = ["--name", "two words", "é"]
@@ -150,3 +152,41 @@ def test_an_object_that_only_has_a_name_in_the_script_is_refused_with_the_fix(mo
         packed = pack_task(task("a", lambda policy, example: named))
     with pytest.raises(SettingsError, match=r"only_named.*file\.py:name"):
         unpack_task(packed)
+
+
+def test_a_worker_that_starts_after_an_edit_runs_the_code_that_the_run_began_with(tmp_path, monkeypatch):
+    files = {
+        "pinned_file.py": "import pinned_helper\ndef agent(policy, example):\n    return 1 + pinned_helper.score()",
+        "pinned_helper.py": "def score():\n    from pinned_package import late\n    return 10 + late.VALUE",
+        "pinned_package/__init__.py": "",
+        "pinned_package/late.py": "VALUE = 100",
+        "pinned_own.py": "def agent(policy, example):\n    return 1",
+        "pinned_lazy.py": "VALUE = 1",
+    }
+    (tmp_path / "pinned_package").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def by_value(policy, example):
+        import pinned_lazy
+
+        return pinned_lazy.VALUE
+
+    tasks = [
+        task("file", f"{tmp_path}/pinned_file.py:agent"),
+        task("module", importlib.import_module("pinned_own").agent),
+        task("script", by_value),
+        task("crash", lambda policy, example: os._exit(1), retries=0),
+    ]
+    load_code(tasks[0])
+    with Rig() as rig:
+        pool = rig.agents(*tasks)
+        for name, text in files.items():
+            (tmp_path / name).write_text(text.replace("1", "55"))
+        pool.play(job("crash", "crash"), "")
+        rig.scored(1)
+        for name in ("file", "module", "script"):
+            pool.play(job(name, name), "")
+        events = rig.scored(4)
+    assert [events[name].episode.reward for name in ("file", "module", "script")] == [111, 1, 1]

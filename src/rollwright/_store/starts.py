@@ -13,7 +13,7 @@ from rollwright._config.code import load_memory
 from rollwright._config.loaded import TaskCode, TaskData
 from rollwright._config.task import Task
 from rollwright._records.values import unpack
-from rollwright._store.digests import value_digest
+from rollwright._store.digests import code_digest
 from rollwright._store.entries import EPISODE_KINDS, Kind
 from rollwright._store.identity import parts_by_setting
 
@@ -42,7 +42,7 @@ def code_digests(
             "eval_data": examples.held_out if callable(examples.held_out) else None,
         }
         values |= {f"tasks.{task.name}.{field}": value for field, value in fields.items()}
-    return {name: value_digest(value) for name, value in values.items()}
+    return {name: code_digest(value) for name, value in values.items()}
 
 
 class Starts:
@@ -52,7 +52,7 @@ class Starts:
         """A run of format 1 has only the `reward_weights` in its run.json."""
         self.identity: dict[str, Any] = {}
         self._code: CodeDigests = {
-            f"tasks.{task['name']}.reward_weights": value_digest(task["reward_weights"]) for task in recorded_tasks
+            f"tasks.{task['name']}.reward_weights": code_digest(task["reward_weights"]) for task in recorded_tasks
         }
         self._pending: set[str] = set()
 

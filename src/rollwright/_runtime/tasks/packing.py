@@ -3,6 +3,8 @@
 A worker never runs that script: what a task needs of it travels by value. But multiprocessing pickles a function by its
 name in `__main__`, which neither a worker nor its children could look up. They refer to its place in the packed task
 instead. A forked child has the task already, and a spawned one loads it once from a file.
+
+The source of the user's modules travels too, so that a worker that starts after an edit runs the run's code.
 """
 
 import hashlib
@@ -10,23 +12,27 @@ import inspect
 import io
 import os
 import pickle
+import struct
 import sys
 import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter, getitem
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from rollwright._config.importing import import_file, imported_from
-from rollwright._config.task import Task
+from rollwright._config.importing import import_file, imported_from, module_name, pin_sources
+from rollwright._config.task import Task, split_reference
+from rollwright._config.user_modules import imports, with_imports
 from rollwright._records.errors import SettingsError
 from rollwright._runtime.workers.pickling import DEFINITIONS, CodePickler, dumps
 from rollwright._runtime.workers.process import OWN_FOLDER_VARIABLE
 
 _ADVICE = 'Create that inside the function, or put the function in a file and give "file.py:name".'
+_OFFSET = struct.Struct("<Q")
 
 
 class _Unpacked(NamedTuple):
@@ -45,9 +51,17 @@ class _TaskPickler(CodePickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.definitions: list[Any] = []
+        self.modules: set[str] = set()
+        """Those that loading or running the pickle may import."""
 
     def reducer_override(self, value: Any) -> Any:
-        if _module_of(value) == "__main__":
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, CodeType):
+            self.modules.update(imports(value, None))
+        elif (module := _module_of(value)) and module != "__main__":
+            self.modules.add(module)
+        elif module:
             self.definitions.append(value)
             # cloudpickle leaves behind the globals that only postponed annotations name. A tool's schema needs them.
             if isinstance(value, FunctionType) or hasattr(value, "cache_parameters"):
@@ -83,11 +97,25 @@ def pack_task(task: Task) -> bytes:
             f"The code of task {task.name!r} cannot be sent to a worker process: {error}. It refers to something that "
             f"cannot be pickled. {_ADVICE}"
         ) from error
-    return file.getvalue()
+    sources = with_imports(pickler.modules.union(_named_modules([task.agent, task.reward, task.group_reward])))
+    offset = file.tell()
+    pickle.dump({os.path.realpath(source.file): source.text for source in sources.values() if source}, file)
+    return file.getvalue() + _OFFSET.pack(offset)
+
+
+def _named_modules(code: object) -> Iterator[str]:
+    """Those of each "file.py:name"."""
+    if isinstance(code, Mapping | list | tuple):
+        for each in code.values() if isinstance(code, Mapping) else code:
+            yield from _named_modules(each)
+    elif reference := split_reference(code):
+        yield module_name(reference[0])
 
 
 def unpack_task(packed: bytes) -> Task:
-    """Only for a worker: it changes `__main__`, and how multiprocessing pickles."""
+    """Only for a worker: it changes `__main__`, how files are imported, and how multiprocessing pickles."""
+    (offset,) = _OFFSET.unpack(packed[-_OFFSET.size :])
+    pin_sources(pickle.loads(packed[offset:]))
     unpickler = pickle.Unpickler(io.BytesIO(packed))
     try:
         task: Task = unpickler.load()
