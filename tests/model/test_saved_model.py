@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, pipeline
 from typer.testing import CliRunner
 
 import rollwright as rw
@@ -61,6 +61,15 @@ def test_a_base_model_is_saved_to_end_where_its_template_does(tmp_path, options)
     saved = save(tmp_path / "base", tmp_path, **options)
     assert reply_of(saved) == "ok"
     assert plain_model(saved).generation_config.eos_token_id == [UNKNOWN, END]
+
+
+def test_so_is_an_adapter_that_is_loaded_alone(tmp_path):
+    save_reciter(tmp_path / "base")
+    save(tmp_path / "base", tmp_path, lora=2)
+    tokenizer = AutoTokenizer.from_pretrained(adapter := tmp_path / "adapter")
+    model = AutoModelForCausalLM.from_pretrained(adapter, generation_config=GenerationConfig.from_pretrained(adapter))
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    assert tokenizer.decode(model.generate(**prompt, max_new_tokens=6)[0]).endswith("aok<end>")
 
 
 def test_so_is_a_checkpoint_of_one_that_came_with_no_generation_config(tmp_path):

@@ -54,6 +54,7 @@ def save_model(
     if has_lora(network):
         with atomic_folder(adapter_path or path) as folder:
             write_trained(network, source, folder)
+            write_chat(network.module, source, folder, chat)
         if not adapter_path:
             return
         module = _merged(source, adapter_path, rounding)
@@ -150,10 +151,23 @@ def _write_whole(
 
 
 def write_all_but_weights(module: Any, source: str, folder: Path, dtype: torch.dtype, chat: TrainedChat | None) -> None:
-    chat = chat or TrainedChat()
     config = copy.deepcopy(module.config)
     config.architectures = [type(module).__name__]
     _write_config(config, dtype, folder)
+    write_chat(module, source, folder, chat)
+    # A model that can also see needs these, even if only its text side was trained.
+    for name in _PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():
+        try:
+            original = cached_file(source, name)
+        except OSError:
+            continue
+        if original:
+            shutil.copyfile(original, folder / name)
+
+
+def write_chat(module: Any, source: str, folder: Path, chat: TrainedChat | None) -> None:
+    """The tokenizer and the generation config, with the template and the end tokens that were trained."""
+    chat = chat or TrainedChat()
     generation = copy.deepcopy(module.generation_config)
     own = generation.eos_token_id
     own_ends = [own] if isinstance(own, int) else list(own or ())
@@ -165,14 +179,6 @@ def write_all_but_weights(module: Any, source: str, folder: Path, dtype: torch.d
     tokenizer.chat_template = chat.template or tokenizer.chat_template or PLAIN_TEMPLATE
     tokenizer.eos_token = chat.end_token or tokenizer.eos_token
     tokenizer.save_pretrained(folder)
-    # A model that can also see needs these, even if only its text side was trained.
-    for name in _PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():
-        try:
-            original = cached_file(source, name)
-        except OSError:
-            continue
-        if original:
-            shutil.copyfile(original, folder / name)
 
 
 def _write_config(config: Any, dtype: torch.dtype, folder: Path) -> None:

@@ -25,6 +25,7 @@ from rollwright._model.saving import (
     reported,
     write_adapter,
     write_all_but_weights,
+    write_chat,
 )
 from rollwright._system.disk import sync
 
@@ -44,6 +45,7 @@ def save_sharded_model(
     with _shared_folder(adapter_path, team) as folder, team.together(), reported(adapter_path):
         if team.leads:
             write_adapter(network, adapter, folder)
+            write_chat(network.module, source, folder, chat)
     # A fresh base, in fp32, since the live one has the adapter's layers in it.
     with team.together(), OwnRows(team) as rows:
         base = read_network(source, "fp32", narrow=False).module
