@@ -7,7 +7,7 @@ from typing import Any
 from rollwright._agent.scoring import decoder
 from rollwright._config.algorithm import load_algorithm
 from rollwright._config.code import load_code
-from rollwright._config.data import load_task_data
+from rollwright._config.data import load_for_training
 from rollwright._config.settings import parse_settings
 from rollwright._control.examples import step_sizes
 from rollwright._control.loop import TrainingLoop
@@ -38,7 +38,7 @@ def train(**settings: Any) -> Run:
     folder = RunFolder(config.out)
     folder.check_usable()
     code = [load_code(task) for task in config.tasks]
-    data = [load_task_data(task) for task in config.tasks]
+    data = load_for_training(config.tasks)
     algorithm, steps = load_algorithm(config), len(step_sizes(config, data))
     identity = identify(config, data, algorithm)
     digests = code_digests(config.tasks, code, data, algorithm)

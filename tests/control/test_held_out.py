@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from control.test_resume import killed_at
-from rollwright._config.data import load_task_data
+from rollwright._config.data import load_for_training
 from rollwright._config.task import Task
 from simulation.calm import calm, logged
 
 
 def overlapping(name, trained, held_out):
     data, eval_data = ([{"question": f"{n}?", "answer": n, "id": n} for n in each] for each in (trained, held_out))
-    return load_task_data(Task(name, data=data, eval_data=eval_data, reward=len))
+    return load_for_training([Task(name, data=data, eval_data=eval_data, reward=len)])[0]
 
 
 def knows_its_training_data(job):

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import rollwright as rw
-from rollwright._config.data import load_for_evaluation
+from rollwright._config.data import load_for_evaluation, load_for_training
 from rollwright._config.settings import parse_settings
 from rollwright._records.sampling import Endpoint
 from rollwright._runtime.trial import play_trial
@@ -19,7 +19,7 @@ CIRCULAR["self"] = CIRCULAR
 
 
 def evaluated(data, eval_data, limit=None):
-    return load_for_evaluation(rw.Task("t", len, data=data, eval_data=eval_data), limit)
+    return load_for_evaluation([rw.Task("t", len, data=data, eval_data=eval_data)], limit)[0]
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,18 @@ def test_an_example_is_shared_by_its_prompt_and_target(trained, held_out, shared
     data = evaluated([trained], [held_out, NEW])
     assert (len(data.held_out), data.held_out[-1]["target"]) == (2 - shared, "6")
     assert any("1 of 2 examples are also in `data`, and are left out" in note for note in data.notes) == shared
+
+
+def test_a_prompt_that_another_task_trains_on_is_left_out_but_a_bare_seed_is_its_own():
+    tasks = [
+        rw.Task("a", len, data=[{"seed": 0}], eval_data=[NEW, SEEN, {"seed": 1}]),
+        rw.Task("b", len, data=[SEEN, {"seed": 1}]),
+    ]
+    a, b = load_for_training(tasks)
+    assert (a.left_out, b.left_out) == ({1}, set())
+    assert "1 of 3 examples are also in the `data` of 'b'" in a.notes[-1]
+    scored = [[example.get("target") for example in task.held_out] for task in load_for_evaluation(tasks, None)]
+    assert scored == [["6", None], ["4", None]]
 
 
 def test_the_limit_counts_only_examples_that_are_scored():

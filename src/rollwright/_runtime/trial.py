@@ -70,7 +70,7 @@ def play_trial(
         changes |= {"eval_samples": settings.group_size, "eval_temperature": settings.temperature}
     settings = settings.model_copy(update=changes)
     code = [load_code(task) for task in settings.tasks]
-    data = [load_for_evaluation(task, limit) for task in settings.tasks]
+    data = load_for_evaluation(settings.tasks, limit)
     if not endpoint:
         settings = settings.model_copy(update={"model": pin_model(settings.model)})
     journal, spec, notes = _Episodes(), None, [note for each in data for note in each.notes]

@@ -8,7 +8,7 @@ from typing import cast
 
 from rollwright._config.data.demonstrations import demonstration, read_demonstrations
 from rollwright._config.data.examples import Shape, Source, example_at, no_prompt, read_examples
-from rollwright._config.data.overlap import left_out
+from rollwright._config.data.overlap import trained_on
 from rollwright._config.data.shapes import complete, has_prompt
 from rollwright._config.functions import load_function
 from rollwright._config.imitation import imitates
@@ -24,37 +24,63 @@ GENERATED_HELD_OUT = 100
 
 def load_task_data(task: Task) -> TaskData:
     train, notes = _examples(task, "data")
-    data = TaskData(name=task.name, train=train, weight=task.weight, notes=tuple(notes))
-    if task.eval_data is None:
-        return data
-    held_out, held_out_notes = _examples(task, "eval_data")
-    notes += held_out_notes
-    shared: frozenset[int] = frozenset()
-    if not callable(train):
-        shared, overlap_notes = left_out(listed(held_out), train, _label(task, "eval_data"))
-        notes += overlap_notes
-    return replace(data, held_out=held_out, left_out=shared, notes=tuple(notes))
+    held_out, more = ((), []) if task.eval_data is None else _examples(task, "eval_data")
+    return TaskData(name=task.name, train=train, held_out=held_out, weight=task.weight, notes=(*notes, *more))
 
 
-def load_for_evaluation(task: Task, limit: int | None) -> TaskData:
+def load_for_training(tasks: Sequence[Task]) -> list[TaskData]:
+    """With the held-out examples that any of the tasks trains on marked as `left_out`."""
+    return _mark_overlap([load_task_data(task) for task in tasks])
+
+
+def load_for_evaluation(tasks: Sequence[Task], limit: int | None) -> list[TaskData]:
     """Holds out the first `limit` examples of `eval_data` that are not trained on or, if there is none, of `data`."""
-    key = "data" if task.eval_data is None else "eval_data"
-    source, notes = _examples(task, key)
-    examples, label = listed(source), _label(task, key)
-    shared: frozenset[int] = frozenset()
-    if key == "eval_data" and not is_function(task.data):
-        try:
-            if isinstance(task.data, Iterator):
-                raise SettingsError("It is an iterator, and reading it would leave nothing to train on.")
+    loaded = []
+    for task, data in zip(tasks, _mark_overlap([_load_what_is_there(task) for task in tasks]), strict=True):
+        examples = listed(data.train if task.eval_data is None else data.held_out)
+        kept = islice((index for index in range(len(examples)) if index not in data.left_out), limit)
+        loaded.append(TaskData(name=task.name, train=(), held_out=[examples[i] for i in kept], notes=data.notes))
+    return loaded
+
+
+def _load_what_is_there(task: Task) -> TaskData:
+    """A model is often scored where its training data is not."""
+    if task.eval_data is None:
+        return load_task_data(task)
+    held_out, notes = _examples(task, "eval_data")
+    train: Sequence[Example] | _Generated = ()
+    try:
+        if isinstance(task.data, Iterator):
+            raise SettingsError("It is an iterator, and reading it would leave nothing to train on.")
+        if not is_function(task.data):
             train, _ = _examples(task, "data")
-        except SettingsError as error:
-            # A model is often scored where its training data is not.
-            notes.append(f"{label} is scored whole, since it cannot be compared with `data`. {error}")
-        else:
-            shared, overlap_notes = left_out(examples, listed(train), label)
-            notes += overlap_notes
-    kept = islice((index for index in range(len(examples)) if index not in shared), limit)
-    return TaskData(name=task.name, train=(), held_out=[examples[index] for index in kept], notes=tuple(notes))
+    except SettingsError as error:
+        notes.append(f"{_label(task.name, 'eval_data')} cannot be compared with `data`. {error}")
+    return TaskData(name=task.name, train=train, held_out=held_out, notes=tuple(notes))
+
+
+def _mark_overlap(tasks: list[TaskData]) -> list[TaskData]:
+    train = {task.name: task.train for task in tasks if not callable(task.train)}
+    if not train:
+        return tasks
+    held_out = {task.name: listed(task.held_out) for task in tasks}
+    shared = trained_on(held_out, train)
+    return [_leave_out(task, shared[task.name], len(held_out[task.name])) for task in tasks]
+
+
+def _leave_out(task: TaskData, shared: Mapping[int, str], total: int) -> TaskData:
+    if not shared:
+        return task
+    label, trainers = _label(task.name, "eval_data"), sorted(set(shared.values()))
+    where = "`data`" if trainers == [task.name] else f"the `data` of {' or '.join(map(repr, trainers))}"
+    if len(shared) == total:
+        note = f"{label}: every example is also in {where}, so its score is one on the training data."
+        return replace(task, notes=(*task.notes, note))
+    note = (
+        f"{label}: {len(shared):,} of {total:,} examples are also in {where}, and are left out of the held-out score. "
+        f"The first is example {min(shared) + 1}."
+    )
+    return replace(task, left_out=frozenset(shared), notes=(*task.notes, note))
 
 
 def listed(held_out: Sequence[Example] | Callable[[int], Example]) -> Sequence[Example]:
@@ -86,7 +112,7 @@ class _Generated:
 
 def _examples(task: Task, key: str) -> tuple[Sequence[Example] | _Generated, list[str]]:
     """With what the user should be told about them."""
-    data, label = getattr(task, key), _label(task, key)
+    data, label = getattr(task, key), _label(task.name, key)
     if is_function(data):
         return _load_generated(cast(Code, data), task, label), []
     try:
@@ -112,5 +138,5 @@ def _load_generated(code: Code, task: Task, label: str) -> _Generated:
     return generated
 
 
-def _label(task: Task, key: str) -> str:
-    return f"Task {task.name!r}: `{key}`"
+def _label(task: str, key: str) -> str:
+    return f"Task {task!r}: `{key}`"

@@ -1,7 +1,7 @@
 """Finds the held-out examples that are also trained on, which would flatter a score."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from typing import Any
 
@@ -13,25 +13,25 @@ from rollwright._records.episode import Example
 from rollwright._records.image_sources import map_embedded
 
 
-def left_out(held_out: Sequence[Example], train: Iterable[Example], label: str) -> tuple[frozenset[int], list[str]]:
-    """The indices of the held-out examples that scores leave out, and what to tell the user."""
-    places: defaultdict[bytes, list[int]] = defaultdict(list)
-    for index, example in enumerate(held_out):
-        places[_key(example)].append(index)
-    shared = frozenset(index for example in train for index in places.pop(_key(example), ()))
-    if len(shared) == len(held_out):
-        return frozenset(), [f"{label}: every example is also in `data`, so its score is one on the training data."]
-    if not shared:
-        return shared, []
-    return shared, [
-        f"{label}: {len(shared):,} of {len(held_out):,} examples are also in `data`, and are left out of the held-out "
-        f"score. The first is example {min(shared) + 1}."
-    ]
+def trained_on(
+    held_out: Mapping[str, Iterable[Example]], train: Mapping[str, Iterable[Example]]
+) -> dict[str, dict[int, str]]:
+    """For each task, the indices of its held-out examples that are trained on, each with the task that does so."""
+    places: defaultdict[bytes, list[tuple[str, int]]] = defaultdict(list)
+    for task, examples in held_out.items():
+        for index, example in enumerate(examples):
+            places[_key(example, task)].append((task, index))
+    shared: dict[str, dict[int, str]] = {task: {} for task in held_out}
+    for trainer, examples in train.items():
+        for example in examples if places else ():
+            for task, index in places.pop(_key(example, trainer), ()):
+                shared[task][index] = trainer
+    return shared
 
 
-def _key(example: Example) -> bytes:
-    """Its prompt and target, whatever file they came from. With no prompt, all of it."""
-    compared: Any = example
+def _key(example: Example, task: str) -> bytes:
+    """Its prompt and target, whatever file they came from. With no prompt it has a meaning only in its own task."""
+    compared: Any = [task, example]
     if has_prompt(example):
         messages = [
             message if any(image_parts([message])) else message | {"content": text_of(message)}
