@@ -12,10 +12,11 @@ from rollwright._records.episode import Episode
 from rollwright.rewards._math_answer import Answer, bare_answer, implied_answer, read, stated_answer
 from rollwright.rewards._math_notation import MAX_LENGTH
 from rollwright.rewards._math_process import first_equal
-from rollwright.rewards._math_units import abbreviated
+from rollwright.rewards._math_units import abbreviated, split_unit
 from rollwright.rewards._targets import BadTarget, accepted, target_of
 
 _NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+)?")
+_VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]|\\Omega")
 # As maths, a time would be a ratio, and a word a product that equals its anagrams.
 _TIME = re.compile(r"\d{1,2}:[0-5]\d(?::[0-5]\d)?")
 _WORD = re.compile(r"[^\W\d_]{3,}|[A-Z]{2}")
@@ -58,8 +59,13 @@ def _golds(target: object) -> list[Answer]:
 
 def _matches(text: str, golds: list[Answer], in_prose: bool) -> bool:
     answer = stated_answer(text) or bare_answer(text) or (implied_answer(text) if in_prose else None)
+    if answer is None:
+        return False
+    if not answer.units and not any(_VARIABLE.search(gold.value) for gold in golds):
+        value, units = split_unit(answer.value)
+        answer = answer._replace(value=value, units=units)
     try:
-        return answer is not None and find_equal(answer, golds) is not None
+        return find_equal(answer, golds) is not None
     except TimeoutError:
         return False
 

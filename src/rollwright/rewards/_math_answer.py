@@ -8,7 +8,7 @@ import string
 from itertools import pairwise
 from typing import NamedTuple
 
-from rollwright.rewards._math_notation import MAX_LENGTH, plain_latex
+from rollwright.rewards._math_notation import MAX_LENGTH, NUMBER_WORDS, plain_latex
 from rollwright.rewards._math_units import units_in
 
 _SEARCHED = 200_000
@@ -40,7 +40,11 @@ _PHRASE = re.compile(r"\b(?:answer|(?:correct|right|best) (?:option|choice)) (?:
 _HEADING = re.compile(r"[ \t*]*(?:(?:Step|Part|Case) \d|\d\. \**[A-Za-z].*\n\s*\S|[A-Za-z ]{3,}[:*]*[ \t]*\n\s*\S)")
 _BRACE = re.compile(r"(\\{1,2}(?:boxed|fbox) ?\{)|\\.|[{}]")
 _DISPLAY = re.compile(r"\$\$[^$]+\$\$|(?<!\\)\\\[(?:(?!\\\[).)+?\\\]|\\begin(?:(?!\\begin).)+?\\end", re.DOTALL)
-_CLAUSE_END = re.compile(r"\n|(?<![ap]\.m)\.[*$]*\s|。|</answer>|,? (?:which|because|since) |, (?:it|they|so|as) ")
+_CLAUSE_END = re.compile(
+    r"\n|(?<![ap]\.m)\.[*$]*\s|。|</answer>|,? (?:which|because|since) |, (?:it|they|so|as) "
+    r"|(?<=\S) ?— ?(?=(?:the|an?|that|this)\b)"
+)
+_ASIDE = re.compile(r"[\W_]*(?:(?:To |Quick |Double-)?(?:check|verify|verification)\W*[:,]|Let me know)", re.I)
 _SENTENCE_END = re.compile(r"\n|(?<![ap]\.m)[.?][*$]*\s|!\s(?=[A-Z])|。")
 _DOUBT = r"(?:maybe|perhaps|possibly|alternatively|else|also|it (?:is|could be|might be|may be))"
 _NOTHING = r"[\s,;$*()}]|\\[][(), ;]|\\q?quad|\\text\{"
@@ -53,12 +57,14 @@ _ALTERNATIVE = re.compile(
     rf"(?:{_NOTHING}|\.)*(?:[Oo]r|[Aa]lternatively,|[Mm]aybe|[Pp]erhaps)(?:{_NOTHING}|{_DOUBT})+"
     r"(-?\d+(?:[./]\d+)?%?|[A-J](?! [a-z])|\\frac\{\d+\}\{\d+\})[$*)]*(?:[.?]?\s*\Z|[.?]\s|\n)"
 )
+_JSON_ANSWER = re.compile(r'"(?:final_)?answer": ?(?:"([^"\n]*)"|(-?[\d.]+))')
 _BOLD = re.compile(r"(?<![\w)])\*\*([^*\n]+)\*\*")
 
 
 def stated_answer(text: str, *, whole: bool = False) -> Answer | None:
     """What the last box or marker holds. "The answer is" counts where there is neither, or after a marked sentence."""
     text = re.sub(r"\\boxed (\d+)", r"\\boxed{\1}", text[-_SEARCHED:])
+    text = _JSON_ANSWER.sub(r"\nAnswer: \1\2\n", text)
     box = _last_box(text)
     marked = _last_marked(text, _MARKER_AFTER_BOX if box else _MARKER)
     # Few-shot prompts have the whole working after "A:".
@@ -89,10 +95,12 @@ def implied_answer(text: str) -> Answer:
     whole = read(text)
     if whole.option:  # "B) 12 eV, since ..."
         return whole
-    for sentence in reversed(_SENTENCE_END.split(_on_one_line(text))):
+    sentences = _SENTENCE_END.split(_on_one_line(text))[::-1]
+    # A check that follows the answer ends in a number from the question.
+    for sentence in sorted(sentences, key=lambda each: bool(_ASIDE.match(each))):
         if (bold := _bold_answer(sentence)) is not None:
             return bold
-        clause = plain_latex(sentence)
+        clause = re.sub(r"^(.*\d.*), (?:since|because) .*", r"\1", plain_latex(sentence))
         if option := _option_in_prose(clause):
             return Answer(clause, option, option=option)
         runs = [run for run in _runs(clause) if re.search(r"[\d\\]|\w ?[-+/^=<>] ?\w", run.text)]
@@ -176,7 +184,8 @@ def _stand_together(gap: str) -> bool:
 _SHORT_WORDS = "is|in|of|to|so|it|we|he|be|by|at|on|as|an|or|if|no|up|me|my|do|us|go|sq"
 # Two letters are more often a product of variables than a word, and so are three beside an operator.
 _WORD = re.compile(
-    r"(?<![\\A-Za-z])(?:[A-Za-z]{4,}|(?<![\d+*/^-])(?<![+*-] )[A-Za-z]{3}"
+    r"(?<![\\A-Za-z])(?:[A-Za-z]{4,}|(?<=\d )(?:[A-Z]+&[A-Z]s?|[A-Za-z]-[a-z]{4,})"
+    r"|(?<![\d+*/^-])(?<![+*-] )[A-Za-z]{3}"
     r"(?![A-Za-z/^(]| [-+*] [A-Za-z]| ?\+)"
     rf"|(?<=\d[/-])[A-Za-z]{{3}}|(?<!\d)(?i:{_SHORT_WORDS})(?![A-Z/^_+=])|(?:(?<=\d)|(?<=\d ))(?:st|nd|rd|th)"
     r"|(?<![-+*/=] )(?<![-+*/=\d])[aAI](?= [a-z]{3}|'| \d)|(?<=dollar )a)"
@@ -185,6 +194,7 @@ _WORD = re.compile(
 _WORDS_WITHOUT_VOWELS = ("mph", "kph", "kmh", "rpm", "kwh", "lbs", "hrs", "yrs", "kgs", "pts", "tsp", "tbsp", "gym")
 _CONDITION = re.compile(
     r"\b(?:for|after|when|where|at|during|[a-z]+ (?:in|over|on|with|from|per|every))(?: the| all| an?)?$"
+    r"|\bof the$"
 )
 _RIVAL = re.compile(r"\b(?:or|if|maybe|perhaps|possibly)\b")
 _SUM = re.compile(r"(?:[a-z]{3} ?|(?:[^A-Za-z<>]|\\(?:times|cdot|div|frac))*)= ?(-?[\d./]+(?:\\%)?)")
@@ -195,20 +205,19 @@ _CHANGES_WHAT_FOLLOWS = re.compile(
     re.IGNORECASE,
 )
 _CHANGES_WHAT_PRECEDES = re.compile(
-    r"(?:factorial|squared|cubed|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths|plus"
-    r"|minus|hundred|thousand|[mb]illion|lakh|crore|and (?:an? |one |two )(?:half|third|quarter)|and (?:up|above|more)"
-    r"|is (?:wrong|incorrect|not|false))s?\b|[万亿]|.*\b(?:or|maybe|perhaps)\b",
+    r"(?:factorial|(?:squared|cubed)(?! units)|halves|thirds|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
+    r"|plus|minus|hundred|thousand|[mb]illion|lakh|crore|and (?:an? |one |two )(?:half|third|quarter)"
+    r"|and (?:up|above|more)|is (?:wrong|incorrect|not|false))s?\b|[万亿]|.*\b(?:or|maybe|perhaps)\b",
     re.IGNORECASE,
 )
-_NUMBER_WORDS = (  # noqa: SIM905
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen twenty"
-).split()
 _JOINS = {"and": r" \land ", "out of": "/", "over": "/", "to": r" \to "}
-_OPTION = re.compile(r"(?i:(?:option|choice|letter) )?(?:[(\[] ?([A-J]) ?[)\]]|([A-J])(?:[).:]|$|(?= - | \(| \d)))")
+_OPTION = re.compile(
+    r"(?i:(?:option|choice|letter) )?(?:[(\[] ?([A-J]) ?[)\]]|([A-J])(?:[).:]|$|(?= [-—] | \(|,? \d)))"
+)
 _OTHER_OPTION = re.compile(
     r"(?:^|[\s,/])\(?([A-J])[).:](?!-)|\b(?:or|option|choice|maybe|also) \(?([A-J])\b|^\W*(?:and )?([A-J])\W*$"
 )
+_ABOUT_OTHER_OPTIONS = re.compile(r"^ (?i:both|neither) \(?[A-J]\)? (?:and|nor) \(?[A-J]\)?")
 
 
 class _Run(NamedTuple):
@@ -226,8 +235,10 @@ def read(text: str, *, whole: bool = False) -> Answer:
     if not whole and (bold := _bold_answer(text)) is not None:
         return bold
     clause = plain_latex(text)
-    if clause.lower() in _NUMBER_WORDS:
-        return Answer(clause, str(_NUMBER_WORDS.index(clause.lower())))
+    if clause.lower() in NUMBER_WORDS:
+        return Answer(clause, str(NUMBER_WORDS[clause.lower()]))
+    if re.match(r"\(?[a-e]\) \w", clause):
+        clause = re.sub(r"(?<![^ ])\(?[a-e]\)", lambda letter: letter[0].upper(), clause)
     option = _option(clause)
     rest = clause[option.end() :].lstrip(" :.") if option else clause
     letter = (option[1] or option[2]) if option else None
@@ -250,7 +261,7 @@ def _is_product(letters: str) -> bool:
     """Whether three or more letters are variables, as in mgh and abcd."""
     if len(letters) < 3 or not letters.isascii() or letters.lower() in _WORDS_WITHOUT_VOWELS:
         return False
-    if re.fullmatch("[A-Z]+s", letters):  # DVDs
+    if re.fullmatch("[A-Z]+s|.+&.+", letters):  # DVDs, M&Ms
         return False
     return letters in string.ascii_lowercase or not re.search(r"[aeiouAEIOU]|y(?:s|$)(?<!xy)", letters)
 
@@ -277,7 +288,8 @@ def _option(clause: str) -> re.Match[str] | None:
     option = _OPTION.match(clause)
     if option is None:
         return None
-    others = {"".join(groups) for groups in _OTHER_OPTION.findall(clause[option.end() :])}
+    text = _ABOUT_OTHER_OPTIONS.sub("", clause[option.end() :])
+    others = {"".join(groups) for groups in _OTHER_OPTION.findall(text)}
     is_algebra = re.match(r" ?[-+*/^=<>] ?[A-Z(]\b|[\^_(]", clause[option.end() :])
     return option if others <= {option[1] or option[2]} and not is_algebra else None
 

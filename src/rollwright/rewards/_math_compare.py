@@ -52,6 +52,8 @@ def _same(answer: str, gold: str) -> bool:
     answer, gold = answer.strip(), gold.strip()
     if answer == gold:
         return bool(answer)
+    if ":" in gold:  # "3 to 4" is a ratio here, not a range.
+        answer = answer.replace(r" \to ", ":")
     if re.fullmatch(r"-?\d+,\d\d", answer) and _DECIMAL.fullmatch(gold):  # A decimal comma
         return _same_value(answer.replace(",", "."), gold)
     if re.search(rf"{_ORDER}|\\(?:cup|in|setminus|mathbb|emptyset)(?![a-z])", f"{answer} {gold}"):
@@ -200,7 +202,10 @@ def _result(latex: str, in_answer: bool) -> str:
 
 
 def _readings(latex: str) -> list[str]:
-    """1/3 ≈ 0.33 gives both values, but 41 ≈ 42 only the first."""
+    """1/3 ≈ 0.33 gives both values, but 41 ≈ 42 only the first. The brackets of 42 (6 * 7) only repeat it."""
+    remark = re.fullmatch(r"([-\d./]+) \(([^()]*[^\d()][^()]*)\)", latex)
+    if remark and (_same_value(remark[2], remark[1]) or _rounds_to(remark[2], remark[1])):
+        return [remark[1]]
     exact, *rounded = _split(latex, r"\\approx")
     return [exact, *(each for each in rounded if _rounds_to(exact, each))]
 

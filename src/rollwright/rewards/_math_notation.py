@@ -18,8 +18,9 @@ _SYMBOLS = str.maketrans({
     "≤": r"\le ", "⩽": r"\le ", "≥": r"\ge ", "⩾": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "∈": r"\in ",
     "\N{UNION}": r"\cup ", "∩": r"\cap ", "∅": r"\emptyset ", "∞": r"\infty ", "∠": r"\angle ",
     "\N{DOUBLE-STRUCK CAPITAL R}": r"\mathbb{R}", "⌊": r"\lfloor ", "⌋": r"\rfloor ", "⌈": r"\lceil ", "⌉": r"\rceil ",
-    "⟨": "(", "⟩": ")", "√": r"\sqrt ", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]", "º": "°", "˚": "°", "。": ".", "、": ",",
-    "\N{RIGHT SINGLE QUOTATION MARK}": "'", "\N{ZERO WIDTH SPACE}": None,
+    "⟨": "(", "⟩": ")", "√": r"\sqrt ", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]", "º": "°", "˚": "°", "∘": "°",
+    "。": ".", "、": ",",
+    "\N{RIGHT SINGLE QUOTATION MARK}": "'", "\N{PRIME}": "'", "\N{ZERO WIDTH SPACE}": None, "¢": " cent ",
     **dict.fromkeys('€£¥₹"“”`'),
 })
 _SYNONYMS = {
@@ -28,9 +29,19 @@ _SYNONYMS = {
     "langle": "(", "rangle": ")", "lbrace": r"\{", "rbrace": r"\}", "lbrack": "[", "rbrack": "]", "colon": ":",
     "mid": "|", "vert": "|", "lvert": "|", "rvert": "|", "varnothing": r"\emptyset", "backslash": r"\setminus",
     "lor": " or ", "vee": " or ", "land": " and ", "wedge": " and ", "degree": "°", "textdegree": "°",
+    "nicefrac": r"\frac", "thinspace": " ", "enspace": " ",
 }
 # fmt: on
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_UNDER_TWENTY = (  # noqa: SIM905
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen"
+).split()
+NUMBER_WORDS = {word: number for number, word in enumerate(_UNDER_TWENTY)} | {
+    f"{word}-{_UNDER_TWENTY[ones]}".removesuffix("-zero"): 10 * tens + ones
+    for tens, word in enumerate(["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], 2)
+    for ones in range(10)
+}
 
 _GROUP = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
 _PARENTHESES = r"\(((?:[^()]|\([^()]*\))*)\)"
@@ -39,9 +50,12 @@ _FONT = re.compile(
 )
 _LAYOUT = re.compile(
     r"\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?|\\(?:displaystyle|textstyle|rm|bf|it)(?![A-Za-z])|\\! ?"
+    rf"|\\(?:[lL]arge|LARGE|[hH]uge|small)(?![A-Za-z])|\\(?:[hv]?phantom|(?:text)?color) ?{_GROUP}"
     r"|\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}"
 )
 _SPACING = re.compile(r"(\\\\)|\\[,;: ]|\\q?quad|\\hspace\{[^{}]*\}|~")
+_PICTURES = re.compile(r"[\u2700-\u27bf\u2b50\ufe0f\U0001f300-\U0001faff]|^ ?[→⇒]")
+"""Ticks, emoji, and an arrow that points at the answer."""
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp"
 
 
@@ -61,10 +75,12 @@ def plain_latex(text: str) -> str:
 
 def _from_unicode(text: str) -> str:
     # NFKC alone would turn 2² into 22, and 2½ into 21/2.
-    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", r"^{\g<0>}", text)
+    text = re.sub("[⁰¹²³⁴-⁹]+[/\N{FRACTION SLASH}][₀-₉]+", lambda m: f" {unicodedata.normalize('NFKC', m[0])}", text)
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿⁱᵃᵇᵏᵐᵖˣʸ]+", r"^{\g<0>}", text)
     text = re.sub("[₀-₉]+", r"_{\g<0>}", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda match: _fraction(Fraction(unicodedata.numeric(match[0]))), text)
     text = unicodedata.normalize("NFKC", text.translate(_SYMBOLS)).translate(_SYMBOLS)
+    text = _PICTURES.sub(" ", text)
     return re.sub("[\u0391-\u03a9\u03b1-\u03c9]", _greek, text)
 
 
@@ -83,9 +99,13 @@ def _without_layout(text: str) -> str:
         text = re.sub(r"\\\\(?=[A-Za-z]{2})", r"\\", text)
     text = re.sub(r"(?<=[\w)])\*\*(?=[\d(-])|(?<=[\w)] )\*\*(?= [\d(-])", "^", text)
     text = text.replace("**", "").replace("__", "")
+    text = re.sub(r"(?<![^ ])\*([^* ]+)\*(?![^ .,])", r"\1", text)
+    text = re.sub(r"\\operatorname ?\{([a-z]+)\}", r"\\\1 ", text)
+    text = re.sub(r"^(\w+) ?\\choose ?(\w+)$", r"\\binom{\1}{\2}", text)
+    text = re.sub(r"(?<=\d)(?:, \\! ?|\\text\{,\}|\{\\,\})(?=\d{3})", ",", text)
     text = _SPACING.sub(lambda match: match[1] or " ", _LAYOUT.sub("", text))
     text = re.sub(r"\\([A-Za-z]+)", lambda match: _SYNONYMS.get(match[1], match[0]), text)
-    text = re.sub(r"\^ ?(?:\\circ|\{ ?\\circ ?\}|\{°\}|°)", "°", text)
+    text = re.sub(r"\^ ?(?:\\circ|\{ ?\\circ ?\}|\{°\}|°|\\text\{o\})", "°", text)
     count = 1
     while count:
         text, count = _FONT.subn(rf" {TEXT_MARK}\1 ", text)
@@ -96,7 +116,7 @@ def _with_commands(text: str) -> str:
     """Turns the words and ASCII signs that stand for maths into commands."""
     text = re.sub(rf"{TEXT_MARK} ?(?=(?:pi|percent|pct|{'|'.join(_SCALES)})|\\?%)", "", text)
     text = re.sub(r" ?(?:\\?%|(?<![A-Za-z])(?:per ?cent(?:age)?|pct)\b)", lambda match: _percent(match, text), text)
-    text = re.sub(r"(?i)\b(?:the )?square root of ", r"\\sqrt ", text)
+    text = re.sub(r"(?i)\b(?:the )?square root of |(?<=\d )root (?=\d)", r"\\sqrt ", text)
     text = re.sub(r"(?i)(?:^|(?<=is ))(?:negative|minus) (?=[\d\\])", "-", text)
     text = re.sub(r"(?i)\b(?:all real numbers|all reals)\b", r"\\mathbb{R}", text)
     text = re.sub(r"(?<![A-Za-z\\])(?:[iI]nfinity|inf)\b", r"\\infty ", text)
@@ -134,8 +154,11 @@ def _with_plain_numbers(text: str) -> str:
     text = re.sub(r"(?<![\w.])(\d+)\.(\d*) ?\\(?:overline|bar) ?\{(\d+)\}", _repeating, text)
     text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)(?![\w.])", r"\1\\times 10^{\2}", text)
     text = re.sub(r"(?<![\w./])(\d+)(?: and)? (\d+)/(\d+)(?![\d.^/])", _mixed, text)
+    text = re.sub(r"(?<![\w./])(\d+) and a half\b", r"\1.5", text)
     text = re.sub(r"(?<![\w./])(\d+) ?\\frac ?\{(\d+)\} ?\{(\d+)\}", _mixed, text)
-    text = re.sub(rf"(?i)(?<![\d.])(\d+(?:\.\d+)?) ?({'|'.join(_SCALES)})s?\b", _scaled, text)
+    text = re.sub(rf"(?i)(?<![\d.])(\d+(?:\.\d+)?) ?(?!dozens)({'|'.join(_SCALES)})s?\b", _scaled, text)
+    text = re.sub(r"\(([\dA-F.]+)\)(?=_\{)", r"\1", text)
+    text = re.sub(rf"(?<=[\dA-F])_\{{({'|'.join(NUMBER_WORDS)})\}}", lambda m: f"_{{{NUMBER_WORDS[m[1]]}}}", text)
     return re.sub(r"(?<=[\dA-F]) \(?(?:in )?base[ -](\d+)\)?", r"_{\1}", text)
 
 

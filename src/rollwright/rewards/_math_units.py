@@ -17,10 +17,11 @@ _PREFIXES = {
 }
 _OTHERS = {
     "inch": "inches in", "foot": "feet ft", "yard": "yd", "mile": "mi", "pound": "lb lbs", "ounce": "oz",
-    "gallon": "gal", "quart": "qt", "milliliter": "ml", "second": "sec secs", "minute": "min mins",
+    "gallon": "gal", "quart": "qt", "milliliter": "ml cc", "second": "sec secs", "minute": "min mins",
     "hour": "h hr hrs", "day": "", "week": "", "month": "", "year": "yr yrs", "dollar": "", "cent": "", "euro": "",
     "degree": "deg", "radian": "rad", "celsius": "", "fahrenheit": "", "atmosphere": "atm", "decibel": "dB",
     "morning": "am AM", "afternoon": "pm PM", "north": "", "south": "", "east": "", "west": "",
+    "kilobyte": "kB KB", "megabyte": "MB", "gigabyte": "GB", "terabyte": "TB", "angstrom": "Å",
 }
 # fmt: on
 _SYMBOLS = {
@@ -42,12 +43,20 @@ _LAST_UNIT = re.compile(
     rf"(?:^|(?<=[A-Za-z=):] )|(?<=[=$])|(?<=\\approx ))(-?[\d,]{{0,30}}(?:\.\d+(?=m\^)|(?:\.\d*)?\d{_TENS}\$? ))"
     rf"(?!in \w)((?:{_ANY}){_POWER}{_FURTHER})(?=\.?$|,? [a-z]{{2}})"
 )
+# A lone digit against one letter, as in 2m, is more often a coefficient, and 12K and 12M are larger numbers.
+_UNIT_OR_VARIABLE = re.compile(rf"(.*\d|.*10\^\{{-?\d+\}})(?: |(?<=[\d.]\d)(?![KMT])|(?=[kKMGT]B|mph))({_ANY}|mph)")
+
+
+def split_unit(value: str) -> tuple[str, frozenset[str]]:
+    """Takes a last symbol for a unit where it could also be a variable, as in 2600g and 3/4 m."""
+    match = _UNIT_OR_VARIABLE.fullmatch(value)
+    return (match[1], units_in(_SYMBOLS.get(match[2], ""))) if match else (value, frozenset())
 
 
 def spell_out_units(latex: str) -> str:
     """Replaces each unit's symbol by its name. Removes the marks of text mode."""
     latex = re.sub(rf"°[ {TEXT_MARK}]*([CF])\b", lambda m: "° celsius" if m[1] == "C" else "° fahrenheit", latex)
-    latex = re.sub(r"(?<=\d) ?([ap])\.m\b\.?", r" \1m", latex)
+    latex = re.sub(rf"(?<=\d)[ {TEXT_MARK}]{{0,4}}([ap])\.m\b\.?", r" \1m", latex)
     latex = re.sub(rf"\\mu {TEXT_MARK}", rf"{TEXT_MARK}\\mu ", latex)
     latex = _UNIT.sub(lambda match: _spelled(match[0]), latex)
     latex = _LAST_UNIT.sub(lambda match: match[1] + _spelled(match[2]), latex)
