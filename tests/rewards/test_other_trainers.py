@@ -142,6 +142,29 @@ def test_a_verl_function_with_an_unbound_option_is_refused_before_the_run():
         scored(reward=lambda solution_str, ground_truth, scale: 0)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda solution_str, ground_truth: solution_str == ground_truth,
+        lambda solution_strs, ground_truths: [a == b for a, b in zip(solution_strs, ground_truths, strict=True)],
+    ],
+)
+def test_a_verl_function_that_reads_a_missing_ground_truth_says_so(function):
+    [result] = scored(episode("42", gold="42"), reward=function)
+    assert result.cause == "unavailable" and "no `reward_model` or `target`" in result.reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda solution_str, ground_truth, extra_info: solution_str == extra_info["ground_truth"],
+        lambda solution_str, ground_truth=None: solution_str == (ground_truth or "42"),
+    ],
+)
+def test_a_verl_function_that_needs_no_ground_truth_runs_without_one(function):
+    assert rewards(episode("42", extra_info={"ground_truth": "42"}), reward=function) == [1]
+
+
 class ORM:
     """The base class of ms-swift's rewards is known by its name."""
 
@@ -191,6 +214,14 @@ def test_completions_come_in_the_form_that_the_function_reads(function, columns)
 )
 def test_beside_a_messages_column_completions_are_strings_as_in_ms_swift(read, expected):
     assert rewards(episode("42!", messages=QUESTION), reward=forgiving(read)) == [expected]
+
+
+def test_a_test_for_a_list_in_another_column_says_nothing_about_completions():
+    def length(completions, solution, **kwargs):
+        golds = [each[0] if isinstance(each, list) else each for each in solution]
+        return [len(text) / len(gold) for text, gold in zip(completions, golds, strict=True)]
+
+    assert rewards(episode("4242", messages=QUESTION, solution="42"), reward=length) == [2]
 
 
 def test_a_function_that_accepts_only_lists_gets_messages():

@@ -14,7 +14,9 @@ from rollwright._records.episode import Message
 class Watch:
     """Watches the completions of one call."""
 
-    def __init__(self) -> None:
+    def __init__(self, tests_for_lists: bool) -> None:
+        """`tests_for_lists` says whether the function's code has `isinstance` and `list`."""
+        self._tests_for_lists = tests_for_lists
         self._is_misused = False
 
     def over(self, completion: str | list[Message]) -> Any:
@@ -26,6 +28,9 @@ class Watch:
         # Code in C, such as `re.match`, calls no method of ours, but names the type that it was given.
         return self._is_misused or _WatchedMessages.__name__ in str(error)
 
+    def note_type_test(self) -> None:
+        self._is_misused |= self._tests_for_lists
+
     def misuse(self) -> NoReturn:
         self._is_misused = True
         raise TypeError("The completion has the other form.")
@@ -35,6 +40,12 @@ class _WatchedText(str):
     """Its characters are watched too, since `completion[0]["content"]` goes wrong only at the second index."""
 
     watch: Watch
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[str]:  # type: ignore[override]
+        """`isinstance` looks here when it is asked about another type than `str`."""
+        self.watch.note_type_test()
+        return str
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):

@@ -1,6 +1,7 @@
 """Calls reward functions that were written for TRL, ms-swift, verl or OpenRLHF, the way those trainers call them."""
 
 import asyncio
+import dis
 import inspect
 import math
 import re
@@ -64,6 +65,7 @@ class ForeignReward:
             return await self._call_with_completions(argument, decode)
         if self.style == "openrlhf":
             return await self._call_openrlhf(argument, decode)
+        self._check_ground_truth([argument] if self.style == "verl" else argument)
         if self.style == "verl":
             result = await self._call(dict(zip(_VERL, verl_arguments(argument, decode), strict=True)))
             return self._verl_parts(result)
@@ -71,11 +73,27 @@ class ForeignReward:
         results = await self._call(dict(zip(_VERL_BATCH, columns, strict=True)))
         return [self._verl_parts(result) for result in _one_each(results, len(argument))]
 
+    def _check_ground_truth(self, episodes: Sequence[Episode]) -> None:
+        """With None in its place, most functions would score 0 and raise nothing."""
+        parameter = self.signature.parameters.get("ground_truth" if self.style == "verl" else "ground_truths")
+        if parameter is None or parameter.default is not parameter.empty:
+            return
+        for example in (episode.example for episode in episodes):
+            has_truth = isinstance(example.get("reward_model"), Mapping) or example.get("target") is not None
+            if not has_truth and _reads(self.function, parameter.name):
+                raise ToolUnavailable(
+                    f"This verl reward reads `{parameter.name}`, but the example has no `reward_model` or `target`. "
+                    f'Its columns are {list(example)}. Name the right one, as in columns = {{"target": "NAME"}}, or '
+                    "give the parameter a default."
+                )
+
     async def _call_with_completions(self, episodes: Sequence[Episode], decode: Decode | None) -> list[Parts]:
         """TRL and ms-swift share a signature, so the form of `completions` is a guess until the function uses one."""
         if self.takes_text is not None:
             return await self._call_batch(episodes, decode, self.takes_text)
-        as_text, watch = self._likely_takes_text(episodes[0]), Watch()
+        as_text = self._likely_takes_text(episodes[0])
+        is_plain_prompt = isinstance(episodes[0].example.get("prompt"), str)  # Then TRL passes strings too.
+        watch = Watch(not is_plain_prompt and _tests_for_lists(self.function))
         try:
             parts = await self._call_batch(episodes, decode, as_text, watch)
         except Exception as error:
@@ -93,7 +111,7 @@ class ForeignReward:
         annotation = str(completions.annotation).lower() if completions else ""
         if isinstance(prompt, str) or re.fullmatch(r"[\w.]+\[str\]", annotation):
             return True
-        if "dict" in annotation or _tests_for_lists(self.function):
+        if "dict" in annotation:
             return False
         # TRL needs a `prompt` column, and ms-swift passes none of TRL's own arguments.
         return prompt is None and not _ONLY_TRL & self.signature.parameters.keys()
@@ -243,10 +261,17 @@ def _template_mark(function: Any) -> str | None:
 
 
 def _tests_for_lists(function: Any) -> bool:
-    """`isinstance(completion, list)` is the one use that a `Watch` cannot see."""
+    """A `Watch` sees that `isinstance` was called on a string, but not with which type."""
     return any(
         isinstance(item, CodeType) and {"isinstance", "list"} <= {*item.co_names} for item in _contents(function)
     )
+
+
+def _reads(function: Any, name: str) -> bool:
+    """verl passes every argument, so a function must also list those that it ignores."""
+    steps = (step for item in _contents(function) if isinstance(item, CodeType) for step in dis.get_instructions(item))
+    # From Python 3.13, one instruction may load two variables.
+    return any(name in step.argrepr.split(", ") for step in steps if step.opname.startswith("LOAD_"))
 
 
 def _only(value: Any) -> Any:
