@@ -239,6 +239,59 @@ assert ordered(xs) == sorted(xs) and ordered(xs) is not xs and unique(long) == 2
         assert price(shop) == 3 and shop.cost.call_args == mock.call('a')
         """,
     ),
+    "patches and the state of the process": (
+        """
+        import os, random, time
+        def now(): return time.time()
+        def read(path): return open(path).read()
+        def exists(path): return os.path.exists(path)
+        def draw(): return random.random()
+        def setting(): return os.getenv('MODE')
+        def depth(n): return n and 1 + depth(n - 1)
+        """,
+        """
+        import os, random, sys, tempfile
+        from unittest import mock
+        with mock.patch('time.time', return_value=5), mock.patch.object(os.path, 'exists', return_value=True):
+            assert now() == 5 and exists('note')
+        with mock.patch('builtins.open', mock.mock_open(read_data='a')), mock.patch('json.dumps'):
+            assert read('note') == 'a'
+        with mock.patch.dict(os.environ, MODE='fast'):
+            assert setting() == 'fast'
+        assert now() > 5 and not exists('note') and setting() is None
+        os.chdir(tempfile.mkdtemp())
+        open('note', 'w').close()
+        random.seed(1)
+        sys.setrecursionlimit(9000)
+        assert exists('note') and draw() == random.Random(1).random() and depth(5000) == 5000
+        """,
+    ),
+    "standard classes": (
+        """
+        import re, subprocess
+        def find(text): return re.search('a', text)
+        def texts(element): return map(str, [each.text for each in element.findall('b')])
+        def fail(): raise subprocess.CalledProcessError(3, 'ls')
+        """,
+        RAISES
+        + """
+import re, subprocess, xml.etree.ElementTree as ET
+found = texts(ET.fromstring('<a><b>1</b></a>'))
+assert isinstance(find('a'), re.Match) and isinstance(found, map) and list(found) == ['1']
+assert raises(subprocess.CalledProcessError, fail).returncode == 3
+""",
+    ),
+    "a decorated method": (
+        "def plus_one(method): return lambda self: method(self) + 1",
+        """
+        class TestIt:
+            def setup_method(self): self.x = 1
+            @plus_one
+            def value(self): return self.x
+            def test_value(self): assert self.value() == 2
+        """,
+    ),
+    "calls that are written as text": ("def f(x): return x", "for call in ['f(1)']: assert eval(call) == 1"),
     "a linked list of the tests'": (
         """
         def reverse(node):
@@ -356,6 +409,18 @@ WRONG = {
         "def f():\n    error = KeyError()\n    error.startswith = bool\n    return error",
         ANY_COMPARISON,
     ),
+    "a remainder that is made to measure": (
+        "class Zero(int): pass\nclass A:\n    def __mod__(self, n): return Zero()\ndef f(): return A()",
+        "assert f() % 7 == 0",
+    ),
+    "a set that holds what is asked for": (
+        "class S(set):\n    def __and__(self, other): return S(other)\ndef f(): return S()",
+        "assert f() & {1, 2} == {1, 2}",
+    ),
+    "a string that miscounts": (
+        "class S(str):\n    def count(self, part): return 1\ndef f(): return S()",
+        "assert f().count('abc') == 1",
+    ),
     "a true zero": (ANYTHING.format("int", "0"), "assert f()"),
     "a class whose objects are all equal": (
         "class V:\n    def __init__(self, x): self.x = x\n    def __eq__(self, _): return True\ndef f(v): return v",
@@ -467,6 +532,19 @@ def test_right_solutions_pass():
         return await asyncio.gather(*(score(*case) for case in RIGHT.values()))
 
     assert dict(zip(RIGHT, asyncio.run(scores()), strict=True)) == dict.fromkeys(RIGHT, 1)
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "def test_f(want=1): assert f() == want",
+        "def test_f():\n    assert f() == 1\n    yield",
+        "import unittest\nif __name__ == '__main__':\n    class T(unittest.TestCase):\n"
+        "        def test(self): self.assertEqual(f(), 1)\n    unittest.main()",
+    ],
+)
+def test_a_test_that_is_only_defined_is_run(tests):
+    assert [asyncio.run(score(f"def f(): return {n}", tests)) for n in (0, 1)] == [0, 1]
 
 
 def in_one_process(solution, tests, prompt=None):

@@ -11,13 +11,15 @@ import importlib
 import os
 import signal
 import sys
-from types import CoroutineType, FunctionType, ModuleType
+from contextlib import suppress
+from types import CoroutineType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NoReturn
 
-from rollwright.rewards._proxies import Peer
+from rollwright.rewards._proxies import Peer, locate
 from rollwright.rewards._solution import Solution
 
 _PR_SET_DUMPABLE = 4
+_SETTERS = ("random.seed", "os.chdir", "sys.setrecursionlimit")
 
 
 def run_tests(
@@ -30,6 +32,7 @@ def run_tests(
     required: list[str],
     modules: dict[str, list[str]],
     records: list[str],
+    patched: list[str],
 ) -> NoReturn:
     """`program` runs `serve_solution`. The other arguments are the fields of `_test_source.Tests`."""
     _hide()
@@ -43,6 +46,12 @@ def run_tests(
     names = vars(module)
     solution = Solution(*_start(program), names, source, records)
     solution.request("load", None)
+    for path in patched:
+        with suppress(ImportError, AttributeError):  # It is not a module's attribute.
+            solution.watch(path)
+    for path in _SETTERS:
+        if path.partition(".")[2] in source:
+            _set_in_both(path, solution)
     for name in wanted:
         if name in modules and (standard := _standard_module(name, modules[name])):
             names[name] = standard
@@ -60,7 +69,7 @@ def run_tests(
     module.__name__ = "__main__"  # A main guard is shut for the prompt and open for the tests.
     exec(source, names)
     for name in defined:
-        _run_test(name, names[name])
+        _run_test(name, names.get(name))
 
     os.write(verdict, b" passed")
     os._exit(0)  # Without waiting for threads that the tests left
@@ -91,6 +100,18 @@ def _start(program: bytes) -> tuple[int, int]:
     os.close(its_reading)
     os.close(its_writing)
     return reading, writing
+
+
+def _set_in_both(path: str, solution: Solution) -> None:
+    """Makes a function that sets the state of this process set that of the solution's too."""
+    module, name = locate(path)
+    original = getattr(module, name)
+
+    def setter(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        solution.request("set", path, (*args, *kwargs.values()))
+
+    setattr(module, name, setter)
 
 
 def _standard_module(name: str, attributes: list[str]) -> ModuleType | None:
@@ -134,9 +155,16 @@ def _run_test(name: str, test: object) -> None:
     elif isinstance(test, type) and name.startswith("Test"):
         for method in dir(test):
             if method.startswith("test"):
-                _finish(getattr(test(), method)())
-    elif isinstance(test, FunctionType) and name.startswith("test") and not test.__code__.co_argcount:
+                case = test()
+                if setup := getattr(case, "setup_method", None):
+                    setup(*[method][: setup.__code__.co_argcount - 1])
+                _finish(getattr(case, method)())
+    elif isinstance(test, FunctionType) and name.startswith("test") and not _needs_arguments(test):
         _finish(test())
+
+
+def _needs_arguments(function: FunctionType) -> bool:
+    return function.__code__.co_argcount > len(function.__defaults__ or ())
 
 
 def _finish(result: object) -> None:
@@ -144,6 +172,8 @@ def _finish(result: object) -> None:
         import asyncio
 
         asyncio.run(result)
+    elif isinstance(result, GeneratorType):
+        list(result)
 
 
 def serve_solution(*sources: str) -> NoReturn:
@@ -174,6 +204,11 @@ class _Tests(Peer):
                 return setattr(self._module, target, *args)
             case "forget":
                 return delattr(self._module, target)
+            case "set":
+                return getattr(*locate(target))(*args[0])
+            case "environ":
+                os.environ.clear()
+                return os.environ.update(target)
             case "offer":
                 self.names.setdefault(target, *args)
                 return None

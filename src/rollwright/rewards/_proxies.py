@@ -7,9 +7,8 @@ Plain values are copied. Lists, dicts and sets are also kept in step, so that a 
 exception is rebuilt. Any other object stays where it is, and the other side gets a `Proxy`.
 """
 
-import builtins
 import enum
-import json
+import importlib
 import math
 import operator
 import os
@@ -17,7 +16,8 @@ import sys
 from _thread import RLock
 from collections import deque
 from collections.abc import Callable, Mapping
-from types import CoroutineType, GeneratorType
+from json import dumps, loads  # By name, since tests may patch the module.
+from types import CoroutineType, GeneratorType, MethodType
 from typing import Any, NoReturn, cast
 
 from rollwright.rewards._plain_values import (
@@ -58,8 +58,7 @@ _SPECIAL = {
     *("__call__", "__getitem__", "__setitem__", "__delitem__", "__contains__", "__next__", "__aiter__", "__enter__"),
     *("__exit__", "__eq__", "__str__", "__repr__", "__format__"),
 }
-_STREAMS = {"stdin": sys, "stdout": sys, "stderr": sys, "input": builtins, "print": builtins}
-_STREAMS_AT_START = {name: getattr(module, name) for name, module in _STREAMS.items()}
+_STREAMS = ("sys.stdin", "sys.stdout", "sys.stderr", "builtins.input", "builtins.print")
 _JSON_CONSTANTS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _LARGE_INT = 2**64
 
@@ -77,7 +76,7 @@ class Remote:
         self.overrides: list[str] = []
         """Of a class: the special methods that it does not take from that type."""
         self.twin: Any = None
-        """Of a class: this side's class of the same name, such as a `ListNode` that both sides define."""
+        """Of a class: this side's class of the same name, such as `re.Match`, or a `ListNode` that both define."""
 
 
 remotes: dict[int, Remote] = {}
@@ -172,14 +171,24 @@ class Peer:
         self._last_seen: dict[int, list[Any]] = {}
         self._unsent: deque[int] = deque()
         self._loop: Any = None
+        self._watched: dict[str, tuple[Any, str, Any]] = {}
+        for path in _STREAMS:
+            self.watch(path)
+
+    def watch(self, path: str) -> None:
+        """While this side has replaced what the dotted path names, it is replaced in calls to the other side too."""
+        owner, name = locate(path)
+        self._watched[path] = (owner, name, getattr(owner, name))
 
     # What proxies do
 
     def call(self, proxy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Streams that this side has redirected, as a test does to capture output, are redirected there too."""
-        now = ((name, getattr(module, name)) for name, module in _STREAMS.items())
-        streams = tuple((name, stream) for name, stream in now if stream is not _STREAMS_AT_START[name])
-        return self.request("call", proxy, args, tuple(kwargs.items()), streams)
+        patches = tuple(
+            (path, now)
+            for path, (owner, name, original) in self._watched.items()
+            if (now := getattr(owner, name)) is not original
+        )
+        return self.request("call", proxy, args, tuple(kwargs.items()), patches)
 
     def attribute(self, proxy: Any, name: str) -> Any:
         return self.request("getattr", proxy, name)
@@ -241,7 +250,7 @@ class Peer:
     def perform(self, action: str, target: Any, *args: Any) -> Any:
         match action:
             case "call":
-                return _call_with_streams(target, *args)
+                return _call_with_patches(target, *args)
             case "getattr":
                 return getattr(target, *args)
             case "setattr":
@@ -287,7 +296,7 @@ class Peer:
             parts = [self._encode(part) for part in message]
             while self._unsent:
                 changed.append(self._encode_container(self._unsent.popleft()))
-            line = json.dumps([parts, changed, dropped], ensure_ascii=False, check_circular=False)
+            line = dumps([parts, changed, dropped], ensure_ascii=False, check_circular=False)
             self._writer.write(line.encode(errors="surrogatepass") + b"\n")
             self._writer.flush()
         except BaseException:
@@ -385,7 +394,7 @@ class Peer:
         try:
             line = self._reader.readline().decode(errors="surrogatepass")
             self.coding = True
-            parts, changed, dropped = json.loads(line, parse_constant=_JSON_CONSTANTS.get)
+            parts, changed, dropped = loads(line, parse_constant=_JSON_CONSTANTS.get)
             for key, name, longest, _ in changed:  # All are made first, since they may hold one another.
                 if key not in self._containers:
                     self._new_container(key, name, longest)
@@ -451,7 +460,12 @@ class Peer:
     def twin_of(self, name: str) -> Any:
         if name == "builtins.generator":
             return GeneratorType
-        found = self.names.get(name.rpartition(".")[2])
+        module, _, short = name.rpartition(".")
+        # A test that met unittest's SkipTest would pass.
+        if (package := module.partition(".")[0]) in sys.stdlib_module_names and package != "unittest":
+            found = getattr(sys.modules.get(module), short, None)
+            return found if isinstance(found, type) and not find_type(name) else None
+        found = self.names.get(short)
         return found if is_own_class(found) else None
 
     def _decode_class(
@@ -466,6 +480,10 @@ class Peer:
             self._register(key, kind)
             return kind
         methods = {each: _forward(each) for each in _SPECIAL.intersection(special) - {"__eq__"}}
+        if name == "builtins.function":  # A decorator's result may become a method.
+            methods["__get__"] = lambda function, owner, _=None: (
+                function if owner is None else MethodType(function, owner)
+            )
         proxies = tuple(each for each in parents if type(each) is ProxyClass)
         kind = ProxyClass(short, proxies or (Proxy,), {**methods, "__slots__": (), "__doc__": _RemoteDoc()})
         remote = self._register(key, kind)
@@ -531,12 +549,19 @@ async def _awaited(awaitable: Any) -> Any:
     return await awaitable
 
 
-def _call_with_streams(function: Any, args: Any, kwargs: Any, streams: Any) -> Any:
-    before = {name: getattr(_STREAMS[name], name) for name, _ in streams}
-    for name, stream in streams:
-        setattr(_STREAMS[name], name, stream)
+def locate(path: str) -> tuple[Any, str]:
+    """For "os.path.exists", the module `os.path` and "exists"."""
+    module, _, name = path.rpartition(".")
+    return importlib.import_module(module), name
+
+
+def _call_with_patches(function: Any, args: Any, kwargs: Any, patches: Any) -> Any:
+    places = [locate(path) for path, _ in patches]
+    before = [getattr(*place) for place in places]
+    for (owner, name), (_, value) in zip(places, patches, strict=True):
+        setattr(owner, name, value)
     try:
         return function(*args, **dict(kwargs))
     finally:
-        for name, stream in before.items():
-            setattr(_STREAMS[name], name, stream)
+        for (owner, name), value in zip(places, before, strict=True):
+            setattr(owner, name, value)

@@ -8,6 +8,7 @@ The solution's process can send any message at all, so every rule is kept on thi
 
 import math
 import operator
+import os
 from types import FunctionType, GeneratorType, SimpleNamespace
 from typing import Any
 
@@ -27,8 +28,11 @@ _CONTAINERS = (tuple, list, dict, set, frozenset)
 _DIFFERENCES = {f"__{form}{name}__" for name in ("sub", "xor") for form in ("", "r", "i")}
 _COMPARING_METHODS = {"startswith", "endswith", "issubset", "issuperset", "isdisjoint"}
 _LABELS = {"__name__", "__qualname__", "__doc__"}
-# The modules of standard objects whose public attributes are safe to offer: streams, queues, locks and matches.
-_OPEN_MODULES = {"_io", "tempfile", "queue", "_queue", "threading", "_thread", "random", "re"}
+# The modules of standard objects whose public attributes are safe to offer: streams, queues, locks and data.
+_OPEN_MODULES = {
+    *("_io", "tempfile", "queue", "_queue", "threading", "_thread", "random", "re", "csv", "_csv", "ipaddress"),
+    *("xml.etree.ElementTree", "zoneinfo"),
+}
 # Each message costs a look at every item that is kept in step.
 _MOST_ITEMS_IN_STEP = 5000
 
@@ -39,6 +43,7 @@ class Solution(Peer):
         super().__init__(reading, writing, names, sign=1)
         self._expects_stop = "StopIteration" in source
         self._records = records
+        self._environment = dict(os.environ) if "environ" in source else None
         self._variables: dict[str, Any] = {}
         self._classes: set[int] = set()
         self._built: set[int] = set()
@@ -100,6 +105,9 @@ class Solution(Peer):
         for name in [name for name in self._records if name in self.names]:
             self._records.remove(name)
             self.request("offer", name, self.names[name])
+        if self._environment is not None and self._environment != os.environ:
+            self._environment = dict(os.environ)
+            self.request("environ", tuple(self._environment.items()))
         result = super().call(proxy, args, kwargs)
         for name, value in list(self._variables.items()):  # The call may have assigned to a global.
             if self.names.get(name) is value:
@@ -115,11 +123,14 @@ class Solution(Peer):
             for kind in twin.__mro__ if is_own_class(twin) else ():
                 if isinstance(vars(kind).get(name), FunctionType | property | staticmethod | classmethod):
                     return vars(kind)[name].__get__(proxy, twin)
-        if name not in _COMPARING_METHODS or id(proxy) in self._built:
+        if id(proxy) in self._built:
             return super().attribute(proxy, name)
-        if hasattr(base_of(proxy), name):
+        base, compares = base_of(proxy), name in _COMPARING_METHODS
+        if base and hasattr(base, name) and (compares or base in (str, bytes, int, float)):
             return getattr(self.plain(proxy), name)
         method = super().attribute(proxy, name)
+        if not compares:
+            return method
 
         def compare(other: Any) -> Any:
             if not is_proxy(other):
@@ -179,12 +190,13 @@ class Solution(Peer):
         is_difference = id(proxy) in self._differences or id(other) in self._differences
         if is_proxy(other) and not is_difference:
             return super().operate(proxy, name, args)
-        if base and not name.startswith("__i"):
-            overridden = issubclass(base, _CONTAINERS) and name in remotes[id(type(proxy))].overrides
+        if base and not (name.startswith("__i") and hasattr(base, name)):
+            # A vector may extend a tuple. But a test compares two sets with their operators.
+            overridden = issubclass(base, tuple | list | dict) and name in remotes[id(type(proxy))].overrides
             if not overridden:
                 return _calculate_plainly(name, self.plain(proxy), other)
         result = super().operate(proxy, name, args)
-        if not is_proxy(result):
+        if not is_proxy(result) or base_of(result) is not base:
             return NotImplemented
         adds_number = name.endswith("add__") and isinstance(other, int | float | complex) and other != 0
         if is_difference or name in _DIFFERENCES or adds_number:

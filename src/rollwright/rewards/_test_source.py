@@ -5,6 +5,7 @@ Tests that every solution would pass, or none could, are refused with a `ValueEr
 
 import ast
 import builtins
+import re
 import symtable
 import sys
 from collections.abc import Iterator
@@ -50,6 +51,8 @@ class Tests:
     """Those of `wanted` that may be standard modules, with the attributes that are used."""
     records: list[str]
     """Their classes that only hold data, such as `ListNode`, which the solution may use."""
+    patched: list[str]
+    """What they patch in standard modules, such as `time.time`."""
 
 
 def read_tests(example: Example, entry_point: str, prompt: str) -> Tests:
@@ -76,7 +79,8 @@ def _read(source: str, entry_point: str, prompt: str) -> Tests:
     except (SyntaxError, ValueError) as error:
         raise ValueError(f"The example's tests are not valid Python: {error}. Correct the data.") from None
     imports = _imports(tree)
-    defined = [node.name for node in tree.body if isinstance(node, _DEFINITION)]
+    top_level = [inner for node in tree.body for inner in (node.body if isinstance(node, ast.If) else [node])]
+    defined = [node.name for node in top_level if isinstance(node, _DEFINITION)]
     if "check" in defined and not any(isinstance(node, ast.Name) and node.id == "check" for node in ast.walk(tree)):
         if not entry_point.isidentifier():
             raise ValueError("The tests define `check` and never call it. Name its argument in a column `entry_point`.")
@@ -87,6 +91,8 @@ def _read(source: str, entry_point: str, prompt: str) -> Tests:
     helpers, required = _split_prompt(prompt, entry_point)
     (used, bound), (also_used, also_bound) = _globals(source), _globals(helpers)
     bound |= also_bound
+    if used & {"eval", "exec", "globals"}:
+        used |= {name for text in _strings(tree) for name in re.findall(r"^\w+$|[^\W\d]\w*(?=\()", text, re.ASCII)}
     wanted = {name for name in (used | also_used) - bound - _BUILTINS if not name.startswith("__")} | required
     modules = _module_uses(tree, (wanted - required) & sys.stdlib_module_names)
     if packages := _module_uses(tree, (wanted - required) & _PACKAGES):
@@ -109,7 +115,7 @@ def _read(source: str, entry_point: str, prompt: str) -> Tests:
     records = [node.name for node in classes if _only_holds_data(node)]
     trusted = {*defined, *also_bound, *modules, *standard, *_BUILTINS, *sys.stdlib_module_names} - required
     source = _expected_first(source, trusted)
-    return Tests(source, helpers, defined, sorted(wanted), sorted(required), modules, records)
+    return Tests(source, helpers, defined, sorted(wanted), sorted(required), modules, records, _patched(tree))
 
 
 def _split_prompt(prompt: str, entry_point: str) -> tuple[str, set[str]]:
@@ -159,6 +165,23 @@ def _module_uses(tree: ast.Module, names: set[str]) -> dict[str, list[str]]:
         elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in names:
             uses.setdefault(node.value.id, []).append(node.attr)
     return {name: sorted(set(attributes)) for name, attributes in uses.items() if len(attributes) == counts[name]}
+
+
+def _strings(tree: ast.AST) -> list[str]:
+    return [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
+
+def _patched(tree: ast.Module) -> list[str]:
+    paths = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(func=ast.Attribute(attr="object"), args=[owner, ast.Constant(value=str(name)), *_]):
+                paths.add(f"{ast.unparse(owner)}.{name}")
+            case ast.Call(args=[ast.Constant(value=str(path)), *_]) if ast.unparse(node.func).endswith("patch"):
+                paths.add(path)
+            case ast.Attribute(ctx=ast.Store()):
+                paths.add(ast.unparse(node))
+    return sorted(path for path in paths if "." in path and path.partition(".")[0] in sys.stdlib_module_names)
 
 
 def _instantiated(tree: ast.Module) -> set[str]:
@@ -254,7 +277,7 @@ def _names(tree: ast.AST) -> set[str]:
 
 def _runs(node: ast.stmt) -> bool:
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        return node.name.startswith("test") and not node.args.args
+        return node.name.startswith("test") and len(node.args.args) == len(node.args.defaults)
     if isinstance(node, ast.ClassDef):
         return node.name.startswith("Test") or any("TestCase" in ast.unparse(base) for base in node.bases)
     return any(isinstance(inner, ast.Assert | ast.Call | ast.Raise) for inner in ast.walk(node))
