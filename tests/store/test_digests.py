@@ -9,6 +9,7 @@ import tempfile
 import time
 
 import httpx
+import httpx2
 import pytest
 
 from rollwright._config.importing import import_file
@@ -249,10 +250,11 @@ def test_the_counters_and_caches_that_a_reward_writes_to_are_no_edit():
     assert code_digest(reward) == fresh != code_digest(run_cell(STATEFUL.replace('"length": 1', '"length": 2')))
 
 
-def test_a_client_is_the_same_after_it_has_logged_in():
+@pytest.mark.parametrize("library", [httpx, httpx2])
+def test_a_client_is_the_same_after_it_has_logged_in(library):
     def client(url):
-        transport = httpx.MockTransport(lambda request: httpx.Response(200, headers={"Set-Cookie": "session=1"}))
-        return httpx.Client(base_url=url, transport=transport)
+        transport = library.MockTransport(lambda request: library.Response(200, headers={"Set-Cookie": "session=1"}))
+        return library.Client(base_url=url, transport=transport)
 
     used = client("http://judge.invalid")
     used.get("/login")

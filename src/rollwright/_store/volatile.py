@@ -13,20 +13,21 @@ import uuid
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from http.cookiejar import CookieJar
 from types import FunctionType
 
 import psutil
 
 from rollwright._config.user_modules import instructions
 
-_TYPES = (random.Random, logging.Logger, type(os.environ), itertools.count, uuid.UUID)
-# These hold open connections, cookies, progress, or the state of a generator of random numbers.
+_TYPES = (random.Random, logging.Logger, type(os.environ), itertools.count, uuid.UUID, CookieJar)
+# These hold open connections, progress, or the state of a generator of random numbers.
 _TYPE_PREFIXES = (
     "httpcore.",
+    "httpcore2.",
     "httpx._client.ClientState",
+    "httpx2._client.ClientState",
     "urllib3.",
-    "http.cookiejar.",
-    "requests.cookies.",
     "tqdm.",
     "numpy.random.",
 )
