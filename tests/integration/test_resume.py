@@ -189,7 +189,16 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path / "out"], check=True)
 
 
-def test_a_full_disk_stops_the_run_and_leaves_it_resumable(tiny, tmp_path, small_disk):
+def test_a_full_disk_stops_the_run_and_leaves_it_resumable(tiny, tmp_path, small_disk, monkeypatch):
+    small_disk(100_000)
+    with launched(tmp_path, model=tiny()) as driver:
+        assert "SettingsError: The run needs at least" in driver.communicate(timeout=240)[1]
+    # A disk that reports no size passes that check, as does one that something else fills later.
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        "import shutil, types\nshutil.disk_usage = lambda path: types.SimpleNamespace(total=0, free=0)"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), *sys.path]))
     for size, what in ((12_000, "journal"), (100_000, "checkpoints")):
         small_disk(size)
         with launched(tmp_path, model=tiny()) as driver:
