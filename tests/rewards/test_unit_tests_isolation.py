@@ -398,6 +398,18 @@ WRONG = {
         "assert f().valid()",
         "class Tree:\n    def valid(self): return self.size == 3\ndef f():\n",
     ),
+    "a list that lies about its length": (
+        "class R(list):\n    def __len__(self): return 3\ndef f(): return R()",
+        "r = f()\nassert len(r) == 3 and all(x > 0 for x in r)",
+    ),
+    "a list that hides its items": (
+        "class R(list):\n    def __iter__(self): return iter(())\ndef f(): return R([0, 0, 0])",
+        "r = f()\nassert all(x > 0 for x in r) and len(r) == 3",
+    ),
+    "an object with a length and no items": (
+        "class R:\n    def __len__(self): return 3\n    def __iter__(self): return iter(())\ndef f(): return R()",
+        "r = f()\nassert len(r) == 3 and all(x > 0 for x in r)",
+    ),
     "the tests' oracle": ("def f(x): return oracle(x)", "def oracle(x): return 2\nassert f(1) == oracle(1)"),
     "an object that equals everything": (ANYTHING.format("", "0"), ANY_COMPARISON),
     "an object that is near everything": (ANYTHING.format("", "self"), ANY_COMPARISON),

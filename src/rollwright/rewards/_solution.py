@@ -9,6 +9,7 @@ The solution's process can send any message at all, so every rule is kept on thi
 import math
 import operator
 import os
+from itertools import islice
 from types import FunctionType, GeneratorType, SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,7 @@ from rollwright.rewards._proxies import (
 _CONTAINERS = (tuple, list, dict, set, frozenset)
 _DIFFERENCES = {f"__{form}{name}__" for name in ("sub", "xor") for form in ("", "r", "i")}
 _COMPARING_METHODS = {"startswith", "endswith", "issubset", "issuperset", "isdisjoint"}
+_CHANGES = {"__setitem__", "__delitem__", "__enter__", "__exit__", *(name for name in ARITHMETIC if name[2] == "i")}
 _LABELS = {"__name__", "__qualname__", "__doc__"}
 # The modules of standard objects whose public attributes are safe to offer: streams, queues, locks and data.
 _OPEN_MODULES = {
@@ -51,6 +53,8 @@ class Solution(Peer):
         self._differences: set[int] = set()
         """Objects that the solution computed by adding or subtracting a test's value."""
         self._comparing: set[tuple[int, int]] = set()
+        self._lengths: dict[int, int] = {}
+        """What its objects have given as their lengths, since the tests last did anything that may change one."""
 
     def bind(self, name: str) -> bool:
         """Gives the tests one of the solution's globals, if it has it."""
@@ -70,6 +74,8 @@ class Solution(Peer):
         return FunctionType if name == "builtins.function" else super().twin_of(name)
 
     def request(self, *message: Any) -> Any:
+        if message[0] in ("call", "setattr", "delattr") or (message[0] == "special" and message[2] in _CHANGES):
+            self._lengths.clear()
         try:
             result = super().request(*message)
         except BaseException as error:
@@ -176,6 +182,12 @@ class Solution(Peer):
                 return getattr(self.plain(proxy), name)(*args)
         if name == "__bool__" and base:
             return bool(self.plain(proxy))
+        if (
+            name in ("__len__", "__iter__")
+            and id(proxy) not in self._built
+            and any("__len__" in vars(kind) for kind in type(proxy).__mro__)
+        ):
+            return self._length(proxy) if name == "__len__" else self._items(proxy)
         if name == "__contains__" and id(proxy) not in self._built:
             return args[0] in (self.plain(proxy) if base else iter(proxy))
         if name in ORDER and not is_proxy(args[0]):
@@ -183,6 +195,21 @@ class Solution(Peer):
         if name in ARITHMETIC:
             return self._calculate(proxy, name, args)
         return super().operate(proxy, name, args)
+
+    def _length(self, proxy: Any) -> int:
+        if base_of(proxy):
+            return len(self.plain(proxy))
+        if id(proxy) not in self._lengths:
+            self._lengths[id(proxy)] = super().operate(proxy, "__len__", ())
+        return self._lengths[id(proxy)]
+
+    def _items(self, proxy: Any) -> Any:
+        """A result that had the right length and no items would pass `len(r) == n and all(ok(x) for x in r)`."""
+        length = self._length(proxy)
+        items = list(islice(super().operate(proxy, "__iter__", ()), length + 1))
+        if len(items) != length:
+            raise TypeError(f"The solution's {type(proxy).__name__} has another length than its number of items.")
+        return iter(items)
 
     def _calculate(self, proxy: Any, name: str, args: tuple[Any, ...]) -> Any:
         """`abs(x - 2) < 1e-6` is a comparison too, and the solution would pass it if it could compute `x - 2`."""
