@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import tempfile
 import traceback
 from multiprocessing.connection import wait
 
@@ -22,12 +23,10 @@ _CONTEXT.set_forkserver_preload(
 
 def on_ranks(size, work):
     """What `work(team)` returns on each rank."""
-    from rollwright._learner.sharded.meeting import open_store
-
     cloudpickle.register_pickle_by_value(sys.modules[work.__module__])
-    store, pipes = open_store("127.0.0.1"), [_CONTEXT.Pipe(duplex=False) for _ in range(size)]
+    folder, pipes = tempfile.TemporaryDirectory(), [_CONTEXT.Pipe(duplex=False) for _ in range(size)]
     processes = [
-        _CONTEXT.Process(target=_rank, args=(rank, size, store.port, cloudpickle.dumps(work), theirs))
+        _CONTEXT.Process(target=_rank, args=(rank, size, f"{folder.name}/store", cloudpickle.dumps(work), theirs))
         for rank, (_, theirs) in enumerate(pipes)
     ]
     results = {}
@@ -45,10 +44,11 @@ def on_ranks(size, work):
             if process.pid:
                 process.kill()
                 process.join()
+        folder.cleanup()
     return [results[ours] for ours, _ in pipes]
 
 
-def _rank(rank, size, port, work, pipe):
+def _rank(rank, size, place, work, pipe):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import transformers
 
@@ -58,7 +58,7 @@ def _rank(rank, size, port, work, pipe):
     transformers.logging.disable_progress_bar()
     try:
         team = Team(rank, size)
-        join(team, reach_store("127.0.0.1", port), "127.0.0.1", DEADLINE)
+        join(team, reach_store("127.0.0.1", place), "127.0.0.1", DEADLINE)
         outcome = None, cloudpickle.loads(work)(team)
         team.gather(None)
     except BaseException:

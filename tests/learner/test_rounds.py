@@ -1,5 +1,6 @@
 import random
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +10,7 @@ from flat_reference import lessons, make_turn, random_groups, random_ids
 from rollwright._learner.batching import Sample, micro_batches, tree_tokens
 from rollwright._learner.learner import Learner
 from rollwright._learner.parking import Parking
-from rollwright._learner.sharded.meeting import open_store
+from rollwright._learner.sharded.meeting import open_store, reach_store
 from rollwright._learner.sharded.optimizer import RowOptimizer
 from rollwright._learner.sharded.rounds import plan_rounds
 from rollwright._model.loading import load_network
@@ -56,6 +57,21 @@ def test_an_offloaded_and_parked_learner_steps_as_a_plain_one(tiny):
     torch.testing.assert_close(other.network.trainable(), plain.network.trainable())
 
 
-def test_a_host_that_is_not_this_machine_is_refused_before_any_socket_is_opened():
+def test_a_host_that_is_not_this_machine_is_refused_before_any_socket_is_opened(tmp_path):
     with pytest.raises(SettingsError, match=r"ROLLWRIGHT_HOST is '0\.0\.0\.0'"):
-        open_store("0.0.0.0")
+        open_store("0.0.0.0", tmp_path)
+
+
+def test_ranks_on_one_machine_meet_without_a_port(tmp_path):
+    before = psutil.Process().net_connections()
+    store, place = open_store("127.0.0.1", tmp_path)
+    store.set("key", "value")
+    assert reach_store("127.0.0.1", place).get("key") == b"value"
+    assert set(psutil.Process().net_connections()) <= set(before)
+
+
+def test_ranks_on_several_machines_meet_at_a_port(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollwright._learner.sharded.meeting._interface", lambda host: ("eth0", False))
+    store, port = open_store("127.0.0.1", tmp_path)
+    store.set("key", "value")
+    assert reach_store("127.0.0.1", port).get("key") == b"value" and not list(tmp_path.iterdir())

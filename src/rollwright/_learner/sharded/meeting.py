@@ -8,7 +8,7 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store, TCPStore
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from rollwright._learner.team import Team
 from rollwright._model.loading import default_device
@@ -17,18 +17,30 @@ from rollwright._records.errors import SettingsError
 _MEETING_TIMEOUT = timedelta(minutes=30)
 
 
-def open_store(host: str) -> TCPStore:
-    """On a free port. Without a socket of ours, the store would listen on every interface."""
-    _interface(host)
+def open_store(host: str, folder: str) -> tuple[Store, int | str]:
+    """The store, and its place for `reach_store`: a free port or, on one machine, a file in the private `folder`.
+
+    A port on loopback would answer every user of the machine.
+    """
+    _, one_machine = _interface(host)
+    if one_machine:
+        path = os.path.join(folder, "store")
+        return reach_store(host, path), path
+    # Without a socket of ours, the store would listen on every interface.
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    return TCPStore(
+    store = TCPStore(
         host, port, is_master=True, timeout=_MEETING_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
     )
+    return store, port
 
 
-def reach_store(host: str, port: int) -> TCPStore:
-    return TCPStore(host, port, timeout=_MEETING_TIMEOUT)
+def reach_store(host: str, place: int | str) -> Store:
+    if isinstance(place, int):
+        return TCPStore(host, place, timeout=_MEETING_TIMEOUT)
+    store = FileStore(place)
+    store.set_timeout(_MEETING_TIMEOUT)
+    return store
 
 
 def join(team: Team, store: Store, own_host: str, seconds: float) -> None:

@@ -33,7 +33,8 @@ class Meeting(Struct):
     """From rank 0, if there are others, for the driver to pass on to them."""
 
     host: str
-    port: int
+    place: int | str
+    """A port, or a file."""
 
 
 class LearnerLoaded(Struct):

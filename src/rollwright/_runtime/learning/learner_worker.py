@@ -26,7 +26,7 @@ from rollwright._runtime.model_start import FILE_SECONDS, PASS_SECONDS, check_sh
 from rollwright._runtime.workers import board
 from rollwright._runtime.workers.channel import Channel, own_host
 from rollwright._runtime.workers.messages import Died
-from rollwright._runtime.workers.process import listen_to_driver
+from rollwright._runtime.workers.process import OWN_FOLDER_VARIABLE, listen_to_driver
 
 _LAST_WORDS_SECONDS = 10.0
 
@@ -97,12 +97,12 @@ def _start(driver: Channel, inbox: Inbox) -> tuple[Team, Rank]:
 def _meet(driver: Channel, inbox: Inbox, team: Team) -> None:
     host = own_host()
     if team.leads:
-        store = meeting.open_store(host)
-        driver.send(Meeting(host, store.port))
+        store, place = meeting.open_store(host, os.environ[OWN_FOLDER_VARIABLE])
+        driver.send(Meeting(host, place))
     else:
-        place = _expect(inbox)
-        assert isinstance(place, Meeting)
-        store = meeting.reach_store(place.host, place.port)
+        where = _expect(inbox)
+        assert isinstance(where, Meeting)
+        store = meeting.reach_store(where.host, where.place)
     meeting.join(team, store, host, FILE_SECONDS)
 
 
