@@ -1,5 +1,6 @@
 """Checks on what users' code hands over: data, rewards and exceptions."""
 
+import math
 import os
 import reprlib
 import traceback
@@ -37,7 +38,8 @@ def plain(value: Any, where: str) -> Any:
 
 def finite(value: Any, what: str) -> float:
     number = value.item() if getattr(value, "shape", None) == () else value
-    if not isinstance(number, Real) or not (number <= MAX_REWARD and -number <= MAX_REWARD):
+    size: Any = abs(number) if isinstance(number, Real) else math.inf
+    if not size <= MAX_REWARD:  # NaN is not either.
         raise ValueError(
             f"{what} is {reprlib.repr(value)}, but a reward must be a finite number within ±{MAX_REWARD:g}."
         )

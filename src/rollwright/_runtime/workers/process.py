@@ -155,7 +155,7 @@ def _own_folder(kind: str) -> str:
     if kind.endswith(_USERS_KINDS):
         with suppress(OSError):  # Most tasks never need it, so a full disk must not stop them.
             return tempfile.mkdtemp(prefix="rollwright-")
-    return tempfile.mkdtemp(prefix="rollwright-") if kind == "sampler" else ""
+    return tempfile.mkdtemp(prefix="rollwright-") if kind in ("sampler", "learner") else ""
 
 
 def _scratch_file() -> IO[bytes]:
