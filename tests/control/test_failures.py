@@ -61,6 +61,12 @@ def test_any_other_failure_reward_is_refused(value):
         rule(failure_reward=value)
 
 
+@pytest.mark.parametrize("value", [-sys.float_info.max, 1e31])
+def test_a_failure_reward_too_large_to_compute_with_is_refused(value):
+    with pytest.raises(rw.SettingsError, match="`failure_reward` must be within ±1e"):
+        rule(failure_reward=value)
+
+
 def test_a_failure_does_not_wipe_out_its_penalties_nor_keep_its_gains():
     assert rewards(rule(), -1, failure(turn(-2), turn(-2))) == [-1, -4]
     assert rewards(rule(), 1, failure(turn(2))) == [1, 0]

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from rollwright._config.wording import brief
-from rollwright._records.episode import Example
+from rollwright._records.episode import MAX_REWARD, Example
 from rollwright._records.errors import SettingsError
 
 Code = Callable[..., Any] | str
@@ -129,7 +129,10 @@ class Task:
                 self._refuse(key, f"a whole number of at least {least}")
             object.__setattr__(self, key, int(value))
         if _is_number(self.failure_reward):
-            object.__setattr__(self, "failure_reward", float(self.failure_reward or 0))
+            number = float(self.failure_reward or 0)
+            if abs(number) > MAX_REWARD:
+                self._refuse("failure_reward", f"within ±{MAX_REWARD:g}, as every reward is")
+            object.__setattr__(self, "failure_reward", number)
         elif self.failure_reward is not None and self.failure_reward != "skip":
             self._refuse("failure_reward", 'a finite number, or "skip"')
         if not _is_named(self.reward_weights, _is_number):
