@@ -1,5 +1,6 @@
 """The functions of a training script behave in a worker as they do in the script."""
 
+import asyncio
 import functools
 import importlib
 import json
@@ -8,7 +9,8 @@ import pickle
 import subprocess
 import sys
 import threading
-from contextvars import Context
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -122,9 +124,46 @@ def test_an_import_that_hangs_does_not_hold_up_the_others_for_ever(monkeypatch):
     hung = threading.Thread(target=in_episode, args=(lambda: begun.set() or released.wait(PATIENCE),))
     hung.start()
     begun.wait(PATIENCE)
-    assert Context().run(in_episode, hung.is_alive)
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(in_episode, hung.is_alive).result()
     released.set()
     hung.join()
+
+
+def test_a_slow_import_neither_blocks_the_event_loop_nor_uses_up_a_neighbours_time(tmp_path, monkeypatch):
+    """The import ends only after a coroutine has imported, and has then outlived the timeout of a waiting thread."""
+    (tmp_path / "gated.py").write_text(
+        "import sys\nwhile 'opens_gate' not in sys.modules: __import__('time').sleep(0.01)"
+    )
+    for name in ("in_thread", "on_loop", "opens_gate"):
+        (tmp_path / f"{name}.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def slow(policy, example):
+        __import__("gated")
+        return 1.0
+
+    def in_thread(policy, example):
+        while "gated" not in sys.modules:
+            time.sleep(0.01)
+        __import__("in_thread")
+        return 1.0
+
+    async def on_loop(policy, example):
+        while "gated" not in sys.modules:
+            await asyncio.sleep(0.01)
+        __import__("on_loop")
+        await asyncio.sleep(1.5)
+        __import__("opens_gate")
+        return 1.0
+
+    tasks = [task("slow", slow), task("in_thread", in_thread, timeout=1), task("on_loop", on_loop, timeout=10)]
+    with Rig() as rig:
+        agents = rig.agents(*tasks)
+        for each in tasks:
+            agents.play(job(each.name, each.name), "model")
+        assert [event.episode.reason for event in rig.scored(3).values()] == [None] * 3
+        assert len(rig.processes) == 1
 
 
 def test_a_cached_function_goes_by_name_only_if_it_can_be_imported():

@@ -3,6 +3,8 @@
 Python locks each module apart. Threads that enter a package with circular imports at different modules would deadlock,
 which Python avoids by handing one of them a half-imported module. A package that replaces itself in `sys.modules`, as
 transformers does, gives a thread that waited for it the discarded module.
+
+The event loop never waits for its turn, since every episode of the worker would wait with it.
 """
 
 import builtins
@@ -16,7 +18,7 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import Any
 
-from rollwright._agent.attempt import current
+from rollwright._agent.attempt import Attempt, current
 
 # An import that hangs, or waits for another episode, holds up the others' imports for no longer than this.
 _LONGEST_TURN_SECONDS = 60.0
@@ -35,15 +37,16 @@ class _ImportLock:
         self._taken_at = time.monotonic()
 
     def has(self, name: str, attributes: Sequence[str]) -> bool:
-        """Whether importing these would run no code. The event loop must not wait for such an import."""
+        """Whether importing these would run no code, and so needs no turn."""
         namespace = getattr(sys.modules.get(name), "__dict__", None) if name in self._complete else None
         return namespace is not None and all(attribute in namespace for attribute in attributes)
 
     def run(self, load: Callable[..., Any], *arguments: Any) -> Any:
         # A thread that a module starts while it is imported belongs to no episode, and so cannot deadlock with it.
-        if _importing.get() or current.get() is None:
+        if _importing.get() or (attempt := current.get()) is None:
             return load(*arguments)
-        lock = self._acquire()
+        if (lock := self._acquire(attempt)) is None:
+            return load(*arguments)
         token = _importing.set(True)
         try:
             return load(*arguments)
@@ -53,14 +56,23 @@ class _ImportLock:
                 self._complete = frozenset(sys.modules)
             lock.release()
 
-    def _acquire(self) -> threading.Lock:
+    def _acquire(self, attempt: Attempt) -> "threading.Lock | None":
+        lock = self._lock
+        if not lock.acquire(blocking=False):
+            if threading.current_thread() is threading.main_thread():  # It runs the event loop.
+                return None
+            with attempt.queueing():
+                lock = self._wait()
+        self._taken_at = time.monotonic()
+        return lock
+
+    def _wait(self) -> threading.Lock:
         lock = self._lock
         since = time.monotonic()
         while not lock.acquire(timeout=0.1):
             if time.monotonic() > max(since, self._taken_at) + _LONGEST_TURN_SECONDS:
                 self.reset()  # The others go on in turn, without the one that is late.
             lock = self._lock
-        self._taken_at = time.monotonic()
         return lock
 
 
