@@ -1,11 +1,15 @@
 """What is hidden, and what must stay readable."""
 
 import asyncio
+import base64
 import gc
 import json
 import pickle
+import random
+import string
 import subprocess
 import traceback
+import uuid
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Literal, get_args, get_origin
@@ -31,7 +35,6 @@ from rollwright._system.redaction import (
     public_identity,
     public_settings,
     without_secrets,
-    without_values,
 )
 from viewer.journals import add_step, episode, new_run, writing
 
@@ -122,6 +125,10 @@ def test_an_identity_tells_changed_options_apart_but_not_changed_keys():
         (f"(postgres://me:a/{KEY}@db.invalid/main)", "(postgres://<hidden>)"),
         (f"exceeded with url: /score?key={KEY} (Caused", "exceeded with url: /<hidden> (Caused"),
         (str(subprocess.CalledProcessError(2, ["curl", "-u", KEY])), "Command 'curl' returned non-zero exit status 2."),
+        (
+            "\n".join([str(subprocess.TimeoutExpired(f"curl \\\n -u {KEY}", 5))] * 2),
+            "\n".join(["Command 'curl' timed out after 5 seconds"] * 2),
+        ),
         (str(subprocess.TimeoutExpired(f"curl -u {KEY}", 5)), "Command 'curl' timed out after 5 seconds"),
     ],
 )
@@ -150,6 +157,60 @@ def test_ordinary_messages_are_left_as_they_are(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     message = f"{variables} http://127.0.0.1:8000/v1/chat/completions https://huggingface.co/a/b file:///a/b ://"
     assert without_secrets(message) == message
+
+
+def noted(value):
+    return public_episode({"info": {"note": value}})["info"]["note"]
+
+
+NAMES = ["CartPole-v1", "gsm8k_train", "Qwen/Qwen2.5-0.5B-Instruct", "noninteractive", "us-east-1", "HARD_MODE"]
+NAMES += ["What is 2+2?", "1234567890", "Ünïcödé wörds", "gpt-4o-mini-20240718", "SmolLM2-135M", "my_pkg.agent2"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_note_stays_if_it_equals_a_variable_a_word_of_a_command_or_an_option(monkeypatch, tmp_path, name):
+    monkeypatch.setenv("ANY_NAME", name)
+    assert without_secrets(f"unknown: {name}") == f"unknown: {name}"
+    kept = Secrets.of_command(["a", name, "--env", name, f"--set={name}"], {"TASK": name})
+    kept = kept, secrets_of(settings_of(tmp_path, advantage={"name": "a.py:f", "mode": name}))
+    assert noted(name) == name
+    del kept
+
+
+def test_a_key_to_sort_by_is_no_secret(tmp_path):
+    kept = Secrets.of_command(["a", "--sort-key", "reward"], {})
+    kept = kept, secrets_of(settings_of(tmp_path, advantage={"name": "a.py:f", "key": "length"}))
+    assert without_secrets("reward 0.5, length 12") == noted("reward 0.5, length 12") == "reward 0.5, length 12"
+    del kept
+
+
+@pytest.mark.parametrize(
+    ("option", "key"), [("--api-key", "swordfish"), ("--token", "bluewhale"), ("-x", "my-secret-word"), ("-x", KEY)]
+)
+def test_a_note_loses_a_key_in_its_text_its_bytes_and_its_names(option, key):
+    kept = Secrets.of_command(["a", option, key], {})
+    marker = f"<hidden:{option}>"
+    assert noted({key: [key, b"\xff" + key.encode()]}) == {marker: [marker, b"\xff" + marker.encode()]}
+    del kept
+
+
+def test_a_message_also_loses_an_argument_that_only_may_be_a_key():
+    assert Secrets.of_command(["a", "-x", "blue-whale-42"], {}).hide("no blue-whale-42") == "no <hidden:-x>"
+
+
+def test_random_keys_of_the_usual_shapes_are_hidden_under_any_name(monkeypatch):
+    rng, letters = random.Random(0), string.ascii_letters + string.digits
+    for _ in range(50):
+        for key in (
+            "".join(rng.choices(letters, k=16)),
+            "hf_" + "".join(rng.choices(string.ascii_letters, k=34)),
+            "AKIA" + "".join(rng.choices(string.ascii_uppercase + string.digits, k=16)),
+            rng.randbytes(16).hex(),
+            str(uuid.UUID(bytes=rng.randbytes(16))),
+            base64.b64encode(rng.randbytes(30)).decode(),
+        ):
+            monkeypatch.setenv("ANY_NAME", key)
+            assert noted(key) == "<hidden:$ANY_NAME>"
 
 
 def test_the_name_of_the_model_or_the_run_is_readable_even_if_a_variable_holds_it(monkeypatch, tmp_path):
@@ -184,9 +245,9 @@ def test_the_model_reads_a_tools_error_without_the_key(monkeypatch):
 def test_secrets_travel_with_their_owner_and_go_with_it():
     packed = pickle.dumps(Secrets([("licence", "Another-key-77")]))
     gc.collect()
-    assert without_values("Another-key-77") == "Another-key-77"
+    assert without_secrets("Another-key-77") == "Another-key-77"
     copy = pickle.loads(packed)
-    assert without_values("Another-key-77") == "<hidden:licence>"
+    assert without_secrets("Another-key-77") == "<hidden:licence>"
     del copy
 
 

@@ -90,7 +90,7 @@ async def request(
 
 def _hide(text: str, url: str, token: str | None) -> str:
     """Servers quote the path and the token of a request that they refuse."""
-    return Secrets([("url", url), ("key", token or "")]).hide(text)
+    return Secrets([("url", url)]).hide(text, token)
 
 
 def _retry_after(header: str) -> float:

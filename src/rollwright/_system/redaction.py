@@ -3,8 +3,9 @@
 Nothing tells a key from any other text, so a value counts as a secret unless it is known to be harmless.
 
 - `public_settings` and `public_identity` decide what run.json shows.
-- `Secrets` and the environment give the values to look for in text, and `without_values` replaces them.
+- `Secrets` and the environment give the values to look for in text.
 - `without_secrets` is for messages. It also cuts URLs, command lines and quoted source code down to what is harmless.
+- `public_episode` changes notes, which are data, only where they hold a likely key: see `_likely_keys`.
 - `harmless_environment` is what a program inherits when it may run what a model wrote.
 """
 
@@ -22,6 +23,9 @@ from weakref import WeakSet
 from rollwright._records.errors import RunError, SettingsError
 
 HIDDEN = "<hidden>"
+
+_Markers = tuple[tuple[str, str], ...]
+"""Pairs of a secret, in each spelling that a message may have, and the text to put in its place."""
 
 _INHERITED_VARIABLES = re.compile(
     r"HOME|LOGNAME|PATH|SHELL|TERM|USER|LANG|LC_(ALL|CTYPE)|TZ|TMPDIR|VIRTUAL_ENV|PYTHONPATH|LD_LIBRARY_PATH"
@@ -46,9 +50,13 @@ _HARMLESS_ENGINE_OPTIONS = re.compile(
 )
 # Under such a name even a plain word or a number is hidden. No value is shown because its name is missing here.
 _SECRET_NAME = re.compile(
-    r"(api_?key|(?<![a-z])(keys?|token|pin|pass|auth)|secret|pass(word|wd|phrase)|credentials?|authorization)$",
+    r"(api_?key|(?<![a-z])(keys?|token|pin|pass|auth)|secret|pass(word|wd|phrase)|credentials?|authorization"
+    r"|login|cookie)$",
     re.IGNORECASE,
 )
+# These also name ordinary things, as in `sort_key="reward"` and `--stop-token end`.
+_AMBIGUOUS_NAME = re.compile(r"-*(keys?|(sort|group|answer|info|note|reward|stop|end)[_-](keys?|token))", re.IGNORECASE)
+_SECRET_WORD = re.compile(r"^sk-|secret|passw|api_?key|(?<![a-z])(key|token)(?![a-z])", re.IGNORECASE)
 # A shorter value would turn up in text by chance.
 _MIN_LENGTH, _MIN_VARIABLE_LENGTH = 6, 8
 # A longer value is a script or a prompt, of which only some words can be keys.
@@ -56,18 +64,24 @@ _MAX_LENGTH = 256
 _MAX_DEPTH = 64
 _MAX_NUMBER, _MAX_PIN = 10**12, 10**5
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,10}[.,:;!?]?|-?\d{1,8}([.,:]\d{1,8})*(e-?\d+)?|--?[a-z]+([_-][a-z]+)*")
+_SNAKE_CASE = re.compile(r"[a-z]{1,12}(_[a-z]{1,12})*")
+# What stands between the separators of a name: "train", "HARD", "CartPole", "SmolLM2", "gsm8k", "135M" or a date.
+_NAME_PART = re.compile(
+    r"([a-z]{1,14}|[A-Z]{1,10}|[a-z]{0,8}([A-Z][a-z]{2,12}){1,4}[A-Z]{0,3})?(\d{1,4}[A-Za-z]?)?|20\d{6}"
+)
 _FILE_NAME = re.compile(r"[\w./-]+\.(py|js|mjs|ts|sh|rb|jar|json|jsonl|yaml|yml|toml|txt|csv)")
 _PLACEHOLDER = re.compile(r"<[\w.<> ]+>")
 
 _URL = re.compile(r"""(?<=://)(?:[^\s"'<>`]|<hidden[^\s<>]*>)+""")
+_WHOLE_URL = re.compile(r"[\w+]+://\S+")
 _HOST = re.compile(r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?")
 _API_PATH = re.compile(r"(/(v\d|api|chat|completions|models|mcp|health)?)*")
 _PUBLIC_HOSTS = ("huggingface.co", "github.com", "pytorch.org", "docs.pytorch.org", "docs.python.org", "docs.ray.io")
 # urllib3 gives a URL's path apart from its host.
 _BARE_PATH = re.compile(r"(?<=with url: )/\S+")
-_COMMAND = re.compile(r"Command '\[?'?([\w./-]*)(.*)")
+_COMMAND = re.compile(r"Command '\[?'?([\w./-]*)((?:(?!Command ').)*)", re.DOTALL)
 _COMMAND_END = re.compile(r"' (returned non-zero|timed out after|died with) ")
-_SOURCE_LINES = re.compile(r'^([ |]*)(  File "[^"\n]*", line \d+.*\n)((?:\1    .*\n?)+)', re.MULTILINE)
+_SOURCE_LINES = re.compile(r'^([ |]*)(  File "[^"\n]*", line \d.*\n)((?:\1    .*\n?)+)', re.MULTILINE)
 _LONG_WORD = re.compile(r"""(?:(?<=["'=])|(?<=Bearer ))[\w+/-]{12,}=*(?=["'&])""")
 
 
@@ -163,16 +177,17 @@ class Secrets:
     def __init__(self, named: Iterable[tuple[str, str]], public: str = "") -> None:
         """Takes pairs of a name and a value that may be, or may hold, a secret. No part of `public` is one."""
         self._named, self.public = list(named), public
-        self.markers = tuple(marker for name, value in self._named for marker in _markers(name, value))
+        self.in_notes = _markers(self._named, _likely_keys)
+        self.in_messages = self.in_notes + _markers(self._named, _possible_keys)
         with _live_lock:
             _live.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Secrets, (self._named, self.public)
 
-    def hide(self, message: str) -> str:
+    def hide(self, message: str, *keys: str | None) -> str:
         """`without_secrets`, with these values sure to be among those that it hides."""
-        return without_secrets(message)
+        return without_secrets(message, *keys)
 
     @classmethod
     def of_settings(cls, settings: Mapping[str, Any]) -> "Secrets":
@@ -211,32 +226,53 @@ def _hidden_in(name: str, value: Any, shown: Any) -> Iterator[tuple[str, str]]:
         yield name, str(value)
 
 
-def _markers(name: str, value: str) -> Iterator[tuple[str, str]]:
-    """Pairs of a secret, in each spelling that a message may have, and the text to put in its place."""
-    marker = "<hidden:" + re.sub(r"[^\w$\[\]-]", "_", name) + ">"
-    for secret in _secrets_in(name, value.strip()):
-        if len(secret) >= _MIN_LENGTH:
-            encoded = quote(secret, safe="", errors="replace")
-            for spelling in {secret, encoded, unquote(secret), repr(secret)[1:-1], json.dumps(secret)[1:-1]}:
-                yield spelling, marker
+def _markers(named: Iterable[tuple[str, str]], find: Callable[[str, str], Iterable[str]]) -> _Markers:
+    markers = []
+    for name, value in named:
+        marker = "<hidden:" + re.sub(r"[^\w$\[\]-]", "_", name) + ">"
+        for secret in find(name, value.strip()):
+            if len(secret) >= _MIN_LENGTH:
+                encoded = quote(secret, safe="", errors="replace")
+                for spelling in {secret, encoded, unquote(secret), repr(secret)[1:-1], json.dumps(secret)[1:-1]}:
+                    markers.append((spelling, marker))
+    return tuple(markers)
 
 
-def _secrets_in(name: str, value: str) -> Iterator[str]:
+def _likely_keys(name: str, value: str) -> Iterator[str]:
+    """What is a secret by its name or its place, and whatever does not read as words and names."""
+    for url in _URL.findall(value):
+        yield _split_url(url)[0].rpartition(":")[2]
+    if _SECRET_NAME.search(name) and not _WHOLE_URL.fullmatch(value):
+        is_ordinary = _AMBIGUOUS_NAME.fullmatch(name) and _SNAKE_CASE.fullmatch(value) and _is_name(value)
+        if not is_ordinary:
+            yield value
+    yield from (key for key in _possible_keys(name, value) if not _is_name(key))
+    if not _is_plain(value):
+        # A header, a JSON object or a shell's script holds the key among other words.
+        for word in re.findall(r"[\w+/.~-]{8,}", _URL.sub("", value)):
+            if not (re.fullmatch(r"[A-Za-z_.]{,24}", word) or _is_plain(word) or _is_name(word)):
+                yield word
+        yield from re.findall(r"(?:Bearer|Basic) ([\w+/.~=-]+)", value)
+
+
+def _possible_keys(_name: str, value: str) -> Iterator[str]:
+    """The value and the fields of its URLs, unless they are plain. A URL's host is harmless."""
     for url in _URL.findall(value):
         credentials, _, path, query = _split_url(url)
-        yield credentials.rpartition(":")[2]
         fields = [*credentials.split(":"), *path.split("/"), *re.findall(r"(?:^|[=?#])([^=&?#]+)(?=&|#|$)", query)]
         yield from (field for field in fields if not _is_plain(field))
-    if re.fullmatch(r"[\w+]+://\S+", value):  # Its host is harmless.
-        return
-    has_secret_name = _SECRET_NAME.search(name)
-    if has_secret_name or not _is_plain(value):
-        if has_secret_name or len(value) <= _MAX_LENGTH:
-            yield value
-        # A header, a JSON object or a shell's script holds the key among other words.
-        words = re.findall(r"[\w+/.~-]{8,}", _URL.sub("", value))
-        yield from (word for word in words if not (re.fullmatch(r"[A-Za-z_.]{,24}", word) or _is_plain(word)))
-        yield from re.findall(r"(?:Bearer|Basic) ([\w+/.~=-]+)", value)
+    if len(value) <= _MAX_LENGTH and not _WHOLE_URL.fullmatch(value) and not _is_plain(value):
+        yield value
+
+
+def _is_name(text: str) -> bool:
+    """Whether it reads as a name or a sentence, such as "CartPole-v1", "Qwen/Qwen3-8B" or "What is 2+2?"."""
+    if _SECRET_WORD.search(text):
+        return False
+    if re.fullmatch(r"\d{1,10}", text):
+        return True
+    parts = re.split(r"[-_./:,+=?'()\s]+", text)
+    return all(_NAME_PART.fullmatch(part) or (part.isalpha() and not part.isascii()) for part in parts)
 
 
 def _is_plain(text: str) -> bool:
@@ -254,21 +290,29 @@ def _is_path(text: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _environment_markers(variables: tuple[tuple[str, str], ...]) -> tuple[tuple[str, str], ...]:
-    markers: list[tuple[str, str]] = []
+def _environment_markers(variables: tuple[tuple[str, str], ...]) -> _Markers:
+    named = []
     for name, value in variables:
         harmless = _INHERITED_VARIABLES.fullmatch(name) or _DESCRIPTIVE_VARIABLES.fullmatch(name)
         if not harmless and len(value) >= _MIN_VARIABLE_LENGTH:
-            markers += _markers(f"${name}", value)
-    return tuple(markers)
+            named.append((f"${name}", value))
+    return _markers(named, _likely_keys)
 
 
 @lru_cache(maxsize=4)
-def _replacer(pairs: tuple[tuple[str, str], ...], public: str = "") -> Callable[[str], str]:
+def _replacer(pairs: _Markers, public: str = "") -> Callable[[str], str]:
     markers = {secret: marker for secret, marker in pairs if secret not in public}
     longest_first = sorted(markers, key=len, reverse=True)
     pattern = re.compile("|".join([r"<hidden:[^\s<>]*>", *map(re.escape, longest_first)]))
     return lambda text: pattern.sub(lambda match: markers.get(match[0], match[0]), text)
+
+
+def _current_replacer(*, for_notes: bool, extra: _Markers = ()) -> Callable[[str], str]:
+    with _live_lock:
+        live = list(_live)
+    pairs = tuple(pair for secrets in live for pair in (secrets.in_notes if for_notes else secrets.in_messages))
+    pairs += extra + _environment_markers(tuple(os.environ.items()))
+    return _replacer(pairs, " ".join(secrets.public for secrets in live))
 
 
 def harmless_environment() -> dict[str, str]:
@@ -278,18 +322,6 @@ def harmless_environment() -> dict[str, str]:
 # Text
 
 
-def without_values(data: Any, *keys: str | None) -> Any:
-    """Replaces the known secrets, and `keys`, in text or in JSON values. All else stays exactly as it is."""
-    if not data:
-        return data
-    with _live_lock:
-        pairs = [marker for secrets in _live for marker in secrets.markers]
-        public = " ".join(secrets.public for secrets in _live)
-    pairs += [marker for key in keys if key for marker in _markers("key", key)]
-    pairs += _environment_markers(tuple(os.environ.items()))
-    return _map_text(data, _replacer(tuple(pairs), public))
-
-
 def without_variables(text: str) -> str:
     """For text that a model will read, which must not depend on what else is running in the process."""
     return _replacer(_environment_markers(tuple(os.environ.items())))(text)
@@ -297,7 +329,8 @@ def without_variables(text: str) -> str:
 
 def without_secrets(message: str, *keys: str | None) -> str:
     """For an error, a traceback or a line of a log."""
-    message = _cut_urls(without_values(message, *keys))
+    extra = _markers([("key", key) for key in keys if key], lambda _, key: [key])
+    message = _cut_urls(_current_replacer(for_notes=False, extra=extra)(message))
     message = _BARE_PATH.sub(lambda match: _shown_path(match[0]), message)
     message = _COMMAND.sub(_cut_command, message)
     return _SOURCE_LINES.sub(lambda match: match[1] + match[2] + _LONG_WORD.sub(_cut_literal, match[3]), message)
@@ -311,13 +344,17 @@ def hide_in_error(error: BaseException | None) -> None:
 
 def public_episode(entry: Mapping[str, Any]) -> dict[str, Any]:
     """For the fields of an episode or of its score. Examples, messages and tokens are training data, and stay."""
+    return _public_entry(entry, _current_replacer(for_notes=True))
+
+
+def _public_entry(entry: Mapping[str, Any], replace: Callable[[str], str]) -> dict[str, Any]:
     shown = dict(entry)
     if shown.get("reason"):
         shown["reason"] = without_secrets(shown["reason"])
     if shown.get("info"):
-        shown["info"] = without_values(shown["info"])
+        shown["info"] = _map_text(shown["info"], replace)
     if shown.get("turns"):
-        shown["turns"] = [public_episode(turn) for turn in shown["turns"]]
+        shown["turns"] = [_public_entry(turn, replace) for turn in shown["turns"]]
     return shown
 
 
@@ -363,13 +400,15 @@ def _cut_literal(match: re.Match[str]) -> str:
 def _map_text(value: Any, change: Callable[[str], str], parents: tuple[int, ...] = ()) -> Any:
     if isinstance(value, str):
         return change(value)
+    if isinstance(value, bytes):  # Such as a program's output. Latin-1 gives every other byte back as it was.
+        return change(value.decode("latin-1")).encode("latin-1", errors="replace")
     if not isinstance(value, dict | list):
         return value
     if id(value) in parents or len(parents) > _MAX_DEPTH:  # The journal cuts such values short in the same way.
         return "..."
     parents = (*parents, id(value))
     if isinstance(value, dict):
-        return {key: _map_text(item, change, parents) for key, item in value.items()}
+        return {_map_text(key, change): _map_text(item, change, parents) for key, item in value.items()}
     return [_map_text(item, change, parents) for item in value]
 
 
