@@ -117,6 +117,30 @@ def test_concurrent_calls_share_a_server_that_ends_with_the_episode_as_its_child
         time.sleep(0.02)
 
 
+def test_episodes_wait_for_memory_but_one_that_has_a_server_may_start_a_second(stdio, monkeypatch):
+    """Here each server takes a fifth of the memory, and one starts at a time."""
+    first, holding, most = stdio["add"].function, set(), []
+    second = dataclasses.replace(first, server=dataclasses.replace(first.server, env=()))
+    budget = _mcp_client._MemoryBudget()
+    budget._newcomers = asyncio.Semaphore(1)
+    monkeypatch.setattr(_mcp_client, "_memory", budget)
+    monkeypatch.setattr(_mcp_client, "available_memory", lambda: 100 - 20 * len(budget._running))
+
+    async def work(index):
+        await first(a=1, b=1)
+        holding.add(index)
+        while len(most) < 2 and len(holding) < 2:
+            await asyncio.sleep(0.01)
+        most.append(len(holding))
+        result = await second(a=index, b=1)
+        most.append(len(holding))
+        holding.remove(index)
+        return result
+
+    assert in_episodes(work, 3) == ["1", "2", "3"]
+    assert max(most) == 2
+
+
 def test_a_slow_call_to_a_healthy_server_is_an_error_for_the_model(found):
     hasty = read_tools([dataclasses.replace(found["meet"].function, timeout=0.2)])
     assert call(hasty, "meet") == ("Error: ToolError: the call was stopped after 0.2 seconds.", True)

@@ -5,19 +5,21 @@ task, and closing one may take longer than its episode waits.
 """
 
 import asyncio
+import logging
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
+from weakref import WeakKeyDictionary
 
-from rollwright._agent.attempt import current
+from rollwright._agent.attempt import Attempt, current
 from rollwright._agent.lifetime import Lifetime
 from rollwright._agent.threads import background_loop
 from rollwright._records.errors import ToolUnavailable
 from rollwright._system.extras import require
-from rollwright._system.machine import usable_cpus
+from rollwright._system.machine import available_memory, usable_cpus
 from rollwright.tools._shared import ToolError
 
 T = TypeVar("T")
@@ -28,6 +30,11 @@ _LONGEST_ERROR = 2000
 _RUN_AND_KILL_GROUP = '"$@"; kill -s KILL -- -$$'
 # A run starts hundreds of episodes at once. If all started their servers together, all would miss the deadline.
 _starting = asyncio.Semaphore(max(2, usable_cpus()))
+# Of the memory that was free before them. A worker, with all that it starts, may have half of the machine's.
+_SERVERS_SHARE = 0.25
+_MEMORY_POLL_SECONDS = 0.2
+
+_log = logging.getLogger("rollwright")
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +73,7 @@ async def call_tool(server: Server, name: str, arguments: dict[str, Any], timeou
         session = _session_of(lifetime, server)
         if not session.has_started:
             with attempt.queueing() if attempt else nullcontext():  # Episodes take turns to start their servers.
-                await _in_background(session.start())
+                await _in_background(_memory.start(session, attempt) if attempt and server.command else session.start())
         return await _in_background(session.call(name, arguments, timeout))
 
     return await (lifetime.call(call) if lifetime else call())  # type: ignore[no-any-return]
@@ -90,6 +97,46 @@ def _in_background(work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background_loop("mcp")))
 
 
+class _MemoryBudget:
+    """Keeps an episode from starting its first server while those that are running have used up their share."""
+
+    def __init__(self) -> None:
+        self._episodes: WeakKeyDictionary[Attempt, asyncio.Lock] = WeakKeyDictionary()
+        self._newcomers = asyncio.Semaphore(max(2, usable_cpus()))
+        self._running: dict[_Session, Attempt] = {}
+        self._floor = 0.0
+        self._has_warned = False
+
+    async def start(self, session: "_Session", attempt: Attempt) -> None:
+        async with self._episodes.setdefault(attempt, asyncio.Lock()), AsyncExitStack() as turn:
+            # An episode that has a server must not wait for another: all could then wait for each other.
+            if attempt not in self._running.values():
+                await turn.enter_async_context(self._newcomers)
+                await self._wait_for_room()
+            if not session.has_ended:
+                self._running[session] = attempt
+            await session.start()
+
+    def release(self, session: "_Session") -> None:
+        self._running.pop(session, None)
+
+    async def _wait_for_room(self) -> None:
+        while self._running and available_memory() < self._floor:
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning(
+                    "Episodes are waiting for memory to start their MCP servers, with %d running in this worker. "
+                    "To play more at once, serve the tools at a URL.",
+                    len(self._running),
+                )
+            await asyncio.sleep(_MEMORY_POLL_SECONDS)
+        if not self._running:
+            self._floor = (1 - _SERVERS_SHARE) * available_memory()
+
+
+_memory = _MemoryBudget()
+
+
 class _Session:
     """One episode's use of a server.
 
@@ -98,10 +145,9 @@ class _Session:
     """
 
     def __init__(self, server: Server) -> None:
-        self.has_started = False
+        self.has_started = self.has_ended = False
         self._server = server
         self._connection: _Connection | None = None
-        self._ended = False
         self._calls_in_flight = 0
         self._broken_by_call = False
 
@@ -123,12 +169,13 @@ class _Session:
             self._calls_in_flight -= 1
 
     def close(self) -> None:
-        self._ended = True
+        self.has_ended = True
+        _memory.release(self)
         if self._connection:
             self._connection.close()
 
     def _connect(self) -> "_Connection":
-        if self._ended:
+        if self.has_ended:
             raise asyncio.CancelledError
         if self._connection is None or self._connection.closed:
             self._connection = _Connection(self._server)
