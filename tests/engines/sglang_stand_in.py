@@ -73,6 +73,8 @@ def parse(arguments):
         parser.add_argument(f"--{name}", action="store_true")
     for name, default in {"port": 30000, "tp-size": 1, "max-lora-rank": None, "context-length": None}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--json-model-override-args", default="{}")
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "float16", "bfloat16"])
     parser.add_argument("--sampling-defaults", default="model", choices=["model", "openai"])

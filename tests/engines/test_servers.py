@@ -132,7 +132,9 @@ def test_a_checkpoint_has_the_names_and_layout_of_the_published_model(tiny, name
 async def test_all_that_is_wrong_with_an_attached_server_is_named_at_start(attached, model, tiny):
     server = stand_in(tiny("llama"), "--dtype", "auto", "--speculative-algorithm", "EAGLE", "--admin-api-key", "")
     server.options.enable_memory_saver = False
+    server.options.kv_cache_dtype, server.options.json_model_override_args = "fp8_e5m2", '{"rope_theta": 1}'
     message = await refusal(attached(server, lora=16, sleeps=True))
+    assert "--kv-cache-dtype" in message and "--json-model-override-args" in message
     for fix in ("this run's model", "--dtype float32", "speculative", "--admin-api-key", "memory-saver", "at least 16"):
         assert fix in message
 
@@ -153,7 +155,9 @@ async def test_a_vllm_without_control_routes_or_with_raw_logprobs_is_refused(mod
     """The fields are those that vLLM 0.35.0 reports when it is started with no options."""
     fields = {"model": model, "served_model_name": model, "dtype": "torch.float32", "logprobs_mode": "raw_logprobs"}
     fields |= dict.fromkeys(["quantization", "logits_processors", "masked_token_ids", "enable_sleep_mode"])
+    fields["hf_overrides"] = {}
     info = {"vllm_config": {"model_config": fields, "lora_config": None, "speculative_config": None}, "vllm_env": {}}
+    info["vllm_config"]["cache_config"] = {"cache_dtype": "auto"}
     answers = {"/v1/models": {}}
 
     async def handle(request):
@@ -172,6 +176,9 @@ async def test_a_vllm_without_control_routes_or_with_raw_logprobs_is_refused(mod
         assert "VLLM_SERVER_DEV_MODE=1" in await refusal(open_engine("vllm", **options))
         answers["/server_info"] = info
         message = await refusal(open_engine("vllm", **options))
+        fields["hf_overrides"], info["vllm_config"]["cache_config"] = {"rope_theta": 1}, {"cache_dtype": "fp8"}
+        changed = await refusal(open_engine("vllm", **options))
+    assert all(fix in changed and fix not in message for fix in ("--hf-overrides", "--kv-cache-dtype"))
     assert all(fix in message for fix in ("processed_logprobs", "--enable-lora", "RUNTIME_LORA_UPDATING"))
 
 
@@ -184,6 +191,8 @@ async def test_a_vllm_without_control_routes_or_with_raw_logprobs_is_refused(mod
         ({"engine_args": {"uds": "open.sock"}}, "Remove 'uds'"),
         ({"engine_args": {"grpc_port": 9000}}, "Remove 'grpc-port'"),
         ({"engine_args": {"quantization": "fp8"}}, "Remove 'quantization'"),
+        ({"engine_args": {"kv_cache_dtype": "fp8"}}, "Remove 'kv-cache-dtype'"),
+        ({"engine_args": {"hf_overrides": {"rope_theta": 1}}}, "Remove 'hf-overrides'"),
         ({"python": "/no/such/python"}, "is no program"),
         ({"lora": 1000}, "at most 512"),
         ({"url": "127.0.0.1:8000"}, "must look like"),

@@ -17,7 +17,7 @@ import psutil
 
 from rollwright._engines.backend import EngineLost
 from rollwright._engines.connection import UNIX, Connection, Refused
-from rollwright._engines.server import Command, Server
+from rollwright._engines.server import PLAIN_CACHE_DTYPES, Command, Server
 from rollwright._records.errors import SettingsError
 
 # Loading a large model and compiling its kernels can take this long.
@@ -42,6 +42,8 @@ def normalise_options(kind: type[Server], engine_args: Mapping[str, Any]) -> dic
     options = {name.lstrip("-").replace("_", "-"): value for name, value in engine_args.items()}
     if refused := sorted(options.keys() & (kind.refused_options | {"host", "port"})):
         raise _conflict(kind, refused[0])
+    if options.get("kv-cache-dtype", "auto") not in PLAIN_CACHE_DTYPES:
+        raise _conflict(kind, "kv-cache-dtype")
     return options
 
 

@@ -10,6 +10,8 @@ from msgspec import Struct
 from rollwright._engines.connection import Connection
 from rollwright._records.errors import SettingsError
 
+PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16", "bf16")
+"""The values of `--kv-cache-dtype` that do not quantize the cache."""
 ADAPTER = "rollwright"
 """There is one name for every version, so an attached server collects no adapters from runs that crashed."""
 # Its exponential is exactly 0 at any sensible temperature, and it is finite in fp16.

@@ -10,7 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Origin, Piece, Server, require
+from rollwright._engines.server import ADAPTER, PLAIN_CACHE_DTYPES, Ask, Command, Needs, Origin, Piece, Server, require
 from rollwright._records.errors import RunError
 from rollwright._records.seeds import derive_uniform
 
@@ -24,7 +24,7 @@ class Sglang(Server):
     key_variables = ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
     refused_options = frozenset(
         {"model", "config", "api-key", "admin-api-key"}
-        | {"tp", "tensor-parallel-size", "quantization", "speculative-algorithm"}
+        | {"tp", "tensor-parallel-size", "quantization", "speculative-algorithm", "json-model-override-args"}
     )
     negates_flags = False
     takes_unix_socket = False
@@ -66,6 +66,10 @@ class Sglang(Server):
                 _DTYPES.get(info["dtype"], info["dtype"]) == needs.dtype
             ),
             "without quantization": not info["quantization"],
+            "with a --kv-cache-dtype that is not quantized": info.get("kv_cache_dtype", "auto") in PLAIN_CACHE_DTYPES,
+            "without --json-model-override-args, which the learner's model would lack": (
+                info.get("json_model_override_args") in (None, "", "{}")
+            ),
             "without speculative decoding": not info["speculative_algorithm"],
             "with --enable-memory-saver and --enable-weights-cpu-backup, since it shares GPUs": (
                 saves_memory or not needs.sleeps

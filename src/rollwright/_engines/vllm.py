@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright._engines.connection import Connection, Refused
-from rollwright._engines.server import ADAPTER, Ask, Command, Needs, Origin, Piece, Server, require
+from rollwright._engines.server import ADAPTER, PLAIN_CACHE_DTYPES, Ask, Command, Needs, Origin, Piece, Server, require
 from rollwright._records.errors import RunError, SettingsError
 
 _GENERATE = "/inference/v1/generate"
@@ -21,7 +21,7 @@ class Vllm(Server):
     health_route = "/health"
     key_variables = ("VLLM_API_KEY", "VLLM_API_KEY")
     refused_options = frozenset(
-        {"model", "config", "uds", "grpc-port", "api-key", "tp", "quantization", "speculative-config"}
+        {"model", "config", "uds", "grpc-port", "api-key", "tp", "quantization", "speculative-config", "hf-overrides"}
     )
     negates_flags = True
     takes_unix_socket = True
@@ -79,6 +79,10 @@ class Vllm(Server):
             ),
             f"with --dtype {needs.dtype}, the run's `precision`": model["dtype"] == f"torch.{needs.dtype}",
             "without quantization": not model["quantization"],
+            "with a --kv-cache-dtype that is not quantized": (
+                config.get("cache_config", {}).get("cache_dtype", "auto") in PLAIN_CACHE_DTYPES
+            ),
+            "without --hf-overrides, which the learner's model would lack": not model.get("hf_overrides"),
             "without speculative decoding": not config["speculative_config"],
             "without logits processors": not model["logits_processors"],
             "with no token of the tokenizer in --masked-token-ids": masked <= set(surplus),
