@@ -21,6 +21,8 @@ def settings(pools, pin=None, **more):
         ({"p": SAMPLER | {"backend": "serve"}}, {}, "not one for sampler pools"),
         ({"p": SAMPLER | {"url": "http://a"}}, {}, "Set `backend`"),
         ({"p": VLLM | {"url": "a:8000"}}, {}, "Write it in full"),
+        ({"p": VLLM | {"url": "unix:relative.sock"}}, {}, "unix:/path"),
+        ({"p": {"kind": "reward", "url": "unix:/a.sock"}}, {}, "Write it in full"),
         ({"p": VLLM | {"url": "http://a", "gpus": 1}}, {}, "`gpus` is for what we launch"),
         ({"p": VLLM | {"url": "http://a", "replicas": 2}}, {}, "one server"),
         ({"p": LEARNER | {"gpus": 8}}, {}, "raise `replicas`"),
@@ -52,6 +54,16 @@ def test_naming_a_sampler_or_a_learner_separates_the_two(given, learning, kinds)
     config = settings(given)
     pools = with_defaults(config.pools, config.tasks, sampling=True, learning=learning)
     assert sorted(pool.kind for pool in pools.values()) == sorted(["agent", "reward", *kinds])
+
+
+def test_a_sampler_may_be_at_a_unix_socket():
+    assert settings({"p": VLLM | {"url": "unix:/run/a.sock"}}).pools["p"].url == "unix:/run/a.sock"
+
+
+def test_a_malformed_url_is_not_repeated():
+    with pytest.raises(rw.SettingsError, match="Write it in full") as error:
+        settings({"p": {"kind": "reward", "url": "rewards.invalid/Zq81xTkey55"}})
+    assert "Zq81xTkey55" not in str(error.value)
 
 
 def test_a_pool_that_a_task_is_pinned_to_is_not_given_to_the_others():

@@ -155,7 +155,9 @@ def _fault(pool: Pool, runtime: str) -> str | None:
     if pool.url:
         is_socket = pool.kind == "sampler" and pool.url.startswith("unix:/")
         if urlsplit(pool.url).scheme not in ("http", "https") and not is_socket:
-            return f'`url` is {pool.url!r}. Write it in full, such as "http://127.0.0.1:8000".'
+            # Not quoted, since it may hold a key.
+            socket = ' or "unix:/path/to/socket"' if pool.kind == "sampler" else ""
+            return f'`url` is no HTTP address. Write it in full, such as "http://127.0.0.1:8000"{socket}.'
         launching = ["engine_args", "python", "gpus"] if pool.kind == "sampler" else ["backend", "packages", "gpus"]
         if given := [key for key in launching if getattr(pool, key)]:
             return f"`{given[0]}` is for what we launch, but `url` names a server that is running. Remove one."
