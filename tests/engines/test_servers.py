@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import socket
+import threading
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import torch
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Serving
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from engines.contract import close, in_loop
 from engines.sglang_stand_in import StandIn, parse, stand_in
@@ -376,7 +378,15 @@ async def test_an_evaluation_gives_no_reply_once_a_run_has_taken_its_server(usin
 
 
 @in_loop
-async def test_of_two_runs_that_start_together_one_goes_on(using, model):
+async def test_of_two_runs_that_start_together_one_goes_on(using, model, monkeypatch):
+    # Here both share a process, and transformers patches its own classes while it loads a model.
+    load, loading = AutoModelForCausalLM.from_pretrained, threading.Lock()
+
+    def load_in_turn(*arguments, **options):
+        with loading:
+            return load(*arguments, **options)
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load_in_turn)
     async with stand_in(model).serving() as server, AsyncExitStack() as stack:
 
         async def train(run):

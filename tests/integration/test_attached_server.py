@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+from aiohttp import web
 from typer.testing import CliRunner
 
 import rollwright as rw
@@ -10,6 +11,7 @@ from engines.contract import in_loop
 from engines.sglang_stand_in import stand_in
 from engines.support import save_served_model
 from rollwright._cli.main import app
+from rollwright._engines.launch import private_folder
 
 
 @in_loop
@@ -27,7 +29,10 @@ async def test_only_a_run_changes_the_servers_weights(tmp_path, monkeypatch):
         assert evaluation.scores["t"]["reward"] == 0.5 and server.tokens_sampled
         assert set(server.controls) <= {"abort_request"}
 
-        await asyncio.to_thread(rw.train, out="out", steps=1, groups_per_step=1, group_size=2, **settings)
+        with private_folder(tmp_path) as folder:  # The same server, under another address.
+            await web.UnixSite(server.runner, folder / "a.sock").start()
+            settings["pools"] = {"s": pools["s"] | {"url": f"unix:{folder}/a.sock"}}
+            await asyncio.to_thread(rw.train, out="out", steps=1, groups_per_step=1, group_size=2, **settings)
         assert "update_weights_from_disk" in server.controls
 
         server.controls.clear()
