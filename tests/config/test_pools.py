@@ -60,9 +60,18 @@ def test_a_sampler_may_be_at_a_unix_socket():
     assert settings({"p": VLLM | {"url": "unix:/run/a.sock"}}).pools["p"].url == "unix:/run/a.sock"
 
 
-def test_a_malformed_url_is_not_repeated():
-    with pytest.raises(rw.SettingsError, match="Write it in full") as error:
-        settings({"p": {"kind": "reward", "url": "rewards.invalid/Zq81xTkey55"}})
+@pytest.mark.parametrize(
+    "pools",
+    [
+        {"p": {"kind": "reward", "url": "rewards.invalid/Zq81xTkey55"}},
+        {"p": {"kind": "reward", "url": ["http://a/Zq81xTkey55"]}},
+        {"p": VLLM | {"engine_args": "--hf-token Zq81xTkey55"}},
+        [VLLM | {"engine_args": {"hf_token": "Zq81xTkey55"}}],
+    ],
+)
+def test_a_malformed_value_that_may_hold_a_key_is_not_repeated(pools):
+    with pytest.raises(rw.SettingsError, match=r"Write it in full|must be") as error:
+        settings(pools)
     assert "Zq81xTkey55" not in str(error.value)
 
 

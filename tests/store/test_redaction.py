@@ -107,6 +107,12 @@ def test_our_own_settings_and_the_options_of_built_in_parts_are_shown():
             assert public_identity({key: f"{name} {json.dumps(options)}"}) == {key: f"{name} {json.dumps(options)}"}
 
 
+def test_a_part_with_no_name_is_refused_without_its_options_values():
+    with pytest.raises(rw.SettingsError, match=r"a table of \['nam', 'api_key'\]") as error:
+        load_parts("advantage", {"nam": "grpo", "api_key": KEY}, BUILT_INS["advantage"])
+    assert KEY not in str(error.value)
+
+
 def test_an_identity_tells_changed_options_apart_but_not_changed_keys():
     def identity(**options):
         return public_identity({"shaping": f"a, b {json.dumps({'scale': 2, 'mode': 'mean'} | options)}, c {{}}"})

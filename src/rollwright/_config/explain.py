@@ -77,7 +77,10 @@ def explain(error: ValidationError, settings: type[BaseModel], pool: type[BaseMo
         if problem["type"] == "missing":
             lines.append(f"`{key}` is missing. Set it.{meaning}")
         else:
-            lines.append(f"`{key}` {demand_of(problem)}, but it is {brief(problem['input'])}.{meaning}")
+            given = problem["input"]
+            may_hold_key = place[:1] == ("pools",) and (len(place) < 3 or place[2] in ("url", "engine_args"))
+            shown = f"of type {type(given).__name__}" if may_hold_key else brief(given)
+            lines.append(f"`{key}` {demand_of(problem)}, but it is {shown}.{meaning}")
     return "\n".join(lines)
 
 

@@ -42,8 +42,9 @@ def _load_part(key: str, value: object, built_ins: BuiltIns) -> Part:
     elif callable(code):
         name = getattr(getattr(code, "func", code), "__name__", type(code).__name__)
     else:
+        shown = f"a table of {brief(list(value))}" if isinstance(value, Mapping) else brief(value)  # It may hold a key.
         raise SettingsError(
-            f'`{key}` is {brief(value)}. It must be a name, a function, "file.py:name", or a table that has one of '
+            f'`{key}` is {shown}. It must be a name, a function, "file.py:name", or a table that has one of '
             f'these as `name` beside its options, such as {{"name": "{next(iter(built_ins))}"}}.'
         )
     if inspect.iscoroutinefunction(code) or inspect.isgeneratorfunction(code):
