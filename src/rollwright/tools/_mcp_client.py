@@ -76,7 +76,7 @@ async def call_tool(server: Server, name: str, arguments: dict[str, Any], timeou
                 await _in_background(_memory.start(session, attempt) if attempt and server.command else session.start())
         return await _in_background(session.call(name, arguments, timeout))
 
-    return await (lifetime.call(call) if lifetime else call())  # type: ignore[no-any-return]
+    return await (lifetime.call(call) if lifetime else call())
 
 
 _sessions: dict[tuple[object, Server], "_Session"] = {}
