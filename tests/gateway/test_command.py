@@ -118,6 +118,12 @@ def test_a_reward_counts_however_the_program_then_ends(reward, ending, parts, sa
     assert said in episode.info["exit"]
 
 
+@pytest.mark.parametrize("code", [0, 1])
+def test_a_reward_of_null_is_not_held_against_the_model(code):
+    program = f"with open(os.environ['ROLLWRIGHT_REWARD_FILE'], 'w') as file: print('null', file=file)\nexit({code})"
+    assert run(model(), python(program)).cause == "unavailable"
+
+
 def test_a_program_that_cannot_start_is_the_infrastructures_fault_unless_a_reply_may_be_the_cause(tmp_path):
     (tmp_path / "text").touch()
     for agent in (command([tmp_path / "absent"]), command([tmp_path / "text"]), command(["sh"], cwd=tmp_path / "no")):

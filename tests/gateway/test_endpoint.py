@@ -15,6 +15,7 @@ from rollwright._agent.endpoint import client as endpoint_client
 from rollwright._agent.endpoint.recorder import play_on_endpoint
 from rollwright._agent.gateway.serving import serving
 from rollwright._config.loaded import TaskCode
+from rollwright._control.failures import is_models_doing
 from rollwright._records.sampling import Endpoint
 from rollwright._system import http
 
@@ -151,6 +152,24 @@ def test_a_server_failure_fails_the_episode_and_is_never_a_reward(answer, tries,
     episode, bodies = play_on([answer() for _ in range(tries)])
     assert (episode.status, episode.rewards, len(bodies)) == ("failed", {}, tries)
     assert cause in episode.reason
+
+
+@pytest.mark.parametrize(
+    ("answers", "counts"),
+    [
+        (lambda: [says(finish="content_filter")], True),
+        (lambda: [says(), refuses(400, "invalid tool call")], True),
+        (lambda: [refuses(400, "no such model")], False),
+        (lambda: [says(), refuses(401)], False),
+        (lambda: [says(), says(finish="abort")], False),
+    ],
+)
+def test_only_a_refusal_that_a_reply_can_cause_counts_against_the_model(answers, counts):
+    async def twice(policy, example):
+        return await forgiving(policy, example) + await forgiving(policy, example)
+
+    episode, _ = play_on(answers(), twice)
+    assert (episode.status, is_models_doing(episode)) == ("failed", counts)
 
 
 def test_a_silent_server_meets_the_deadline_and_not_the_tasks_timeout(monkeypatch):

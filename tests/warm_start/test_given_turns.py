@@ -145,7 +145,7 @@ def test_an_exported_episode_gives_the_tokens_that_were_trained_in_it(tmp_path, 
     call = hermes('{"name": "search", "arguments": {"name": "Ada"}}')
     episode = run(m, agent, map(m.says, [call, "In Oslo.", "Why?", "Yes.", "No.", "On and on and on"]))
     played, episode.reward = episode.turns, 1.0
-    failed = rw.Episode(id="f", task="t", example={}, group="g", status="failed", turns=played)
+    failed = rw.Episode(id="f", task="t", example={}, group="g", status="failed", reward=0.0, turns=played)
     EPISODE_WRITERS[suffix]([failed, episode], path := tmp_path / f"episodes{suffix}")
 
     data = load_task_data(rw.Task("sft", "imitate", data=path))

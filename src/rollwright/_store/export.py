@@ -51,7 +51,7 @@ def to_json(value: object) -> bytes:
     """Always valid JSON: NaN becomes null, bytes become base64, and an unknown object becomes its repr."""
     try:
         return _encode(value)
-    except (UnicodeEncodeError, TypeError):
+    except (ValueError, TypeError):
         return _encode(_encodable(value))
 
 
@@ -59,6 +59,8 @@ def _encodable(value: Any) -> Any:
     """With text for every key, and escapes in place of half characters, which UTF-8 cannot hold."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, int) and value.bit_length() > 14_000:  # Python refuses to write over 4,300 decimal digits.
+        return hex(value)
     if isinstance(value, dict):
         return {_encodable(str(key)): _encodable(item) for key, item in value.items()}
     return [_encodable(item) for item in value] if isinstance(value, list | tuple) else value

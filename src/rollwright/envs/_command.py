@@ -172,6 +172,8 @@ def _read_reward(path: Path) -> Any:
         return None
     with path.open("rb") as file:
         text = file.read(_LONGEST_REWARD + 1)
+    if text.strip() == b"null":
+        raise ToolUnavailable("The program wrote null to ROLLWRIGHT_REWARD_FILE: it could not score the episode.")
     with suppress(ValueError, RecursionError):
         if len(text) <= _LONGEST_REWARD and isinstance(reward := json.loads(text), int | float | dict):
             return reward

@@ -18,7 +18,7 @@ from rollwright._records.errors import ContextFull
 from rollwright._records.sampling import Endpoint
 from rollwright._records.seeds import derive_seed
 
-_UNFINISHED = ("abort", "error", "content_filter")
+_UNFINISHED = ("abort", "error")
 
 
 async def play_on_endpoint(job: EpisodeJob, task: TaskCode, endpoint: Endpoint) -> Episode:
@@ -87,6 +87,8 @@ class _EndpointRecorder(Recorder):
             )
         turn, calls = self._turn(call, completion.choices[0])
         self._turns[call.number] = turn
+        if completion.choices[0].finish_reason == "content_filter":
+            self._give_up("The endpoint blocked what the model wrote: its finish_reason is 'content_filter'.", "error")
         reply = _EndpointReply(turn, calls, call.tools, self.lifetime)
         reply.counted = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
         turn.info["usage"] = reply.usage
@@ -122,7 +124,8 @@ class _EndpointRecorder(Recorder):
             with self.lifetime.paused(), self.timeline.call():
                 completion = msgspec.convert(plain(await self._client.complete(body), "The reply"), _Completion)
         except EndpointError as error:
-            self._give_up(str(error))
+            # An earlier reply, such as a malformed tool call, can make the server refuse the conversation.
+            self._give_up(str(error), "error" if error.answer else "unavailable")
         except msgspec.ValidationError as error:
             self._give_up(f"The endpoint's answer is not a chat completion: {error}")
         if (reason := completion.choices[0].finish_reason) in _UNFINISHED:

@@ -78,7 +78,7 @@ def _of_messages(row: Row, columns: Mapping[str, str]) -> Conversation:
 
 def _of_episode(row: Row) -> list[Conversation]:
     """One conversation for each branch. Replies that are not to be learned stay where later prompts hold them."""
-    if row.get("reward") is None:
+    if row.get("reward") is None or row["status"] == "failed":  # A failure may have a reward: the lowest.
         return []
     conversations: list[Conversation] = []
     tools: list[Any] = []

@@ -48,7 +48,8 @@ _LULL_SECONDS = 0.05
 # Requests come in bursts. A forward pass that leaves without the rest of a burst costs a whole pass more.
 _BURST_GAP_SECONDS, _LONGEST_BURST_SECONDS = 0.003, 0.05
 
-Inbox = queue.SimpleQueue[tuple[Channel, object]]
+# Not a SimpleQueue, whose `get` can wait for ever if a short timeout runs out as the wait begins.
+Inbox = queue.Queue[tuple[Channel, object]]
 
 
 def serve(driver: Channel) -> None:
@@ -62,7 +63,7 @@ def serve(driver: Channel) -> None:
 
 
 def _serve(driver: Channel) -> None:
-    inbox: Inbox = queue.SimpleQueue()
+    inbox: Inbox = queue.Queue()
 
     def deliver(sender: Channel, message: object) -> None:
         inbox.put((sender, message))

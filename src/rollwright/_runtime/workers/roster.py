@@ -49,10 +49,15 @@ class Workers:
         timer.start()
 
     def handle_next(self, timeout: float) -> None:
+        # In Python 3.11, `SimpleQueue.get` waits for ever if its time runs out while it takes the queue's free
+        # lock. A failed `get_nowait` leaves that lock taken. `queue.Queue` will not do in a signal handler.
         try:
-            action = self._inbox.get(timeout=timeout)
+            action = self._inbox.get_nowait()
         except queue.Empty:
-            return
+            try:
+                action = self._inbox.get(timeout=timeout)
+            except queue.Empty:
+                return
         action()
 
     def close(self) -> None:
