@@ -61,6 +61,17 @@ def test_an_agent_and_a_reward_that_fail_alike_have_the_same_cause(then, cause):
     assert (episode.status, episode.cause) == ("failed", cause)
 
 
+@pytest.mark.parametrize(("result", "status", "cause"), [(None, "truncated", "overflow"), (0.5, "ok", None)])
+def test_an_overflow_that_the_agent_swallows_still_counts_unless_it_gives_a_reward(result, status, cause):
+    async def swallows(policy):
+        with suppress(rw.ContextFull):
+            await policy.chat([user("long " * 100)])
+        return result
+
+    episode = asyncio.run(score(played(swallows, max_context=80), TaskCode(name="t")))
+    assert (episode.status, episode.cause, episode.reward) == (status, cause, result)
+
+
 @pytest.mark.parametrize(("status", "cause"), [("ok", "no_reward"), ("truncated", "overflow")])
 def test_a_reward_of_none_is_no_excuse_for_an_overflow(status, cause):
     task = TaskCode(name="t", rewards={"r": lambda episode: None})

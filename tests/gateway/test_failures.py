@@ -152,6 +152,7 @@ def test_only_an_agent_that_dies_of_the_context_error_is_truncated(ending, statu
     def agent(policy, example):
         ask(policy)
         ending(policy)
+        return 1.0
 
     episode = run(model(), agent, [model().says("a")], max_context=64)
     assert (episode.status, len(episode.turns)) == (status, 1)

@@ -45,6 +45,11 @@ def test_random_runs_with_every_kind_of_fault_pass_all_checks(part):
     assert [kind for kind in [*RATES, *_SITUATIONS] if not counts[kind]] == []
 
 
+def test_a_power_cut_does_not_undo_a_step_that_a_resume_has_built_on():
+    lives = Simulation.of_seed(6931).run().lives
+    assert lives[1].power_cut and len(lives[2].before.steps) >= len(lives[1].before.steps) > 0
+
+
 def test_a_seed_replays_exactly_in_any_process():
     seeds = range(8)
     code = f"from simulation.harness import Simulation\nfor s in {seeds}: print(Simulation.of_seed(s).run().trace())"

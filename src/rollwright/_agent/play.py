@@ -48,6 +48,8 @@ async def play_with(recorder: Recorder) -> Episode:
         _fail(episode, lifetime.fault, lifetime.cause)
     episode.info = _as_stored(recorder.notes() | policy.notes)
     episode.turns, episode.timeline = recorder.turns(), recorder.timeline.close()
+    if episode.status == "ok" and recorder.last_call_overflowed and not _can_be_scored(episode, task):
+        episode.status, episode.reason = "truncated", "The context was full, and the agent ended with no reward."
     episode.images = recorder.image_files(episode.turns)
     for turn in episode.turns:
         turn.info = _as_stored(turn.info)
@@ -68,6 +70,11 @@ def tools_of(example: Example) -> Any:
     """The schemas in a `tools` column, which a table or a TRL data set holds as JSON text."""
     tools = example.get("tools")
     return (json.loads(tools) if isinstance(tools, str) and tools.strip() else tools) or None
+
+
+def _can_be_scored(episode: Episode, task: TaskCode) -> bool:
+    given = episode.rewards or any(turn.reward is not None for turn in episode.turns)
+    return bool(given or task.rewards or task.group_rewards)
 
 
 def _record_result(episode: Episode, result: Any) -> None:
@@ -91,7 +98,7 @@ def _record_error(episode: Episode, error: BaseException, recorder: Recorder) ->
 def _reports_overflow(error: BaseException, recorder: Recorder) -> bool:
     """Whether this is an HTTP client's form of the gateway's context error. Each library has a class of its own."""
     if isinstance(error, CalledProcessError):  # A program has only its exit code to say why it ended.
-        return recorder.overflow_is_last
+        return recorder.last_call_overflowed
     causes = [error]
     while (cause := causes[-1].__cause__) and cause not in causes:
         causes.append(cause)

@@ -84,10 +84,9 @@ class Recorder(ABC):
         self.numbers = itertools.count()
         self._calls = 0
         self.album: Album = {}
+        self.last_call_overflowed = False
         self.overflow: str | None = None
         """The message of the latest `ContextFull` that the gateway turned into an HTTP error."""
-        self.overflow_is_last = False
-        """Whether the gateway has had no request since."""
 
     async def answer(self, call: ChatCall) -> Reply:
         # Waits for the sampler stop the episode's clock, so `timeout` would never end an agent that only asks again.
@@ -98,7 +97,12 @@ class Recorder(ABC):
                 "needs more calls, raise the task's `max_calls`.",
                 "max_calls",
             )
-        reply = await self._answer(_with_prefill(call, self.job.example))
+        self.last_call_overflowed = False
+        try:
+            reply = await self._answer(_with_prefill(call, self.job.example))
+        except ContextFull:
+            self.last_call_overflowed = True
+            raise
         if save := self.lifetime.attempt.save_turn:
             save(reply._turn, self.image_files([reply._turn]))
         return reply

@@ -39,6 +39,8 @@ class JournalWriter:
         self._place, self._clock = place, clock
         with self._disk_errors():
             self._frames = SegmentWriter(place) if isinstance(place, Path) else place
+            # A killed run may have left its last step unsynced, and this one is about to build a checkpoint on it.
+            self._frames.sync()
         # Frames that are not on disk keep images in their episodes.
         self._images = ImageIndex(place) if isinstance(place, Path) else None
 

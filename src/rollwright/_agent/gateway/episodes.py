@@ -79,12 +79,12 @@ async def _relay(recorder: Recorder, client: object, request: ChatRequest) -> li
 
 
 async def _answer(recorder: Recorder, request: ChatRequest) -> list[Reply]:
-    recorder.overflow_is_last = False
+    recorder.last_call_overflowed = False
     try:
         replies = await answer(recorder, request)
     except ApiError as error:
         if error.code == CONTEXT_CODE:
-            recorder.overflow, recorder.overflow_is_last = str(error), True
+            recorder.overflow, recorder.last_call_overflowed = str(error), True
         raise
     if notice := _notice(recorder, request):
         for reply in replies:
