@@ -1,14 +1,7 @@
 """The release scored held-out examples that it also trained on. Its runs resume, and then leave them out."""
 
-import os
-import subprocess
-import sys
-import time
-
-import psutil
-
 import rollwright as rw
-from integration.test_released_runs import python, release, write_examples  # noqa: F401
+from integration.test_released_runs import python, release, train_until, write_examples  # noqa: F401
 
 TRAIN = """
 import asyncio, os, sys, rollwright as rw
@@ -28,17 +21,12 @@ def test_a_run_that_was_killed_in_an_evaluation_of_shared_examples_resumes(relea
     (tmp_path / "train.py").write_text(TRAIN)
     write_examples(tmp_path / "train.jsonl", [0, 1])
     write_examples(tmp_path / "held_out.jsonl", [0, 6, 1, 8])
-    environment = os.environ | {"PYTHONPATH": str(release), "HOLD": "1"}
-    with subprocess.Popen([sys.executable, "train.py", tiny()], cwd=tmp_path, env=environment) as driver:
-        try:
-            deadline, out = time.monotonic() + 300, tmp_path / "out"
-            while not (out / "train.log").exists() or len(rw.open_run(out).episodes("eval")) < 2:
-                assert driver.poll() is None and time.monotonic() < deadline
-                time.sleep(0.1)
-            workers = psutil.Process(driver.pid).children(recursive=True)
-        finally:
-            driver.kill()
-    psutil.wait_procs(workers, timeout=5)
+    out = tmp_path / "out"
+
+    def is_evaluating():
+        return (out / "train.log").exists() and len(rw.open_run(out).episodes("eval")) >= 2
+
+    train_until(is_evaluating, release, tmp_path, tiny(), HOLD="1")
     assert not rw.open_run(out).evaluations()
 
     python(tmp_path, "train.py", tiny())

@@ -112,18 +112,28 @@ def read(folder, **variables):
     return json.loads(python(folder, "-c", READ, **variables).stdout)
 
 
-def train_and_kill(release, folder, settings):
-    environment = os.environ | {"PYTHONPATH": str(release), "HOLD_AFTER": str(KILLED_AFTER)}
-    with subprocess.Popen([sys.executable, "train.py", settings], cwd=folder, env=environment) as driver:
+def train_until(reached, release, folder, argument, **variables):
+    """Runs train.py with the release, and kills it once `reached()`."""
+    environment = os.environ | {"PYTHONPATH": str(release)} | variables
+    with subprocess.Popen([sys.executable, "train.py", argument], cwd=folder, env=environment) as driver:
         try:
-            deadline, wanted = time.monotonic() + 300, (KILLED_AFTER + 1) * 2 * GROUP_SIZE - 1
-            while not (folder / "held").exists() or len(rw.open_run(folder / "out").episodes()) < wanted:
+            deadline = time.monotonic() + 300
+            while not reached():
                 assert driver.poll() is None and time.monotonic() < deadline
                 time.sleep(0.1)
             workers = psutil.Process(driver.pid).children(recursive=True)
         finally:
             driver.kill()
     psutil.wait_procs(workers, timeout=5)
+
+
+def train_and_kill(release, folder, settings):
+    wanted = (KILLED_AFTER + 1) * 2 * GROUP_SIZE - 1
+
+    def is_held():
+        return (folder / "held").exists() and len(rw.open_run(folder / "out").episodes()) >= wanted
+
+    train_until(is_held, release, folder, settings, HOLD_AFTER=str(KILLED_AFTER))
 
 
 @pytest.mark.parametrize("lora", [None, 2])
