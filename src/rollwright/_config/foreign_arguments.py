@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from rollwright._records.episode import Episode, Message, Turn
+from rollwright._records.episode import Episode, Message, Turn, text_of
 from rollwright._records.errors import ToolUnavailable
 
 Decode = Callable[[list[int]], str]
@@ -46,13 +46,8 @@ def openrlhf_arguments(episode: Episode, decode: Decode | None) -> tuple[str, st
     if turns and isinstance(decode, Decoder):
         prompt = decode.verbatim(turns[0].prompt_ids)
         return prompt + "\n".join(decode.verbatim(turn.token_ids) for turn in turns), prompt, label
-    prompt = "".join(f"{_text_of(message)}\n" for message in (turns[0].messages if turns else []))
+    prompt = "".join(f"{text_of(message)}\n" for message in (turns[0].messages if turns else []))
     return prompt + "\n".join(_written(turn, decode) for turn in turns), prompt, label
-
-
-def _text_of(message: Message) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
 def swift_arguments(episodes: Sequence[Episode], decode: Decode | None) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from huggingface_hub import try_to_load_from_cache
 from rollwright._engines.backend import EngineLost
 from rollwright._engines.server import Origin, Server
 from rollwright._records.errors import RunError, SettingsError
+from rollwright._system.hub import weight_files
 
 _PREFIX = "rollwright:"
 _LOCK_NAME = "server.lock"
@@ -71,7 +72,7 @@ async def borrow(server: Server, where: str, model: str, source: Path) -> Lease:
     origin = await server.origin()
     if not _is_source(origin, model, source):
         raise SettingsError(f"{where} holds {origin.model}, which is not known to be `model`. {restart}")
-    weights = [*source.glob("*.safetensors"), *source.glob("pytorch_model*.bin")]
+    weights = weight_files(source)
     # Files of the hub never change, whenever they were downloaded.
     is_folder = os.path.isdir(model) and not any(path.is_symlink() for path in weights)
     if origin.started and is_folder and any(path.stat().st_mtime > origin.started for path in weights):

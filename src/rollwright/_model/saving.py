@@ -25,8 +25,8 @@ from rollwright._model.vision.loading import write_processor
 from rollwright._model.vision.tower import Vision
 from rollwright._records.errors import RunError
 from rollwright._system.disk import remove, sync, sync_tree, write_failure
+from rollwright._system.hub import PROCESSOR_FILES
 
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _ADAPTER_FILE = "adapter_model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
@@ -156,7 +156,7 @@ def write_all_but_weights(module: Any, source: str, folder: Path, dtype: torch.d
     _write_config(config, dtype, folder)
     write_chat(module, source, folder, chat)
     # A model that can also see needs these, even if only its text side was trained.
-    for name in _PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():
+    for name in PROCESSOR_FILES if hasattr(module.config, "vision_config") else ():
         try:
             original = cached_file(source, name)
         except OSError:

@@ -1,5 +1,6 @@
 """What happened in an episode, down to the token."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
@@ -87,6 +88,13 @@ class Episode(Struct, kw_only=True):
     def answer(self) -> str:
         """The text of the last reply, leaving aside opponents and simulated users."""
         return next((turn.text for turn in reversed(self.turns) if turn.train), "")
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if isinstance(part, Mapping))
+    return "" if content is None else str(content)
 
 
 def episode_teaches(episode: Episode) -> bool:

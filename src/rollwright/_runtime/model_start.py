@@ -19,18 +19,13 @@ from rollwright._model.chat_spec import read_chat_spec
 from rollwright._records.errors import SettingsError
 from rollwright._records.sampling import ChatSpec
 from rollwright._runtime.workers.channel import Channel
-from rollwright._system.hub import HubModel, pin_model
+from rollwright._system.hub import PROCESSOR_FILES, HubModel, pin_model
 
 # Past these a worker counts as stuck. Loading may include a download, and saving a slow disk.
 FILE_SECONDS, PASS_SECONDS = 4 * 3600.0, 1800.0
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "chat_template.json",
-)
+_PROCESSOR_FILES = (*PROCESSOR_FILES, "chat_template.json")
 
 
 def check_shared(folder: Path | None) -> None:

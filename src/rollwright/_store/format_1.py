@@ -13,8 +13,9 @@ from rollwright._records.episode import Example, Split
 from rollwright._records.values import plain
 from rollwright._store.digests import value_digest
 from rollwright._store.entries import EPISODE_KINDS, read_entries
-from rollwright._store.identity import Identity, by_type, weight_files
+from rollwright._store.identity import Identity, by_type
 from rollwright._store.segments import JournalDamaged
+from rollwright._system.hub import weight_files
 
 _SAMPLED_EXAMPLES, _SAMPLED_BYTES = 1000, 2**16
 _SAMPLED = re.compile(r"(?:(\d+) examples with the digest|a folder with the weights) [0-9a-f]{12}")

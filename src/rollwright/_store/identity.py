@@ -21,6 +21,7 @@ from rollwright._records.episode import Example
 from rollwright._records.errors import SettingsError
 from rollwright._records.image_files import fingerprint, is_pil
 from rollwright._store.digests import value_digest
+from rollwright._system.hub import weight_files
 from rollwright._system.redaction import public_identity
 
 _FIXED_SETTINGS = ("seed", "groups_per_step", "group_size", "minibatches", "passes", "lora", "eval_samples")
@@ -80,11 +81,6 @@ def _model(model: str) -> str:
     with ThreadPoolExecutor(_READERS) as readers:
         digests = b"".join(readers.map(_file_digest, weight_files(Path(model))))
     return f"a folder with the weights {xxhash.xxh3_64_hexdigest(digests)}"
-
-
-def weight_files(folder: Path) -> list[Path]:
-    paths = sorted(folder.iterdir())
-    return [path for path in paths if path.suffix == ".safetensors" or path.match("pytorch_model*.bin")]
 
 
 def _file_digest(path: Path) -> bytes:

@@ -11,6 +11,7 @@ from typing import Self
 
 from rollwright._records.errors import SettingsError
 
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 # The layout of huggingface_hub's cache.
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")
 _HUB_SECONDS = 300.0
@@ -71,3 +72,8 @@ def snapshot_origin(folder: str) -> HubModel | None:
     """The model that a folder of the cache holds."""
     match = _SNAPSHOT.fullmatch(folder)
     return HubModel(match[1].replace("--", "/"), match[2]) if match else None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    paths = sorted(folder.iterdir())
+    return [path for path in paths if path.suffix == ".safetensors" or path.match("pytorch_model*.bin")]

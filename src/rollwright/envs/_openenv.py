@@ -144,7 +144,7 @@ def _step(socket: Any, address: str, move: dict[str, Any]) -> dict[str, Any]:
     from websockets.protocol import State
 
     if socket.protocol.state is not State.OPEN:
-        with _connect(address):  # It raises if the server is gone, and not only this session.
+        with _connect(address):  # Raises if the whole server is gone.
             pass
     try:
         return _ask(socket, "step", move)

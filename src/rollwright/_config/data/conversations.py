@@ -46,13 +46,6 @@ def is_turns(value: object) -> bool:
     return isinstance(turns, list | tuple) and len(turns) > 0 and is_conversation(_listed(turns[0]))
 
 
-def text_of(message: Message) -> str:
-    content = message.get("content")
-    if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content if isinstance(part, Mapping))
-    return "" if content is None else str(content)
-
-
 def tools_of_bfcl(functions: Any) -> list[dict[str, Any]]:
     """OpenAI's tool schemas. BFCL has Python's names for some of JSON's types."""
 

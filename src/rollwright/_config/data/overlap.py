@@ -6,10 +6,9 @@ from hashlib import blake2b
 from typing import Any
 
 from rollwright._config.data.census import stand_in
-from rollwright._config.data.conversations import text_of
 from rollwright._config.data.images import image_parts
 from rollwright._config.data.shapes import has_prompt, spelled
-from rollwright._records.episode import Example
+from rollwright._records.episode import Example, text_of
 from rollwright._records.image_sources import map_embedded
 
 

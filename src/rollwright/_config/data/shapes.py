@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rollwright._config.data.conversations import as_messages, is_conversation, is_turns, text_of, tools_of_bfcl
+from rollwright._config.data.conversations import as_messages, is_conversation, is_turns, tools_of_bfcl
 from rollwright._config.data.images import with_images
 from rollwright._config.data.rows import BadRow, is_blank
 from rollwright._config.wording import brief
-from rollwright._records.episode import Example, Message
+from rollwright._records.episode import Example, Message, text_of
 
 Row = Mapping[str, Any]
 
