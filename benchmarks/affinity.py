@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from rollwright._control.routing.router import Router
+from rollwright.sampler.router import Router
 
 POOLS = ("slow-prefill", "slow-decode")
 GROUP_SIZE = 8

@@ -20,21 +20,20 @@ from typing import Any
 import psutil
 
 import baselines
-from rollwright._config.code import load_code
-from rollwright._config.data import load_task_data
-from rollwright._config.loaded import TaskData
-from rollwright._config.settings import Settings, parse_settings
-from rollwright._config.task import Task
-from rollwright._control import ports
-from rollwright._control.schedule import Schedule
-from rollwright._planner.simulation import Steps
-from rollwright._records.episode import EpisodeJob
-from rollwright._records.step import Batch, Position, StepResult
-from rollwright._runtime.learning.storage import Storage
-from rollwright._runtime.runtime import WorkerRuntime
-from rollwright._runtime.start_up import start_up
-from rollwright._store.folder import RunFolder
-from rollwright._store.identity import identify
+from rollwright.config.code import load_code
+from rollwright.config.settings import Settings, parse_settings
+from rollwright.config.task import Task, TaskData
+from rollwright.data import load_task_data
+from rollwright.driver.runtime import WorkerRuntime
+from rollwright.driver.startup import start_up
+from rollwright.orchestrator import ports
+from rollwright.orchestrator.learner_sync import LrSchedule
+from rollwright.planner.simulation import Steps
+from rollwright.store.folder import RunFolder
+from rollwright.store.identity import identify
+from rollwright.store.storage import Storage
+from rollwright.types.episode import EpisodeJob
+from rollwright.types.step import Batch, Position, StepResult
 from slow_corridor import GROUP_SIZE, HEAVY_TAIL, MEAN_SECONDS
 from workloads import MODEL
 
@@ -116,7 +115,7 @@ def workers(model: str) -> Iterator[tuple[Settings, Reused]]:
         folder = RunFolder(settings.out)
         stack.callback(folder.close)
         history = folder.resume(identify(settings, data), baselines.ENDLESS)
-        storage = Storage(folder, history, Schedule.of(settings, baselines.ENDLESS), 1, print)
+        storage = Storage(folder, history, LrSchedule.of(settings, baselines.ENDLESS), 1, print)
         runtime = stack.enter_context(WorkerRuntime(settings, code, storage))
         start_up(runtime, settings, code, data)
         yield settings, Reused(runtime)

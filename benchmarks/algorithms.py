@@ -18,9 +18,9 @@ from typing import Any
 import torch
 
 import cipher
-from rollwright._model.network import Network
-from rollwright._records.errors import RunError
-from rollwright._records.seeds import derive_seed
+from rollwright.model.model import PolicyModel
+from rollwright.types.errors import RunError
+from rollwright.types.values import derive_seed
 from small_runs import SmallRun, stored
 
 SEEDS, LAGS = (0, 1, 2), (0, 1, 4, 16)
@@ -43,7 +43,7 @@ _DISTINCT_WITHOUT_LAG = ("dppo", "gspo", "vcpo")
 Result = dict[str, Any]
 
 
-def train(network: Network, *, seed: int, lag: int, steps: int = STEPS, **settings: Any) -> Result:
+def train(network: PolicyModel, *, seed: int, lag: int, steps: int = STEPS, **settings: Any) -> Result:
     """Step s learns from episodes of version s - 1 - lag, or of the initial weights until there is such a version."""
     sizes = {"steps": steps, "groups_per_step": GROUPS, "group_size": GROUP_SIZE}
     run = SmallRun(network, seed=seed, max_lag=lag, **sizes, **settings)

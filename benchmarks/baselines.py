@@ -9,20 +9,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 
-from rollwright._config.algorithm import load_algorithm
-from rollwright._config.loaded import TaskData
-from rollwright._config.settings import Settings
-from rollwright._control import ports
-from rollwright._control.groups import Group
-from rollwright._control.health import Health
-from rollwright._control.loop import TrainingLoop
-from rollwright._control.metrics.summary import trained_tokens
-from rollwright._control.rollouts import Rollouts
-from rollwright._control.teacher import Teacher
-from rollwright._planner.simulation import Enough, Steps
-from rollwright._records.episode import Metrics
-from rollwright._records.past import Past
-from rollwright._records.step import Batch, Position, StepResult
+from rollwright.config.algorithm import load_algorithm
+from rollwright.config.settings import Settings
+from rollwright.config.task import TaskData
+from rollwright.orchestrator import ports
+from rollwright.orchestrator.batch_builder import BatchBuilder
+from rollwright.orchestrator.groups import Group
+from rollwright.orchestrator.health import Health
+from rollwright.orchestrator.loop import TrainingLoop
+from rollwright.orchestrator.metrics import trained_tokens
+from rollwright.orchestrator.rollouts import RolloutManager
+from rollwright.planner.simulation import Enough, Steps
+from rollwright.types.episode import Metrics
+from rollwright.types.step import Batch, Position, ResumeState, StepResult
 
 ENDLESS = 1000
 """The `steps` of a run that is cut off long before its end, so that it never drains."""
@@ -41,8 +40,8 @@ class Driver:
         self._settings, self._runtime, self._steps = settings, runtime, steps
         health = Health(steps.note, {task.name: task.reward_weights for task in settings.tasks})
         algorithm = load_algorithm(settings)
-        self._teacher = Teacher(algorithm)
-        self._rollouts = Rollouts(settings, tasks, algorithm, runtime, steps, health, Past(position=start))
+        self._batch_builder = BatchBuilder(algorithm)
+        self._rollouts = RolloutManager(settings, tasks, algorithm, runtime, steps, health, ResumeState(position=start))
         self.finished = self._rollouts.finished
         self._numbers = count(start.reached)
         self._learning: list[Group] = []
@@ -62,7 +61,9 @@ class Driver:
 
     def learn(self, groups: list[Group]) -> None:
         self._learning = groups
-        self._runtime.learn(self._teacher.add([group.episodes for group in groups]) + self._teacher.close_step())
+        self._runtime.learn(
+            self._batch_builder.add([group.episodes for group in groups]) + self._batch_builder.close_step()
+        )
 
     def update(self) -> None:
         """Returns once the samplers have the new weights."""
@@ -169,7 +170,7 @@ def run(
     """Runs "Rollwright" or one of `LOOPS` until `steps` has enough. What is under way then is left so."""
     with suppress(Enough):
         if system == "Rollwright":
-            TrainingLoop(settings, tasks, runtime, steps, steps, Past(position=start)).run()
+            TrainingLoop(settings, tasks, runtime, steps, steps, ResumeState(position=start)).run()
         else:
             LOOPS[system](Driver(settings, tasks, runtime, steps, start))
     return steps.metrics

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from rollwright._model.compatibility import enable_tree_attention
-from rollwright._model.network import Network
-from rollwright._records.episode import Episode, Example, Turn
+from rollwright.model.compatibility import enable_tree_attention
+from rollwright.model.model import PolicyModel
+from rollwright.types.episode import Episode, Example, Turn
 
 NAME = "cipher"
 LETTERS = 16
@@ -81,7 +81,7 @@ def solved_turns(example: Example) -> list[Turn]:
     ]
 
 
-def pretrained(folder: Path, steps: int = _PRETRAINING_STEPS) -> Network:
+def pretrained(folder: Path, steps: int = _PRETRAINING_STEPS) -> PolicyModel:
     """The weights are kept in `folder`, so that this is slow only once."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -92,7 +92,7 @@ def pretrained(folder: Path, steps: int = _PRETRAINING_STEPS) -> Network:
         torch.save(model.state_dict(), draft := path.with_suffix(".draft"))
         draft.replace(path)
     model.load_state_dict(torch.load(path))
-    enable_tree_attention(network := Network(model, GO + 1, torch.float32))
+    enable_tree_attention(network := PolicyModel(model, GO + 1, torch.float32))
     return network
 
 

@@ -16,12 +16,12 @@ from unittest.mock import patch
 import cloudpickle
 
 import rollwright as rw
-from rollwright._control import ports
-from rollwright._model.chat_spec import read_chat_spec
-from rollwright._records.sampling import Completion
-from rollwright._records.step import StepResult
-from rollwright._runtime.runtime import WorkerRuntime
-from rollwright._runtime.sampling.sampler_line import Routes, Sample, Sampled, listen
+from rollwright.driver.runtime import WorkerRuntime
+from rollwright.model.chat_spec import read_chat_spec
+from rollwright.orchestrator import ports
+from rollwright.sampler.protocol import Routes, Sampled, SampleRequest, listen
+from rollwright.types.request import Completion
+from rollwright.types.step import StepResult
 from workloads import MODEL, load
 
 GROUPS, GROUP_SIZE, TURNS, WARM_UP_STEPS = 32, 8, 4, 2
@@ -32,35 +32,35 @@ class InstantModel:
     cpu_seconds: ClassVar[list[float]] = []
     """The driver's, with this stand-in's, at the end of each step."""
 
-    def __init__(self, site, model: str) -> None:
-        self._site, self._version, self._advantages = site, 0, {}
-        site.chat = read_chat_spec(model)
-        self._end = min(site.chat.end_ids)
+    def __init__(self, run_context, model: str) -> None:
+        self._run_context, self._version, self._advantages = run_context, 0, {}
+        run_context.chat = read_chat_spec(model)
+        self._end = min(run_context.chat.end_ids)
         self.address = listen(lambda line: line.listen(lambda message: self._answer(line, message)))
-        site.emit(ports.LearnerStarted(0))
+        run_context.emit(ports.LearnerStarted(0))
 
     def _answer(self, line, message) -> None:
-        if isinstance(message, Sample):
+        if isinstance(message, SampleRequest):
             ids = [*(1000 + (message.request.seed + place) % 5000 for place in range(15)), self._end]
             reply = Completion(token_ids=ids, logprobs=[-1.0] * 16, versions=[self._version] * 16, finish_reason="stop")
             line.send(Sampled(message.id, reply))
 
     def learn(self, groups) -> None:
         for group in pickle.loads(cloudpickle.dumps(groups)):
-            self._advantages |= {lesson.id: lesson.advantages for lesson in group}
+            self._advantages |= {train_episode.id: train_episode.advantages for train_episode in group}
 
     def finish_step(self, lr: float, probe) -> None:
         self._version += 1
         self.cpu_seconds.append(time.process_time())
-        self._site.emit(StepResult({"step": self._version, "lr": lr}, self._advantages))
-        self._site.emit(ports.Serving(self._version))
+        self._run_context.emit(StepResult({"step": self._version, "lr": lr}, self._advantages))
+        self._run_context.emit(ports.Serving(self._version))
         self._advantages = {}
 
     def checkpoint(self, position) -> None:
-        self._site.emit(ports.Saved(position.step))
+        self._run_context.emit(ports.Saved(position.step))
 
     def save_model(self) -> None:
-        self._site.emit(ports.ModelSaved())
+        self._run_context.emit(ports.ModelSaved())
 
     def assign(self, *_) -> str:
         return "model"
@@ -77,12 +77,12 @@ class InstantModel:
 
 class InstantRuntime(WorkerRuntime):
     def _start_model(self, counts: dict[str, int], files: ExitStack) -> None:
-        self._learner = self._samplers = InstantModel(self._site, self._settings.model)
+        self._learner = self._samplers = InstantModel(self._run_context, self._settings.model)
 
     def load_tasks(self, model) -> None:
         super().load_tasks(model)
-        self._site.route(Routes({"model": self._samplers.address}))
-        self._site.emit(ports.Serving(0))
+        self._run_context.route(Routes({"model": self._samplers.address}))
+        self._run_context.emit(ports.Serving(0))
 
 
 def turns_a_second(model: str, steps: int, out: Path, turns: int = TURNS, groups: int = GROUPS) -> float:
@@ -94,7 +94,7 @@ def turns_a_second(model: str, steps: int, out: Path, turns: int = TURNS, groups
         return float(policy.info.index % 2)
 
     data = [{"messages": example.prompt[:1] + example.prompt[-1:]} for example in load("agent").examples] * groups
-    with patch("rollwright._train.WorkerRuntime", InstantRuntime):
+    with patch("rollwright.driver.training.WorkerRuntime", InstantRuntime):
         run = rw.train(
             model=model,
             tasks=[rw.Task("instant", play, data=data, max_tokens=16)],

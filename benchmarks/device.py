@@ -6,10 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollwright._records.episode import Turn
-from rollwright._records.lesson import Lesson
-from rollwright._records.sampling import Request
-from rollwright._runtime.workers.process import MODEL_ENVIRONMENT
+from rollwright.types.episode import TrainEpisode, Turn
+from rollwright.types.request import Request
+from rollwright.workers.process import MODEL_ENVIRONMENT
 
 QWEN_SHAPE = {
     "vocab_size": 151_936,
@@ -53,10 +52,10 @@ def requests(prompts: Sequence[list[int]], tokens: int) -> list[Request]:
     return [Request(prompt_ids=prompt, max_tokens=tokens, seed=seed) for seed, prompt in enumerate(prompts)]
 
 
-def lessons(episodes: Sequence[Sequence[Turn]]) -> list[Lesson]:
+def train_episodes(episodes: Sequence[Sequence[Turn]]) -> list[TrainEpisode]:
     """No advantage is 0, so the learner can skip nothing."""
     return [
-        Lesson(
+        TrainEpisode(
             id=f"g.{n}",
             task="t",
             example={},

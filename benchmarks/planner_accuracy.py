@@ -16,12 +16,10 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import rollwright as rw
-from rollwright._planner.reading import Question, read_question
-from rollwright._planner.runtime import ModelledRuntime
-from rollwright._planner.scripts import Script, Workload
-from rollwright._planner.shapes import workload_of
-from rollwright._planner.simulation import simulate
-from rollwright._records.episode import EpisodeJob
+from rollwright.planner.measuring import Question, read_question
+from rollwright.planner.simulation import ModelledRuntime, simulate
+from rollwright.planner.workload import Script, Workload, workload_of
+from rollwright.types.episode import EpisodeJob
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS_PER_STEP, TURNS, MAX_TOKENS, SD_OVER_MEAN = 2, 3, 6, 0.5

@@ -17,12 +17,12 @@ from transformers import AutoModelForCausalLM, StoppingCriteriaList
 import device
 import llama_cpp_rate
 from floor import Flops, matrix_rate, seconds
-from rollwright._learner.forward import checkpoint_activations
-from rollwright._learner.learner import Learner
-from rollwright._model.loading import default_device, load_network, sampling_copy
-from rollwright._model.network import Network
-from rollwright._records.episode import Turn
-from rollwright._sampler.sampler import Sampler
+from rollwright.learner.forward import checkpoint_activations
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import default_device, load_network, sampling_copy
+from rollwright.model.model import PolicyModel
+from rollwright.sampler.engine import Sampler
+from rollwright.types.episode import Turn
 from workloads import MODEL
 
 BATCHES = (1, 8, 32)
@@ -89,7 +89,7 @@ def their_decoding(model: torch.nn.Module, prompts: list[list[int]], tokens: int
     return marks[-1] - marks[0]
 
 
-def decode(network: Network, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
+def decode(network: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
     sampler, flops = Sampler(sampling_copy(network), str, cache_tokens=1 << 15), Flops.of(network.module.config)
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=network.dtype).to(network.device)
     print("\n| Batch | Rollwright, tokens/s | `generate`, tokens/s | Ratio | Floor, tokens/s |\n" + "|--:" * 5 + "|")
@@ -114,7 +114,7 @@ def decode(network: Network, name: str, sizes: Sizes, rate: float, rounds: int) 
     print(f"\nThe sampler/learner gap is {Learner(network).logprob_gap(turns):.1e}.")
 
 
-def flat_gradient(model: torch.nn.Module, network: Network, turns: list[Turn], together: int) -> None:
+def flat_gradient(model: torch.nn.Module, network: PolicyModel, turns: list[Turn], together: int) -> None:
     """Plain transformers, with logits for the replies alone."""
     for start in range(0, len(turns), together):
         batch, reply = turns[start : start + together], len(turns[0].token_ids)
@@ -124,7 +124,7 @@ def flat_gradient(model: torch.nn.Module, network: Network, turns: list[Turn], t
         torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, -reply:].flatten()).backward()
 
 
-def learn(network: Network, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
+def learn(network: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
     half, learner = sizes.length // 2, Learner(network)
     turns = [
         device.made_up_turn([number + 10, *device.ids(half, number)], device.ids(half, -number))
@@ -137,7 +137,7 @@ def learn(network: Network, name: str, sizes: Sizes, rate: float, rounds: int) -
     updates = []
 
     def gradient() -> None:
-        learner.add(device.lessons([[turn] for turn in turns]))
+        learner.add(device.train_episodes([[turn] for turn in turns]))
         while learner.has_work:
             learner.work()
 

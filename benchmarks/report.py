@@ -11,7 +11,7 @@ import psutil
 
 from timing import Step
 
-_LEAST_TOKEN_SHARE = 0.95
+_MIN_TOKEN_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ def objections(comparisons: Comparisons) -> list[str]:
                 "sampled": result.sampled_tokens / trl.sampled_tokens,
             }
             found += [
-                f"{who}: handled only {share:.1%} of TRL's {kind} tokens, and {_LEAST_TOKEN_SHARE:.0%} are needed"
+                f"{who}: handled only {share:.1%} of TRL's {kind} tokens, and {_MIN_TOKEN_SHARE:.0%} are needed"
                 for kind, share in shares.items()
-                if share < _LEAST_TOKEN_SHARE
+                if share < _MIN_TOKEN_SHARE
             ]
     return found
 

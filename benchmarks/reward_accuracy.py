@@ -13,7 +13,7 @@ from typing import Any
 import rollwright as rw
 from rollwright.rewards import math_match, unit_tests
 
-LEAST_AGREEMENT = 0.998
+MIN_AGREEMENT = 0.998
 BAD_BODIES = {
     "raise": "    raise RuntimeError\n",
     "call sys.exit(0)": "    import sys\n    sys.exit(0)\n",
@@ -64,7 +64,7 @@ def measure_math(rows: list[dict[str, Any]]) -> bool:
     print(f"math_match agrees with {len(cases) - len(differing)} of {len(cases)} labels ({agreement:.2%})")
     for gold, each in differing:
         print(f"  labelled {each['is_correct']}: {each['solution'][-40:]!r} against {gold[-20:]!r}")
-    return agreement >= LEAST_AGREEMENT
+    return agreement >= MIN_AGREEMENT
 
 
 async def passes(problem: dict[str, Any], reply: str, timeout: float) -> float:

@@ -14,16 +14,13 @@ from statistics import fmean
 import baselines
 from rollart_runtimes import JudgedRuntime, LockstepRuntime
 from rollart_tasks import GROUP_SIZE, GROUPS, SHAPES, script
-from rollwright._config.loaded import TaskData
-from rollwright._config.settings import Settings
-from rollwright._config.task import Task
-from rollwright._planner.costs import Cluster, LearnerCosts, SamplerPool
-from rollwright._planner.roofline import Roofline
-from rollwright._planner.runtime import ModelledRuntime
-from rollwright._planner.simulation import Steps
-from rollwright._planner.tables import Hardware, Model
-from rollwright._records.episode import Metrics
-from rollwright._records.step import Position
+from rollwright.config.settings import Settings
+from rollwright.config.task import Task, TaskData
+from rollwright.planner.costs import Cluster, LearnerCosts, ModelledPool, Roofline
+from rollwright.planner.inputs import Hardware, Model
+from rollwright.planner.simulation import ModelledRuntime, Steps
+from rollwright.types.episode import Metrics
+from rollwright.types.step import Position
 
 # The networks are the paper's: 400 Gbit/s within a cluster, taken to be for each GPU, and 200 between the two clusters.
 GPUS = {
@@ -67,7 +64,7 @@ class Run:
 def cluster(run: Run) -> Cluster:
     model, size = MODELS[run.model], _TENSOR_PARALLEL[run.model]
     counts = {name: count for name, count in (("H800", run.h800), ("H20", run.h20)) if count}
-    pools = {name: SamplerPool(n // size, Roofline(model, GPUS[name]).sampler(size)) for name, n in counts.items()}
+    pools = {name: ModelledPool(n // size, Roofline(model, GPUS[name]).sampler(size)) for name, n in counts.items()}
     if run.learner < 0:
         pools = {n: replace(p, costs=replace(p.costs, pull_seconds=0.0, swap_seconds=0.0)) for n, p in pools.items()}
         return Cluster(learner=LearnerCosts(), pools=pools, tree=run.tree)

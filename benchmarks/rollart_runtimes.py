@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from rollwright._planner.costs import Cluster, SamplerCosts
-from rollwright._planner.runtime import ModelledRuntime, Play
-from rollwright._planner.sampler import Sampler, Stream
-from rollwright._planner.scripts import Workload
-from rollwright._records.episode import EpisodeJob
+from rollwright.planner.costs import Cluster, SamplerCosts
+from rollwright.planner.devices import ModelledSampler, ModelledSequence
+from rollwright.planner.simulation import ModelledEpisode, ModelledRuntime
+from rollwright.planner.workload import Workload
+from rollwright.types.episode import EpisodeJob
 
 _VERDICT_TOKENS = 256
 
@@ -20,14 +20,14 @@ class LockstepRuntime(ModelledRuntime):
     def __init__(self, cluster: Cluster, workload: Workload) -> None:
         super().__init__(cluster, workload)
         self._in_step = 0
-        self._replied_to: list[tuple[Play, float]] = []
-        self._ended: list[Play] = []
+        self._replied_to: list[tuple[ModelledEpisode, float]] = []
+        self._ended: list[ModelledEpisode] = []
 
     def play(self, jobs: list[EpisodeJob]) -> None:
         self._in_step += sum(not job.info.attempt for job in jobs)
         super().play(jobs)
 
-    def wait_for_environment(self, play: Play, seconds: float) -> None:
+    def wait_for_environment(self, play: ModelledEpisode, seconds: float) -> None:
         if play.job.info.attempt:
             super().wait_for_environment(play, seconds)
             return
@@ -41,13 +41,13 @@ class LockstepRuntime(ModelledRuntime):
             plays = [play for play, _ in waiting]
             self.agenda.after(max(seconds for _, seconds in waiting), partial(self._go_on, plays))
 
-    def _go_on(self, plays: list[Play]) -> None:
+    def _go_on(self, plays: list[ModelledEpisode]) -> None:
         self._in_step -= sum(play.turn == len(play.script.turns) for play in plays)
         for play in plays:
             self.next_turn(play)
         self._score_if_over()
 
-    def wait_for_reward(self, play: Play) -> None:
+    def wait_for_reward(self, play: ModelledEpisode) -> None:
         self._ended.append(play)
         self._score_if_over()
 
@@ -62,10 +62,14 @@ class JudgedRuntime(ModelledRuntime):
     def __init__(self, cluster: Cluster, workload: Workload, judge: SamplerCosts, gpus: int) -> None:
         super().__init__(cluster, workload)
         self._costs, self._judged = judge, 0
-        self._judges = [Sampler(self.agenda, judge) for _ in range(gpus)]
+        self._judges = [ModelledSampler(self.agenda, judge) for _ in range(gpus)]
 
-    def wait_for_reward(self, play: Play) -> None:
+    def wait_for_reward(self, play: ModelledEpisode) -> None:
         self._judged += 1
-        judge = self._judges[self._judged % len(self._judges)] if self._judges else Sampler(self.agenda, self._costs)
+        judge = (
+            self._judges[self._judged % len(self._judges)]
+            if self._judges
+            else ModelledSampler(self.agenda, self._costs)
+        )
         length = play.script.prompt + play.history + _VERDICT_TOKENS
-        judge.add(Stream([(play, length)], length, _VERDICT_TOKENS, partial(self.end, play)))
+        judge.add(ModelledSequence([(play, length)], length, _VERDICT_TOKENS, partial(self.end, play)))

@@ -10,9 +10,9 @@ import math
 from dataclasses import dataclass
 from random import Random
 
-from rollwright._control.groups import parse_group_id
-from rollwright._planner.scripts import Exchange, Script
-from rollwright._records.episode import EpisodeJob
+from rollwright.orchestrator.groups import parse_group_id
+from rollwright.planner.workload import Exchange, Script
+from rollwright.types.episode import EpisodeJob
 
 GROUPS, GROUP_SIZE, CONTEXT = 64, 8, 32768
 _LENGTH_SIGMA, _LATENCY_SIGMA, _LONGEST_WAIT = 0.8, 1.2, 20

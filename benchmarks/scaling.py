@@ -48,9 +48,9 @@ def run(case: Case, model: str) -> dict[str, float]:
     import psutil
 
     from floor import Flops, seconds
-    from rollwright._learner.learner import Learner
-    from rollwright._model.loading import load_network, sampling_copy
-    from rollwright._sampler.sampler import Sampler
+    from rollwright.learner.learner import Learner
+    from rollwright.model.loading import load_network, sampling_copy
+    from rollwright.sampler.engine import Sampler
 
     network = load_network(model)
     sampler, learner = Sampler(sampling_copy(network), str, cache_tokens=1 << 16), Learner(network)
@@ -65,7 +65,7 @@ def run(case: Case, model: str) -> dict[str, float]:
                 for key, reply in sampler.step().items():
                     episodes[key].append(device.made_up_turn(prompts[key], reply.token_ids))
                     prompts[key] = prompts[key] + reply.token_ids
-        learner.add(device.lessons(episodes))
+        learner.add(device.train_episodes(episodes))
         learner.finish_step(1e-9)
         sampler.load_weights(learner.version, network.trainable())
 

@@ -21,13 +21,13 @@ from typing import Any
 import torch
 
 import cipher
-from rollwright._config.loaded import TaskData
-from rollwright._control import ports
-from rollwright._control.loop import TrainingLoop
-from rollwright._model.network import Network
-from rollwright._records.episode import Episode, EpisodeJob
-from rollwright._records.past import Past
-from rollwright._store.journal import JournalWriter
+from rollwright.config.task import TaskData
+from rollwright.model.model import PolicyModel
+from rollwright.orchestrator import ports
+from rollwright.orchestrator.loop import TrainingLoop
+from rollwright.store.journal import JournalWriter
+from rollwright.types.episode import Episode, EpisodeJob
+from rollwright.types.step import ResumeState
 from small_runs import SmallRun, stored
 
 SEEDS, TARGETS, BUDGET = (0, 1, 2), (0.5, 0.8), 10_000
@@ -50,7 +50,7 @@ METHODS = {
 class InProcess(SmallRun):
     """A runtime with no workers. It asks the loop to stop at the last target, or when the budget is spent."""
 
-    def __init__(self, network: Network, **settings: Any) -> None:
+    def __init__(self, network: PolicyModel, **settings: Any) -> None:
         super().__init__(network, **settings)
         self.curve: list[tuple[int, float]] = []
         """After each step: all episodes played so far, and held-out success."""
@@ -64,8 +64,8 @@ class InProcess(SmallRun):
         self._events.append(ports.GroupScored(episodes))
 
     def learn(self, groups):
-        for lessons in groups:
-            self._learner.add(lessons)
+        for train_episodes in groups:
+            self._learner.add(train_episodes)
 
     def finish_step(self, batch):
         result = self._learner.finish_step(batch.lr)
@@ -107,11 +107,11 @@ class Silent:
     evaluation = note = status = step
 
 
-def train(network: Network, **settings: Any) -> dict[str, Any]:
+def train(network: PolicyModel, **settings: Any) -> dict[str, Any]:
     run, started = InProcess(network, **SETTINGS | settings), time.process_time()
     with tempfile.TemporaryDirectory() as folder, closing(JournalWriter(Path(folder))) as journal:
         data = [TaskData(name=cipher.NAME, train=EXAMPLES)]
-        TrainingLoop(run.settings, data, run, journal, Silent(), Past(), run.algorithm).run()
+        TrainingLoop(run.settings, data, run, journal, Silent(), ResumeState(), run.algorithm).run()
     return {"curve": run.curve, "seconds": time.process_time() - started}
 
 

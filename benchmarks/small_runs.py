@@ -9,22 +9,22 @@ from typing import Any
 import torch
 
 import cipher
-from rollwright._config.algorithm import load_algorithm
-from rollwright._config.settings import Settings
-from rollwright._config.task import Task
-from rollwright._control.teacher import Teacher
-from rollwright._learner.batching import Sample
-from rollwright._learner.forward import score_samples
-from rollwright._learner.learner import Learner
-from rollwright._model.network import Network
-from rollwright._records.episode import Episode, Example, Metrics
+from rollwright.config.algorithm import load_algorithm
+from rollwright.config.settings import Settings
+from rollwright.config.task import Task
+from rollwright.learner.batching import Sample
+from rollwright.learner.forward import score_samples
+from rollwright.learner.learner import Learner
+from rollwright.model.model import PolicyModel
+from rollwright.orchestrator.batch_builder import BatchBuilder
+from rollwright.types.episode import Episode, Example, Metrics
 from tiny_sampler import TinySampler
 
 
 class SmallRun:
     """The caller is the loop: it decides what is played, and when that is learned."""
 
-    def __init__(self, network: Network, **settings: Any) -> None:
+    def __init__(self, network: PolicyModel, **settings: Any) -> None:
         """Takes the settings of `rollwright.train` that concern the algorithm, and trains a copy of `network`."""
         task = Task(
             cipher.NAME, data=[], reward=len, max_tokens=cipher.MAX_TOKENS, reward_weights=cipher.REWARD_WEIGHTS
@@ -33,7 +33,7 @@ class SmallRun:
         self.algorithm = load_algorithm(self.settings)
         self.episodes_played = 0
         self._network = deepcopy(network)
-        self._teacher = Teacher(self.algorithm)
+        self._batch_builder = BatchBuilder(self.algorithm)
         self._learner = Learner(self._network, objective=self.algorithm.objective, micro_batch_tokens=4096)
         self._sampler = TinySampler(
             self._network.module,
@@ -61,8 +61,8 @@ class SmallRun:
 
     def learn(self, groups: Sequence[Sequence[Episode]]) -> Metrics:
         """One step."""
-        for lessons in self._teacher.add(groups) + self._teacher.close_step():
-            self._learner.add(lessons)
+        for train_episodes in self._batch_builder.add(groups) + self._batch_builder.close_step():
+            self._learner.add(train_episodes)
         result = self._learner.finish_step(self.settings.lr)
         self._sampler.version = self._learner.version
         return result.metrics

@@ -6,20 +6,22 @@ one, against the episodes that waiting would have trained on, and then the mean 
 
 import argparse
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from rollwright._config.loaded import TaskData
-from rollwright._config.settings import Settings
-from rollwright._config.task import Task
-from rollwright._control.loop import TrainingLoop
-from rollwright._records.episode import EpisodeJob
-from rollwright._records.past import Past
-from rollwright._runtime.virtual.learner import Disk
-from rollwright._runtime.virtual.runtime import VirtualRuntime
-from rollwright._runtime.virtual.workload import Machines, Script
+from rollwright.config.settings import Settings
+from rollwright.config.task import Task, TaskData
+from rollwright.orchestrator.loop import TrainingLoop
+from rollwright.types.episode import EpisodeJob
+from rollwright.types.step import ResumeState
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from simulation.virtual import Disk, Machines, Script, VirtualRuntime
 
 _GROUPS, _GROUP_SIZE, _TURNS, _MEAN_TOKENS = 8, 8, 2, 40
 
@@ -105,7 +107,7 @@ def measure(case: Case, seed: int, **options: object) -> tuple[float, float, flo
         slots=case.slots, token_seconds=0.25, learn_token_seconds=0.002, update_seconds=1, sync_seconds=1
     )
     runtime = VirtualRuntime(machines, workload, {task.name: task.timeout}, Disk())
-    TrainingLoop(settings, [TaskData(name=task.name, train=[{}])], runtime, steps, steps, Past()).run()
+    TrainingLoop(settings, [TaskData(name=task.name, train=[{}])], runtime, steps, steps, ResumeState()).run()
     trained, wasted = list(map(length, steps.trained)), sum(metrics["tokens_wasted"] for metrics in steps.metrics)
     unbiased = [length(f"g{n}.{index}") for n in range(settings.steps * _GROUPS) for index in range(_GROUP_SIZE)]
     return (

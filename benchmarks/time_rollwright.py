@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import rollwright as rw
-from rollwright._records.images import keyed
-from rollwright._records.tree import TokenTree
+from rollwright.types.images import keyed
+from rollwright.types.tokens import TokenTree
 from timing import Job, Step, serve
 from workloads import GROUP_SIZE, LR, Workload, reward
 

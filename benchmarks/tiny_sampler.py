@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
-from rollwright._records.episode import Turn
+from rollwright.types.episode import Turn
 
 
 class TinySampler:

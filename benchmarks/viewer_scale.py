@@ -22,10 +22,9 @@ from msgspec import msgpack
 from playwright.sync_api import Browser, sync_playwright
 from tokenizers import Tokenizer, decoders, models
 
-from rollwright._records.episode import Episode, Span, Turn
-from rollwright._store.entries import EPISODE_KINDS, Kind, score_of
-from rollwright._store.episodes import episode_to_entry
-from rollwright._store.segments import SegmentWriter
+from rollwright.store.entries import EPISODE_KINDS, Kind, episode_to_entry, score_of
+from rollwright.store.segments import SegmentWriter
+from rollwright.types.episode import Episode, Span, Turn
 
 GROUP_SIZE, GROUPS_PER_STEP, STEP_SECONDS, EVAL_EVERY = 8, 8, 20.0, 100
 TASKS = ("code", "search", "sql")
@@ -195,7 +194,7 @@ def main() -> None:
     # An installed package has its bytecode, and a checkout may not.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["PYTHONPYCACHEPREFIX"] = str(arguments.folder.absolute() / "bytecode")
-    subprocess.run([sys.executable, "-c", "import rollwright._cli.main, rollwright._viewer.server"], check=True)
+    subprocess.run([sys.executable, "-c", "import rollwright.cli.main, rollwright.monitor.viewer.server"], check=True)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         trials = [trial(browser, arguments.folder, not arguments.warm) for _ in range(arguments.trials)]

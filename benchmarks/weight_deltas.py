@@ -12,10 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import workloads
-from rollwright._learner.optimizer import Optimizer
-from rollwright._weights.publisher import Publisher
-from rollwright._weights.shelf import FolderShelf
-from rollwright._weights.subscriber import Subscriber
+from rollwright.learner.optimizer import Optimizer
+from rollwright.weights.store import FolderWeightStore
+from rollwright.weights.sync import Publisher, Subscriber
 
 REPLIES, REPLY_TOKENS = 4, 16
 
@@ -37,7 +36,7 @@ def measure(lr: float, steps: int, folder: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(workloads.MODEL)
     model = AutoModelForCausalLM.from_pretrained(workloads.MODEL, dtype=torch.float32).eval()
     optimizer, problems = Optimizer(dict(model.named_parameters())), workloads.load("maths")
-    publisher, subscriber = Publisher(FolderShelf(folder)), Subscriber(FolderShelf(folder))
+    publisher, subscriber = Publisher(FolderWeightStore(folder)), Subscriber(FolderWeightStore(folder))
     previous, shares = {}, []
     for version in range(steps + 1):
         if version:

@@ -11,10 +11,10 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Literal, Union, get_args, get_origin
 
-from rollwright._algorithms.built_ins import BUILT_INS
-from rollwright._config.pools import ONLY_FOR, Pool
-from rollwright._config.settings import Settings
-from rollwright._config.task import Code, Data, Rewards, Task
+from rollwright.algorithms.algorithm import BUILT_INS
+from rollwright.config.pools import ONLY_FOR, Pool
+from rollwright.config.settings import Settings
+from rollwright.config.task import Code, Data, Rewards, Task
 
 PAGE = Path(__file__).with_name("settings.md")
 

@@ -9,7 +9,7 @@ import sys
 import rollwright as rw
 
 NAMES, CITIES = ["Anna", "Ben", "Clara", "David"], ["Paris", "Tokyo", "Cairo"]
-MOST_ACTIONS, MEMORY_TOKENS = 4, 20
+MAX_ACTIONS, MEMORY_TOKENS = 4, 20
 ACTIONS = [f"search {name}" for name in NAMES] + [f"answer {city}" for city in CITIES]
 
 
@@ -26,7 +26,7 @@ async def search(policy: rw.Policy, example: dict) -> float:
     def context(request: str) -> list[dict]:
         return [{"role": "user", "content": f"Question: {example['task']}\nMemory: {memory}\n{request}"}]
 
-    for left in reversed(range(MOST_ACTIONS)):
+    for left in reversed(range(MAX_ACTIONS)):
         action = await policy.chat(context('Say "search NAME" or "answer CITY".'), choices=ACTIONS)
         verb, word = action.text.split()
         if verb == "answer":

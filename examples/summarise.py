@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 import rollwright as rw
 
 NAMES, CITIES = ["Anna", "Ben", "Clara"], ["Paris", "Tokyo", "Cairo"]
-THRESHOLD, MOST_STEPS, MOST_SUMMARIES = 165, 8, 2
+THRESHOLD, MAX_STEPS, MAX_SUMMARIES = 165, 8, 2
 WORKED_EXAMPLE = [
     {"role": "system", "content": "Say next to read the next page. After the last page, name the city."},
     {"role": "user", "content": "Where does Tom live in the end?"},
@@ -37,13 +37,13 @@ def user(text: str) -> dict:
 async def read(policy: rw.Policy, example: dict) -> float:
     pages, summaries = iter(example["pages"]), 0
     messages = [*WORKED_EXAMPLE, user(example["task"])]
-    for step in range(1, MOST_STEPS + 1):
+    for step in range(1, MAX_STEPS + 1):
         reply = await policy.chat(messages, choices=["next", *CITIES])
         if reply.text != "next":
             return float(reply.text == example["city"])
         messages += [reply.message, user(next(pages, "There are no more pages."))]
         if reply.usage["total_tokens"] >= THRESHOLD:
-            if summaries == MOST_SUMMARIES or step == MOST_STEPS:
+            if summaries == MAX_SUMMARIES or step == MAX_STEPS:
                 break
             request = user(f"{messages[-1]['content']}\nSummarise what matters so far.")
             summary = await policy.chat([*messages[:-1], request])

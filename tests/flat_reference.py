@@ -5,9 +5,9 @@ import random
 import torch
 from transformers import AutoModelForCausalLM
 
-from rollwright._algorithms.algorithm import Algorithm
-from rollwright._control.teacher import Teacher
-from rollwright._records.episode import Episode, Turn
+from rollwright.algorithms.algorithm import Algorithm
+from rollwright.orchestrator.batch_builder import BatchBuilder
+from rollwright.types.episode import Episode, Turn
 from tiny_models import VOCABULARY
 
 
@@ -66,9 +66,9 @@ def make_group(turn_lists, rewards, name="g"):
     ]
 
 
-def lessons(group):
+def train_episodes(group):
     """What the learner is given for a group, under the default advantage."""
-    return Teacher(Algorithm()).add([group])[0]
+    return BatchBuilder(Algorithm()).add([group])[0]
 
 
 def random_groups(seed, prompt_length=12):

@@ -8,11 +8,11 @@ import threading
 import time
 
 if any("main('sampler'" in argument for argument in sys.orig_argv):
-    from rollwright._runtime.sampling import sampler_worker
-    from rollwright._sampler.sampler import Sampler
-    from rollwright._weights.shelf import FolderShelf
+    from rollwright.sampler import service
+    from rollwright.sampler.engine import Sampler
+    from rollwright.weights.store import FolderWeightStore
 
-    open_backend, step, get = sampler_worker._open, Sampler.step, FolderShelf.get
+    open_backend, step, get = service._open, Sampler.step, FolderWeightStore.get
     speeds, link = {}, threading.Lock()
 
     def open_slowed(setup):
@@ -33,4 +33,4 @@ if any("main('sampler'" in argument for argument in sys.orig_argv):
             time.sleep(len(data or b"") / speeds.get("link", float("inf")))
         return data
 
-    sampler_worker._open, Sampler.step, FolderShelf.get = open_slowed, slowed_step, throttled_get
+    service._open, Sampler.step, FolderWeightStore.get = open_slowed, slowed_step, throttled_get

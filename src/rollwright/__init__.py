@@ -5,35 +5,35 @@ from typing import TYPE_CHECKING
 
 # Each name is imported at its first use, so that `rollwright --help` and workers load only what they need.
 _HOMES = {
-    "ContextFull": "_records.errors",
-    "Episode": "_records.episode",
-    "Evaluation": "_evaluate",
-    "Policy": "_agent.policy",
-    "Reply": "_agent.reply",
-    "Run": "_store.run",
-    "RunError": "_records.errors",
-    "SettingsError": "_records.errors",
-    "Task": "_config.task",
-    "Turn": "_records.episode",
-    "evaluate": "_evaluate",
-    "load_data": "_config.data.examples",
-    "open_run": "_store.run",
-    "reward_handler": "_runtime.remote.handler",
-    "train": "_train",
+    "ContextFull": "types.errors",
+    "Episode": "types.episode",
+    "Evaluation": "driver.evaluation",
+    "Policy": "rollout.policy",
+    "Reply": "rollout.reply",
+    "Run": "store.run",
+    "RunError": "types.errors",
+    "SettingsError": "types.errors",
+    "Task": "config.task",
+    "Turn": "types.episode",
+    "evaluate": "driver.evaluation",
+    "load_data": "data.examples",
+    "open_run": "store.run",
+    "reward_handler": "remote.handler",
+    "train": "driver.training",
 }
 
 if TYPE_CHECKING:
     from rollwright import algorithms, envs, rewards, tools
-    from rollwright._agent.policy import Policy
-    from rollwright._agent.reply import Reply
-    from rollwright._config.data.examples import load_data
-    from rollwright._config.task import Task
-    from rollwright._evaluate import Evaluation, evaluate
-    from rollwright._records.episode import Episode, Turn
-    from rollwright._records.errors import ContextFull, RunError, SettingsError
-    from rollwright._runtime.remote.handler import reward_handler
-    from rollwright._store.run import Run, open_run
-    from rollwright._train import train
+    from rollwright.config.task import Task
+    from rollwright.data.examples import load_data
+    from rollwright.driver.evaluation import Evaluation, evaluate
+    from rollwright.driver.training import train
+    from rollwright.remote.handler import reward_handler
+    from rollwright.rollout.policy import Policy
+    from rollwright.rollout.reply import Reply
+    from rollwright.store.run import Run, open_run
+    from rollwright.types.episode import Episode, Turn
+    from rollwright.types.errors import ContextFull, RunError, SettingsError
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,6 +1,6 @@
 """`python -m rollwright`."""
 
-from rollwright._cli.main import main
+from rollwright.cli.main import main
 
 if __name__ == "__main__":
     main()

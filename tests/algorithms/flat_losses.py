@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import torch
 
 from flat_reference import make_group, make_turn, random_groups, random_ids, relative_error
-from rollwright._config.algorithm import load_algorithm
-from rollwright._config.settings import parse_settings
-from rollwright._control.teacher import Teacher
+from rollwright.config.algorithm import load_algorithm
+from rollwright.config.settings import parse_settings
+from rollwright.orchestrator.batch_builder import BatchBuilder
 from tiny_models import END
 
 MAX_TOKENS, K = 16, 4
@@ -57,7 +57,7 @@ def stale_groups(model, seed=3):
 
 def learn(learner, algorithm, groups, *, eager=True, lr=0.01):
     """A step's metrics and, for each of its updates, the weights before it, its gradient and its learning rate."""
-    updates, teacher, update = [], Teacher(algorithm), learner.optimizer.update
+    updates, batch_builder, update = [], BatchBuilder(algorithm), learner.optimizer.update
 
     def whole(tensor):
         return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
@@ -74,8 +74,8 @@ def learn(learner, algorithm, groups, *, eager=True, lr=0.01):
 
     learner.optimizer.update = recording
     for arrived in [*([group] for group in groups), None]:
-        for lessons in teacher.add(arrived) if arrived else teacher.close_step():
-            learner.add(lessons)
+        for train_episodes in batch_builder.add(arrived) if arrived else batch_builder.close_step():
+            learner.add(train_episodes)
             while eager and learner.worth_starting:
                 learner.work()
     metrics = learner.finish_step(lr).metrics

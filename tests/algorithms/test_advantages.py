@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rollwright as rw
-from algorithms.teaching import advantages, algorithm, episode, group, near, turn
-from rollwright._algorithms.advantages import ADVANTAGES
+from algorithms.batches import advantages, algorithm, episode, group, near, turn
+from rollwright.algorithms.advantages import ADVANTAGES
 
 WITHOUT_CRITIC = [*(name for name in ADVANTAGES if name != "gae"), {"name": "reinforce_pp", "baseline": True}]
 HALF = sqrt(0.5)

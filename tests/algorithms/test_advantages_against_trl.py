@@ -5,7 +5,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.rewards import get_soft_overlong_punishment
 
-from algorithms.teaching import advantages, episode, group, step, teacher, turn
+from algorithms.batches import advantages, batch_builder, episode, group, step, turn
 
 WEIGHTS = {"right": 2.0, "tidy": 0.5}
 # A mixed group, a flat one, one with a part that some lack, and one with an episode that nothing could score.
@@ -53,4 +53,6 @@ def test_advantages_are_those_of_trl(name, trainer, config, options, tiny, tmp_p
 def test_the_overlong_penalty_is_that_of_trl():
     episodes = group(*(episode(0, turn(tokens=count)) for count in range(1, 111)))
     expected = get_soft_overlong_punishment(100, 20)([each.turns[0].token_ids for each in episodes])
-    assert [lesson.reward for lesson in step(teacher(shaping="overlong"), episodes)] == pytest.approx(expected)
+    assert [
+        train_episode.reward for train_episode in step(batch_builder(shaping="overlong"), episodes)
+    ] == pytest.approx(expected)

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from algorithms.teaching import algorithm
+from algorithms.batches import algorithm
 from flat_reference import plain_model, random_groups, relative_error
-from rollwright._control.teacher import Teacher
-from rollwright._learner.batching import Sample
-from rollwright._learner.learner import Learner
-from rollwright._learner.state import load_learner, save_learner
-from rollwright._model.loading import load_network
+from rollwright.learner.batching import Sample
+from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network
+from rollwright.orchestrator.batch_builder import BatchBuilder
 from tiny_models import VOCABULARY
 
 GAMMA, LAM, VALUE_WEIGHT = 0.9, 0.8, 0.7
@@ -33,8 +33,8 @@ def learner_of(folder, tokens=20):
 
 
 def learn(learner, groups, lr=0.01):
-    for lessons in Teacher(algorithm(advantage=GAE)).add(groups):
-        learner.add(lessons)
+    for train_episodes in BatchBuilder(algorithm(advantage=GAE)).add(groups):
+        learner.add(train_episodes)
     return learner.finish_step(lr)
 
 

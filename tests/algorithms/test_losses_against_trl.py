@@ -7,8 +7,8 @@ import torch
 
 from algorithms.flat_losses import MAX_TOKENS, algorithm_of, learn
 from flat_reference import flat_logprobs, make_group, make_turn, plain_model, random_ids, relative_error
-from rollwright._learner.learner import Learner
-from rollwright._model.loading import load_network
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network
 from tiny_models import END, tokenizer
 
 PPO = {"name": "ppo", "dual_clip": None}

@@ -9,12 +9,12 @@ from peft import PeftModel
 from algorithms.flat_losses import CASES, algorithm_of, assert_same, flat_step, learn, stale_groups
 from algorithms.tree_world import tree_world
 from flat_reference import make_group, make_turn, plain_model, relative_error
-from rollwright._algorithms.built_ins import BUILT_INS
-from rollwright._learner.learner import Learner
-from rollwright._model.loading import load_network
-from rollwright._model.saving import save_model
-from rollwright._records.errors import RunError
 from rollwright.algorithms import needs
+from rollwright.algorithms.algorithm import BUILT_INS
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network
+from rollwright.model.saving import save_model
+from rollwright.types.errors import RunError
 
 
 @pytest.fixture(scope="module")
@@ -97,5 +97,5 @@ def test_under_lora_the_reference_is_the_model_without_its_adapter(tiny, tmp_pat
 
 def test_no_built_in_loss_or_weight_lacks_a_case():
     parts = [part for case in CASES.values() for part in (case["loss"], *case.get("loss_weights", ()))]
-    # tests/warm_start has the supervised loss.
+    # tests/rollout has the supervised loss.
     assert {part["name"] for part in parts} == {*BUILT_INS["loss"], *BUILT_INS["loss_weights"]} - {"supervised"}

@@ -8,10 +8,10 @@ import torch
 from msgspec.structs import replace
 
 from flat_reference import plain_model
-from rollwright._model.loading import load_network
-from rollwright._records.sampling import Request, Tokens
-from rollwright._runtime.sampling.builtin_backend import open_builtin
-from rollwright._sampler.sampler import Sampler
+from rollwright.model.loading import load_network
+from rollwright.sampler.builtin import open_builtin
+from rollwright.sampler.engine import Sampler
+from rollwright.types.request import Request, Tokens
 from tiny_models import END, VOCABULARY, detokenize
 
 FREE = Request(prompt_ids=[3, 4], max_tokens=4, temperature=0.7, top_k=3)

@@ -33,7 +33,7 @@ def test_the_commonest_answer_wins(replies, expected):
 
 
 def test_an_answer_too_slow_to_work_out_has_no_vote_and_costs_no_other_its_own(monkeypatch):
-    monkeypatch.setattr("rollwright.rewards._math_process.SECONDS", 1)
+    monkeypatch.setattr("rollwright.rewards.math_process.SECONDS", 1)
     assert votes(*[r"\boxed{9^{9^{9^9}}}"] * 3, "1/2", "0.5") == [0, 0, 0, 1, 1]
 
 

@@ -14,10 +14,10 @@ import torch
 import rollwright as rw
 from algorithms.flat_losses import algorithm_of, learn, stale_groups
 from flat_reference import flat_logprobs, plain_model, relative_error
-from rollwright._algorithms.built_ins import BUILT_INS
-from rollwright._config.toml_file import read_config
-from rollwright._learner.learner import Learner
-from rollwright._model.loading import load_network
+from rollwright.algorithms.algorithm import BUILT_INS
+from rollwright.config.loading import read_config
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network
 
 PAGE = (Path(__file__).parents[2] / "docs" / "algorithms.md").read_text(encoding="utf-8")
 DAPO, OWN = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from control.test_resume import killed_at
+from orchestrator.test_resume import killed_at
 from rollwright import Task
-from rollwright._config.code import load_code
-from rollwright._records.errors import RunError, SettingsError
-from rollwright._records.memory import pack_memory, read_only_memory, unpack_memory
-from rollwright._runtime.tasks.messages import Play
-from rollwright._store.run import Run
-from rollwright._store.segments import SegmentWriter
+from rollwright.config.code import load_code
+from rollwright.store.run import Run
+from rollwright.store.segments import SegmentWriter
+from rollwright.types.errors import RunError, SettingsError
+from rollwright.types.values import pack_memory, read_only_memory, unpack_memory
+from rollwright.workers.jobs import Play
 from simulation.calm import calm, logged, task
 from workers import rig
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import rollwright as rw
-from algorithms.teaching import advantages, algorithm, episode, group, step, teacher, turn
-from rollwright._control.teacher import Teacher
+from algorithms.batches import advantages, algorithm, batch_builder, episode, group, step, turn
 from rollwright.algorithms import Shaped, needs
+from rollwright.orchestrator.batch_builder import BatchBuilder
 
 
 def two_episodes():
@@ -54,7 +54,7 @@ def test_a_bad_answer_names_the_part_and_the_fault(seam, answer, message):
         return answer
 
     with pytest.raises(rw.RunError, match=f"'mine'.*{message}"):
-        step(teacher(**{seam: mine}), two_episodes())
+        step(batch_builder(**{seam: mine}), two_episodes())
 
 
 @pytest.mark.parametrize("seam", ["advantage", "shaping", "replay"])
@@ -65,15 +65,15 @@ def test_an_exception_comes_with_the_users_line(seam, lazily):
         return values if lazily else list(values)
 
     with pytest.raises(rw.RunError, match=r"(?s)'mine' raised an exception.*len\(items\) / 0.*ZeroDivisionError"):
-        step(teacher(**{seam: mine}), two_episodes())
+        step(batch_builder(**{seam: mine}), two_episodes())
 
 
 def test_an_advantage_that_needs_the_batch_gets_it_once_the_step_is_whole():
-    taught = teacher(advantage=needs("batch")(lambda groups: [[len(groups)] * len(each) for each in groups]))
+    taught = batch_builder(advantage=needs("batch")(lambda groups: [[len(groups)] * len(each) for each in groups]))
     assert taught.add([group(1, 0)]) == taught.add([group(None), group(1)]) == []
-    assert [lesson.advantages for lesson in step(taught)] == [[2]] * 3
+    assert [train_episode.advantages for train_episode in step(taught)] == [[2]] * 3
     with pytest.raises(rw.RunError, match="where a list of 2 values"):
-        step(teacher(advantage=needs("batch")(lambda groups: [[0.0]])), group(1), group(0))
+        step(batch_builder(advantage=needs("batch")(lambda groups: [[0.0]])), group(1), group(0))
 
 
 def test_a_partial_keeps_what_was_declared_of_it_or_of_its_function():
@@ -106,11 +106,15 @@ class Buffer:
     [Buffer(), {"name": Buffer().last, "count": 2}, partial(Buffer().last, count=2)],
     ids=["object", "method", "partial"],
 )
-def test_each_teacher_gets_its_own_copy_of_a_part_that_keeps_state(replay):
+def test_each_batch_builder_gets_its_own_copy_of_a_part_that_keeps_state(replay):
     loaded = algorithm(replay=replay, groups_per_step=2)
-    for taught in (Teacher(loaded), Teacher(loaded)):
+    for taught in (BatchBuilder(loaded), BatchBuilder(loaded)):
         assert taught.stateful
-        assert [[lesson.reward for lesson in step(taught, group(n))] for n in range(3)] == [[0], [0, 1], [1, 2]]
+        assert [[train_episode.reward for train_episode in step(taught, group(n))] for n in range(3)] == [
+            [0],
+            [0, 1],
+            [1, 2],
+        ]
 
 
 def test_a_replay_that_has_a_length_is_called_while_it_is_empty():
@@ -118,7 +122,7 @@ def test_a_replay_that_has_a_length_is_called_while_it_is_empty():
         def __call__(self, fresh):
             return [fresh, fresh]
 
-    assert [lesson.updates for lesson in step(teacher(replay=Doubling), group(1))] == [(0,), (1,)]
+    assert [train_episode.updates for train_episode in step(batch_builder(replay=Doubling), group(1))] == [(0,), (1,)]
 
 
 @pytest.mark.parametrize(
@@ -132,12 +136,12 @@ def test_a_replay_that_has_a_length_is_called_while_it_is_empty():
 @pytest.mark.parametrize("seam", ["advantage", "shaping", "replay"])
 def test_a_class_that_cannot_be_used_is_named(seam, members, error, message):
     with pytest.raises(error, match=message):
-        teacher(**{seam: type("Mine", (), members)})
+        batch_builder(**{seam: type("Mine", (), members)})
 
 
 def test_failed_groups_leave_no_minibatch_empty():
-    lessons = step(teacher(minibatches=2, passes=2), group(1), group(None), group(0), group(None))
-    assert [lesson.updates for lesson in lessons] == [(0, 2), (1, 3)]
+    train_episodes = step(batch_builder(minibatches=2, passes=2), group(1), group(None), group(0), group(None))
+    assert [train_episode.updates for train_episode in train_episodes] == [(0, 2), (1, 3)]
 
 
 async def waiting(group):

@@ -6,22 +6,21 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from algorithms.teaching import episode, turn
-from control.test_resume import killed_at
+from algorithms.batches import episode, turn
+from orchestrator.test_resume import killed_at
 from rollwright import Task
-from rollwright._algorithms.filters import dapo
-from rollwright._algorithms.selection import Dars, PromptAugmentation, Vade
-from rollwright._config.algorithm import load_algorithm
-from rollwright._config.loaded import TaskData
-from rollwright._config.settings import parse_settings
-from rollwright._records.episode import Episode
-from rollwright._records.errors import RunError, SettingsError
-from rollwright._runtime.virtual.workload import Machines
-from rollwright._store.run import Run
-from rollwright._store.segments import SegmentWriter
 from rollwright.algorithms import RunInfo, Selection, needs
+from rollwright.algorithms.selection import Dars, PromptAugmentation, Vade, dapo
+from rollwright.config.algorithm import load_algorithm
+from rollwright.config.settings import parse_settings
+from rollwright.config.task import TaskData
+from rollwright.store.run import Run
+from rollwright.store.segments import SegmentWriter
+from rollwright.types.episode import Episode
+from rollwright.types.errors import RunError, SettingsError
 from simulation.calm import calm, logged, metrics, task, trained_ids
 from simulation.faults import FaultyRuntime
+from simulation.virtual import Machines
 
 
 def group(*rewards, **fields):

@@ -3,12 +3,12 @@ from math import sqrt
 import pytest
 
 import rollwright as rw
-from algorithms.teaching import advantages, episode, group, near, step, teacher, turn
-from rollwright._records.images import PlacedImage
+from algorithms.batches import advantages, batch_builder, episode, group, near, step, turn
+from rollwright.types.images import PlacedImage
 
 
 def shaped(shaping, *members, **settings):
-    return [lesson.reward for lesson in step(teacher(shaping=shaping, **settings), group(*members))]
+    return [train_episode.reward for train_episode in step(batch_builder(shaping=shaping, **settings), group(*members))]
 
 
 def test_overlong_replies_pay_from_the_start_of_the_buffer_up_to_the_limit():
@@ -26,7 +26,7 @@ def test_only_the_player_that_ran_long_pays():
 
 
 def test_shaping_leaves_the_episodes_as_they_were_and_has_its_own_metric():
-    episodes, taught = group(episode(1, turn(0.5, tokens=90)), 0, None), teacher(shaping="overlong")
+    episodes, taught = group(episode(1, turn(0.5, tokens=90)), 0, None), batch_builder(shaping="overlong")
     step(taught, episodes)
     assert (episodes[0].reward, episodes[0].turns[0].reward) == (1.5, 0.5)
     assert taught.metrics == {"shaped_reward": 0.5}
@@ -72,13 +72,16 @@ def said(text, thought="", **fields):
 
 
 def explorer(variant):
-    return teacher(shaping={"name": "exploration", "variant": variant, "weight": 2}, decode=spell)
+    return batch_builder(shaping={"name": "exploration", "variant": variant, "weight": 2}, decode=spell)
 
 
 def bonuses(taught, *answers, reward=0, prompt=3):
     """In a flat group, the advantage is the bonus alone."""
-    lessons = step(taught, group(*(episode(reward, said(f"so #### {a}", prompt_ids=[prompt])) for a in answers)))
-    return [each[0] / 2 if isinstance(each := lesson.advantages[0], list) else each for lesson in lessons]
+    train_episodes = step(taught, group(*(episode(reward, said(f"so #### {a}", prompt_ids=[prompt])) for a in answers)))
+    return [
+        each[0] / 2 if isinstance(each := train_episode.advantages[0], list) else each
+        for train_episode in train_episodes
+    ]
 
 
 @pytest.mark.parametrize(
@@ -114,10 +117,10 @@ def test_a_group_that_is_all_right_gets_no_bonus_but_is_counted():
 
 def test_giving_no_answer_is_not_a_new_answer_each_time():
     rambles = [episode(0, said(text)) for text in ("let me think again", "well now that depends")]
-    assert [lesson.advantages[0] for lesson in step(explorer("ucb_mean"), group(*rambles))] == [0, 0]
-    taught = teacher(shaping={"name": "exploration", "variant": "batch"}, decode=spell)
-    lessons = step(taught, group(*(episode(0, said(each.answer, "hm")) for each in rambles)))
-    assert [lesson.advantages[0][0] for lesson in lessons] == near(-0.05, -0.05)
+    assert [train_episode.advantages[0] for train_episode in step(explorer("ucb_mean"), group(*rambles))] == [0, 0]
+    taught = batch_builder(shaping={"name": "exploration", "variant": "batch"}, decode=spell)
+    train_episodes = step(taught, group(*(episode(0, said(each.answer, "hm")) for each in rambles)))
+    assert [train_episode.advantages[0][0] for train_episode in train_episodes] == near(-0.05, -0.05)
 
 
 @pytest.mark.parametrize(
@@ -131,12 +134,12 @@ def test_giving_no_answer_is_not_a_new_answer_each_time():
 )
 def test_the_bonus_is_added_to_the_advantage_of_the_reasoning_only(text, thought, paid):
     turns = said("search"), said("mine", player="other"), said(text, thought), said("thanks", train=False)
-    lesson, _ = step(explorer("ucb"), group(episode(1, *turns), episode(0, said("0"))))
-    earlier, other, last, untrained = lesson.advantages
+    train_episode, _ = step(explorer("ucb"), group(episode(1, *turns), episode(0, said("0"))))
+    earlier, other, last, untrained = train_episode.advantages
     assert (earlier, other, untrained) == (pytest.approx(sqrt(0.5) + 2, rel=1e-5), 0, None)
     assert last == near(*[sqrt(0.5) + 2] * len(paid), *[sqrt(0.5)] * (len(turns[2].token_ids) - len(paid)))
 
 
 def test_a_bonus_is_not_passed_to_a_value_head_as_a_reward():
     with pytest.raises(rw.RunError, match="'exploration' gives a bonus on the advantage, which 'gae'"):
-        step(teacher(shaping="exploration", advantage="gae", decode=spell), group(episode(0, said("so #### 1"))))
+        step(batch_builder(shaping="exploration", advantage="gae", decode=spell), group(episode(0, said("so #### 1"))))

@@ -6,8 +6,8 @@ import torch
 
 from algorithms.flat_losses import algorithm_of, flat_step, learn, stale_groups
 from flat_reference import plain_model
-from rollwright._learner.learner import Learner
-from rollwright._model.loading import load_network
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network
 
 
 def tree_world(tiny):

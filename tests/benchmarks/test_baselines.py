@@ -9,13 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollwright._config.loaded import TaskData
-from rollwright._config.settings import Settings
-from rollwright._config.task import Task
-from rollwright._planner.costs import Cluster, LearnerCosts, SamplerCosts, SamplerPool
-from rollwright._planner.runtime import ModelledRuntime
-from rollwright._planner.scripts import Exchange, Script
-from rollwright._planner.simulation import Steps
+from rollwright.config.settings import Settings
+from rollwright.config.task import Task, TaskData
+from rollwright.planner.costs import Cluster, LearnerCosts, ModelledPool, SamplerCosts
+from rollwright.planner.simulation import ModelledRuntime, Steps
+from rollwright.planner.workload import Exchange, Script
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
@@ -25,7 +23,7 @@ with pytest.MonkeyPatch.context() as patch:
 LEARNING_SECONDS = 2.0
 CLUSTER = Cluster(
     learner=LearnerCosts(update_seconds=0.0, token_seconds=LEARNING_SECONDS / 36),
-    pools={"samplers": SamplerPool(1, SamplerCosts(cache_tokens=10**6, pass_seconds=1e-6))},
+    pools={"samplers": ModelledPool(1, SamplerCosts(cache_tokens=10**6, pass_seconds=1e-6))},
     tree=False,
 )
 

@@ -1,10 +1,9 @@
-"""What `rollwright check` makes of episodes. tests/evaluation runs the command itself."""
+"""What `rollwright check` makes of episodes. tests/driver runs the command itself."""
 
 import pytest
 
-from algorithms.teaching import episode, group, turn
-from rollwright._cli.faults import faults
-from rollwright._cli.transcript import transcript
+from algorithms.batches import episode, group, turn
+from rollwright.cli.check import faults, transcript
 from tiny_models import tokenizer
 
 

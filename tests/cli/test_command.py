@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollwright._cli.main import main
-from rollwright._records.errors import RunError, SettingsError
+from rollwright.cli.main import main
+from rollwright.types.errors import RunError, SettingsError
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def command(tmp_path, monkeypatch):
     (tmp_path / "run.toml").write_text("epochs = 2\nseed = 1")
 
     def command(*arguments, train=None):
-        monkeypatch.setitem(sys.modules, "rollwright._train", SimpleNamespace(train=train))
+        monkeypatch.setitem(sys.modules, "rollwright.driver.training", SimpleNamespace(train=train))
         monkeypatch.setattr(sys, "argv", ["rollwright", *arguments])
         with pytest.raises(SystemExit) as caught:
             main()

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import rollwright as rw
-from rollwright._config.code import load_code
-from rollwright._config.data import load_task_data
-from rollwright._config.settings import parse_settings
-from rollwright._config.toml_file import read_config
+from rollwright.config.code import load_code
+from rollwright.config.loading import read_config
+from rollwright.config.settings import parse_settings
+from rollwright.data import load_task_data
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

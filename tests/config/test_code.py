@@ -6,9 +6,9 @@ import sys
 import cloudpickle
 import pytest
 
-from rollwright._config.code import load_code
-from rollwright._config.task import Task
-from rollwright._records.errors import SettingsError
+from rollwright.config.code import load_code
+from rollwright.config.task import Task
+from rollwright.types.errors import SettingsError
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_a_file_that_raises_shows_only_its_own_traceback_and_can_be_fixed(write,
 
 
 def test_a_script_that_names_itself_is_not_run_again(write):
-    imports = "from rollwright._config.code import Task, load_code\n"
+    imports = "from rollwright.config.code import Task, load_code\n"
     write("script.py", imports + "def f(episode): ...\nload_code(Task('t', data=(), reward='script.py:f'))")
     with pytest.raises(SettingsError, match="starts a run when it is imported"):
         rewards("script.py:f")

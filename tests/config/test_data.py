@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from rollwright._config.data import load_task_data
-from rollwright._config.task import Task
-from rollwright._records.errors import RunError, SettingsError
+from rollwright.config.task import Task
+from rollwright.data import load_task_data
+from rollwright.types.errors import RunError, SettingsError
 
 USER = {"role": "user", "content": "2 + 2?"}
 ROWS = [{"question": "one\u2028line", "answer": "025"}, {"question": "two", "answer": "x"}]

@@ -1,9 +1,9 @@
 import pytest
 
 import rollwright as rw
-from rollwright._config.pools import pools_of, with_defaults
-from rollwright._config.settings import parse_settings
-from rollwright._runtime.places import LocalPlaces
+from rollwright.config.pools import pools_of, with_defaults
+from rollwright.config.settings import parse_settings
+from rollwright.workers.local import LocalLauncher
 
 SAMPLER, LEARNER, AGENT = ({"kind": kind} for kind in ("sampler", "learner", "agent"))
 VLLM = SAMPLER | {"backend": "vllm"}
@@ -89,14 +89,14 @@ def dealt(monkeypatch, pools, gpus, extra=0):
     def launch(*_, overrides, **__):
         seen.append(overrides["CUDA_VISIBLE_DEVICES"])
 
-    monkeypatch.setattr("rollwright._runtime.places.WorkerProcess", launch)
-    places = LocalPlaces(settings(pools).pools)
-    counts, notes = places.plan()
+    monkeypatch.setattr("rollwright.workers.local.WorkerProcess", launch)
+    launcher = LocalLauncher(settings(pools).pools)
+    counts, notes = launcher.plan()
     for name, count in counts.items():
-        launch_one = places.launcher(name, pools[name]["kind"])
+        launch_one = launcher.launch_for(name, pools[name]["kind"])
         for _ in range(count + extra):
             launch_one(print)
-        assert not places.has_room(name)
+        assert not launcher.has_room(name)
     return seen, notes
 
 
@@ -151,8 +151,8 @@ def test_a_model_worker_is_told_how_many_gpus_it_was_dealt(monkeypatch, tmp_path
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     told = {}
-    monkeypatch.setattr("rollwright._runtime.places.WorkerProcess", lambda *_, overrides, **__: told.update(overrides))
-    places = LocalPlaces(settings({"p": pool}).pools)
-    places.plan()
-    places.launcher("p", "model")(print)
+    monkeypatch.setattr("rollwright.workers.local.WorkerProcess", lambda *_, overrides, **__: told.update(overrides))
+    launcher = LocalLauncher(settings({"p": pool}).pools)
+    launcher.plan()
+    launcher.launch_for("p", "model")(print)
     assert told["ROLLWRIGHT_GPUS"] == gpus

@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rollwright._config.settings import parse_settings
-from rollwright._config.task import Task
-from rollwright._records.errors import SettingsError
+from rollwright.config.settings import parse_settings
+from rollwright.config.task import Task
+from rollwright.types.errors import SettingsError
 
 FIELDS = {"name": "qa", "data": [{"prompt": "hi"}], "reward": lambda episode: 0.0}
 GOOD = {"model": "owner/name", "tasks": [Task(**FIELDS)], "out": "runs/qa"}

@@ -3,8 +3,8 @@
 import pytest
 
 import rollwright as rw
-from rollwright._config.settings import Settings, parse_settings
-from rollwright._config.wording import closest, suggest
+from rollwright.config.settings import Settings, parse_settings
+from rollwright.utils.checks import closest, suggest
 
 
 def refusal(key):

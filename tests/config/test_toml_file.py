@@ -1,8 +1,8 @@
 import pytest
 
-from rollwright._config.settings import parse_settings
-from rollwright._config.toml_file import read_config
-from rollwright._records.errors import SettingsError
+from rollwright.config.loading import read_config
+from rollwright.config.settings import parse_settings
+from rollwright.types.errors import SettingsError
 
 CONFIG = """
 model = "owner/name"

@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from agent.support import template
-from rollwright._config.data import load_data
-from rollwright._records.errors import SettingsError
+from rollout.support import template
+from rollwright.data import load_data
+from rollwright.types.errors import SettingsError
 
 
 def row(name, parameters):

@@ -8,12 +8,12 @@ import pytest
 from typer.testing import CliRunner
 
 import rollwright as rw
-from rollwright._cli.main import app
-from rollwright._config.data import read_examples
-from rollwright._config.settings import parse_settings
-from rollwright._store.export import EPISODE_WRITERS
-from rollwright._store.journal import JournalWriter
-from rollwright._store.manifest import write_manifest
+from rollwright.cli.main import app
+from rollwright.config.settings import parse_settings
+from rollwright.data import read_examples
+from rollwright.store.export import EPISODE_WRITERS
+from rollwright.store.journal import JournalWriter
+from rollwright.store.manifest import write_manifest
 
 
 def command(*arguments):

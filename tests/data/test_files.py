@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rollwright._config.data import json_files, load_data, read_examples
-from rollwright._records.errors import SettingsError
-from rollwright._system import text
+from rollwright.data import load_data, read_examples, text_files
+from rollwright.types.errors import SettingsError
+from rollwright.utils import files
 
 ROWS = [
     {"question": 'Café; "one", two\u2028three\nfour?', "answer": "025"},
@@ -149,8 +149,8 @@ def test_unicode_is_never_misread_wherever_its_sample_ends(tmp_path_factory, con
     path = tmp_path_factory.getbasetemp() / "any.txt"
     path.write_bytes((form[0] + content).encode(form[1]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_BLOCK", block)
-        with text.open_text(path) as file:
+        patch.setattr(files, "_BLOCK", block)
+        with files.open_text(path) as file:
             assert file.read() == content
 
 
@@ -219,7 +219,7 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path_factory, rows, chun
     path = tmp_path_factory.getbasetemp() / "chunks.json"
     path.write_text(json.dumps(rows, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "_CHUNK", chunk)
+        patch.setattr(text_files, "_CHUNK", chunk)
         assert read_examples(path, None).examples == rows
 
 

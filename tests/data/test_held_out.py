@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import rollwright as rw
-from rollwright._config.data import load_for_evaluation, load_for_training
-from rollwright._config.settings import parse_settings
-from rollwright._records.sampling import Endpoint
-from rollwright._runtime.trial import play_trial
+from rollwright.config.settings import parse_settings
+from rollwright.data import load_for_evaluation, load_for_training
+from rollwright.driver.evaluation import play_trial
+from rollwright.types.request import Endpoint
 
 SEEN = {"question": "2 + 2?", "answer": "4", "id": 1}
 NEW = {"question": "3 + 3?", "answer": "6"}

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from agent.support import assistant, hermes, model, run, search, user
+from rollout.support import assistant, hermes, model, run, search, user
 from rollwright import load_data, tools
 
 

@@ -5,9 +5,9 @@ import threading
 import numpy as np
 import pytest
 
-from rollwright._config.data import load_data, read_examples
-from rollwright._config.data.demonstrations import demonstration
-from rollwright._records.errors import SettingsError
+from rollwright.data import load_data, read_examples
+from rollwright.data.demonstrations import demonstration
+from rollwright.types.errors import SettingsError
 
 USER = {"role": "user", "content": "2 + 2?"}
 REPLY = {"role": "assistant", "content": "4"}

@@ -8,10 +8,10 @@ import pytest
 import typer.main
 
 from docs.pages import PAGES, ROOT
-from rollwright._cli.main import app
-from rollwright._config.settings import parse_settings
-from rollwright._config.toml_file import read_config
-from rollwright._records.errors import SettingsError
+from rollwright.cli.main import app
+from rollwright.config.loading import read_config
+from rollwright.config.settings import parse_settings
+from rollwright.types.errors import SettingsError
 
 COMMANDS = typer.main.get_command(app).commands
 

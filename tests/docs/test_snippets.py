@@ -10,15 +10,16 @@ import pytest
 
 import rollwright as rw
 from docs.pages import PAGES
-from rollwright import _evaluate, envs, tools
-from rollwright._config.algorithm import load_algorithm
-from rollwright._config.code import load_code
-from rollwright._config.data import load_task_data
-from rollwright._config.settings import parse_settings
-from rollwright._config.toml_file import read_config
-from rollwright._records.images import PlacedImage
-from rollwright._store.export import export_episodes
-from viewer.journals import episode, picture, run_of, seeing
+from monitor.journals import episode, picture, run_of, seeing
+from rollwright import envs, tools
+from rollwright.config.algorithm import load_algorithm
+from rollwright.config.code import load_code
+from rollwright.config.loading import read_config
+from rollwright.config.settings import parse_settings
+from rollwright.data import load_task_data
+from rollwright.driver import evaluation
+from rollwright.store.export import export_episodes
+from rollwright.types.images import PlacedImage
 
 RUN_ELSEWHERE = {
     "README.md": "test_walks.py trains with it.",
@@ -35,7 +36,7 @@ CANNOT_RUN = {
 }
 NOT_CHECKED = {
     "yaml": "A KubeRay manifest needs a Kubernetes cluster.",
-    "js": "Messages on the wire, with comments. tests/remote_rewards covers the format.",
+    "js": "Messages on the wire, with comments. tests/remote covers the format.",
 }
 CHECKED = {"python", "toml", "csv", "sh", "console", ""}
 NUMBERS = itertools.count()
@@ -97,11 +98,10 @@ def given_on(page, folder):
         case "weights.md":
             import torch
 
-            from rollwright._weights.publisher import Publisher
-            from rollwright._weights.shelf import ShelfSpec
-            from rollwright._weights.subscriber import Subscriber
+            from rollwright.weights.store import WeightStoreSpec
+            from rollwright.weights.sync import Publisher, Subscriber
 
-            names = {"ShelfSpec": ShelfSpec, "Publisher": Publisher, "Subscriber": Subscriber}
+            names = {"WeightStoreSpec": WeightStoreSpec, "Publisher": Publisher, "Subscriber": Subscriber}
             rank = {"rank": 0, "ranks": 1, "start_id": "a", "named_tensors_of_this_rank": [("w", torch.ones(4))]}
             return names | rank | {"version": 1, "shared_folder": str(folder / "shelf")}
     return {}
@@ -111,7 +111,7 @@ def given_on(page, folder):
 def no_model(monkeypatch):
     monkeypatch.setenv("ROLLWRIGHT_REWARD_TOKEN", "0" * 64)
     monkeypatch.setattr(rw, "train", check_training)
-    monkeypatch.setattr(_evaluate, "play_trial", play_by_script)
+    monkeypatch.setattr(evaluation, "play_trial", play_by_script)
     results = {"python": lambda *_, **__: new_tool(), "mcp": lambda *_, **__: [new_tool()]}
     for module, name in CANNOT_RUN:
         stand_in = create_autospec(getattr(module, name), return_value=agent, side_effect=results.get(name))

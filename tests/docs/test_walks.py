@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import rollwright as rw
 from docs.pages import PAGES
-from rollwright._cli.main import app
+from rollwright.cli.main import app
 
 
 def test_the_readmes_program_trains(tiny, empty_folder, monkeypatch):

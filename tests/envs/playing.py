@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 import cloudpickle
 
-from agent.support import model
-from rollwright._agent.play import play
-from rollwright._agent.scoring import score
-from rollwright._config.loaded import TaskCode
-from rollwright._records.episode import Episode, EpisodeInfo, EpisodeJob
-from rollwright._records.sampling import Completion, Request
+from rollout.support import model
+from rollwright.config.task import TaskCode
+from rollwright.rollout.episode import play
+from rollwright.rollout.scoring import score
+from rollwright.types.episode import Episode, EpisodeInfo, EpisodeJob
+from rollwright.types.request import Completion, Request
 
 
 def play_together(

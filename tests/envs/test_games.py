@@ -9,7 +9,7 @@ import textarena as ta
 import rollwright as rw
 from envs.playing import play_one, play_together, rewards, views
 from rollwright import envs
-from rollwright._algorithms.advantages import grpo
+from rollwright.algorithms.advantages import grpo
 
 GEM_GAMES = {
     "game:Sokoban-v0-easy": [rf"\boxed{{{move}}}" for move in ("up", "left", "down", "right")],

@@ -13,7 +13,7 @@ from websockets.sync.server import serve
 import rollwright as rw
 from envs.playing import play_one, play_together, rewards, views
 from rollwright import envs
-from rollwright.envs import _openenv
+from rollwright.envs import openenv_client
 
 
 @pytest.fixture(scope="module")
@@ -53,15 +53,15 @@ def test_episodes_queue_for_a_full_server(url):
 
 
 def test_the_wait_for_a_full_server_uses_none_of_the_timeout(url, monkeypatch):
-    ask, refusals = _openenv._ask, iter(range(6))  # The pauses after them add up to 2.55 s.
+    ask, refusals = openenv_client._ask, iter(range(6))  # The pauses after them add up to 2.55 s.
 
     def ask_when_free(socket, kind, data):
         if next(refusals, None) is not None:
-            raise _openenv._ServerFull
+            raise openenv_client._ServerFull
         return ask(socket, kind, data)
 
     play_one(envs.openenv(url, view="text", action="word"), ["x"])  # The server has started.
-    monkeypatch.setattr(_openenv, "_ask", ask_when_free)
+    monkeypatch.setattr(openenv_client, "_ask", ask_when_free)
     (episode,) = play_together(envs.openenv(url, view="text", action="word"), [{}], ["8", "9", "x"], timeout=2)
     assert (episode.reason, episode.reward) == (None, 1)
 
@@ -97,7 +97,7 @@ def test_a_dropped_connection_fails_the_episode_and_is_not_reopened():
 
 @pytest.mark.parametrize("fault", ["hang up", "say nothing", "say too much"])
 def test_an_action_that_breaks_its_session_is_the_models_doing(fault, monkeypatch):
-    monkeypatch.setattr(_openenv, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(openenv_client, "_MAX_BYTES", 1000)
 
     def session(connection):
         connection.recv()
@@ -110,7 +110,7 @@ def test_an_action_that_breaks_its_session_is_the_models_doing(fault, monkeypatc
                 connection.recv()
 
     def action(reply):
-        monkeypatch.setattr(_openenv, "_PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr(openenv_client, "_PATIENCE_SECONDS", 0.2)
         return {"word": reply}
 
     with serve(session, "127.0.0.1", 0) as server:

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 import rollwright as rw
 from rollwright import envs
-from rollwright.envs._browser import VERBS
-from rollwright.envs._reach import Reach, as_url
-from rollwright.envs._screen_actions import Action, read_action
+from rollwright.envs.screen_actions import Action, read_action
+from rollwright.envs.tab import Reach, as_url
+from rollwright.envs.web import VERBS
 
 
 @pytest.mark.parametrize(

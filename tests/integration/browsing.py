@@ -13,7 +13,7 @@ import pytest
 
 import rollwright as rw
 from envs.watching import outline
-from rollwright.envs import _chromium
+from rollwright.envs import chromium as _chromium
 
 
 class Player:

@@ -25,8 +25,8 @@ NODES = {
 class RayCluster:
     def __init__(self, nodes=NODES):
         """The first node is the head. CPUs and GPUs are only numbers to Ray, so any may be declared."""
-        from rollwright._runtime.ray.connection import loopback_environment
-        from rollwright._runtime.workers.keeper import Kept
+        from rollwright.workers.ray.connection import loopback_environment
+        from rollwright.workers.reaper import ReapedProcess
 
         self._scratch = tempfile.TemporaryDirectory(prefix="rw", dir="/tmp")
         self.nodes = {}
@@ -35,7 +35,7 @@ class RayCluster:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             command = [sys.executable, "-P", __file__, str(theirs.fileno())]
-            self._kept = Kept(command, env=os.environ | switches, pass_fds=[theirs.fileno()])
+            self._kept = ReapedProcess(command, env=os.environ | switches, pass_fds=[theirs.fileno()])
             ours.settimeout(PATIENCE)
             self._line = ours.makefile("rw")
         try:

@@ -7,11 +7,11 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 import rollwright as rw
-from engines.contract import in_loop
-from engines.sglang_stand_in import stand_in
-from engines.support import save_served_model
-from rollwright._cli.main import app
-from rollwright._engines.launch import private_folder
+from rollwright.cli.main import app
+from rollwright.sampler.remote_launch import private_folder
+from sampler.contract import in_loop
+from sampler.sglang_stand_in import stand_in
+from sampler.support import save_served_model
 
 
 @in_loop

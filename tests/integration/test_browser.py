@@ -13,8 +13,8 @@ import rollwright as rw
 from envs.watching import outline, parts
 from integration.browsing import browsers, chromium, click, play, serving  # noqa: F401
 from rollwright import envs
-from rollwright._agent.attempt import cause_of
-from rollwright.envs import _chromium
+from rollwright.envs import chromium as chromium_module
+from rollwright.rollout.attempt import cause_of
 from rollwright.tools import ToolUnavailable
 from tiny_vision_models import save_tiny_vision_model
 
@@ -114,7 +114,7 @@ def test_sixteen_pages_are_open_at_once_in_one_browser_and_share_nothing():
     census = []
 
     def count():
-        contexts = _chromium._running.browser.contexts
+        contexts = chromium_module._running.browser.contexts
         renderers = [p for p in browsers()[0].children(recursive=True) if "--type=renderer" in " ".join(p.cmdline())]
         census.append((len(browsers()), [len(context.pages) for context in contexts], len(renderers) >= 16))
 
@@ -129,7 +129,7 @@ def test_sixteen_pages_are_open_at_once_in_one_browser_and_share_nothing():
         players = list(pool.map(lambda seed: play(agent, moves, seed=seed), range(16)))
     assert census == [(1, [1] * 16, True)]
     assert [player.notes["state"] for player in players] == [[f"c{seed}=1", [f"s{seed}"]] for seed in range(16)]
-    assert not _chromium._running.browser.contexts
+    assert not chromium_module._running.browser.contexts
 
 
 def test_dialogs_pop_ups_and_downloads_hold_nothing_up():
@@ -197,7 +197,7 @@ def test_a_server_that_is_gone_is_unavailable():
 
 def test_a_browser_that_cannot_start_is_unavailable(form, tmp_path, monkeypatch):
     agent = agent_for(form)
-    _chromium.stop()
+    chromium_module.stop()
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("PLAYWRIGHT_BROWSERS_PATH", str(tmp_path))
     with pytest.raises(ToolUnavailable, match="could not be started"):
@@ -208,7 +208,7 @@ def test_a_page_that_hangs_meets_a_deadline_and_spares_the_browser(form, monkeyp
     agent = agent_for(form, setup="() => { onclick = () => { for (;;); } }")
 
     def impatient_click(_):
-        monkeypatch.setattr(_chromium, "PATIENCE_SECONDS", 0.5)
+        monkeypatch.setattr(chromium_module, "PATIENCE_SECONDS", 0.5)
         return "click 5 5"
 
     with pytest.raises(TimeoutError, match="did not finish a `click`"):
@@ -245,7 +245,7 @@ def test_a_missing_chromium_is_named(form, tmp_path, monkeypatch):
 def test_miniwob_episodes_train_a_vision_model_and_the_browser_ends_with_the_run(tmp_path):
     screen = play(miniwob("click-button-sequence"), ["answer"]).seen[0]
     one, two = (click(f'button "{name}"')(screen) for name in ("ONE", "TWO"))
-    _chromium.stop()
+    chromium_module.stop()
     agent = miniwob("click-button-sequence", actions=[one, two], captions=False, rules=False)
 
     def counting_agent(policy, example):

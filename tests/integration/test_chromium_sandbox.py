@@ -6,7 +6,7 @@ import pytest
 
 import rollwright as rw
 from integration.browsing import browsers, chromium  # noqa: F401
-from rollwright.envs import _chromium
+from rollwright.envs import chromium as chromium_module
 
 
 @pytest.fixture
@@ -16,12 +16,12 @@ def switches(monkeypatch):
     monkeypatch.delenv("ROLLWRIGHT_NO_CHROMIUM_SANDBOX", raising=False)
 
     def start():
-        _chromium.stop()
-        _chromium.new_context("", {})
+        chromium_module.stop()
+        chromium_module.new_context("", {})
         return " ".join(browsers()[-1].cmdline()).split()
 
     yield start
-    _chromium.stop()
+    chromium_module.stop()
 
 
 def test_it_starts_with_its_sandbox_or_not_at_all(switches):
@@ -29,7 +29,7 @@ def test_it_starts_with_its_sandbox_or_not_at_all(switches):
         assert "--no-sandbox" not in switches()
         return
     # Chromium refuses root a sandbox, as a system without user namespaces refuses everyone.
-    for start in (_chromium.check_chromium, switches):
+    for start in (chromium_module.check_chromium, switches):
         with pytest.raises(rw.SettingsError, match=r"cannot start its sandbox.*ROLLWRIGHT_NO_CHROMIUM_SANDBOX=1"):
             start()
 

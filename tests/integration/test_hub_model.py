@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 import rollwright as rw
 from flat_reference import flat_logprobs, plain_model
 from integration.mock_hub import NAME, serving
-from rollwright._config.settings import Settings, parse_settings
-from rollwright._records.errors import SettingsError
-from rollwright._store.folder import RunFolder
-from rollwright._system.hub import pin_model
+from rollwright.config.settings import Settings, parse_settings
+from rollwright.store.folder import RunFolder
+from rollwright.types.errors import SettingsError
+from rollwright.utils.hub import pin_model
 from store.folders import TASK, attempt
 from tiny_vision_models import save_tiny_vision_model
 
@@ -136,7 +136,7 @@ def test_a_vision_model_gets_its_processor_from_the_same_commit(hub, tmp_path):
     settings = Settings.model_construct(model=pin_model(NAME))
     hub.push(tmp_path / "files")
     worker = (
-        "import pickle, sys; from rollwright._runtime.model_start import with_model_folder; "
+        "import pickle, sys; from rollwright.model.startup import with_model_folder; "
         "print(with_model_folder(pickle.load(sys.stdin.buffer)).model)"
     )
     folder = Path(

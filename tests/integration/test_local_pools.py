@@ -11,7 +11,7 @@ from integration.runs import QUESTIONS, assert_invariants, sampled_on, vowel_tas
 LOGGING_SERVER = """#!{python}
 import asyncio, sys
 sys.path.append("{tests}")
-from engines import sglang_stand_in as server
+from sampler import sglang_stand_in as server
 
 async def handle(self, request, inner=server.StandIn._handle):
     with open("{routes}", "a") as log:

@@ -30,7 +30,7 @@ def test_a_step_that_shows_a_broken_sampler_is_not_learned_even_after_a_resume(t
 
     def loss(batch):
         """It runs in the model's process, where it breaks the sampler for the steps after the first."""
-        from rollwright._sampler.sampler import Sampler
+        from rollwright.sampler.engine import Sampler
 
         if flag.exists():
             flag.unlink()

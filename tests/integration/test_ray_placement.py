@@ -23,17 +23,16 @@ import psutil
 import pytest
 
 from rollwright import RunError, SettingsError
-from rollwright._config.code import load_code
-from rollwright._config.pools import Pool
-from rollwright._control.ports import Restarted
-from rollwright._records.episode import Episode
-from rollwright._runtime.ray import autoscaler, connection, nodes, planning, sources, worker
-from rollwright._runtime.ray.places import RayPlaces
-from rollwright._runtime.ray.seats import Seat
-from rollwright._runtime.tasks.agent_pool import AgentPool
-from rollwright._runtime.tasks.messages import LoadTasks, Played, Ready
-from rollwright._runtime.tasks.reward_pool import RewardPool
-from rollwright._runtime.workers.messages import Died
+from rollwright.config.code import load_code
+from rollwright.config.pools import Pool
+from rollwright.orchestrator.ports import Restarted
+from rollwright.rollout.pools import AgentPool, RewardPool
+from rollwright.types.episode import Episode
+from rollwright.workers.jobs import LoadTasks, Played, Ready
+from rollwright.workers.ray import autoscaler, connection, nodes, planning, sources, worker
+from rollwright.workers.ray.bundles import Bundle
+from rollwright.workers.ray.launcher import RayLauncher
+from rollwright.workers.worker import Died
 from workers.rig import PATIENCE, Rig, chat_spec, job, task, wait_until
 
 ray = pytest.importorskip("ray")
@@ -77,17 +76,17 @@ def ended(processes):
 @contextmanager
 def running(pools, *tasks, replicas=None):
     """The agent pool "env" at work."""
-    with RayPlaces(pools, tasks) as places, Rig() as rig:
-        counts, _ = places.plan()
-        pool = AgentPool(rig.workers, places.launcher("env", "agent"), replicas or counts["env"], rig.events.append)
-        pool.load(LoadTasks([places.pack(each) for each in tasks], chat_spec()))
+    with RayLauncher(pools, tasks) as launcher, Rig() as rig:
+        counts, _ = launcher.plan()
+        pool = AgentPool(rig.workers, launcher.launch_for("env", "agent"), replicas or counts["env"], rig.events.append)
+        pool.load(LoadTasks([launcher.pack(each) for each in tasks], chat_spec()))
         rig.until(lambda: pool.ready)
-        yield places, rig, pool
+        yield launcher, rig, pool
 
 
 def test_replicas_spread_over_matching_nodes_and_know_where_they_are(ray_cluster, tmp_path, capfd):
     pools = {"env": Pool(kind="agent", replicas=2, cpus=3, labels=WORKERS)}
-    with running(pools, reporting()) as (places, rig, pool):
+    with running(pools, reporting()) as (launcher, rig, pool):
         (hold := tmp_path / "hold").touch()
         for name in "xy":
             pool.play(job(name, to=str(tmp_path / name), hold=str(hold), child=True), "model")
@@ -97,13 +96,13 @@ def test_replicas_spread_over_matching_nodes_and_know_where_they_are(ray_cluster
         wanted = {
             "ROLLWRIGHT_HOST": "127.0.0.1",
             "RAY_ADDRESS": ray_cluster.address,
-            "ROLLWRIGHT_RAY_NAMESPACE": places.namespace,
+            "ROLLWRIGHT_RAY_NAMESPACE": launcher.namespace,
             "OMP_NUM_THREADS": "3",
             "CUDA_VISIBLE_DEVICES": "",
         }
         assert all(wanted.items() <= each.items() for each in seen)
         wait_until(lambda: ray.available_resources()["CPU"] == 12 - 6)
-        assert not places.has_room("env")
+        assert not launcher.has_room("env")
         hold.unlink()
         sizes = {str(at): 3_000_000 if at % 100 == 0 else at for at in range(300)}
         for name, size in sizes.items():
@@ -124,7 +123,7 @@ def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tm
         "env": Pool(kind="agent", cpus=1, labels={"role": "doomed"}, fallback="spare"),
         "spare": Pool(kind="agent", cpus=1, labels={"name": "b"}),
     }
-    with running(pools, reporting()) as (places, rig, pool):
+    with running(pools, reporting()) as (launcher, rig, pool):
         (hold := tmp_path / "hold").touch()
         # Alone in a new worker, it would be blamed for any other death.
         pool.play(job("e", to=str(tmp_path / "e"), hold=str(hold)), "model")
@@ -135,14 +134,14 @@ def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tm
         (restart,) = rig.seen(Restarted)
         assert restart.cause.startswith("An agent worker was lost with its node 127.0.0.1")
         assert ray_cluster.nodes["b"]["folder"] in [each["ROLLWRIGHT_RAY_FOLDER"] for each in reports(tmp_path)]
-        assert not places.has_room("env")
+        assert not launcher.has_room("env")
         ray_cluster.add_node("again", {"role": "doomed"})
-        wait_until(lambda: places.has_room("env"))
+        wait_until(lambda: launcher.has_room("env"))
 
 
 @pytest.mark.parametrize(("kind", "gpus", "told"), [("learner", 1, "1"), ("sampler", 0, "0"), ("agent", 1, None)])
 def test_a_model_worker_is_told_how_many_gpus_it_was_dealt(kind, gpus, told):
-    seat = Seat("p", nodes.Node("id", "127.0.0.1", {}, 4, 2, 4, 2))
+    seat = Bundle("p", nodes.Node("id", "127.0.0.1", {}, 4, 2, 4, 2))
     assert worker._variables(Pool(kind=kind, gpus=gpus), seat, {}).get("ROLLWRIGHT_GPUS") == told
 
 
@@ -173,9 +172,9 @@ def test_a_lost_actor_is_blameless_but_a_crash_is_not_and_extra_workers_share_th
 @pytest.mark.slow
 def test_the_workers_of_a_node_that_ray_declares_dead_end_themselves(ray_cluster):
     ray_cluster.add_node("frozen", {"role": "frozen"})
-    with RayPlaces({"env": Pool(kind="agent", replicas=2, labels={"role": "frozen"})}, []) as places:
+    with RayLauncher({"env": Pool(kind="agent", replicas=2, labels={"role": "frozen"})}, []) as launcher:
         inbox = queue.SimpleQueue()
-        workers = [places.launcher("env", "agent")(inbox.put) for _ in range(2)]
+        workers = [launcher.launch_for("env", "agent")(inbox.put) for _ in range(2)]
         for each in workers:
             each.send(LoadTasks([], chat_spec()))
         assert [inbox.get(timeout=PATIENCE) for _ in workers] == [Ready()] * 2
@@ -195,8 +194,8 @@ def test_the_workers_of_a_node_that_ray_declares_dead_end_themselves(ray_cluster
 
 def test_a_plan_counts_what_fits_together_and_what_other_jobs_hold(ray_cluster):
     def plan(**pools):
-        with RayPlaces(pools, []) as places:
-            return places.plan()
+        with RayLauncher(pools, []) as launcher:
+            return launcher.plan()
 
     with connection.connected():
         counts, notes = plan(
@@ -253,16 +252,16 @@ def test_a_pool_that_could_go_anywhere_leaves_the_labelled_nodes_to_those_that_n
 def test_a_worker_with_no_place_dies_at_the_deadline_and_says_why(ray_cluster, monkeypatch):
     monkeypatch.setattr(worker, "PLACE_SECONDS", 1.0)
     pools = {"nowhere": Pool(kind="sampler", gpus=1), "late": Pool(kind="agent", cpus=4, labels={"name": "a"})}
-    with RayPlaces(pools, []) as places:
+    with RayLauncher(pools, []) as launcher:
         inbox = queue.SimpleQueue()
-        places.launcher("nowhere", "sampler")(inbox.put)
+        launcher.launch_for("nowhere", "sampler")(inbox.put)
         assert "the pool 'nowhere' needs gpus=1" in inbox.get(timeout=PATIENCE).cause
-    with RayPlaces({"late": pools["late"]}, []) as places:
-        wait_until(lambda: places.has_room("late"))
-        places.plan()
+    with RayLauncher({"late": pools["late"]}, []) as launcher:
+        wait_until(lambda: launcher.has_room("late"))
+        launcher.plan()
         ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"name": "a"}])
         wait_until(lambda: ray.available_resources()["CPU"] == 11)
-        places.launcher("late", "agent")(inbox.put)
+        launcher.launch_for("late", "agent")(inbox.put)
         death = inbox.get(timeout=PATIENCE)
         assert isinstance(death, Died) and "another job may have taken cpus=4" in death.cause
 
@@ -274,16 +273,16 @@ def test_a_plan_asks_an_autoscaler_and_waits_for_its_node(ray_cluster, monkeypat
         wait_until(lambda: any(each["state"] == "PENDING" for each in ray.util.placement_group_table().values()))
         ray_cluster.add_node("new", {"role": "new"}, gpus=1)
 
-    with RayPlaces({"fast": Pool(kind="sampler", gpus=1, labels={"role": "new"})}, []) as places:
+    with RayLauncher({"fast": Pool(kind="sampler", gpus=1, labels={"role": "new"})}, []) as launcher:
         assert not autoscaler.may_exist()
         ray_cluster.add_node("managed", variables={"RAY_NODE_TYPE_NAME": "small"})
         wait_until(autoscaler.may_exist)
         monkeypatch.setattr(autoscaler, "REACTION_SECONDS", 0.5)
         with pytest.raises(SettingsError, match="'fast' has no place"):
-            places.plan()
+            launcher.plan()
         monkeypatch.setattr(autoscaler, "REACTION_SECONDS", PATIENCE)
         (thread := threading.Thread(target=autoscale)).start()
-        assert places.plan() == ({"fast": 1}, [])
+        assert launcher.plan() == ({"fast": 1}, [])
         thread.join()
     assert "Waiting up to 900 s for Ray to add nodes for the pools ['fast']" in capsys.readouterr().err
 
@@ -303,7 +302,7 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
         "code/shipped_score.py": """
             def score(episode):
                 import rollwright, shipped_neighbour
-                from rollwright._runtime.ray.connection import join, load_ray
+                from rollwright.workers.ray.connection import join, load_ray
                 join()
                 here = load_ray().get_runtime_context().get_node_id()
                 return {"neighbour": shipped_neighbour.N, here: 0, rollwright.__file__: 0}
@@ -320,11 +319,11 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
     code = {"patient": load_code(scoring)}
     sent = {f"{folder.path}/{name}" for folder in sources.gather([scoring]).folders for name in folder.files}
     assert {name for name in files if f"{project}/{name}" in sent} == set(list(files)[:4])
-    with RayPlaces({"judge": Pool(kind="reward", labels={"name": "b"})}, [scoring]) as places, Rig() as rig:
-        setup = LoadTasks([places.pack(scoring)], chat_spec())
+    with RayLauncher({"judge": Pool(kind="reward", labels={"name": "b"})}, [scoring]) as launcher, Rig() as rig:
+        setup = LoadTasks([launcher.pack(scoring)], chat_spec())
         monkeypatch.chdir(tmp_path)
         project.rename(tmp_path / "hidden")
-        pool = RewardPool(rig.workers, places.launcher("judge", "reward"), 1, code, rig.events.append)
+        pool = RewardPool(rig.workers, launcher.launch_for("judge", "reward"), 1, code, rig.events.append)
         pool.load(setup)
         pool.submit(Played(Episode(id="e", task="patient", example={}, group="g")))
         episode = rig.scored(1)["e"].episode
@@ -334,16 +333,16 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
 
 
 def test_the_memory_limit_holds_on_a_node(ray_cluster):
-    with RayPlaces({"env": Pool(kind="agent", memory_gb=0.001)}, []) as places:
+    with RayLauncher({"env": Pool(kind="agent", memory_gb=0.001)}, []) as launcher:
         inbox = queue.SimpleQueue()
-        places.launcher("env", "agent")(inbox.put)
+        launcher.launch_for("env", "agent")(inbox.put)
         death = wait_until(lambda: isinstance(message := inbox.get(timeout=PATIENCE), Died) and message)
         assert "limit of 0.001 GB" in death.cause and not death.blameless
 
 
 def test_too_much_source_is_refused_by_name(tmp_path, monkeypatch):
     write(tmp_path, {"small.py": "", "tables/huge.py": "#" * 6_000_000})
-    monkeypatch.setattr(sources, "MOST_BYTES", 5_000_000)
+    monkeypatch.setattr(sources, "MAX_BYTES", 5_000_000)
     with pytest.raises(SettingsError, match=r"limit is 5 MB. The largest are \S+/tables \(6.0 MB\)"):
         sources.gather([task("t", f"{tmp_path}/small.py:agent")])
 
@@ -367,9 +366,9 @@ def test_a_pool_has_its_own_packages(ray_cluster, tmp_path):
         "env": Pool(kind="agent", labels={"role": "own"}, packages=["--no-index", str(wheel)]),
         "plain": Pool(kind="agent", labels={"role": "own"}),
     }
-    with running(pools, needy) as (places, rig, pool):
-        plain = AgentPool(rig.workers, places.launcher("plain", "agent"), 1, rig.events.append)
-        plain.load(LoadTasks([places.pack(needy)], chat_spec()))
+    with running(pools, needy) as (launcher, rig, pool):
+        plain = AgentPool(rig.workers, launcher.launch_for("plain", "agent"), 1, rig.events.append)
+        plain.load(LoadTasks([launcher.pack(needy)], chat_spec()))
         pool.play(job("with"), "model")
         plain.play(job("without"), "model")
         scored = rig.scored(2)
@@ -380,7 +379,7 @@ def test_a_pool_has_its_own_packages(ray_cluster, tmp_path):
 DRIVER = """
 import os, sys
 from integration.test_ray_placement import Pool, job, reporting, running
-from rollwright._runtime.signals import stopping_on_signals
+from rollwright.driver.training import stopping_on_signals
 
 stops = []
 with stopping_on_signals(lambda: stops.append(1)), running({"env": Pool(kind="agent")}, reporting()) as (_, rig, pool):
@@ -445,11 +444,11 @@ def test_a_killed_driver_leaves_nothing_on_a_shared_cluster(ray_cluster, tmp_pat
 
 def test_addresses_that_cannot_work_are_refused(monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
-    with pytest.raises(SettingsError, match="ray job submit"), RayPlaces({}, []):
+    with pytest.raises(SettingsError, match="ray job submit"), RayLauncher({}, []):
         pass
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         for address in ("no-port", f"127.0.0.1:{deaf.getsockname()[1]}"):
             monkeypatch.setenv("RAY_ADDRESS", address)
-            with pytest.raises(RunError, match=f"Cannot connect to the Ray cluster at {address}"), RayPlaces({}, []):
+            with pytest.raises(RunError, match=f"Cannot connect to the Ray cluster at {address}"), RayLauncher({}, []):
                 pass

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 import rollwright as rw
-from rollwright._store.segments import read_frames
+from rollwright.store.segments import read_frames
 
 MARK = "9xQplanted"
 TOKEN = f"token-{MARK}-for-rewards"

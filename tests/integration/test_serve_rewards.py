@@ -13,12 +13,12 @@ import psutil
 import pytest
 
 import rollwright as rw
-from remote_rewards import support
-from remote_rewards.support import DEADLINE, TASKS, TOKEN, episode, score_cases, task
-from rollwright._config.pools import Pool
-from rollwright._runtime.ray.places import RayPlaces
-from rollwright._runtime.remote import serve as serving
-from rollwright._runtime.tasks.messages import Played
+from remote import support
+from remote.support import DEADLINE, TASKS, TOKEN, episode, score_cases, task
+from rollwright.config.pools import Pool
+from rollwright.remote import serve as serving
+from rollwright.workers.jobs import Played
+from rollwright.workers.ray.launcher import RayLauncher
 
 QUICK = {"look_back_period_s": 1.0, "metrics_interval_s": 0.5, "upscale_delay_s": 0.5, "downscale_delay_s": 1.0}
 
@@ -26,12 +26,12 @@ QUICK = {"look_back_period_s": 1.0, "metrics_interval_s": 0.5, "upscale_delay_s"
 @contextmanager
 def serve_driver(tasks=TASKS, **fields):
     pool = Pool(kind="reward", backend="serve", **fields)
-    with RayPlaces({"far": pool}, tasks) as places:
+    with RayLauncher({"far": pool}, tasks) as launcher:
 
         def make_pool(workers, tasks, emit):
-            return serving.ServeRewards(workers, "far", pool, tasks, emit, places.shipment)
+            return serving.ServeRewards(workers, "far", pool, tasks, emit, launcher.shipment)
 
-        with support.Driver(make_pool, tasks, places.pack) as driver:
+        with support.Driver(make_pool, tasks, launcher.pack) as driver:
             yield driver
 
 

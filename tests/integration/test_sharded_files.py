@@ -7,23 +7,23 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from flat_reference import lessons, random_groups, relative_error
-from learner.teams import on_ranks
-from rollwright._learner.learner import Learner
-from rollwright._learner.sharded.learner import ShardedLearner
-from rollwright._learner.sharded.loading import load_sharded
-from rollwright._learner.sharded.optimizer import RowOptimizer
-from rollwright._learner.sharded.saving import save_sharded_model
-from rollwright._learner.state import load_learner, save_learner
-from rollwright._learner.team import local
-from rollwright._model.loading import load_network
-from rollwright._model.saving import TrainedChat, save_model
-from rollwright._records.errors import RunError, SettingsError
+from flat_reference import random_groups, relative_error, train_episodes
+from learner.process_groups import on_ranks
+from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.distributed import local
+from rollwright.learner.export import save_sharded_model
+from rollwright.learner.learner import Learner
+from rollwright.learner.optimizer import RowOptimizer
+from rollwright.learner.parallelize import load_sharded
+from rollwright.learner.sharded import ShardedLearner
+from rollwright.model.loading import load_network
+from rollwright.model.saving import TrainedChat, save_model
+from rollwright.types.errors import RunError, SettingsError
 
 
 def step(learner):
     for group in random_groups(learner.version):
-        learner.add(lessons(group))
+        learner.add(train_episodes(group))
     learner.finish_step(1e-3)
     return learner
 
@@ -96,7 +96,7 @@ def test_two_ranks_save_the_16_bit_model_of_one_process_and_skip_a_step_with_a_w
         for number, weight in enumerate(learner.network.trainable().values()):
             local(weight).add_(1e-4 * (number + 1))
         learner.guard.inherited = -1
-        learner.add(lessons(random_groups(0)[0]))  # Its log-probabilities are made up.
+        learner.add(train_episodes(random_groups(0)[0]))  # Its log-probabilities are made up.
         assert "not trained on" in learner.finish_step(0.1).fault
         with pytest.raises(RunError, match="learned nothing"):
             learner.check_learned()

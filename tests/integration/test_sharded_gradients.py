@@ -9,23 +9,22 @@ from peft import PeftModel
 
 from flat_reference import (
     flat_gradients,
-    lessons,
     make_group,
     make_turn,
     plain_model,
     random_groups,
     random_ids,
     relative_error,
+    train_episodes,
 )
-from learner.teams import on_ranks
-from rollwright._learner.forward import checkpoint_activations
-from rollwright._learner.learner import Learner
-from rollwright._learner.sharded.learner import ShardedLearner
-from rollwright._learner.sharded.loading import load_sharded
-from rollwright._learner.sharded.publishing import own_part
-from rollwright._learner.sharded.saving import save_sharded_model
-from rollwright._learner.team import local
-from rollwright._model.loading import load_network, sampling_copy
+from learner.process_groups import on_ranks
+from rollwright.learner.distributed import local
+from rollwright.learner.export import own_part, save_sharded_model
+from rollwright.learner.forward import checkpoint_activations
+from rollwright.learner.learner import Learner
+from rollwright.learner.parallelize import load_sharded
+from rollwright.learner.sharded import ShardedLearner
+from rollwright.model.loading import load_network, sampling_copy
 from tiny_models import ALL_MODELS, UNSHARED_MODELS
 
 
@@ -34,7 +33,7 @@ def learn(learner, groups, lr=0.0):
     sizes, score = [], learner._score
     learner._reader.score = lambda net, batch, **more: sizes.append(len(batch)) or score(net, batch, **more)
     for group in groups:
-        learner.add(lessons(group))
+        learner.add(train_episodes(group))
         if learner.worth_starting:
             learner.work()
     while learner.has_work:
@@ -133,7 +132,7 @@ def test_16_bits_step_and_publish_as_one_process_does(tiny, precision, lora):
         if precision == "fp16":
             learner.scale.value = 2.0**16  # It overflows, so the step is learned again.
         for group in groups:
-            learner.add(lessons(group))
+            learner.add(train_episodes(group))
         return learner.finish_step(0.0).metrics | {"learner_seconds": 0}, learner.scale.value
 
     def work(team):
@@ -156,7 +155,7 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(tiny):
     def work(team):
         learner = ShardedLearner(load_sharded(folder, team))
         before = whole_weights(learner.network)
-        learner.add(lessons(groups[0]))
+        learner.add(train_episodes(groups[0]))
         while learner.has_work:
             learner.work()
         if team.rank == 1:

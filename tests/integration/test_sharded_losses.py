@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from algorithms.flat_losses import CASES, algorithm_of, assert_same, flat_step, learn, stale_groups
 from flat_reference import make_group, plain_model
-from learner.teams import on_ranks
-from rollwright._learner.sharded.learner import ShardedLearner
-from rollwright._learner.sharded.loading import load_sharded
+from learner.process_groups import on_ranks
+from rollwright.learner.parallelize import load_sharded
+from rollwright.learner.sharded import ShardedLearner
 
 NAMES = (
     *("minpro", "vcpo", "dart", "top_k_kl", "kl", "both_bonuses_in_two_passes"),

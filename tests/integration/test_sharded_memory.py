@@ -15,17 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config, Qwen3ForCausalLM
 
-from flat_reference import lessons, make_group, make_turn
-from learner.teams import on_ranks
-from rollwright._learner.sharded.checkpoints import distributed_state
-from rollwright._learner.sharded.learner import ShardedLearner
-from rollwright._learner.sharded.loading import load_sharded, shard
-from rollwright._learner.sharded.publishing import own_part
-from rollwright._learner.sharded.rows import OwnRows
-from rollwright._learner.sharded.saving import files_of, joined_files, save_sharded_model
-from rollwright._learner.state import load_learner, save_learner
-from rollwright._learner.team import Team, local
-from rollwright._model.network import Network
+from flat_reference import make_group, make_turn, train_episodes
+from learner.process_groups import on_ranks
+from rollwright.learner.checkpoint import distributed_state, load_learner, save_learner
+from rollwright.learner.distributed import ProcessGroup, local
+from rollwright.learner.export import files_of, joined_files, own_part, save_sharded_model
+from rollwright.learner.parallelize import OwnRows, load_sharded, shard
+from rollwright.learner.sharded import ShardedLearner
+from rollwright.model.model import PolicyModel
 from tiny_models import VOCABULARY, tokenizer
 
 QWEN3_32B = {
@@ -72,7 +69,7 @@ class Tally(TorchDispatchMode):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="The fake group stands in for gloo")
 def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
-    config, team, peaks = Qwen3Config(**QWEN3_32B), Team(0, 32), {}
+    config, team, peaks = Qwen3Config(**QWEN3_32B), ProcessGroup(0, 32), {}
     with torch.device("meta"):
         files = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
     assert round(sum(weight.nbytes for weight in files.values()) / 1e9) == 66  # and twice that in fp32
@@ -85,7 +82,7 @@ def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
                     None, config=config, state_dict=files, dtype=torch.float32, device_map="meta", use_kernels=False
                 )
             tally.skeleton = False
-            network = shard(Network(module, config.vocab_size, torch.bfloat16), rows, team)
+            network = shard(PolicyModel(module, config.vocab_size, torch.bfloat16), rows, team)
             peaks["loading"], peaks["loaded"] = tally.gigabytes(), tally.gigabytes()
             assert len(list(own_part(network, team))) > 0
             peaks["publishing"] = tally.gigabytes()
@@ -153,7 +150,7 @@ def test_measured_peaks_of_six_ranks_stay_below_the_size_of_the_weights(tiny, tm
             save_learner(learner, source, out / "checkpoint")
             load_learner(learner, out / "checkpoint")
         with watching(peaks, "a pass", base):
-            learner.add(lessons(group))
+            learner.add(train_episodes(group))
             learner.work()
         return peaks
 

@@ -11,23 +11,34 @@ import psutil
 import pytest
 import torch
 
-from flat_reference import lessons, make_group, make_turn, plain_model, random_groups, random_ids, relative_error
+from flat_reference import make_group, make_turn, plain_model, random_groups, random_ids, relative_error, train_episodes
 from learner.ranks import pool, wait_for
-from rollwright._control.ports import ModelSaved, Saved
-from rollwright._learner.learner import Learner
-from rollwright._model.loading import load_network
-from rollwright._records.errors import RunError
-from rollwright._records.step import StepResult
-from rollwright._runtime.learning.learner_messages import OUT_OF_MEMORY, PEER_LOST, Publish, Published, Rest, Resting
-from rollwright._runtime.learning.model_messages import LEARNING, FinishStep, Learn, WriteCheckpoint, WriteModel
-from rollwright._runtime.workers.messages import Died
+from rollwright.learner.learner import Learner
+from rollwright.learner.messages import (
+    LEARNING,
+    OUT_OF_MEMORY,
+    PEER_LOST,
+    FinishStep,
+    Learn,
+    Publish,
+    Published,
+    Rest,
+    Resting,
+    WriteCheckpoint,
+    WriteModel,
+)
+from rollwright.model.loading import load_network
+from rollwright.orchestrator.ports import ModelSaved, Saved
+from rollwright.types.errors import RunError
+from rollwright.types.step import StepResult
+from rollwright.workers.worker import Died
 
 LR = 1e-3
 
 
 def assert_steps_alike(result, plain, groups, probe=()):
     for group in groups:
-        plain.add(lessons(group))
+        plain.add(train_episodes(group))
     expected = plain.finish_step(LR, probe)
     assert isinstance(result, StepResult), result
     assert result.advantages == expected.advantages
@@ -54,7 +65,7 @@ def test_two_ranks_serve_a_run_and_one_rank_resumes_it(tiny, tmp_path):
 
         # A rest in the middle of a step keeps its gradient.
         first, second = random_groups(1)
-        ranks.send(Learn([lessons(first)]), Rest())
+        ranks.send(Learn([train_episodes(first)]), Rest())
         ranks.expect(Resting)
         before, started = [sum(each.cpu_times()[:2]) for each in processes], time.monotonic()
         time.sleep(1)
@@ -70,7 +81,7 @@ def test_two_ranks_serve_a_run_and_one_rank_resumes_it(tiny, tmp_path):
 
         probe = [make_turn([3, 4], [5, 6], versions=[1, 1])]
         ranks.send(
-            Learn(list(map(lessons, random_groups(2)))),
+            Learn(list(map(train_episodes, random_groups(2)))),
             WriteCheckpoint(1, checkpoint),
             FinishStep(LR, probe),
             Publish(2),
@@ -109,7 +120,7 @@ def test_a_rank_that_runs_out_of_memory_says_so_and_leaves_none_hanging(tiny, tm
         ranks.step(random_groups(1), LR)  # Loads every library while there is room.
         cramped = psutil.Process(ranks.workers[1].pid)
         cramped.rlimit(resource.RLIMIT_AS, (cramped.memory_info().vms + (48 << 20), resource.RLIM_INFINITY))
-        ranks.send(Learn([lessons(make_group(turns, [rng.random() for _ in turns]))]), FinishStep(LR))
+        ranks.send(Learn([train_episodes(make_group(turns, [rng.random() for _ in turns]))]), FinishStep(LR))
         wait_for(lambda: not any(inbox.empty() for inbox in ranks.inboxes))
         death = ranks.expect(Died, rank=1)
         assert death.exit_code == OUT_OF_MEMORY and LEARNING in death.suspects

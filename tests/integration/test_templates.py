@@ -12,8 +12,8 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 import rollwright as rw
-from agent.support import assistant, user
-from gateway.clients import HELLO, post, send
+from rollout.clients import HELLO, post, send
+from rollout.support import assistant, user
 from tiny_models import TEMPLATE, detokenize, save_tiny_model, tokenizer
 
 

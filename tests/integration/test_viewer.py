@@ -16,10 +16,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from rollwright._store.journal import JournalWriter
-from rollwright._viewer.export import export_html
-from rollwright._viewer.viewed_run import open_runs
-from viewer.journals import (
+from monitor.journals import (
     BEGAN,
     CUT_OFF,
     MARKUP,
@@ -33,6 +30,9 @@ from viewer.journals import (
     viewing,
     writing,
 )
+from rollwright.monitor.viewer.page import export_html
+from rollwright.monitor.viewer.run import open_runs
+from rollwright.store.journal import JournalWriter
 
 OFFLINE = [
     "--disable-background-networking",

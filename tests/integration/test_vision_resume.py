@@ -3,10 +3,10 @@
 import shutil
 
 import rollwright as rw
-from rollwright._store.entries import Kind, read_entries
+from model.flat_vision import Oracle
+from model.watching import ROWS, assert_sampled_as_transformers_would, watching_task
+from rollwright.store.entries import Kind, read_entries
 from tiny_vision_models import save_tiny_vision_model
-from vision.flat_vision import Oracle
-from vision.watching import ROWS, assert_sampled_as_transformers_would, watching_task
 
 
 def test_a_step_with_images_is_learned_again_to_the_same_weights(tmp_path):

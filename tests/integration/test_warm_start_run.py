@@ -4,9 +4,9 @@ import json
 
 import rollwright as rw
 from flat_reference import plain_model
-from rollwright._config.settings import parse_settings
-from rollwright._config.toml_file import read_config
-from rollwright._store.export import EPISODE_WRITERS
+from rollwright.config.loading import read_config
+from rollwright.config.settings import parse_settings
+from rollwright.store.export import EPISODE_WRITERS
 from tiny_models import tokenizer
 
 

@@ -4,14 +4,22 @@ import queue
 import time
 from contextlib import contextmanager
 
-from flat_reference import lessons
-from rollwright._config.settings import Settings
-from rollwright._records.sampling import ChatSpec
-from rollwright._runtime.learning.learner_messages import LearnerLoaded, LoadLearner, Meeting, Publish, Published
-from rollwright._runtime.learning.model_messages import FinishStep, Learn, RunFacts
-from rollwright._runtime.workers.process import WorkerProcess
-from rollwright._weights.shelf import ShelfSpec
-from rollwright._weights.subscriber import Subscriber
+from flat_reference import train_episodes
+from rollwright.config.settings import Settings
+from rollwright.learner.messages import (
+    FinishStep,
+    Learn,
+    LearnerLoaded,
+    LoadLearner,
+    Publish,
+    Published,
+    Rendezvous,
+    RunFacts,
+)
+from rollwright.types.request import ChatSpec
+from rollwright.weights.store import WeightStoreSpec
+from rollwright.weights.sync import Subscriber
+from rollwright.workers.process import WorkerProcess
 
 DEADLINE = 400
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -19,18 +27,20 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 class Pool:
     def __init__(self, model, out, ranks, checkpoint=None, offload=False, takes_turns=False, **settings):
-        self.shelf = ShelfSpec("folder", str(out / "weights"))
+        self.weight_store = WeightStoreSpec("folder", str(out / "weights"))
         self.inboxes = [queue.SimpleQueue() for _ in range(ranks)]
         self.workers = [WorkerProcess("learner", inbox.put, environment=ON_CPU) for inbox in self.inboxes]
         settings = Settings.model_construct(model=model, tasks=[], out=out, **settings)
         facts = RunFacts(inherited=100)  # The tests' log-probabilities are made up, so no gap may be judged.
         for rank, worker in enumerate(self.workers):
-            worker.send(LoadLearner(settings, rank, ranks, checkpoint, self.shelf, offload, takes_turns, facts=facts))
+            worker.send(
+                LoadLearner(settings, rank, ranks, checkpoint, self.weight_store, offload, takes_turns, facts=facts)
+            )
 
     def wait_until_loaded(self):
         self.expect(ChatSpec)
         if len(self.workers) > 1:
-            meeting = self.expect(Meeting)
+            meeting = self.expect(Rendezvous)
             for worker in self.workers[1:]:
                 worker.send(meeting)
         return self.expect(LearnerLoaded)
@@ -45,13 +55,13 @@ class Pool:
         return message
 
     def step(self, groups, lr, probe=()):
-        self.send(*(Learn([lessons(group)]) for group in groups), FinishStep(lr, list(probe)))
+        self.send(*(Learn([train_episodes(group)]) for group in groups), FinishStep(lr, list(probe)))
         return self.expect(object)
 
     def weights(self, version):
         self.send(Publish(version))
         assert self.expect(Published).version == version
-        return Subscriber(self.shelf.open()).pull(version, DEADLINE)
+        return Subscriber(self.weight_store.open()).pull(version, DEADLINE)
 
 
 @contextmanager

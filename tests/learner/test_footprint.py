@@ -7,23 +7,23 @@ import pytest
 import torch
 from transformers import Qwen3Config
 
-from flat_reference import lessons, random_groups
-from rollwright._algorithms.objective import Objective
-from rollwright._config.settings import Settings
-from rollwright._control.schedule import Schedule
-from rollwright._learner import footprint
-from rollwright._learner.footprint import Layout, check_fits, count_weights
-from rollwright._learner.state import save_learner
-from rollwright._model.chat_spec import read_chat_spec
-from rollwright._model.saving import save_model
-from rollwright._records.errors import SettingsError
-from rollwright._records.step import DiskPlan
-from rollwright._runtime.learning.engine import Engine
-from rollwright._runtime.learning.storage import Storage
-from rollwright._store.folder import RunFolder
-from rollwright._store.history import History
+from flat_reference import random_groups, train_episodes
+from rollwright.algorithms.algorithm import Objective
+from rollwright.config.settings import Settings
+from rollwright.learner import memory
+from rollwright.learner.checkpoint import save_learner
+from rollwright.learner.colocated import Engine
+from rollwright.learner.memory import MemoryLayout, check_fits, count_weights
+from rollwright.model.chat_spec import read_chat_spec
+from rollwright.model.saving import save_model
+from rollwright.orchestrator.learner_sync import LrSchedule
+from rollwright.store.folder import RunFolder
+from rollwright.store.resume import JournalState
+from rollwright.store.storage import Storage
+from rollwright.types.errors import SettingsError
+from rollwright.types.step import DiskPlan
 
-SHARED = Layout(sampler=True)
+SHARED = MemoryLayout(sampler=True)
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +37,8 @@ def qwen3_8b(tmp_path_factory):
 @pytest.fixture
 def check(qwen3_8b, monkeypatch):
     def run(layout=SHARED, gigabytes=80, training=True, disk=None, **options):
-        monkeypatch.setattr(footprint, "default_device", lambda: torch.device("cuda"))
-        monkeypatch.setattr(footprint, "device_memory", lambda _: int(gigabytes * 1e9))
+        monkeypatch.setattr(memory, "default_device", lambda: torch.device("cuda"))
+        monkeypatch.setattr(memory, "device_memory", lambda _: int(gigabytes * 1e9))
         settings = Settings.model_construct(model=qwen3_8b, **{"precision": "bf16"} | options)
         check_fits(settings, layout, training=training, disk=disk)
 
@@ -53,14 +53,14 @@ def test_qwen3_8b_is_refused_on_80_gb_with_the_sum_and_with_what_fits(check):
     assert "`lora = 16` (17.2 GB)" in str(caught.value) and "`replicas = 3`" in str(caught.value)
     assert "cache_tokens" not in str(caught.value)
     check(lora=16)
-    check(Layout(ranks=3))
+    check(MemoryLayout(ranks=3))
 
 
 @pytest.mark.parametrize(
     ("options", "bytes_per_weight"),
     [
-        ({"layout": Layout(ranks=2)}, 8),
-        ({"layout": Layout(offload=True, reference=True)}, 10),
+        ({"layout": MemoryLayout(ranks=2)}, 8),
+        ({"layout": MemoryLayout(offload=True, reference=True)}, 10),
         ({"training": False}, 2),
         ({"precision": "fp32"}, 16),
     ],
@@ -83,7 +83,7 @@ def test_the_sums_are_just_below_what_a_real_run_holds_and_writes(tiny, tmp_path
     settings = Settings.model_construct(model=tiny(name), precision=precision, lora=lora, cache_tokens=100)
     engine = Engine(settings, read_chat_spec(tiny(name)), training=True, objective=Objective(kl=0.1), inherited=1)
     learner = engine.learner
-    learner.add(lessons(random_groups(0)[0]))
+    learner.add(train_episodes(random_groups(0)[0]))
     while learner.has_work:
         learner.work()
     tensors = [weight.grad for weight in learner.network.trainable().values()]
@@ -93,7 +93,7 @@ def test_the_sums_are_just_below_what_a_real_run_holds_and_writes(tiny, tmp_path
         tensors += network.module.parameters()
     held = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
     counted = count_weights(settings)
-    assert 0.98 * held < sum(counted.memory(Layout(sampler=True, reference=True)).values()) <= held
+    assert 0.98 * held < sum(counted.memory(MemoryLayout(sampler=True, reference=True)).values()) <= held
     (tmp_path / "step").mkdir()
     save_learner(learner, tiny(name), tmp_path / "step")
     save_model(learner.network, tiny(name), tmp_path / "model", tmp_path / "adapter")
@@ -114,15 +114,15 @@ def test_checkpoints_that_cannot_fit_the_disk_are_refused(check, tmp_path, monke
     disk = DiskPlan(checkpoints_path=out / "checkpoints", model_path=out / "model", checkpoints=new, keep=keep)
     usage = SimpleNamespace(total=10**12, free=int((gigabytes + 0.1) * 1e9))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    check(Layout(ranks=8), disk=disk)
+    check(MemoryLayout(ranks=8), disk=disk)
     usage.free -= 10**9
     with pytest.raises(SettingsError, match=rf"needs at least {gigabytes:.1f} GB more of the disk") as caught:
-        check(Layout(ranks=8), disk=disk)
+        check(MemoryLayout(ranks=8), disk=disk)
     assert ("`keep_checkpoints = 1`" in str(caught.value)) == (new > 1 and not old)
 
 
 @pytest.mark.parametrize(("done", "every", "expected"), [(0, None, 1), (0, 5, 2), (0, 3, 4), (6, 3, 2), (9, 1, 1)])
 def test_only_checkpoints_that_a_run_of_ten_steps_is_sure_to_write_are_counted(tmp_path, done, every, expected):
-    storage = Storage(RunFolder(tmp_path), History(), Schedule(peak=1.0, steps=10), 2, print)
+    storage = Storage(RunFolder(tmp_path), JournalState(), LrSchedule(peak=1.0, steps=10), 2, print)
     storage.resumes_at = done
     assert storage.disk_plan(every).checkpoints == expected

@@ -11,21 +11,21 @@ from peft import PeftModel
 
 from flat_reference import (
     flat_gradients,
-    lessons,
     make_group,
     make_turn,
     plain_model,
     random_groups,
     random_ids,
     relative_error,
+    train_episodes,
 )
-from rollwright._algorithms.objective import Objective
-from rollwright._algorithms.parts import Part
-from rollwright._learner.batching import Sample
-from rollwright._learner.forward import checkpoint_activations, score_samples
-from rollwright._learner.learner import Learner
-from rollwright._model.loading import load_network
-from rollwright._model.saving import save_model
+from rollwright.algorithms.algorithm import Objective
+from rollwright.algorithms.components import Component
+from rollwright.learner.batching import Sample
+from rollwright.learner.forward import checkpoint_activations, score_samples
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network
+from rollwright.model.saving import save_model
 from tiny_models import ALL_MODELS, END, TREE_MODELS, UNSHARED_MODELS
 
 
@@ -37,7 +37,7 @@ def learn(network, groups, *, stream=False, **options):
         lambda *_: seen.update({n: w.grad.clone() for n, w in network.trainable().items() if w.grad is not None})
     )
     for group in groups:
-        learner.add(lessons(group))
+        learner.add(train_episodes(group))
         if stream and learner.has_work:
             learner.work()
     metrics = learner.finish_step(0.0).metrics
@@ -75,7 +75,7 @@ def test_any_cut_into_micro_batches_gives_the_flat_gradient(tiny, seed, budget, 
 @pytest.mark.parametrize("budget", [1, 100])
 def test_the_loss_is_a_mean_over_the_tokens_of_the_whole_step(tiny, budget):
     group = make_group([[make_turn([3], [4])], [make_turn([5], [6, 7, 8])]], [1.0, 0.0])
-    four_then_zeros = Part("four", lambda batch: 4.0 * (batch.advantages > 0) + 0 * batch.logprobs)
+    four_then_zeros = Component("four", lambda batch: 4.0 * (batch.advantages > 0) + 0 * batch.logprobs)
     metrics, _ = learn(exact(tiny()), [group], objective=Objective(loss=four_then_zeros), micro_batch_tokens=budget)
     assert metrics["loss"] == 1.0
 

@@ -5,16 +5,16 @@ import math
 import pytest
 import torch
 
-from flat_reference import lessons, make_group
-from rollwright._algorithms.objective import Objective
-from rollwright._algorithms.parts import Part
-from rollwright._config.settings import Settings
-from rollwright._learner.state import load_learner, save_learner
-from rollwright._model.chat_spec import read_chat_spec
-from rollwright._records.errors import RunError
-from rollwright._records.sampling import Request
-from rollwright._runtime.learning.engine import Engine
-from rollwright._runtime.sampling.probe import probe_turn
+from flat_reference import make_group, train_episodes
+from rollwright.algorithms.algorithm import Objective
+from rollwright.algorithms.components import Component
+from rollwright.config.settings import Settings
+from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.colocated import Engine
+from rollwright.model.chat_spec import read_chat_spec
+from rollwright.sampler.messages import probe_turn
+from rollwright.types.errors import RunError
+from rollwright.types.request import Request
 
 
 def make_engine(folder, objective=None, inherited=-1, **options):
@@ -27,7 +27,7 @@ def sample(engine, temperature=1.0, shift=0.0, rewards=(0.0, 1.0, 0.5, 0.2)):
     turns = list(map(probe_turn, asks, engine.sampler.run_now(asks)))
     for turn in turns:
         turn.logprobs = [logprob - shift for logprob in turn.logprobs]
-    return lessons(make_group([[turn] for turn in turns], rewards))
+    return train_episodes(make_group([[turn] for turn in turns], rewards))
 
 
 def step(engine, group, lr=0.01):
@@ -63,8 +63,8 @@ def test_the_step_that_shows_a_wide_gap_is_not_trained_on_and_stops_the_run(tiny
 def test_no_update_of_a_step_with_several_is_made(tiny):
     engine = make_engine(tiny())
     group = sample(engine, shift=0.05)
-    for number, lesson in enumerate(group):
-        lesson.updates = (number % 2,)
+    for number, train_episode in enumerate(group):
+        train_episode.updates = (number % 2,)
     result, moved = step(engine, group)
     assert result.fault and not moved and not engine.learner.optimizer.moments()
     with pytest.raises(RunError, match="learned nothing"):
@@ -86,7 +86,7 @@ def test_rounding_lag_and_replay_stop_nothing(tiny, name, precision, temperature
     for number in range(4):
         result, _ = step(engine, first if number % 2 else first + sample(engine, temperature), lr=0.05)
         assert not result.fault and not result.metrics["skipped"]
-    assert engine.learner.logprob_gap([turn for lesson in first for turn in lesson.turns]) > 0.3
+    assert engine.learner.logprob_gap([turn for train_episode in first for turn in train_episode.turns]) > 0.3
 
 
 def test_tokens_from_before_a_resume_are_learned_and_the_live_sampler_is_still_checked(tiny):
@@ -101,7 +101,7 @@ def test_tokens_from_before_a_resume_are_learned_and_the_live_sampler_is_still_c
 
 
 def scaled_by(factors):
-    return Objective(loss=Part("scaled", lambda batch: batch.logprobs * factors[0]))
+    return Objective(loss=Component("scaled", lambda batch: batch.logprobs * factors[0]))
 
 
 @pytest.mark.parametrize(

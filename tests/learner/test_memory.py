@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from flat_reference import flat_gradients, lessons, plain_model, random_groups, relative_error
-from rollwright._learner.learner import Learner
-from rollwright._learner.state import save_learner
-from rollwright._model.loading import load_network
-from rollwright._records.errors import RunError
+from flat_reference import flat_gradients, plain_model, random_groups, relative_error, train_episodes
+from rollwright.learner.checkpoint import save_learner
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network
+from rollwright.types.errors import RunError
 
 
 def cuda_failure():
@@ -27,7 +27,7 @@ def cpu_failure():
 def make_learner(folder, groups, **options):
     learner = Learner(load_network(folder, precision="fp32"), **options)
     for group in groups:
-        learner.add(lessons(group))
+        learner.add(train_episodes(group))
     return learner
 
 
@@ -119,7 +119,7 @@ def test_weights_whose_update_ran_out_of_memory_are_neither_saved_nor_trained_on
 UNDER_A_LIMIT = """
 import random, resource, sys
 import psutil
-from flat_reference import lessons, make_group, make_turn, random_ids
+from flat_reference import train_episodes, make_group, make_turn, random_ids
 from learner.test_memory import finish_with_flat_gradient, make_learner
 
 rng = random.Random(0)

@@ -6,15 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flat_reference import lessons, make_turn, random_groups, random_ids
-from rollwright._learner.batching import Sample, micro_batches, tree_tokens
-from rollwright._learner.learner import Learner
-from rollwright._learner.parking import Parking
-from rollwright._learner.sharded.meeting import open_store, reach_store
-from rollwright._learner.sharded.optimizer import RowOptimizer
-from rollwright._learner.sharded.rounds import plan_rounds
-from rollwright._model.loading import load_network
-from rollwright._records.errors import SettingsError
+from flat_reference import make_turn, random_groups, random_ids, train_episodes
+from rollwright.learner.batching import Sample, micro_batches, plan_rounds, tree_tokens
+from rollwright.learner.distributed import open_store, reach_store
+from rollwright.learner.learner import Learner, Offload
+from rollwright.learner.optimizer import RowOptimizer
+from rollwright.model.loading import load_network
+from rollwright.types.errors import SettingsError
 
 
 @given(seed=st.integers(0, 1000), budget=st.integers(1, 200), ranks=st.integers(2, 9), branching=st.booleans())
@@ -40,14 +38,14 @@ def test_ranks_get_about_as_many_tree_tokens_each(groups):
 
 def step(learner, seed):
     for group in random_groups(seed):
-        learner.add(lessons(group))
+        learner.add(train_episodes(group))
     return learner.finish_step(0.01)
 
 
 def test_an_offloaded_and_parked_learner_steps_as_a_plain_one(tiny):
     plain, other = (Learner(load_network(tiny(), precision="fp32", lora=4)) for _ in range(2))
     other.optimizer = RowOptimizer(other.network.trainable(), other.team, offload=True)
-    parking = Parking(other)
+    parking = Offload(other)
     for seed in range(2):
         assert step(other, seed).metrics["loss"] == pytest.approx(step(plain, seed).metrics["loss"], rel=1e-4)
         parking.park()
@@ -71,7 +69,7 @@ def test_ranks_on_one_machine_meet_without_a_port(tmp_path):
 
 
 def test_ranks_on_several_machines_meet_at_a_port(tmp_path, monkeypatch):
-    monkeypatch.setattr("rollwright._learner.sharded.meeting._interface", lambda host: ("eth0", False))
+    monkeypatch.setattr("rollwright.learner.distributed._interface", lambda host: ("eth0", False))
     store, port = open_store("127.0.0.1", tmp_path)
     store.set("key", "value")
     assert reach_store("127.0.0.1", port).get("key") == b"value" and not list(tmp_path.iterdir())

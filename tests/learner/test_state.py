@@ -9,15 +9,15 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
-from flat_reference import lessons, plain_model, random_groups
-from rollwright._learner import state
-from rollwright._learner.critic import Critic
-from rollwright._learner.learner import Learner
-from rollwright._learner.state import load_learner, save_learner
-from rollwright._model.checksums import MODULUS, checksum
-from rollwright._model.loading import load_network
-from rollwright._model.saving import save_model
-from rollwright._records.errors import RunError
+from flat_reference import plain_model, random_groups, train_episodes
+from rollwright.learner import checkpoint
+from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.forward import Critic
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network
+from rollwright.model.model import MODULUS, checksum
+from rollwright.model.saving import save_model
+from rollwright.types.errors import RunError
 
 
 def fresh(folder, **options):
@@ -26,7 +26,7 @@ def fresh(folder, **options):
 
 def feed(learner, seed):
     for group in random_groups(seed):
-        learner.add(lessons(group))
+        learner.add(train_episodes(group))
     return learner
 
 
@@ -67,7 +67,7 @@ def files_limited_to(size):
     ],
 )
 def test_a_loaded_learner_goes_on_exactly_as_an_unbroken_one(tiny, tmp_path, monkeypatch, name, precision, lora):
-    monkeypatch.setattr(state, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(checkpoint, "_SHARD_BYTES", 20_000)
     unbroken, saved, loaded = (fresh(tiny(name), precision=precision, lora=lora) for _ in range(3))
     for learner in (unbroken, saved):
         learner.scale.lower()

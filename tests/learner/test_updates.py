@@ -3,19 +3,19 @@ import math
 import pytest
 import torch
 
-from flat_reference import lessons, make_group, make_turn, random_groups
-from rollwright._algorithms.objective import Objective
-from rollwright._algorithms.parts import Part
-from rollwright._learner.learner import Learner
-from rollwright._learner.optimizer import Optimizer
-from rollwright._model.loading import load_network
+from flat_reference import make_group, make_turn, random_groups, train_episodes
+from rollwright.algorithms.algorithm import Objective
+from rollwright.algorithms.components import Component
+from rollwright.learner.learner import Learner
+from rollwright.learner.optimizer import Optimizer
+from rollwright.model.loading import load_network
 
 
 def step(learner, groups):
     """The result, and whether any weight moved."""
     before = {name: weight.clone() for name, weight in learner.network.trainable().items()}
     for group in groups:
-        learner.add(lessons(group))
+        learner.add(train_episodes(group))
     result = learner.finish_step(0.1)
     return result, any(not weight.equal(before[name]) for name, weight in learner.network.trainable().items())
 
@@ -54,7 +54,7 @@ def test_an_fp16_overflow_is_learned_again_at_a_lower_scale(tiny):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_gradient_that_is_not_finite_is_reported_and_not_applied(tiny, precision):
     factor = 1.0
-    loss = Part("scaled", lambda batch: batch.logprobs * factor)
+    loss = Component("scaled", lambda batch: batch.logprobs * factor)
     learner = Learner(load_network(tiny(), precision=precision), objective=Objective(loss=loss))
     assert step(learner, random_groups(0))[0].metrics["skipped"] == 0
     scale, moments = learner.scale.value, {key: value.clone() for key, value in learner.optimizer.moments().items()}

@@ -5,11 +5,10 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollwright._model import attention
-from rollwright._model.attention import Layer
-from rollwright._model.loading import load_network
-from rollwright._model.tree_attention import TreePlan
-from rollwright._records.tree import TokenTree
+from rollwright.model import attention
+from rollwright.model.attention import Layer, TreePlan
+from rollwright.model.loading import load_network
+from rollwright.types.tokens import TokenTree
 
 
 class AsIfOnCuda(torch.Tensor):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from rollwright._model import loading
-from rollwright._model.loading import default_device, load_network
-from rollwright._records.errors import SettingsError
-from rollwright._sampler import shared_decoder
-from rollwright._sampler.shared_decoder import SharedDecoder
+from rollwright.model import loading
+from rollwright.model.loading import default_device, load_network
+from rollwright.sampler import decode
+from rollwright.sampler.decode import SharedDecoder
+from rollwright.types.errors import SettingsError
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="For a machine with no usable GPU")
 
@@ -49,6 +49,6 @@ def test_threads_keep_to_the_containers_quota_unless_a_number_was_set(tiny, monk
 
 
 def test_the_cache_takes_a_quarter_of_the_containers_free_memory(tiny, monkeypatch):
-    monkeypatch.setattr(shared_decoder, "available_memory", lambda: 4_000_000)
+    monkeypatch.setattr(decode, "available_memory", lambda: 4_000_000)
     token_bytes = 4 * (32 + 2 * 2 * 2 * 8)  # A hidden state, and keys and values of 2 heads in 2 layers.
     assert SharedDecoder(load_network(tiny(), frozen=True), None).capacity == 1_000_000 // token_bytes

@@ -4,11 +4,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from flat_reference import make_turn
-from rollwright._learner.batching import Sample
-from rollwright._learner.forward import checkpoint_activations, score_samples
-from rollwright._model import logprobs
-from rollwright._model.loading import load_network
-from rollwright._model.network import Distribution
+from rollwright.learner.batching import Sample
+from rollwright.learner.forward import checkpoint_activations, score_samples
+from rollwright.model import logprobs
+from rollwright.model.loading import load_network
+from rollwright.model.model import Distribution
 
 
 class LargestTensor(TorchDispatchMode):

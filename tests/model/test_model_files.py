@@ -6,13 +6,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from flat_reference import flat_logprobs, plain_model
-from rollwright._agent.chat_format import ChatFormat
-from rollwright._model.chat_spec import read_chat_spec, template_notes
-from rollwright._model.loading import load_network, sampling_copy
-from rollwright._model.saving import save_model
-from rollwright._records.errors import SettingsError
-from rollwright._records.sampling import Request
-from rollwright._sampler.sampler import Sampler
+from rollwright.model.chat_spec import read_chat_spec, template_notes
+from rollwright.model.loading import load_network, sampling_copy
+from rollwright.model.saving import save_model
+from rollwright.rollout.chat import ChatFormat
+from rollwright.sampler.engine import Sampler
+from rollwright.types.errors import SettingsError
+from rollwright.types.request import Request
 from tiny_models import END, detokenize
 
 

@@ -4,8 +4,8 @@ import os
 import torch
 
 from dying_disk import killed_after
-from rollwright._model.loading import load_network
-from rollwright._model.saving import atomic_folder, save_model
+from rollwright.model.loading import load_network
+from rollwright.model.saving import atomic_folder, save_model
 
 
 def contents(folder):

@@ -12,16 +12,15 @@ from typer.testing import CliRunner
 
 import rollwright as rw
 from flat_reference import plain_model
-from rollwright._cli.main import app
-from rollwright._config.settings import Settings, parse_settings
-from rollwright._learner.learner import Learner
-from rollwright._learner.state import save_learner
-from rollwright._model.loading import DTYPES, load_network
-from rollwright._model.rounding import Rounding
-from rollwright._model.saving import save_model
-from rollwright._records.errors import RunError
-from rollwright._runtime.learning.building import trained_chat
-from rollwright._store.folder import RunFolder
+from rollwright.cli.main import app
+from rollwright.config.settings import Settings, parse_settings
+from rollwright.learner.building import trained_chat
+from rollwright.learner.checkpoint import save_learner
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import DTYPES, load_network
+from rollwright.model.saving import Rounding, save_model
+from rollwright.store.folder import RunFolder
+from rollwright.types.errors import RunError
 from tiny_models import END, TEMPLATE, VOCABULARY, save_base_model
 
 QUESTION = [{"role": "user", "content": "hi"}]

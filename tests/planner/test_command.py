@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import rollwright as rw
-from rollwright._cli.main import main
-from rollwright._config.settings import parse_settings
-from rollwright._planner import estimates, search
-from rollwright._planner.estimates import Estimator
-from rollwright._planner.model_size import model_size
-from rollwright._planner.reading import read_question
+from rollwright.cli.main import main
+from rollwright.config.settings import parse_settings
+from rollwright.planner import estimates, search
+from rollwright.planner.estimates import Estimator
+from rollwright.planner.inputs import model_size
+from rollwright.planner.measuring import read_question
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plan.toml"
 SMALL = ["groups_per_step=4", "group_size=2", "tasks.software.turns=3", "hardware.H800.count=8", "hardware.H20.count=4"]
@@ -93,7 +93,7 @@ def test_pruning_keeps_a_plan_close_to_the_best_of_all():
 
 
 def test_processes_give_the_same_plan(monkeypatch):
-    monkeypatch.setattr(search, "_MOST_CANDIDATES", 2)
+    monkeypatch.setattr(search, "_MAX_CANDIDATES", 2)
     monkeypatch.setattr(search, "usable_cpus", lambda: 2)
     question = read_question(EXAMPLE, [*SMALL, "max_lag=0"])
     alone = search.search(question)

@@ -5,13 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from rollwright._config.settings import Settings
-from rollwright._planner.reading import read_question
-from rollwright._planner.report import text_report
-from rollwright._planner.search import search
-from rollwright._records.episode import Episode, Span, Turn
-from rollwright._records.errors import SettingsError
-from rollwright._store.journal import JournalWriter
+from rollwright.config.settings import Settings
+from rollwright.planner.measuring import read_question
+from rollwright.planner.report import text_report
+from rollwright.planner.search import search
+from rollwright.store.journal import JournalWriter
+from rollwright.types.episode import Episode, Span, Turn
+from rollwright.types.errors import SettingsError
 
 TIMELINE = [
     Span("environment", 0, 5),

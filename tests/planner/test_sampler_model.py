@@ -6,12 +6,10 @@ from random import Random
 
 import pytest
 
-from rollwright._planner.cache import Cache
-from rollwright._planner.costs import SamplerCosts
-from rollwright._planner.sampler import Sampler, Stream
-from rollwright._runtime.virtual.agenda import Agenda
-from rollwright._sampler.pass_meter import PassMeter
-from rollwright._sampler.prefix_tree import PrefixTree
+from rollwright.planner.costs import SamplerCosts
+from rollwright.planner.devices import Agenda, Cache, ModelledSampler, ModelledSequence
+from rollwright.sampler.cache import PrefixTree
+from rollwright.sampler.engine import PassMeter
 
 
 @dataclass(eq=False)
@@ -109,12 +107,12 @@ def token_by_token(costs, talks, updates):
 
 def event_by_event(costs, talks, updates, aborting=False):
     agenda, ends, streams = Agenda(), {}, {}
-    sampler = Sampler(agenda, costs)
+    sampler = ModelledSampler(agenda, costs)
 
     def ask(talk):
         talk.length += sum(talk.turns[0][:2])
         path = [(talk.group, talk.prompt), (talk.name, talk.length)]
-        streams[talk] = Stream(path, talk.prompt + talk.length, talk.turns[0][1], partial(replied, talk))
+        streams[talk] = ModelledSequence(path, talk.prompt + talk.length, talk.turns[0][1], partial(replied, talk))
         sampler.add(streams[talk])
 
     def replied(talk):
@@ -155,8 +153,8 @@ def test_aborts_hold_no_other_episode_up_and_leave_nothing_behind(seed):
 
 def test_a_long_reply_is_a_few_events():
     agenda, events, tokens = Agenda(), 0, 1_000_000
-    sampler = Sampler(agenda, SamplerCosts(cache_tokens=10**7, pass_seconds=0.01, read_seconds=1e-6))
-    sampler.add(Stream([("own", tokens + 1)], tokens + 1, tokens, lambda: None))
+    sampler = ModelledSampler(agenda, SamplerCosts(cache_tokens=10**7, pass_seconds=0.01, read_seconds=1e-6))
+    sampler.add(ModelledSequence([("own", tokens + 1)], tokens + 1, tokens, lambda: None))
     while not agenda.empty:
         events += agenda.run_next(1e9)
     assert events < 5

@@ -5,9 +5,9 @@ from statistics import fmean, pstdev
 
 import pytest
 
-from rollwright._control.groups import Group
-from rollwright._planner.shapes import Shape
-from rollwright._planner.tables import Hardware, Model, PlanFile, TaskShape
+from rollwright.orchestrator.groups import Group
+from rollwright.planner.inputs import Hardware, Model, PlanFile, TaskShape
+from rollwright.planner.workload import Shape
 
 
 def groups(count, **table):

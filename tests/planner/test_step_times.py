@@ -4,12 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from rollwright._planner.costs import Cluster, LearnerCosts, SamplerCosts, SamplerPool
-from rollwright._planner.roofline import Roofline
-from rollwright._planner.runtime import ModelledRuntime
-from rollwright._planner.scripts import Exchange, Script
-from rollwright._planner.simulation import simulate
-from rollwright._planner.tables import Batching, Hardware, Model
+from rollwright.planner.costs import Cluster, LearnerCosts, ModelledPool, Roofline, SamplerCosts
+from rollwright.planner.inputs import Batching, Hardware, Model
+from rollwright.planner.simulation import ModelledRuntime, simulate
+from rollwright.planner.workload import Exchange, Script
 
 FREE = SamplerCosts(cache_tokens=10**6)
 SCRIPT = Script(prompt=100, turns=[Exchange(0, 10, 30.0), Exchange(20, 10)])
@@ -17,7 +15,7 @@ TREE_TOKENS, FLAT_TOKENS = 100 + 4 * 40, 4 * 140
 
 
 def cluster(sampler=FREE, learner=LearnerCosts(), **options):  # noqa: B008
-    return Cluster(learner=learner, pools={"pool": SamplerPool(1, sampler)}, **options)
+    return Cluster(learner=learner, pools={"pool": ModelledPool(1, sampler)}, **options)
 
 
 def rewarded(script):
@@ -123,8 +121,8 @@ def test_the_router_finds_each_task_its_pool_and_pins_overrule_it():
         "writes": Script(prompt=10, turns=[Exchange(0, 400)]),
     }
     pools = {
-        "compute": SamplerPool(2, replace(FREE, prefill_token_seconds=1e-3, decode_token_seconds=2e-2)),
-        "bandwidth": SamplerPool(2, replace(FREE, prefill_token_seconds=4e-3, decode_token_seconds=5e-3)),
+        "compute": ModelledPool(2, replace(FREE, prefill_token_seconds=1e-3, decode_token_seconds=2e-2)),
+        "bandwidth": ModelledPool(2, replace(FREE, prefill_token_seconds=4e-3, decode_token_seconds=5e-3)),
     }
 
     def placed(**pins):

@@ -10,13 +10,12 @@ import pydantic
 import typer.main
 
 import rollwright as rw
-from rollwright._algorithms.built_ins import BUILT_INS
-from rollwright._cli.main import app
-from rollwright._config.settings import Settings
-from rollwright._planner.spread import Spread
-from rollwright._planner.tables import PlanFile
-from rollwright._records.episode import EpisodeInfo, Span
-from rollwright._records.images import PlacedImage
+from rollwright.algorithms.algorithm import BUILT_INS
+from rollwright.cli.main import app
+from rollwright.config.settings import Settings
+from rollwright.planner.inputs import PlanFile, Spread
+from rollwright.types.episode import EpisodeInfo, Span
+from rollwright.types.images import PlacedImage
 
 # Users get these from us and never make one, so their constructors are no promise.
 HANDED_OUT = (rw.Evaluation, rw.algorithms.RunInfo, rw.algorithms.TokenBatch)

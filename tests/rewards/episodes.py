@@ -3,8 +3,8 @@
 import asyncio
 
 import rollwright as rw
-from rollwright._agent.scoring import score, score_group
-from rollwright._config.code import load_code
+from rollwright.config.code import load_code
+from rollwright.rollout.scoring import score, score_group
 
 QUESTION = [{"role": "user", "content": "What is six times seven?"}]
 

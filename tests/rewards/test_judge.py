@@ -11,10 +11,10 @@ import pytest
 
 import rollwright as rw
 from rewards.episodes import QUESTION, episode, scored
-from rollwright._agent.attempt import Attempt, current
-from rollwright._agent.scoring import score
-from rollwright._config.loaded import TaskCode
+from rollwright.config.task import TaskCode
 from rollwright.rewards import judge
+from rollwright.rollout.attempt import Attempt, current
+from rollwright.rollout.scoring import score
 
 
 def says(text, finish_reason="stop"):
@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("rollwright.rewards._judge._PAUSES", (0, 0))
+    monkeypatch.setattr("rollwright.rewards.llm_judge._PAUSES", (0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests = []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -71,7 +71,7 @@ def test_the_graded_text_stays_text(server):
 
 
 def test_a_silent_judge_is_an_outage_even_if_the_tasks_timeout_is_shorter(monkeypatch):
-    monkeypatch.setattr("rollwright.rewards._judge._PAUSES", ())
+    monkeypatch.setattr("rollwright.rewards.llm_judge._PAUSES", ())
     with socket.create_server(("127.0.0.1", 0)) as silent:
         reward = judge("Right?", base_url=f"http://127.0.0.1:{silent.getsockname()[1]}/v1", model="m", timeout=0.5)
         task, as_in_a_worker = TaskCode(name="t", rewards={"judge": reward}, timeout=0.1), contextvars.Context()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rewards.episodes import episode, scored
-from rollwright.rewards import _math_process, math_match
+from rollwright.rewards import math_match, math_process
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_degenerate_text_is_wrong(piece):
 
 
 def test_an_answer_too_large_to_work_out_is_wrong(monkeypatch):
-    monkeypatch.setattr("rollwright.rewards._math_process.SECONDS", 0.3)
+    monkeypatch.setattr("rollwright.rewards.math_process.SECONDS", 0.3)
     for answer in ("9^{9^{9^9}}", "(10^{9})!"):
         [result] = scored(episode(rf"\boxed{{{answer}}}", target=["42", "x"]), reward="math")
         assert (result.status, result.reward) == ("ok", 0)
@@ -165,7 +165,7 @@ def test_an_answer_too_large_to_work_out_is_wrong(monkeypatch):
 
 
 def test_a_checker_that_cannot_start_is_not_held_against_the_model(monkeypatch):
-    _math_process._stop()
+    math_process._stop()
     monkeypatch.setattr(sys, "executable", "/bin/false")
     [result] = scored(episode(r"\boxed{6 \cdot 7}", target=42), reward="math")
     assert (result.cause, result.reward) == ("unavailable", None)
@@ -175,7 +175,7 @@ def test_a_checker_that_cannot_start_is_not_held_against_the_model(monkeypatch):
     "text", ["\\boxed{" * 20_000 + "42" + "}" * 20_000, "\\boxed{" * 20_000, "Answer: " * 100_000], ids=len
 )
 def test_a_huge_reply_is_wrong_without_any_algebra(text, monkeypatch):
-    monkeypatch.setattr("rollwright.rewards._math.first_equal", pytest.fail)
+    monkeypatch.setattr("rollwright.rewards.math_reward.first_equal", pytest.fail)
     assert not math_match(text, "42")
 
 

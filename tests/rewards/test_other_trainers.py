@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import rollwright as rw
-from agent import support
 from rewards.episodes import QUESTION, episode, rewards, scored, turn
-from rollwright._agent.scoring import decoder, score_group
-from rollwright._config.code import load_code
-from rollwright._model.chat_spec import chat_spec
+from rollout import support
+from rollwright.config.code import load_code
+from rollwright.model.chat_spec import chat_spec
+from rollwright.rollout.scoring import decoder, score_group
 
 VERL_ROW = {"data_source": "sums", "reward_model": {"ground_truth": "42"}, "extra_info": {"index": 3}}
 

@@ -8,8 +8,8 @@ import textwrap
 import pytest
 
 from rewards.episodes import episode
-from rollwright._sandbox import run_python
 from rollwright.rewards import unit_tests
+from rollwright.sandbox import run_python
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("bwrap") and os.environ.get("CI") != "true", reason="Install bubblewrap to test the code reward."

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from rollwright._model.loading import load_network
-from rollwright._records.sampling import Request, Tokens
-from rollwright._sampler.sampler import Sampler
+from rollwright.model.loading import load_network
+from rollwright.sampler.engine import Sampler
+from rollwright.types.request import Request, Tokens
 from tiny_models import END, VOCABULARY, detokenize
 
 CHOICES = [[4, 5, 9, 9, END], [4, 6, 9, 3, END], [4, 6, 9, 4, END], [7, 9, 9, 3, END]]

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flat_reference import flat_logprobs, make_turn, plain_model, random_ids
-from rollwright._learner.learner import Learner
-from rollwright._model.loading import load_network, sampling_copy
-from rollwright._records.sampling import Request
-from rollwright._sampler.sampler import Sampler
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_network, sampling_copy
+from rollwright.sampler.engine import Sampler
+from rollwright.types.request import Request
 from tiny_models import ALL_MODELS, END, VOCABULARY, detokenize
 
 

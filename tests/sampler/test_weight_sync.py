@@ -3,12 +3,12 @@ import copy
 import pytest
 import torch
 
-from flat_reference import flat_logprobs, lessons, plain_model, random_groups
-from rollwright._config.settings import Settings
-from rollwright._model.chat_spec import read_chat_spec
-from rollwright._records.errors import RunError
-from rollwright._records.sampling import Request
-from rollwright._runtime.learning.engine import Engine
+from flat_reference import flat_logprobs, plain_model, random_groups, train_episodes
+from rollwright.config.settings import Settings
+from rollwright.learner.colocated import Engine
+from rollwright.model.chat_spec import read_chat_spec
+from rollwright.types.errors import RunError
+from rollwright.types.request import Request
 
 REQUEST = Request(prompt_ids=[3 + index % 30 for index in range(64)], max_tokens=8)
 
@@ -22,7 +22,7 @@ def train_step(engine, lr=0.02):
     for group in random_groups(0):
         for turn in (turn for episode in group for turn in episode.turns):
             turn.versions = [-1] * len(turn.versions)  # Their log-probabilities are made up, so they must be stale.
-        engine.learner.add(lessons(group))
+        engine.learner.add(train_episodes(group))
     return engine.finish_step(lr)
 
 

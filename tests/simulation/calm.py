@@ -2,12 +2,11 @@
 
 from random import Random
 
-from rollwright._config.loaded import TaskData
-from rollwright._config.settings import Settings
-from rollwright._config.task import Task
-from rollwright._runtime.virtual.workload import Machines, Script
+from rollwright.config.settings import Settings
+from rollwright.config.task import Task, TaskData
 from simulation.harness import Simulation
 from simulation.scenario import Scenario
+from simulation.virtual import Machines, Script
 
 _MACHINES = Machines(update_seconds=0.5)
 

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rollwright._control import ports
-from rollwright._records.step import StepResult
-from rollwright._records.values import unpack
-from rollwright._runtime.virtual.runtime import VirtualRuntime
-from rollwright._runtime.virtual.workload import Script
-from rollwright._store.entries import Kind
+from rollwright.orchestrator import ports
+from rollwright.store.entries import Kind
+from rollwright.types.step import StepResult
+from rollwright.types.values import unpack
+from simulation.virtual import Script, VirtualRuntime
 
 # Faults that undo progress must run out, or no run could be expected to end.
 _MOST = {"learner death": 5, "lost agent worker": 5, "stop": 2, "crash at an event": 3, "crash at a write": 3}
-_IDLE_SECONDS, _MOST_EVENTS = 300, 20_000
+_IDLE_SECONDS, _MAX_EVENTS = 300, 20_000
 
 
 class Crash(BaseException):
@@ -122,7 +121,7 @@ class FaultyRuntime(VirtualRuntime):
         if not self._events:
             self.record("first wait")
         self._events += 1
-        assert self._events < _MOST_EVENTS, "livelock"
+        assert self._events < _MAX_EVENTS, "livelock"
         if self.events or not self.agenda.empty:
             self._busy_at = self.now()
         assert self.now() - self._busy_at < _IDLE_SECONDS, "deadlock: the loop waits for what will never come"

@@ -5,18 +5,18 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from random import Random
 
-from rollwright._config.settings import Settings
-from rollwright._control.loop import TrainingLoop
-from rollwright._records.errors import RunError
-from rollwright._runtime.virtual.learner import Disk
-from rollwright._store.history import read_history
-from rollwright._store.journal import JournalWriter
+from rollwright.config.settings import Settings
+from rollwright.orchestrator.loop import TrainingLoop
+from rollwright.store.journal import JournalWriter
+from rollwright.store.resume import read_history
+from rollwright.types.errors import RunError
 from simulation import journal_checks, life_checks, witnesses
 from simulation.faults import Crash, Dice, FaultyRuntime, Happening, MemoryFrames
 from simulation.ledger import Ledger
 from simulation.scenario import Scenario, change_settings, draw_scenario
+from simulation.virtual import Disk
 
-_MOST_LIVES = 30
+_MAX_LIVES = 30
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Simulation:
 
     def run(self) -> "Simulation":
         """To the end, as a user would who starts the same command again, mends what broke and at times changes more."""
-        while len(self.lives) < _MOST_LIVES:
+        while len(self.lives) < _MAX_LIVES:
             life = self.live()
             if life.ending == "finished":
                 if self.counts["changed settings"] or not self._maybe_change_settings():

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from statistics import fmean
 
-from rollwright._control import ports
-from rollwright._store.entries import Kind
+from rollwright.orchestrator import ports
+from rollwright.store.entries import Kind
 from simulation.ledger import is_training, versions
 from simulation.scenario import epoch_steps, total_steps
 

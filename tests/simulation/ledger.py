@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from rollwright._records.seeds import derive_seed
-from rollwright._store.entries import Kind
+from rollwright.store.entries import Kind
+from rollwright.types.values import derive_seed
 
 
 class Ledger:
@@ -51,8 +51,8 @@ class Ledger:
         """What each version must be."""
         chain = [0]
         for batch in self.batches:
-            lessons = (f"{episode['id']}={episode['reward']}" for episode in self.trained(batch))
-            chain.append(derive_seed(chain[-1], f"{batch['lr']:.9e}", *lessons))
+            train_episodes = (f"{episode['id']}={episode['reward']}" for episode in self.trained(batch))
+            chain.append(derive_seed(chain[-1], f"{batch['lr']:.9e}", *train_episodes))
         return chain
 
     def _add(self, entry, index):

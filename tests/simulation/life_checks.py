@@ -4,9 +4,9 @@ import math
 import re
 from collections import Counter
 
-from rollwright._control import ports
-from rollwright._records.errors import RunError
-from rollwright._records.step import StepResult
+from rollwright.orchestrator import ports
+from rollwright.types.errors import RunError
+from rollwright.types.step import StepResult
 from simulation.ledger import is_training
 
 _STOP_SECONDS, _CHECKPOINT_SECONDS = 8, 600

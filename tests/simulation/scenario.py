@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass, field, replace
 from random import Random
 
-from rollwright._config.loaded import TaskData
-from rollwright._config.settings import Settings
-from rollwright._config.task import Task
-from rollwright._runtime.virtual.workload import Machines
+from rollwright.config.settings import Settings
+from rollwright.config.task import Task, TaskData
 from simulation import witnesses
+from simulation.virtual import Machines
 
 
 @dataclass

@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from rollwright._control.failures import Failures
-from rollwright._control.learning import Learning
-from rollwright._control.rollouts import Rollouts
-from rollwright._control.scheduler import Scheduler
-from rollwright._store.journal import JournalWriter
+from rollwright.orchestrator.failures import Failures
+from rollwright.orchestrator.learner_sync import LearnerSync
+from rollwright.orchestrator.rollouts import RolloutManager
+from rollwright.orchestrator.scheduler import Scheduler
+from rollwright.store.journal import JournalWriter
 from simulation.harness import Simulation
 
 
@@ -70,9 +70,9 @@ def resume_forgets_the_lowest_reward(real):
     [
         (Scheduler, "_deadline", deadline_off_by_one, "past the bound|groups are open"),
         (Scheduler, "__init__", resume_skips_overtaken_examples, "deadlock|not used after the resume|skip"),
-        (Rollouts, "on_episode", late_episode_is_journalled, "journalled (twice|after its group)"),
+        (RolloutManager, "on_episode", late_episode_is_journalled, "journalled (twice|after its group)"),
         (JournalWriter, "batches", relearning_has_the_wrong_rate, "wrong weights"),
-        (Learning, "_teach_next", new_learner_misses_the_open_step, "deadlock"),
+        (LearnerSync, "_teach_next", new_learner_misses_the_open_step, "deadlock"),
         (Scheduler, "give_up", aborted_example_is_not_waited_for, "given up before"),
         (JournalWriter, "trail", resume_forgets_what_parts_saw, "wrong (pick|example|memory)"),
         (Failures, "__init__", resume_forgets_the_lowest_reward, "counts as"),

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from statistics import fmean
 
-from rollwright._records.memory import unpack_memory
-from rollwright._records.seeds import derive_seed
-from rollwright._store.entries import Kind
 from rollwright.algorithms import Selection
+from rollwright.store.entries import Kind
+from rollwright.types.values import derive_seed, unpack_memory
 from simulation.ledger import is_training
 
 

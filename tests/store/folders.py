@@ -2,18 +2,17 @@
 
 import pytest
 
-from rollwright._config.algorithm import load_algorithm
-from rollwright._config.code import load_code
-from rollwright._config.data import load_task_data
-from rollwright._config.settings import parse_settings
-from rollwright._config.task import Task
-from rollwright._records.episode import Episode, Turn
-from rollwright._records.errors import SettingsError
-from rollwright._records.step import Batch
-from rollwright._store.folder import RunFolder
-from rollwright._store.identity import identify
-from rollwright._store.journal import JournalWriter
-from rollwright._store.starts import code_digests
+from rollwright.config.algorithm import load_algorithm
+from rollwright.config.code import load_code
+from rollwright.config.settings import parse_settings
+from rollwright.config.task import Task
+from rollwright.data import load_task_data
+from rollwright.store.folder import RunFolder
+from rollwright.store.identity import code_digests, identify
+from rollwright.store.journal import JournalWriter
+from rollwright.types.episode import Episode, Turn
+from rollwright.types.errors import SettingsError
+from rollwright.types.step import Batch
 
 ROWS = [{"prompt": letter} for letter in "abc"]
 TASK = Task("qa", data=ROWS, reward=lambda episode: 0, template_args={"x": float("nan")})

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from rollwright._records.episode import Episode
-from rollwright._records.errors import SettingsError
-from rollwright._store.entries import Kind
-from rollwright._store.journal import JournalWriter
-from rollwright._store.run import open_run
-from rollwright._store.segments import SegmentWriter, read_frames
+from rollwright.store.entries import Kind
+from rollwright.store.journal import JournalWriter
+from rollwright.store.run import open_run
+from rollwright.store.segments import SegmentWriter, read_frames
+from rollwright.types.episode import Episode
+from rollwright.types.errors import SettingsError
 from store.folders import ROWS, TASK, assert_refused, attempt, claim
 
 EDITED = replace(TASK, reward=lambda episode: 1)

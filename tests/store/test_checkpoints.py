@@ -7,8 +7,8 @@ import stat
 import pytest
 
 from dying_disk import killed_after
-from rollwright._records.errors import RunError
-from rollwright._store.checkpoints import Checkpoints
+from rollwright.store.checkpoints import Checkpoints
+from rollwright.types.errors import RunError
 
 
 def save(store, step, **record):

@@ -12,8 +12,8 @@ import httpx
 import httpx2
 import pytest
 
-from rollwright._config.importing import import_file
-from rollwright._store.digests import code_digest, value_digest
+from rollwright.config.importing import import_file
+from rollwright.store.digests import code_digest, value_digest
 
 PROJECT = {
     "script.py": """
@@ -62,7 +62,7 @@ def unrelated():
 
 reward = functools.partial(scaled(2), weight=4)
 if __name__ == "__main__":
-    from rollwright._store.digests import code_digest
+    from rollwright.store.digests import code_digest
     print(code_digest(reward))
 """,
     "helpers.py": """

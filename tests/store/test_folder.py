@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from rollwright._records.errors import SettingsError
-from rollwright._records.step import Position
-from rollwright._store.folder import RunFolder
-from rollwright._store.journal import JournalWriter
-from rollwright._store.run import open_run, stale_model_note
+from rollwright.store.folder import RunFolder
+from rollwright.store.journal import JournalWriter
+from rollwright.store.run import open_run, stale_model_note
+from rollwright.types.errors import SettingsError
+from rollwright.types.step import Position
 from store.folders import ROWS, TASK, assert_refused, attempt, claim, contents
 
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from rollwright._store import export
-from rollwright._viewer import page
+from rollwright.monitor.viewer import page
+from rollwright.store import export
 
 
 @pytest.mark.parametrize("to_json", [export.to_json, page.to_json])

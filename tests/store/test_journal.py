@@ -7,11 +7,11 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from rollwright._records.episode import Episode, Turn
-from rollwright._records.errors import RunError
-from rollwright._store.journal import JournalWriter
-from rollwright._store.run import Run
-from rollwright._store.segments import SegmentWriter, read_frames
+from rollwright.store.journal import JournalWriter
+from rollwright.store.run import Run
+from rollwright.store.segments import SegmentWriter, read_frames
+from rollwright.types.episode import Episode, Turn
+from rollwright.types.errors import RunError
 
 TEXT = st.text("ab é\0\u2028\ud800😀", max_size=4)
 NUMBER = st.floats(allow_nan=False)

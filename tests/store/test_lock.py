@@ -9,14 +9,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from rollwright._records.errors import SettingsError
-from rollwright._store import lock
+from rollwright.store import lock
+from rollwright.types.errors import SettingsError
 from store.folders import attempt, claim
 
 HOLDER = """
 import fcntl, socket, sys, time
 from pathlib import Path
-from rollwright._store import lock
+from rollwright.store import lock
 
 def no_flock(*_):
     raise OSError(38, "Function not implemented")

@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 from dying_disk import killed_after
-from rollwright._records.episode import Episode
-from rollwright._records.errors import RunError
-from rollwright._store.checkpoints import Checkpoints
-from rollwright._store.entries import Kind
-from rollwright._store.journal import JournalWriter
-from rollwright._store.run import open_run
-from rollwright._store.segments import SegmentReader, SegmentWriter, read_frames
+from rollwright.store.checkpoints import Checkpoints
+from rollwright.store.entries import Kind
+from rollwright.store.journal import JournalWriter
+from rollwright.store.run import open_run
+from rollwright.store.segments import SegmentReader, SegmentWriter, read_frames
+from rollwright.types.episode import Episode
+from rollwright.types.errors import RunError
 from store.folders import assert_refused, attempt, claim, contents
 
 HEADER_BYTES = 17

@@ -15,11 +15,10 @@ import pytest
 
 from envs.playing import play_together
 from rollwright import SettingsError, tools
-from rollwright._agent.parsing import Call
-from rollwright._agent.tool_calls import run_call
-from rollwright._agent.tools import read_tools
-from rollwright.tools import _mcp_client
-from rollwright.tools._shared import ToolError
+from rollwright.rollout.parsing import ToolCall
+from rollwright.rollout.tools import read_tools, run_call
+from rollwright.tools import mcp_client
+from rollwright.tools.local import ToolError
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 
@@ -58,7 +57,7 @@ def found(request):
 
 
 def call(found, tool, /, **arguments):
-    return asyncio.run(run_call(Call(tool, json.dumps(arguments)), found))
+    return asyncio.run(run_call(ToolCall(tool, json.dumps(arguments)), found))
 
 
 def test_tools_have_the_servers_schemas_and_results(found):
@@ -121,10 +120,10 @@ def test_episodes_wait_for_memory_but_one_that_has_a_server_may_start_a_second(s
     """Here each server takes a fifth of the memory, and one starts at a time."""
     first, holding, most = stdio["add"].function, set(), []
     second = dataclasses.replace(first, server=dataclasses.replace(first.server, env=()))
-    budget = _mcp_client._MemoryBudget()
+    budget = mcp_client._MemoryBudget()
     budget._newcomers = asyncio.Semaphore(1)
-    monkeypatch.setattr(_mcp_client, "_memory", budget)
-    monkeypatch.setattr(_mcp_client, "available_memory", lambda: 100 - 20 * len(budget._running))
+    monkeypatch.setattr(mcp_client, "_memory", budget)
+    monkeypatch.setattr(mcp_client, "available_memory", lambda: 100 - 20 * len(budget._running))
 
     async def work(index):
         await first(a=1, b=1)
@@ -155,7 +154,7 @@ def test_a_command_gets_only_the_environment_that_it_is_given(stdio):
 
 @pytest.mark.parametrize("name", ["die", "freeze"])
 def test_a_call_that_kills_or_hangs_a_command_is_an_error_for_the_model(stdio, name, monkeypatch):
-    monkeypatch.setattr(_mcp_client, "_PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(mcp_client, "_PROBE_SECONDS", 0.2)
 
     async def work(_):
         await stdio["note"].function(text="lost")

@@ -5,7 +5,7 @@ import pickle
 import cloudpickle
 import pytest
 
-from agent.support import hermes, model, run, search, user
+from rollout.support import hermes, model, run, search, user
 from rollwright import SettingsError, tools
 
 

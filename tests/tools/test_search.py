@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwright import SettingsError, tools
-from rollwright.tools._corpus import passages
+from rollwright.tools.retrieval import passages
 
 CORPUS = [
     "The cat sat in the hall.",

@@ -7,12 +7,11 @@ from itertools import count, permutations
 
 import pytest
 
-from rollwright._records.errors import RunError
-from rollwright._weights import subscriber as subscribing
-from rollwright._weights.publisher import Publisher
-from rollwright._weights.shelf import FolderShelf
-from rollwright._weights.subscriber import Subscriber, Superseded
-from weights.shelves import Killed, MemoryShelf, bits, weights
+from rollwright.types.errors import RunError
+from rollwright.weights import sync as subscribing
+from rollwright.weights.store import FolderWeightStore
+from rollwright.weights.sync import Publisher, Subscriber, Superseded
+from weights.stores import Killed, MemoryShelf, bits, weights
 
 DAMAGE = {
     "first bit": lambda data: bytes([data[0] ^ 1]) + data[1:],
@@ -28,8 +27,8 @@ def retry_at_once(monkeypatch):
     monkeypatch.setattr(subscribing, "_RETRY_PAUSES", (0, 0))
 
 
-def learner(shelf, series, parts=2, **options):
-    return [Publisher(shelf, part, parts, series=series, bucket_bytes=2048, **options) for part in range(parts)]
+def learner(weight_store, series, parts=2, **options):
+    return [Publisher(weight_store, part, parts, series=series, bucket_bytes=2048, **options) for part in range(parts)]
 
 
 def publish(publishers, version, seed=0):
@@ -41,8 +40,8 @@ def expected(version, seed=0, parts=2):
     return {name: value for part in range(parts) for name, value in bits(weights(version, seed, part)).items()}
 
 
-def holding(shelf, version):
-    subscriber = Subscriber(shelf)
+def holding(weight_store, version):
+    subscriber = Subscriber(weight_store)
     subscriber.pull(version, 60)
     return subscriber
 
@@ -60,99 +59,99 @@ def whole_now(subscriber, version):
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("held", [None, 0])
 def test_damage_to_anything_that_a_pull_reads_is_refused_and_can_be_mended(damage, held):
-    shelf, read = MemoryShelf(), set()
-    publishers = learner(shelf, "one")
+    weight_store, read = MemoryShelf(), set()
+    publishers = learner(weight_store, "one")
     for version in range(3):
         publish(publishers, version)
 
     def subscriber():
-        return Subscriber(shelf) if held is None else holding(shelf, held)
+        return Subscriber(weight_store) if held is None else holding(weight_store, held)
 
     probe = subscriber()
-    shelf.before = lambda _action, name: read.add(name)
+    weight_store.before = lambda _action, name: read.add(name)
     probe.pull(2, 60)
     assert len(read) > 10
     for name in sorted(read):
-        reader, good = subscriber(), shelf.objects[name]
-        shelf.objects[name] = DAMAGE[damage](good)
+        reader, good = subscriber(), weight_store.objects[name]
+        weight_store.objects[name] = DAMAGE[damage](good)
         looks_unfinished = damage == "missing" and ("version" in name or "head" in name)
         with pytest.raises(RunError, match="waiting for" if looks_unfinished else name):
             reader.pull(2, 0 if looks_unfinished else 60)
-        shelf.objects[name], before = good, reader.bytes_pulled
+        weight_store.objects[name], before = good, reader.bytes_pulled
         assert bits(reader.pull(2, 60)) == expected(2)
         assert reader.bytes_pulled - before < (probe.bytes_pulled + 1 if held is None else 5000)
 
 
 def test_a_manifest_under_another_name_is_refused():
-    shelf = MemoryShelf()
-    publishers = learner(shelf, "one")
+    weight_store = MemoryShelf()
+    publishers = learner(weight_store, "one")
     publish(publishers, 0)
     publish(publishers, 1)
-    shelf.objects["weights.one.1.version-1"] = shelf.objects["weights.one.1.version-0"]
+    weight_store.objects["weights.one.1.version-1"] = weight_store.objects["weights.one.1.version-0"]
     with pytest.raises(RunError, match="checksum"):
-        Subscriber(shelf).pull(1, 60)
+        Subscriber(weight_store).pull(1, 60)
 
 
 def test_a_read_that_fails_once_is_tried_again():
-    shelf, failed = MemoryShelf(), set()
-    publish(learner(shelf, "one", parts=1), 0)
+    weight_store, failed = MemoryShelf(), set()
+    publish(learner(weight_store, "one", parts=1), 0)
 
     def stale(_action, name):
         if name not in failed:
             failed.add(name)
             raise OSError("Stale file handle")
 
-    shelf.before = stale
-    assert bits(Subscriber(shelf).pull(0, 60)) == expected(0, parts=1)
-    assert failed == set(shelf.objects)
+    weight_store.before = stale
+    assert bits(Subscriber(weight_store).pull(0, 60)) == expected(0, parts=1)
+    assert failed == set(weight_store.objects)
 
 
 @pytest.mark.parametrize("parts_after", [1, 2, 3])
 def test_a_learner_killed_at_any_write_leaves_whole_versions_and_can_start_again(parts_after):
     for number in count():
-        shelf = MemoryShelf()
-        subscriber = Subscriber(shelf)
-        shelf.fail_at_write(number, Killed())
+        weight_store = MemoryShelf()
+        subscriber = Subscriber(weight_store)
+        weight_store.fail_at_write(number, Killed())
         with suppress(Killed):
-            publishers = learner(shelf, "one", keep=2)
+            publishers = learner(weight_store, "one", keep=2)
             for version in range(3):
                 publish(publishers, version)
             break
         for version in range(3):
-            listed = all(f"weights.one.{part}.version-{version}" in shelf.objects for part in range(2))
+            listed = all(f"weights.one.{part}.version-{version}" in weight_store.objects for part in range(2))
             assert whole_now(subscriber, version) == (expected(version) if listed else None)
-        publish(learner(shelf, "two", parts_after), 1, seed=1)
+        publish(learner(weight_store, "two", parts_after), 1, seed=1)
         assert bits(subscriber.pull(1, 60)) == expected(1, seed=1, parts=parts_after)
-        assert not shelf.list("weights.one")
+        assert not weight_store.list("weights.one")
     assert number > 20
 
 
 def test_a_publish_that_failed_at_any_write_can_be_followed_by_other_bits():
     for number in count():
-        shelf = MemoryShelf()
-        (publisher,) = learner(shelf, "one", parts=1, keep=1)
+        weight_store = MemoryShelf()
+        (publisher,) = learner(weight_store, "one", parts=1, keep=1)
         publish([publisher], 0)
-        subscriber = holding(shelf, 0)
-        shelf.fail_at_write(number, OSError("No space left on device"))
+        subscriber = holding(weight_store, 0)
+        weight_store.fail_at_write(number, OSError("No space left on device"))
         try:
             publish([publisher], 1)
             break
         except RunError as error:
             assert "No space left" in str(error)
         publish([publisher], 2)
-        assert bits(subscriber.pull(2, 60)) == bits(Subscriber(shelf).pull(2, 60)) == expected(2, parts=1)
+        assert bits(subscriber.pull(2, 60)) == bits(Subscriber(weight_store).pull(2, 60)) == expected(2, parts=1)
     assert number > 3
 
 
 @pytest.mark.parametrize("order", list(permutations(range(3))))
 def test_parts_of_two_learners_are_never_mixed_whichever_starts_first(order):
-    shelf = MemoryShelf()
-    old = learner(shelf, "old", parts=3)
+    weight_store = MemoryShelf()
+    old = learner(weight_store, "old", parts=3)
     publish(old, 5)
-    subscriber = holding(shelf, 5)
+    subscriber = holding(weight_store, 5)
     for part in order:
         assert whole_now(subscriber, 5) in (None, expected(5, parts=3))
-        Publisher(shelf, part, 3, series="new").publish(5, weights(5, 1, part).items())
+        Publisher(weight_store, part, 3, series="new").publish(5, weights(5, 1, part).items())
     publish(old, 6)  # The old learner was only cut off, and goes on.
     assert whole_now(subscriber, 5) == expected(5, seed=1, parts=3)
     assert whole_now(subscriber, 6) is None
@@ -162,39 +161,39 @@ def test_parts_of_two_learners_are_never_mixed_whichever_starts_first(order):
 def test_what_happens_during_a_pull_never_tears_it(event, monkeypatch):
     monkeypatch.setattr(subscribing, "_THREADS", 1)
     for number in range(1, 9):  # After the head come two manifests and six buckets.
-        shelf, reads = MemoryShelf(), count()
-        publishers = learner(shelf, "one")
+        weight_store, reads = MemoryShelf(), count()
+        publishers = learner(weight_store, "one")
         publish(publishers, 0)
 
-        def interrupt(action, _name, shelf=shelf, reads=reads, publishers=publishers, number=number):
+        def interrupt(action, _name, weight_store=weight_store, reads=reads, publishers=publishers, number=number):
             if action != "get" or next(reads) != number:
                 return
             if event == "a restart":
-                publish(learner(shelf, "two", parts=1), 0, seed=1)
+                publish(learner(weight_store, "two", parts=1), 0, seed=1)
             else:
                 for version in range(1, 3 if event == "two more versions" else 21):
                     publish(publishers, version)
 
-        shelf.before = interrupt
+        weight_store.before = interrupt
         if event == "twenty more versions":
             with pytest.raises(Superseded):
-                Subscriber(shelf).pull(0, 60)
+                Subscriber(weight_store).pull(0, 60)
         else:
             wanted = expected(0, seed=1, parts=1) if event == "a restart" else expected(0)
-            assert bits(Subscriber(shelf).pull(0, 60)) == wanted
+            assert bits(Subscriber(weight_store).pull(0, 60)) == wanted
 
 
 def test_a_process_killed_inside_a_write_leaves_the_old_bytes(tmp_path):
-    FolderShelf(tmp_path).put("name", b"old")
+    FolderWeightStore(tmp_path).put("name", b"old")
     script = (
-        "import resource, signal, sys; from rollwright._weights.shelf import FolderShelf\n"
+        "import resource, signal, sys; from rollwright.weights.store import FolderWeightStore\n"
         "signal.signal(signal.SIGXFSZ, signal.SIG_DFL); resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); FolderShelf(sys.argv[1]).put('name', bytes(1000))"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); FolderWeightStore(sys.argv[1]).put('name', bytes(1000))"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path], timeout=120).returncode == -signal.SIGXFSZ
-    shelf = FolderShelf(tmp_path)
-    assert (shelf.list(), shelf.get("name")) == (["name"], b"old")
+    weight_store = FolderWeightStore(tmp_path)
+    assert (weight_store.list(), weight_store.get("name")) == (["name"], b"old")
     (torn,) = tmp_path.glob(".*")
     os.utime(torn, (0, 0))
-    FolderShelf(tmp_path)
+    FolderWeightStore(tmp_path)
     assert os.listdir(tmp_path) == ["name"]

@@ -9,11 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollwright._records.errors import RunError
-from rollwright._weights.publisher import Publisher
-from rollwright._weights.shelf import FolderShelf, ShelfSpec
-from rollwright._weights.subscriber import Subscriber, Superseded
-from weights.shelves import MemoryShelf, bits, weights
+from rollwright.types.errors import RunError
+from rollwright.weights.store import FolderWeightStore, WeightStoreSpec
+from rollwright.weights.sync import Publisher, Subscriber, Superseded
+from weights.stores import MemoryShelf, bits, weights
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int64, torch.uint8, torch.float8_e4m3fn]
 
@@ -34,17 +33,17 @@ def any_tensor(draw):
     st.sampled_from([16, 112, 4096]),
 )
 def test_any_bits_in_any_layout_come_back(versions, bucket_bytes):
-    shelf = MemoryShelf()
-    publisher, follower = Publisher(shelf, bucket_bytes=bucket_bytes), Subscriber(shelf)
+    weight_store = MemoryShelf()
+    publisher, follower = Publisher(weight_store, bucket_bytes=bucket_bytes), Subscriber(weight_store)
     for version, tensors in enumerate(versions):
         publisher.publish(version, tensors.items())
-        assert bits(follower.pull(version, 60)) == bits(Subscriber(shelf).pull(version, 60)) == bits(tensors)
+        assert bits(follower.pull(version, 60)) == bits(Subscriber(weight_store).pull(version, 60)) == bits(tensors)
 
 
 @pytest.mark.parametrize("dtype, integer", [(torch.bfloat16, torch.int16), (torch.float32, torch.int32)])
 def test_deltas_keep_nan_payloads_and_the_sign_of_zero(dtype, integer):
-    shelf, tensor = MemoryShelf(), torch.zeros(60, 50, dtype=dtype)
-    publisher, subscriber = Publisher(shelf), Subscriber(shelf)
+    weight_store, tensor = MemoryShelf(), torch.zeros(60, 50, dtype=dtype)
+    publisher, subscriber = Publisher(weight_store), Subscriber(weight_store)
     infinity = int(torch.tensor(torch.inf, dtype=dtype).view(integer))
     for version, pattern in enumerate([0, torch.iinfo(integer).min, infinity, infinity + 1, infinity + 2, -1, 0]):
         tensor.view(integer)[3, 7] = pattern
@@ -54,13 +53,13 @@ def test_deltas_keep_nan_payloads_and_the_sign_of_zero(dtype, integer):
 
 
 def test_a_follower_pulls_deltas_and_a_late_joiner_less_than_two_copies():
-    shelf = MemoryShelf()
-    publisher, follower = Publisher(shelf, bucket_bytes=1 << 20), Subscriber(shelf)
+    weight_store = MemoryShelf()
+    publisher, follower = Publisher(weight_store, bucket_bytes=1 << 20), Subscriber(weight_store)
     large = torch.randn(100_000, generator=torch.Generator().manual_seed(0)).bfloat16()
     for version in range(40):
         large[version::100] *= 1.02
         publisher.publish(version, [("large", large)])
-        before, late = follower.bytes_pulled, Subscriber(shelf)
+        before, late = follower.bytes_pulled, Subscriber(weight_store)
         for subscriber in (follower, late):
             assert torch.equal(subscriber.pull(version, 60)["large"], large)
         assert not version or follower.bytes_pulled - before < large.nbytes / 20
@@ -70,43 +69,43 @@ def test_a_follower_pulls_deltas_and_a_late_joiner_less_than_two_copies():
 
 @pytest.mark.parametrize("changed", [0.0, 0.01, 0.2, 0.45, 0.8, 1.0])
 def test_storage_and_writes_are_bounded_however_much_changes(changed):
-    shelf, generator = MemoryShelf(), torch.Generator().manual_seed(0)
-    publisher, tensor = Publisher(shelf, bucket_bytes=1 << 16), torch.zeros(1 << 17, dtype=torch.uint8)
+    weight_store, generator = MemoryShelf(), torch.Generator().manual_seed(0)
+    publisher, tensor = Publisher(weight_store, bucket_bytes=1 << 16), torch.zeros(1 << 17, dtype=torch.uint8)
     for version in range(24):
         noise = tensor.view(-1, 1024)[:, : round(1024 * changed) if version else None]
         noise.copy_(torch.randint(256, noise.shape, generator=generator))
         written = publisher.publish(version, [("noise", tensor)])
         assert written < (1.01 if changed in (0.8, 1.0) else 1.5) * tensor.nbytes
-        assert sum(map(len, shelf.objects.values())) < 5 * tensor.nbytes
-        assert max(map(len, shelf.objects.values())) <= 1 << 16
-    assert torch.equal(Subscriber(shelf).pull(23, 60)["noise"], tensor)
+        assert sum(map(len, weight_store.objects.values())) < 5 * tensor.nbytes
+        assert max(map(len, weight_store.objects.values())) <= 1 << 16
+    assert torch.equal(Subscriber(weight_store).pull(23, 60)["noise"], tensor)
 
 
-def test_byte_counts_are_those_that_the_shelf_saw():
-    shelf = MemoryShelf()
-    publisher, subscriber = Publisher(shelf, bucket_bytes=1024), Subscriber(shelf)
+def test_byte_counts_are_those_that_the_weight_store_saw():
+    weight_store = MemoryShelf()
+    publisher, subscriber = Publisher(weight_store, bucket_bytes=1024), Subscriber(weight_store)
     publisher.publish(0, weights(0).items())
     subscriber.pull(0, 60)
-    assert publisher.bytes_written == subscriber.bytes_pulled == sum(map(len, shelf.objects.values()))
+    assert publisher.bytes_written == subscriber.bytes_pulled == sum(map(len, weight_store.objects.values()))
 
 
 def test_tensors_are_written_as_they_come_and_may_share_a_buffer():
-    shelf, buffer, stored = MemoryShelf(), torch.zeros(256), []
+    weight_store, buffer, stored = MemoryShelf(), torch.zeros(256), []
 
     def gathered():
         for index in range(4):
-            stored.append(len(shelf.objects))
+            stored.append(len(weight_store.objects))
             yield str(index), buffer.fill_(index)
 
-    Publisher(shelf, bucket_bytes=1024).publish(0, gathered())
+    Publisher(weight_store, bucket_bytes=1024).publish(0, gathered())
     assert stored == [1, 2, 3, 4]
-    assert bits(Subscriber(shelf).pull(0, 60)) == bits({str(n): torch.full([256], float(n)) for n in range(4)})
+    assert bits(Subscriber(weight_store).pull(0, 60)) == bits({str(n): torch.full([256], float(n)) for n in range(4)})
 
 
 @pytest.mark.parametrize("stride", [2, 5, 19])
 def test_a_subscriber_may_skip_versions_and_go_back(stride):
-    shelf = MemoryShelf()
-    publisher, subscriber = Publisher(shelf, bucket_bytes=2048), Subscriber(shelf)
+    weight_store = MemoryShelf()
+    publisher, subscriber = Publisher(weight_store, bucket_bytes=2048), Subscriber(weight_store)
     for version in range(40):
         publisher.publish(version, weights(version).items())
         if version and version % stride == 0:
@@ -115,8 +114,8 @@ def test_a_subscriber_may_skip_versions_and_go_back(stride):
 
 
 def test_pulled_tensors_belong_to_the_caller():
-    shelf = MemoryShelf()
-    publisher, subscriber = Publisher(shelf), Subscriber(shelf)
+    weight_store = MemoryShelf()
+    publisher, subscriber = Publisher(weight_store), Subscriber(weight_store)
     for version in range(3):
         publisher.publish(version, weights(version).items())
     first, second = subscriber.pull(0, 60), subscriber.pull(1, 60)
@@ -127,59 +126,59 @@ def test_pulled_tensors_belong_to_the_caller():
 
 @pytest.mark.parametrize("version", [0, 3])
 def test_a_pruned_or_skipped_version_names_the_newest(version):
-    shelf = MemoryShelf()
-    publisher = Publisher(shelf)
+    weight_store = MemoryShelf()
+    publisher = Publisher(weight_store)
     for published in (0, 1, 2, 10):
         publisher.publish(published, weights(published).items())
     with pytest.raises(Superseded, match="reached version 10") as caught:
-        Subscriber(shelf).pull(version, 60)
+        Subscriber(weight_store).pull(version, 60)
     assert pickle.loads(pickle.dumps(caught.value)).newest == 10
 
 
 def test_a_pull_waits_until_every_part_is_whole():
-    shelf, asked = MemoryShelf(), Event()
-    first, second, empty = (Publisher(shelf, part, 3, series="one") for part in range(3))
+    weight_store, asked = MemoryShelf(), Event()
+    first, second, empty = (Publisher(weight_store, part, 3, series="one") for part in range(3))
     first.publish(0, weights(0, part=0).items())
     empty.publish(0, [])
     with pytest.raises(RunError, match="waiting for the learner to publish part 1"):
-        Subscriber(shelf).pull(0, 0)
-    shelf.before = lambda _action, name: name.endswith(".1.version-0") and asked.set()
+        Subscriber(weight_store).pull(0, 0)
+    weight_store.before = lambda _action, name: name.endswith(".1.version-0") and asked.set()
     with ThreadPoolExecutor() as threads:
-        pull = threads.submit(Subscriber(shelf).pull, 0, 60)
+        pull = threads.submit(Subscriber(weight_store).pull, 0, 60)
         assert asked.wait(60)
         second.publish(0, weights(0, part=1).items())
         assert bits(pull.result()) == bits(weights(0, part=0) | weights(0, part=1))
 
 
 def test_misuse_is_refused():
-    shelf = MemoryShelf()
+    weight_store = MemoryShelf()
     for options in ({"parts": 2}, {"series": "a.b"}, {"part": 1}, {"bucket_bytes": 10}, {"keep": 0}):
         with pytest.raises(ValueError, match=next(iter(options))):
-            Publisher(shelf, **options)
-    for publisher in [Publisher(shelf, part, 2, series="one") for part in range(2)]:
+            Publisher(weight_store, **options)
+    for publisher in [Publisher(weight_store, part, 2, series="one") for part in range(2)]:
         publisher.publish(1, weights(1).items())
     with pytest.raises(ValueError, match="cannot follow 1"):
         publisher.publish(1, [])
     with pytest.raises(RunError, match="has matrix0 twice"):
-        Subscriber(shelf).pull(1, 60)
+        Subscriber(weight_store).pull(1, 60)
     with pytest.raises(RunError, match="used before"):
-        Publisher(shelf, 1, 2, series="one")
+        Publisher(weight_store, 1, 2, series="one")
 
 
 def test_a_folder_carries_versions_and_keeps_files_that_are_not_ours(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    spec = pickle.loads(pickle.dumps(ShelfSpec("folder", str(tmp_path))))
+    spec = pickle.loads(pickle.dumps(WeightStoreSpec("folder", str(tmp_path))))
     publisher, subscriber = Publisher(spec.open(), bucket_bytes=1024), Subscriber(spec.open())
     for version in range(6):
         publisher.publish(version, weights(version).items())
         assert bits(subscriber.pull(version, 60)) == bits(weights(version))
     Publisher(spec.open())
-    assert FolderShelf(tmp_path).list() == ["notes.txt", "weights-head"]
+    assert FolderWeightStore(tmp_path).list() == ["notes.txt", "weights-head"]
 
 
-def test_opening_a_shelf_imports_neither_torch_nor_ray(tmp_path):
+def test_opening_a_weight_store_imports_neither_torch_nor_ray(tmp_path):
     script = (
-        "import sys; from rollwright._weights.shelf import ShelfSpec; ShelfSpec('folder', sys.argv[1]).open()\n"
+        "import sys; from rollwright.weights.store import WeightStoreSpec; WeightStoreSpec('folder', sys.argv[1]).open()\n"
         "sys.exit(bool({'torch', 'ray'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path], timeout=120).returncode == 0

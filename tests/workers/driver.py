@@ -17,7 +17,7 @@ SERVER = str(Path(__file__).parents[1] / "tools" / "mcp_server.py")
 
 
 async def agent(policy, example):
-    from rollwright.rewards._math_process import first_equal
+    from rollwright.rewards.math_process import first_equal
 
     subprocess.run(["/bin/sh", "-c", "sleep 301 &"], start_new_session=True)
     running = [
@@ -26,7 +26,7 @@ async def agent(policy, example):
         asyncio.create_task(rw.envs.command(SLEEP)(policy, {})),
         asyncio.create_task(rw.tools.python(timeout=300)("import time; time.sleep(300)")),
     ]
-    while not all(sign in command_lines() for sign in ("_math_process", "mcp_server", "bwrap", "time.sleep", "301")):
+    while not all(sign in command_lines() for sign in ("math_process", "mcp_server", "bwrap", "time.sleep", "301")):
         await asyncio.wait(running, timeout=0.1)
     print("running", flush=True)
     sum(range(10**15))

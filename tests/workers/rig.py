@@ -7,16 +7,16 @@ from functools import cache, partial
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollwright import Task
-from rollwright._control.ports import EpisodeScored
-from rollwright._records.episode import EpisodeInfo, EpisodeJob
-from rollwright._records.sampling import ChatSpec
-from rollwright._runtime.sampling import sampler_line
-from rollwright._runtime.tasks.agent_pool import AgentPool
-from rollwright._runtime.tasks.messages import LoadTasks
-from rollwright._runtime.tasks.packing import pack_task
-from rollwright._runtime.workers.channel import Closed
-from rollwright._runtime.workers.process import WorkerProcess
-from rollwright._runtime.workers.roster import Workers
+from rollwright.orchestrator.ports import EpisodeScored
+from rollwright.rollout.pools import AgentPool
+from rollwright.sampler import protocol
+from rollwright.types.episode import EpisodeInfo, EpisodeJob
+from rollwright.types.request import ChatSpec
+from rollwright.workers.jobs import LoadTasks
+from rollwright.workers.pickling import pack_task
+from rollwright.workers.process import WorkerProcess
+from rollwright.workers.rpc import Closed
+from rollwright.workers.worker import Workers
 
 PATIENCE = 120
 
@@ -96,7 +96,7 @@ class Sampler:
     def __init__(self):
         self._inbox = queue.SimpleQueue()
         self.lines = []
-        self.address = sampler_line.listen(self._accept)
+        self.address = protocol.listen(self._accept)
 
     def _accept(self, line):
         self.lines.append(line)

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from rollwright import RunError, SettingsError
-from rollwright._control.ports import Cancelled, Restarted
-from rollwright._records.sampling import Completion, Tokens
-from rollwright._runtime.sampling.sampler_line import Abort, Advanced, Routes, Sampled
-from rollwright._runtime.tasks.messages import Played
+from rollwright.orchestrator.ports import Cancelled, Restarted
+from rollwright.sampler.protocol import Abort, Advanced, Routes, Sampled
+from rollwright.types.request import Completion, Tokens
+from rollwright.workers.jobs import Played
 from workers import faults
 from workers.rig import Rig, Sampler, job, task
 

@@ -6,13 +6,13 @@ from collections import Counter
 import pytest
 
 from rollwright import RunError
-from rollwright._control.ports import Cancelled, EpisodeScored, Restarted
-from rollwright._records.episode import Episode
-from rollwright._runtime.sampling.sampler_line import Routes
-from rollwright._runtime.tasks.agent_pool import AgentPool
-from rollwright._runtime.tasks.messages import Answer, Cancel, LoadTasks, Play, Ready
-from rollwright._runtime.tasks.pool import EXTRA_WORKERS
-from rollwright._runtime.workers.messages import Died, Worn
+from rollwright.orchestrator.ports import Cancelled, EpisodeScored, Restarted
+from rollwright.rollout.pools import AgentPool
+from rollwright.sampler.protocol import Routes
+from rollwright.types.episode import Episode
+from rollwright.workers.isolation import EXTRA_WORKERS
+from rollwright.workers.jobs import Cancel, JobResult, LoadTasks, Play, Ready
+from rollwright.workers.worker import Died, NeedsRecycle
 from workers.rig import job
 
 ROUTES = Routes({"model": "somewhere"})
@@ -34,11 +34,11 @@ class FakeWorker:
                 self.loaded = True
             case Routes():
                 self.routes = message
-            case Play(ticket, played):
+            case Play(job_id, played):
                 assert self.loaded and self.routes == ROUTES and not self.worn and played.info.attempt == 0
-                self.open[ticket], self.taken = played, self.taken + 1
-            case Cancel(ticket):
-                self.cancelled.add(ticket)
+                self.open[job_id], self.taken = played, self.taken + 1
+            case Cancel(job_id):
+                self.cancelled.add(job_id)
 
     def act(self, rng):
         if not self.ready:
@@ -46,30 +46,30 @@ class FakeWorker:
             return self.say(Ready())
         if not self.open:
             return None
-        ticket = rng.choice(list(self.open))
-        played = self.open[ticket]
-        if ticket in self.cancelled and rng.random() < 0.7:
-            return self.say(Answer(ticket, Cancelled(self.open.pop(ticket).example["number"])))
+        job_id = rng.choice(list(self.open))
+        played = self.open[job_id]
+        if job_id in self.cancelled and rng.random() < 0.7:
+            return self.say(JobResult(job_id, Cancelled(self.open.pop(job_id).example["number"])))
         if rng.random() < 0.01 and not self.worn:
             self.worn = True
-            return self.say(Worn())
+            return self.say(NeedsRecycle())
         if rng.random() < 0.005 and len(self.open) > 1:
             return self.say(Died(cause="was lost with its machine"))
         if rng.random() < 0.005:
-            return self.say(Died(cause="was ended by the thread of an old episode", suspects=frozenset([ticket, -1])))
-        threads = frozenset([ticket, *rng.sample(list(self.open), rng.randint(0, len(self.open)))])
+            return self.say(Died(cause="was ended by the thread of an old episode", suspects=frozenset([job_id, -1])))
+        threads = frozenset([job_id, *rng.sample(list(self.open), rng.randint(0, len(self.open)))])
         match played.example["kind"]:
             case "blocks":
-                return self.say(Died(cause="was stuck", stuck=True, suspects=threads, culprit=ticket))
+                return self.say(Died(cause="was stuck", stuck=True, suspects=threads, culprit=job_id))
             case "crashes":
-                return self.say(Died(cause="crashed", suspects=frozenset([ticket])))
+                return self.say(Died(cause="crashed", suspects=frozenset([job_id])))
             case "crashes among threads":
                 return self.say(Died(cause="crashed", suspects=threads))
             case "leaks":
                 return self.say(Died(cause="grew"))
-        del self.open[ticket]
+        del self.open[job_id]
         return self.say(
-            Answer(ticket, EpisodeScored(Episode(id=played.info.episode_id, task="", example={}, group="")))
+            JobResult(job_id, EpisodeScored(Episode(id=played.info.episode_id, task="", example={}, group="")))
         )
 
 

@@ -1,6 +1,6 @@
 import threading
 
-from rollwright._runtime.workers.roster import Workers
+from rollwright.workers.worker import Workers
 
 
 def test_a_wait_whose_time_runs_out_as_it_begins_still_ends():

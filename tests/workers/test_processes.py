@@ -15,13 +15,13 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from rollwright._runtime.sampling.sampler_line import connect
-from rollwright._runtime.tasks.messages import Play, Ready
-from rollwright._runtime.workers import board, supervision
-from rollwright._runtime.workers.channel import Channel, Closed, own_host, unpickle
-from rollwright._runtime.workers.keeper import Kept
-from rollwright._runtime.workers.messages import Died
-from rollwright._runtime.workers.process import WorkerProcess
+from rollwright.sampler.protocol import connect
+from rollwright.workers import heartbeat
+from rollwright.workers.jobs import Play, Ready
+from rollwright.workers.process import WorkerProcess
+from rollwright.workers.reaper import ReapedProcess
+from rollwright.workers.rpc import Channel, Closed, own_host, unpickle
+from rollwright.workers.worker import Died
 from workers.rig import PATIENCE, Sampler, job, setup, task, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a process adopt orphans.")
@@ -38,7 +38,7 @@ def alive(process):
 def test_orphans_in_their_own_session_end_with_a_kept_command(tmp_path, ending, code):
     script = f"(setsid sleep 300 & echo $!); while [ ! -e '{tmp_path}/go' ]; do sleep 0.02; done; {ending}"
     with open(tmp_path / "out", "w") as out:
-        kept = Kept(["/bin/sh", "-c", script], stdout=out)
+        kept = ReapedProcess(["/bin/sh", "-c", script], stdout=out)
     orphan = psutil.Process(int(wait_until((tmp_path / "out").read_text)))
     wait_until(lambda: os.getsid(orphan.pid) == orphan.pid)
     assert kept.poll() is None
@@ -49,14 +49,14 @@ def test_orphans_in_their_own_session_end_with_a_kept_command(tmp_path, ending, 
 
 def test_a_command_that_cannot_start_says_so(tmp_path):
     with open(tmp_path / "err", "w") as err:
-        assert wait_until(Kept([str(tmp_path / "absent")], stderr=err).poll) == 127
+        assert wait_until(ReapedProcess([str(tmp_path / "absent")], stderr=err).poll) == 127
     assert "Cannot start" in (tmp_path / "err").read_text()
 
 
-def test_a_command_ends_if_its_keeper_is_killed():
-    kept = Kept(["sleep", "300"])
+def test_a_command_ends_if_its_reaper_is_killed():
+    kept = ReapedProcess(["sleep", "300"])
     command = psutil.Process(kept.pid)
-    os.kill(kept.keeper_pid, signal.SIGKILL)
+    os.kill(kept.reaper_pid, signal.SIGKILL)
     assert wait_until(kept.poll) == -signal.SIGKILL
     wait_until(lambda: not alive(command))
 
@@ -72,8 +72,8 @@ def test_no_descendant_outlives_a_killed_driver_by_ten_seconds(tmp_path):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as driver:
         try:
             assert driver.stdout.readline() == b"running\n"
-            (keeper,) = [child for child in psutil.Process(driver.pid).children() if child.children()]
-            family = [keeper, *keeper.children(recursive=True)]
+            (reaper,) = [child for child in psutil.Process(driver.pid).children() if child.children()]
+            family = [reaper, *reaper.children(recursive=True)]
         finally:
             driver.kill()
         assert len(family) >= 8
@@ -134,22 +134,22 @@ def test_a_sampler_refuses_a_caller_with_the_wrong_key():
 @pytest.mark.parametrize(("before", "after", "out_of_memory"), [(0, 0, False), (3, 3, False), (3, 4, True)])
 def test_sigkill_is_put_down_to_memory_only_if_the_kernel_counted_a_kill(monkeypatch, before, after, out_of_memory):
     inbox = queue.SimpleQueue()
-    monkeypatch.setattr(supervision, "oom_kills", lambda: before)
+    monkeypatch.setattr(heartbeat, "oom_kills", lambda: before)
     worker = WorkerProcess("reward", inbox.put)
-    monkeypatch.setattr(supervision, "oom_kills", lambda: after)
+    monkeypatch.setattr(heartbeat, "oom_kills", lambda: after)
     os.kill(worker.pid, signal.SIGKILL)
     death = inbox.get(timeout=PATIENCE)
     assert "SIGKILL" in death.cause and ("memory" in death.cause) == death.out_of_memory == out_of_memory
 
 
 def test_an_old_kill_for_memory_explains_nothing(monkeypatch):
-    monkeypatch.setattr(supervision, "_OOM_READING_SECONDS", -1)
-    monkeypatch.setattr(supervision, "oom_kills", lambda: 0)
-    kills = supervision.OomKills()
-    monkeypatch.setattr(supervision, "oom_kills", lambda: 1)
+    monkeypatch.setattr(heartbeat, "_OOM_READING_SECONDS", -1)
+    monkeypatch.setattr(heartbeat, "oom_kills", lambda: 0)
+    kills = heartbeat.OomKills()
+    monkeypatch.setattr(heartbeat, "oom_kills", lambda: 1)
     kills.update()
     assert kills.any_recent()
-    for _ in range(supervision._OOM_READINGS):
+    for _ in range(heartbeat._OOM_READINGS):
         kills.update()
     assert not kills.any_recent()
 
@@ -157,7 +157,7 @@ def test_an_old_kill_for_memory_explains_nothing(monkeypatch):
 def test_a_worker_whose_own_imports_hang_is_killed(tmp_path, monkeypatch):
     (tmp_path / "tokenizers.py").write_text("import time\ntime.sleep(300)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(board, "_START_SECONDS", 1.0)
+    monkeypatch.setattr(heartbeat, "_START_SECONDS", 1.0)
     inbox = queue.SimpleQueue()
     worker = WorkerProcess("agent", inbox.put)
     try:
@@ -168,7 +168,7 @@ def test_a_worker_whose_own_imports_hang_is_killed(tmp_path, monkeypatch):
 
 CROWDED_SERVER = """
 import asyncio, os, resource, socket, sys
-from rollwright._system.open_files import allow_many_open_files
+from rollwright.utils.machine import allow_many_open_files
 
 async def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, int(sys.argv[1])))

@@ -16,14 +16,13 @@ from pathlib import Path
 import pytest
 
 from rollwright import SettingsError
-from rollwright._agent.attempt import Attempt, current
-from rollwright._algorithms.objective import Objective
-from rollwright._algorithms.parts import Part
-from rollwright._config.code import load_code
-from rollwright._runtime.learning.objective import pack_objective, unpack_objective
-from rollwright._runtime.tasks import import_lock
-from rollwright._runtime.tasks.packing import pack_task, unpack_task
-from rollwright._runtime.workers.pickling import dumps
+from rollwright.algorithms.algorithm import Objective
+from rollwright.algorithms.components import Component
+from rollwright.config.code import load_code
+from rollwright.learner.messages import pack_objective, unpack_objective
+from rollwright.rollout import loop_watch
+from rollwright.rollout.attempt import Attempt, current
+from rollwright.workers.pickling import dumps, pack_task, unpack_task
 from workers.rig import PATIENCE, Rig, chat_spec, job, task
 
 SCRIPT = str(Path(__file__).with_name("script.py"))
@@ -114,8 +113,8 @@ def test_a_failed_import_shows_only_the_users_frames(results):
 
 
 def test_an_import_that_hangs_does_not_hold_up_the_others_for_ever(monkeypatch):
-    monkeypatch.setattr(import_lock, "_LONGEST_TURN_SECONDS", 0.0)
-    lock, begun, released = import_lock._ImportLock(), threading.Event(), threading.Event()
+    monkeypatch.setattr(loop_watch, "_LONGEST_TURN_SECONDS", 0.0)
+    lock, begun, released = loop_watch._ImportLock(), threading.Event(), threading.Event()
 
     def in_episode(load):
         current.set(Attempt())
@@ -174,7 +173,7 @@ def test_a_cached_function_goes_by_name_only_if_it_can_be_imported():
 
 def test_a_loss_can_use_a_cached_function():
     scale = functools.cache(lambda: 3)
-    objective = Objective(loss=Part("own", lambda batch: scale() * batch))
+    objective = Objective(loss=Component("own", lambda batch: scale() * batch))
     assert unpack_objective(pack_objective(objective)).loss.code(2) == 6
 
 

@@ -1,10 +1,9 @@
 """Ready-made tools for `policy.chat(tools=...)`, and an agent that uses them."""
 
-from rollwright._records.errors import ToolUnavailable
-from rollwright.tools._loop import agent
-from rollwright.tools._mcp import mcp
-from rollwright.tools._python import python
-from rollwright.tools._search import search
-from rollwright.tools._sql import sql
+from rollwright.tools.agent_loop import agent
+from rollwright.tools.local import python, sql
+from rollwright.tools.mcp_tools import mcp
+from rollwright.tools.retrieval import search
+from rollwright.types.errors import ToolUnavailable
 
 __all__ = ["ToolUnavailable", "agent", "mcp", "python", "search", "sql"]

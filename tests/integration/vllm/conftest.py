@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("engines.contract")
+pytest.register_assert_rewrite("sampler.contract")

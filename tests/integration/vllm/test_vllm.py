@@ -12,13 +12,13 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from engines.contract import FULL_AND_LORA, Contract, close, in_loop
-from engines.support import RANK, Oracle, ask, in_flight, sample, save_served_model
 from integration.vllm.cpu_vllm import cpu_vllm
-from rollwright._engines.backend import EngineLost
-from rollwright._engines.connection import Connection
-from rollwright._engines.opening import open_engine
-from rollwright._records.errors import RunError, SettingsError
+from rollwright.sampler.backend import EngineLost
+from rollwright.sampler.remote import open_engine
+from rollwright.sampler.remote_api import Connection
+from rollwright.types.errors import RunError, SettingsError
+from sampler.contract import FULL_AND_LORA, Contract, close, in_loop
+from sampler.support import RANK, Oracle, ask, in_flight, sample, save_served_model
 
 pytestmark = pytest.mark.xdist_group("vllm")
 

@@ -1,1 +1,0 @@
-"""An OpenAI-compatible server in the place of the policy, for evaluation."""

@@ -1,1 +1,0 @@
-"""Serves a policy to OpenAI clients: in an episode, or with `rollwright serve`."""

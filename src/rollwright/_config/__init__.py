@@ -1,1 +1,0 @@
-"""Validated settings, and the files that they name."""

@@ -1,1 +1,0 @@
-"""What runs when. No torch, no sockets, no clock of its own."""

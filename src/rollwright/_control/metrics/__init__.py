@@ -1,1 +1,0 @@
-"""What the loop reports of a step or an evaluation, besides what the learner does."""

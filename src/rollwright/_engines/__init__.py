@@ -1,1 +1,0 @@
-"""vLLM and SGLang servers behind the protocol that every sampler follows."""

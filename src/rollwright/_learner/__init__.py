@@ -1,1 +1,0 @@
-"""Groups in, weights out."""

@@ -1,1 +1,0 @@
-"""A transformers model with tree attention and chunked log-probabilities."""

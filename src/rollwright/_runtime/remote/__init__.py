@@ -1,1 +1,0 @@
-"""Reward functions that run elsewhere: behind a URL, or in a Ray Serve deployment."""

@@ -1,1 +1,0 @@
-"""Sampler workers, the agents' lines to them, and the driver's side of them."""

@@ -1,1 +1,0 @@
-"""The workers that run the user's code, and their pools."""

@@ -1,1 +1,0 @@
-"""A runtime on virtual time, with modelled samplers, environments and learner. It needs no model and no process."""

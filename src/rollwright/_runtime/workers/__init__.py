@@ -1,1 +1,0 @@
-"""Worker processes: starting, supervising and ending them, and the lines to them."""

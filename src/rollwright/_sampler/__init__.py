@@ -1,1 +1,0 @@
-"""The built-in sampler: token ids in, token ids out."""

@@ -1,1 +1,0 @@
-"""Shows runs in a browser. It only reads their folders."""

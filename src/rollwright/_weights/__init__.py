@@ -1,1 +1,0 @@
-"""Versions of the weights, on their way from the learner to the samplers."""

@@ -1,0 +1,154 @@
+"""Loads a task's agent, rewards and memory function."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+
+from rollwright.config.foreign_rewards import ForeignReward, recognise
+from rollwright.config.importing import Function, load_function, resolve_function
+from rollwright.config.task import Code, Rewards, Task, TaskCode
+from rollwright.types.errors import SettingsError
+from rollwright.utils.checks import suggest
+
+_BY_NAME = ("exact", "math", "unit_tests", "majority_vote")
+_FOR_GROUPS = ("majority_vote",)
+_WITH_OPTIONS = ("judge", "regex")
+
+
+def load_code(task: Task) -> TaskCode:
+    label = f"Task {task.name!r}"
+    agent = _load_agent(task, f"{label}: `agent`")
+    rewards = _load_rewards(task.reward, f"{label}: `reward`", "episode", taken={})
+    group_rewards = _load_rewards(task.group_reward, f"{label}: `group_reward`", "episodes", taken=rewards)
+    load_memory(task)
+    functions = rewards | group_rewards
+    # Another trainer's function goes where its signature belongs, whichever key it was given under.
+    batched = {
+        name
+        for name, function in functions.items()
+        if (function.is_batched if isinstance(function, ForeignReward) else name in group_rewards)
+    }
+    return TaskCode(
+        name=task.name,
+        agent=agent,
+        rewards={name: function for name, function in functions.items() if name not in batched},
+        group_rewards={name: function for name, function in functions.items() if name in batched},
+        reward_weights=task.reward_weights,
+        max_tokens=task.max_tokens,
+        max_context=task.max_context,
+        max_calls=task.max_calls,
+        chat_template=task.chat_template,
+        template_args=task.template_args,
+        timeout=task.timeout,
+        retries=task.retries,
+    )
+
+
+def load_memory(task: Task) -> Function | None:
+    if task.memory is None:
+        return None
+    function = load_function(task.memory, label := f"Task {task.name!r}: `memory`", ("memory", "episodes"))
+    if inspect.iscoroutinefunction(function):
+        raise SettingsError(f"{label} is async. Make it a plain function, and leave slow work to the agent.")
+    return function
+
+
+def _load_agent(task: Task, label: str) -> Function | None:
+    if imitates(task):
+        # By name, because the agents are a layer above this one.
+        agent: Function = importlib.import_module("rollwright.rollout.episode").imitate
+        return agent
+    return None if task.agent is None else load_function(task.agent, label, ("policy", "example"))
+
+
+def _load_rewards(
+    rewards: Rewards | None, label: str, argument: str, taken: Mapping[str, Function]
+) -> dict[str, Function]:
+    named: dict[str, Code] = {}
+    if isinstance(rewards, Mapping):
+        named.update(rewards)
+        if clash := sorted(named.keys() & taken.keys()):
+            raise SettingsError(f"{label} and `reward` both have a part named {clash[0]!r}. Rename one of them.")
+    elif rewards is not None:
+        for code in [rewards] if isinstance(rewards, str) or callable(rewards) else rewards:
+            name, count = _name_of(code), 1
+            while name in named or name in taken:
+                count += 1
+                name = f"{_name_of(code)}_{count}"
+            named[name] = code
+    return {name: _load_reward(code, name, f"{label} {name!r}", argument) for name, code in named.items()}
+
+
+def _load_reward(code: Code, name: str, label: str, argument: str) -> Function:
+    if isinstance(code, str) and code.isidentifier():
+        return _built_in(code, label, argument)
+    function = resolve_function(code, label) if isinstance(code, str) else code
+    return recognise(function, name, label) or load_function(function, label, (argument,))
+
+
+def _built_in(name: str, label: str, argument: str) -> Function:
+    if name in _WITH_OPTIONS:
+        raise SettingsError(
+            f"{label} needs options. Write `mine = rollwright.rewards.{name}(...)` in a file, "
+            'and name that as "file.py:mine".'
+        )
+    if name not in _BY_NAME:
+        raise SettingsError(
+            f"{label} is not a built-in reward. {suggest(name, _BY_NAME + _WITH_OPTIONS)} "
+            'Write a function of your own as "file.py:name".'
+        )
+    if name in _FOR_GROUPS and argument == "episode":
+        raise SettingsError(f"{label} compares the episodes of a group. Give it as `group_reward`.")
+    if name not in _FOR_GROUPS and argument != "episode":
+        raise SettingsError(f"{label} scores one episode at a time. Give it as `reward`.")
+    # By name, because the built-in rewards are a layer above this one.
+    function: Function = getattr(importlib.import_module("rollwright.rewards"), name)
+    return function
+
+
+def _name_of(code: Code) -> str:
+    if isinstance(code, str):
+        return code.rpartition(":")[2]
+    if isinstance(code, functools.partial):
+        return _name_of(code.func)
+    name = str(getattr(code, "__name__", type(code).__name__))
+    return "reward" if name == "<lambda>" else name
+
+
+# Which tasks and settings go with a warm start.
+
+
+def imitates(task: Task) -> bool:
+    return task.agent == "imitate"
+
+
+def is_supervised(loss: object) -> bool:
+    """`loss` is the setting as the user gave it."""
+    return (loss.get("name") if isinstance(loss, Mapping) else loss) == "supervised"
+
+
+def objections(tasks: Sequence[Task], loss: object, group_size: int, spare_episodes: int) -> Iterator[str]:
+    supervised = is_supervised(loss)
+    for task in tasks:
+        label = f"Task {task.name!r}"
+        if imitates(task) and not supervised:
+            yield (
+                f"{label} imitates: its replies are given, so there is nothing to evaluate or to reinforce. "
+                'Train it in a run of its own, with loss = "supervised".'
+            )
+        if supervised and not imitates(task):
+            yield (
+                f'{label} samples its replies, and the "supervised" loss would teach all of them, good or bad. '
+                'Give it the agent "imitate", or choose another `loss`.'
+            )
+        if imitates(task) and task.eval_data is not None:
+            yield (
+                f"{label} imitates, so it samples nothing that `eval_data` could score. Remove it, and `evaluate` "
+                "the trained model or a checkpoint on a task that has a reward."
+            )
+        if imitates(task) and (task.reward or task.group_reward or task.reward_weights):
+            yield f"{label} imitates every example alike, so rewards have no effect. Remove them, and filter the data."
+    for key, value, only in (("group_size", group_size, 1), ("spare_episodes", spare_episodes, 0)):
+        if supervised and value != only:
+            yield f'`{key}` is {value}, but under the "supervised" loss every episode would be the same. Remove it.'

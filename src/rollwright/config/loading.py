@@ -1,0 +1,138 @@
+"""Reads a config file, whose paths are relative to it."""
+
+import datetime
+import os
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rollwright.algorithms.algorithm import BUILT_INS
+from rollwright.config.settings import is_clearly_path
+from rollwright.config.task import hub_name, split_reference
+from rollwright.types.errors import SettingsError
+from rollwright.utils.checks import brief, suggest
+from rollwright.utils.files import open_text
+
+
+def read_config(
+    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, local_model: bool = True
+) -> dict[str, Any]:
+    """The values for `parse_settings`, with their paths made absolute. A server's model name is no path."""
+    file = Path(os.path.abspath(os.path.expanduser(path)))
+    values = read_toml(file)
+    _anchor_paths(values, file.parent, local_model)
+    changes = [parse_override(override) for override in overrides]
+    if any(keys in (["steps"], ["epochs"]) and value is not None for keys, value in changes):
+        values.pop("steps", None)
+        values.pop("epochs", None)
+    for keys, value in changes:
+        assign(values, keys, value)
+    # The file's paths are absolute by now, so this moves only those of the overrides.
+    _anchor_paths(values, Path.cwd(), local_model)
+    return values
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        with open_text(file) as text:
+            return tomllib.loads(text.read())
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot read the config file {file}: {error.strerror}. Give the path of a TOML file."
+        ) from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(
+            f'The config file {file} is not valid TOML: {error}. Write each setting once, as key = 1 or key = "text".'
+        ) from None
+
+
+def _anchor_paths(values: dict[str, Any], base: Path, local_model: bool) -> None:
+    """Values of the wrong type are left for `parse_settings` to explain."""
+    out, model, tasks = values.get("out"), values.get("model") if local_model else None, values.get("tasks")
+    if isinstance(out, str) and out.strip():
+        values["out"] = _join(base, out)
+    if isinstance(model, str) and model and (is_clearly_path(model) or os.path.isdir(_join(base, model))):
+        values["model"] = _join(base, model)
+    for key in values.keys() & BUILT_INS.keys():
+        values[key] = _anchor_code(values[key], base)
+    for task in tasks if isinstance(tasks, list) else [tasks]:
+        if not isinstance(task, dict):
+            continue
+        for key in task.keys() & {"agent", "reward", "group_reward", "memory"}:
+            task[key] = _anchor_code(task[key], base)
+        for key in task.keys() & {"data", "eval_data"}:
+            if split_reference(task[key]):
+                task[key] = _anchor_code(task[key], base)
+            elif isinstance(task[key], str) and task[key] and not hub_name(task[key]):
+                task[key] = _join(base, task[key])
+
+
+def _anchor_code(code: Any, base: Path) -> Any:
+    if isinstance(code, list):
+        return [_anchor_code(item, base) for item in code]
+    if isinstance(code, dict):
+        return {name: _anchor_code(item, base) for name, item in code.items()}
+    reference = split_reference(code)
+    return f"{_join(base, reference[0])}:{reference[1]}" if reference else code
+
+
+def _join(base: Path, path: str) -> str:
+    return str(base / os.path.expanduser(path))
+
+
+# The `key=value` words of a command line, which change the values of a file.
+
+
+# out=2024 names a folder, not a number.
+_TEXT_KEYS = ("model", "out", "name", "pool")
+
+
+def parse_override(override: str) -> tuple[list[str], Any]:
+    """The parts of the key, and the value: None if it was left empty, to bring the default back."""
+    key, equals, text = override.partition("=")
+    keys, text = key.strip().split("."), text.strip()
+    if not equals or not all(keys):
+        raise SettingsError(
+            f"Cannot read the override {override!r}. Write key=value, such as steps=10 or tasks.NAME.max_tokens=64."
+        )
+    if not text:
+        return keys, None
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return keys, text
+    is_text = keys[-1] in _TEXT_KEYS or keys[-2:-1] == ["columns"]
+    if isinstance(value, datetime.date | datetime.time) or (is_text and not isinstance(value, str)):
+        return keys, text
+    return keys, value
+
+
+def assign(values: dict[str, Any], keys: list[str], value: Any) -> None:
+    holder: Any = values
+    for depth, key in enumerate(keys):
+        slot: Any = key
+        if isinstance(holder, list):
+            slot = _find(holder, key, keys)
+        elif not isinstance(holder, dict):
+            raise SettingsError(
+                f"Cannot set `{'.'.join(keys)}`: `{'.'.join(keys[:depth])}` is {brief(holder)}, not a table. "
+                "Set it as a whole."
+            )
+        if depth < len(keys) - 1:
+            holder = holder.setdefault(key, {}) if isinstance(holder, dict) else holder[slot]
+        elif value is not None:
+            holder[slot] = value
+        elif isinstance(holder, list) or key in holder:
+            del holder[slot]
+
+
+def _find(items: list[Any], key: str, keys: list[str]) -> int:
+    """The place of the table that `key` names, or else numbers."""
+    names = {str(item["name"]): i for i, item in enumerate(items) if isinstance(item, dict) and "name" in item}
+    places = names | {str(i): i for i in range(len(items)) if str(i) not in names}
+    if key not in places:
+        raise SettingsError(
+            f"Cannot set `{'.'.join(keys)}`: the config file has no entry {key!r} there. {suggest(key, places)}"
+        )
+    return places[key]

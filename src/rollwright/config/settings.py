@@ -1,0 +1,214 @@
+"""Every setting of a run, and the checks that need no file to be read."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, InstanceOf, ValidationError
+
+from rollwright.algorithms.components import Aggregation
+from rollwright.config.code import is_supervised, objections
+from rollwright.config.pools import Pool, check_pools
+from rollwright.config.task import Task, is_function
+from rollwright.config.validation import Table, explain, unknown_key
+from rollwright.types.errors import SettingsError
+from rollwright.utils.checks import brief
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+_TASK_KEYS = [field.name for field in dataclasses.fields(Task)]
+
+
+class Settings(Table):
+    """A description goes into error messages and docs/settings.md, where what follows "Unset:" is the default."""
+
+    model: str = Field(min_length=1, description="A folder written by save_pretrained, or a Hugging Face model name.")
+    tasks: list[InstanceOf[Task]] = Field(min_length=1, description="What to learn: one or more tasks.")
+    out: Path = Field(description="The run's folder: new, empty, or that of a run to resume.")
+    steps: int | None = Field(
+        default=None, ge=1, description="The number of steps. Tasks are drawn in proportion to their `weight`."
+    )
+    epochs: int | None = Field(
+        default=None, ge=1, description="How often each example is trained on. Unset: 1, without `steps`."
+    )
+    groups_per_step: int = Field(default=8, ge=1, description="The number of examples in a step.")
+    group_size: int = Field(default=8, ge=1, description="The number of episodes played on each example.")
+    max_lag: int = Field(default=1, ge=0, description="How many steps old a trained token may be. 0 is on-policy.")
+    stragglers: Literal["wait", "abort"] = Field(
+        default="wait", description="What happens to a group that would pass `max_lag`."
+    )
+    spare_episodes: int = Field(default=0, ge=0, description="Extra episodes in each group. The slowest are cancelled.")
+    spare_groups: int = Field(
+        default=0, ge=0, description="Extra groups under way. The slowest are cancelled and played again."
+    )
+    lr: float | None = Field(default=None, ge=0, description="AdamW's learning rate. Unset: 1e-6, or 1e-5 with LoRA.")
+    warmup_steps: int = Field(default=0, ge=0, description="Step `s` of these `w` steps gets `s/w` of `lr`.")
+    lr_decay: Literal["none", "linear", "cosine"] = Field(
+        default="none", description="How the learning rate falls towards 0 over the steps after the warm-up."
+    )
+    seed: int = Field(default=0, description="Seeds the order of the examples, the episodes and the sampling.")
+    temperature: float = Field(default=1.0, gt=0, description="The sampling temperature in training.")
+    selection: Any = Field(default=None, description="Which example comes next, and how many episodes it gets.")
+    group_filter: Any = Field(default=None, description="Which groups are trained on. Others make way for new ones.")
+    shaping: Any = Field(default=None, description="Changes to the rewards that only the gradient sees.")
+    advantage: Any = Field(default="grpo", description="How rewards become advantages.")
+    replay: Any = Field(default=None, description="What a step trains on besides, or in place of, its fresh groups.")
+    loss: Any = Field(default="dppo", description="The policy loss.")
+    loss_weights: Any = Field(default=None, description="Importance weights and masks on each token's loss.")
+    aggregation: Aggregation | None = Field(
+        default=None, description="How the tokens' losses become one. Unset: the loss's own."
+    )
+    kl: float = Field(default=0.0, ge=0, description="The weight of a KL term to the initial weights.")
+    entropy_bonus: float = Field(default=0.0, ge=0, description="The weight of each token's entropy, as a bonus.")
+    minibatches: int = Field(
+        default=1, ge=1, description="The optimizer updates that a step's groups are shared among."
+    )
+    passes: int = Field(default=1, ge=1, description="How often a step goes through its minibatches.")
+    lora: int | None = Field(
+        default=None, ge=1, description="The rank of a LoRA adapter on all linear layers. Unset: full fine-tuning."
+    )
+    precision: Precision | None = Field(
+        default=None, description="The type of the arithmetic. Unset: fp32 on a CPU, bf16 on CUDA."
+    )
+    image_args: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Settings of a vision model's image processor, such as `do_image_splitting` or `max_pixels`.",
+    )
+    train_vision: bool = Field(default=False, description="Whether a vision model's tower and connector train too.")
+    micro_batch_tokens: int | None = Field(
+        default=None, ge=1, description="Tree tokens in one pass of the learner. Unset: 512 on a CPU, 8192 on CUDA."
+    )
+    activation_checkpointing: bool | None = Field(
+        default=None, description="Saves memory by recomputing activations. Unset: on for CUDA only."
+    )
+    cache_tokens: int | None = Field(
+        default=None,
+        ge=2,
+        description="The size of the sampler's key-value cache, which caps the context. Unset: by the free memory.",
+    )
+    eval_every: int | None = Field(
+        default=None, ge=1, description="Steps between evaluations. Unset: only before the first and after the last."
+    )
+    eval_samples: int = Field(default=1, ge=1, description="The number of episodes played on each held-out example.")
+    eval_temperature: float | None = Field(
+        default=None, ge=0, description="The sampling temperature in evaluation. 0 is greedy. Unset: as in training."
+    )
+    checkpoint_every: int | None = Field(
+        default=None, ge=1, description="Steps between checkpoints. Unset: one every ten minutes."
+    )
+    keep_checkpoints: int = Field(default=2, ge=1, description="How many of the newest checkpoints are kept.")
+    runtime: Literal["local", "ray"] = Field(default="local", description="Where the workers live.")
+    pools: dict[str, Pool] = Field(
+        default_factory=dict, description="Named pools of samplers, learners, agent workers and reward workers."
+    )
+    weight_store: Literal["folder", "ray"] | None = Field(
+        default=None, description="How weights reach sampler pools. Unset: `ray` on Ray, else `folder`."
+    )
+    trackers: list[Literal["tensorboard", "wandb"]] = Field(
+        default_factory=list, description="Where else the metrics and the settings are sent."
+    )
+
+    @property
+    def held_out_temperature(self) -> float:
+        return self.temperature if self.eval_temperature is None else self.eval_temperature
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Checks the settings, and leaves exactly one of `steps` and `epochs` set."""
+    values = dict(values)
+    for key in values:
+        if key not in Settings.model_fields:
+            raise SettingsError(unknown_key(str(key), Settings.model_fields, _TASK_KEYS))
+    if "tasks" in values:
+        values["tasks"] = _parse_tasks(values["tasks"])
+    if isinstance(values.get("model"), str | os.PathLike):
+        values["model"] = _locate_model(values["model"])
+    if isinstance(values.get("out"), str | os.PathLike):
+        values["out"] = _locate_out(values["out"])
+    if values.get("steps") is None and values.get("epochs") is None:
+        values["epochs"] = 1
+    if is_supervised(values.get("loss")):
+        values.setdefault("group_size", 1)
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        raise SettingsError(explain(error, Settings, Pool)) from None
+    _check_together(settings)
+    return settings
+
+
+def _parse_tasks(tasks: object) -> list[Task]:
+    if isinstance(tasks, Task | Mapping):
+        tasks = [tasks]
+    if not isinstance(tasks, Sequence) or isinstance(tasks, str) or not tasks:
+        raise SettingsError(
+            f"`tasks` must hold at least one task, but it is {brief(tasks)}. "
+            "Give a list of Task objects, or [[tasks]] tables in a config file."
+        )
+    return [_parse_task(task, index) for index, task in enumerate(tasks)]
+
+
+def _parse_task(task: object, index: int) -> Task:
+    if isinstance(task, Task):
+        return task
+    if not isinstance(task, Mapping):
+        raise SettingsError(f"`tasks.{index}` must be a Task or a dict of its fields, but it is {brief(task)}.")
+    label = f"Task {task['name']!r}" if "name" in task else f"`tasks.{index}`"
+    for key in task:
+        if key in Settings.model_fields:
+            raise SettingsError(
+                f"{label}: `{key}` is a setting of the run, not of a task. "
+                "Move it out of the task: in a config file, above the first [[tasks]]."
+            )
+        if key not in _TASK_KEYS:
+            raise SettingsError(f"{label}: {unknown_key(str(key), _TASK_KEYS)}")
+    for key, example in (("name", '"qa"'), ("data", '"train.jsonl"')):
+        if key not in task:
+            raise SettingsError(f"{label} has no `{key}`. Add one, such as {key} = {example}.")
+    return Task(**task)
+
+
+def is_clearly_path(model: str) -> bool:
+    """A Hugging Face name is "name" or "owner/name"."""
+    return model.startswith(("/", ".", "~")) or model.endswith("/") or model.count("/") > 1
+
+
+def _locate_model(model: str | os.PathLike[str]) -> str:
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return os.path.abspath(path)
+    if isinstance(model, str) and not is_clearly_path(model) and not os.path.exists(path):
+        return model
+    cause = "is a file" if os.path.exists(path) else "does not exist"
+    raise SettingsError(
+        f"The model folder {os.path.abspath(path)} {cause}. "
+        'Set `model` to a folder written by save_pretrained, or to a Hugging Face name such as "owner/name".'
+    )
+
+
+def _locate_out(out: str | os.PathLike[str]) -> Path:
+    if not os.fspath(out).strip():
+        raise SettingsError('`out` is empty. Set it to a new folder for the run, such as "runs/first".')
+    return Path(os.path.abspath(os.path.expanduser(out)))
+
+
+def _check_together(settings: Settings) -> None:
+    if settings.steps is not None and settings.epochs is not None:
+        raise SettingsError("Both `steps` and `epochs` are set, and each gives the length of the run. Keep only one.")
+    for name, count in Counter(task.name for task in settings.tasks).items():
+        if count > 1:
+            raise SettingsError(f"{count} tasks are named {name!r}. Give each task its own `name`.")
+    if settings.weight_store == "ray" and settings.runtime != "ray":
+        raise SettingsError('`weight_store` is "ray", which needs `runtime` to be "ray". Change one of them.')
+    for objection in objections(settings.tasks, settings.loss, settings.group_size, settings.spare_episodes):
+        raise SettingsError(objection)
+    check_pools(settings.pools, settings.tasks, settings.runtime)
+    for task in settings.tasks:
+        if settings.epochs is not None and is_function(task.data):
+            raise SettingsError(
+                f"Task {task.name!r}: `data` is a function, so it has no end and cannot be counted in `epochs`. "
+                "Set `steps` instead."
+            )

@@ -1,0 +1,130 @@
+"""Reads what a task imitates: conversations, prompts with completions, or exported episodes.
+
+Each becomes `{"conversations": [...]}`. A conversation has `messages`, `tools`, and `replies`: the places of the
+messages to learn.
+"""
+
+import base64
+import json
+from array import array
+from collections.abc import Mapping
+from typing import Any
+
+from rollwright.data.census import Census
+from rollwright.data.columns import Row, prompt_and_completion, require_dict
+from rollwright.data.examples import DataReading, Examples, Source, example_at, open_source
+from rollwright.data.images import image_part, map_parts
+from rollwright.data.rows import BadRow, Store, is_blank
+from rollwright.types.episode import Example, Message
+from rollwright.types.errors import SettingsError
+from rollwright.utils.checks import brief
+
+Conversation = dict[str, Any]
+
+_LEFT_OUT = "episodes that were not scored or have no whole reply to train on, and completions labelled false"
+
+
+def read_demonstrations(source: Source, columns: Mapping[str, str]) -> DataReading:
+    notes: list[str] = []
+    store, rows = open_source(source, columns.values(), notes.append)
+    kept, census = _Kept(store), Census()
+    for index, (place, row) in enumerate(rows):
+        example = example_at(row, place, columns, demonstration)
+        if example["conversations"]:
+            kept.indices.append(index)
+            census.add(example, place)
+    if not len(kept):
+        cause = f"All {len(store):,} rows are left out: {_LEFT_OUT}" if len(store) else "It is empty"
+        raise SettingsError(f"There is nothing to imitate. {cause}. Give it at least one conversation.")
+    if len(kept) < len(store):
+        notes.append(f"{len(store) - len(kept):,} of {len(store):,} rows are left out: {_LEFT_OUT}.")
+    return DataReading(Examples(kept, columns, demonstration), notes + census.notes(expects_prompts=False))
+
+
+def demonstration(row: object, columns: Mapping[str, str]) -> Example:
+    row = require_dict(row)
+    if not columns and "turns" in row and "status" in row:
+        try:
+            return {"conversations": _of_episode(row)}
+        except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
+            raise BadRow(f"is not an episode as `rollwright export` writes them: {error!r}. Export again.") from None
+    # In TRL's preference data, `label` says whether the `completion` is any good.
+    return {"conversations": [] if "completion" in row and row.get("label") is False else [_of_messages(row, columns)]}
+
+
+def _of_messages(row: Row, columns: Mapping[str, str]) -> Conversation:
+    prompt, completion = prompt_and_completion(row, columns)
+    messages, first = prompt + (completion or []), 0 if completion is None else len(prompt)
+    replies = [
+        place
+        for place, message in enumerate(messages)
+        if place >= first and message["role"] == "assistant" and message.get("weight") != 0
+    ]
+    if not replies:
+        raise BadRow(
+            f"has no assistant turn to imitate. Its columns are: {', '.join(map(str, row)) or 'none'}. Give it "
+            '`messages` with the role "assistant", or a `prompt` and a `completion`, or name the columns with '
+            'columns = {"messages": "NAME", "target": "NAME"}.'
+        )
+    if replies[0] == 0:
+        raise BadRow("begins with a reply, which no prompt asks for. Put a user's or a system message before it.")
+    if "target" in row and messages[-1]["role"] != "assistant":
+        raise BadRow(
+            "has a `target` in place of its last reply, as `load_data` leaves it. Give the task the original rows."
+        )
+    return {"messages": messages[: replies[-1] + 1], "tools": _tools(row.get("tools")), "replies": replies}
+
+
+def _of_episode(row: Row) -> list[Conversation]:
+    """One conversation for each branch. Replies that are not to be learned stay where later prompts hold them."""
+    if row.get("reward") is None or row["status"] == "failed":  # A failure may have a reward: the lowest.
+        return []
+    conversations: list[Conversation] = []
+    tools: list[Any] = []
+    schemas = (row.get("info") or {}).get("tool_schemas", {})
+    for index, turn in enumerate(row["turns"]):
+        parent = turn.get("parent")  # Parquet leaves out what is None.
+        tools.append(schemas.get(str(index)) if parent is None else tools[parent])
+        if not turn["train"] or turn["finish_reason"] == "length":
+            continue
+        messages = [*turn["messages"], _reply(turn)]
+        for conversation in reversed(conversations):
+            known = conversation["messages"]
+            if conversation["tools"] == tools[-1] and turn["messages"][: len(known)] == known:
+                break
+        else:
+            conversations.append(conversation := {"tools": tools[-1], "replies": []})
+        conversation["messages"] = messages
+        conversation["replies"].append(len(messages) - 1)
+    files = {digest: base64.b64decode(text) for digest, text in (row.get("images") or {}).items()}
+    for conversation in conversations if files else ():
+        conversation["messages"] = map_parts(conversation["messages"], lambda part: image_part(files[part["digest"]]))
+    return conversations
+
+
+def _reply(turn: Row) -> Message:
+    extras = {"reasoning_content": turn["reasoning"], "tool_calls": turn["tool_calls"]}
+    return {"role": "assistant", "content": turn["text"]} | {key: value for key, value in extras.items() if value}
+
+
+def _tools(value: Any) -> list[Any] | None:
+    """A table or a TRL data set holds them as JSON text, and pandas as an array."""
+    try:
+        tools = [] if is_blank(value) else json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        tools = value
+    tools = tools.tolist() if hasattr(tools, "tolist") else tools
+    if not isinstance(tools, list | tuple | None):
+        raise BadRow(f"has the `tools` {brief(value)}. Make them a list of OpenAI tool schemas, or that list as JSON.")
+    return list(tools or ()) or None
+
+
+class _Kept:
+    def __init__(self, rows: Store) -> None:
+        self.indices, self._rows = array("q"), rows
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._rows[self.indices[index]]

@@ -1,0 +1,202 @@
+"""The real runtime: worker processes, on this machine or on a Ray cluster."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from secrets import token_hex
+from typing import Self, TypeVar
+
+from msgspec.structs import replace
+
+from rollwright.algorithms.algorithm import BUILT_INS, Objective
+from rollwright.config.pools import learner_pools, with_defaults
+from rollwright.config.settings import Settings
+from rollwright.config.task import TaskCode
+from rollwright.driver.task_pools import TaskPools
+from rollwright.learner.client import LearnerHost, ModelHost, RankHost, TurnTakingHost
+from rollwright.learner.messages import pack_objective
+from rollwright.monitor.progress import Progress
+from rollwright.orchestrator.ports import EpisodeScored, Event, GroupScored, Stop
+from rollwright.sampler.pool import SamplerPool
+from rollwright.store.manifest import secrets_of
+from rollwright.store.storage import Storage
+from rollwright.types.episode import Episode, EpisodeJob, TrainEpisode
+from rollwright.types.request import ChatSpec, Endpoint
+from rollwright.types.step import Batch, Position, StepResult
+from rollwright.utils.redaction import hide_in_error, without_secrets
+from rollwright.weights.store import RayWeightStore, WeightStoreSpec
+from rollwright.workers.context import RuntimeContext
+from rollwright.workers.local import Launcher, LocalLauncher
+from rollwright.workers.worker import Workers
+
+T = TypeVar("T")
+
+_LONG_WAIT_SECONDS = 120.0
+
+
+class WorkerRuntime:
+    def __init__(
+        self,
+        settings: Settings,
+        code: Sequence[TaskCode],
+        storage: Storage | None = None,
+        *,
+        with_model: bool = True,
+        objective: Objective | None = None,
+    ) -> None:
+        """With no `storage` there is no training."""
+        self.notes: list[str] = []
+        self._settings, self._code, self._storage, self._with_model = settings, code, storage, with_model
+        self._objective = pack_objective(objective) if objective else None
+        self._secrets = secrets_of(settings)
+        self._workers = Workers()
+        self._events: deque[Event] = deque()
+        self._learner: LearnerHost | None = None
+        self._samplers: ModelHost | SamplerPool | None = None
+
+    def __enter__(self) -> Self:
+        settings, emit = self._settings, self._events.append
+        pools = with_defaults(settings.pools, settings.tasks, sampling=self._with_model, learning=bool(self._storage))
+        with ExitStack() as stack:
+            stack.push(lambda _kind, error, _traceback: hide_in_error(error))
+            launcher: Launcher
+            if settings.runtime == "ray":
+                from rollwright.workers.ray.launcher import RayLauncher  # slow to import
+
+                launcher = stack.enter_context(RayLauncher(pools, settings.tasks))
+            else:
+                launcher = LocalLauncher(pools)
+            counts, self.notes = launcher.plan()
+            self._run_context = RuntimeContext(
+                settings=settings.model_copy(update={"tasks": [], **dict.fromkeys(BUILT_INS)}),
+                tasks=settings.tasks,
+                objective=self._objective,
+                workers=self._workers,
+                launcher=launcher,
+                storage=self._storage,
+                emit=emit,
+                route=lambda routes: self._tasks.route(routes),
+                notes=self.notes,
+            )
+            # Entered before the workers start, and so left after they have ended.
+            files = stack.enter_context(ExitStack())
+            stack.callback(self._workers.close)
+            if self._with_model:
+                self._start_model(counts, files)
+            self._tasks = TaskPools(self._workers, launcher, counts, settings.tasks, self._code, emit)
+            stack.callback(self._tasks.close)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        hide_in_error(error)
+        self._stack.close()
+
+    def wait_for_tokenizer(self) -> ChatSpec:
+        """The weights go on loading, while the caller checks its prompts."""
+        return self._wait_for("the tokenizer", lambda: self._run_context.chat)
+
+    def wait_for_model(self) -> int:
+        """Returns the most tokens that every sampler can hold."""
+        self._wait_for("the learner to load", lambda: not self._learner or self._learner.loaded)
+        return self._wait_for("the samplers to load", lambda: self._samplers.context if self._samplers else None)
+
+    def load_tasks(self, model: ChatSpec | Endpoint) -> None:
+        self._tasks.load(model)
+        self._wait_for("the workers to import the tasks' code", lambda: self._tasks.ready)
+        self._run_context.running = True
+
+    def request_stop(self) -> None:
+        """Safe in a signal handler."""
+        self._events.appendleft(Stop())  # Ahead of the failures that the same signal may cause.
+        self._workers.call_soon(lambda: None)
+
+    def play(self, jobs: list[EpisodeJob]) -> None:
+        sizes = Counter(job.group for job in jobs)
+        for job in jobs:
+            route = self._samplers.assign(job.group, job.task, sizes[job.group]) if self._samplers else ""
+            self._tasks.play(job, route)
+
+    def cancel(self, episode_ids: list[str]) -> None:
+        for episode_id in episode_ids:
+            self._tasks.cancel(episode_id)
+            if self._samplers:  # An episode is cancelled only with all that its group has under way.
+                self._samplers.release(episode_id.rpartition(".")[0])
+
+    def score_group(self, episodes: list[Episode]) -> None:
+        if self._samplers:
+            self._samplers.release(episodes[0].group, episodes)
+        self._tasks.score_group(episodes)
+
+    def learn(self, groups: list[list[TrainEpisode]]) -> None:
+        assert self._learner
+        self._learner.learn(groups)
+
+    def finish_step(self, batch: Batch) -> None:
+        assert self._learner and self._samplers
+        self._learner.finish_step(batch.lr, self._samplers.probe(batch.step - 1))
+
+    def checkpoint(self, position: Position) -> None:
+        assert self._learner
+        self._learner.checkpoint(position)
+
+    def save_model(self) -> None:
+        assert self._learner
+        self._learner.save_model()
+
+    def next_event(self, timeout: float) -> Event | None:
+        deadline = self.now() + timeout
+        while not self._events and (left := deadline - self.now()) > 0:
+            self._workers.handle_next(left)
+        event = self._events.popleft() if self._events else None
+        if isinstance(event, StepResult) and self._samplers:
+            return replace(event, metrics=event.metrics | self._samplers.metrics())
+        if isinstance(event, EpisodeScored):
+            return replace(event, episode=_with_public_reason(event.episode))
+        if isinstance(event, GroupScored):
+            return replace(event, episodes=[_with_public_reason(episode) for episode in event.episodes])
+        return event
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def _start_model(self, counts: dict[str, int], files: ExitStack) -> None:
+        run_context, pools = self._run_context, self._run_context.launcher.pools
+        learner = next(filter(counts.get, learner_pools(pools)), "")
+        split = any(pool.kind == "sampler" for pool in pools.values())
+        if self._storage and (split or self._settings.runtime == "ray"):
+            run_context.scratch = files.enter_context(self._storage.folder.scratch())
+        if not split:
+            self._learner = self._samplers = ModelHost(run_context, learner, 1)
+            return
+        # Left to themselves, workers with and without a GPU would choose differently.
+        deciding = [pools[learner]] if learner else [pool for pool in pools.values() if pool.kind == "sampler"]
+        default = "bf16" if any(pool.gpus or pool.url for pool in deciding) else "fp32"
+        run_context.settings = run_context.settings.model_copy(
+            update={"precision": run_context.settings.precision or default}
+        )
+        if not (self._storage and run_context.scratch):
+            self._samplers = SamplerPool(run_context, counts, self._settings.tasks, None)
+            return
+        weight_store = WeightStoreSpec("folder", str(run_context.scratch / "weights"))
+        if (self._settings.weight_store or self._settings.runtime) == "ray":
+            weight_store = WeightStoreSpec("ray", f"rollwright-weights-{token_hex(8)}")
+            files.callback(RayWeightStore.create(weight_store.where).close)
+        self._samplers = sampler_pool = SamplerPool(run_context, counts, self._settings.tasks, weight_store)
+        host = TurnTakingHost if any(pool.takes_turns for pool in pools.values()) else RankHost
+        self._learner = host(run_context, learner, sampler_pool)
+
+    def _wait_for(self, what: str, result: Callable[[], T | None]) -> T:
+        """The deadline is the worker's own: one that is stuck is killed, which raises here."""
+        started = noted = self.now()
+        while not (value := result()):
+            self._workers.handle_next(_LONG_WAIT_SECONDS / 10)
+            if self.now() - noted > _LONG_WAIT_SECONDS:
+                noted = self.now()
+                Progress(None, 0).note(f"Still waiting for {what}, after {noted - started:.0f} s.")
+        return value
+
+
+def _with_public_reason(episode: Episode) -> Episode:
+    return replace(episode, reason=without_secrets(episode.reason)) if episode.reason else episode

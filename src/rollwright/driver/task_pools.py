@@ -1,0 +1,133 @@
+"""The pools that run the user's code, and which of them each task goes to."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Literal, Protocol
+
+from rollwright.config.pools import pools_of, with_fallbacks
+from rollwright.config.task import Task, TaskCode
+from rollwright.orchestrator.ports import EpisodeScored, Event, GroupScored
+from rollwright.rollout.pools import AgentPool, GroupScoring, RewardPool
+from rollwright.sampler.protocol import Routes
+from rollwright.types.episode import Episode, EpisodeJob, Span
+from rollwright.types.request import ChatSpec, Endpoint
+from rollwright.workers.jobs import LoadTasks, Played, ScoreGroup
+from rollwright.workers.local import Launcher
+from rollwright.workers.worker import Workers
+
+
+class _Rewards(Protocol):
+    ready: bool
+
+    def load(self, setup: LoadTasks) -> None: ...
+
+    def submit(self, work: Played | ScoreGroup) -> None: ...
+
+
+class TaskPools:
+    def __init__(
+        self,
+        workers: Workers,
+        launcher: Launcher,
+        counts: Mapping[str, int],
+        tasks: Sequence[Task],
+        code: Sequence[TaskCode],
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._workers, self._launcher, self._counts, self._emit = workers, launcher, counts, emit
+        self._remote = ExitStack()
+        self._groups = GroupScoring(self._submit_group, emit)
+        self._code = {task.name: task for task in code}
+        self._packed = {task.name: launcher.pack(task) for task in tasks}
+        scored = {task.name for task in code if task.rewards or task.group_rewards}
+        self._plays_in = self._turns(tasks, "agent")
+        self._scored_in = {task: turns for task, turns in self._turns(tasks, "reward").items() if task in scored}
+        self._agents = {
+            name: AgentPool(workers, launcher.launch_for(name, "agent"), counts[name], self._played)
+            for name in set().union(*self._plays_in.values())
+        }
+        self._rewards = {name: self._reward_pool(name) for name in set().union(*self._scored_in.values())}
+
+    @property
+    def ready(self) -> bool:
+        return all(pool.ready for pool in self._pools().values())
+
+    def load(self, model: ChatSpec | Endpoint) -> None:
+        """A pool gets only its own tasks, since it may lack the packages of the others."""
+        for name, pool in self._pools().items():
+            pool.load(LoadTasks([self._packed[task] for task in self._tasks_of(name)], model))
+
+    def close(self) -> None:
+        self._remote.close()
+
+    def route(self, routes: Routes) -> None:
+        for pool in self._agents.values():
+            pool.route(routes)
+
+    def play(self, job: EpisodeJob, route: str) -> None:
+        self._agents[_next(self._plays_in[job.task])].play(job, route)
+
+    def cancel(self, episode_id: str) -> None:
+        for pool in self._agents.values():
+            pool.cancel(episode_id)
+
+    def score_group(self, episodes: list[Episode]) -> None:
+        if self._code[episodes[0].task].group_rewards:
+            self._groups.start(episodes)
+        else:
+            self._emit(GroupScored(episodes))
+
+    def _submit_group(self, episodes: list[Episode]) -> None:
+        self._rewards[_next(self._scored_in[episodes[0].task])].submit(ScoreGroup(episodes))
+
+    def _played(self, message: Played | Event) -> None:
+        if isinstance(message, Played):
+            self._rewards[_next(self._scored_in[message.episode.task])].submit(message)
+        else:
+            self._emit(message)
+
+    def _scored(self, event: Event) -> None:
+        if isinstance(event, GroupScored):
+            self._groups.on_answer(event.episodes)
+            return
+        if isinstance(event, EpisodeScored) and (timeline := event.episode.timeline):
+            played = max(span.end for span in timeline)
+            timeline.append(Span("reward", played, max(played, time.time())))
+        self._emit(event)
+
+    def _pools(self) -> dict[str, AgentPool | _Rewards]:
+        return {**self._agents, **self._rewards}
+
+    def _tasks_of(self, name: str) -> list[str]:
+        return [task for turns in (self._plays_in, self._scored_in) for task, names in turns.items() if name in names]
+
+    def _turns(self, tasks: Sequence[Task], kind: Literal["agent", "reward"]) -> dict[str, deque[str]]:
+        """For each task its pools, each once for each of its workers."""
+        pools, turns = self._launcher.pools, {}
+        for task, names in pools_of(tasks, pools, kind).items():
+            placed = {next(filter(self._counts.get, with_fallbacks(name, pools))): None for name in names}
+            turns[task] = deque(name for name in placed for _ in range(self._counts[name]))
+        return turns
+
+    def _reward_pool(self, name: str) -> _Rewards:
+        code = {task: self._code[task] for task in self._tasks_of(name)}
+        pool = self._launcher.pools[name]
+        if pool.url:
+            from rollwright.remote.url import UrlRewards  # slow to import
+
+            return self._remote.enter_context(closing(UrlRewards(self._workers, name, pool, code, self._scored)))
+        if pool.backend == "serve":
+            from rollwright.remote.serve import ServeRewards
+
+            served = ServeRewards(self._workers, name, pool, code, self._scored, self._launcher.shipment)
+            return self._remote.enter_context(closing(served))
+        return RewardPool(
+            self._workers, self._launcher.launch_for(name, "reward"), self._counts[name], code, self._scored
+        )
+
+
+def _next(turns: deque[str]) -> str:
+    turns.rotate()
+    return turns[0]

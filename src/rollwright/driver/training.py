@@ -1,0 +1,119 @@
+"""Puts a run together: checks first, then workers, then the loop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from rollwright.config.algorithm import load_algorithm
+from rollwright.config.code import load_code
+from rollwright.config.settings import parse_settings
+from rollwright.data import load_for_training
+from rollwright.driver.runtime import WorkerRuntime
+from rollwright.driver.startup import start_up
+from rollwright.monitor.progress import Progress
+from rollwright.monitor.reporter import check_trackers, reporting
+from rollwright.orchestrator.groups import step_sizes
+from rollwright.orchestrator.learner_sync import LrSchedule
+from rollwright.orchestrator.loop import TrainingLoop
+from rollwright.rollout.scoring import decoder
+from rollwright.store.folder import RunFolder
+from rollwright.store.identity import code_digests, identify
+from rollwright.store.journal import JournalWriter
+from rollwright.store.run import Run, open_run
+from rollwright.store.storage import Storage
+from rollwright.types.step import ResumeState
+
+
+def train(**settings: Any) -> Run:
+    """Trains `model` on `tasks`, or resumes the run in the folder `out`, and returns the run.
+
+    docs/settings.md lists the settings. Raises `SettingsError` before any long work if one cannot be used, and
+    `RunError` if the run has to stop.
+    """
+    config = parse_settings(settings)
+    check_trackers(config.trackers)
+    folder = RunFolder(config.out)
+    folder.check_usable()
+    code = [load_code(task) for task in config.tasks]
+    data = load_for_training(config.tasks)
+    algorithm, steps = load_algorithm(config), len(step_sizes(config, data))
+    identity = identify(config, data, algorithm)
+    digests = code_digests(config.tasks, code, data, algorithm)
+    with ExitStack() as stack:
+        stack.callback(folder.close)
+        history = folder.resume(identity, steps, digests, config.model, data)
+        if history.ended == steps and folder.model_path.is_dir():
+            unused = "".join(f" {change}, which has no effect on it." for change in folder.check_same_run(config))
+            advice = "Raise `steps` or `epochs` to extend it."
+            Progress(None, 0).note(f"The run in {folder.path} is finished.{unused} {advice}")
+            return open_run(folder.path)
+        config = folder.pin_model(config)
+        notes = folder.notes  # `begin` adds to them.
+        storage = Storage(folder, history, LrSchedule.of(config, steps), config.keep_checkpoints, notes.append)
+        workers = stack.enter_context(ExitStack())
+        runtime = workers.enter_context(WorkerRuntime(config, code, storage, objective=algorithm.objective))
+        chat, start_notes = start_up(runtime, config, code, data)
+        notes += start_notes + _resuming(history.past, storage)
+        algorithm = replace(algorithm, run=replace(algorithm.run, decode=decoder(chat)))
+        folder.begin(config, identity)
+        folder.keep_tokenizer(chat.tokenizer_json)
+        journal = stack.enter_context(closing(JournalWriter(folder.journal_path)))
+        progress = stack.enter_context(reporting(folder, steps, resumed=history.past != ResumeState()))
+        stack.callback(storage.discard_drafts)
+        stack.callback(workers.close)  # First, so that nothing writes to a draft while it is discarded.
+        for note in notes:
+            progress.note(note)
+        with stopping_on_signals(runtime.request_stop):
+            loop = TrainingLoop(config, data, runtime, journal, progress, history.past, algorithm)
+            del history  # It holds the episodes that were waiting.
+            if loop.run():
+                journal.add_end(steps)
+                progress.note(f"The trained model is in {folder.model_path}")
+            else:
+                progress.note(f"Stopped on a signal. The same command resumes the run, from {_start_of(storage)}.")
+    return open_run(folder.path)
+
+
+def _resuming(past: ResumeState, storage: Storage) -> list[str]:
+    if past == ResumeState():
+        return []
+    waiting = sum(len(group.episodes) for group in past.waiting.values())
+    return [f"Resuming after step {past.position.step}, from {_start_of(storage)}, with {waiting} episodes waiting."]
+
+
+def _start_of(storage: Storage) -> str:
+    start = f"the checkpoint of step {storage.newest.step}" if storage.newest else "the initial weights"
+    return f"{start} and the journal"
+
+
+# Turns the first SIGINT or SIGTERM into a request to stop.
+
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@contextmanager
+def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
+    """After a signal, the block ends in KeyboardInterrupt or SystemExit. A second Ctrl-C ends it at once."""
+    received: list[int] = []
+
+    def handle(number: int, _frame: object) -> None:
+        if signal.SIGINT in received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+        request_stop()
+
+    # Python delivers signals to the main thread only. One that the caller ignores stays ignored.
+    on_main = threading.current_thread() is threading.main_thread()
+    wanted = [number for number in _SIGNALS if on_main and signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    previous = {number: signal.signal(number, handle) for number in wanted}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if received:
+        raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])

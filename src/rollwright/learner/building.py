@@ -1,0 +1,61 @@
+"""Loads the learner that the settings describe, and says what is saved with its weights."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rollwright.algorithms.algorithm import Objective
+from rollwright.config.settings import Settings
+from rollwright.learner.distributed import ProcessGroup
+from rollwright.learner.forward import checkpoint_activations
+from rollwright.learner.learner import Learner
+from rollwright.learner.messages import TaskTemplate
+from rollwright.model.chat_spec import PLAIN_TEMPLATE, read_chat_spec
+from rollwright.model.loading import load_network
+from rollwright.model.model import PolicyModel
+from rollwright.model.saving import TrainedChat
+from rollwright.model.vision import VisionOptions
+from rollwright.rollout.chat import ChatFormat
+
+
+def build_learner(
+    settings: Settings,
+    objective: Objective,
+    team: ProcessGroup,
+    network: PolicyModel | None = None,
+    scratch: Path | None = None,
+) -> Learner:
+    """On `network`, if the caller has loaded it."""
+    vision = VisionOptions.of(settings, scratch)
+    load: Callable[..., Any] = partial(load_network, settings.model, precision=settings.precision, vision=vision)
+    kind: type[Learner] = Learner
+    if team.size > 1:
+        from rollwright.learner.parallelize import load_sharded
+        from rollwright.learner.sharded import ShardedLearner  # slow to import
+
+        load, kind = partial(load_sharded, settings.model, team, precision=settings.precision), ShardedLearner
+    network = network or load(lora=settings.lora, seed=settings.seed)
+    reference = (network if settings.lora else load(frozen=True)) if objective.kl else None
+    if reference and reference.vision and network.vision and not settings.train_vision:
+        reference.vision.cache = network.vision.cache
+    learner = kind(network, objective=objective, reference=reference, micro_batch_tokens=settings.micro_batch_tokens)
+    recompute = settings.activation_checkpointing
+    if recompute or (recompute is None and network.device.type == "cuda"):
+        checkpoint_activations(network)
+    return learner
+
+
+def trained_chat(settings: Settings, templates: Sequence[TaskTemplate]) -> TrainedChat:
+    """A task's template is saved with the model only if all tasks use it."""
+    spec = read_chat_spec(settings.model, settings.image_args)
+    # The model's own template may be broken, so it is compiled only for a task that uses it.
+    first = ChatFormat(spec, *templates[0]) if templates else ChatFormat(spec)
+    formats = [first, *(ChatFormat(spec, template, args, first.codec) for template, args in templates[1:])]
+    end_ids = frozenset(token for each in formats for token in each.end_ids)
+    sources = {template for template, _ in templates}
+    shared = sources.pop() if len(sources) == 1 else None
+    if shared == "raw":
+        return TrainedChat(end_ids, first.raw_as_jinja() if spec.template == PLAIN_TEMPLATE else None)
+    # A template that prints `eos_token` elsewhere would change with it.
+    return TrainedChat(end_ids, shared, first.end_token if shared and "eos_token" not in shared else "")

@@ -1,0 +1,208 @@
+"""Loads a model for training, and makes the sampler's copy of it."""
+
+import copy
+import os
+import socket
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+from rollwright.model.compatibility import enable_tree_attention
+from rollwright.model.model import PolicyModel
+from rollwright.model.vision import FeatureCache, VisionOptions, lora_targets, open_vision, sees
+from rollwright.types.errors import SettingsError
+from rollwright.utils.hub import HubModel, snapshot_origin
+from rollwright.utils.machine import cpu_name, usable_cpus
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# A fixed alpha keeps the best learning rate nearly the same at every rank.
+_LORA_ALPHA = 32
+
+
+def load_network(
+    model: str,
+    *,
+    precision: str | None = None,
+    lora: int | None = None,
+    seed: int = 0,
+    frozen: bool = False,
+    vision: VisionOptions | None = None,
+) -> PolicyModel:
+    device = default_device()
+    network = read_network(model, precision, narrow=bool(lora or frozen))
+    network.module.to(device).requires_grad_(not frozen)
+    network.vision = open_vision(network.module, model, vision or VisionOptions(), lora=bool(lora))
+    enable_tree_attention(network)
+    if lora:
+        add_lora(network.module, lora, seed)
+    embedding = network.module.get_input_embeddings()
+    if network.device.type == "cpu" and embedding.weight is network.head.weight:
+        embedding.sparse = True  # Its few rows then go straight into the head's gradient, which is dense.
+    return network
+
+
+def default_device() -> torch.device:
+    """Raises if the worker was dealt a GPU that it cannot use, rather than run on the CPU unnoticed."""
+    dealt = int(os.environ.get("ROLLWRIGHT_GPUS") or 0)
+    if dealt and (cause := _gpu_fault(dealt)):
+        raise SettingsError(
+            f"A worker on {socket.gethostname()} was given {dealt} GPU(s), but {cause}. Mend that or, to run on the "
+            "CPU, set CUDA_VISIBLE_DEVICES to the empty string or the pool's `gpus` to 0."
+        )
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _gpu_fault(dealt: int) -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA, and a build with CUDA has to be installed"
+    try:
+        # A driver that is too old, or a build with no kernels for this GPU, shows only when one runs.
+        torch.ones(1, device="cuda").sum().item()
+    except RuntimeError as error:
+        return f"torch {torch.__version__} cannot use CUDA: {str(error).strip().splitlines()[0].rstrip('.')}"
+    if (seen := torch.cuda.device_count()) < dealt:
+        return f"torch sees {seen}, with CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '')}"
+    return None
+
+
+def _limit_threads() -> None:
+    """torch starts a thread for each core of the machine, whatever the container's quota."""
+    if not os.environ.get("OMP_NUM_THREADS") and torch.get_num_threads() > usable_cpus():
+        torch.set_num_threads(usable_cpus())
+
+
+def compute_dtype(precision: str | None) -> torch.dtype:
+    return DTYPES[precision or ("bf16" if default_device().type == "cuda" else "fp32")]
+
+
+def read_module(model: str | Path, dtype: torch.dtype, *, local_files_only: bool = False) -> Any:
+    kind = _auto_class(AutoConfig.from_pretrained(model, local_files_only=local_files_only))
+    # Unless it is told not to, transformers may fetch kernels from the Hub and put them in the model.
+    module, report = kind.from_pretrained(
+        model, dtype=dtype, local_files_only=local_files_only, use_kernels=False, output_loading_info=True
+    )
+    # Each load would fill these in with other random numbers: in the samplers, after a resume, and under a LoRA.
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+    return module
+
+
+def empty_module(model: str | Path) -> Any:
+    """The model on the meta device: its weights' names and shapes, from the config alone."""
+    config = AutoConfig.from_pretrained(model, revision=model.commit if isinstance(model, HubModel) else None)
+    with torch.device("meta"):
+        return _auto_class(config).from_config(config)
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
+
+
+def read_network(model: str, precision: str | None, *, narrow: bool) -> PolicyModel:
+    """Into the host's memory. Weights that will be trained are not `narrow`: 16 bits would round small updates away."""
+    _limit_threads()
+    dtype = compute_dtype(precision)
+    storage = dtype if narrow else torch.float32
+    try:
+        module = read_module(model, storage)
+    except (OSError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot load the weights of {model!r}. `model` must name a causal language model. "
+            f"transformers says: {str(error).strip().splitlines()[0]}"
+        ) from error
+    if storage != torch.float32:
+        _keep_residuals_wide(module)
+    vocabulary = max(AutoTokenizer.from_pretrained(model).get_vocab().values()) + 1
+    return PolicyModel(module.eval(), min(vocabulary, len(module.get_output_embeddings().weight)), dtype)
+
+
+def sampling_copy(network: PolicyModel) -> PolicyModel:
+    """Holds trainable matrices in the precision that autocast would give them, and shares all that it can.
+
+    Under full fine-tuning in fp32 a copy would only repeat the master weights. Sharing them is safe because the
+    learner changes them between the sampler's steps.
+    """
+    weights = list(network.module.parameters())
+    shares_all = network.dtype == torch.float32 and network.head.weight.requires_grad
+    replacements = {
+        id(weight): weight if shares_all or not weight.requires_grad else _narrow_copy(weight, network.dtype)
+        for weight in weights
+    }
+    module = copy.deepcopy(network.module, memo=replacements)
+    if network.dtype != torch.float32:
+        _keep_residuals_wide(module)
+    elif network.device.type == "cpu":
+        speed_up_few_rows(module)
+    vision = network.vision and replace(network.vision, module=module, cache=network.vision.cache or FeatureCache())
+    return replace(network, module=module, vision=vision)
+
+
+def sampling_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
+    return dtype if weight.ndim > 1 else weight.dtype
+
+
+def _narrow_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.nn.Parameter(weight.detach().to(sampling_dtype(weight, dtype), copy=True))
+
+
+def _keep_residuals_wide(module: Any) -> None:
+    """Only matrices need to be narrow. With fp32 norms and residuals, the model computes as it does under autocast."""
+    for weight in module.parameters():
+        if weight.ndim < 2:
+            weight.data = weight.data.float()
+    module.get_input_embeddings().register_forward_hook(lambda _module, _inputs, output: output.float())
+
+
+def add_lora(module: Any, rank: int, seed: int) -> None:
+    from peft import LoraConfig, get_peft_model  # slow to import
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=rank, lora_alpha=_LORA_ALPHA, target_modules=lora_targets(module), task_type="CAUSAL_LM")
+    config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
+    get_peft_model(module, config).eval()
+    # A saved adapter names its base, which must load on other machines and after a push to the Hub.
+    if base := snapshot_origin(module.name_or_path):
+        config.base_model_name_or_path, config.revision = str(base), base.commit
+
+
+# Faster linear layers for decoding on x86, where torch's own is slow on a handful of rows.
+#
+# The choice goes by the processor and not by a timing, so that one machine always rounds in the same way.
+
+
+def speed_up_few_rows(module: torch.nn.Module) -> None:
+    """For inference in fp32 only."""
+    if not torch.backends.mkl.is_available():
+        return
+    mkl_suffices = "intel" in cpu_name().lower() or not hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    for layer in module.modules():
+        if type(layer) is torch.nn.Linear:
+            layer.__class__ = _WeightFirstLinear if mkl_suffices else _OneDnnLinear
+
+
+class _WeightFirstLinear(torch.nn.Linear):
+    """In the usual order, MKL copies the whole weight before it multiplies. In this one it reads it in place."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.numel() // self.in_features
+        if not 4 <= rows <= 48:
+            return self._otherwise(input, rows)
+        output = torch.mm(self.weight, input.reshape(rows, -1).T).T.contiguous().view(*input.shape[:-1], -1)
+        return output if self.bias is None else output.add_(self.bias)
+
+    def _otherwise(self, input: Tensor, rows: int) -> Tensor:
+        return super().forward(input)
+
+
+class _OneDnnLinear(_WeightFirstLinear):
+    """The operator is the one that torch.compile emits."""
+
+    def _otherwise(self, input: Tensor, rows: int) -> Tensor:
+        if not 0 < rows <= 128:
+            return super()._otherwise(input, rows)
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
+        return output

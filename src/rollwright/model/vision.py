@@ -1,0 +1,290 @@
+"""The vision side of a model: loading it, encoding images, and caching their features."""
+
+import json
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from secrets import token_hex
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+from transformers import AutoConfig
+
+from rollwright.model.images import BatchImages, ImageInput, ImageMismatch, SequenceImages, make_scene, vision_spec
+from rollwright.types.errors import SettingsError
+from rollwright.types.image_files import open_image
+from rollwright.types.images import PlacedImage, VisionSpec, first_key, layout
+from rollwright.types.tokens import Ids
+
+if TYPE_CHECKING:
+    from rollwright.config.settings import Settings
+
+
+# The features of images that were encoded lately: in memory and, for other processes, in a shared folder.
+
+
+_MEMORY_BYTES, _DISK_BYTES = 2 << 30, 4 << 30
+
+
+class FeatureCache:
+    """It only saves work. Whatever is missing, or cannot be read or written, is encoded again."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._held: OrderedDict[str, Tensor] = OrderedDict()
+        self._written: deque[tuple[Path, int]] = deque()
+        self._held_bytes = self._written_bytes = 0
+
+    def get(self, digest: str, encode: Callable[[], Tensor]) -> Tensor:
+        if digest in self._held:
+            self._held.move_to_end(digest)
+            return self._held[digest]
+        if (features := self._read(digest)) is None:
+            features = encode().cpu()
+            self._write(digest, features)
+        self._held[digest] = features
+        self._held_bytes += features.nbytes
+        while self._held_bytes > _MEMORY_BYTES and len(self._held) > 1:
+            self._held_bytes -= self._held.popitem(last=False)[1].nbytes
+        return features
+
+    def _read(self, digest: str) -> Tensor | None:
+        if self._folder:
+            with suppress(OSError, SafetensorError):
+                return load((self._folder / digest).read_bytes())["features"]
+        return None
+
+    def _write(self, digest: str, features: Tensor) -> None:
+        if not self._folder:
+            return
+        draft = self._folder / f".{token_hex(8)}"
+        with suppress(OSError):
+            self._folder.mkdir(exist_ok=True)
+            try:
+                size = draft.write_bytes(save({"features": features}))
+                self._written.append((draft.replace(self._folder / digest), size))
+            finally:
+                draft.unlink(missing_ok=True)
+            self._written_bytes += size
+            while self._written_bytes > _DISK_BYTES:
+                path, size = self._written.popleft()
+                self._written_bytes -= size
+                path.unlink(missing_ok=True)
+
+
+# Calls a vision model's parts one by one, so that an image's features can be kept and put anywhere in a tree.
+#
+# The tower is all that comes before the language model, the connector included.
+
+
+_MAX_LAYOUTS = 4096
+
+
+@dataclass
+class Vision:
+    module: Any
+    processor: Any
+    cache: FeatureCache | None
+    """None on a learner that trains the tower, whose features need gradients and change with each update."""
+    layouts: OrderedDict[str, tuple[int, Ids | None]] = field(default_factory=OrderedDict)
+
+    @cached_property
+    def spec(self) -> VisionSpec:
+        return vision_spec(self.module.config, self.processor)
+
+    @property
+    def language_model(self) -> Any:
+        return self.module.get_decoder()
+
+    @property
+    def tower(self) -> torch.nn.Module:
+        language_model = self.language_model
+        return torch.nn.ModuleList(part for part in self.module.base_model.children() if part is not language_model)
+
+    @property
+    def trained(self) -> bool:
+        return next(self.tower.parameters()).requires_grad
+
+    @property
+    def placeholder_ids(self) -> list[int]:
+        ids = (getattr(self.module.config, name, None) for name in ("image_token_id", "video_token_id"))
+        return [id_ for id_ in ids if id_ is not None]
+
+    @property
+    def _has_axes(self) -> bool:
+        return hasattr(self.module.base_model, "get_rope_index")
+
+    def scene(self, ids: Sequence[int], images: Sequence[PlacedImage], files: Mapping[str, bytes]) -> SequenceImages:
+        """Checks that the prompt has a placeholder for each feature, and no other. It does not run the tower."""
+        pictures = [self._picture(image.digest, files) for image in images]
+        places = np.flatnonzero(np.array(ids) == self.module.config.image_token_id)
+        counts = [picture.tokens for picture in pictures]
+        if len(places) != sum(counts):
+            raise ImageMismatch(
+                f"A prompt has {len(places)} image placeholders, but its {len(images)} images give {sum(counts)} "
+                "features. An image and its placeholders must be kept or dropped together."
+            )
+        for number, (image, own) in enumerate(zip(images, np.split(places, np.cumsum(counts)), strict=False), 1):
+            if (image.start, image.tokens) != (own[0], len(own)):
+                raise ImageMismatch(
+                    f"Image {number} of a prompt is recorded with {image.tokens} placeholders from token "
+                    f"{image.start} on, but its {len(own)} features would start at token {own[0]}."
+                )
+        return make_scene(images, pictures)
+
+    def inputs(self, keys: Tensor, depths: Tensor, sight: BatchImages | None) -> dict[str, Any]:
+        """The language model's arguments. Keys below 0 stand for features."""
+        inputs = {"inputs_embeds": self.module.get_input_embeddings()(keys.clamp(min=0))[None]}
+        inputs["position_ids"] = depths[None]
+        if not sight:
+            return inputs
+        if self._has_axes:
+            inputs["position_ids"] = (depths + torch.as_tensor(sight.shifts, device=depths.device))[:, None]
+        if (seen := keys < 0).any():
+            first, *deeper = self._rows(keys[seen], sight).to(inputs["inputs_embeds"].dtype)
+            inputs["inputs_embeds"] = inputs["inputs_embeds"].index_put((seen[None],), first)
+            if deeper:
+                inputs |= {"visual_pos_masks": seen[None], "deepstack_visual_embeds": deeper}
+        return inputs
+
+    def encode(self, file: bytes) -> Tensor:
+        """[layers, tokens, width]: the embeddings, then what is added after each of the first layers, if anything."""
+        pixels = self.processor(images=[open_image(file)], return_tensors="pt").to(self.module.device)
+        output = self.module.base_model.get_image_features(**pixels, return_dict=True)
+        layers = [output.pooler_output, *(output.get("deepstack_features") or ())]
+        return torch.stack([parts[0] for parts in layers])
+
+    def _rows(self, keys: Tensor, sight: BatchImages) -> Tensor:
+        """Images whose tokens are all in the key-value cache are not looked at."""
+        known, features, wanted = [], [], keys.cpu()
+        for first, picture in sorted((first_key(digest), picture) for digest, picture in sight.pictures.items()):
+            if ((wanted >= first) & (wanted < first + picture.tokens)).any():
+                encode = partial(self.encode, picture.file)
+                features.append((self.cache.get(picture.digest, encode) if self.cache else encode()).to(keys.device))
+                known.append(first + torch.arange(picture.tokens))
+                assert features[-1].shape[1] == picture.tokens
+        return torch.cat(features, dim=1)[:, torch.searchsorted(torch.cat(known), wanted)]
+
+    def _picture(self, digest: str, files: Mapping[str, bytes]) -> ImageInput:
+        if digest not in files:
+            raise ImageMismatch(f"A prompt holds the image {digest}, but its file did not come with it.")
+        self.layouts[digest] = known = self.layouts.pop(digest, None) or self._layout(files[digest])
+        if len(self.layouts) > _MAX_LAYOUTS:
+            self.layouts.popitem(last=False)
+        return ImageInput(digest, files[digest], *known)
+
+    def _layout(self, file: bytes) -> tuple[int, Ids | None]:
+        """Decodes the whole file, so that a broken one fails its own request and not a pass of many."""
+        spec, model = self.spec, self.module.base_model
+        try:
+            laid_out = layout(spec, *open_image(file).size)
+        except ValueError as error:
+            raise ImageMismatch(f"The model cannot read an image: {error}") from error
+        if not self._has_axes:
+            return laid_out.tokens, None
+        merged = model.config.vision_config.spatial_merge_size
+        patches = torch.tensor([1, laid_out.rows * merged, laid_out.columns * merged])
+        return laid_out.tokens, model.get_vision_position_ids(0, patches, spatial_merge_size=merged).numpy()
+
+
+# Which models see, and how their vision side is set up and saved.
+
+
+_MODEL_TYPES = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl")
+
+
+@dataclass(frozen=True)
+class VisionOptions:
+    image_args: Mapping[str, Any] = field(default_factory=dict)
+    train: bool = False
+    scratch: Path | None = None
+    """A folder through which processes share the features of a frozen tower."""
+
+    @classmethod
+    def of(cls, settings: "Settings", scratch: Path | None = None) -> "VisionOptions":
+        return cls(settings.image_args, settings.train_vision, scratch)
+
+
+def sees(config: Any) -> bool:
+    """Other models with a vision side load as language models, or not at all."""
+    return config.model_type in _MODEL_TYPES
+
+
+def refuse_vision_model(model: str, reason: str) -> None:
+    try:
+        config = AutoConfig.from_pretrained(model)
+    except (OSError, ValueError):
+        return  # Loading the model says what is wrong with it.
+    if sees(config):
+        raise SettingsError(f"{model!r} is a vision model, and {reason}")
+
+
+def open_vision(module: Any, model: str, options: VisionOptions, *, lora: bool) -> Vision | None:
+    """Freezes the tower, unless it is to be trained."""
+    if not sees(module.config):
+        if options.train or options.image_args:
+            name = "train_vision" if options.train else "image_args"
+            raise SettingsError(f"`{name}` is set, but {model!r} is not a supported vision model. Remove it.")
+        return None
+    if options.train and lora:
+        raise SettingsError("A LoRA goes on the language model only. Remove `lora` or `train_vision`.")
+    vision = Vision(module, image_processor(model, options.image_args), None)
+    if not options.train:
+        vision.tower.requires_grad_(False)
+    if not vision.trained:
+        vision.cache = FeatureCache(options.scratch / "features" if options.scratch and not options.train else None)
+    return vision
+
+
+def image_processor(model: str, image_args: Mapping[str, Any]) -> Any:
+    """The one on Pillow, so that pixels do not depend on whether a machine has torchvision."""
+    from transformers import AutoImageProcessor  # slow to import
+
+    # Qwen2.5-VL's files have these older names, which would win over the user's `size`.
+    older: dict[str, Any] = dict.fromkeys(("min_pixels", "max_pixels")) if "size" in image_args else {}
+    try:
+        processor = AutoImageProcessor.from_pretrained(model, backend="pil", **(older | dict(image_args)))
+    except (OSError, ValueError, TypeError) as error:
+        raise SettingsError(
+            f"Cannot load the image processor of {model!r}. Check `image_args`, and that the folder has the "
+            f"processor's files. transformers says: {str(error).strip().splitlines()[0]}"
+        ) from error
+    known = processor.valid_kwargs.__annotations__
+    if unknown := [name for name in image_args if name not in known]:
+        raise SettingsError(f"`image_args` has {unknown[0]!r}, which is not one of: {', '.join(sorted(known))}.")
+    return processor
+
+
+def processor_template(model: str) -> Any:
+    """The tokenizer's may be that of a text model, which knows no images."""
+    from transformers import ProcessorMixin  # slow to import
+
+    return ProcessorMixin.get_processor_dict(model)[0].get("chat_template")
+
+
+def lora_targets(module: Any) -> str:
+    if not sees(module.config):
+        return "all-linear"
+    name = next(name for name, part in module.named_modules() if part is module.get_decoder())
+    return rf"{name}\.layers\..*_proj"
+
+
+def write_processor(vision: Vision, source: str, folder: Path, template: str | None) -> None:
+    """So that the saved model sees images as it did in training. A `template` replaces the model's."""
+    vision.processor.save_pretrained(folder)
+    if (path := folder / "processor_config.json").exists():
+        whole = json.loads(path.read_text())
+        if "image_processor" in whole:  # These settings come before those in the image processor's own file.
+            whole["image_processor"] = json.loads(vision.processor.to_json_string())
+        if vision.spec.family == "idefics3":
+            whole["image_seq_len"] = vision.spec.geometry["tile_tokens"]
+        path.write_text(json.dumps(whole))
+    if isinstance(template := template or processor_template(source), str):
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -1,0 +1,178 @@
+"""Passes what the loop reports to the terminal, the diagnosis and the trackers."""
+
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from rollwright.monitor.diagnosis import Diagnosis, Finding
+from rollwright.monitor.evidence import number
+from rollwright.monitor.progress import Progress
+from rollwright.store.entries import Kind, read_entries
+from rollwright.store.folder import RunFolder
+from rollwright.store.manifest import read_manifest
+from rollwright.types.episode import Metrics, Split
+from rollwright.utils.checks import check_installed
+
+# Sends metrics to TensorBoard and W&B. Each library runs in a process of its own, where it can fail or hang alone.
+
+
+# Whoever stops a run with a signal may soon follow it with SIGKILL.
+_FINISH_SECONDS, _STOP_SECONDS = 60.0, 5.0
+_WORKER = Path(__file__).with_name("tracker_worker.py")
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        check_installed(name, extra=name)
+
+
+class Tracker:
+    """Only `close` waits, and nothing raises."""
+
+    def __init__(self, name: str, run: Path, setup: Mapping[str, Any], note: Callable[[str], None]) -> None:
+        self._name, self._note, self._output = name, note, run / name / "tracker.log"
+        self._unsent: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._process: subprocess.Popen[bytes] | None = None
+        try:
+            self._output.parent.mkdir(exist_ok=True)
+            with self._output.open("ab") as output:
+                # In a session of its own, so that it outlives a Ctrl-C for long enough to send the last steps.
+                command = [sys.executable, "-P", str(_WORKER), name, str(self._output.parent)]
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+                )
+        except OSError as error:
+            note(f"The tracker {name} could not start: {error}. The run goes on without it.")
+            return
+        self._unsent.put(setup)
+        threading.Thread(target=self._feed, args=[self._process.stdin], name=f"tracker {name}", daemon=True).start()
+
+    def log(self, split: Split, metrics: Metrics) -> None:
+        if not self._process:
+            return
+        if self._process.poll() is not None:
+            self._give_up(self._failure())
+        else:
+            values = {f"{split}/{key}": value for key, value in metrics.items() if number(value) is not None}
+            values.pop(f"{split}/step", None)
+            self._unsent.put({"step": metrics["step"], "values": values})
+
+    def end(self, finished: bool) -> None:
+        self._unsent.put({"finished": finished})
+        self._unsent.put(None)
+
+    def close(self, deadline: float) -> None:
+        if not self._process:
+            return
+        try:
+            if self._process.wait(max(0.0, deadline - time.monotonic())):
+                self._give_up(self._failure())
+        except subprocess.TimeoutExpired:
+            self._give_up("did not finish in time")
+        finally:
+            self._kill()
+
+    def _feed(self, pipe: IO[bytes]) -> None:
+        with suppress(OSError), pipe:
+            while message := self._unsent.get():
+                pipe.write(json.dumps(message).encode() + b"\n")
+                pipe.flush()
+
+    def _failure(self) -> str:
+        with suppress(OSError, IndexError):
+            return f"failed ({self._output.read_text(errors='replace').strip().splitlines()[-1][:300]})"
+        return "failed"
+
+    def _give_up(self, what: str) -> None:
+        self._kill()
+        self._note(f"The tracker {self._name} {what}. The journal has every metric all the same. See {self._output}")
+
+    def _kill(self) -> None:
+        process, self._process = self._process, None
+        self._unsent.put(None)
+        if process and process.poll() is None:
+            with suppress(OSError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait(_STOP_SECONDS)
+
+
+@contextmanager
+def tracking(
+    run: Path, manifest: Mapping[str, Any], next_step: int, note: Callable[[str], None]
+) -> Iterator[list[Tracker]]:
+    """`next_step` is 0 for a new run. Trackers get the settings from run.json, which has no secrets."""
+    setup = {"settings": manifest["settings"], "environment": manifest["environment"], "next_step": next_step}
+    trackers = [Tracker(name, run, setup, note) for name in dict.fromkeys(manifest["settings"]["trackers"])]
+    finished = False
+    try:
+        yield trackers
+        finished = True
+    finally:
+        deadline = time.monotonic() + (_FINISH_SECONDS if finished else _STOP_SECONDS)
+        for tracker in trackers:
+            tracker.end(finished)
+        for tracker in trackers:
+            tracker.close(deadline)
+
+
+class RunReporter:
+    def __init__(self, progress: Progress, diagnosis: Diagnosis, trackers: Sequence[Tracker]) -> None:
+        self._progress, self._diagnosis, self._trackers = progress, diagnosis, trackers
+        self._bottleneck_said = True
+
+    def step(self, metrics: Metrics) -> None:
+        self._progress.step(metrics)
+        self._bottleneck_said = False
+        self._say(self._diagnosis.add(metrics))
+        for tracker in self._trackers:
+            tracker.log("train", metrics)
+
+    def evaluation(self, metrics: Metrics) -> None:
+        self._progress.evaluation(metrics)
+        for tracker in self._trackers:
+            tracker.log("eval", metrics)
+
+    def note(self, text: str) -> None:
+        self._progress.note(text)
+
+    def status(self, text: str) -> None:
+        self._progress.status(text)
+
+    def conclude(self) -> None:
+        if not self._bottleneck_said:
+            self._say(self._diagnosis.bottleneck())
+
+    def _say(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            self._bottleneck_said |= finding.kind == "bottleneck"
+            if finding.severity == "warning":
+                self._progress.note(f"Warning: {finding.text}")
+            else:
+                self._progress.inform(finding.text)
+
+
+@contextmanager
+def reporting(folder: RunFolder, steps: int, resumed: bool) -> Iterator[RunReporter]:
+    """For a folder whose run has begun. What earlier starts have found is not said again."""
+    manifest = read_manifest(folder.path)
+    assert manifest
+    diagnosis, next_step = Diagnosis(manifest["settings"]), int(resumed)
+    for _, entry in read_entries(folder.journal_path, Kind.STEP) if resumed else ():
+        diagnosis.add(entry["metrics"])
+        next_step = entry["metrics"]["step"] + 1
+    with (
+        Progress(folder.log_path, steps) as progress,
+        tracking(folder.path, manifest, next_step, progress.note) as trackers,
+    ):
+        reporter = RunReporter(progress, diagnosis, trackers)
+        yield reporter
+        reporter.conclude()

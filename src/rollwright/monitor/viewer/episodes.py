@@ -1,0 +1,372 @@
+"""The episodes of a run: an index that follows its journal, the list with its filters, and transcripts."""
+
+import io
+import threading
+import time
+from abc import ABC, abstractmethod
+from base64 import b64encode
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from itertools import zip_longest
+from pathlib import Path
+from secrets import token_hex
+from typing import Any, ClassVar, Literal
+
+from msgspec import Struct, msgpack
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from rollwright.store.entries import ImageIndex, Kind
+from rollwright.store.folder import RunFolder
+from rollwright.store.segments import Frame, SegmentReader
+from rollwright.types.errors import RunError
+from rollwright.types.image_files import BadImage, open_image, portable
+from rollwright.types.values import unpack
+from rollwright.utils.redaction import without_secrets
+
+# Keeps up with a journal that may be growing, in slices of time short enough to answer a request after each.
+
+
+SLICE_SECONDS = 0.25
+
+
+class Follower(ABC):
+    kinds: ClassVar[frozenset[int]]
+    """The entries to take. Of the others only the header is read."""
+
+    def __init__(self, journal: Path) -> None:
+        self.journal = journal
+        self.lock = threading.RLock()
+        self.progress = 0.0
+        """The share of the journal that is read, which is 1 once there is nothing more to read."""
+        self.error: str | None = None
+        self.last: Frame | None
+        self._start_over()
+
+    def advance(self) -> None:
+        with self.lock, closing(SegmentReader(self.journal)) as reader:
+            deadline, self.error = time.monotonic() + SLICE_SECONDS, None
+            try:
+                if self.last and not reader.holds(self.last):
+                    self._start_over()
+                for frame, payload in reader.after(self.last, self.kinds):
+                    self._take(frame, payload)
+                    self.last = frame
+                    if time.monotonic() > deadline:
+                        self.progress = min(reader.share_read(frame), 0.999)
+                        return
+            except (RunError, OSError) as error:  # What came before it can still be shown.
+                self.error = str(error)
+            self.progress = 1.0
+
+    def catch_up(self) -> None:
+        self.advance()
+        while self.progress < 1:
+            time.sleep(0.001)  # Or a request that waits for the lock would never get it.
+            self.advance()
+
+    def _start_over(self) -> None:
+        self.last = None
+        self.reading = token_hex(4)
+        """Changes when what was read before no longer holds."""
+        self._clear()
+
+    @abstractmethod
+    def _clear(self) -> None: ...
+
+    @abstractmethod
+    def _take(self, frame: Frame, payload: bytes) -> None: ...
+
+
+# The images of episodes. What reaches a page has been opened as a raster image, and is always PNG or JPEG.
+
+
+_SMALL_BYTES, _SMALL_PIXELS = 50_000, 768
+
+
+def digest_of(value: object) -> str | None:
+    """If it is an image in a message, or in an example."""
+    if not isinstance(value, dict):
+        return None
+    digest = value.get("digest") if value.get("type") == "image" else value.get("$image")
+    return digest if isinstance(digest, str) else None
+
+
+def digests_in(value: object) -> Iterator[str]:
+    if digest := digest_of(value):
+        yield digest
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from digests_in(item)
+
+
+def full_size(index: ImageIndex, digest: str) -> tuple[str, bytes] | None:
+    """The media type and the file. None if it is absent or broken, as an example's may be."""
+    try:
+        return portable(data) if (data := index.get(digest)) else None
+    except BadImage:
+        return None
+
+
+def small_data_url(index: ImageIndex, digest: str) -> str | None:
+    if not (shown := full_size(index, digest)):
+        return None
+    kind, data = shown
+    if len(data) > _SMALL_BYTES:
+        try:
+            image = open_image(data)
+        except BadImage:
+            return None
+        image.thumbnail((_SMALL_PIXELS, _SMALL_PIXELS))
+        image.save(file := io.BytesIO(), "JPEG", quality=80)
+        kind, data = "image/jpeg", file.getvalue()
+    return f"data:{kind};base64,{b64encode(data).decode()}"
+
+
+# One small row for each episode of a run. Text and tokens stay on the disk until they are asked for.
+
+
+class Row(Struct, gc=False):
+    id: str
+    group: str
+    task: str
+    split: str
+    status: str
+    reward: float | None
+    step: int | None
+    start: float | None
+    end: float | None
+    frame: Frame
+    """Its own entry or, if it was never played, its group's."""
+    scored_in: Frame | None = None
+    advantages: list[float | None] | None = None
+
+    def public(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("id", "group", "task", "split", "status", "reward", "step")}
+
+
+class _EpisodeSummary(Struct, gc=False):
+    id: str
+    group: str = ""
+    task: str = ""
+    status: str = "ok"
+    reward: float | None = None
+    step: int | None = None
+    timeline: list[tuple[str, float, float]] = []
+
+
+class _Group(Struct):
+    split: str
+    scores: list[_EpisodeSummary]
+    unplayed: list[_EpisodeSummary]
+
+
+class _Number(Struct):
+    step: int
+
+
+class _Step(Struct):
+    metrics: _Number
+    advantages: dict[str, list[float | None]]
+
+
+read_head = msgpack.Decoder(_EpisodeSummary).decode
+_read_group, _read_step = msgpack.Decoder(_Group).decode, msgpack.Decoder(_Step).decode
+
+
+class EpisodeIndex(Follower):
+    kinds = frozenset({Kind.TRAIN_EPISODE, Kind.EVAL_EPISODE, Kind.GROUP, Kind.STEP})
+
+    def rows(self) -> list[Row]:
+        """Those read so far, in the order in which they finished."""
+        with self.lock:
+            return list(self._rows.values())
+
+    def payloads(self, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes]]:
+        with closing(SegmentReader(self.journal)) as reader:
+            for row in rows:
+                if (payload := reader.payload(row.frame)) is not None:
+                    yield row, payload
+
+    def final_score(self, row: Row) -> dict[str, Any]:
+        """A reward over the whole group comes after the episode's own entry."""
+        with closing(SegmentReader(self.journal)) as reader:
+            payload = reader.payload(row.scored_in) if row.scored_in else None
+        return next((score for score in unpack(payload)["scores"] if score["id"] == row.id), {}) if payload else {}
+
+    def _clear(self) -> None:
+        self._rows: dict[str, Row] = {}
+        self.tasks: dict[str, str] = {}
+        """Each name maps to itself, so that rows share one string."""
+
+    def _take(self, frame: Frame, payload: bytes) -> None:
+        if frame.kind == Kind.STEP:
+            step = _read_step(payload)
+            for name, advantages in step.advantages.items():
+                if (row := self._rows.get(name)) and (row.step is None or step.metrics.step <= row.step):
+                    row.step, row.advantages = step.metrics.step, advantages
+        elif frame.kind == Kind.GROUP:
+            group = _read_group(payload)
+            for score in group.scores:
+                if row := self._rows.get(score.id):
+                    row.status, row.reward, row.scored_in = score.status, score.reward, frame
+            for head in group.unplayed:
+                self._add(head, group.split, frame)
+        else:
+            self._add(read_head(payload), "train" if frame.kind == Kind.TRAIN_EPISODE else "eval", frame)
+
+    def _add(self, head: _EpisodeSummary, split: str, frame: Frame) -> None:
+        start = end = None
+        if head.timeline and frame.kind != Kind.GROUP:
+            start, end = head.timeline[0][1], max([span[2] for span in head.timeline])
+        task = self.tasks.setdefault(head.task, head.task)
+        self._rows[head.id] = Row(
+            head.id, head.group, task, split, head.status, head.reward, head.step, start, end, frame
+        )
+
+
+def entry_of(row: Row, payload: bytes) -> dict[str, Any]:
+    entry: dict[str, Any] = unpack(payload)
+    if row.frame.kind == Kind.GROUP:
+        entry = next(unplayed for unplayed in entry["unplayed"] if unplayed["id"] == row.id)
+    return entry
+
+
+# An episode as the page shows it: for each turn, what was new to the model and each token of its reply.
+
+
+_REPLY_FIELDS = ("text", "reasoning", "tool_calls", "finish_reason", "logprobs", "versions")
+_TURN_FIELDS = (*_REPLY_FIELDS, "parent", "player", "train", "reward", "info")
+
+
+def find_tokenizer(folder: RunFolder, model: object) -> Tokenizer | None:
+    """The run's own copy, or else the model's if it is on this machine. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = [folder.tokenizer_path, folder.model_path / "tokenizer.json"]
+    if isinstance(model, str):
+        paths.append(Path(model, "tokenizer.json"))
+        with suppress(ValueError, OSError):  # It is not a name on the Hub.
+            if isinstance(cached := try_to_load_from_cache(model, "tokenizer.json"), str):
+                paths.append(Path(cached))
+    for path in paths:
+        with suppress(Exception):  # The library raises nothing narrower.
+            return Tokenizer.from_file(str(path))
+    return None
+
+
+def transcript(row: Row, entry: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
+    turns = []
+    for turn, advantage in zip_longest(entry["turns"], (row.advantages or [])[: len(entry["turns"])]):
+        messages = turn["messages"]  # The journal holds only those that an earlier turn did not have.
+        if turn["parent"] is not None and messages and messages[0].get("role") == "assistant":
+            messages = messages[1:]  # The earlier reply, which is shown as tokens.
+        tokens = _pieces(tokenizer, turn["token_ids"]) if tokenizer else None
+        shown = {key: turn[key] for key in _TURN_FIELDS}
+        turns.append(shown | {"messages": messages, "tokens": tokens, "advantage": advantage})
+    return row.public() | {key: entry[key] for key in ("example", "reason", "rewards", "info")} | {"turns": turns}
+
+
+def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    """A character that takes several tokens goes with the last of them."""
+    stream = DecodeStream(skip_special_tokens=False)
+    try:
+        pieces = [stream.step(tokenizer, token) or "" for token in ids]
+    except Exception:  # Some decoders rewrite earlier text, which a stream cannot do.
+        return [tokenizer.decode([token], skip_special_tokens=False) for token in ids]
+    if pieces and not pieces[-1]:
+        pieces[-1] = "\N{REPLACEMENT CHARACTER}"
+    return pieces
+
+
+# The episode list: filters, order and text search, a page at a time. static/source.js does the same for an export.
+
+
+_PAGE_ROWS, _PREVIEW_LETTERS = 50, 160
+
+
+class Query(Struct):
+    split: str = ""
+    task: str = ""
+    status: str = ""
+    step: int | None = None
+    text: str = ""
+    order: Literal["newest", "oldest", "best", "worst"] = "newest"
+    offset: int = 0
+    among: int | None = None
+    """How many episodes the run had at the first page, so that new ones do not shift the later pages."""
+
+
+def list_episodes(index: EpisodeIndex, query: Query) -> dict[str, Any]:
+    """A search that runs out of time returns what it has, and `next` says where to go on."""
+    everything = index.rows()[: query.among]
+    rows, needle = _ordered(_filtered(everything, query), query.order), query.text.lower()
+    clue, deadline = _clue(needle), time.monotonic() + SLICE_SECONDS
+    found: list[dict[str, Any]] = []
+    offset = query.offset
+    for row, payload in index.payloads(rows[offset:]):
+        offset += 1
+        if not clue or clue in payload.lower():
+            entry = entry_of(row, payload)
+            if (shown := _match(entry, needle) if needle else preview(entry)) is not None:
+                found.append(row.public() | {"preview": shown})
+        if len(found) == _PAGE_ROWS or time.monotonic() > deadline:
+            break
+    else:
+        offset = len(rows)
+    following = offset if offset < len(rows) else None
+    return {"rows": found, "total": len(rows), "next": following, "among": len(everything)}
+
+
+def preview(entry: dict[str, Any]) -> str:
+    answer = next((turn for turn in reversed(entry["turns"]) if turn["train"]), None)
+    calls = [call["function"] for call in answer["tool_calls"]] if answer else []
+    said = answer and (answer["text"] or " ".join(f"{call['name']}({call['arguments']})" for call in calls))
+    return str(said or without_secrets(entry["reason"] or ""))[:_PREVIEW_LETTERS]
+
+
+def _searchable(entry: dict[str, Any]) -> Iterator[str]:
+    for turn in entry["turns"]:
+        yield from _strings([turn["text"], turn["reasoning"], turn["tool_calls"]])
+        yield from _strings([message.get("content") for message in turn["messages"]])
+    yield from _strings([entry["id"], entry["reason"], entry["example"], entry["info"]])
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict) and value.get("type") == "text" and "text" in value:
+        yield from _strings(value["text"])
+    elif isinstance(value, dict | list) and not digest_of(value):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _match(entry: dict[str, Any], needle: str) -> str | None:
+    for text in _searchable(entry):
+        if (at := text.lower().find(needle)) >= 0:
+            return text[max(at - 20, 0) :][:_PREVIEW_LETTERS]
+    return None
+
+
+def _clue(needle: str) -> bytes:
+    """Bytes that every matching entry holds once its ASCII is lowered. Most entries then need no decoding."""
+    kept = "".join(letter if letter.isascii() or letter == letter.upper() else "\0" for letter in needle)
+    return max(kept.encode(errors="surrogatepass").split(b"\0"), key=len)
+
+
+def _filtered(rows: list[Row], query: Query) -> list[Row]:
+    for key in ("split", "task", "status", "step"):
+        if (wanted := getattr(query, key)) not in ("", None):
+            rows = [row for row in rows if getattr(row, key) == wanted]
+    return rows
+
+
+def _ordered(rows: list[Row], order: str) -> list[Row]:
+    if order == "oldest":
+        return rows
+    rows = rows[::-1]
+    if order == "newest":
+        return rows
+    sign = -1 if order == "best" else 1
+    return sorted(rows, key=lambda row: float("inf") if row.reward is None else sign * row.reward)

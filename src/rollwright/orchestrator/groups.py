@@ -1,0 +1,173 @@
+"""The stream of training examples, and the group of episodes that each one gets."""
+
+import random
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count, islice
+
+from rollwright.config.settings import Settings
+from rollwright.config.task import TaskData
+from rollwright.data.tasks import GENERATED_HELD_OUT, listed
+from rollwright.orchestrator.failures import is_models_doing
+from rollwright.types.episode import Episode, EpisodeInfo, EpisodeJob, Example, Split
+from rollwright.types.step import Position
+from rollwright.types.values import derive_seed
+
+# Which example comes next.
+
+
+def step_sizes(settings: Settings, tasks: Sequence[TaskData]) -> list[int]:
+    """The number of groups in each step. An epoch ends with a short step rather than leave examples out."""
+    if settings.epochs is None:
+        return [settings.groups_per_step] * (settings.steps or 0)
+    full, rest = divmod(sum(_size(task) for task in tasks), settings.groups_per_step)
+    return ([settings.groups_per_step] * full + [rest] * bool(rest)) * settings.epochs
+
+
+class TrainingExamples:
+    """The run's examples by number. The order depends on the seed and the tasks alone, so a number is a position."""
+
+    def __init__(self, settings: Settings, tasks: Sequence[TaskData], position: Position) -> None:
+        self._draws = enumerate(_draws(tasks, settings.seed, by_epoch=settings.epochs is not None))
+        passed = set(position.passed)
+        self._untrained = {number: draw for number, draw in islice(self._draws, position.reached) if number in passed}
+
+    def __getitem__(self, number: int) -> tuple[TaskData, int]:
+        """The task, and the example's key."""
+        while number not in self._untrained:
+            self._untrained.update([next(self._draws)])
+        return self._untrained[number]
+
+    def forget(self, number: int) -> None:
+        del self._untrained[number]
+
+
+def example_of(task: TaskData, key: int) -> Example:
+    return task.train(key) if callable(task.train) else task.train[key]
+
+
+def held_out_examples(tasks: Sequence[TaskData]) -> list[tuple[int, str, Example]]:
+    """Those to score, each with its group's number and its task.
+
+    Examples that are left out keep their numbers, by which a journal knows the groups of an unfinished evaluation.
+    """
+    every = ((task, index, example) for task in tasks for index, example in enumerate(listed(task.held_out)))
+    return [
+        (number, task.name, example)
+        for number, (task, index, example) in enumerate(every)
+        if index not in task.left_out
+    ]
+
+
+def _draws(tasks: Sequence[TaskData], seed: int, *, by_epoch: bool) -> Iterator[tuple[TaskData, int]]:
+    """Tasks take turns by weight, so that even a short stretch has the mix.
+
+    With `by_epoch`, a task whose examples have all been drawn waits for the others.
+    """
+    streams = {task.name: shuffled(task, seed) for task in tasks}
+    while True:
+        drawn = dict.fromkeys(streams, 0)
+        while open_tasks := [task for task in tasks if not by_epoch or drawn[task.name] < _size(task)]:
+            task = min(open_tasks, key=lambda task: (drawn[task.name] + 0.5) / task.weight)
+            drawn[task.name] += 1
+            yield task, next(streams[task.name])
+
+
+def shuffled(task: TaskData, seed: int) -> Iterator[int]:
+    """Indices of examples, or seeds of generated ones."""
+    for index in count():
+        if callable(task.train):
+            yield max(derive_seed(seed, task.name, index), GENERATED_HELD_OUT)
+        else:
+            order = list(range(len(task.train)))
+            random.Random(derive_seed(seed, task.name, index)).shuffle(order)
+            yield from order
+
+
+def _size(task: TaskData) -> int:
+    assert not callable(task.train), "the settings refuse epochs over generated data"
+    return len(task.train)
+
+
+# The episodes of one example, from their start until enough are scored.
+
+
+@dataclass(kw_only=True)
+class Group:
+    number: int
+    task: str
+    example: Example
+    size: int
+    spares: int = 0
+    evaluates: int | None = None
+    """The step, for a held-out example."""
+    round: int = 0
+    """How many earlier groups in this slot were given up or rejected."""
+    rejections: int = 0
+    """How many of them a filter rejected. Each of those made way for a new example."""
+    rejected: bool = False
+    memory: bytes | None = None
+    """All its episodes see the same snapshot, so that they can be compared."""
+    episodes: list[Episode] = field(default_factory=list)
+    """Those that have ended."""
+    playing: dict[str, EpisodeJob] = field(default_factory=dict)
+    retrying: set[str] = field(default_factory=set)
+    """Those of `playing` whose last attempt failed in a way that counts against the model."""
+    counted: int = 0
+    """How many of `episodes` have a reward, or will get one for their failure."""
+    cancelled: list[Episode] = field(default_factory=list)
+    """Those that were stopped under way, and are not yet in the journal."""
+
+    @property
+    def split(self) -> Split:
+        return "train" if self.evaluates is None else "eval"
+
+    @property
+    def name(self) -> str:
+        """What all rounds in the slot have in common."""
+        return f"g{self.number}" if self.evaluates is None else f"eval{self.evaluates}-{self.number}"
+
+    @property
+    def id(self) -> str:
+        return group_id(self.name, self.round)
+
+    @property
+    def complete(self) -> bool:
+        """A spare never takes the place of a failure that counts, or the model would get away with it."""
+        return not self.playing or (self.counted >= self.size and not self.retrying)
+
+    def jobs(self, run_seed: int, temperature: float, top_k: int = 0) -> dict[str, EpisodeJob]:
+        """Seeds leave out the step and the round, so that an example that is played again has the same luck."""
+        group_seed = derive_seed(run_seed, self.split, self.number, *[self.rejections] * bool(self.rejections))
+        infos = (
+            EpisodeInfo(
+                episode_id=f"{self.id}.{index}",
+                seed=derive_seed(group_seed, index),
+                group_seed=group_seed,
+                index=index,
+                split=self.split,
+            )
+            for index in range(self.size + self.spares)
+        )
+        job = partial(EpisodeJob, task=self.task, group=self.id, example=self.example, memory=self.memory)
+        return {info.episode_id: job(info=info, temperature=temperature, top_k=top_k) for info in infos}
+
+
+def group_id(name: str, round_: int) -> str:
+    return f"{name}r{round_}" if round_ else name
+
+
+def parse_group_id(group_id: str) -> tuple[str, int, int]:
+    """The name, the number and the round."""
+    match = re.fullmatch(r"((?:g|eval\d+-)(\d+))(?:r(\d+))?", group_id)
+    assert match, group_id
+    return match[1], int(match[2]), int(match[3] or 0)
+
+
+def oldest_version(episodes: Iterable[Episode]) -> int | None:
+    """Of the tokens that would be trained on, also once the group's failures have their rewards."""
+    scored = (episode for episode in episodes if episode.reward is not None or is_models_doing(episode))
+    # Not always the first token's: a reply may go on in another sampler, which is behind.
+    return min((min(turn.versions) for e in scored for turn in e.turns if turn.train and turn.versions), default=None)

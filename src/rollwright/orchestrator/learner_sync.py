@@ -1,0 +1,158 @@
+"""Keeps the learner in step with the journal.
+
+A learner starts from a checkpoint, after a resume or after the loss of another. It is then taught the journal's later
+steps again, and then the open step. The rest of the loop goes on meanwhile, as if nothing had happened.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from msgspec.structs import replace
+
+from rollwright.algorithms.algorithm import Algorithm
+from rollwright.config.settings import Settings
+from rollwright.orchestrator.batch_builder import BatchBuilder
+from rollwright.orchestrator.ports import Journal, LearnerEvent, LearnerStarted, ModelSaved, Runtime, Saved
+from rollwright.types.episode import Episode, Groups
+from rollwright.types.step import Batch, ResumeState, StepResult
+
+_CHECKPOINT_SECONDS = 600.0
+
+
+class LearnerSync:
+    def __init__(
+        self,
+        runtime: Runtime,
+        journal: Journal,
+        past: ResumeState,
+        algorithm: Algorithm,
+        steps: int,
+        checkpoint_every: int | None,
+    ) -> None:
+        self.position = past.position
+        self.batch: Batch | None = None
+        """The open step, once it is decided."""
+        self.groups: list[list[Episode]] = []
+        self._algorithm = algorithm
+        self.caught_up = False
+        self.model_saved = not steps
+        self.saved = 0
+        """The step of the newest checkpoint."""
+        self._runtime, self._journal, self._steps, self._every = runtime, journal, steps, checkpoint_every
+        self._train_episodes: Iterator[tuple[Batch, Groups]] = iter(())
+        self._open: Groups = []
+        self._batch_builder = BatchBuilder(algorithm)
+        if self._batch_builder.stateful:
+            deque(self._taught(self._batch_builder, after=self.position.step), maxlen=0)
+        if past.unfinished:
+            self.batch, self.groups = past.unfinished
+            self._open = self._batch_builder.add(self.groups) + self._batch_builder.close_step()
+        self._asked_to_save, self._asked_at, self._asked_for_model = 0, runtime.now(), False
+
+    def add(self, groups: list[list[Episode]]) -> None:
+        self.groups += groups
+        self._teach(self._batch_builder.add(groups))
+
+    def finish_step(self, batch: Batch) -> None:
+        self._teach(self._batch_builder.close_step())
+        self._journal.add_batch(batch)
+        self.batch = batch
+        if self.caught_up:
+            self._runtime.finish_step(batch)
+
+    def on_event(self, event: LearnerEvent) -> tuple[StepResult, list[Episode]] | None:
+        """Returns the result and the episodes of a step that was learned for the first time."""
+        match event:
+            case LearnerStarted(version):
+                self.caught_up, self._asked_for_model = False, False
+                self.saved = self._asked_to_save = version
+                self._train_episodes = (
+                    self._taught(BatchBuilder(self._algorithm), after=version)
+                    if version < self.position.step
+                    else iter(())
+                )
+                self._teach_next()
+            case StepResult() if not self.caught_up:
+                self._teach_next()
+            case StepResult():
+                assert self.batch
+                episodes = [episode for group in self.groups for episode in group]
+                self.position, self.batch, self.groups = self.position.after(self.batch), None, []
+                self._open = []
+                return replace(event, metrics=event.metrics | self._batch_builder.metrics), episodes
+            case Saved(step):
+                self.saved = step
+            case ModelSaved():
+                self.model_saved = True
+        return None
+
+    def save_if_due(self, stopping: bool) -> None:
+        step, now = self.position.step, self._runtime.now()
+        if not self.caught_up:
+            return
+        if self._every:
+            due = step // self._every > self._asked_to_save // self._every
+        else:
+            # Behind an update the request would be ignored, and a busy learner would never save.
+            due = not self.batch and now - self._asked_at >= _CHECKPOINT_SECONDS
+        if due or stopping or step == self._steps:
+            self._checkpoint()
+        if step == self._steps and not (stopping or self.model_saved or self._asked_for_model):
+            self._asked_for_model = True
+            self._runtime.save_model()
+
+    def _checkpoint(self) -> None:
+        if self.position.step > self._asked_to_save:
+            self._asked_to_save, self._asked_at = self.position.step, self._runtime.now()
+            self._runtime.checkpoint(self.position)
+
+    def _teach(self, train_episodes: Groups) -> None:
+        self._open += train_episodes
+        if self.caught_up and train_episodes:
+            self._runtime.learn(train_episodes)
+
+    def _taught(self, batch_builder: BatchBuilder, after: int) -> Iterator[tuple[Batch, Groups]]:
+        """The finished steps after one. A teacher that keeps state is first shown those before."""
+        first = 0 if batch_builder.stateful else after
+        for batch, groups in islice(self._journal.batches(after=first), self.position.step - first):
+            train_episodes = batch_builder.add(groups) + batch_builder.close_step()
+            if batch.step > after:
+                yield batch, train_episodes
+
+    def _teach_next(self) -> None:
+        batch, groups = next(self._train_episodes, (None, None))
+        if groups is None:
+            self.caught_up, batch, groups = True, self.batch, list(self._open)
+            # Or else a run that is often cut short would have ever more to learn again.
+            self._checkpoint()
+        if groups:
+            self._runtime.learn(groups)
+        if batch:
+            self._runtime.finish_step(batch)
+
+
+# The learning rate: a function of the step alone, so that there is no state to drift over a resume.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LrSchedule:
+    peak: float
+    steps: int
+    warmup_steps: int = 0
+    decay: str = "none"
+
+    @classmethod
+    def of(cls, settings: Settings, steps: int) -> "LrSchedule":
+        default = 1e-5 if settings.lora else 1e-6
+        peak = default if settings.lr is None else settings.lr
+        return cls(peak=peak, steps=steps, warmup_steps=settings.warmup_steps, decay=settings.lr_decay)
+
+    def at(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return self.peak * step / self.warmup_steps
+        progress = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        factors = {"none": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.peak * factors[self.decay]

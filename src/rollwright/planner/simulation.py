@@ -1,0 +1,287 @@
+"""Plays scripted episodes on a modelled cluster, behind the loop's `Runtime` port. The router is the real one."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from rollwright.config.settings import Settings
+from rollwright.config.task import Task, TaskData
+from rollwright.orchestrator import ports
+from rollwright.orchestrator.loop import TrainingLoop
+from rollwright.planner.costs import Cluster
+from rollwright.planner.devices import Agenda, ModelledLearner, ModelledSampler, ModelledSequence
+from rollwright.planner.inputs import Batching
+from rollwright.planner.workload import Script, Workload
+from rollwright.sampler.router import Router
+from rollwright.types.episode import Episode, EpisodeJob, Metrics, TrainEpisode, Turn
+from rollwright.types.errors import SettingsError
+from rollwright.types.step import Batch, Position, ResumeState, StepResult
+
+# Real samplers report every second, which would be most of the events on a large cluster.
+_REPORT_SECONDS = 10.0
+
+
+@dataclass(slots=True, eq=False)
+class ModelledEpisode:
+    job: EpisodeJob
+    script: Script
+    sampler: str
+    stem: list[tuple[object, int]]
+    """The stretches of its path that other requests share."""
+    turn: int = 0
+    history: int = 0
+    sampled: int = 0
+    first_version: int | None = None
+    last_version: int = 0
+    stream: ModelledSequence | None = None
+    cancelled: bool = False
+
+
+class ModelledRuntime:
+    """An episode comes back with one `Turn` for all its replies, whose ids are ranges: only their number is modelled.
+
+    Its `versions` are the first and the last. To step environments or score in another way, override
+    `wait_for_environment` or `wait_for_reward`.
+    """
+
+    def __init__(self, cluster: Cluster, workload: Workload) -> None:
+        self.agenda, self.cluster, self.router = Agenda(), cluster, Router(cluster.pins, {})
+        self.events: deque[ports.Event] = deque([ports.LearnerStarted(0)])
+        self.playing: dict[str, ModelledEpisode] = {}
+        self.samplers: dict[str, ModelledSampler] = {}
+        """By "pool/number"."""
+        for name, pool in cluster.pools.items():
+            for number in range(pool.replicas):
+                self.samplers[f"{name}/{number}"] = ModelledSampler(self.agenda, pool.costs)
+                self.router.join(f"{name}/{number}", name)
+        self.learner = ModelledLearner(self.agenda, cluster, list(self.samplers.values()), self._updated)
+        self.placed: Counter[tuple[str, str]] = Counter()
+        """Episodes, by task and pool."""
+        self._workload, self._measures = workload, len(cluster.pools) > 1
+        self._loaded: Counter[int] = Counter()
+        self._reported = dict.fromkeys(self.samplers, (0.0, 0.0, 0, 0))
+
+    def play(self, jobs: list[EpisodeJob]) -> None:
+        sizes = Counter(job.group for job in jobs)
+        for job in jobs:
+            script, sampler = self._workload(job), self.router.assign(job.group, job.task, sizes[job.group])
+            assert sampler, f"task {job.task!r} is pinned to a pool that has no replica"
+            stem: list[tuple[object, int]] = [((job.info.episode_id, job.info.attempt), script.prompt)]
+            if self.cluster.tree:
+                stem = [((job.task, script.preamble), script.preamble)]
+                stem += [((job.task, job.group, script.prompt), script.prompt - script.preamble)]
+            play = self.playing[job.info.episode_id] = ModelledEpisode(
+                job, script, sampler, [part for part in stem if part[1]]
+            )
+            self.placed[job.task, sampler.rpartition("/")[0]] += 1
+            self.wait_for_environment(play, script.setup_seconds)
+
+    def cancel(self, episode_ids: list[str]) -> None:
+        for episode_id in episode_ids:
+            if play := self.playing.pop(episode_id, None):
+                play.cancelled = True
+                self.router.release(play.job.group)
+                if play.stream:
+                    self.samplers[play.sampler].abort(play.stream, partial(self._cancelled, play))
+                else:
+                    self._cancelled(play)
+
+    def score_group(self, episodes: list[Episode]) -> None:
+        self.router.release(episodes[0].group)
+        if self._measures:
+            scripts = [episode.info["script"] for episode in episodes]
+            observed = sum(turn.observation for script in scripts for turn in script.turns)
+            prompts = scripts[0].prompt * (1 if self.cluster.tree else len(scripts))
+            decoded = sum(len(turn.token_ids) for episode in episodes for turn in episode.turns)
+            self.router.observe_task(episodes[0].task, prompts + observed, decoded, len(episodes))
+        self.events.append(ports.GroupScored(episodes))
+
+    def learn(self, groups: list[list[TrainEpisode]]) -> None:
+        for group in groups:
+            if any(any(train_episode.advantages) for train_episode in group):
+                newest_version = max(train_episode.turns[0].versions[-1] for train_episode in group)
+                self.learner.learn([train_episode.info["script"] for train_episode in group], newest_version)
+
+    def finish_step(self, batch: Batch) -> None:
+        self.learner.finish_step()
+
+    def checkpoint(self, position: Position) -> None:
+        self.events.append(ports.Saved(position.step))
+
+    def save_model(self) -> None:
+        self.events.append(ports.ModelSaved())
+
+    def next_event(self, timeout: float) -> ports.Event | None:
+        until, events, run_next = self.agenda.now + timeout, self.events, self.agenda.run_next
+        while not events and run_next(until):
+            pass
+        return events.popleft() if events else None
+
+    def now(self) -> float:
+        return self.agenda.now
+
+    def wait_for_environment(self, play: ModelledEpisode, seconds: float) -> None:
+        """Before the first turn, and after each."""
+        self.agenda.after(seconds, partial(self.next_turn, play))
+
+    def wait_for_reward(self, play: ModelledEpisode) -> None:
+        self.agenda.after(play.script.reward_seconds, partial(self.end, play))
+
+    def next_turn(self, play: ModelledEpisode) -> None:
+        if play.cancelled:
+            return
+        if play.turn < len(play.script.turns):
+            self._ask(play)
+        elif play.script.reward is None:
+            self.end(play)
+        else:
+            self.wait_for_reward(play)
+
+    def _ask(self, play: ModelledEpisode) -> None:
+        script, sampler = play.script, self.samplers[play.sampler]
+        observation, reply, _ = script.turns[play.turn]
+        play.history = play.history * script.keeps_history + observation + reply
+        length = script.prompt + play.history
+        if length > sampler.costs.cache_tokens:
+            raise SettingsError(
+                f"An episode of task {play.job.task!r} reaches {length} tokens, but a sampler's cache holds only "
+                f"{sampler.costs.cache_tokens}. Lower the task's `max_context`."
+            )
+        own = play if script.keeps_history else (play, play.turn)
+        play.stream = ModelledSequence([*play.stem, (own, play.history)], length, reply, partial(self._replied, play))
+        sampler.add(play.stream)
+
+    def end(self, play: ModelledEpisode) -> None:
+        if play.cancelled:
+            return
+        job, script = self.playing.pop(play.job.info.episode_id).job, play.script
+        episode = Episode(id=job.info.episode_id, task=job.task, example=job.example, group=job.group)
+        episode.reward, episode.info = script.reward, {"script": script}
+        if play.first_version is not None:
+            read = cast(list[int], range(script.prompt + sum(script.own_lengths) - play.sampled))
+            sampled = cast(list[int], range(play.sampled))
+            versions = [play.first_version, play.last_version]
+            episode.turns = [Turn(prompt_ids=read, token_ids=sampled, logprobs=[], versions=versions)]
+        if script.reward is None:
+            episode.status, episode.reason = "failed", "The modelled environment failed."
+        self._report(play.sampler)
+        self.events.append(ports.EpisodeScored(episode, retryable=script.reward is None))
+
+    def _replied(self, play: ModelledEpisode) -> None:
+        assert play.stream
+        if play.first_version is None:
+            play.first_version = play.stream.first_version
+        play.last_version = self.samplers[play.sampler].version
+        _, reply, seconds = play.script.turns[play.turn]
+        play.stream, play.turn, play.sampled = None, play.turn + 1, play.sampled + reply
+        if self._measures and self.agenda.now - self._reported[play.sampler][0] > _REPORT_SECONDS:
+            self._report(play.sampler)
+        self.wait_for_environment(play, seconds)
+
+    def _cancelled(self, play: ModelledEpisode) -> None:
+        unfinished = play.script.turns[play.turn].reply - play.stream.left if play.stream else 0
+        self.events.append(ports.Cancelled(play.sampled + unfinished))
+
+    def _report(self, name: str) -> None:
+        if self._measures:
+            sampler, (_, busy, prefill, decode) = self.samplers[name], self._reported[name]
+            now = sampler.busy_seconds, sampler.prefill_tokens, sampler.decode_tokens
+            self._reported[name] = self.agenda.now, *now
+            self.router.observe_sampler(name, now[0] - busy, now[1] - prefill, now[2] - decode)
+
+    def _updated(self, version: int) -> None:
+        self.events.append(StepResult({"step": version}, {}))
+        if self.cluster.devices == "apart" and not self.cluster.pulled_weights:
+            for sampler in self.samplers.values():
+                sampler.pause(lambda: None)
+        self.learner.occupy(self.cluster.learner.publish_seconds, partial(self._published, version))
+
+    def _published(self, version: int) -> None:
+        for sampler in self.samplers.values():
+            self.agenda.after(sampler.costs.pull_seconds, partial(self._pulled, sampler, version))
+
+    def _pulled(self, sampler: ModelledSampler, version: int) -> None:
+        sampler.pause(partial(self.agenda.after, sampler.costs.swap_seconds, partial(self._swap, sampler, version)))
+        if self.cluster.devices != "apart" or not self.cluster.pulled_weights:
+            sampler.resume()  # It has stood still since the update.
+
+    def _swap(self, sampler: ModelledSampler, version: int) -> None:
+        sampler.load(version)
+        sampler.resume()
+        self._loaded[version] += 1
+        if self._loaded[version] == len(self.samplers):
+            self.events.append(ports.Serving(version))
+
+
+# Runs the real training loop on a modelled runtime, and notes when each step ends.
+
+
+@dataclass(frozen=True)
+class Step:
+    """All but `metrics` count from the start of the run."""
+
+    metrics: Metrics
+    ended: float
+    learner_seconds: float
+    sampler_seconds: Mapping[str, float]
+    """By pool, summed over its replicas."""
+    placed: Counter[tuple[str, str]]
+
+
+class Enough(Exception):
+    pass
+
+
+class Steps:
+    """A journal and a reporter that keep only the steps' metrics, and raise `Enough` after `wanted` of them."""
+
+    def __init__(self, wanted: int, on_step: Callable[[], object] = lambda: None) -> None:
+        self.metrics: list[Metrics] = []
+        self._wanted, self._on_step = wanted, on_step
+
+    def step(self, metrics: Metrics) -> None:
+        self.metrics.append(metrics)
+        self._on_step()
+        if len(self.metrics) == self._wanted:
+            raise Enough
+
+    def __getattr__(self, name: str) -> Callable[..., tuple[()]]:
+        return lambda *_, **__: ()
+
+
+def simulate(
+    runtime: ModelledRuntime,
+    weights: Mapping[str, float],
+    batching: Batching,
+    *,
+    max_lag: int,
+    steps: int,
+    drains: bool = True,
+) -> list[Step]:
+    """`weights` are the tasks'. Without `drains`, these are the first steps of a longer run."""
+    shared = {name: getattr(batching, name) for name in Batching.model_fields}
+    tasks = [Task(name, data=[], reward=len) for name in weights]
+    total = steps if drains else steps + max_lag + 1
+    settings = Settings.model_construct(tasks=tasks, steps=total, max_lag=max_lag, advantage=_rewards, **shared)
+    data = [TaskData(name=name, train=lambda _: {}, weight=weight) for name, weight in weights.items()]
+    noted: list[Step] = []
+
+    def note() -> None:
+        busy = dict.fromkeys(runtime.cluster.pools, 0.0)
+        for name, sampler in runtime.samplers.items():
+            busy[name.rpartition("/")[0]] += sampler.busy_seconds
+        metrics = observer.metrics[-1]
+        noted.append(Step(metrics, runtime.now(), runtime.learner.busy_seconds, busy, runtime.placed.copy()))
+
+    observer = Steps(steps, note)
+    with suppress(Enough):
+        TrainingLoop(settings, data, runtime, cast(Any, observer), cast(Any, observer), ResumeState()).run()
+    return noted
+
+
+def _rewards(group: Sequence[Episode]) -> list[float | None]:
+    """As advantages, so that scripts decide which groups are flat, whatever their size."""
+    return [episode.reward for episode in group]

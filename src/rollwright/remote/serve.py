@@ -1,0 +1,169 @@
+"""A reward pool that is a Ray Serve application: no replica while it is idle, and no HTTP route."""
+
+import asyncio
+import logging
+import re
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from rollwright.config.pools import Pool
+from rollwright.config.task import TaskCode
+from rollwright.orchestrator.ports import Event
+from rollwright.remote import serve_actors
+from rollwright.remote.pool import REQUESTS_PER_REPLICA, RemoteRewards
+from rollwright.remote.wire import Order, Score, TaskOutline
+from rollwright.types.errors import SettingsError
+from rollwright.utils.checks import require
+from rollwright.utils.http import Failure
+from rollwright.workers import pickling
+from rollwright.workers.jobs import LoadTasks
+from rollwright.workers.local import memory_limit, thread_limit
+from rollwright.workers.ray.worker import HOST_VARIABLES
+from rollwright.workers.worker import Workers
+
+AUTOSCALING = {
+    "target_ongoing_requests": 2,
+    "look_back_period_s": 15.0,
+    "upscale_delay_s": 3.0,
+    "downscale_delay_s": 60.0,
+    "downscale_to_zero_delay_s": 120.0,
+}
+_START_SECONDS = 1800.0
+"""Ray may first have to install the pool's packages."""
+_CLOSE_SECONDS = 30.0
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_starting = threading.Lock()
+"""Serve must not be started by two threads at once."""
+
+
+class ServeRewards(RemoteRewards):
+    def __init__(
+        self,
+        workers: Workers,
+        name: str,
+        pool: Pool,
+        tasks: Mapping[str, TaskCode],
+        emit: Callable[[Event], None],
+        shipment: Any,
+    ) -> None:
+        """Ray must be connected until `close`. `shipment` is `RayPlaces`'s, whose `pack` makes the tasks to load."""
+        self._ray, self._serve = require("ray", "ray"), require("ray.serve", "ray")
+        self.application = f"rollwright-{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{secrets.token_hex(6)}"
+        self._shipment = shipment
+        self._handle: Any = None
+        self._janitor: Any = None
+        self._sign_of_life: Any = None
+        super().__init__(workers, name, pool, tasks, emit)
+
+    def close(self) -> None:
+        if not self._closed:
+            super().close()
+            deleting = threading.Thread(target=self._delete, daemon=True)
+            deleting.start()
+            deleting.join(_CLOSE_SECONDS)
+
+    async def _connect(self, setup: LoadTasks) -> Iterable[TaskOutline]:
+        label = f"Ray Serve could not start the reward pool {self._name!r}"
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                await _in_thread(lambda: self._deploy(setup))
+        except TimeoutError:
+            raise SettingsError(
+                f"{label} within {_START_SECONDS:g} s. Check that a node has room for its `labels`, `cpus` and `gpus`."
+            ) from None
+        except (RuntimeError, ValueError, self._serve.exceptions.RayServeException) as error:
+            cause = str(error).rpartition("SettingsError: ")[2]  # Without Serve's own frames
+            raise SettingsError(f"{label}. Check its `packages` and the tasks' code. {cause}") from None
+        return ()
+
+    async def _send(self, order: Order) -> list[Score]:
+        response = self._handle.score.remote(pickling.dumps(order))
+        try:
+            scores: list[Score] = await response
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+        except Exception as error:
+            cause = str(getattr(error, "cause", None) or error).strip()[:2000]
+            raise Failure(f"failed in Ray Serve. {type(error).__name__}: {cause}", retry_after=0.0) from None
+        return scores
+
+    def _deploy(self, setup: LoadTasks) -> None:
+        self._ray.cloudpickle.register_pickle_by_value(serve_actors)
+        deployment = self._serve.deployment(
+            serve_actors.Replica,
+            name="rewards",
+            ray_actor_options=_placement(self._pool),
+            max_ongoing_requests=REQUESTS_PER_REPLICA,
+            # The first replica shows at the start whether the pool can run at all.
+            autoscaling_config={"min_replicas": 0, "initial_replicas": 1, "max_replicas": self._pool.replicas}
+            | AUTOSCALING,
+            logging_config=_QUIET,
+        )
+        with _starting:
+            if self._closed:
+                return
+            logging.getLogger("ray.serve").setLevel(logging.WARNING)
+            # Where Serve is already running, this changes nothing.
+            self._serve.start(proxy_location="Disabled", logging_config=_QUIET)
+            self._sign_of_life = self._ray.util.placement_group([{"memory": 1}])
+            janitor = self._ray.remote(serve_actors.Janitor).options(
+                lifetime="detached", num_cpus=0, max_restarts=-1, max_task_retries=-1
+            )
+            self._janitor = janitor.remote()
+            self._janitor.watch.remote(self.application, self._sign_of_life)
+        shipment = self._ray.cloudpickle.dumps(self._ray.get(self._shipment))
+        bound = deployment.bind(shipment, setup.tasks, memory_limit(self._pool))
+        try:
+            self._handle = self._serve.run(bound, name=self.application, route_prefix=None)
+        except RuntimeError as error:  # It names the deployment, and only that one's status has the cause.
+            status = self._serve.status().applications.get(self.application)
+            causes = [each.message for each in status.deployments.values()] if status else []
+            raise RuntimeError("".join(causes) or str(error)) from None
+        finally:
+            if self._closed:
+                self._delete()
+
+    def _delete(self) -> None:
+        """If this fails, the janitor deletes the application when the driver ends."""
+        with _starting:
+            if self._janitor is None or not self._ray.is_initialized():
+                return
+        with suppress(Exception):
+            if self._handle is not None:
+                self._handle.shutdown()
+            self._serve.delete(self.application)
+            self._ray.kill(self._janitor)
+            self._ray.util.remove_placement_group(self._sign_of_life)
+
+
+def _placement(pool: Pool) -> dict[str, Any]:
+    variables = HOST_VARIABLES | thread_limit(pool)
+    if not pool.gpus:  # Ray would leave it all the node's GPUs, which others have reserved.
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    return {
+        "num_cpus": pool.cpus or 0,
+        "num_gpus": pool.gpus,
+        "label_selector": pool.labels,
+        "runtime_env": {"env_vars": variables} | ({"pip": pool.packages} if pool.packages else {}),
+    }
+
+
+async def _in_thread(action: Callable[[], None]) -> None:
+    """Serve waits without deadlines, and asyncio's own threads would keep the driver from exiting."""
+    done: Future[None] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            action()
+            done.set_result(None)
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    await asyncio.wrap_future(done)

@@ -1,0 +1,61 @@
+"""What a Serve reward pool runs in the cluster: its replicas, and a janitor that outlives the driver.
+
+This module travels by value, to nodes that may lack Rollwright. So it imports only the standard library at its top.
+"""
+
+import asyncio
+import pickle
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+_WATCH_SECONDS = 2.0
+
+
+class Replica:
+    """It has no `__call__`, so only a deployment handle reaches it, even where Serve has an HTTP proxy."""
+
+    async def __init__(self, shipment: bytes, tasks: list[bytes], memory_limit: int | None) -> None:  # type: ignore[misc]
+        _listen_only_where_ray_does()
+        pickle.loads(shipment).install()
+        from rollwright.remote.scorer import Scorer
+
+        self._scorer = Scorer(tasks, 1, memory_limit)
+        await asyncio.wrap_future(self._scorer.tasks)
+
+    async def score(self, order: bytes) -> Any:
+        """The order is pickled, like all that crosses a Ray cluster, so an example may hold any object."""
+        return await asyncio.wrap_future(self._scorer.score(pickle.loads(order)))
+
+    def check_health(self) -> None:
+        """Serve replaces a replica that raises here."""
+        if self._scorer.error:
+            raise self._scorer.error
+
+
+def _listen_only_where_ray_does() -> None:
+    """Once a replica is made, Serve opens a gRPC port on every interface, and has no setting for that."""
+    from ray.util import get_node_ip_address
+
+    replica: Any = sys.modules.get("ray.serve._private.replica")
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        host = get_node_ip_address()  # type: ignore[no-untyped-call]
+        own = f"[{host}]:0" if ":" in host else f"{host}:0"
+        replica.add_port_to_grpc_server = lambda server, at: add_port(server, own if at == "[::]:0" else at)
+
+
+class Janitor:
+    """Serve's applications belong to the cluster, so one whose driver was killed would stay for ever."""
+
+    def watch(self, application: str, sign_of_life: Any) -> None:
+        """Ray removes the placement group `sign_of_life` when its driver ends, and not when a node does."""
+        import ray
+
+        while ray.util.placement_group_table(sign_of_life)["state"] != "REMOVED":
+            time.sleep(_WATCH_SECONDS)
+        with suppress(Exception):
+            from ray import serve
+
+            serve.delete(application)
+        ray.kill(ray.get_runtime_context().current_actor)

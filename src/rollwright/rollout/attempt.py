@@ -1,0 +1,357 @@
+"""One try at an episode: its clock, its threads, and what ends with it."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import errno
+import inspect
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+from rollwright.types.episode import Cause, Turn
+from rollwright.types.errors import ToolUnavailable
+from rollwright.utils import user_code
+from rollwright.utils.user_code import it_was_at
+
+# When an episode ends, and what ends with it.
+
+
+T = TypeVar("T")
+_CLEAN_UP_SECONDS = 1.0
+
+
+class Lifetime:
+    """Runs an episode's work on one event loop, whichever thread asks, and keeps the clock of its own time."""
+
+    def __init__(self, timeout: float) -> None:
+        self.attempt = current.get() or Attempt()
+        self.over = False
+        self.fault: str | None = None
+        """Why the episode was ended from outside, if it was."""
+        self.cause: Cause = "error"
+        """The kind of that fault."""
+        self.fault_may_pass = True
+        """Whether another attempt might not meet that fault."""
+        self.thread_id = threading.get_ident()
+        """The thread that runs the event loop."""
+        self._loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+        self._tasks: set[asyncio.Future[Any]] = set()
+        self._pauses = 0
+        self._clock = Clock(self.attempt, timeout, self._time_out)
+        self.attempt.clock, self.attempt.end, self.attempt.lifetime = self._clock, self.end, self
+
+    def end(self, fault: str | None = None, cause: Cause = "error") -> None:
+        if not self.over:
+            self.over, self.fault, self.cause = True, fault, cause
+            self.fault_may_pass = cause != "max_calls"
+            self._ended.set()
+
+    def end_from_thread(self, fault: str) -> None:
+        """Takes effect at once, so that an agent that is blocking the loop cannot return a reward first."""
+        if not self.over:
+            self.over, self.fault, self.fault_may_pass = True, fault, False
+            self._loop.call_soon_threadsafe(self._ended.set)
+
+    def holds_loop(self) -> bool:
+        """Whether the loop is running this episode's agent at this moment. Any thread may ask."""
+        return asyncio.current_task(self._loop) in self._tasks
+
+    async def wait(self) -> None:
+        """Waits for the end, and then cancels whatever is still running."""
+        try:
+            await self._ended.wait()
+        finally:
+            self.end()
+            self._clock.stop()
+            for task in self._tasks:
+                task.cancel()
+            if self._tasks:  # Bounded, because an agent can ignore its cancellation.
+                await asyncio.wait(self._tasks, timeout=_CLEAN_UP_SECONDS)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        context = contextvars.copy_context()
+        context.run(current.set, self.attempt)  # A call through the gateway comes in the context of its server.
+        task = self._loop.create_task(work, context=context)
+        self.attempt.add_task(task)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def call(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        """A coroutine where an event loop is running. Anywhere else this blocks and gives the result."""
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            try:
+                return self._submit(work).result()
+            except concurrent.futures.CancelledError:
+                # Unlike its namesake, this one gets past an agent's `except Exception` retry loop.
+                raise asyncio.CancelledError from None
+        return self._run(work) if loop is self._loop else self._run_from_other_loop(work)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops the clock, for as long as any caller is inside."""
+        if not self._pauses:
+            self._clock.stop()
+            if self._clock.left <= 0:
+                self._time_out()
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            if not self._pauses and not self.over:
+                self._clock.start()
+
+    def _time_out(self) -> None:
+        if not self.over:
+            self.end(
+                f"The agent timed out after {self._clock.seconds:g} s of its own time, waits for the policy aside. "
+                f"If it needs longer, raise the task's `timeout`.{it_was_at(self.attempt.where())}",
+                "timeout",
+            )
+
+    async def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if self.over:
+            await asyncio.sleep(0)  # An agent that retries for ever must not starve the loop.
+            raise asyncio.CancelledError
+        return await self.start(work())
+
+    async def _run_from_other_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return await asyncio.wrap_future(self._submit(work))
+
+    def _submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
+        if self.over:
+            raise asyncio.CancelledError
+        return asyncio.run_coroutine_threadsafe(self._run(work), self._loop)
+
+
+# Lets blocking code run beside the event loop.
+
+
+P = ParamSpec("P")
+
+_loops: dict[str, asyncio.AbstractEventLoop] = {}
+_starting_loop = threading.Lock()
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Awaits an `async def`, or runs a plain function in a thread of its own."""
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+        return await function(*args, **kwargs)
+
+    def work() -> tuple[Any, BaseException | None]:
+        try:
+            return function(*args, **kwargs), None
+        except BaseException as error:  # A future would change some kinds, and refuse StopIteration.
+            return None, error
+
+    result, error = await asyncio.wrap_future(_start(work))
+    if error is not None:
+        raise error
+    return await result if inspect.isawaitable(result) else result
+
+
+def background_loop(name: str) -> asyncio.AbstractEventLoop:
+    """The process's one event loop of this name, on a thread of its own, for what outlives an episode."""
+    with _starting_loop:
+        if name not in _loops:
+            loop = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
+            _loops[name] = loop
+        return _loops[name]
+
+
+class ThreadEach(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. An event loop accepts no other base class."""
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return _start(lambda: fn(*args, **kwargs))
+
+
+def _start(work: Callable[[], T]) -> Future[T]:
+    attempt = current.get() or Attempt()
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            try:
+                result = work()
+            finally:
+                attempt.remove_thread(thread)
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    # A thread cannot be stopped. In a pool, one that hangs would take a slot for good and keep the process alive.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+    attempt.add_thread(thread)
+    try:
+        thread.start()
+    except RuntimeError:
+        attempt.remove_thread(thread)
+        raise
+    return future
+
+
+# One try at playing or scoring an episode: what it has running, its own time, and whether another try may help.
+
+
+_BUGS = (NameError, SyntaxError, ImportError, TypeError, AttributeError, NotImplementedError)
+# By name, because each client library has classes of its own: requests, openai, aiohttp, httpx, urllib3 and websockets.
+_LOST_CONNECTIONS = {
+    "ConnectionError",
+    "APIConnectionError",
+    "ClientConnectionError",
+    "NetworkError",
+    "RemoteProtocolError",
+    "ConnectTimeout",
+    "ConnectionTimeoutError",
+    "NewConnectionError",
+    "ConnectionClosed",
+}
+# Some of their subclasses mean that a server took too long over what it was sent, or that a child process has ended.
+_NOT_CONNECTIONS = {"APITimeoutError", "SocketTimeoutError", "BrokenPipeError"}
+
+
+class Attempt:
+    """A worker, where attempts share an event loop, extends this."""
+
+    def __init__(self) -> None:
+        self.retryable = False
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self.threads: dict[threading.Thread, None] = {}
+        self.clock: Clock | None = None
+        self.lifetime: Any = None
+        """The `Lifetime` of the episode, if one is being played."""
+        self.end: Callable[[str], object] = lambda fault: None
+        self.save_turn: Callable[[Turn, dict[str, bytes]], object] | None = None
+        """Takes each turn and its image files before the agent sees the reply, if turns must outlive the process."""
+        self._queueing, self._queued_at, self._queued_for = 0, 0.0, 0.0
+        self._queue_lock = threading.Lock()
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def own_time(self) -> float:
+        """What its clocks read."""
+        with self._queue_lock:
+            return (self._queued_at if self._queueing else self.now()) - self._queued_for
+
+    @contextmanager
+    def queueing(self) -> Iterator[None]:
+        """Stops its clocks while it waits behind other attempts, so that no timeout of the model's comes of that."""
+        with self._queue_lock:
+            if not self._queueing:
+                self._queued_at = self.now()
+            self._queueing += 1
+        try:
+            yield
+        finally:
+            with self._queue_lock:
+                if self._queueing == 1:
+                    self._queued_for += self.now() - self._queued_at
+                self._queueing -= 1
+
+    def add_task(self, task: asyncio.Task[Any]) -> None:
+        if task not in self.tasks:
+            self.tasks[task] = None
+            task.add_done_callback(self.tasks.pop)
+
+    def add_thread(self, thread: threading.Thread) -> None:
+        self.threads[thread] = None
+
+    def remove_thread(self, thread: threading.Thread) -> None:
+        del self.threads[thread]
+
+    def where(self) -> str:
+        frames = sys._current_frames() if self.threads else {}
+        running = [user_code.of_thread(frames[each.ident]) for each in list(self.threads) if each.ident in frames]
+        return user_code.describe(running + [user_code.of_coroutine(task.get_coro()) for task in self.tasks])
+
+
+current: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+
+
+class SharedLock:
+    """A lock for what a worker's episodes share. Waiting for it uses none of an episode's `timeout`."""
+
+    def __init__(self, purpose: str, holders: int = 1) -> None:
+        self._purpose, self._semaphore = purpose, threading.Semaphore(holders)
+
+    def __enter__(self) -> None:
+        attempt = current.get() or Attempt()
+        seconds = attempt.clock.seconds if attempt.clock else None  # A holder that hangs never lets go.
+        with attempt.queueing():
+            if not self._semaphore.acquire(timeout=seconds):
+                raise ToolUnavailable(f"Other episodes kept this one from {self._purpose} for {seconds:g} s.")
+
+    def __exit__(self, *_: object) -> None:
+        self._semaphore.release()
+
+
+def may_pass(error: BaseException) -> bool:
+    """False for what is plainly a bug in the code, which another try would only repeat."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(may_pass, error.exceptions))
+    return not isinstance(error, _BUGS)
+
+
+def cause_of(error: BaseException) -> Cause:
+    """Whether an exception, or one that led to it, says that something which the episode needs is unavailable."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        if isinstance(link, BaseExceptionGroup):
+            return "error" if any(cause_of(inner) == "error" for inner in link.exceptions) else "unavailable"
+        names = {kind.__name__ for kind in type(link).__mro__}
+        if isinstance(link, ToolUnavailable | socket.gaierror):
+            return "unavailable"
+        if isinstance(link, OSError) and link.errno in (errno.EMFILE, errno.ENFILE):  # All episodes share that limit.
+            return "unavailable"
+        if names & _LOST_CONNECTIONS and not names & _NOT_CONNECTIONS:
+            return "unavailable"
+        chain.append(link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return "error"
+
+
+class Clock:
+    """Calls `ring` when an attempt has used up `seconds` of its own time. It starts at once."""
+
+    def __init__(self, attempt: Attempt, seconds: float, ring: Callable[[], object]) -> None:
+        self.seconds = self._left = seconds
+        self._now, self._ring = attempt.own_time, ring
+        self._alarm: asyncio.TimerHandle | None = None
+        self.start()
+
+    @property
+    def left(self) -> float:
+        return self._left - (self._now() - self._started) if self._alarm else self._left
+
+    def start(self) -> None:
+        self._started = self._now()
+        self._alarm = asyncio.get_running_loop().call_later(self._left, self._check)
+
+    def stop(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+            self._left, self._alarm = self.left, None
+
+    def _check(self) -> None:
+        self.stop()
+        if self._left > 0:
+            self.start()
+        else:
+            self._ring()

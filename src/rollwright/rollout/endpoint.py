@@ -1,0 +1,298 @@
+"""Plays episodes against an OpenAI-compatible server, for evaluation. Their turns have text but no token ids."""
+
+import asyncio
+import json
+import re
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from rollwright.config.task import TaskCode
+from rollwright.rollout.episode import play_with
+from rollwright.rollout.messages import Album
+from rollwright.rollout.parsing import ToolCall, before_stop, load_json, split_reasoning
+from rollwright.rollout.recorder import ChatCall, Recorder
+from rollwright.rollout.reply import Reply
+from rollwright.types.episode import Episode, EpisodeJob, Message, Turn
+from rollwright.types.errors import ContextFull
+from rollwright.types.request import Endpoint
+from rollwright.types.values import derive_seed
+from rollwright.utils import http
+from rollwright.utils.user_code import plain
+
+# Checked messages in the form that OpenAI-compatible servers take.
+
+
+# vLLM has fields for both, but nothing in an answer shows whether a server obeyed them or passed over them.
+NO_PREFIX = "OpenAI's API cannot make an endpoint continue a reply. Evaluate a local model, or leave the prefix out."
+NO_TEMPLATE = "An endpoint renders prompts with its own template. Evaluate a local model, or remove `chat_template`."
+
+
+def for_the_wire(messages: list[Message], album: Album) -> list[Message]:
+    sent: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        converted = [_with_calls(_with_urls(message, album)) for message in run]
+        sent += _with_images_after(converted) if are_results else converted
+    return sent
+
+
+def arguments_text(arguments: Any) -> str:
+    return (arguments or "{}") if isinstance(arguments, str | None) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _with_urls(message: Message, album: Album) -> Message:
+    def url(digest: str) -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": album[digest].data_url}}
+
+    if not isinstance(content := message.get("content"), list):
+        return message
+    return message | {"content": [url(part["digest"]) if part["type"] == "image" else part for part in content]}
+
+
+def _with_images_after(results: list[Message]) -> list[Message]:
+    """OpenAI's tool messages hold only text, so their images follow in a message of the user's."""
+    images: list[dict[str, Any]] = []
+    for result in results:
+        for index, part in enumerate(result["content"] if isinstance(result["content"], list) else ()):
+            if part["type"] == "image_url":
+                images.append(part)
+                result["content"][index] = {"type": "text", "text": f"[image {len(images)} of the next message]"}
+    return [*results, {"role": "user", "content": images}] if images else results
+
+
+def _with_calls(message: Message) -> Message:
+    """`policy.chat` also takes calls as transformers writes them, with an object for arguments. Servers do not."""
+    calls: list[dict[str, Any]] = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call)
+        wire = {"name": function["name"], "arguments": arguments_text(function.get("arguments"))}
+        calls.append({"id": call.get("id", f"call_{len(calls)}"), "type": "function", "function": wire})
+    return message | {"tool_calls": calls} if calls else message
+
+
+# Asks an OpenAI-compatible server for chat completions: a few at a time, with deadlines and retries.
+
+
+_AT_ONCE = 32
+_BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0)
+_REPLY_SECONDS = 600.0
+_MAX_BYTES = 2**28
+# Only some servers send OpenAI's code, so their wording counts too.
+_OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum model length|prompt is too long", re.IGNORECASE)
+_slots: WeakValueDictionary[tuple[object, str], asyncio.Semaphore] = WeakValueDictionary()
+
+
+class EndpointError(Exception):
+    def __init__(self, message: str, *, retry_after: float | None = None, answer: str = "") -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        """The least wait before another try. None if another try would not help."""
+        self.answer = answer
+        """What the server said, if it found fault with the request."""
+
+
+class EndpointClient:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._url = f"{endpoint.base_url.rstrip('/')}/chat/completions"
+        # Shared by the episodes that are running.
+        self._slots = _slots.setdefault((asyncio.get_running_loop(), self._url), asyncio.Semaphore(_AT_ONCE))
+
+    async def complete(self, body: dict[str, Any]) -> Any:
+        """Raises `ContextFull` or `EndpointError`."""
+        body = {"model": self._endpoint.model, **body}
+        async with self._slots:  # Held between tries too, so that a busy server gets no more load.
+            while True:
+                try:
+                    return await self._post_with_retries(body)
+                except EndpointError as error:
+                    if _OVERFLOW.search(error.answer):
+                        # Some servers refuse a limit that passes the room left, where a local model lowers it.
+                        if not (body.pop("max_tokens", None) or body.pop("max_completion_tokens", None)):
+                            raise ContextFull(str(error)) from None
+                    elif "max_completion_tokens" in error.answer and "max_tokens" in body:
+                        body["max_completion_tokens"] = body.pop("max_tokens")  # Some models know only this name.
+                    else:
+                        raise
+
+    async def _post_with_retries(self, body: dict[str, Any]) -> Any:
+        try:
+            return await http.with_retries(lambda: self._post(body), _BACKOFF_SECONDS)
+        except http.Failure as failure:
+            message = http.without_secrets(f"The endpoint {self._url} {failure}", self._endpoint.api_key)
+            answer = str(failure) if failure.status in (400, 413, 422) else ""
+            raise EndpointError(message[:800], retry_after=failure.retry_after, answer=answer) from None
+
+    async def _post(self, body: dict[str, Any]) -> Any:
+        try:
+            response = await http.request(
+                "POST",
+                self._url,
+                token=self._endpoint.api_key,
+                seconds=_REPLY_SECONDS,
+                most_bytes=_MAX_BYTES,
+                json=body,
+            )
+        except TimeoutError:
+            raise http.Failure(f"did not answer within {_REPLY_SECONDS:g} s.") from None
+        text = response.data.decode(errors="replace")
+        if response.status == 200 and isinstance(found := load_json(text), dict) and not found.get("error"):
+            return found
+        raise response.failure(f"answered {response.status}: {text}")
+
+
+# Plays an episode against an OpenAI-compatible server, for evaluation. Its turns have text but no token ids.
+
+
+_UNFINISHED = ("abort", "error")
+
+
+async def play_on_endpoint(job: EpisodeJob, task: TaskCode, endpoint: Endpoint) -> Episode:
+    """As `play`. A failure of the server fails the episode, whatever the agent catches."""
+    return await play_with(_EndpointRecorder(job, task, endpoint))
+
+
+class _Function(msgspec.Struct):
+    name: str | None = None
+    arguments: Any = None
+
+
+class _ToolCall(msgspec.Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(msgspec.Struct):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Choice(msgspec.Struct):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: tuple[_Choice]
+    usage: _Usage | None = None
+
+
+class _EndpointReply(Reply):
+    counted: dict[str, int]
+
+    @property
+    def usage(self) -> dict[str, int]:
+        return dict(self.counted)
+
+
+class _EndpointRecorder(Recorder):
+    def __init__(self, job: EpisodeJob, task: TaskCode, endpoint: Endpoint) -> None:
+        super().__init__(job, task)
+        self._client = EndpointClient(endpoint)
+        self._turns: dict[int, Turn] = {}
+
+    def turns(self) -> list[Turn]:
+        return [self._turns[number] for number in sorted(self._turns)]
+
+    async def _answer(self, call: ChatCall) -> Reply:
+        completion = await self._ask(call)
+        counts = completion.usage or _Usage()
+        prompt, written = counts.prompt_tokens or 0, counts.completion_tokens or 0
+        if self.task.max_context and prompt >= self.task.max_context:
+            raise ContextFull(
+                f"The prompt has {prompt} tokens and the limit is {self.task.max_context}, which leaves no room for a "
+                "reply. Shorten the messages, or raise the task's `max_context`."
+            )
+        turn, calls = self._turn(call, completion.choices[0])
+        self._turns[call.number] = turn
+        if completion.choices[0].finish_reason == "content_filter":
+            self._give_up("The endpoint blocked what the model wrote: its finish_reason is 'content_filter'.", "error")
+        reply = _EndpointReply(turn, calls, call.tools, self.lifetime)
+        reply.counted = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+        turn.info["usage"] = reply.usage
+        return reply
+
+    async def _ask(self, call: ChatCall) -> _Completion:
+        if call.choices:
+            self._give_up(
+                "The agent passes `choices`, which an OpenAI-compatible endpoint cannot enforce. Evaluate a local "
+                "model, or let the agent read a free reply."
+            )
+        if call.prefix:
+            self._give_up(f"The reply has a `prefix`. {NO_PREFIX}")
+        if self.task.chat_template is not None:
+            self._give_up(f"The task has a `chat_template`. {NO_TEMPLATE}")
+        schemas = [tool.schema for tool in call.tools.values()]
+        optional = {
+            "tools": [
+                schema if "function" in schema else {"type": "function", "function": schema} for schema in schemas
+            ],
+            "stop": list(call.stop),
+            "chat_template_kwargs": {**call.chat_template_kwargs, **self.task.template_args},
+            "reasoning_effort": call.reasoning_effort,
+        }
+        body = {
+            "messages": for_the_wire(call.messages, self.album),
+            "max_tokens": call.max_tokens or self.task.max_tokens,
+            "temperature": self.job.temperature,
+            "seed": derive_seed(self.job.info.seed, "call", call.number),
+            **{name: value for name, value in optional.items() if value},
+        }
+        try:
+            with self.lifetime.paused(), self.timeline.call():
+                completion = msgspec.convert(plain(await self._client.complete(body), "The reply"), _Completion)
+        except EndpointError as error:
+            # An earlier reply, such as a malformed tool call, can make the server refuse the conversation.
+            self._give_up(str(error), "error" if error.answer else "unavailable")
+        except msgspec.ValidationError as error:
+            self._give_up(f"The endpoint's answer is not a chat completion: {error}")
+        if (reason := completion.choices[0].finish_reason) in _UNFINISHED:
+            self._give_up(f"The endpoint did not finish the reply: its finish_reason is {reason!r}.")
+        return completion
+
+    def _turn(self, call: ChatCall, choice: _Choice) -> tuple[Turn, tuple[ToolCall, ...]]:
+        message = choice.message
+        inline_reasoning, text = split_reasoning(before_stop(message.content or message.refusal or "", call.stop))
+        made = (message.tool_calls or [])[: None if call.parallel_tool_calls else 1]
+        calls = tuple(_read_call(one.function) for one in made)
+        finish: Literal["stop", "tool_calls"] = "tool_calls" if calls else "stop"
+        turn = Turn(
+            messages=call.messages,
+            text=text,
+            reasoning=message.reasoning_content or message.reasoning or inline_reasoning,
+            tool_calls=[
+                {
+                    "id": one.id or f"call_{call.number}_{index}",
+                    "type": "function",
+                    "function": {"name": read.name, "arguments": read.arguments},
+                }
+                for index, (one, read) in enumerate(zip(made, calls, strict=True))
+            ],
+            finish_reason="length" if choice.finish_reason == "length" else finish,
+            prompt_ids=[],
+            token_ids=[],
+            logprobs=[],
+            versions=[],
+            temperature=self.job.temperature,
+            train=call.train,
+            player=call.player,
+        )
+        return turn, calls
+
+
+def _read_call(function: _Function) -> ToolCall:
+    call = ToolCall(function.name or "", arguments_text(function.arguments))
+    if isinstance(load_json(call.arguments), dict):
+        return call
+    return replace(call, error="the arguments must be a JSON object.")

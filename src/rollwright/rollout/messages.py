@@ -1,0 +1,188 @@
+"""Checks and copies OpenAI-style messages, and takes their images out."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rollwright.rollout.parsing import load_json
+from rollwright.rollout.tokenizer import mark
+from rollwright.types.episode import Message
+from rollwright.types.image_files import BadImage, ImageFile, image_file, is_image_part, read_source, source_of
+from rollwright.utils.user_code import clean, plain
+
+Album = dict[str, ImageFile]
+"""The files that checked messages name, by digest."""
+
+
+def snapshot(messages: Any, album: Album, *, paths: bool) -> list[Message]:
+    """A checked copy, which later changes by the agent do not reach. Its images go into `album`.
+
+    `paths` says that the messages come from the user's own code or data, and so may name files.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError(
+            'messages must be a list with at least one message, such as [{"role": "user", "content": "Hello"}], '
+            f"not {messages!r:.80}."
+        )
+    return [
+        dict(message) if _is_simple(message) else _checked(message, f"messages[{index}]", album, paths)
+        for index, message in enumerate(messages)
+    ]
+
+
+def digests_in(messages: list[Message]) -> list[str]:
+    """Of checked messages."""
+    contents = (content for message in messages if isinstance(content := message.get("content"), list))
+    return [part["digest"] for content in contents for part in content if part["type"] == "image"]
+
+
+def _is_simple(message: Any) -> bool:
+    """Every call checks its whole history, and most of that is a role and some text."""
+    if type(message) is not dict or len(message) != 2:
+        return False
+    role, content = message.get("role"), message.get("content")
+    return type(role) is str and type(content) is str and role.isascii() and content.isascii()
+
+
+def _checked(message: Any, where: str, album: Album, paths: bool) -> Message:
+    if hasattr(message, "model_dump"):
+        message = message.model_dump(exclude_none=True)
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f'{where} must be a dict with a "role" and a "content", not {message!r:.80}.')
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        message = {**message, "content": [_checked_part(part, where, album, paths) for part in content]}
+    elif not isinstance(content, str) and (content is not None or message["role"] != "assistant"):
+        raise ValueError(f'The "content" of {where} must be a string or a list of parts, not {content!r:.80}.')
+    copy: Message = plain(message, where)
+    for call in copy.get("tool_calls") or ():
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise ValueError(f'Each tool call of {where} needs {{"function": {{"name": ..., "arguments": ...}}}}.')
+    return copy
+
+
+def _checked_part(part: Any, where: str, album: Album, paths: bool) -> Any:
+    if is_image_part(part):
+        try:
+            file = image_file(read_source(source_of(part), paths=paths))
+        except BadImage as error:
+            raise ValueError(f"The image in {where} {error}") from None
+        album[file.digest] = file
+        return {"type": "image", "digest": file.digest, "width": file.width, "height": file.height}
+    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        raise ValueError(
+            f'The parts of {where} must be {{"type": "text", "text": ...}}, {{"type": "image", "image": ...}} or '
+            f'{{"type": "image_url", "image_url": {{"url": ...}}}}, not {part!r:.80}.'
+        )
+    return part
+
+
+# Checked messages in the forms that chat templates need.
+
+
+_TOOL_GUIDE = """You can call these tools:
+{tools}
+
+To call one, reply with:
+<tool_call>
+{{"name": <tool name>, "arguments": <JSON object>}}
+</tool_call>"""
+
+
+def normalise(message: Message) -> Message:
+    """Content as one string, arguments as objects, and no empty fields, which templates mistake for full ones."""
+    result = {key: value for key, value in message.items() if value is not None and value != []}
+    content = result.get("content", "")
+    if not isinstance(content, str):
+        content = "".join(mark(part) if part["type"] == "image" else part["text"] for part in content)
+    result["content"] = content
+    if reasoning := result.get("reasoning_content") or result.get("thinking") or result.get("reasoning"):
+        result["reasoning_content"] = result["thinking"] = str(reasoning)
+    if "tool_calls" in result:
+        result["tool_calls"] = [_normalise_call(call) for call in result["tool_calls"]]
+    return result
+
+
+def _normalise_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", call)
+    arguments = function.get("arguments", {})
+    if isinstance(arguments, str) and isinstance(loaded := load_json(arguments), dict):
+        arguments = json.loads(clean(json.dumps(loaded, ensure_ascii=False)))
+    return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def with_mistral_ids(message: Message, written: Mapping[str, str]) -> Message:
+    """Mistral's templates take only ids of nine letters and digits. `written` has those that the model chose."""
+
+    def short(id_: Any) -> str:
+        text = written.get(str(id_), str(id_))
+        return text if re.fullmatch("[A-Za-z0-9]{9}", text) else hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in message["tool_calls"]]}
+    return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+
+
+def without_bad_arguments(message: Message) -> Message:
+    """For a template that loops over the arguments, and so would refuse those of a malformed call."""
+    for call in message.get("tool_calls", ()):
+        if not isinstance(call["function"]["arguments"], dict):
+            call["function"]["arguments"] = {}
+    return message
+
+
+def inline_reasoning(message: Message) -> Message:
+    """For a template that knows only `content`, and would lose the reasoning without meaning to."""
+    if not message.get("reasoning_content"):
+        return message
+    return message | {"content": f"<think>\n{message['reasoning_content']}\n</think>\n\n{message['content']}"}
+
+
+def content_with_calls(message: Message) -> str:
+    content: str = message["content"]
+    for call in message.get("tool_calls", ()):
+        block = f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
+        content = f"{content}\n{block}" if content else block
+    return content
+
+
+def split_prefill(messages: Any) -> tuple[Any, str]:
+    """The messages to reply to and, if the last one is the assistant's, the start of the reply that it holds."""
+    last = messages[-1] if isinstance(messages, list | tuple) and messages else None
+    if not isinstance(last, Mapping) or last.get("role") != "assistant":
+        return messages, ""
+    checked = snapshot([last], {}, paths=False)
+    if last.get("tool_calls") or digests_in(checked):
+        raise ValueError(
+            "The last message is the assistant's, so the reply continues it, but it holds a tool call or an image. "
+            "Give it only text, or remove it."
+        )
+    prefill = normalise(checked[0])
+    if prefill.get("reasoning_content") and not prefill["content"]:
+        return messages[:-1], f"<think>\n{prefill['reasoning_content']}"
+    return messages[:-1], inline_reasoning(prefill)["content"]
+
+
+def inline_tools(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
+    """For a template with no tools: descriptions, calls and results all become the text of ordinary messages."""
+    result: list[Message] = []
+    previous_role = None
+    for message in messages:
+        role, content = message["role"], content_with_calls(message)
+        if role == "tool":
+            content = f"<tool_response>\n{content}\n</tool_response>"
+        if previous_role == "tool" and role in ("tool", "user"):  # Some templates insist that roles alternate.
+            result[-1]["content"] += f"\n{content}"
+        else:
+            result.append(message | {"role": "user" if role == "tool" else role, "content": content})
+            result[-1].pop("tool_calls", None)
+        previous_role = role
+    if tools:
+        lines = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+        guide, first = _TOOL_GUIDE.format(tools="\n".join(lines)), result[0]
+        parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
+        first["content"] = "\n\n".join(parts)
+    return result

@@ -1,0 +1,267 @@
+"""Agent workers and reward workers: they load the tasks, and run a coroutine for each job."""
+
+import asyncio
+import gc
+import os
+import queue
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollwright.config.code import load_code
+from rollwright.config.foreign_arguments import Decode
+from rollwright.config.task import TaskCode
+from rollwright.orchestrator.ports import Cancelled, EpisodeScored, GroupScored
+from rollwright.rollout.attempt import Lifetime, current
+from rollwright.rollout.chat import ChatFormat
+from rollwright.rollout.episode import play
+from rollwright.rollout.loop_watch import LoopWatch, Watched, import_one_at_a_time
+from rollwright.rollout.scoring import decoder, scorable, score, score_group, unscored
+from rollwright.sampler.client import SamplerClient
+from rollwright.sampler.protocol import Routes
+from rollwright.types.episode import Cause, Episode, EpisodeJob, Turn
+from rollwright.types.request import ChatSpec, Endpoint, Generate
+from rollwright.utils.user_code import user_traceback
+from rollwright.workers import heartbeat
+from rollwright.workers.jobs import (
+    Cancel,
+    JobResult,
+    LoadTasks,
+    Play,
+    Played,
+    Ready,
+    Result,
+    ScoreEpisode,
+    ScoreGroup,
+    TurnPlayed,
+)
+from rollwright.workers.pickling import unpack_task
+from rollwright.workers.process import listen_to_driver
+from rollwright.workers.rpc import Channel
+from rollwright.workers.worker import NeedsRecycle
+
+# What agent workers and reward workers have in common: the user's tasks, and a coroutine for each job.
+
+
+_LOAD_SECONDS = 600.0
+_WIND_DOWN_SECONDS = 1.0
+# At Python's 700, the collector walks every open episode's tokens many times a second.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
+
+class Jobs:
+    """The open jobs of a worker. Each is answered once, in whatever order they finish."""
+
+    def __init__(self, driver: Channel, setup: LoadTasks, tasks: dict[str, TaskCode]) -> None:
+        self.driver, self.model, self.tasks = driver, setup.model, tasks
+        self._watch = LoopWatch(max((task.timeout for task in tasks.values()), default=0.0))
+        self._open: dict[int, asyncio.Task[None]] = {}
+        self._worn = False
+        self.error: Exception | None = None
+        """A fault of the worker itself, which no other worker would escape."""
+
+    def start(self, job_id: int, work: Callable[[], Coroutine[Any, Any, Result]]) -> None:
+        self._open[job_id] = asyncio.create_task(self._answer(Watched(self._watch, job_id), work))
+
+    def cancel(self, job_id: int) -> bool:
+        """False if it has been answered."""
+        if task := self._open.get(job_id):
+            # Not at once, because a task that has yet to start could not answer.
+            asyncio.get_running_loop().call_soon(task.cancel)
+        return task is not None
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        asyncio.get_running_loop().stop()
+
+    async def _answer(self, attempt: Watched, work: Callable[[], Coroutine[Any, Any, Result]]) -> None:
+        current.set(attempt)
+        try:
+            result = await work()
+            blocked = attempt.clock is not None and attempt.blocked > attempt.clock.seconds / 2
+            self.driver.send(JobResult(attempt.job_id, result, attempt.retryable, blocked))
+        except Exception as error:
+            return self.fail(error)
+        except BaseException:  # The user's code has cancelled a task of ours.
+            traceback.print_exc()
+            os._exit(1)
+        del self._open[attempt.job_id]
+        attempt.answered = True
+        if attempt.clock and (attempt.tasks or attempt.threads):
+            deadline = time.monotonic() + max(attempt.clock.left, 0)
+            asyncio.get_running_loop().call_later(_WIND_DOWN_SECONDS, self._check_ended, attempt, deadline)
+        return None
+
+    def _check_ended(self, attempt: Watched, deadline: float) -> None:
+        """It looks often, since one timer for the deadline would keep every episode in memory until then."""
+        if self._worn or not (attempt.tasks or attempt.threads):
+            return
+        if time.monotonic() < deadline:
+            asyncio.get_running_loop().call_later(_WIND_DOWN_SECONDS, self._check_ended, attempt, deadline)
+        else:
+            self._worn = True
+            self.driver.send(NeedsRecycle())
+
+
+def serve_tasks(driver: Channel, make_handler: Callable[[Jobs], Callable[[Any], None]]) -> None:
+    """Loads the tasks, and then gives the handler each message from the driver, on an event loop."""
+    with suppress(OSError):  # When memory runs out, the system should take this process and not the model's.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    loop = asyncio.new_event_loop()
+    inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+    serving = False
+
+    def deliver(message: object) -> None:
+        inbox.put(message)
+        if serving:
+            loop.call_soon_threadsafe(handle_inbox)
+
+    def handle_inbox() -> None:
+        try:
+            while not inbox.empty():
+                if isinstance(message := inbox.get(), Exception):
+                    raise message
+                handle(message)
+        except Exception as error:
+            jobs.fail(error)
+
+    async def begin(setup: LoadTasks) -> tuple[Jobs, Callable[[Any], None]]:
+        tasks = [load_code(unpack_task(packed)) for packed in setup.tasks]
+        jobs = Jobs(driver, setup, {task.name: task for task in tasks})
+        return jobs, make_handler(jobs)
+
+    listen_to_driver(driver, deliver)
+    setup = None
+    while setup is None:
+        with suppress(queue.Empty):
+            setup = inbox.get(timeout=1)
+        heartbeat.promise(_LOAD_SECONDS)
+    assert isinstance(setup, LoadTasks), setup
+    asyncio.set_event_loop(loop)
+    jobs, handle = loop.run_until_complete(begin(setup))
+    import_one_at_a_time()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    driver.send(Ready())
+    serving = True
+    loop.call_soon(handle_inbox)
+    while jobs.error is None:  # The user's code may stop the loop, but its neighbours still need it.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+    raise jobs.error
+
+
+# Plays episodes, one coroutine each. Their requests go straight to a sampler, not through the driver.
+
+
+_FLUSH_SECONDS = 1.0
+
+
+def serve_agents(driver: Channel) -> None:
+    serve_tasks(driver, lambda jobs: _Agents(jobs).handle)
+
+
+class _Agents:
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+        self._samplers = SamplerClient()
+        self._player = _player(jobs.model)
+        self._cancelled: set[int] = set()
+        self._memories: dict[tuple[str, str], bytes | None] = {}
+
+    def handle(self, message: Play | Cancel | Routes) -> None:
+        match message:
+            case Play(job_id, job):
+                if message.same_memory:
+                    message.job = replace(job, memory=self._memories[job.task, job.info.split])
+                self._memories[job.task, job.info.split] = message.job.memory
+                self._jobs.start(job_id, partial(self._play, message))
+            case Cancel(job_id) if self._jobs.cancel(job_id):
+                self._cancelled.add(job_id)
+            case Routes():
+                self._samplers.update(message)
+
+    async def _play(self, order: Play) -> Result:
+        task, session = self._jobs.tasks[order.job.task], self._samplers.session(order.route, order.job.task)
+        if order.job.info.attempt >= task.retries and (attempt := current.get()):
+            attempt.save_turn = partial(self._send_turn, order.job_id, set())
+        try:
+            episode = await self._player(order.job, task, session.generate)
+        except asyncio.CancelledError:
+            if order.job_id not in self._cancelled:
+                raise
+            return Cancelled(session.tokens)
+        finally:
+            self._cancelled.discard(order.job_id)
+        # Reward functions may block, so they run in other processes than the episodes.
+        return Played(episode) if task.rewards and scorable(episode) else EpisodeScored(await score(episode, task))
+
+    def _send_turn(self, job_id: int, sent: set[str], turn: Turn, images: dict[str, bytes]) -> None:
+        self._jobs.driver.send(TurnPlayed(job_id, turn, {key: images[key] for key in images.keys() - sent}))
+        sent.update(images)
+        self._jobs.driver.flush(_FLUSH_SECONDS)
+
+
+def _player(model: ChatSpec | Endpoint) -> Callable[[EpisodeJob, TaskCode, Generate], Awaitable[Episode]]:
+    if isinstance(model, Endpoint):
+        from rollwright.rollout.endpoint import play_on_endpoint  # slow to import
+
+        return lambda job, task, _: play_on_endpoint(job, task, model)
+    chat = ChatFormat(model)
+    return lambda job, task, generate: play(job, task, chat, generate)
+
+
+# Runs reward functions, on the main thread so that they may use signals.
+
+
+OVERDUE = "A reward function ran past the task's `timeout` and was killed."
+# Lets a function that awaits meet its own timeout first, which names it.
+_SLACK_SECONDS = 0.5
+
+
+def serve_rewards(driver: Channel) -> None:
+    def make_handler(jobs: Jobs) -> Callable[[ScoreEpisode], None]:
+        decode = decoder(jobs.model)
+        return lambda message: jobs.start(message.job_id, partial(score_work, jobs, message.work, decode))
+
+    serve_tasks(driver, make_handler)
+
+
+def episodes_of(work: Played | ScoreGroup) -> list[Episode]:
+    return [work.episode] if isinstance(work, Played) else work.episodes
+
+
+def failure(work: Played | ScoreGroup, reason: str, cause: Cause) -> EpisodeScored | GroupScored:
+    failed = unscored(episodes_of(work), reason, cause)
+    return EpisodeScored(failed[0]) if isinstance(work, Played) else GroupScored(failed)
+
+
+async def score_work(jobs: Jobs, work: Played | ScoreGroup, decode: Decode | None) -> Result:
+    task = jobs.tasks[episodes_of(work)[0].task]
+    functions = task.rewards if isinstance(work, Played) else task.group_rewards
+    lifetime = Lifetime(task.timeout * len(functions) + _SLACK_SECONDS)
+
+    async def run() -> Result:
+        try:
+            if isinstance(work, Played):
+                return EpisodeScored(await score(work.episode, task, decode))
+            return GroupScored(await score_group(work.episodes, task, decode))
+        except (KeyboardInterrupt, asyncio.CancelledError) as error:
+            return failure(work, f"A reward function was interrupted:\n{user_traceback(error)}", "error")
+        finally:
+            lifetime.end()
+
+    scoring = lifetime.start(run())
+    # Asks for the next job once this one has ended or awaits something.
+    asyncio.get_running_loop().call_soon(jobs.driver.send, Ready())
+    await lifetime.wait()
+    if lifetime.fault:
+        timed_out = lifetime.cause == "timeout"
+        lifetime.attempt.retryable = not timed_out
+        return failure(work, OVERDUE if timed_out else f"A reward function raised:\n{lifetime.fault}", lifetime.cause)
+    return scoring.result()

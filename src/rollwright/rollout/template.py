@@ -1,0 +1,262 @@
+"""A model's chat template, with what trials show that it supports."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from rollwright.rollout.parsing import MISTRAL_THINK, THINK, CallStyle, split_calls
+from rollwright.rollout.tokenizer import MARK, as_parts
+from rollwright.types.episode import Message
+from rollwright.types.images import IMAGE_TEXTS, PLACEHOLDERS
+from rollwright.types.request import ChatSpec
+
+# The Jinja in which chat templates are written: what transformers offers them, in a sandbox.
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks replies for supervised training. Here it only prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(Namespace):
+    """Templates are downloaded code, so they may not set the attributes that Python itself looks up."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name!r}")
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """Stands in for `dict`, to keep the class itself out of a template's reach."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def compile_template(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        raise_exception=_raise,
+        strftime_now=lambda form: datetime.now().strftime(form),
+        namespace=_Namespace,
+        dict=_Dict(),
+    )
+    try:
+        template = environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
+    template.globals = dict(template.globals)  # Each rendering copies them, which is slow from a ChainMap.
+    return template
+
+
+# A model's chat template, with what trials show that it supports.
+
+
+_PROBE = "probe_4f1c"
+_QUESTION = {"role": "user", "content": "question"}
+_SYSTEM = {"role": "system", "content": "system"}
+_CALL = {"id": "call00000", "type": "function", "function": {"name": _PROBE, "arguments": {"x": 1}}}
+_OPENERS: dict[CallStyle, str] = {"hermes": "<tool_call>", "xml": "<tool_call>", "mistral": "[TOOL_CALLS]"}
+
+
+class Template:
+    def __init__(self, spec: ChatSpec, args: Mapping[str, Any] = {}) -> None:
+        """`args` are variables that the template may need in order to render at all."""
+        self._tokens = {**spec.template_tokens, **args}
+        self._source = spec.template
+        self._default = compile_template(spec.template)
+        self._for_tools = compile_template(spec.tool_template) if spec.tool_template else self._default
+        # Templates of vision models print nothing for content that is not a list of parts.
+        self._wants_parts = False
+        if _PROBE not in self._try([{"role": "user", "content": _PROBE}]):
+            self._wants_parts = _PROBE in self._try([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
+        self.image_text = IMAGE_TEXTS[spec.vision.family] if spec.vision else ""
+        self._roles_with_images = self._roles_that_show(PLACEHOLDERS[spec.vision.family]) if spec.vision else set()
+        before, _, self.after_reply = self._try([_QUESTION, {"role": "assistant", "content": _PROBE}]).partition(_PROBE)
+        self.spaces_reply = before == f"{self._try([_QUESTION], header=True)} "
+        """Whether a reply begins with a space that the header leaves to the model, as after "Assistant:"."""
+        self.reads_reasoning = self.reads("reasoning_content")
+        self.think_tags = MISTRAL_THINK if self.reads_reasoning and MISTRAL_THINK[0] in spec.template else THINK
+        self.refuses_empty_reply = not self._try([_QUESTION, {"role": "assistant", "content": ""}, _QUESTION])
+        self.call_style = self._call_style()
+        """None if the template has no tools, or writes calls in a form that we cannot read."""
+        self.openings, self.closing = self._frame()
+        """What it may write before the first message, and what it writes between a question and its reply."""
+
+    def reads(self, name: str) -> bool:
+        return name in self._source
+
+    def drops(self, role: str) -> bool:
+        """Many templates silently leave out a message whose role they do not know."""
+        if role in ("system", "user", "assistant", "tool"):
+            return False
+        message = {"role": role, "content": _PROBE}
+        trials = ([message, _QUESTION], [_QUESTION, {"role": "assistant", "content": "answer"}, message])
+        return not any(_PROBE in self._try(trial) for trial in trials)
+
+    def check(self) -> None:
+        """Raises ValueError if the model would never see a question."""
+        question = [{"role": "user", "content": _PROBE}]
+        if _PROBE not in self._try(question, header=True):
+            self.render(question, None, {})  # The template's own error says most, if there is one.
+            raise ValueError(
+                "The chat template does not show the messages. It should loop over `messages`, and print the "
+                "`content` of each."
+            )
+
+    def render(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, args: Mapping[str, Any], header: bool = True
+    ) -> str:
+        messages = [message | {"content": self._content(message)} for message in messages]
+        variables = {"documents": None, **self._tokens, **args}
+        variables |= {"messages": messages, "tools": tools, "add_generation_prompt": header}
+        try:
+            return (self._for_tools if tools else self._default).render(variables)
+        except Exception as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise ValueError(f"The chat template refused these messages ({roles}): {error}") from None
+
+    def _content(self, message: Message) -> Any:
+        if not isinstance(content := message["content"], str):
+            return content
+        if MARK.search(content):
+            if message["role"] in self._roles_with_images:
+                return as_parts(content)
+            content = MARK.sub(self.image_text, content)  # The template would drop the part, so it gets text.
+        return [{"type": "text", "text": content}] if self._wants_parts else content
+
+    def _try(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, header: bool = False) -> str:
+        for trial in (messages, [_SYSTEM, *messages]):  # Some templates insist on a system message.
+            with suppress(ValueError):
+                return self.render(trial, tools, {}, header)
+        return ""
+
+    def _frame(self) -> tuple[list[str], str]:
+        alone = self._try([{"role": "user", "content": _PROBE}], header=True)
+        after_system = self._try([{"role": "system", "content": _PROBE}, _QUESTION], header=True)
+        openings = [text.partition(_PROBE)[0].strip() for text in (alone, after_system) if _PROBE in text]
+        openings += [opening.removeprefix(self._tokens.get("bos_token") or "").strip() for opening in openings]
+        return [opening for opening in openings if opening], alone.partition(_PROBE)[2].strip()
+
+    def _roles_that_show(self, placeholder: str) -> set[str]:
+        content = [{"type": "image"}, {"type": "text", "text": "caption"}]
+        call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        trials: dict[str, list[Message]] = {
+            "system": [{"role": "system", "content": content}, _QUESTION],
+            "user": [{"role": "user", "content": content}],
+            "assistant": [_QUESTION, {"role": "assistant", "content": content}],
+            "tool": [_QUESTION, call, {"role": "tool", "tool_call_id": _CALL["id"], "content": content}],
+        }
+        texts = {role: self._try(messages) for role, messages in trials.items()}
+        return {role for role, text in texts.items() if text.count(placeholder) == 1 and "caption" in text}
+
+    def _call_style(self) -> CallStyle | None:
+        parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
+        tools = [{"type": "function", "function": {"name": _PROBE, "description": "x", "parameters": parameters}}]
+        if _PROBE not in self._try([_QUESTION], tools):
+            return None
+        text = self._try([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], tools)
+        for style, opener in _OPENERS.items():
+            calls = split_calls(text[text.rfind(opener) :], style)[1]
+            if any(found.name == _PROBE and found.arguments == '{"x": 1}' for found in calls):
+                return style
+        return "llama" if f'{{"name": "{_PROBE}", "parameters": {{"x": 1}}}}' in text else None
+
+
+# Tells a prompt that a chat template has already rendered from a message that only quotes special tokens.
+#
+# A rendered prompt begins with the header of a system or user turn. It ends with the end of a turn, or inside an
+# assistant's turn that is still open. A quotation has the writer's own words before or after it.
+
+
+_TAG = r"(?:<[|｜][^<>\s]{1,40}>|<start_of_turn>)"  # noqa: RUF001
+_BOS = rf"(?:<s>|<bos>|\[gMASK\]|<sop>|{_TAG})"
+
+
+def _header(roles: str) -> str:
+    """The role is inside a tag, as in `<|user|>`, or follows one, as in `<|im_start|>user`."""
+    return rf"<[|｜](?:message_)?(?:{roles})(?:_token)?[|｜]>|{_TAG}(?:{roles})(?:{_TAG}|(?=[\r\n]|\Z)|:)"  # noqa: RUF001
+
+
+_FIRST_HEADER = re.compile(
+    rf"{_header('system|developer|user')}|\[(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|MODEL_SETTINGS)\]"
+    r"|<｜begin▁of▁sentence｜>",  # DeepSeek's system prompt has no header of its own.  # noqa: RUF001
+    re.IGNORECASE,
+)
+_OPENING = re.compile(rf"\s*+(?P<bos>(?:{_BOS}\s*+){{0,3}}?)(?:{_FIRST_HEADER.pattern})", re.IGNORECASE)
+_REPLY_HEADER = re.compile(
+    rf"{_header('assistant|model|chatbot')}|\[/INST\]|<end_of_utterance>\nAssistant:", re.IGNORECASE
+)
+_END_OF_TURN = re.compile(
+    r"</s>|<end_of_(?:turn|utterance)>|<turn\|>|<[|｜](?:im_end|eot|eom|return|end(?!_header))[^<>\s]{0,40}>",  # noqa: RUF001
+    re.IGNORECASE,
+)
+_GOES_ON_AS_PROSE = re.compile(r" *[.,:;?!]| +[^\s<]")
+
+
+def in_a_known_format(text: str) -> bool:
+    """For the formats of published models, whichever of them is being trained."""
+    if not (opening := _OPENING.match(text)):
+        return False
+    end, header = _last(_END_OF_TURN, text, opening.end()), _last(_REPLY_HEADER, text, opening.end())
+    if header and (not end or end.end() <= header.end()):
+        # With no other mark than two headers, it may be a sentence: "[INST] and [/INST] are Mistral's".
+        return bool(end or opening["bos"]) or not _GOES_ON_AS_PROSE.match(text, header.end())
+    return end is not None and not text[end.end() :].strip()
+
+
+def in_format(text: str, openings: Sequence[str], closing: str, end_token: str) -> bool:
+    """For one template, given what it writes before the first message, after the last, and at the end of a turn."""
+    text = text.strip()
+    if not (closing and text.startswith(tuple(openings))):
+        return False
+    if end_token and end_token in closing:
+        _, header, reply = text.rpartition(closing)
+        return text.endswith(end_token) or (bool(header) and end_token not in reply)
+    return text.endswith(closing)
+
+
+def has_header(text: str) -> bool:
+    return _FIRST_HEADER.search(text) is not None
+
+
+def _last(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str] | None:
+    last = None
+    for match in pattern.finditer(text, start):
+        last = match
+    return last

@@ -1,0 +1,229 @@
+"""Text to ids, such that only a template can write a special token.
+
+Each special token has an alias that no data can guess, and the tokenizer knows it by that alias alone. `swap` exchanges
+spellings and aliases. It is applied to the data before a template sees it and again to the template's output, which
+gives the data back as it was and leaves the template's own special tokens as aliases. The text is then encoded in one
+piece, so white space next to a special token is treated as the tokenizer would treat it.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from rollwright.types.episode import Message
+from rollwright.types.images import ImageLayout, PlacedImage, VisionSpec, layout
+
+# The tokenizer takes about 150 bytes for each character, so a text that may be too long is first counted in pieces.
+_PIECE_CHARACTERS = 2**15
+# A cut splits a word or an alias, and can shift the merges after it. The count is trusted only beyond these margins.
+_TOKENS_PER_CUT, _MARGIN = 64, 1.25
+_USUAL_CHARACTERS_PER_TOKEN = 4
+
+
+class TooManyTokens(Exception):
+    """A text is far past the limit, and was not encoded."""
+
+
+class Codec:
+    def __init__(self, tokenizer: Tokenizer, reserved: Collection[int]) -> None:
+        """Takes over `tokenizer`. The `reserved` added tokens count as special, however they are marked."""
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        added = tokenizer.get_added_tokens_decoder()
+        special = {id_: token for id_, token in added.items() if token.special or id_ in reserved}
+        self.added = added_tokens(tokenizer)
+        probe = tokenizer.encode("a")
+        self.start_ids: list[int] = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
+        """What the tokenizer puts before a text that has no template: its BOS, or nothing."""
+        tokenizer.add_special_tokens([_like(token, token.content) for token in special.values() if not token.special])
+        tokenizer.encode_special_tokens = True
+
+        secret = secrets.randbits(96)
+        self.aliases = {id_: f"<{secret}:{id_}>" for id_ in special}
+        self._anchor = f"<{secret}>"
+        tokenizer.add_tokens([_like(token, self.aliases[id_]) for id_, token in special.items()])
+        tokenizer.add_tokens([AddedToken(self._anchor, normalized=False)])
+        self._real_ids = {tokenizer.token_to_id(alias): id_ for id_, alias in self.aliases.items()}
+        self._invented = {*self._real_ids, tokenizer.token_to_id(self._anchor)}
+        self._spellings: dict[int, str] = {id_: token.content for id_, token in special.items()}
+        self._swaps = {self._spellings[id_]: alias for id_, alias in self.aliases.items()}
+        self._swappable = re.compile("|".join([*_patterns(self._swaps), rf"<{secret}:\d+>"]))
+        self._swaps |= {alias: spelling for spelling, alias in self._swaps.items()}
+        self._tokenizer = tokenizer
+        self._stripping = {
+            self.aliases.get(id_, token.content): token for id_, token in added.items() if token.lstrip or token.rstrip
+        }
+        # A group's episodes have the same first prompt, and often the same observations and choices.
+        self._encode_again = lru_cache(maxsize=32)(self._encode)
+
+    def swap(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._swappable.sub(self._swapped, value)
+        if isinstance(value, dict):
+            return {self.swap(key): self.swap(item) for key, item in value.items()}
+        return [self.swap(item) for item in value] if isinstance(value, list) else value
+
+    def as_special(self, text: str, spellings: Collection[str]) -> str:
+        """Lets `text` write these special tokens, and no others."""
+        for spelling in spellings:
+            text = text.replace(spelling, self._swaps.get(spelling, spelling))
+        return text
+
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        """Raises `TooManyTokens` only for a text that is far past `limit`, so the caller still checks the length."""
+        return list(self._encode_again(text, limit))
+
+    def _encode(self, text: str, limit: int | None) -> list[int]:
+        if limit is not None:
+            self.check_length(text, limit)
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        ids: list[int] = encoding.ids
+        if not self._spellings.keys().isdisjoint(ids):
+            spans = zip(ids, encoding.offsets, strict=True)
+            ids = [piece for id_, (start, end) in spans for piece in self._as_text(id_, text[start:end])]
+        return [self._real_ids.get(id_, id_) for id_ in ids]
+
+    def _without_stripped_space(self, text: str) -> str:
+        """Some added tokens absorb any amount of white space, which a piece without the token would count."""
+        for spelling, token in self._stripping.items():
+            parts = text.split(spelling)
+            if token.lstrip:
+                parts[:-1] = [part.rstrip(" \t\r\n") for part in parts[:-1]]
+            if token.rstrip:
+                parts[1:] = [part.lstrip(" \t\r\n") for part in parts[1:]]
+            text = spelling.join(parts)
+        return text
+
+    def check_length(self, text: str, limit: int) -> None:
+        """Raises `TooManyTokens` as soon as a part of `text` is far past `limit`."""
+        if len(text) <= max(_PIECE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * limit):
+            return
+        text, count = self._without_stripped_space(text), 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = self._tokenizer.encode(text[start : start + _PIECE_CHARACTERS], add_special_tokens=False)
+            count += max(len(piece) - _TOKENS_PER_CUT, 0)
+            if count > _MARGIN * limit:
+                raise TooManyTokens
+
+    def encode_continuation(self, text: str, limit: int | None = None) -> list[int]:
+        """Encodes text that follows other tokens: SentencePiece would put a space before the start of a text."""
+        return self.encode(self._anchor + text, limit)[1:]
+
+    def decode(self, ids: list[int], keep: Collection[str] = ()) -> str:
+        """Leaves out special tokens, but for those in `keep`, and ids from a head that is wider than the vocabulary."""
+        return str(self._tokenizer.decode(self._shown(ids, keep), skip_special_tokens=False))
+
+    def decode_continuation(self, ids: list[int], keep: Collection[str] = ()) -> str:
+        """Decodes ids that follow other text: SentencePiece would drop a space from the start of a text."""
+        anchor = self._tokenizer.token_to_id(self._anchor)
+        assert anchor is not None
+        anchored = [anchor, *self._shown(ids, keep)]
+        return str(self._tokenizer.decode(anchored, skip_special_tokens=False)).removeprefix(self._anchor)
+
+    def _shown(self, ids: list[int], keep: Collection[str]) -> list[int]:
+        return [
+            id_
+            for id_ in ids
+            if id_ not in self._invented and (id_ not in self._spellings or self._spellings[id_] in keep)
+        ]
+
+    def _swapped(self, match: re.Match[str]) -> str:
+        return self._swaps[match[0]]
+
+    def _as_text(self, id_: int, source: str) -> list[int]:
+        """Some vocabularies hold special tokens as ordinary pieces too. Those are spelt out letter by letter."""
+        spelling = self._spellings.get(id_)
+        if spelling is None or spelling not in source:
+            return [id_]
+        return [token.id for letter in spelling for token in self._tokenizer.model.tokenize(letter)]
+
+
+def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """Without those that are only white space."""
+    return {token.content: id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.content.strip()}
+
+
+def _patterns(spellings: Collection[str]) -> list[str]:
+    """Longest first, and grouped by their start: else each "<" of a web page is tried against hundreds of tokens."""
+    groups: dict[str, list[str]] = {}
+    for spelling in sorted(spellings, key=len, reverse=True):
+        groups.setdefault(spelling[:2], []).append(re.escape(spelling[2:]))
+    return [f"{re.escape(start)}(?:{'|'.join(rests)})" for start, rests in groups.items()]
+
+
+def _like(token: AddedToken, content: str) -> AddedToken:
+    return AddedToken(
+        content, single_word=token.single_word, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+    )
+
+
+# Takes images through a prompt's text to its ids.
+#
+# Until it is encoded, an image is a mark that no data can guess. The mark holds the digest, so two prompts have the
+# same text only if they have the same images.
+
+
+_SECRET = secrets.randbits(96)
+MARK = re.compile(rf"<{_SECRET}:\w+:\d+:\d+>")
+
+
+def mark(part: Mapping[str, Any]) -> str:
+    return f"<{_SECRET}:{part['digest']}:{part['width']}:{part['height']}>"
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """As the templates of vision models take them."""
+    parts: list[dict[str, str]] = []
+    for index, text in enumerate(MARK.split(content)):
+        parts += [{"type": "image"}] if index else []
+        parts += [{"type": "text", "text": text}] if text else []
+    return parts
+
+
+class ImageTokens:
+    def __init__(self, vision: VisionSpec | None, codec: Codec) -> None:
+        self._vision, self._codec = vision, codec
+
+    def marks_in(self, messages: list[Message]) -> list[str]:
+        marks = [found for message in messages for found in MARK.findall(message["content"])]
+        if marks and not self._vision:
+            raise ValueError(
+                "The messages hold an image, but `model` reads only text. Send text, or use a model of the SmolVLM, "
+                "Idefics3, Qwen2.5-VL or Qwen3-VL family."
+            )
+        return marks
+
+    def marked(self, text: str, marks: list[str]) -> str:
+        """Puts the marks back, where the template wrote their placeholders."""
+        if not self._vision:
+            return text
+        first, *pieces = text.split(self._codec.aliases[self._vision.placeholder_id])
+        if len(pieces) != len(marks):
+            raise ValueError(
+                f"The messages hold {len(marks)} images, but the model's chat template shows {len(pieces)}. "
+                'Put each image in a message with the role "user".'
+            )
+        return first + "".join(mark + piece for mark, piece in zip(marks, pieces, strict=True))
+
+    def expanded(self, text: str) -> str:
+        return MARK.sub(lambda found: str(self._codec.swap(self._read(found[0])[1].text)), text)
+
+    def placed(self, text: str, ids: list[int]) -> list[PlacedImage]:
+        """`text` is the whole prompt with its marks, and `ids` are its tokens."""
+        if not self._vision:
+            return []
+        places = [place for place, id_ in enumerate(ids) if id_ == self._vision.placeholder_id]
+        images, used = [], 0
+        for digest, laid_out in map(self._read, MARK.findall(text)):
+            images.append(PlacedImage(digest, places[used], laid_out.tokens))
+            used += laid_out.tokens
+        return images
+
+    def _read(self, mark: str) -> tuple[str, ImageLayout]:
+        assert self._vision
+        _, digest, width, height = mark.strip("<>").split(":")
+        return digest, layout(self._vision, int(width), int(height))

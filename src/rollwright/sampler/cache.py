@@ -1,0 +1,180 @@
+"""The prefix cache: a trie with one slot for each distinct prefix, and attention over those slots."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollwright.model.attention import Layer, additive_mask, masked_attention
+from rollwright.model.images import TEXT_ONLY, BatchImages, SequenceImages
+from rollwright.types.tokens import Ids, depth_first_order, shared_prefix
+
+# Which cache slot holds which token: a trie with one node, and one slot, for each distinct prefix.
+
+
+class CacheNode:
+    __slots__ = ("children", "computed", "holders", "parent", "slot", "token")
+
+    def __init__(self, parent: "CacheNode | None", token: int, slot: int) -> None:
+        self.parent, self.token, self.slot = parent, token, slot
+        self.children: dict[int, CacheNode] = {}
+        self.holders = 0
+        self.computed = False
+
+
+class PrefixTree:
+    """Nodes that no stream holds stay for later turns and prompts, until their slots are needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._root = CacheNode(None, -1, -1)
+        self._slots_used = 0
+        # Least recently used first. Paths are released from their tips, so a node always comes before its parent.
+        self._idle: OrderedDict[CacheNode, None] = OrderedDict()
+
+    @property
+    def held(self) -> int:
+        return self._slots_used - len(self._idle)
+
+    def already_held(self, tokens: Sequence[int]) -> int:
+        """The length of the longest prefix of `tokens` that some stream holds."""
+        node = self._root
+        for depth, token in enumerate(tokens):
+            child = node.children.get(token)
+            if child is None or not child.holders:
+                return depth
+            node = child
+        return len(tokens)
+
+    def extend(self, path: list[CacheNode], tokens: Sequence[int]) -> None:
+        """Holds a node for each token and appends it to `path`. The caller has made sure that there is room."""
+        node = path[-1] if path else self._root
+        for token in tokens:
+            child = node.children.get(token)
+            if child is None:
+                child = node.children[token] = CacheNode(node, token, self._free_slot())
+            elif not child.holders:
+                del self._idle[child]
+            child.holders += 1
+            path.append(child)
+            node = child
+
+    def release(self, path: Sequence[CacheNode]) -> None:
+        for node in reversed(path):
+            node.holders -= 1
+            if not node.holders:
+                self._idle[node] = None
+
+    def _free_slot(self) -> int:
+        if self._slots_used < self._capacity:
+            self._slots_used += 1
+            return self._slots_used - 1
+        evicted, _ = self._idle.popitem(last=False)
+        assert evicted.parent is not None and not evicted.children
+        del evicted.parent.children[evicted.token]
+        return evicted.slot
+
+
+# Attention from a step's new tokens to the key-value cache.
+#
+# Streams that share a prefix go into one tile, which reads that prefix once. A mask keeps their own tokens apart.
+
+
+# Costs in units of one query meeting one key: launching a tile, and gathering one key for it.
+_TILE_COST = {"cpu": 2_000, "cuda": 1_000_000}
+_GATHER_COST = 8
+
+
+class KeyValueStore:
+    """A layer's tensors are made when it first writes. On a CPU a slot takes memory only once it has been used."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer not in self.layers:
+            self.layers[layer] = (
+                key.new_empty(self._capacity, *key.shape[1:]),
+                value.new_empty(self._capacity, *value.shape[1:]),
+            )
+        keys, values = self.layers[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+
+@dataclass(frozen=True)
+class QuerySpan:
+    """New tokens at the end of a path."""
+
+    tokens: list[int]
+    slots: Ids
+    """The slots of the whole path, from its first token to the last new one."""
+    scene: SequenceImages = TEXT_ONLY
+
+
+class CachePlan:
+    def __init__(self, store: KeyValueStore, spans: Sequence[QuerySpan], device: torch.device) -> None:
+        spans = [spans[index] for index in depth_first_order([span.slots for span in spans])]
+        self._store, self._spans = store, spans
+        self._tiles = [_Tile(group, device) for group in _group(spans, _TILE_COST[device.type])]
+        self.tokens = torch.tensor([token for span in spans for token in span.tokens], device=device)
+        self.positions = torch.cat([tile.query_at for tile in self._tiles])
+        self.slots = torch.as_tensor(np.concatenate([span.slots[-len(span.tokens) :] for span in spans]), device=device)
+
+    def sight(self) -> BatchImages:
+        spans = self._spans
+        return BatchImages.of_spans(
+            [(span.scene, len(span.slots) - len(span.tokens), len(span.slots)) for span in spans]
+        )
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self._store.write(layer.index, self.slots, key, value)
+        if len(self._tiles) == 1:
+            return self._tiles[0].attend(layer, query, keys, values)
+        queries = query.split([len(tile.query_at) for tile in self._tiles])
+        return torch.cat(
+            [tile.attend(layer, part, keys, values) for tile, part in zip(self._tiles, queries, strict=True)]
+        )
+
+
+def _group(spans: Sequence[QuerySpan], tile_cost: int) -> Iterator[list[QuerySpan]]:
+    """Adds each span to the tile before it when that is cheaper than a tile of its own."""
+    group, queries, keys = [spans[0]], len(spans[0].tokens), len(spans[0].slots)
+    for span in spans[1:]:
+        new, length = len(span.tokens), len(span.slots)
+        merged_keys = keys + length - shared_prefix(group[-1].slots, span.slots)
+        apart = tile_cost + keys * (queries + _GATHER_COST) + length * (new + _GATHER_COST)
+        if merged_keys * (queries + new + _GATHER_COST) <= apart:
+            group.append(span)
+            queries, keys = queries + new, merged_keys
+        else:
+            yield group
+            group, queries, keys = [span], new, length
+    yield group
+
+
+class _Tile:
+    def __init__(self, spans: Sequence[QuerySpan], device: torch.device) -> None:
+        slots = np.unique(np.concatenate([span.slots for span in spans]))
+        key_at = np.empty(len(slots), dtype=np.int64)
+        on_path = np.zeros((len(spans), len(slots)), dtype=bool)
+        for row, span in enumerate(spans):
+            columns = np.searchsorted(slots, span.slots)
+            key_at[columns] = np.arange(len(span.slots))
+            on_path[row, columns] = True
+        query_at = np.concatenate([np.arange(len(span.slots) - len(span.tokens), len(span.slots)) for span in spans])
+        visible = np.repeat(on_path, [len(span.tokens) for span in spans], axis=0) & (key_at <= query_at[:, None])
+        self.query_at, self._key_at, self._slots, self._visible = (
+            torch.as_tensor(array, device=device) for array in (query_at, key_at, slots, visible)
+        )
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        window = layer.window
+        if window not in self._masks:
+            self._masks[window] = additive_mask(self._visible, self.query_at, self._key_at, window, query.dtype)
+        key, value = keys.index_select(0, self._slots), values.index_select(0, self._slots)
+        return masked_attention(query, key, value, self._masks[window], layer.scale)

@@ -1,0 +1,287 @@
+"""One decoding step: runs the model for every sequence, and draws each one's next token."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollwright.model.images import TEXT_ONLY, SequenceImages
+from rollwright.model.model import Distribution, PolicyModel
+from rollwright.sampler.cache import CacheNode, CachePlan, KeyValueStore, PrefixTree, QuerySpan
+from rollwright.types.errors import RunError
+from rollwright.types.images import keyed
+from rollwright.types.request import Request, Tokens, Top, allowed_next
+from rollwright.types.tokens import Ids
+from rollwright.types.values import derive_uniform
+from rollwright.utils.machine import available_memory
+
+# A request in flight, and what the sampler asks of the code that runs the model for it.
+
+
+class Stream:
+    def __init__(self, request: Request, scene: SequenceImages = TEXT_ONLY) -> None:
+        self.request, self.scene = request, scene
+        self.tokens = keyed(request.prompt_ids, request.images) + request.begun.token_ids
+        """The prompt, with keys for its images, then the reply so far."""
+        self.logprobs = list(request.begun.logprobs)
+        self.versions = list(request.begun.versions)
+        self.top_logprobs = list(request.begun.top_logprobs)
+        self.admitted_at: float | None = None
+        self._reported = len(self.logprobs)
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[len(self.request.prompt_ids) :]
+
+    @property
+    def most_cached(self) -> int:
+        """How many tokens it can come to hold in a cache. A reply's last token is never fed back."""
+        return len(self.request.prompt_ids) + self.request.max_tokens - 1
+
+    def take_gained(self) -> Tokens | None:
+        start, self._reported = self._reported, len(self.logprobs)
+        if start == self._reported:
+            return None
+        token_ids = self.tokens[len(self.request.prompt_ids) + start :]
+        return Tokens(token_ids, self.logprobs[start:], self.versions[start:], self.top_logprobs[start:])
+
+    def allowed(self) -> tuple[int, ...] | None:
+        return allowed_next(self.request.choice_ids, self.reply) if self.request.choice_ids else None
+
+
+class Decoder(Protocol):
+    capacity: int
+    """The most tokens that the cache holds."""
+    tokens_computed: int
+
+    def admit(self, stream: Stream) -> bool:
+        """Reserves room for the whole reply, so that a stream that has started always finishes. False if none."""
+
+    def release(self, stream: Stream) -> None: ...
+
+    def clear(self) -> None:
+        """Releases every stream and forgets all that was computed."""
+
+    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
+        """Runs the model once. Returns hidden states, and which row is the last of each stream that is ready."""
+
+
+# Runs all streams in one forward pass, on a cache in which each distinct prefix is stored and computed once.
+#
+# The cache keeps each token's last hidden state too, so a prompt that is wholly cached needs no forward pass at all.
+
+
+# Long prompts go in pieces of this size, so that replies in flight keep moving and masks stay small.
+_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+_MAX_SLOTS = 1 << 21
+
+
+@dataclass
+class _Path:
+    slots: Ids
+    nodes: list[CacheNode] = field(default_factory=list)
+    computed: int = 0
+
+
+class SharedDecoder:
+    def __init__(self, network: PolicyModel, capacity: int | None) -> None:
+        self._network = network
+        width = network.head.weight.shape[1]
+        self.capacity = capacity or min(_free_bytes(network) // 4 // self._slot_bytes(width), _MAX_SLOTS)
+        self.tokens_computed = 0
+        self._store = KeyValueStore(self.capacity)
+        self._hidden = torch.empty(self.capacity, width, device=network.device)
+        self.clear()
+
+    def clear(self) -> None:
+        self._tree = PrefixTree(self.capacity)
+        self._paths: dict[Stream, _Path] = {}
+        self._reserved = 0
+
+    def admit(self, stream: Stream) -> bool:
+        needed = stream.most_cached - self._tree.already_held(stream.tokens)
+        if self._tree.held + self._reserved + needed > self.capacity:
+            return False
+        self._paths[stream] = _Path(np.empty(stream.most_cached, dtype=np.int64))
+        self._reserved += stream.most_cached
+        self._hold_new_tokens(stream)
+        return True
+
+    def release(self, stream: Stream) -> None:
+        path = self._paths.pop(stream)
+        self._reserved -= stream.most_cached - len(path.nodes)
+        self._tree.release(path.nodes)
+
+    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
+        device = self._network.device
+        budget = _PREFILL_TOKENS[device.type]
+        spans, ready = [], {}
+        row_of_slot: dict[int, int] = {}
+        for stream in streams:
+            path = self._hold_new_tokens(stream)
+            start = path.computed
+            while start < len(path.nodes) and path.nodes[start].computed:
+                start += 1
+            missing = len(path.nodes) - start
+            count = missing if missing <= 1 else min(missing, budget)
+            budget -= count if missing > 1 else 0
+            path.computed = start + count
+            if count:
+                # Marked now, so that a later stream in this same pass builds on these nodes.
+                for node in path.nodes[start : path.computed]:
+                    node.computed = True
+                spans.append(QuerySpan(stream.tokens[start : path.computed], path.slots[: path.computed], stream.scene))
+            if count == missing:
+                ready[stream] = row_of_slot.setdefault(path.nodes[-1].slot, len(row_of_slot))
+        if spans:
+            plan = CachePlan(self._store, spans, device)
+            sight = plan.sight() if self._network.vision else None
+            self._hidden[plan.slots] = self._network.hidden(plan.tokens, plan.positions, plan, sight).float()
+            self.tokens_computed += len(plan.tokens)
+        return ready, self._hidden[list(row_of_slot)]
+
+    def _hold_new_tokens(self, stream: Stream) -> _Path:
+        path = self._paths[stream]
+        held = len(path.nodes)
+        self._tree.extend(path.nodes, stream.tokens[held:])
+        path.slots[held : len(path.nodes)] = [node.slot for node in path.nodes[held:]]
+        self._reserved -= len(path.nodes) - held
+        return path
+
+    @torch.no_grad()
+    def _slot_bytes(self, width: int) -> int:
+        """Measured with one token, since configurations name their head counts and sizes in many ways."""
+        store = KeyValueStore(1)
+        plan = CachePlan(store, [QuerySpan([0], np.zeros(1, dtype=np.int64))], self._network.device)
+        self._network.hidden(plan.tokens, plan.positions, plan)
+        return 4 * width + sum(key.nbytes + value.nbytes for key, value in store.layers.values())
+
+
+def _free_bytes(network: PolicyModel) -> int:
+    """What will be left once the learner has made a gradient and two moments for each trainable weight."""
+    device = network.device
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
+    return max(free // 16, free - 12 * sum(weight.numel() for weight in network.trainable().values()))
+
+
+# Runs each stream by itself on the model's own cache, for models that a token tree cannot serve.
+
+
+_DEFAULT_CAPACITY = 32_768
+# transformers' name for the cache depends on its version and on the model.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class UnsharedDecoder:
+    def __init__(self, network: PolicyModel, capacity: int | None) -> None:
+        self._network = network
+        self.capacity = capacity or _DEFAULT_CAPACITY
+        self.tokens_computed = 0
+        parameters = inspect.signature(network.module.base_model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
+        self._states: dict[Stream, tuple[Any, int]] = {}
+        """Each stream's cache, and how many tokens are in it."""
+
+    def admit(self, stream: Stream) -> bool:
+        if sum(other.most_cached for other in self._states) + stream.most_cached > self.capacity:
+            return False
+        self._states[stream] = (None, 0)
+        return True
+
+    def release(self, stream: Stream) -> None:
+        del self._states[stream]
+
+    def clear(self) -> None:
+        self._states.clear()
+
+    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
+        rows = {stream: row for row, stream in enumerate(streams)}
+        return rows, torch.stack([self._last_hidden(stream) for stream in streams])
+
+    def _last_hidden(self, stream: Stream) -> Tensor:
+        cache, cached = self._states[stream]
+        while True:
+            # Recurrent layers resume from their state only one token at a time.
+            tokens = stream.tokens if cache is None else stream.tokens[cached : cached + 1]
+            options = {} if self._cache_name is None else {self._cache_name: cache, "use_cache": True}
+            with self._network.autocast():
+                inputs = torch.tensor([tokens], device=self._network.device)
+                output = self._network.module.base_model(input_ids=inputs, **options)
+            self.tokens_computed += len(tokens)
+            cached = len(tokens) if cache is None else cached + 1
+            cache = output.get(self._cache_name)
+            if cached == len(stream.tokens):
+                self._states[stream] = (cache, cached)
+                hidden: Tensor = output[0][0, -1].float()
+                return hidden
+
+
+# Draws each stream's next token.
+
+
+_BLOCK, _BELOW_ONE = 256, 1 - 2.0**-52
+
+
+def draw(network: PolicyModel, hidden: Tensor, streams: Mapping[Stream, int]) -> list[tuple[int, float, Top]]:
+    """A token, its log-probability and the likeliest tokens for each stream, from its row of `hidden`.
+
+    The random number depends only on the request's seed and the token's place, so a reply does not depend on its
+    neighbours in the batch. At temperature 0 the distribution is a point, and the log-probability is 0.
+    """
+    # Streams that have said the same so far share one distribution.
+    distinct: dict[tuple[int, Distribution], int] = {}
+    rows = [
+        distinct.setdefault((row, Distribution(stream.request.temperature or 1, stream.allowed())), len(distinct))
+        for stream, row in streams.items()
+    ]
+    with network.autocast():
+        head_output = network.head(hidden[[row for row, _ in distinct]])
+    logs = network.log_distribution(head_output, [distribution for _, distribution in distinct])
+    tokens = _quantiles(logs, rows, [derive_uniform(stream.request.seed, len(stream.logprobs)) for stream in streams])
+    logprobs = logs[rows, tokens]
+    likeliest = _likeliest(logs, max(stream.request.top_k for stream in streams))
+    tops = [likeliest[row][: stream.request.top_k] for stream, row in zip(streams, rows, strict=True)]
+    if greedy := [index for index, stream in enumerate(streams) if stream.request.temperature == 0]:
+        tokens[greedy], logprobs[greedy] = logs.argmax(-1)[rows][greedy], 0.0
+        for index in greedy:
+            tops[index] = [(int(tokens[index]), 0.0)]
+    return list(zip(tokens.tolist(), logprobs.tolist(), tops, strict=True))
+
+
+def _quantiles(logs: Tensor, rows: list[int], points: list[float]) -> Tensor:
+    """For each point in [0, 1), the token of its row at which the probabilities add up to more.
+
+    It finds a block of tokens first and then the token, since a running sum over a whole vocabulary is slow.
+    """
+    shares = logs.exp()
+    if short := -shares.shape[1] % _BLOCK:
+        shares = torch.nn.functional.pad(shares, (0, short))
+    shares = shares.unflatten(1, (-1, _BLOCK))
+    masses = shares.sum(-1)[rows]
+    if not masses.isfinite().all():
+        raise RunError("The model's logits are not finite. Lower `lr`, or choose a wider `precision`.")
+    blocks, within = _locate(masses, torch.tensor(points, dtype=torch.float64, device=logs.device))
+    return blocks * _BLOCK + _locate(shares[rows, blocks], within)[0]
+
+
+def _locate(masses: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The mass that each point falls in, which is never one of 0, and how far into it."""
+    ends = masses.cumsum(-1, dtype=torch.float64)  # In fp32 the running sum would swallow the small ones.
+    targets = points[:, None].clamp(0, _BELOW_ONE) * ends[:, -1:]
+    found = torch.searchsorted(ends, targets, right=True)
+    return found[:, 0], (1 - (ends.gather(1, found) - targets) / masses.gather(1, found))[:, 0]
+
+
+def _likeliest(logs: Tensor, k: int) -> list[Top]:
+    if not k:
+        return [[]] * len(logs)
+    values, ids = logs.topk(min(k, logs.shape[1]))
+    return [
+        [(id_, value) for id_, value in zip(*row, strict=True) if value > -math.inf]
+        for row in zip(ids.tolist(), values.tolist(), strict=True)
+    ]

@@ -1,0 +1,323 @@
+"""The replicas of the sampler pools, and the routes by which agent workers find them."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from rollwright.config.pools import Pool, pinned
+from rollwright.config.task import Task
+from rollwright.orchestrator.ports import Restarted, Serving
+from rollwright.sampler import messages as say
+from rollwright.sampler.balancing import group_work
+from rollwright.sampler.messages import Report
+from rollwright.sampler.protocol import Address, Routes, route_to
+from rollwright.sampler.router import Router
+from rollwright.types.episode import Episode, Metrics, Turn
+from rollwright.types.errors import RunError
+from rollwright.types.request import ChatSpec
+from rollwright.utils.files import remove
+from rollwright.weights.store import WeightStoreSpec
+from rollwright.workers.context import RuntimeContext
+from rollwright.workers.process import MODEL_ENVIRONMENT
+from rollwright.workers.worker import Died, Worker
+
+# Tells agent workers which sampler serves each group, and keeps count of who sampled what.
+
+
+class RouteTable:
+    def __init__(self, pools: Mapping[str, Pool], tasks: Sequence[Task], route: Callable[[Routes], None]) -> None:
+        pins = {task.name: name for task in tasks if (name := pinned(task, pools, "sampler"))}
+        self._router = Router(pins, {name: pool.fallback for name, pool in pools.items() if pool.fallback})
+        self._measures = len(pins) < len(tasks) and sum(pool.kind == "sampler" for pool in pools.values()) > 1
+        self._route = route
+        self._addresses: dict[str, Address] = {}
+        self._groups: dict[str, tuple[str, int, str]] = {}
+        """The task, the number of episodes and the first sampler of each."""
+        self._stranded: dict[str, float] = {}
+        """Since when each group that has no sampler has had none."""
+        self._tokens: Counter[str] = Counter()
+
+    def join(self, samplers: Sequence[tuple[str, str, Address]]) -> None:
+        """The name, the pool and the address of each. Groups that have no sampler are spread over them all."""
+        for sampler, pool, address in samplers:
+            self._router.join(sampler, pool)
+            self._addresses[sampler] = address
+        self._announce()
+
+    def leave(self, sampler: str) -> None:
+        if self._addresses.pop(sampler, None):
+            self._router.leave(sampler)
+            self._announce()
+
+    def assign(self, group: str, task: str, episodes: int) -> str:
+        if group not in self._groups:
+            self._groups[group] = task, episodes, self._sampler_of(group, task, episodes) or ""
+        return route_to(self._groups[group][2], group)
+
+    def release(self, group: str, episodes: Sequence[Episode]) -> None:
+        self._groups.pop(group, None)
+        self._stranded.pop(group, None)
+        self._router.release(group)
+        if episodes and self._measures:
+            self._router.observe_task(episodes[0].task, *group_work(episodes), len(episodes))
+
+    def observe(self, sampler: str, pool: str, report: Report) -> None:
+        self._router.observe_sampler(sampler, report.busy_seconds, report.prefill_tokens, report.decoded_tokens)
+        self._tokens.update({f"tokens_sampled/{task}/{pool}": count for task, count in report.tokens_by_task.items()})
+
+    def stranded_task(self, seconds: float) -> str | None:
+        """A task that has had no sampler for so long."""
+        group, since = next(iter(self._stranded.items()), ("", 0.0))
+        return self._groups[group][0] if group and time.monotonic() - since > seconds else None
+
+    def metrics(self) -> Metrics:
+        tokens, self._tokens = self._tokens, Counter()
+        return dict(sorted(tokens.items())) | {"samplers": len(self._addresses)}
+
+    def _sampler_of(self, group: str, task: str, episodes: int) -> str | None:
+        if sampler := self._router.assign(group, task, episodes):
+            self._stranded.pop(group, None)
+        else:
+            self._stranded.setdefault(group, time.monotonic())
+        return sampler
+
+    def _announce(self) -> None:
+        routes = dict(self._addresses)
+        for group, (task, episodes, first) in self._groups.items():
+            if (sampler := self._sampler_of(group, task, episodes)) and sampler != first:
+                routes[route_to(first, group)] = self._addresses[sampler]
+        self._route(Routes(routes))
+
+
+# The replicas of the sampler pools: keeps them running, and on the newest weights.
+#
+# Invariant: a replica is given requests only if its weights are no older than the version announced as `Serving`.
+
+
+_LOOK_SECONDS, _LONGEST_BACK_OFF = 1.0, 60.0
+_GATHER_SECONDS, _STRANDED_SECONDS = 30.0, 600.0
+_MAX_LOSSES_IN_A_STEP, _MAX_FAILED_PULLS = 5, 3
+_TRANSFER_METRICS = ("weight_bytes", "weight_transfer_seconds", "weight_pause_seconds")
+
+
+@dataclass
+class _Replica:
+    name: str
+    pool: str
+    late: bool
+    address: Address | None = None
+    folder: Path | None = None
+    version: int = 0
+    serving: bool = False
+    asleep: bool = False
+    failed_pulls: int = 0
+
+
+class SamplerPool:
+    republish: Callable[[], None]
+    """Asks the learner for a full copy."""
+
+    def __init__(
+        self,
+        run_context: RuntimeContext,
+        counts: Mapping[str, int],
+        tasks: Sequence[Task],
+        weight_store: WeightStoreSpec | None,
+    ) -> None:
+        self.weight_store = weight_store
+        self._run_context = run_context
+        self._pools = {name: pool for name, pool in run_context.launcher.pools.items() if pool.kind == "sampler"}
+        self._first = {name: counts[name] for name in self._pools}
+        self._launchers = {
+            name: run_context.launcher.launch_for(name, "sampler", MODEL_ENVIRONMENT) for name in self._pools
+        }
+        self._traffic = RouteTable(run_context.launcher.pools, tasks, run_context.route)
+        self._replicas: dict[Worker, _Replica] = {}
+        self._numbers = count()
+        self._published, self._served = 0, run_context.storage.resumes_at if run_context.storage else 0
+        self._losses: Counter[str] = Counter()
+        self._last_loss = ""
+        self._back_off: dict[str, tuple[float, float]] = {}
+        """For a pool whose last replica could not start: how long it waits, and until when."""
+        self._context, self._gather_until = 0, 0.0
+        self._short_of_cache: set[str] = set()
+        self._lent = False
+        self._when_asleep: Callable[[], None] | None = None
+        self._probe: tuple[int, list[Turn]] = -1, []
+        self._transfers = dict.fromkeys(_TRANSFER_METRICS, 0.0)
+        run_context.workers.call_soon(self._look)
+
+    @property
+    def context(self) -> int | None:
+        """Known once the first replicas have all loaded."""
+        loaded = sum(replica.address is not None for replica in self._replicas.values())
+        return self._context if self._run_context.running or loaded == sum(self._first.values()) else None
+
+    def assign(self, group: str, task: str, episodes: int) -> str:
+        return self._traffic.assign(group, task, episodes)
+
+    def release(self, group: str, episodes: Sequence[Episode] = ()) -> None:
+        self._traffic.release(group, episodes)
+
+    def probe(self, version: int) -> list[Turn]:
+        return self._probe[1] if self._probe[0] == version else []
+
+    def metrics(self) -> Metrics:
+        transfers, self._transfers = self._transfers, dict.fromkeys(_TRANSFER_METRICS, 0.0)
+        return self._traffic.metrics() | transfers
+
+    def update(self, version: int, size: int) -> None:
+        """The version is in the weight store."""
+        self._published = version
+        self._transfers["weight_bytes"] += size
+        for worker in self._replicas:
+            worker.send(say.Update(version))
+        self._advance()
+
+    def sleep(self, then: Callable[[], None]) -> None:
+        """Calls `then` once the replicas that take turns have left their GPUs. A later call replaces it."""
+        if not self._lent:
+            self._lent = True
+            for worker in self._turn_takers():
+                worker.send(say.Sleep())
+        self._when_asleep = then
+        self._check_asleep()
+
+    def wake(self) -> None:
+        self._lent = False
+        for worker, replica in self._turn_takers().items():
+            replica.asleep = False
+            worker.send(say.Wake())
+        self._fill()
+
+    def _look(self) -> None:
+        self._advance()
+        self._fill()
+        starting = any(not replica.serving for replica in self._replicas.values())
+        if (task := self._traffic.stranded_task(_STRANDED_SECONDS)) and not starting and not self._lent:
+            raise RunError(
+                f"Task {task!r} has had no sampler for {_STRANDED_SECONDS:.0f} s. Bring a node for its pool back, or "
+                f"give the pool a `fallback`, and the same command resumes the run. {self._last_loss}"
+            )
+        self._run_context.workers.call_later(_LOOK_SECONDS, self._look)
+
+    def _fill(self) -> None:
+        """Replicas that were lost, or that had no place, start when there is room."""
+        running = Counter(replica.pool for replica in self._replicas.values())
+        for name, pool in self._pools.items():
+            if (pool.takes_turns and self._lent) or time.monotonic() < self._back_off.get(name, (0, 0))[1]:
+                continue
+            if not self._run_context.running:
+                for _ in range(self._first[name] - running[name]):
+                    self._spawn(name)
+            elif running[name] < pool.replicas and self._run_context.launcher.has_room(name):
+                self._spawn(name)
+
+    def _spawn(self, name: str) -> None:
+        run_context, pool, number = self._run_context, self._pools[name], next(self._numbers)
+        worker = run_context.workers.spawn(self._launchers[name], self._receive)
+        self._replicas[worker] = _Replica(str(number), name, late=run_context.running)
+        shared = run_context.scratch if pool.url or (self.weight_store and self.weight_store.kind == "folder") else None
+        folder = self._replicas[worker].folder = shared / f"sampler-{number}" if shared and pool.url else None
+        cache = {"cache_tokens": self._context} if name in self._short_of_cache else {}
+        worker.send(
+            say.LoadSampler(
+                run_context.settings.model_copy(update=cache),
+                pool,
+                self.weight_store,
+                folder,
+                shared,
+                run_context.scratch,
+            )
+        )
+        worker.send(say.Update(self._published))
+
+    def _receive(self, worker: Worker, message: object) -> None:
+        replica = self._replicas[worker]
+        match message:
+            case ChatSpec():
+                self._run_context.chat = message
+            case say.SamplerLoaded(_, context) if self._run_context.running and context < self._context:
+                self._short_of_cache.add(replica.pool)  # It sized its cache by what memory happened to be free.
+                self._lose(worker, f"holds only {context} tokens, where the run's context is {self._context}")
+            case say.SamplerLoaded(address, context):
+                replica.address = address
+                if not self._run_context.running:
+                    self._context = min(context, self._context or context)
+                self._advance()
+            case say.Updated():
+                replica.version, replica.failed_pulls = message.version, 0
+                self._probe = message.version, message.probe
+                if replica.serving:
+                    self._transfers["weight_transfer_seconds"] += message.transfer_seconds
+                    self._transfers["weight_pause_seconds"] += message.pause_seconds
+                self._advance()
+            case say.PullFailed(cause):
+                replica.failed_pulls += 1
+                if replica.failed_pulls == _MAX_FAILED_PULLS:
+                    raise RunError(f"A sampler of the pool {replica.pool!r} cannot get the weights. {cause}")
+                self._run_context.emit(Restarted(f"{cause} The learner publishes a full copy."))
+                self.republish()
+            case say.Report():
+                self._traffic.observe(replica.name, replica.pool, message)
+            case say.Asleep():
+                replica.asleep = True
+                self._check_asleep()
+            case Died(cause=cause):
+                self._lose(worker, cause)
+            case Exception() if self._run_context.running and not replica.address:
+                self._lose(worker, f"could not start: {message}")
+            case Exception():
+                raise type(message)(f"The pool {replica.pool!r}: {message}")
+
+    def _advance(self) -> None:
+        serving = [replica.version for replica in self._replicas.values() if replica.serving]
+        if (oldest := min(serving, default=self._published)) > self._served:
+            self._served = oldest
+            self._losses.clear()
+            self._run_context.emit(Serving(oldest))
+        outside = [each for each in self._replicas.values() if each.address and not each.serving]
+        if not (ready := [each for each in outside if each.version >= self._served]):
+            return
+        # After a resume, the first to be ready would get every waiting group, and keep it.
+        self._gather_until = self._gather_until or time.monotonic() + _GATHER_SECONDS
+        if not serving and len(ready) < len(outside) and time.monotonic() < self._gather_until:
+            return
+        self._gather_until = 0.0
+        for replica in ready:
+            replica.serving = True
+            self._back_off.pop(replica.pool, None)
+            if replica.late:
+                self._run_context.emit(Restarted(f"A sampler has joined the pool {replica.pool!r}."))
+        self._traffic.join([(each.name, each.pool, each.address) for each in ready if each.address])
+
+    def _lose(self, worker: Worker, cause: str) -> None:
+        replica = self._replicas.pop(worker)
+        self._run_context.workers.retire(worker)
+        if replica.folder:
+            remove(replica.folder)
+        self._last_loss = f"A sampler of the pool {replica.pool!r} {cause.rstrip('.')}."
+        if not self._run_context.running:
+            raise RunError(self._last_loss)
+        if replica.serving:
+            self._losses[replica.pool] += 1
+            if (losses := self._losses[replica.pool]) >= _MAX_LOSSES_IN_A_STEP * self._pools[replica.pool].replicas:
+                raise RunError(f"{self._last_loss}\nThe pool lost {losses} with no step in between, so the run stops.")
+        else:
+            wait = min(2 * self._back_off.get(replica.pool, (_LOOK_SECONDS, 0))[0], _LONGEST_BACK_OFF)
+            self._back_off[replica.pool] = wait, time.monotonic() + wait
+        self._run_context.emit(Restarted(f"{self._last_loss} Its replies go on elsewhere, or when it is back."))
+        self._traffic.leave(replica.name)
+        self._advance()
+        self._check_asleep()
+
+    def _turn_takers(self) -> dict[Worker, _Replica]:
+        return {worker: replica for worker, replica in self._replicas.items() if self._pools[replica.pool].takes_turns}
+
+    def _check_asleep(self) -> None:
+        if self._when_asleep and all(replica.asleep for replica in self._turn_takers().values()):
+            then, self._when_asleep = self._when_asleep, None
+            then()

@@ -1,0 +1,226 @@
+"""HTTP to an inference server, and the little that differs between one server and another."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from rollwright.sampler.backend import EngineLost
+from rollwright.types.errors import RunError, SettingsError
+
+# HTTP to an inference server. A refusal is a `Refused`; a server that is gone or broken is an `EngineLost`.
+
+
+# Loading a large checkpoint from a network file system takes minutes.
+_CONTROL_SECONDS = 1800
+UNIX = "unix:"
+"""Begins the address of a server that listens on a Unix socket."""
+
+
+class Refused(RunError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Connection:
+    def __init__(self, name: str, url: str, key: str | None, admin_key: str | None) -> None:
+        self.where = f"The {name} server at {url}"
+        self.url, self.key, self.admin_key = url, key, admin_key
+        # No connection is reused: a server may close an idle one just as a request sets out on it.
+        connector: aiohttp.BaseConnector
+        if url.startswith(UNIX):
+            connector = aiohttp.UnixConnector(url.removeprefix(UNIX), limit=0, force_close=True)
+        else:
+            connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._root = "http://localhost" if url.startswith(UNIX) else url
+        self._session = aiohttp.ClientSession(connector=connector)
+        self._errands: set[asyncio.Task[None]] = set()
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._errands)
+        await self._session.close()
+
+    async def get(self, route: str, *, seconds: float = 120) -> Any:
+        async with self._request("GET", route, None, self.key, seconds) as response:
+            text = await response.text()
+        try:
+            return json.loads(text or "null")
+        except ValueError:
+            raise Refused(f"{self.where} answered {route} with something other than JSON.", 404) from None
+
+    async def control(self, route: str, body: object = None, *, seconds: float = _CONTROL_SECONDS) -> None:
+        async with self._request("POST", route, body or {}, self.admin_key, seconds) as response:
+            await response.read()
+
+    def control_later(self, route: str, body: object) -> None:
+        """For a caller that is being cancelled, and can neither wait nor use an answer."""
+
+        async def errand() -> None:
+            with suppress(Refused, EngineLost):
+                await self.control(route, body, seconds=10)
+
+        task = asyncio.create_task(errand())
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)
+
+    async def events(self, route: str, body: object) -> AsyncGenerator[Any, None]:
+        """Server-sent events. They have no deadline, since a request may queue for long while others make progress."""
+        async with self._request("POST", route, body, self.key, None) as response:
+            rest = b""
+            async for data in response.content.iter_any():
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: [DONE]"):
+                        return
+                    if line.startswith(b"data:"):
+                        event = json.loads(line[5:])
+                        if error := event.get("error"):
+                            raise self.failure(route, error.get("code"), error.get("message"))
+                        yield event
+        raise EngineLost(f"{self.where} broke off a reply.")
+
+    def failure(self, route: str, status: int | None, reason: object) -> Exception:
+        if status and status < 500:
+            return Refused(f"{self.where} refused {route} with status {status}: {reason}", status)
+        return EngineLost(f"{self.where} failed at {route}: {reason}")
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, route: str, body: object, key: str | None, seconds: float | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        data = None if body is None else msgspec.json.encode(body)
+        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=120)
+        try:
+            async with self._session.request(
+                method, self._root + route, data=data, headers=headers, timeout=timeout, allow_redirects=False
+            ) as response:
+                if response.status >= 300:
+                    raise self.failure(route, response.status, (await response.text(errors="replace"))[:1000])
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise EngineLost(f"{self.where} did not answer {route}: {str(error) or 'it timed out'}") from error
+
+
+# The little that differs between one inference server and another.
+
+
+PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16", "bf16")
+"""The values of `--kv-cache-dtype` that do not quantize the cache."""
+ADAPTER = "rollwright"
+"""There is one name for every version, so an attached server collects no adapters from runs that crashed."""
+# Its exponential is exactly 0 at any sensible temperature, and it is finite in fp16.
+_BAN = -1e4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a run needs of a server."""
+
+    model_name: str
+    """The last part of the model's path or Hugging Face name."""
+    model_type: str
+    dtype: str
+    lora: int | None
+    sleeps: bool
+    surplus_ids: range
+    """Rows of the model's head that no token of its tokenizer has."""
+
+    def bans(self) -> dict[str, float]:
+        return {str(token): _BAN for token in self.surplus_ids}
+
+
+class Ask(Struct, frozen=True, kw_only=True):
+    """One request to a server, under one version of the weights."""
+
+    token_ids: list[int]
+    max_tokens: int
+    temperature: float
+    seed: int
+    """Both servers derive a token's random numbers from this and the token's position alone."""
+    salt: str
+    """Only requests with the same salt share a cached prefix."""
+    adapter: bool
+    end_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    allowed: tuple[int, ...] = ()
+    """If given, one token is drawn, from the distribution renormalised over these."""
+
+
+class Piece(Struct, frozen=True):
+    token_ids: list[int]
+    logprobs: list[float]
+    cached: int | None = None
+    """How much of the prompt came from the cache, once the server has said so."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """How to start a server."""
+
+    module: list[str]
+    options: dict[str, Any]
+    environment: dict[str, str]
+    private_options: dict[str, str] = field(default_factory=dict)
+    """These go in a `--config` file, since other users of the machine can read a command line."""
+
+
+class Origin(Struct, frozen=True):
+    """Where a server says that its weights came from."""
+
+    model: str
+    revision: str | None
+    started: float | None = None
+    """In Unix time."""
+
+
+class ServerApi(Protocol):
+    name: ClassVar[str]
+    health_route: ClassVar[str]
+    key_variables: ClassVar[tuple[str, str]]
+    """The environment variables with an attached server's key for sampling, and its key for control."""
+    refused_options: ClassVar[frozenset[str]]
+    """Other spellings of what `command` sets, and what cannot be exact."""
+    negates_flags: ClassVar[bool]
+    """Whether `--no-x` turns `--x` off."""
+    takes_unix_socket: ClassVar[bool]
+
+    def __init__(self, connection: Connection, needs: Needs) -> None: ...
+
+    @staticmethod
+    def command(model: Path, needs: Needs, gpus: int, key: str, admin_key: str) -> Command: ...
+
+    async def inspect(self) -> int:
+        """Refuses a server that cannot meet the needs, before anything is changed on it. Returns its context."""
+
+    async def origin(self) -> Origin: ...
+
+    async def label(self) -> str:
+        """The server's name for the version of its weights. Only `set_label` and a restart change it."""
+
+    async def set_label(self, label: str) -> None: ...
+
+    def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
+        """May end early, or run on past `end_ids` and `stop`. Closing it aborts the request."""
+
+    async def load(self, folder: Path, *, adapter: bool) -> None:
+        """Aborts whatever still runs, drops the cache and loads a checkpoint."""
+
+    async def sleep(self) -> None: ...
+
+    async def wake(self) -> None:
+        """Brings the server back from sleep or from a pause, if it is in either."""
+
+
+def require(where: str, conditions: Mapping[str, object]) -> None:
+    """The keys say how to mend each condition. All that fail are named at once, since a restart takes minutes."""
+    if fixes := [fix for fix, holds in conditions.items() if not holds]:
+        raise SettingsError(f"{where} cannot sample for this run. Start it {'; '.join(fixes)}.")

@@ -1,0 +1,191 @@
+"""SGLang's HTTP interface, as the source of 1.0.1 defines it."""
+
+import math
+from bisect import bisect
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from rollwright.sampler.remote_api import (
+    ADAPTER,
+    PLAIN_CACHE_DTYPES,
+    Ask,
+    Command,
+    Connection,
+    Needs,
+    Origin,
+    Piece,
+    Refused,
+    ServerApi,
+    require,
+)
+from rollwright.types.errors import RunError
+from rollwright.types.values import derive_uniform
+
+_DTYPES = {"half": "float16", "float": "float32"}
+
+
+class Sglang(ServerApi):
+    name = "SGLang"
+    # Its /health samples a token, which fails during a pause and would join the probe's batch.
+    health_route = "/model_info"
+    key_variables = ("SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY")
+    refused_options = frozenset(
+        {"model", "config", "api-key", "admin-api-key"}
+        | {"tp", "tensor-parallel-size", "quantization", "speculative-algorithm", "json-model-override-args"}
+    )
+    negates_flags = False
+    takes_unix_socket = False
+
+    def __init__(self, connection: Connection, needs: Needs) -> None:
+        self._connection = connection
+        self._needs = needs
+        self._bans = needs.bans()
+        self._incremental = False
+
+    @staticmethod
+    def command(model: Path, needs: Needs, gpus: int, key: str, admin_key: str) -> Command:
+        options: dict[str, Any] = {
+            "model-path": model,
+            "dtype": needs.dtype,
+            "tp-size": max(gpus, 1),
+            "sampling-defaults": "openai",
+            "incremental-streaming-output": True,
+        }
+        if needs.lora:
+            options |= {"enable-lora": True, "max-lora-rank": needs.lora, "lora-target-modules": "all"}
+        if needs.sleeps:
+            options |= {"enable-memory-saver": True, "enable-weights-cpu-backup": True}
+        environment = {
+            "SGLANG_ADMIN_API_KEY": admin_key,
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
+        }
+        return Command(["sglang.launch_server"], options, environment, private_options={"api-key": key})
+
+    async def inspect(self) -> int:
+        needs = self._needs
+        model, info = await self._connection.get("/model_info"), await self._connection.get("/server_info")
+        saves_memory = info["enable_memory_saver"] and info["enable_weights_cpu_backup"]
+        conditions = {
+            f"with this run's model, as it has {model['model_path']}": model["model_type"] == needs.model_type,
+            "with --admin-api-key, which turns its control routes on": info["admin_api_key"],
+            f"with --dtype {needs.dtype}, the run's `precision`": (
+                _DTYPES.get(info["dtype"], info["dtype"]) == needs.dtype
+            ),
+            "without quantization": not info["quantization"],
+            "with a --kv-cache-dtype that is not quantized": info.get("kv_cache_dtype", "auto") in PLAIN_CACHE_DTYPES,
+            "without --json-model-override-args, which the learner's model would lack": (
+                info.get("json_model_override_args") in (None, "", "{}")
+            ),
+            "without speculative decoding": not info["speculative_algorithm"],
+            "with --enable-memory-saver and --enable-weights-cpu-backup, since it shares GPUs": (
+                saves_memory or not needs.sleeps
+            ),
+            f"with --enable-lora and a --max-lora-rank of at least {needs.lora}": (
+                not needs.lora or (info["enable_lora"] and (info["max_lora_rank"] or 0) >= needs.lora)
+            ),
+        }
+        require(self._connection.where, conditions)
+        self._incremental = info["incremental_streaming_output"]
+        # The limit on prompts, since a reply that goes on after an update is part of one.
+        return int(info["max_req_input_len"])
+
+    async def origin(self) -> Origin:
+        model, info = await self._connection.get("/model_info"), await self._connection.get("/server_info")
+        return Origin(model["model_path"], info["revision"])
+
+    async def label(self) -> str:
+        return str((await self._connection.get("/model_info"))["weight_version"])
+
+    async def set_label(self, label: str) -> None:
+        await self._connection.control("/update_weight_version", {"new_version": label, "abort_all_requests": False})
+
+    async def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
+        request_id, seen, finished = uuid4().hex, 0, False
+        try:
+            async with aclosing(self._connection.events("/generate", self._body(ask, request_id))) as events:
+                async for event in events:
+                    meta = event["meta_info"]
+                    finished = bool(reason := meta["finish_reason"])
+                    if finished and reason["type"] == "abort":
+                        raise self._connection.failure("/generate", reason.get("status_code"), reason.get("message"))
+                    entries = meta.get("output_token_logprobs", [])[0 if self._incremental else seen :]
+                    seen += len(entries)
+                    if ask.allowed and entries:
+                        entries = [_choose(meta["output_token_ids_logprobs"][0], ask)]
+                    token_ids, logprobs = [entry[1] for entry in entries], [entry[0] for entry in entries]
+                    yield Piece(token_ids, logprobs, cached=meta["cached_tokens"])
+        finally:
+            if not finished:
+                self._connection.control_later("/abort_request", {"rid": request_id})
+
+    def _body(self, ask: Ask, request_id: str) -> dict[str, Any]:
+        parameters = {
+            "max_new_tokens": ask.max_tokens,
+            "temperature": 1.0 if ask.allowed else ask.temperature,
+            "sampling_seed": ask.seed,
+            "top_k": -1,
+            "top_p": 1.0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": 0.0,
+            "presence_penalty": 0.0,
+            # This also turns `stop_token_ids` off. Without it, SGLang stops at end tokens of its own choosing too.
+            "ignore_eos": not ask.end_ids,
+        }
+        optional = {"stop_token_ids": sorted(ask.end_ids), "logit_bias": self._bans}
+        body = {
+            "rid": request_id,
+            "input_ids": ask.token_ids,
+            "sampling_params": parameters | {name: value for name, value in optional.items() if value},
+            "return_logprob": True,
+            "cache_salt": ask.salt,
+            "stream": True,
+        }
+        if ask.allowed:
+            body["token_ids_logprob"] = ask.allowed
+        if ask.adapter:
+            body["lora_path"] = ADAPTER
+        return body
+
+    async def load(self, folder: Path, *, adapter: bool) -> None:
+        control = self._connection.control
+        await self._pause()
+        if adapter:
+            with suppress(Refused):  # None is loaded. If one is, loading fails and says so.
+                await control("/unload_lora_adapter", {"lora_name": ADAPTER})
+            await control("/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": str(folder)})
+        else:
+            await control("/update_weights_from_disk", {"model_path": str(folder)})
+        await control("/continue_generation")
+
+    async def sleep(self) -> None:
+        await self._pause()
+        await self._connection.control("/release_memory_occupation")
+
+    async def wake(self) -> None:
+        await self._connection.control("/resume_memory_occupation")
+        await self._connection.control("/continue_generation")
+
+    async def _pause(self) -> None:
+        await self._connection.control("/pause_generation", {"mode": "abort"})
+        # The flush waits for aborted requests to leave the scheduler.
+        await self._connection.control("/flush_cache?timeout=120")
+
+
+def _choose(scored: list[list[Any]], ask: Ask) -> tuple[float, int]:
+    """SGLang cannot sample from a list of ids, but it can score one. JSON carries a probability of 0 as null."""
+    logs = {token: logprob for logprob, token, *_ in scored if logprob is not None and math.isfinite(logprob)}
+    if not logs:
+        raise RunError("SGLang gives every one of the `choices` a probability of 0.")
+    best = max(logs, key=logs.__getitem__)
+    if ask.temperature == 0:
+        return 0.0, best
+    logits = {token: (logprob - logs[best]) / ask.temperature for token, logprob in logs.items()}
+    sums = list(accumulate(map(math.exp, logits.values())))
+    token = list(logits)[bisect(sums, derive_uniform(ask.seed, len(ask.token_ids)) * sums[-1], hi=len(sums) - 1)]
+    return logits[token] - math.log(sums[-1]), token

@@ -1,0 +1,194 @@
+"""vLLM's HTTP interface, as of 0.35.0."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+from rollwright.sampler.remote_api import (
+    ADAPTER,
+    PLAIN_CACHE_DTYPES,
+    Ask,
+    Command,
+    Connection,
+    Needs,
+    Origin,
+    Piece,
+    Refused,
+    ServerApi,
+    require,
+)
+from rollwright.types.errors import RunError, SettingsError
+
+_GENERATE = "/inference/v1/generate"
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Of `logit_bias` and of `allowed_token_ids`. Only the model's worker checks it, where an error ends the engine.
+_MAX_IDS = 1024
+_MAX_STOPS = 4
+
+
+class Vllm(ServerApi):
+    name = "vLLM"
+    health_route = "/health"
+    key_variables = ("VLLM_API_KEY", "VLLM_API_KEY")
+    refused_options = frozenset(
+        {"model", "config", "uds", "grpc-port", "api-key", "tp", "quantization", "speculative-config", "hf-overrides"}
+    )
+    negates_flags = True
+    takes_unix_socket = True
+
+    def __init__(self, connection: Connection, needs: Needs) -> None:
+        self._connection = connection
+        self._needs = needs
+        self._bans = needs.bans() if len(needs.surplus_ids) <= _MAX_IDS else {}
+
+    @staticmethod
+    def command(model: Path, needs: Needs, gpus: int, key: str, admin_key: str) -> Command:
+        if (needs.lora or 0) > _LORA_RANKS[-1]:
+            raise SettingsError(f"vLLM serves a `lora` of at most {_LORA_RANKS[-1]}.")
+        options: dict[str, Any] = {
+            "dtype": needs.dtype,
+            "tensor-parallel-size": max(gpus, 1),
+            "logprobs-mode": "processed_logprobs",
+            "generation-config": "vllm",
+            "enable-prompt-tokens-details": True,
+        }
+        if needs.lora:
+            options |= {"enable-lora": True, "max-lora-rank": min(rank for rank in _LORA_RANKS if rank >= needs.lora)}
+        if len(needs.surplus_ids) > _MAX_IDS:
+            options["masked-token-ids"] = list(needs.surplus_ids)
+        if needs.sleeps:
+            options["enable-sleep-mode"] = True
+        environment = {
+            "VLLM_API_KEY": key,
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_LOOPBACK_IP": "127.0.0.1",
+        }
+        return Command(["vllm.entrypoints.cli.main", "serve", str(model)], options, environment)
+
+    async def inspect(self) -> int:
+        needs, where = self._needs, self._connection.where
+        await self._connection.get("/v1/models")  # Unlike the control routes, this checks the key.
+        try:
+            info = await self._connection.get("/server_info?config_format=json")
+        except Refused as error:
+            require(where, {"with VLLM_SERVER_DEV_MODE=1, which turns its control routes on": error.status != 404})
+            raise
+        config = info["vllm_config"]
+        model, lora = config["model_config"], config["lora_config"] or {}
+        masked, surplus = set(model["masked_token_ids"] or ()), needs.surplus_ids
+        conditions = {
+            # vLLM tells only the name of its model, and loading weights of another shape would end the engine.
+            f"with this run's model (if {model['model']} is that, add --served-model-name {needs.model_name})": (
+                needs.model_name.lower() in f"{model['model']} {model['served_model_name']}".lower()
+            ),
+            "with --logprobs-mode processed_logprobs, or its log-probabilities ignore the temperature": (
+                model["logprobs_mode"] == "processed_logprobs"
+            ),
+            f"with --dtype {needs.dtype}, the run's `precision`": model["dtype"] == f"torch.{needs.dtype}",
+            "without quantization": not model["quantization"],
+            "with a --kv-cache-dtype that is not quantized": (
+                config.get("cache_config", {}).get("cache_dtype", "auto") in PLAIN_CACHE_DTYPES
+            ),
+            "without --hf-overrides, which the learner's model would lack": not model.get("hf_overrides"),
+            "without speculative decoding": not config["speculative_config"],
+            "without logits processors": not model["logits_processors"],
+            "with no token of the tokenizer in --masked-token-ids": masked <= set(surplus),
+            f"with --masked-token-ids $(seq {surplus.start} {surplus.stop - 1}), which the tokenizer lacks": (
+                self._bans or masked >= set(surplus)
+            ),
+            "with --enable-sleep-mode, since it shares GPUs": model["enable_sleep_mode"] or not needs.sleeps,
+        }
+        if needs.lora:
+            conditions |= {
+                f"with --enable-lora and a --max-lora-rank of at least {needs.lora}": (
+                    lora.get("max_lora_rank", 0) >= needs.lora
+                ),
+                "with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+            }
+        require(where, conditions)
+        return int(model["max_model_len"])
+
+    async def origin(self) -> Origin:
+        config = (await self._connection.get("/server_info?config_format=json"))["vllm_config"]
+        model, instance = config["model_config"], config["instance_id"]  # The time of its start, in nanoseconds
+        return Origin(model["model"], model["revision"], int(instance) / 1e9 if instance.isdigit() else None)
+
+    async def label(self) -> str:
+        return str((await self._connection.get("/weight_info"))["weight_version"])
+
+    async def set_label(self, label: str) -> None:
+        await self._connection.control("/update_weight_version", {"new_version": label})
+
+    async def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
+        """vLLM aborts a request when its connection closes."""
+        last, cached = None, None
+        async with aclosing(self._connection.events(_GENERATE, self._body(ask))) as events:
+            async for event in events:
+                if details := (event.get("usage") or {}).get("prompt_tokens_details"):
+                    cached = details["cached_tokens"]
+                for choice in event["choices"]:
+                    entries = (choice["logprobs"] or {}).get("content") or []
+                    tokens = choice["token_ids"] or [], [entry["logprob"] for entry in entries]
+                    if choice["finish_reason"] == "abort":
+                        raise self._connection.failure(_GENERATE, None, "something else aborted a request")
+                    if choice["finish_reason"]:
+                        last = tokens  # Held back for the cache hits, which follow at once.
+                    else:
+                        yield Piece(*tokens)
+        if last:
+            yield Piece(*last, cached=cached)
+
+    def _body(self, ask: Ask) -> dict[str, Any]:
+        if len(ask.allowed) > _MAX_IDS:
+            raise RunError(f"vLLM cannot choose among more than {_MAX_IDS} tokens at once. Give fewer `choices`.")
+        stops = [stop for stop in ask.stop if stop][:_MAX_STOPS]
+        parameters = {
+            "max_tokens": ask.max_tokens,
+            "temperature": ask.temperature,
+            "seed": ask.seed,
+            "top_k": 0,
+            "top_p": 1.0,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "watermarking": False,
+            "logprobs": 0,
+            "ignore_eos": True,
+            "stop_token_ids": sorted(ask.end_ids),
+            "stop": stops,
+            "detokenize": bool(stops),
+            "skip_special_tokens": False,
+            "logit_bias": self._bans or None,
+            "allowed_token_ids": ask.allowed or None,
+        }
+        return {
+            "model": ADAPTER if ask.adapter else None,
+            "token_ids": ask.token_ids,
+            "sampling_params": parameters,
+            "cache_salt": ask.salt,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    async def load(self, folder: Path, *, adapter: bool) -> None:
+        control = self._connection.control
+        await control("/pause?mode=abort&clear_cache=true")
+        if adapter:
+            try:
+                await control("/v1/unload_lora_adapter", {"lora_name": ADAPTER})
+            except Refused as error:
+                if error.status != 404:
+                    raise
+            await control("/v1/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": str(folder)})
+        else:
+            await control("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        await control("/resume")
+
+    async def sleep(self) -> None:
+        await self._connection.control("/sleep?level=1&mode=abort")
+
+    async def wake(self) -> None:
+        await self._connection.control("/wake_up")

@@ -1,0 +1,216 @@
+"""The kinds of entry in a journal, and how episodes and their images are written as entries."""
+
+import base64
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from enum import IntEnum
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict
+
+from rollwright.store.segments import Frame, JournalDamaged, SegmentReader, read_frames
+from rollwright.types.episode import Episode, Span, Split, Turn
+from rollwright.types.errors import RunError
+from rollwright.types.image_files import BASE64_START, BadImage, fingerprint, image_file, map_embedded
+from rollwright.types.images import PlacedImage
+from rollwright.types.values import pack, plain, unpack
+
+# The kinds of entry in a journal.
+
+
+class Kind(IntEnum):
+    TRAIN_EPISODE = 1
+    EVAL_EPISODE = 2
+    GROUP = 3
+    STEP = 4
+    EVALUATION = 5
+    BATCH = 6
+    END = 7
+    SERVING = 8
+    MEMORY = 9
+    PICK = 10
+    GROWTH = 11
+    START = 12
+    IMAGE = 20
+
+
+EPISODE_KINDS: dict[Split, Kind] = {"train": Kind.TRAIN_EPISODE, "eval": Kind.EVAL_EPISODE}
+_SCORE_FIELDS = ("status", "reason", "cause", "rewards", "reward")
+
+
+def score_of(episode: Episode) -> dict[str, Any]:
+    return {key: getattr(episode, key) for key in ("id", *_SCORE_FIELDS)}
+
+
+def with_score(episode: Episode, score: dict[str, Any]) -> Episode:
+    for key in _SCORE_FIELDS:
+        setattr(episode, key, score.get(key))  # Format 1 has no `cause`.
+    return episode
+
+
+def read_entries(path: Path, *kinds: Kind) -> Iterator[tuple[Kind, dict[str, Any]]]:
+    """The entries of these kinds, in order. The others are checked but not decoded."""
+    for kind, payload in read_frames(path):
+        if kind in kinds:
+            yield Kind(kind), unpack(payload)
+
+
+# An episode as the journal keeps it: each turn is its difference from an earlier one, so size is linear in turns.
+
+
+def episode_to_entry(episode: Episode) -> dict[str, Any]:
+    # Compared in their stored form, because == on an array in a message would raise.
+    distinct = {id(message): message for turn in episode.turns for message in turn.messages}
+    stored = {key: plain(message) for key, message in distinct.items()}
+    messages = [[stored[id(message)] for message in turn.messages] for turn in episode.turns]
+    turns = []
+    for index, turn in enumerate(episode.turns):
+        shared_ids = shared_messages = shared_images = 0
+        if (base := _base(turn.parent, index)) is not None:
+            earlier = episode.turns[base]
+            shared_ids = _shared([*earlier.prompt_ids, *earlier.token_ids], turn.prompt_ids)
+            shared_messages = _shared(messages[base], messages[index])
+            shared_images = _shared(earlier.images, turn.images)
+        turns.append(
+            asdict(turn)
+            | {"shared_ids": shared_ids, "prompt_ids": turn.prompt_ids[shared_ids:]}
+            | {"shared_messages": shared_messages, "messages": messages[index][shared_messages:]}
+            | {"images": [asdict(image) for image in turn.images[shared_images:]]}
+            | ({"shared_images": shared_images} if shared_images else {})
+        )
+    return asdict(episode) | {"turns": turns, "timeline": [list(span) for span in episode.timeline]}
+
+
+def episode_from_entry(entry: dict[str, Any]) -> Episode:
+    """It has no image files if the entry only names them."""
+    turns: list[Turn] = []
+    for index, fields in enumerate(entry["turns"]):
+        shared_ids, shared_messages = fields.pop("shared_ids"), fields.pop("shared_messages")
+        shared_images = fields.pop("shared_images", 0)
+        turn = Turn(**fields | {"images": [PlacedImage(**image) for image in fields.get("images", ())]})
+        if turn.top_logprobs:
+            turn.top_logprobs = [[(id_, logprob) for id_, logprob in top] for top in turn.top_logprobs]
+        if (base := _base(turn.parent, index)) is not None:
+            earlier = turns[base]
+            turn.prompt_ids[:0] = (earlier.prompt_ids + earlier.token_ids)[:shared_ids]
+            turn.messages[:0] = earlier.messages[:shared_messages]
+            turn.images[:0] = earlier.images[:shared_images]
+        turns.append(turn)
+    if isinstance(entry.get("images"), list):
+        del entry["images"]
+    entry["turns"], entry["timeline"] = turns, [Span(*span) for span in entry.get("timeline", ())]
+    return Episode(**entry)
+
+
+def _base(parent: int | None, index: int) -> int | None:
+    """A turn that starts a branch still has much in common with the turn before it."""
+    if parent is not None and 0 <= parent < index:
+        return parent
+    return index - 1 if index else None
+
+
+def _shared(earlier: list[Any], later: list[Any]) -> int:
+    """The length of the common prefix."""
+    length = min(len(earlier), len(later))
+    if earlier[:length] == later[:length]:
+        return length
+    return next(index for index in range(length) if earlier[index] != later[index])
+
+
+# The journal holds each distinct image once, in an entry of its own that comes before the first episode with it.
+
+
+ReadImage = Callable[[str], bytes]
+"""Gives a file by its digest."""
+_REFERENCE = "$image"
+_DIGEST_LENGTH = 64
+# An entry begins with its digest, so an index needs only these first bytes of each.
+_HEAD = pack({"digest": "0" * _DIGEST_LENGTH, "file": b""}).partition(b"0")[0]
+
+
+class ImageIndex:
+    """Where each image lies. Safe from any thread, and while a writer appends."""
+
+    def __init__(self, journal: Path) -> None:
+        self._journal = journal
+        self._lock = threading.Lock()
+        self._frames: dict[str, Frame] = {}
+        self._last: Frame | None = None
+
+    def digests(self) -> set[str]:
+        with self._lock, closing(SegmentReader(self._journal)) as reader:
+            self._catch_up(reader)
+            return set(self._frames)
+
+    def get(self, digest: str) -> bytes | None:
+        with self._lock, closing(SegmentReader(self._journal)) as reader:
+            if digest not in self._frames or not reader.holds(self._frames[digest]):
+                self._catch_up(reader)
+            payload = reader.payload(self._frames[digest]) if digest in self._frames else None
+        return unpack(payload)["file"] if payload else None
+
+    def reader(self) -> ReadImage:
+        """The episodes of a group, read one after another, get the same bytes for the same image."""
+        return lru_cache(maxsize=256)(self.read)
+
+    def read(self, digest: str) -> bytes:
+        if (file := self.get(digest)) is None:
+            raise RunError(f"The journal is damaged: {self._journal} lacks the image {digest}. Restore it from a copy.")
+        return file
+
+    def _catch_up(self, reader: SegmentReader) -> None:
+        if self._last and not reader.holds(self._last):
+            self._frames, self._last = {}, None
+        with suppress(JournalDamaged):  # The episodes before the damage need only the images before it.
+            for frame, head in reader.after(self._last, {Kind.IMAGE}, head=len(_HEAD) + _DIGEST_LENGTH):
+                if not head.startswith(_HEAD):  # The zeros that a power cut leaves.
+                    return
+                self._frames[head[len(_HEAD) :].decode(errors="replace")] = self._last = frame
+
+
+def without_files(entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """An episode's entry with digests in place of its images and of its example's, and those files."""
+    files = dict(entry["images"])
+
+    def reference(value: Any, image: Any) -> Any:
+        try:
+            data = image if isinstance(image, bytes) else image_file(image).data
+        except BadImage:
+            return value
+        fields = {_REFERENCE: fingerprint(data)}
+        if isinstance(value, str) and (start := BASE64_START.match(value)):
+            fields["prefix"] = start[0]
+            if _restored(fields, data) != value:
+                return value
+        files[fields[_REFERENCE]] = data
+        return fields
+
+    try:
+        example = map_embedded(entry["example"], reference)
+    except Exception:  # It is the user's object, and nothing in it may end a run.
+        example = entry["example"]
+    return (entry | {"example": example, "images": list(entry["images"])} if files else entry), files
+
+
+def with_files(entry: dict[str, Any], read: ReadImage | None) -> dict[str, Any]:
+    """Undoes `without_files`. A PIL image in the example comes back as the bytes of its file."""
+    if not read or not isinstance(entry.get("images"), list):
+        return entry
+    return entry | {"example": _filled(entry["example"], read), "images": {key: read(key) for key in entry["images"]}}
+
+
+def _filled(value: Any, read: ReadImage) -> Any:
+    if isinstance(value, list):
+        return [_filled(item, read) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(digest := value.get(_REFERENCE), str) and len(digest) == _DIGEST_LENGTH:
+        return _restored(value, read(digest))
+    return {key: _filled(item, read) for key, item in value.items()}
+
+
+def _restored(reference: dict[str, str], data: bytes) -> str | bytes:
+    return reference["prefix"] + base64.b64encode(data).decode() if "prefix" in reference else data

@@ -1,0 +1,62 @@
+"""Where a run's learner starts from, and where its checkpoints and its model go."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from msgspec import to_builtins
+
+from rollwright.orchestrator.learner_sync import LrSchedule
+from rollwright.store.checkpoints import Checkpoint, Checkpoints
+from rollwright.store.folder import RunFolder
+from rollwright.store.resume import JournalState
+from rollwright.types.step import DiskPlan, Position, ResumeState
+
+
+class Storage:
+    def __init__(
+        self, folder: RunFolder, history: JournalState, schedule: LrSchedule, keep: int, note: Callable[[str], None]
+    ) -> None:
+        self.folder = folder
+        self.resumes_at = history.past.position.step
+        self.resumed = history.past != ResumeState()
+        self._schedule, self._keep = schedule, keep
+        self._checkpoints = Checkpoints(folder.checkpoints_path, keep)
+        self._drafts: dict[int, Position] = {}
+
+        def in_journal(record: dict[str, Any]) -> bool:
+            position = record.get("position", {})
+            return bool(position == _describe(history.positions.get(position.get("step"))))
+
+        self.newest: Checkpoint | None = None
+        if history.positions:
+            self.newest = self._checkpoints.newest(in_journal, note)
+            self.discard_drafts()
+
+    def disk_plan(self, every: int | None) -> DiskPlan:
+        """Of checkpoints that go by the clock, only the last is certain."""
+        count = max(0, (self._schedule.steps - 1) // every - self.resumes_at // every) if every else 0
+        if not self.newest or self.newest.step < self._schedule.steps:
+            count += 1
+        folder = self.folder
+        return DiskPlan(
+            checkpoints_path=folder.checkpoints_path, model_path=folder.model_path, checkpoints=count, keep=self._keep
+        )
+
+    def draft(self, position: Position) -> Path:
+        self._drafts[position.step] = position
+        return self._checkpoints.draft(position.step)
+
+    def seal(self, step: int) -> None:
+        record = {"position": _describe(self._drafts.pop(step)), "schedule": asdict(self._schedule)}
+        self.newest = self._checkpoints.seal(step, record)
+
+    def discard_drafts(self) -> None:
+        """For when no worker is writing."""
+        self._drafts.clear()
+        self._checkpoints.discard_drafts()
+
+
+def _describe(position: Position | None) -> Any:
+    return position and to_builtins(position) | {"passed": list(position.passed)}

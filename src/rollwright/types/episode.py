@@ -1,0 +1,158 @@
+"""What happened in an episode, down to the token."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from rollwright.types.images import PlacedImage
+
+Message = dict[str, Any]
+Example = dict[str, Any]
+Metrics = dict[str, Any]
+Split = Literal["train", "eval"]
+Status = Literal["ok", "truncated", "filtered", "failed", "cancelled"]
+Cause = Literal["error", "timeout", "exit", "max_calls", "overflow", "unavailable", "no_reward"]
+"""Why an episode has no score of its own. Workers report it, and `orchestrator.failures` decides what it counts as."""
+MAX_REWARD = 1e30
+"""The greatest magnitude of a reward. Sums and squares of larger ones overflow in the statistics and in the learner."""
+
+
+class Span(NamedTuple):
+    """A stretch of an episode, in Unix time."""
+
+    phase: Literal["waiting", "sampling", "environment", "reward"]
+    start: float
+    end: float
+
+
+class Turn(Struct, kw_only=True):
+    """One call to the policy, and the reply exactly as it was sampled."""
+
+    parent: int | None = None
+    """The index of the earlier turn whose prompt and reply ids begin this prompt. None starts a branch."""
+    messages: list[Message] = field(default_factory=list)
+    """The messages that the agent sent."""
+    prefix: str = ""
+    """The start of the reply that was given. It is part of `text` or `reasoning`, and its ids end `prompt_ids`."""
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    finish_reason: Literal["stop", "length", "tool_calls"] = "stop"
+    prompt_ids: list[int]
+    images: list[PlacedImage] = field(default_factory=list)
+    """Where the prompt's images are, in order."""
+    token_ids: list[int]
+    """Every sampled id, the end token included, and no other."""
+    logprobs: list[float]
+    versions: list[int]
+    """The version of the weights that sampled each token."""
+    top_logprobs: list[list[tuple[int, float]]] | None = None
+    """For each token, the likeliest ids and their log-probabilities in falling order, if the loss needs them."""
+    temperature: float = 1.0
+    choice_ids: list[list[int]] | None = None
+    """The replies that `choices` allowed, each with its end token."""
+    train: bool = True
+    reward: float | None = None
+    """The sum of what `Reply.reward` gave this turn, if anything."""
+    player: str | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    advantage: float | None = None
+
+
+class Episode(Struct, kw_only=True):
+    """One attempt of an agent at one example."""
+
+    id: str
+    task: str
+    example: Example
+    group: str
+    status: Status = "ok"
+    reason: str | None = None
+    cause: Cause | None = None
+    """Set if it has no score of its own: it failed, or it overflowed the context before anything gave it a reward."""
+    rewards: dict[str, float] = field(default_factory=dict)
+    """The named parts, before their weights. Turn rewards are on the turns."""
+    reward: float | None = None
+    """The weighted sum of the parts, plus the turn rewards, or what its failure counts as. None if it is left out."""
+    info: dict[str, Any] = field(default_factory=dict)
+    turns: list[Turn] = field(default_factory=list)
+    images: dict[str, bytes] = field(default_factory=dict)
+    """The files of the images that the turns hold, by digest."""
+    step: int | None = None
+    """The first step that trained on it, or the step that it evaluated."""
+    timeline: list[Span] = field(default_factory=list)
+    """Where its time went, in order of start."""
+
+    @property
+    def answer(self) -> str:
+        """The text of the last reply, leaving aside opponents and simulated users."""
+        return next((turn.text for turn in reversed(self.turns) if turn.train), "")
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content")
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content if isinstance(part, Mapping))
+    return "" if content is None else str(content)
+
+
+def episode_teaches(episode: Episode) -> bool:
+    """Whether it has a score, and a reply to train on."""
+    return episode.reward is not None and any(turn.train for turn in episode.turns)
+
+
+def episode_completed(episode: Episode) -> bool:
+    """Whether it has a reply to train on and did not fail, which shows that its task's code works."""
+    return episode.status != "failed" and episode_teaches(episode)
+
+
+def episode_index(episode: Episode) -> int:
+    """Its place in its group."""
+    return int(episode.id.rpartition(".")[2])
+
+
+class EpisodeInfo(Struct, frozen=True, kw_only=True):
+    """Which episode this is: `policy.info`."""
+
+    episode_id: str
+    seed: int
+    group_seed: int
+    """The same for all episodes of a group, so that they can face the same environment."""
+    index: int
+    """The episode's place in its group."""
+    split: Split
+    attempt: int = 0
+
+
+class EpisodeJob(Struct, frozen=True, kw_only=True):
+    """An episode that is yet to be played."""
+
+    info: EpisodeInfo
+    task: str
+    group: str
+    example: Example
+    temperature: float
+    top_k: int = 0
+    """How many of the likeliest tokens its trained turns record."""
+    memory: bytes | None = None
+    """A snapshot of the task's, if it has one."""
+
+
+# An episode on its way to the learner.
+
+
+TurnAdvantage = float | list[float] | None
+"""For all tokens of a turn, or for each. None leaves the turn out, also of the loss's denominator."""
+
+
+class TrainEpisode(Episode, kw_only=True):
+    """Its `reward` is the shaped one."""
+
+    advantages: list[TurnAdvantage] = field(default_factory=list)
+    """One for each turn."""
+    updates: tuple[int, ...] = (0,)
+    """Which of the step's optimizer updates it takes part in."""
+
+
+Groups = list[list[TrainEpisode]]

@@ -1,0 +1,100 @@
+"""The contract between an agent's policy and a sampler."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from rollwright.types.images import PlacedImage, VisionSpec
+
+Top = list[tuple[int, float]]
+"""The likeliest ids at one place, with their log-probabilities, in falling order. None has a probability of 0."""
+
+
+class Tokens(Struct, frozen=True):
+    """A stretch of a reply."""
+
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    versions: list[int] = []
+    top_logprobs: list[Top] = []
+    """Empty unless the request has a `top_k`."""
+
+    def extend(self, more: "Tokens") -> None:
+        self.token_ids.extend(more.token_ids)
+        self.logprobs.extend(more.logprobs)
+        self.versions.extend(more.versions)
+        self.top_logprobs.extend(more.top_logprobs)
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """The caller makes sure that the prompt plus `max_tokens` fits the model's context."""
+
+    prompt_ids: list[int]
+    images: list[PlacedImage] = []
+    image_files: dict[str, bytes] = {}
+    """By digest."""
+    max_tokens: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    seed: int = 0
+    end_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    """The reply ends with the token that completes one of these, which may overshoot it."""
+    choice_ids: list[list[int]] | None = None
+    """The only replies allowed. Each ends with one of `end_ids`."""
+    top_k: int = 0
+    """How many of the likeliest ids to report for each token. It does not change what is drawn."""
+    begun: Tokens = Tokens()
+    """The unfinished reply of a sampler that was lost. It counts towards `max_tokens`, and begins the completion."""
+
+
+class Completion(Struct, frozen=True, kw_only=True):
+    """A finished reply. `token_ids` holds the end token if one was sampled."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    top_logprobs: list[Top] = []
+    finish_reason: Literal["stop", "length"]
+    seconds: float | None = None
+    """From when the sampler took it out of its queue, if the sampler says."""
+
+
+Generate = Callable[[Request], Awaitable[Completion]]
+"""Cancelling the call aborts the request."""
+
+
+RAW_TEMPLATE = "{# raw #}{% for message in messages %}{{ message.content }}{% endfor %}"
+"""`chat_template = "raw"` as Jinja, for saving with a model that has no template. We know it again by its comment."""
+
+
+class ChatSpec(Struct, frozen=True, kw_only=True):
+    """All that it takes to turn messages into a model's tokens, in a process that has no torch."""
+
+    tokenizer_json: str
+    template: str
+    tool_template: str | None = None
+    """Some models keep a second template for calls with tools."""
+    template_tokens: dict[str, str]
+    """The variables that templates expect, such as `bos_token`."""
+    end_ids: frozenset[int]
+    """Every end token that the tokenizer, the model or its generation settings name."""
+    task_end_ids: frozenset[int] = frozenset()
+    """Those of the tasks' own templates. They end only that task's replies, but are special tokens for all."""
+    context: int
+    vision: VisionSpec | None = None
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """An OpenAI-compatible server, which can be evaluated in place of a local model."""
+
+    base_url: str
+    model: str
+    api_key: str | None = None
+
+
+def allowed_next(choice_ids: Sequence[list[int]], reply: list[int]) -> tuple[int, ...]:
+    """The ids that may follow `reply`. The sampler and the learner both renormalise over exactly these."""
+    depth = len(reply)
+    return tuple(sorted({ids[depth] for ids in choice_ids if len(ids) > depth and ids[:depth] == reply}))

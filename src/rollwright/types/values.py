@@ -1,0 +1,150 @@
+"""Packs any value into msgpack. Examples and notes are the user's, and nothing in them may end a run."""
+
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any, NoReturn
+
+from msgspec import msgpack
+
+_BIG_INT, _BROKEN_TEXT = 1, 2
+_MAX_DEPTH = 64
+_MAX_ARRAY = 65_536
+_MAX_REPR = 1_000
+_KEPT = frozenset({type(None), float, bool, bytes, msgpack.Ext})
+_MIN_INT, _MAX_INT = -(2**63), 2**64 - 1
+
+
+def pack(value: object) -> bytes:
+    return msgpack.encode(plain(value))
+
+
+def unpack(data: bytes) -> Any:
+    return msgpack.decode(data, ext_hook=_read_extension)
+
+
+def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
+    """JSON-like values are kept exactly, arrays, tuples and sets become lists, and the rest becomes its repr."""
+    kind = type(value)
+    if kind in _KEPT or (kind is str and value.isascii()) or (kind is list and _only_numbers(value)):
+        return value
+    if isinstance(value, int):
+        number = int(value)
+        if _MIN_INT <= number <= _MAX_INT:
+            return number
+        return msgpack.Ext(_BIG_INT, number.to_bytes(number.bit_length() // 8 + 1, signed=True))
+    if isinstance(value, str):
+        return _text(str.__str__(value))
+    if id(value) in parents or len(parents) > _MAX_DEPTH:
+        return "..."
+    try:
+        return _compound(value, (*parents, id(value)))
+    except Exception:
+        return f"<{kind.__name__}>"
+
+
+def _only_numbers(values: list[Any]) -> bool:
+    """Most of a journal is lists of ids and log-probabilities, which this checks with no call for each."""
+    kinds = set(map(type, values))
+    return kinds <= {float} or (kinds == {int} and min(values) >= _MIN_INT and max(values) <= _MAX_INT)
+
+
+def _compound(value: Any, parents: tuple[int, ...]) -> Any:
+    if type(value) is dict or isinstance(value, Mapping):
+        return {
+            key if type(key) is str and key.isascii() else _key(key): plain(item, parents)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item, parents) for item in value]
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, os.PathLike):
+        return plain(os.fspath(value))
+    if hasattr(value, "tolist") and not (isinstance(size := getattr(value, "size", 0), int) and size > _MAX_ARRAY):
+        return plain(value.tolist(), parents)
+    if hasattr(value, "model_dump"):  # a pydantic model
+        return plain(value.model_dump(), parents)
+    return _text(repr(value)[:_MAX_REPR])
+
+
+def _key(key: object) -> Any:
+    kept = plain(key)
+    if not isinstance(kept, list | dict | msgpack.Ext):  # These cannot be hashed.
+        return kept
+    try:
+        return str(key).encode(errors="backslashreplace").decode()
+    except Exception:
+        return f"<{type(key).__name__}>"
+
+
+def _text(text: str) -> str | msgpack.Ext:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return msgpack.Ext(_BROKEN_TEXT, text.encode(errors="surrogatepass"))
+    return text
+
+
+def _read_extension(code: int, data: memoryview) -> int | str:
+    return int.from_bytes(data, signed=True) if code == _BIG_INT else bytes(data).decode(errors="surrogatepass")
+
+
+# A task's memory as it travels, and as agents see it.
+
+
+class ReadOnlyDict(dict[Any, Any]):
+    """A dict, so that `json.dumps` takes it. Its copies are ordinary ones."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("policy.memory is read-only. Put it in policy.notes, for the task's `memory` function to keep.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def pack_memory(memory: dict[Any, Any]) -> bytes:
+    return msgpack.encode(memory, enc_hook=_from_array)
+
+
+def unpack_memory(snapshot: bytes) -> dict[Any, Any]:
+    return msgpack.decode(snapshot, type=dict)
+
+
+@lru_cache(maxsize=8)
+def read_only_memory(snapshot: bytes | None) -> ReadOnlyDict:
+    """The episodes of a worker share it."""
+    memory: ReadOnlyDict = _frozen(unpack_memory(snapshot) if snapshot else {})
+    return memory
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return ReadOnlyDict({key: _frozen(item) for key, item in value.items()})
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _from_array(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.tolist()
+
+
+# Seeds that depend on what a thing is, never on when it ran.
+
+
+def _hash64(parts: tuple[int | str, ...]) -> int:
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A seed below 2**31, which every library accepts."""
+    return _hash64(parts) >> 33
+
+
+def derive_uniform(*parts: int | str) -> float:
+    """A number in [0, 1)."""
+    return (_hash64(parts) >> 11) / 2**53

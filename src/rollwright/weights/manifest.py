@@ -1,0 +1,125 @@
+"""What is on a shelf, and under which names.
+
+A series is one life of the learner. Each of its parts is a stream of tensors' bytes, cut into buckets. Full copies and
+deltas are named after their checksums, and a part's manifest, which is written last, says how to reach each bucket.
+"""
+
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import zstandard
+from msgspec import Struct
+from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
+
+HEAD = "weights-head"
+ANY_SERIES = "weights."
+_SEAL_BYTES = 32
+
+Record = TypeVar("Record", bound=Struct)
+
+
+class Head(Struct, frozen=True):
+    """The series that started last."""
+
+    series: str
+
+
+class Delta(Struct, frozen=True):
+    before: str
+    """The checksum of the bucket that it applies to."""
+    checksum: str
+    size: int
+
+
+class Bucket(Struct, frozen=True):
+    size: int
+    checksum: str
+    base: str
+    """The checksum of its latest full copy."""
+    deltas: tuple[Delta, ...] = ()
+    """Oldest first. The first may lead to the base, for readers that were just behind it."""
+
+    def route(self, start: str) -> tuple[Delta, ...] | None:
+        """The deltas that lead here from the bytes with that checksum, if any do."""
+        if start == self.checksum:
+            return ()
+        places = [place for place, delta in enumerate(self.deltas) if delta.before == start]
+        return self.deltas[places[-1] :] if places else None
+
+
+class Entry(Struct, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+
+class Manifest(Struct, frozen=True):
+    series: str
+    version: int
+    part: int
+    parts: int
+    tensors: tuple[Entry, ...]
+    buckets: tuple[Bucket, ...]
+
+
+class Names:
+    def __init__(self, series: str, part: int) -> None:
+        self.series = f"{ANY_SERIES}{series}."
+        self.part = f"{self.series}{part}."
+        self.manifests = f"{self.part}version-"
+
+    def manifest(self, version: int) -> str:
+        return f"{self.manifests}{version}"
+
+    def data(self, checksum: str) -> str:
+        return f"{self.part}{checksum}"
+
+    @staticmethod
+    def is_manifest(name: str) -> bool:
+        return name.rpartition(".")[2].startswith("version-")
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxh3_128_hexdigest(data)
+
+
+def seal(name: str, record: Struct) -> bytes:
+    """The checksum covers the name, so a record under another's name counts as damaged."""
+    body = msgspec.msgpack.encode(record)
+    return checksum(name.encode() + body).encode() + body
+
+
+def unseal(name: str, data: bytes | memoryview, kind: type[Record]) -> Record:
+    body = bytes(data[_SEAL_BYTES:])
+    if bytes(data[:_SEAL_BYTES]) != checksum(name.encode() + body).encode():
+        raise OSError(f"{name} does not match its checksum")
+    return msgspec.msgpack.decode(body, type=kind)
+
+
+# Lossless differences between two buckets of the same size.
+#
+# A small update leaves most of a number's bits as they were, above all its sign and exponent. So the XOR of the two is
+# mostly zeros, and sorting its bytes by their place in a number puts like with like for the compressor.
+
+
+Bytes = NDArray[np.uint8]
+
+# Suits numbers of one, two and four bytes alike, so a bucket may mix them.
+_PLANES = 4
+
+
+def encode(before: Bytes, after: Bytes) -> bytes:
+    planes = np.empty((_PLANES, len(after) // _PLANES), np.uint8)
+    for place, plane in enumerate(planes):
+        np.bitwise_xor(before[place::_PLANES], after[place::_PLANES], out=plane)
+    return zstandard.ZstdCompressor(level=1).compress(planes.data)
+
+
+def apply(delta: bytes | memoryview, bucket: Bytes) -> None:
+    planes = np.frombuffer(zstandard.ZstdDecompressor().decompress(delta), np.uint8).reshape(_PLANES, -1)
+    for place, plane in enumerate(planes):
+        bucket[place::_PLANES] ^= plane

@@ -1,0 +1,312 @@
+"""Publishes versions of the weights as buckets of tensors, and reads them back."""
+
+import re
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollwright.types.errors import RunError
+from rollwright.weights import manifest as deltas
+from rollwright.weights.manifest import (
+    ANY_SERIES,
+    HEAD,
+    Bucket,
+    Bytes,
+    Delta,
+    Entry,
+    Head,
+    Manifest,
+    Names,
+    Record,
+    checksum,
+    seal,
+    unseal,
+)
+from rollwright.weights.store import WeightStore
+
+# Tensors to a stream of buckets, and back.
+
+
+ALIGNMENT = 16
+"""Tensors and buckets start at multiples of this, so no number is split or misaligned."""
+
+
+def pack(tensors: Iterable[tuple[str, Tensor]], bucket_bytes: int, entries: list[Entry]) -> Iterator[Bytes]:
+    """Notes each tensor's place in `entries`, and has copied it before asking for the next."""
+    bucket, position = np.zeros(bucket_bytes, np.uint8), 0
+    for name, tensor in tensors:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        entries.append(Entry(name, dtype, tuple(tensor.shape), position, position + tensor.nbytes))
+        rest = tensor.detach().reshape(-1)
+        while len(rest):
+            room = torch.from_numpy(bucket[position % bucket_bytes :]).view(tensor.dtype)
+            piece, rest = rest[: len(room)], rest[len(room) :]
+            room[: len(piece)].copy_(piece)
+            position += piece.nbytes + -piece.nbytes % ALIGNMENT
+            if position % bucket_bytes == 0:
+                yield bucket
+                bucket = np.zeros(bucket_bytes, np.uint8)
+    if position % bucket_bytes:
+        yield bucket[: position % bucket_bytes]
+
+
+def view(stream: Bytes, entry: Entry) -> Tensor:
+    dtype = getattr(torch, entry.dtype)
+    if entry.start == entry.end:
+        return torch.empty(entry.shape, dtype=dtype)
+    return torch.from_numpy(stream[entry.start : entry.end]).view(dtype).reshape(entry.shape)
+
+
+# Writes one part of each version.
+#
+# Invariant: a manifest is on the shelf only while everything that it names is. It is written last and deleted first.
+
+
+# However small the deltas, a late joiner has to pass over the bucket once for each.
+_LONGEST_CHAIN = 16
+
+
+class Publisher:
+    """Starts a series, which replaces any other on the shelf.
+
+    All parts give the same `series`, and a new one each time the learner starts. Nothing else could tell a part of this
+    learner's version from that of the learner before it. The last `keep` versions can be pulled.
+    """
+
+    def __init__(
+        self,
+        weight_store: WeightStore,
+        part: int = 0,
+        parts: int = 1,
+        *,
+        series: str | None = None,
+        keep: int = 3,
+        bucket_bytes: int = 64 << 20,
+    ) -> None:
+        if not 0 <= part < parts or keep < 1 or bucket_bytes <= 0 or bucket_bytes % ALIGNMENT:
+            raise ValueError(f"Needs 0 <= part < parts, keep >= 1 and bucket_bytes a positive multiple of {ALIGNMENT}.")
+        self.series = uuid.uuid4().hex if series is None and parts == 1 else series or ""
+        if not re.fullmatch(r"[\w-]{1,100}", self.series, re.ASCII):
+            raise ValueError("All parts need the same `series` of letters, digits and dashes, new at each start.")
+        self.bytes_written = 0
+        self._weight_store, self._part, self._parts, self._bucket_bytes = weight_store, part, parts, bucket_bytes
+        self._names = Names(self.series, part)
+        self._kept: deque[Manifest] = deque(maxlen=keep)
+        self._latest: dict[int, tuple[Bucket, Bytes]] = {}
+        try:
+            self._start_series()
+        except OSError as error:
+            raise RunError(f"Cannot publish weights: {error}") from error
+
+    def publish(self, version: int, tensors: Iterable[tuple[str, Tensor]]) -> int:
+        """Returns the bytes written. Versions must rise, and may skip. One that failed can be tried again."""
+        if self._kept and version <= self._kept[-1].version:
+            raise ValueError(f"Version {version} cannot follow {self._kept[-1].version}. Start a new series.")
+        before = self.bytes_written
+        entries: list[Entry] = []
+        try:
+            buckets = [self._store(*numbered) for numbered in enumerate(pack(tensors, self._bucket_bytes, entries))]
+            manifest = Manifest(self.series, version, self._part, self._parts, tuple(entries), tuple(buckets))
+            self._put(self._names.manifest(version), seal(self._names.manifest(version), manifest))
+            self._kept.append(manifest)
+            self._latest = {index: self._latest[index] for index in range(len(buckets))}
+            self._prune()
+        except OSError as error:
+            raise RunError(f"Cannot publish version {version} of the weights: {error}") from error
+        return self.bytes_written - before
+
+    def _start_series(self) -> None:
+        if self._weight_store.list(self._names.part):
+            raise RunError(f"The weight series {self.series!r} was used before. Each start needs a new one.")
+        if self._part == 0:
+            self._put(HEAD, seal(HEAD, Head(self.series)))
+            self._delete(
+                [name for name in self._weight_store.list(ANY_SERIES) if not name.startswith(self._names.series)]
+            )
+
+    def _store(self, index: int, data: Bytes) -> Bucket:
+        digest = checksum(data.data)
+        previous, old = self._latest.get(index, (None, data))
+        if previous and previous.checksum == digest:
+            return previous
+        bucket = Bucket(len(data), digest, base=digest)
+        if previous and previous.size == len(data):
+            encoded = deltas.encode(old, data)
+            delta = Delta(previous.checksum, checksum(encoded), len(encoded))
+            chain = (*previous.deltas, delta)
+            if len(chain) <= _LONGEST_CHAIN and sum(link.size for link in chain) < len(data):
+                bucket = Bucket(len(data), digest, previous.base, chain)
+            elif 2 * delta.size < len(data):  # Worth writing beside the new base, to spare those who keep up.
+                bucket = Bucket(len(data), digest, digest, (delta,))
+            if bucket.deltas:
+                self._put(self._names.data(delta.checksum), encoded)
+        if bucket.base == digest:
+            self._put(self._names.data(digest), data.data)
+        self._latest[index] = bucket, data
+        return bucket
+
+    def _prune(self) -> None:
+        needed = {self._names.manifest(manifest.version) for manifest in self._kept}
+        for bucket in (bucket for manifest in self._kept for bucket in manifest.buckets):
+            needed.update(map(self._names.data, [bucket.base, *(delta.checksum for delta in bucket.deltas)]))
+        self._delete([name for name in self._weight_store.list(self._names.part) if name not in needed])
+
+    def _delete(self, names: list[str]) -> None:
+        for name in sorted(names, key=lambda name: not Names.is_manifest(name)):
+            self._weight_store.delete(name)
+
+    def _put(self, name: str, data: bytes | memoryview) -> None:
+        self._weight_store.put(name, data)
+        self.bytes_written += len(data)
+
+
+# Reads versions back.
+#
+# Invariant: a pull returns exactly the bytes that one series published as that version, or raises and changes nothing.
+
+
+_RETRY_PAUSES = (0.1, 0.5)
+_LONGEST_POLL = 0.25
+_THREADS = 4
+
+Result = TypeVar("Result")
+
+
+class Superseded(RunError):
+    """The version will never be on the shelf again, and a later one is: pull that."""
+
+    def __init__(self, version: int, newest: int) -> None:
+        super().__init__(version, newest)
+        self.version, self.newest = version, newest
+
+    def __str__(self) -> str:
+        return f"Version {self.version} of the weights is not kept. The learner has reached version {self.newest}."
+
+
+class Subscriber:
+    """Serves one pull at a time."""
+
+    def __init__(self, weight_store: WeightStore) -> None:
+        self.bytes_pulled = 0
+        self._weight_store = weight_store
+        self._held: dict[str, Bytes] = {}
+        """The buckets of the last pull, by checksum."""
+        self._counting = threading.Lock()
+        self._deadline = 0.0
+
+    def pull(self, version: int, timeout: float) -> Mapping[str, Tensor]:
+        """Waits for the version in the series that started last.
+
+        No later pull changes the tensors. Writing to them is safe, but costs the next pull a full copy.
+        """
+        self._deadline = time.monotonic() + timeout
+        try:
+            manifests = self._wait_for(version)
+            while True:
+                try:
+                    return self._assemble(manifests)
+                except OSError:
+                    # Bytes also go missing when they are pruned, or when the learner starts again.
+                    failed, manifests = manifests, self._wait_for(version)
+                    if manifests == failed:
+                        raise
+        except OSError as error:
+            raise RunError(f"Cannot pull version {version} of the weights: {error}.") from error
+
+    def _wait_for(self, version: int) -> list[Manifest]:
+        pause = 0.005
+        while isinstance(found := _retrying(lambda: self._find(version)), str):
+            if time.monotonic() >= self._deadline:
+                raise TimeoutError(f"time ran out while waiting for {found}")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_POLL)
+        return found
+
+    def _find(self, version: int) -> list[Manifest] | str:
+        """The manifest of each part, or what is still missing."""
+        if not (head := self._record(HEAD, Head)):
+            return "a learner to start"
+        manifests: list[Manifest] = []
+        while not manifests or len(manifests) < manifests[0].parts:
+            names = Names(head.series, len(manifests))
+            if not (manifest := self._record(names.manifest(version), Manifest)):
+                versions = [
+                    int(name.removeprefix(names.manifests)) for name in self._weight_store.list(names.manifests)
+                ]
+                # The version may have been written while the names were listed.
+                if versions and max(versions) > version and self._get(names.manifest(version)) is None:
+                    raise Superseded(version, max(versions))
+                return f"the learner to publish part {len(manifests)}"
+            manifests.append(manifest)
+        return manifests
+
+    def _assemble(self, manifests: list[Manifest]) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        jobs: list[tuple[Names, Bucket, Bytes]] = []
+        for manifest in manifests:
+            stream, start = np.empty(sum(bucket.size for bucket in manifest.buckets), np.uint8), 0
+            for bucket in manifest.buckets:
+                jobs.append((Names(manifest.series, manifest.part), bucket, stream[start : start + bucket.size]))
+                start += bucket.size
+            for entry in manifest.tensors:
+                if entry.name in tensors:
+                    raise RunError(f"Version {manifest.version} of the weights has {entry.name} twice.")
+                tensors[entry.name] = view(stream, entry)
+        with ThreadPoolExecutor(_THREADS) as threads:
+            list(threads.map(lambda job: self._fill(*job), jobs))
+        self._held = {bucket.checksum: data for _, bucket, data in jobs}
+        return tensors
+
+    def _fill(self, names: Names, bucket: Bucket, data: Bytes) -> None:
+        starts = [bucket.checksum, *(delta.before for delta in reversed(bucket.deltas))]
+        if start := next((start for start in starts if start in self._held), None):
+            with suppress(OSError):  # The way from the base may not need what failed.
+                data[:] = self._held[start]
+                return self._follow(names, bucket, bucket.route(start) or (), data)
+        data[:] = np.frombuffer(self._data(names, bucket.base), np.uint8)
+        return self._follow(names, bucket, bucket.route(bucket.base) or (), data)
+
+    def _follow(self, names: Names, bucket: Bucket, route: tuple[Delta, ...], data: Bytes) -> None:
+        for delta in route:
+            deltas.apply(self._data(names, delta.checksum), data)
+        if checksum(data.data) != bucket.checksum:
+            raise OSError(f"the bytes rebuilt for {names.data(bucket.checksum)} do not match their checksum")
+
+    def _data(self, names: Names, digest: str) -> bytes | memoryview:
+        if time.monotonic() >= self._deadline:
+            raise TimeoutError("time ran out while reading it")
+
+        def read() -> bytes | memoryview:
+            data = self._get(names.data(digest))
+            if data is None or checksum(data) != digest:
+                raise OSError(f"{names.data(digest)} {'is missing' if data is None else 'does not match its checksum'}")
+            return data
+
+        return _retrying(read)
+
+    def _record(self, name: str, kind: type[Record]) -> Record | None:
+        data = self._get(name)
+        return None if data is None else unseal(name, data, kind)
+
+    def _get(self, name: str) -> bytes | memoryview | None:
+        data = self._weight_store.get(name)
+        with self._counting:
+            self.bytes_pulled += len(data or b"")
+        return data
+
+
+def _retrying(read: Callable[[], Result]) -> Result:
+    for pause in _RETRY_PAUSES:
+        with suppress(OSError):
+            return read()
+        time.sleep(pause)
+    return read()

@@ -1,0 +1,233 @@
+"""Workers that run the user's code and are replaced when it kills them. Only a job that is known to have is blamed.
+
+Each job that might have killed a worker starts again in smaller company, in an extra worker, until it is alone.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Generic, TypeVar
+
+from rollwright.types.errors import RunError
+from rollwright.utils.user_code import it_was_at
+from rollwright.workers.jobs import JobResult, LoadTasks, Ready, TurnPlayed
+from rollwright.workers.worker import Died, Launch, NeedsRecycle, Worker, Workers
+
+W = TypeVar("W")
+
+EXTRA_WORKERS = 4
+_IDLE_SECONDS = 30.0
+_TRIES_TO_START = 3
+_LOSSES_BEFORE_SMALLER_COMPANY = 3
+
+
+@dataclass(eq=False)
+class Job(Generic[W]):
+    work: W
+    company: int | None = None
+    """The most jobs that its worker may have, itself included. None is a regular worker."""
+    losses: int = 0
+    retries: int = 0
+    cancelled: bool = False
+    job_id: int = 0
+    member: "Member[W] | None" = None
+    turns: list[TurnPlayed] = field(default_factory=list)
+    """Those that its present worker has reported."""
+
+
+@dataclass(eq=False)
+class Member(Generic[W]):
+    worker: Worker
+    company: int | None
+    jobs: dict[int, Job[W]] = field(default_factory=dict)
+    taken: int = 0
+    ready: bool = False
+    asking: bool = False
+    worn: bool = False
+    timed: bool = False
+    """A timer is running that ends it if it stays idle."""
+    memories: dict[tuple[str, str], bytes] = field(default_factory=dict)
+    """The snapshots that it holds, by task and split."""
+
+
+class JobPool(ABC, Generic[W]):
+    kind: str
+
+    def __init__(self, workers: Workers, launch: Launch, replicas: int) -> None:
+        self.ready = False
+        """Whether all the first workers have loaded the tasks. It stays true."""
+        self._workers, self._launch, self._replicas = workers, launch, replicas
+        self._most_extra = max(EXTRA_WORKERS, replicas)
+        self._members: dict[Worker, Member[W]] = {}
+        self._regular: deque[Job[W]] = deque()
+        self._set_apart: deque[Job[W]] = deque()
+        self._setup: LoadTasks | None = None
+        self._job_ids = count(1)
+        self._failed_starts = 0
+        self._dispatch()
+
+    def load(self, setup: LoadTasks) -> None:
+        self._setup = setup
+        self.ready = not self._members
+        for worker in self._members:
+            self._brief(worker)
+        self._dispatch()
+
+    @abstractmethod
+    def _order(self, job: Job[W]) -> object:
+        """The message that starts the job."""
+
+    @abstractmethod
+    def _answered(self, job: Job[W], answer: JobResult) -> None: ...
+
+    @abstractmethod
+    def _lost(self, death: Died, killer: Job[W] | None, others: list[Job[W]]) -> None:
+        """The `others` that are not cancelled will start again."""
+
+    def _brief(self, worker: Worker) -> None:
+        worker.send(self._setup)
+
+    def _may_take(self, member: Member[W]) -> bool:
+        return True
+
+    def _add(self, job: Job[W]) -> None:
+        (self._set_apart if job.company else self._regular).append(job)
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        regular = [member for member in self._members.values() if not member.company]
+        fresh = sum(not member.worn for member in regular)
+        for _ in range(min(self._replicas - fresh, self._replicas + self._most_extra - len(regular))):
+            self._spawn(None)
+        for queue, choose in ((self._regular, self._regular_worker), (self._set_apart, self._extra_worker)):
+            while queue and self._setup:
+                job = queue[0]
+                if not job.cancelled:
+                    if not (member := choose(job)):
+                        break
+                    job.job_id, job.member, job.turns = next(self._job_ids), member, []
+                    member.jobs[job.job_id], member.company, member.asking = job, job.company, False
+                    member.taken += 1
+                    member.worker.send(self._order(job))
+                queue.popleft()
+
+    def _regular_worker(self, job: Job[W]) -> Member[W] | None:
+        free = [each for each in self._members.values() if not (each.company or each.worn) and self._may_take(each)]
+        return min(free, key=lambda member: (not member.ready, len(member.jobs)), default=None)
+
+    def _extra_worker(self, job: Job[W]) -> Member[W] | None:
+        extra = [member for member in self._members.values() if member.company]
+        for member in sorted(extra, key=lambda member: -len(member.jobs)):
+            has_room = member.company == job.company and len(member.jobs) < (job.company or 0)
+            if not member.worn and (has_room or not member.jobs):
+                return member
+        return self._spawn(job.company) if len(extra) < self._most_extra else None
+
+    def _spawn(self, company: int | None) -> Member[W]:
+        worker = self._workers.spawn(self._launch, self._receive)
+        self._members[worker] = Member(worker, company)
+        if self._setup:
+            self._brief(worker)
+        return self._members[worker]
+
+    def _retire(self, member: Member[W]) -> None:
+        del self._members[member.worker]
+        self._workers.retire(member.worker)
+
+    def _receive(self, worker: Worker, message: object) -> None:
+        member = self._members[worker]
+        match message:
+            case Ready():
+                if not member.ready:
+                    self._failed_starts = 0
+                member.ready = member.asking = True
+                self.ready = self.ready or all(each.ready for each in self._members.values())
+            case TurnPlayed(job_id) if job_id in member.jobs:
+                member.jobs[job_id].turns.append(message)
+            case JobResult(job_id):
+                job = member.jobs.pop(job_id)
+                job.member = None
+                self._answered(job, message)
+                self._let_go_if_idle(member)
+            case NeedsRecycle() if member.taken:  # If it is large from the start, its replacement would be too.
+                member.worn = True
+                self._let_go_if_idle(member)
+            case Died() if member.ready:
+                self._bury(member, message)
+            case Died() | Exception() if not member.ready:
+                self._failed_to_start(member, message)
+            case Exception():
+                raise message
+        self._dispatch()
+
+    def _let_go_if_idle(self, member: Member[W]) -> None:
+        if member.worn and not member.jobs:
+            self._retire(member)
+        elif member.company and not member.jobs and not member.timed:
+            member.timed = True
+            self._workers.call_later(_IDLE_SECONDS, partial(self._end_if_unused, member, member.taken))
+
+    def _end_if_unused(self, member: Member[W], taken: int) -> None:
+        member.timed = False
+        if member.worker in self._members:
+            member.worn |= member.taken == taken
+            self._let_go_if_idle(member)
+
+    def _failed_to_start(self, member: Member[W], cause: Died | Exception) -> None:
+        self._retire(member)
+        self._failed_starts += 1
+        blameless = isinstance(cause, Died) and cause.blameless
+        if not (self.ready or blameless) or self._failed_starts >= _TRIES_TO_START * self._replicas:
+            if isinstance(cause, Exception):
+                raise cause
+            hint = " An import hung: move slow work into the task's functions." if cause.stuck else ""
+            raise RunError(
+                f"The {self.kind} worker {cause.cause} while loading the tasks.{hint}{it_was_at(cause.where)}"
+            )
+        death = cause if isinstance(cause, Died) else Died(cause=f"could not load the tasks: {cause}")
+        self._start_again(death, None, list(member.jobs.values()))
+
+    def _bury(self, member: Member[W], death: Died) -> None:
+        self._retire(member)
+        if death.blameless:
+            self._start_again(death, None, list(member.jobs.values()))
+            return
+        killer = _killer(member, death)
+        others = [job for job in member.jobs.values() if job is not killer]
+        # The board may also name work that has ended, and whose code ran on.
+        suspects = set() if killer or death.culprit else set(death.suspects or member.jobs) & member.jobs.keys()
+        for job in others:
+            job.losses += 1
+            if job.job_id in suspects:
+                job.company = _smaller(len(suspects))
+            elif job.losses >= _LOSSES_BEFORE_SMALLER_COMPANY:
+                job.company = _smaller(len(member.jobs))
+        self._start_again(death, killer, others)
+
+    def _start_again(self, death: Died, killer: Job[W] | None, others: list[Job[W]]) -> None:
+        # Equal companies stay together in the queue, and so fill their workers.
+        for job in sorted(others, key=lambda job: job.company or 0):
+            job.member = None
+            (self._set_apart if job.company else self._regular).append(job)
+        if killer:
+            killer.member = None
+        self._lost(death, killer, others)
+
+
+def _killer(member: Member[W], death: Died) -> Job[W] | None:
+    if death.culprit:
+        return member.jobs.get(death.culprit)
+    if len(member.jobs) != 1:
+        return None
+    (job,) = member.jobs.values()
+    if death.suspects:
+        return job if death.suspects == {job.job_id} else None
+    # The last job of a shared worker may have been handed to a dying one, or be paying for its predecessors' leaks.
+    return job if member.taken == 1 or job.company == 1 else None
+
+
+def _smaller(company: int) -> int:
+    """About a quarter, as a power of two so that the jobs of different deaths can share a worker."""
+    return 1 << (-(-company // 4) - 1).bit_length()

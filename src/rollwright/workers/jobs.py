@@ -1,0 +1,66 @@
+"""What the driver and its agent and reward workers say to each other."""
+
+from msgspec import Struct
+
+from rollwright.orchestrator.ports import Cancelled, EpisodeScored, GroupScored
+from rollwright.types.episode import Episode, EpisodeJob, Turn
+from rollwright.types.request import ChatSpec, Endpoint
+
+
+class LoadTasks(Struct):
+    tasks: list[bytes]
+    """Pickled one by one, so that a task that cannot travel is named."""
+    model: ChatSpec | Endpoint
+
+
+class Ready(Struct):
+    """The worker has loaded the tasks, or its last job has stopped blocking it."""
+
+
+class Play(Struct):
+    job_id: int
+    job: EpisodeJob
+    route: str
+    """The name under which `Routes` gives the episode's sampler."""
+    same_memory: bool = False
+    """The job's memory is left out, since it is that of the worker's last job of this task and split."""
+
+
+class Cancel(Struct):
+    job_id: int
+
+
+class TurnPlayed(Struct):
+    """A turn of an episode's last attempt. If that kills its worker, the model is still trained against its replies."""
+
+    job_id: int
+    turn: Turn
+    images: dict[str, bytes]
+    """The files that no earlier turn has brought."""
+
+
+class Played(Struct):
+    """An episode that needs its reward functions."""
+
+    episode: Episode
+
+
+class ScoreGroup(Struct):
+    episodes: list[Episode]
+
+
+class ScoreEpisode(Struct):
+    job_id: int
+    work: Played | ScoreGroup
+
+
+Result = Played | EpisodeScored | GroupScored | Cancelled
+
+
+class JobResult(Struct):
+    job_id: int
+    result: Result
+    retryable: bool = False
+    """The work failed in a way that may pass."""
+    blocked: bool = False
+    """It spent most of its time holding up its neighbours."""

@@ -1,0 +1,171 @@
+"""Where the workers of each pool run: the contract, and this machine as one such place."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping
+from itertools import cycle, takewhile
+from typing import Protocol
+
+from rollwright.config.pools import Pool, learner_pools, with_fallbacks, with_gpus
+from rollwright.config.task import Task
+from rollwright.types.errors import RunError, SettingsError
+from rollwright.utils.machine import usable_cpus
+from rollwright.workers.pickling import pack_task
+from rollwright.workers.process import WorkerProcess
+from rollwright.workers.worker import Deliver, Launch, Worker
+
+# CUDA ignores this entry of CUDA_VISIBLE_DEVICES and all after it. Slurm sets "NoDevFiles" for a job without GPUs.
+_NO_DEVICE = ("", "-1", "none", "nodevfiles")
+_QUERY_SECONDS = 60.0
+
+
+class Launcher(Protocol):
+    pools: Mapping[str, Pool]
+    shipment: object
+    """On Ray, a reference to the source code that its nodes need."""
+
+    def plan(self) -> tuple[dict[str, int], list[str]]:
+        """How many replicas of each pool can be placed together, and notes. Raises if a pool's work has no place."""
+
+    def launch_for(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
+        """Starts workers of the module `<worker>_worker` for the pool `name`."""
+
+    def pack(self, task: Task) -> bytes:
+        """The task's code, as a worker there can load it."""
+
+    def has_room(self, name: str) -> bool:
+        """Whether one more replica could be placed now."""
+
+
+class LocalLauncher:
+    """It has every label, so that a cluster's settings also run here. The model's pools are dealt GPUs first."""
+
+    def __init__(self, pools: Mapping[str, Pool]) -> None:
+        self._gpus = _visible_gpus()
+        self.pools: Mapping[str, Pool] = with_gpus(pools, any_gpus=bool(self._gpus))
+        self._free: dict[str, list[list[str]]] = {}
+        """For each pool that has a place, the GPUs of each replica that is not running."""
+        self._threads = 1
+        self.shipment: object = None
+
+    def pack(self, task: Task) -> bytes:
+        return pack_task(task)
+
+    def plan(self) -> tuple[dict[str, int], list[str]]:
+        learners, notes = learner_pools(self.pools), []
+        for name in learners:
+            if self._deal(name, 0):
+                break
+        sharing, own = 0, sum(self._size(name) for name in self._free)
+        in_order = sorted(self.pools.items(), key=lambda item: (not item[1].takes_turns, not item[1].computes))
+        for name, pool in in_order:
+            if pool.takes_turns and self._deal(name, sharing):
+                sharing += self._size(name)
+                own = max(own, sharing)
+            elif pool.kind != "learner" and not pool.takes_turns and self._deal(name, own):
+                own += self._size(name)
+            elif self._may_share(name, own) and self._deal(name, own - self._size(name)):
+                notes.append(f"No GPU is left for the pool {name!r}, so it shares with the pools before it.")
+        for name in [name for name in self.pools if name not in self._free and name not in learners[1:]]:
+            lack = f"The pool {name!r} needs {self._size(name)} GPUs, but too few of {len(self._gpus)} are left."
+            if not (stand_in := next((each for each in with_fallbacks(name, self.pools) if each in self._free), None)):
+                if name.startswith("("):
+                    raise SettingsError(
+                        f"The pools leave no GPU for the {self.pools[name].kind}. Leave one of the {len(self._gpus)} "
+                        "free, or add a vLLM or SGLang pool with `takes_turns`."
+                    )
+                raise SettingsError(f"{lack} Lower `replicas` or `gpus`, give it a `fallback`, or set `takes_turns`.")
+            notes.append(f"{lack} The pool {stand_in!r} stands in.")
+        counts = {name: len(self._free.get(name, ())) for name in self.pools}
+        computing = sum(counts[name] for name, pool in self.pools.items() if pool.computes)
+        self._threads = max(1, usable_cpus() // max(computing, 1))
+        return counts, notes
+
+    def launch_for(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
+        pool, free = self.pools[name], self._free.get(name, [])
+
+        dealt = cycle(list(free))
+
+        def launch(deliver: Deliver) -> Worker:
+            gpus, defaults, overrides = free.pop(0) if free else None, dict(environment), pool_variables(pool)
+            # More busy threads than cores makes all several times slower.
+            if pool.computes and worker != "model" and not pool.cpus:
+                defaults["OMP_NUM_THREADS"] = str(self._threads)
+            if pool.gpus:  # A pool's extra workers share its replicas' GPUs.
+                overrides["CUDA_VISIBLE_DEVICES"] = ",".join(next(dealt) if gpus is None else gpus)
+            elif self._gpus:
+                overrides["CUDA_VISIBLE_DEVICES"] = ""
+            limit = memory_limit(pool)
+            process = WorkerProcess(worker, deliver, environment=defaults, memory_limit=limit, overrides=overrides)
+            return _Lease(process, free, gpus)
+
+        return launch
+
+    def has_room(self, name: str) -> bool:
+        return bool(self._free.get(name))
+
+    def _size(self, name: str) -> int:
+        return self.pools[name].gpus * self.pools[name].replicas
+
+    def _may_share(self, name: str, taken: int) -> bool:
+        """Otherwise a reward model could not run on a machine with one GPU."""
+        pool = self.pools[name]
+        return pool.kind in ("agent", "reward") and not pool.fallback and self._size(name) <= taken == len(self._gpus)
+
+    def _deal(self, name: str, first: int) -> bool:
+        pool = self.pools[name]
+        if first + self._size(name) > len(self._gpus):
+            return False
+        self._free[name] = [self._gpus[first + index * pool.gpus :][: pool.gpus] for index in range(pool.replicas)]
+        return True
+
+
+def memory_limit(pool: Pool) -> int | None:
+    return int(pool.memory_gb * 1e9) if pool.memory_gb else None
+
+
+def thread_limit(pool: Pool) -> dict[str, str]:
+    """The variable that keeps a worker to its pool's `cpus`, if that is set."""
+    return {"OMP_NUM_THREADS": str(max(1, int(pool.cpus)))} if pool.cpus else {}
+
+
+def pool_variables(pool: Pool) -> dict[str, str]:
+    """Tell a worker what it was dealt. A model's worker stops if torch cannot use `ROLLWRIGHT_GPUS` devices."""
+    variables = thread_limit(pool)
+    if pool.kind in ("sampler", "learner"):
+        variables["ROLLWRIGHT_GPUS"] = str(pool.gpus)
+    return variables
+
+
+class _Lease:
+    """A worker that gives its GPUs back when it is killed."""
+
+    def __init__(self, process: WorkerProcess, free: list[list[str]], gpus: list[str] | None) -> None:
+        self._process, self._free, self._gpus = process, free, gpus
+
+    def send(self, message: object) -> None:
+        self._process.send(message)
+
+    def kill(self) -> None:
+        self._process.kill()
+        if self._gpus is not None:
+            self._free.append(self._gpus)
+
+
+def _visible_gpus() -> list[str]:
+    """Without torch, which the driver does not import."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return list(takewhile(lambda device: device.lower() not in _NO_DEVICE, visible.replace(" ", "").split(",")))
+    if not (program := shutil.which("nvidia-smi")):
+        return []
+    query = [program, "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, timeout=_QUERY_SECONDS, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):  # Machines without GPUs often have the program, but no driver.
+        return []
+    except subprocess.TimeoutExpired:
+        raise RunError(
+            f"nvidia-smi did not list this machine's GPUs within {_QUERY_SECONDS:.0f} s. Name them in "
+            'CUDA_VISIBLE_DEVICES, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        ) from None

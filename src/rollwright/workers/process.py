@@ -1,0 +1,202 @@
+"""Both ends of a worker process's life.
+
+A worker is a fresh interpreter that never imports the user's main script, so scripts need no `__main__` guard. Its
+keeper ends it, and all that it has started, when the driver goes. It is killed if it breaks a promise or grows too big.
+"""
+
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import IO
+
+from rollwright.types.errors import RunError, SettingsError
+from rollwright.utils.machine import allow_many_open_files, default_memory_limit, thread_defaults
+from rollwright.workers import heartbeat
+from rollwright.workers.heartbeat import DeadlineWatch, MemoryWatch, OomKills, ask_where, offer_stacks, read_where
+from rollwright.workers.reaper import ReapedProcess
+from rollwright.workers.rpc import Channel, Closed
+from rollwright.workers.worker import OWN_FOLDER_VARIABLE, Deliver, Died, NeedsRecycle
+
+MODEL_ENVIRONMENT = {
+    # Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # oneDNN and torch each keep a kernel for every shape. By default that grows for hundreds of steps.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+    "LRU_CACHE_CAPACITY": "256",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_SERVICES = {
+    "agent": "rollwright.rollout.service:serve_agents",
+    "reward": "rollwright.rollout.service:serve_rewards",
+    "remote.reward": "rollwright.remote.reward_worker:serve",
+    "model": "rollwright.learner.colocated:serve",
+    "learner": "rollwright.learner.service:serve",
+    "sampler": "rollwright.sampler.service:serve",
+}
+_USERS_KINDS = ("agent", "reward")
+_POLL_SECONDS = 0.1
+_LAST_WORDS_SECONDS = 10.0
+
+
+class WorkerProcess:
+    def __init__(
+        self,
+        kind: str,
+        deliver: Deliver,
+        *,
+        environment: Mapping[str, str] = {},
+        memory_limit: int | None = None,
+        overrides: Mapping[str, str] = {},
+        pickled: bool = False,
+    ) -> None:
+        """Runs the service of this kind. `deliver` gets its messages, and last `Died` unless it is killed.
+
+        `environment` yields to the variables of this process, and `overrides` do not.
+        Agent and reward workers have `default_memory_limit()` unless given another. With `pickled`, the worker's own
+        messages are delivered as bytes, for `channel.unpickle`. `Worn` and `Died` may still come as objects.
+        """
+        allow_many_open_files()
+        self.kind = kind
+        self._oom_kills = OomKills()
+        self._deliver = deliver
+        self._limit = memory_limit or (default_memory_limit() if kind in _USERS_KINDS else None)
+        self._killed = False
+        self._closed = threading.Event()
+        self._stacks = _scratch_file()
+        ours, theirs = socket.socketpair()
+        with theirs, _scratch_file() as shared:
+            shared.write(bytes(heartbeat.SIZE))
+            self._heartbeat = heartbeat.Heartbeat(shared.fileno())
+            descriptors = [theirs.fileno(), shared.fileno(), self._stacks.fileno()]
+            path = [os.fspath(entry) for entry in sys.path]
+            code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main({kind!r}, *{descriptors})"
+            folder = _own_folder(kind)
+            variables = {**thread_defaults(), **environment, **os.environ, **overrides, OWN_FOLDER_VARIABLE: folder}
+            self._kept = ReapedProcess([sys.executable, "-c", code], env=variables, pass_fds=descriptors, folder=folder)
+        self._channel = Channel(ours.detach())
+        self._channel.listen(self._receive, pickled=pickled)
+        threading.Thread(target=self._supervise, daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return self._kept.pid
+
+    def send(self, message: object) -> None:
+        self._channel.send(message)
+
+    def send_pickled(self, data: bytes) -> None:
+        self._channel.send_pickled(data)
+
+    def kill(self) -> None:
+        """Returns when the worker and its descendants have ended."""
+        self._killed = True
+        self._kept.kill()
+
+    def _receive(self, message: object) -> None:
+        if isinstance(message, Closed):
+            self._closed.set()
+        else:
+            self._deliver(message)
+
+    def _supervise(self) -> None:
+        with self._stacks:
+            death = self._watch() or self._exit_reason()
+        self._kept.kill()
+        if not self._closed.wait(_LAST_WORDS_SECONDS):  # A fork that the keeper could not reach holds the line.
+            self._channel.close()
+            self._closed.wait(_LAST_WORDS_SECONDS)
+        if not self._killed:
+            self._deliver(death)
+
+    def _watch(self) -> Died | None:
+        """Returns when the worker has ended, or with the reason to end it."""
+        promises, worn = DeadlineWatch(self._heartbeat), False
+        memory = MemoryWatch(self._kept, self._limit or 0)
+        while not self._closed.wait(_POLL_SECONDS) and self._kept.poll() is None:
+            self._oom_kills.update()
+            if promises.lapsed():
+                return Died(
+                    cause=f"was stuck for {promises.latest.seconds:.0f} s and was killed",
+                    stuck=True,
+                    suspects=self._heartbeat.running,
+                    culprit=(promises.latest.job_id or None) if promises.had_its_chance else None,
+                    where=ask_where(self.pid, self._stacks.fileno()),
+                )
+            if self._limit:
+                used = memory.used()
+                if used > self._limit:
+                    return Died(cause=f"passed its limit of {self._limit / 1e9:.3g} GB of memory and was killed")
+                if used > 0.75 * self._limit and not worn:
+                    worn = True
+                    self._deliver(NeedsRecycle())
+        return None
+
+    def _exit_reason(self) -> Died:
+        code = self._kept.kill()
+        cause = f"died with exit code {code}"
+        with suppress(ValueError):
+            cause += f" ({signal.Signals(-code).name})"
+        if code == -signal.SIGKILL:
+            # It came from outside. Any of the user's jobs may have filled the memory, whichever was running.
+            suspects = frozenset() if self.kind in _USERS_KINDS else self._heartbeat.running
+            out_of_memory = self._oom_kills.any_recent()
+            if out_of_memory:
+                cause += " when the system ran out of memory"
+            return Died(cause=cause, exit_code=code, suspects=suspects, out_of_memory=out_of_memory)
+        return Died(
+            cause=cause, exit_code=code, suspects=self._heartbeat.running, where=read_where(self._stacks.fileno())
+        )
+
+
+def _own_folder(kind: str) -> str:
+    """For files that must go however the worker ends: a server's copy of the model, a browser's profile, a task."""
+    if kind.endswith(_USERS_KINDS):
+        with suppress(OSError):  # Most tasks never need it, so a full disk must not stop them.
+            return tempfile.mkdtemp(prefix="rollwright-")
+    return tempfile.mkdtemp(prefix="rollwright-") if kind in ("sampler", "learner") else ""
+
+
+def _scratch_file() -> IO[bytes]:
+    """In memory if it can be, so that a full disk does not keep a worker from starting."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("rollwright"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def listen_to_driver(driver: Channel, deliver: Deliver) -> None:
+    driver.listen(lambda message: os.killpg(0, signal.SIGKILL) if isinstance(message, Closed) else deliver(message))
+
+
+def main(kind: str, line: int, shared: int, stacks: int) -> None:
+    for descriptor in (line, shared, stacks):
+        # A program that the user's code starts must not keep the channel open after we are gone.
+        os.set_inheritable(descriptor, False)
+    # Workers end by SIGKILL, which would lose what the user's code has printed into a buffer.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    offer_stacks(stacks)
+    heartbeat.attach(shared)
+    allow_many_open_files()
+    os.register_at_fork(after_in_child=heartbeat.detach)
+    # Slurm and systemd signal every process of a job, and the driver still needs us for its checkpoint.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        usual = signal.signal(number, lambda *_: None)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
+    driver = Channel(line)
+    try:
+        pkgutil.resolve_name(_SERVICES[kind])(driver)
+    except (SettingsError, RunError) as error:
+        driver.send(type(error)(str(error)))
+    except BaseException:
+        cause = f"failed:\n{traceback.format_exc().rstrip()}"
+        # An error of the device may well be gone in a new process.
+        driver.send(RunError(f"The {kind} worker {cause}") if kind in _USERS_KINDS else Died(cause=cause))
+    driver.flush(_LAST_WORDS_SECONDS)
+    os._exit(1)

@@ -1,8 +1,0 @@
-from rollwright._control.diagnosis import Diagnosis
-
-
-def diagnose(steps, settings):
-    diagnosis = Diagnosis(settings)
-    for metrics in steps:
-        diagnosis.add(metrics)
-    return diagnosis.findings()

@@ -1,0 +1,217 @@
+"""What the viewer reads from a journal, against `Run` and against what was written."""
+
+import shutil
+from contextlib import closing
+
+import pytest
+
+import rollwright as rw
+from monitor.findings import diagnose
+from monitor.journals import (
+    BEGAN,
+    CUT_OFF,
+    TASKS,
+    TOKENIZER,
+    add_step,
+    episode,
+    new_run,
+    picture,
+    run_of,
+    seeing,
+    writing,
+)
+from rollwright.monitor.viewer import episodes as follower
+from rollwright.monitor.viewer import episodes as listing
+from rollwright.monitor.viewer.episodes import Query
+from rollwright.monitor.viewer.run import Seen, Window, open_runs
+from rollwright.store.segments import SegmentReader, SegmentWriter, read_frames
+from rollwright.types.episode import Episode
+
+
+def read(path):
+    [run] = open_runs([path])
+    run.curves.catch_up()
+    run.index.catch_up()
+    return run
+
+
+def listed(run, **query):
+    rows, page = [], {"next": 0, "among": None}
+    while page["next"] is not None:
+        page = run.episodes(Query(**query, offset=page["next"], among=page["among"]))
+        rows += page["rows"]
+    return rows
+
+
+def ids(run, **query):
+    return [row["id"] for row in listed(run, **query)]
+
+
+def test_a_reader_goes_on_from_any_frame_across_segments(tmp_path):
+    with closing(SegmentWriter(tmp_path, segment_bytes=60)) as writer:
+        for number in range(12):
+            writer.append(number % 3, bytes([number]) * number)
+    entries = list(read_frames(tmp_path))
+    with closing(SegmentReader(tmp_path)) as reader:
+        frames = [None, *(frame for frame, _ in reader.after(None, (0, 1, 2)))]
+        assert frames[-1].segment > 2
+        for place, frame in enumerate(frames):
+            expected = [payload for kind, payload in entries[place:] if kind]
+            assert [payload for _, payload in reader.after(frame, (1, 2))] == expected
+
+
+def test_episodes_agree_with_the_run_even_when_read_one_entry_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(follower, "SLICE_SECONDS", -1)
+    monkeypatch.setattr(listing, "SLICE_SECONDS", -1)
+    path = run_of(tmp_path / "run", 3)
+    with writing(path) as journal:
+        journal.add_episode(judged := episode("g9", 0), "train")
+        judged.reward, judged.rewards, judged.status = 7.0, {"judge": 7.0}, "filtered"
+        unplayed = Episode(id="g9.1", group="g9", task="maths", example={}, status="cancelled", reason="a spare")
+        journal.add_group("g9", [judged], [unplayed], "train", dropped=False)
+        journal.add_episode(episode("eval3-0", 0, step=3), "eval")
+        journal.add_evaluation({"step": 3, "reward": 0.5})
+    run, oracle = read(path), rw.open_run(path)
+    assert (run.curves.steps, run.curves.evaluations) == (oracle.metrics(), oracle.evaluations())
+    for split in ("train", "eval"):
+        episodes = oracle.episodes(split)
+        assert ids(run, split=split, order="oldest") == [each.id for each in episodes]
+        for each in episodes:
+            [shown] = [member for member in run.group(each.group) if member["id"] == each.id]
+            for key in ("status", "reason", "reward", "rewards", "step", "example"):
+                assert shown[key] == getattr(each, key)
+            assert [("".join(t["tokens"]), t["advantage"]) for t in shown["turns"]] == [
+                (t.text, t.advantage) for t in each.turns
+            ]
+
+
+def test_a_poll_reads_and_sends_only_what_is_new(tmp_path, monkeypatch):
+    path = run_of(tmp_path / "run", 2)
+    run = read(path)
+    reading, kinds, payload = run.news(Seen())["reading"], [], SegmentReader.payload
+    monkeypatch.setattr(SegmentReader, "payload", lambda self, frame: kinds.append(frame.kind) or payload(self, frame))
+    with writing(path) as journal:
+        add_step(journal, 3)
+    assert [step["step"] for step in run.news(Seen(reading, steps=2))["steps"]] == [3]
+    assert kinds == [4, 8]
+
+
+@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize("lost", [8, 40, "most of the header"])
+def test_a_torn_last_entry_is_passed_over_and_the_resumed_run_is_followed(tmp_path, lost, zeros):
+    path = run_of(tmp_path / "run", 1)
+    segment = path / "journal/000001.seg"
+    whole = segment.stat().st_size
+    with writing(path) as journal:
+        journal.add_episode(episode("g7", 0), "train")
+    data = segment.read_bytes()
+    kept = data[: whole + 5] if isinstance(lost, str) else data[:-lost]
+    segment.write_bytes(kept.ljust(len(data), b"\0") if zeros else kept)
+    run = read(path)
+    assert (len(ids(run)), run.curves.error, run.index.error) == (4, None, None)
+    with writing(path) as journal:
+        add_step(journal, 2)
+    assert (run.indexed()["error"], len(ids(run))) == (None, 8)
+    assert run.news(Seen())["steps"] == rw.open_run(path).metrics()
+
+
+def test_a_journal_that_was_replaced_is_read_again(tmp_path):
+    path = run_of(tmp_path / "run", 3)
+    run = read(path)
+    seen = Seen(run.news(Seen())["reading"], steps=3)
+    shutil.rmtree(path / "journal")
+    assert run.news(seen)["steps"] == []
+    with writing(path) as journal:
+        add_step(journal, 1, loss=5.0)
+    assert [step["loss"] for step in run.news(seen)["steps"]] == [5.0]
+    run.indexed()
+    assert len(ids(run)) == 4
+
+
+def test_damage_is_reported_and_what_came_before_it_is_shown(tmp_path):
+    path = run_of(tmp_path / "run", 3)
+    segment = path / "journal/000001.seg"
+    segment.write_bytes(segment.read_bytes().replace(b"answer 2-0", b"answer 2-X"))
+    run = read(path)
+    assert "The journal is damaged" in run.indexed()["error"]
+    assert ids(run, order="oldest") == ["g1.0", "g1.1", "g1.2", "g1.3"]
+
+
+def test_entries_of_an_unknown_kind_are_passed_over(tmp_path):
+    path = run_of(tmp_path / "run", 1)
+    with closing(SegmentWriter(path / "journal")) as writer:
+        writer.append(200, b"from a later version")
+    with writing(path) as journal:
+        add_step(journal, 2)
+    run = read(path)
+    assert (len(run.curves.steps), len(ids(run))) == (2, 8)
+
+
+def test_filters_and_orders_pick_episodes_over_several_pages(tmp_path):
+    run = read(run_of(tmp_path / "run", 30))
+    assert len(set(ids(run))) == 120
+    assert ids(run, step=7) == ["g7.3", "g7.2", "g7.1", "g7.0"]
+    assert {row["task"] for row in listed(run, task="code")} == {"code"}
+    assert ids(run, status="failed") == []
+    assert [row["reward"] for row in listed(run, order="best")] == [1] * 60 + [0] * 60
+    assert [row["reward"] for row in listed(run, order="worst")] == [0] * 60 + [1] * 60
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [("ÉCOLE", [0]), ("日本", [1]), ("needle", [2]), ("TOOL'S RES", [0, 1, 2, 3]), ("g1.3", [3]), ("logprobs", [])],
+)
+def test_search_finds_text_in_any_case_and_no_names_of_fields(tmp_path, text, found):
+    with writing(path := new_run(tmp_path / "run")) as journal:
+        answers = ["une École", "in 日本", "a lone \ud800 Needle", "nothing"]
+        add_step(journal, 1, [episode("g1", index, answer) for index, answer in enumerate(answers)])
+    assert ids(read(path), text=text, order="oldest") == [f"g1.{index}" for index in found]
+
+
+def test_search_reads_the_text_beside_an_image_and_not_its_digest(tmp_path):
+    with writing(path := new_run(tmp_path / "run")) as journal:
+        add_step(journal, 1, [shown := seeing("g1", 0, picture("red"))])
+    run, [digest] = read(path), shown.images
+    assert [ids(run, text=text) for text in ("the screen", digest[:8], "image", "text")] == [["g1.0"], [], [], []]
+
+
+def test_a_turn_shows_only_its_new_messages_and_whole_characters(tmp_path):
+    with writing(path := new_run(tmp_path / "run")) as journal:
+        add_step(journal, 1, [episode("g1", 0, "a日")])
+    [shown] = read(path).group("g1")
+    assert [[message["role"] for message in turn["messages"]] for turn in shown["turns"]] == [["user"], ["tool"]]
+    assert shown["turns"][1]["tokens"] == ["a", "", "", "日"]
+
+
+def test_without_its_own_tokenizer_a_run_uses_the_models_or_plain_text(tmp_path):
+    run = read(run_of(tmp_path / "run", 1, tokenizer=False, model=str(tmp_path)))
+    assert [run.group("g1")[0]["turns"][0][key] for key in ("tokens", "text")] == [None, "look"]
+    TOKENIZER.save(str(tmp_path / "tokenizer.json"))
+    assert run.group("g1")[0]["turns"][0]["tokens"] == list("look")
+
+
+def test_the_timeline_gives_what_overlaps_the_window_or_an_even_sample(tmp_path, monkeypatch):
+    run = read(run_of(tmp_path / "run", 9))
+    window = run.timeline(Window(BEGAN + 24, BEGAN + 31))
+    assert {each["group"] for each in window["episodes"]} == {"g2", "g3"}
+    assert window["episodes"][0]["spans"][0] == ("waiting", BEGAN + 20, BEGAN + 21)
+    assert [(mark.kind, mark.number) for mark in window["marks"]] == [("step", 1), ("step", 2)]
+    assert run.timeline(Window(step=5))["window"][0] == BEGAN + 50
+    monkeypatch.setattr("rollwright.monitor.viewer.run.MAX_EPISODES", 3)
+    whole = run.timeline(Window())
+    assert ([each["group"] for each in whole["episodes"]], whole["total"]) == (["g1", "g5", "g9"], 36)
+
+
+def test_the_findings_of_a_growing_run_are_those_of_the_whole(tmp_path):
+    run = read(path := new_run(tmp_path / "run", tasks=TASKS))
+    with writing(path) as journal:
+        for step in range(1, 21):
+            add_step(journal, step, **CUT_OFF)
+            run.news(Seen())
+            findings = run.findings()
+    assert findings and findings == diagnose(rw.open_run(path).metrics(), run.manifest()["settings"])
+
+
+def test_runs_in_folders_of_the_same_name_are_told_apart(tmp_path):
+    paths = [new_run(tmp_path / name / "out") for name in ("a", "b")]
+    assert [run.name for run in open_runs([*paths, paths[0]])] == ["a/out", "b/out"]
