@@ -43,10 +43,10 @@ _DISTINCT_WITHOUT_LAG = ("dppo", "gspo", "vcpo")
 Result = dict[str, Any]
 
 
-def train(network: PolicyModel, *, seed: int, lag: int, steps: int = STEPS, **settings: Any) -> Result:
+def train(policy_model: PolicyModel, *, seed: int, lag: int, steps: int = STEPS, **settings: Any) -> Result:
     """Step s learns from episodes of version s - 1 - lag, or of the initial weights until there is such a version."""
     sizes = {"steps": steps, "groups_per_step": GROUPS, "group_size": GROUP_SIZE}
-    run = SmallRun(network, seed=seed, max_lag=lag, **sizes, **settings)
+    run = SmallRun(policy_model, seed=seed, max_lag=lag, **sizes, **settings)
     curve, lags, waiting, error, started = [], [], deque(), None, time.process_time()
     try:
         for step in range(1, steps + 1):
@@ -108,15 +108,15 @@ def main() -> None:
     folder = parser.parse_args().folder
     torch.set_num_threads(1)
     gc.freeze()  # Or each full collection walks all of torch and transformers.
-    network, results = cipher.pretrained(folder), {}
+    policy_model, results = cipher.pretrained(folder), {}
 
     def seeds(advantage: str, loss: str, lr: float, lag: int) -> list[Result]:
-        run = partial(train, network, lag=lag, lr=lr, **ADVANTAGES[advantage], **LOSSES[loss])
+        run = partial(train, policy_model, lag=lag, lr=lr, **ADVANTAGES[advantage], **LOSSES[loss])
         names = {f"{advantage}-{loss}-lr{lr:g}-lag{lag}-seed{seed}".replace(" ", "_"): seed for seed in SEEDS}
         results.update({name: stored(folder, name, partial(run, seed=seed)) for name, seed in names.items()})
         return [results[name] for name in names]
 
-    start = 100 * SmallRun(network).success()
+    start = 100 * SmallRun(policy_model).success()
     print(f"Held-out success in %: the mean of {len(SEEDS)} seeds, and their range. It starts at {start:.1f}.")
     compare(seeds)
     print(f"\n{len(results)} runs in {sum(each['seconds'] for each in results.values()) / 60:.1f} CPU-minutes.")

@@ -14,7 +14,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from rollwright.model.compatibility import enable_tree_attention
 from rollwright.model.model import PolicyModel
-from rollwright.types.episode import Episode, Example, Turn
+from rollwright.types.episode import Episode, Example
+from rollwright.types.turn import Turn
 
 NAME = "cipher"
 LETTERS = 16
@@ -55,8 +56,8 @@ def observation(example: Example, replies: list[list[int]]) -> list[int]:
 
 
 def prompt(example: Example, replies: list[list[int]]) -> list[int]:
-    past = [token for n, reply in enumerate(replies) for token in observation(example, replies[:n]) + reply]
-    return past + observation(example, replies)
+    resume_state = [token for n, reply in enumerate(replies) for token in observation(example, replies[:n]) + reply]
+    return resume_state + observation(example, replies)
 
 
 def score(episode: Episode) -> None:
@@ -92,8 +93,8 @@ def pretrained(folder: Path, steps: int = _PRETRAINING_STEPS) -> PolicyModel:
         torch.save(model.state_dict(), draft := path.with_suffix(".draft"))
         draft.replace(path)
     model.load_state_dict(torch.load(path))
-    enable_tree_attention(network := PolicyModel(model, GO + 1, torch.float32))
-    return network
+    enable_tree_attention(policy_model := PolicyModel(model, GO + 1, torch.float32))
+    return policy_model
 
 
 def _pretrain(model: Any, steps: int) -> None:

@@ -19,7 +19,7 @@ import rollwright as rw
 from rollwright.driver.runtime import WorkerRuntime
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.orchestrator import ports
-from rollwright.sampler.protocol import Routes, Sampled, SampleRequest, listen
+from rollwright.sampler.protocol import Routes, Sampled, SampleRequest, listen, read_requests
 from rollwright.types.request import Completion
 from rollwright.types.step import StepResult
 from workloads import MODEL, load
@@ -36,14 +36,14 @@ class InstantModel:
         self._run_context, self._version, self._advantages = run_context, 0, {}
         run_context.chat = read_chat_spec(model)
         self._end = min(run_context.chat.end_ids)
-        self.address = listen(lambda line: line.listen(lambda message: self._answer(line, message)))
+        self.address = listen(lambda connection: read_requests(connection, self._answer))
         run_context.emit(ports.LearnerStarted(0))
 
-    def _answer(self, line, message) -> None:
+    def _answer(self, connection, message) -> None:
         if isinstance(message, SampleRequest):
             ids = [*(1000 + (message.request.seed + place) % 5000 for place in range(15)), self._end]
             reply = Completion(token_ids=ids, logprobs=[-1.0] * 16, versions=[self._version] * 16, finish_reason="stop")
-            line.send(Sampled(message.id, reply))
+            connection.send(Sampled(message.id, reply))
 
     def learn(self, groups) -> None:
         for group in pickle.loads(cloudpickle.dumps(groups)):

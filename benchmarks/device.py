@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rollwright.types.episode import TrainEpisode, Turn
+from rollwright.types.episode import TrainEpisode
 from rollwright.types.request import Request
+from rollwright.types.turn import Turn
 from rollwright.workers.process import MODEL_ENVIRONMENT
 
 QWEN_SHAPE = {

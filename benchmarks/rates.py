@@ -19,10 +19,10 @@ import llama_cpp_rate
 from floor import Flops, matrix_rate, seconds
 from rollwright.learner.forward import checkpoint_activations
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import default_device, load_network, sampling_copy
+from rollwright.model.loading import default_device, load_policy_model, sampling_copy
 from rollwright.model.model import PolicyModel
 from rollwright.sampler.engine import Sampler
-from rollwright.types.episode import Turn
+from rollwright.types.turn import Turn
 from workloads import MODEL
 
 BATCHES = (1, 8, 32)
@@ -89,9 +89,12 @@ def their_decoding(model: torch.nn.Module, prompts: list[list[int]], tokens: int
     return marks[-1] - marks[0]
 
 
-def decode(network: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
-    sampler, flops = Sampler(sampling_copy(network), str, cache_tokens=1 << 15), Flops.of(network.module.config)
-    plain = AutoModelForCausalLM.from_pretrained(name, dtype=network.dtype).to(network.device)
+def decode(policy_model: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
+    sampler, flops = (
+        Sampler(sampling_copy(policy_model), str, cache_tokens=1 << 15),
+        Flops.of(policy_model.module.config),
+    )
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=policy_model.dtype).to(policy_model.device)
     print("\n| Batch | Rollwright, tokens/s | `generate`, tokens/s | Ratio | Floor, tokens/s |\n" + "|--:" * 5 + "|")
     for batch in BATCHES:
         prompts, tokens = (
@@ -111,28 +114,28 @@ def decode(network: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: i
         Turn(prompt_ids=request.prompt_ids, token_ids=reply.token_ids, logprobs=reply.logprobs, versions=reply.versions)
         for request, reply in zip(asked, sampler.run_now(asked), strict=True)
     ]
-    print(f"\nThe sampler/learner gap is {Learner(network).logprob_gap(turns):.1e}.")
+    print(f"\nThe sampler/learner gap is {Learner(policy_model).logprob_gap(turns):.1e}.")
 
 
-def flat_gradient(model: torch.nn.Module, network: PolicyModel, turns: list[Turn], together: int) -> None:
+def flat_gradient(model: torch.nn.Module, policy_model: PolicyModel, turns: list[Turn], together: int) -> None:
     """Plain transformers, with logits for the replies alone."""
     for start in range(0, len(turns), together):
         batch, reply = turns[start : start + together], len(turns[0].token_ids)
-        tokens = torch.tensor([turn.prompt_ids + turn.token_ids for turn in batch], device=network.device)
-        with network.autocast():
+        tokens = torch.tensor([turn.prompt_ids + turn.token_ids for turn in batch], device=policy_model.device)
+        with policy_model.autocast():
             logits = model(input_ids=tokens[:, :-1], logits_to_keep=reply, use_cache=False).logits
         torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, -reply:].flatten()).backward()
 
 
-def learn(network: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
-    half, learner = sizes.length // 2, Learner(network)
+def learn(policy_model: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
+    half, learner = sizes.length // 2, Learner(policy_model)
     turns = [
         device.made_up_turn([number + 10, *device.ids(half, number)], device.ids(half, -number))
         for number in range(sizes.sequences)
     ]
-    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(network.device)
-    if network.device.type == "cuda":
-        checkpoint_activations(network)
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(policy_model.device)
+    if policy_model.device.type == "cuda":
+        checkpoint_activations(policy_model)
         plain.train().gradient_checkpointing_enable()
     updates = []
 
@@ -148,11 +151,13 @@ def learn(network: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: in
 
     def theirs() -> float:
         plain.zero_grad()
-        return seconds(lambda: flat_gradient(plain, network, turns, max(1, learner.micro_batch_tokens // sizes.length)))
+        return seconds(
+            lambda: flat_gradient(plain, policy_model, turns, max(1, learner.micro_batch_tokens // sizes.length))
+        )
 
     tree, flat = medians(rounds, ours, theirs)
     tokens = sizes.sequences * sizes.length
-    floor = 3 * Flops.of(network.module.config).forward(tokens, tokens / 2, tokens * sizes.length / 2) / rate
+    floor = 3 * Flops.of(policy_model.module.config).forward(tokens, tokens / 2, tokens * sizes.length / 2) / rate
     print(f"\n| Gradient of {sizes.sequences} x {sizes.length} tokens | Seconds | Tokens/s | Of the matrix rate |")
     print("|---|--:|--:|--:|")
     rows = {"Floor": floor, "Rollwright": tree, "With its update": tree + median(updates[1:]), "Flat sequences": flat}
@@ -175,11 +180,11 @@ def main() -> None:
         for precision in ("fp32",) if on == "cpu" else ("bf16", "fp16"):
             for part in (decode, learn):
                 if arguments.only in (None, part.__name__):
-                    network = load_network(name, precision=precision)
-                    rate = matrix_rate(on, network.dtype)
+                    policy_model = load_policy_model(name, precision=precision)
+                    rate = matrix_rate(on, policy_model.dtype)
                     card = torch.cuda.get_device_name() if on == "cuda" else f"{torch.get_num_threads()} CPU threads"
                     print(f"\n{card}, {precision}: large matrix products run at {rate / 1e9:,.0f} GFLOP/s.")
-                    part(network, name, SIZES[on], rate, arguments.rounds)
+                    part(policy_model, name, SIZES[on], rate, arguments.rounds)
         if arguments.llama_cpp:
             llama_cpp_rate.write_gguf(arguments.model or MODEL, file := Path(folder) / "model.gguf")
             rates = llama_cpp_rate.decode(arguments.llama_cpp, file, BATCHES, SIZES["cpu"].prompt, SIZES["cpu"].decoded)

@@ -10,9 +10,9 @@ import math
 from dataclasses import dataclass
 from random import Random
 
-from rollwright.orchestrator.groups import parse_group_id
 from rollwright.planner.workload import Exchange, Script
 from rollwright.types.episode import EpisodeJob
+from rollwright.types.ids import GroupId
 
 GROUPS, GROUP_SIZE, CONTEXT = 64, 8, 32768
 _LENGTH_SIGMA, _LATENCY_SIGMA, _LONGEST_WAIT = 0.8, 1.2, 20
@@ -45,7 +45,7 @@ SHAPES = {
 
 def script(job: EpisodeJob, *, failures: bool, spread: float | None = None) -> Script:
     """With `spread`, every turn takes 10 s, with that standard deviation, cut at 0."""
-    shape, number, info = SHAPES[job.task], parse_group_id(job.group)[1], job.info
+    shape, number, info = SHAPES[job.task], GroupId.parse(job.group).number, job.info
     own, shared = Random(f"{number} {info.index} {info.attempt}"), Random(number)
 
     def seconds(mean: float) -> float:

@@ -49,11 +49,11 @@ def run(case: Case, model: str) -> dict[str, float]:
 
     from floor import Flops, seconds
     from rollwright.learner.learner import Learner
-    from rollwright.model.loading import load_network, sampling_copy
+    from rollwright.model.loading import load_policy_model, sampling_copy
     from rollwright.sampler.engine import Sampler
 
-    network = load_network(model)
-    sampler, learner = Sampler(sampling_copy(network), str, cache_tokens=1 << 16), Learner(network)
+    policy_model = load_policy_model(model)
+    sampler, learner = Sampler(sampling_copy(policy_model), str, cache_tokens=1 << 16), Learner(policy_model)
 
     def step(case: Case) -> None:
         prompts, episodes = [device.ids(case.context, 0)] * case.group_size, [[] for _ in range(case.group_size)]
@@ -67,12 +67,12 @@ def run(case: Case, model: str) -> dict[str, float]:
                     prompts[key] = prompts[key] + reply.token_ids
         learner.add(device.train_episodes(episodes))
         learner.finish_step(1e-9)
-        sampler.load_weights(learner.version, network.trainable())
+        sampler.load_weights(learner.version, policy_model.trainable())
 
     step(Case(turns=1, context=8, group_size=2))
     before = psutil.Process().memory_info().rss
     taken = min(seconds(lambda: step(case)) for _ in range(2))
-    flops = Flops.of(network.module.config).forward(case.tokens, case.group_size * case.turns * REPLY, case.pairs)
+    flops = Flops.of(policy_model.module.config).forward(case.tokens, case.group_size * case.turns * REPLY, case.pairs)
     return {
         "seconds": taken,
         "bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before,

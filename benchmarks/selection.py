@@ -50,8 +50,8 @@ METHODS = {
 class InProcess(SmallRun):
     """A runtime with no workers. It asks the loop to stop at the last target, or when the budget is spent."""
 
-    def __init__(self, network: PolicyModel, **settings: Any) -> None:
-        super().__init__(network, **settings)
+    def __init__(self, policy_model: PolicyModel, **settings: Any) -> None:
+        super().__init__(policy_model, **settings)
         self.curve: list[tuple[int, float]] = []
         """After each step: all episodes played so far, and held-out success."""
         self._jobs: list[EpisodeJob] = []
@@ -107,8 +107,8 @@ class Silent:
     evaluation = note = status = step
 
 
-def train(network: PolicyModel, **settings: Any) -> dict[str, Any]:
-    run, started = InProcess(network, **SETTINGS | settings), time.process_time()
+def train(policy_model: PolicyModel, **settings: Any) -> dict[str, Any]:
+    run, started = InProcess(policy_model, **SETTINGS | settings), time.process_time()
     with tempfile.TemporaryDirectory() as folder, closing(JournalWriter(Path(folder))) as journal:
         data = [TaskData(name=cipher.NAME, train=EXAMPLES)]
         TrainingLoop(run.settings, data, run, journal, Silent(), ResumeState(), run.algorithm).run()
@@ -130,15 +130,15 @@ def main() -> None:
     folder = parser.parse_args().folder
     torch.set_num_threads(1)
     gc.freeze()  # Or each full collection walks all of torch and transformers.
-    network, seconds = cipher.pretrained(folder), 0.0
-    start = SmallRun(network)
+    policy_model, seconds = cipher.pretrained(folder), 0.0
+    start = SmallRun(policy_model)
     chances = sorted(start.success([example]) for example in EXAMPLES)
     spread = ", ".join(f"{chances[round(share * (len(chances) - 1))]:.1%}" for share in (0, 0.25, 0.5, 0.75, 1))
     print(f"Held-out success starts at {start.success():.1%}. The quartiles of the training examples are {spread}.\n")
     print(f"| Learning rate | Method |{''.join(f' Episodes to {target:.0%} | Steps |' for target in TARGETS)}")
     print(f"|---|---|{'--:|' * 2 * len(TARGETS)}")
     for lr, (name, settings) in product(RATES, METHODS.items()):
-        one = partial(train, network, lr=lr, **settings)
+        one = partial(train, policy_model, lr=lr, **settings)
         runs = [stored(folder, f"selection-{name}-lr{lr:g}-seed{seed}", partial(one, seed=seed)) for seed in SEEDS]
         cells = [cell for target in TARGETS for cell in reached([run["curve"] for run in runs], target)]
         print(f"| {lr:g} | {name} | {' | '.join(cells)} |", flush=True)

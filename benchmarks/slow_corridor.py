@@ -22,7 +22,7 @@ import math
 from random import Random
 from typing import Any
 
-from rollwright.orchestrator.groups import parse_group_id
+from rollwright.types.ids import EpisodeId, GroupId
 
 GROUP_SIZE, TURNS, MEAN_SECONDS = 8, 3, 0.8
 SPREADS = {"sd-10": 0.1, "sd-50": 0.5, "sd-100": 1.0}
@@ -72,7 +72,7 @@ _batches: dict[int, Lockstep] = {}
 
 async def walk(policy: Any, example: dict[str, Any]) -> float:
     info = policy.info
-    number = parse_group_id(info.episode_id.rpartition(".")[0])[1]
+    number = GroupId.parse(EpisodeId.parse(info.episode_id).group).number
     # A retry is spared the lockstep, which is in Sync's favour.
     in_step = example["lockstep"] and not info.attempt
     batch = _batches.setdefault(number, Lockstep(GROUP_SIZE)) if in_step else Lockstep(1)

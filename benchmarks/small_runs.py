@@ -24,7 +24,7 @@ from tiny_sampler import TinySampler
 class SmallRun:
     """The caller is the loop: it decides what is played, and when that is learned."""
 
-    def __init__(self, network: PolicyModel, **settings: Any) -> None:
+    def __init__(self, policy_model: PolicyModel, **settings: Any) -> None:
         """Takes the settings of `rollwright.train` that concern the algorithm, and trains a copy of `network`."""
         task = Task(
             cipher.NAME, data=[], reward=len, max_tokens=cipher.MAX_TOKENS, reward_weights=cipher.REWARD_WEIGHTS
@@ -32,11 +32,11 @@ class SmallRun:
         self.settings = Settings.model_construct(tasks=[task], **settings)
         self.algorithm = load_algorithm(self.settings)
         self.episodes_played = 0
-        self._network = deepcopy(network)
+        self._policy_model = deepcopy(policy_model)
         self._batch_builder = BatchBuilder(self.algorithm)
-        self._learner = Learner(self._network, objective=self.algorithm.objective, micro_batch_tokens=4096)
+        self._learner = Learner(self._policy_model, objective=self.algorithm.objective, micro_batch_tokens=4096)
         self._sampler = TinySampler(
-            self._network.module,
+            self._policy_model.module,
             seed=self.settings.seed,
             end=cipher.END,
             max_tokens=cipher.MAX_TOKENS,
@@ -75,7 +75,7 @@ class SmallRun:
             samples = [Sample(turn, 0.0) for example in some for turn in cipher.solved_turns(example)]
             sizes = [sum(len(word) + 1 for word in example["words"]) for example in some]
             total += sum(
-                float(each.sum().exp()) for each in score_samples(self._network, samples).logprobs.split(sizes)
+                float(each.sum().exp()) for each in score_samples(self._policy_model, samples).logprobs.split(sizes)
             )
         return total / len(examples)
 

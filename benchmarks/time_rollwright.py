@@ -8,7 +8,7 @@ import numpy as np
 
 import rollwright as rw
 from rollwright.types.images import keyed
-from rollwright.types.tokens import TokenTree
+from rollwright.types.token_tree import TokenTree
 from timing import Job, Step, serve
 from workloads import GROUP_SIZE, LR, Workload, reward
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
-from rollwright.types.episode import Turn
+from rollwright.types.turn import Turn
 
 
 class TinySampler:
@@ -28,10 +28,7 @@ class TinySampler:
         lengths, rows = torch.tensor(list(map(len, prompts))), torch.arange(len(prompts))
         cos, sin = self._model.model.rotary_emb(torch.zeros(()), torch.arange(width)[None])
         points = torch.rand(self._max_tokens, len(prompts), 1, generator=self._random)
-        turns = [
-            Turn(prompt_ids=prompt, token_ids=[], logprobs=[], versions=[], top_logprobs=[] if self._top_k else None)
-            for prompt in prompts
-        ]
+        turns = [Turn(prompt_ids=prompt) for prompt in prompts]
         for point in points:
             size = int(lengths[rows].max())
             logs = self._next(tokens[rows, :size], lengths[rows] - 1, cos[0, :size], sin[0, :size])
@@ -45,12 +42,10 @@ class TinySampler:
         return turns
 
     def _append(self, turn: Turn, token: int, logprobs: list[float]) -> None:
-        turn.token_ids.append(token)
-        turn.logprobs.append(logprobs[token])
-        turn.versions.append(self.version)
+        turn.reply.append(token_ids=token, logprobs=logprobs[token], versions=self.version)
         turn.finish_reason = "stop" if token == self._end else "length"
         if self._top_k:
-            turn.top_logprobs.append(sorted(enumerate(logprobs), key=lambda pair: -pair[1])[: self._top_k])
+            turn.reply.append(top_logprobs=sorted(enumerate(logprobs), key=lambda pair: -pair[1])[: self._top_k])
 
     def _next(self, tokens: Tensor, last: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """The log-probabilities after each row's place `last`."""

@@ -24,7 +24,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from rollwright.store.entries import EPISODE_KINDS, Kind, episode_to_entry, score_of
 from rollwright.store.segments import SegmentWriter
-from rollwright.types.episode import Episode, Span, Turn
+from rollwright.types.episode import Episode, Span
+from rollwright.types.turn import Turn
 
 GROUP_SIZE, GROUPS_PER_STEP, STEP_SECONDS, EVAL_EVERY = 8, 8, 20.0, 100
 TASKS = ("code", "search", "sql")

@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from rollwright.algorithms.algorithm import Algorithm
 from rollwright.orchestrator.batch_builder import BatchBuilder
-from rollwright.types.episode import Episode, Turn
+from rollwright.types.episode import Episode
+from rollwright.types.turn import Turn
 from tiny_models import VOCABULARY
 
 

@@ -14,7 +14,7 @@ _HOMES = {
     "RunError": "types.errors",
     "SettingsError": "types.errors",
     "Task": "config.task",
-    "Turn": "types.episode",
+    "Turn": "types.turn",
     "evaluate": "driver.evaluation",
     "load_data": "data.examples",
     "open_run": "store.run",
@@ -32,8 +32,9 @@ if TYPE_CHECKING:
     from rollwright.rollout.policy import Policy
     from rollwright.rollout.reply import Reply
     from rollwright.store.run import Run, open_run
-    from rollwright.types.episode import Episode, Turn
+    from rollwright.types.episode import Episode
     from rollwright.types.errors import ContextFull, RunError, SettingsError
+    from rollwright.types.turn import Turn
 else:
 
     def __getattr__(name: str) -> object:

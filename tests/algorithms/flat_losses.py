@@ -63,12 +63,14 @@ def learn(learner, algorithm, groups, *, eager=True, lr=0.01):
         return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
 
     def recording(rate, divisor):
-        trainable = learner.network.trainable().items()
+        trainable = learner.policy_model.trainable().items()
         weights = {name: whole(weight) for name, weight in trainable}
         gradient = {name: 0 * weights[name] if w.grad is None else whole(w.grad) / divisor for name, w in trainable}
         if critic := learner.critic:
             weights["head"] = whole(critic.head)
-            gradient["head"] = sum(each for each in learner.team.gather(critic.head.grad) if each is not None) / divisor
+            gradient["head"] = (
+                sum(each for each in learner.process_group.gather(critic.head.grad) if each is not None) / divisor
+            )
         updates.append(SimpleNamespace(weights=weights, gradient=gradient, lr=rate))
         return update(rate, divisor)
 

@@ -159,8 +159,10 @@ def test_mapo_mixes_returns_by_turn_number_with_rewards_over_all_turns():
 
 def test_dr_mas_counts_an_episode_once_for_each_call_of_the_agent():
     calls = [turn(player="solver"), turn(player="solver"), turn(player="solver"), turn(player="checker")]
-    team = group(episode(0, *calls), episode(1, turn(player="solver"), turn(player="checker"), turn(player="rare")))
-    assert advantages("dr_mas", team) == near(-0.5, -0.5, -0.5, -HALF, 1.5, HALF, 0)
+    process_group = group(
+        episode(0, *calls), episode(1, turn(player="solver"), turn(player="checker"), turn(player="rare"))
+    )
+    assert advantages("dr_mas", process_group) == near(-0.5, -0.5, -0.5, -HALF, 1.5, HALF, 0)
 
 
 def test_mars_sums_first_and_then_centres_each_role_over_the_batch():

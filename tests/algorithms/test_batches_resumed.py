@@ -14,6 +14,7 @@ from rollwright.store.journal import JournalWriter
 from rollwright.store.resume import read_history
 from rollwright.store.segments import read_frames
 from rollwright.types.step import StepResult
+from rollwright.types.turn import turn_fields
 from rollwright.types.values import derive_seed
 from simulation.virtual import Disk, Machines, Script, VirtualRuntime
 
@@ -84,11 +85,11 @@ def train(out, fault=None, at=0.0, **settings):
     algorithm, disk, taught, path = load_algorithm(settings), Disk(), {}, RunFolder(out).journal_path
     path.mkdir(parents=True)
     while True:
-        past = read_history(read_frames(path)).past
-        runtime = Runtime(past.position.step, disk, taught, algorithm.objective, fault, at)
+        resume_state = read_history(read_frames(path)).resume_state
+        runtime = Runtime(resume_state.position.step, disk, taught, algorithm.objective, fault, at)
         journal = JournalWriter(path, runtime.now)
         try:
-            assert TrainingLoop(settings, DATA, runtime, journal, Quiet(), past, algorithm).run()
+            assert TrainingLoop(settings, DATA, runtime, journal, Quiet(), resume_state, algorithm).run()
             return rw.Run(out), taught
         except Killed:
             fault = None
@@ -110,7 +111,9 @@ def test_state_survives(settings, fault, tmp_path):
         run, taught = train(tmp_path / str(at), fault, at, **settings)
         assert taught.keys() == expected.keys()
         for step, times in taught.items():
-            assert to_builtins(times) == to_builtins(expected[step]) * len(times)
+            assert to_builtins(times, enc_hook=turn_fields) == to_builtins(expected[step], enc_hook=turn_fields) * len(
+                times
+            )
         assert kept(run) == kept(unbroken)
         assert at > 9 or len(taught[4]) == 2
 

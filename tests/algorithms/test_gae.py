@@ -8,7 +8,7 @@ from flat_reference import plain_model, random_groups, relative_error
 from rollwright.learner.batching import Sample
 from rollwright.learner.checkpoint import load_learner, save_learner
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.orchestrator.batch_builder import BatchBuilder
 from tiny_models import VOCABULARY
 
@@ -29,7 +29,7 @@ def games(seed):
 
 
 def learner_of(folder, tokens=20):
-    return Learner(load_network(folder), objective=algorithm(advantage=GAE).objective, micro_batch_tokens=tokens)
+    return Learner(load_policy_model(folder), objective=algorithm(advantage=GAE).objective, micro_batch_tokens=tokens)
 
 
 def learn(learner, groups, lr=0.01):
@@ -79,7 +79,7 @@ def test_the_gradients_of_the_policy_and_the_value_head_are_those_of_the_formula
     metrics = learn(learner, groups).metrics
     # After one step, Adam's first moment is a tenth of the gradient. The policy's was clipped to a norm of 1.
     moments, unclip = learner.optimizer.moments(), 10 * max(metrics["grad_norm"], 1)
-    ours = {name: unclip * moments[f"{name}/exp_avg"] for name in learner.network.trainable()}
+    ours = {name: unclip * moments[f"{name}/exp_avg"] for name in learner.policy_model.trainable()}
     assert relative_error(ours, {name: weight.grad for name, weight in model.named_parameters()}) < 1e-4
     assert relative_error({"head": 10 * learner.critic.state()["exp_avg"]}, {"head": head.grad}) < 1e-4
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
@@ -98,7 +98,7 @@ def test_the_value_head_and_its_moments_survive_a_checkpoint(tiny, tmp_path):
     load_learner(resumed, tmp_path)
     for seed in (1, 2):
         assert learn(resumed, games(seed)).advantages == learn(unbroken, games(seed)).advantages
-    ours, theirs = (each.critic.state() | each.network.trainable() for each in (resumed, unbroken))
+    ours, theirs = (each.critic.state() | each.policy_model.trainable() for each in (resumed, unbroken))
     assert ours["head"].any() and all(ours[name].equal(theirs[name]) for name in theirs)
 
 

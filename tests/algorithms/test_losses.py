@@ -40,7 +40,7 @@ def run(name, batch, **options):
     return values.tolist(), torch.autograd.grad(values.sum(), batch.logprobs)[0].tolist(), factor
 
 
-def slopes(name, batch, **options):
+def grad_outputs(name, batch, **options):
     return pytest.approx(run(name, batch, **options)[1], rel=1e-4)
 
 
@@ -78,8 +78,8 @@ def test_decoupled_ppo_clips_around_the_start_and_masks_tokens_far_from_the_samp
 
 def test_cispo_keeps_a_gradient_on_every_token():
     batch = tokens([0.9, 0.2, 0.01], 0.1, [1, -1, 2])
-    assert slopes("cispo", batch) == [-5, 2, -0.2]
-    assert slopes("cispo", batch, floor=0.8, cap=1.2) == [-1.2, 1.2, -1.6]
+    assert grad_outputs("cispo", batch) == [-5, 2, -0.2]
+    assert grad_outputs("cispo", batch, floor=0.8, cap=1.2) == [-1.2, 1.2, -1.6]
     assert run("cispo", batch)[0][0] == pytest.approx(-5 * math.log(0.9), rel=1e-5)
 
 
@@ -103,13 +103,13 @@ def test_gspo_keeps_or_drops_an_episode_by_its_geometric_mean():
     ],
 )
 def test_dppo_masks_only_large_moves_in_the_direction_of_the_push(sampled, now, advantage, slope):
-    assert slopes("dppo", tokens([now], sampled, advantage)) == [slope]
+    assert grad_outputs("dppo", tokens([now], sampled, advantage)) == [slope]
 
 
 def test_dppo_kl_is_stricter_near_certainty():
     # The divergences are 0.0472, 0.0872, 0.0872, 0.0713, 0.105 and 0.
     batch = tokens([0.65, 0.7, 0.7, 0.9, 0.9, 1], [0.5, 0.5, 0.5, 0.99, 1, 1], [1, 1, -1, -1, -1, 1])
-    assert slopes("dppo_kl", batch) == [-1.3, 0, 1.4, 0, 0, -1]
+    assert grad_outputs("dppo_kl", batch) == [-1.3, 0, 1.4, 0, 0, -1]
 
 
 @pytest.mark.parametrize(("divergence", "first", "second"), [("tv", 0.2, 0.15), ("kl", 0.1903, 0.0710)])
@@ -117,22 +117,22 @@ def test_top_k_sees_mass_move_among_other_tokens_and_into_the_rest(divergence, f
     p, q = [[0.5, 0.3, 0.1], [0.5, 0.4, 0], [1, 0, 0]], [[0.55, 0.1, 0.1], [0.55, 0.25, 0], [1, 0, 0]]
     batch = tokens([0.55, 0.55, 1], [0.5, 0.5, 1], sampled_top_probs=p, top_probs=q)
     for delta, expected in ((first + 1e-3, [-1.1, -1.1]), (first - 1e-3, [0, -1.1]), (second + 1e-3, [0, -1.1])):
-        assert slopes("dppo_top_k", batch, divergence=divergence, delta=delta) == [*expected, -1]
-    assert slopes("dppo_top_k", batch, divergence=divergence, delta=second - 1e-3) == [0, 0, -1]
+        assert grad_outputs("dppo_top_k", batch, divergence=divergence, delta=delta) == [*expected, -1]
+    assert grad_outputs("dppo_top_k", batch, divergence=divergence, delta=second - 1e-3) == [0, 0, -1]
     assert run("dppo_top_k", batch, divergence=divergence)[1][0] == 0
-    assert slopes("dppo", batch) == [-1.1, -1.1, -1]
+    assert grad_outputs("dppo", batch) == [-1.1, -1.1, -1]
 
 
 def test_minpro_weighs_by_the_least_earlier_ratio_of_the_same_episode():
     ratios, episodes = [2, 1.5, 0.5, 4, 3, 2, 1e-12, 1], [0, 0, 0, 0, 1, 1, 2, 3]
     batch = tokens([0.1 * ratio for ratio in ratios], 0.1, episodes=episodes, turns=list(range(8)))
-    assert slopes("minpro", batch) == [-2, -3, -0.75, -2, -3, -5, -math.exp(-20), -1]
+    assert grad_outputs("minpro", batch) == [-2, -3, -0.75, -2, -3, -5, -math.exp(-20), -1]
 
 
 def test_vcpo_truncates_episode_weights_but_takes_its_step_from_the_whole_ones():
     batch = tokens([0.4, 0.4, 0.1, 0.05], 0.1, [1, 1, -1, 0], episodes=[0, 0, 1, 2])
     ess = 17.5**2 / (3 * 257.25)
-    assert slopes("vcpo", batch) == [-8, -8, 1, 0]
+    assert grad_outputs("vcpo", batch) == [-8, -8, 1, 0]
     factors = [run("vcpo", batch, reference_ess=reference)[2] for reference in (1.0, 0.55, 0.3)]
     assert factors == pytest.approx([ess**0.5, (ess / 0.55) ** 0.5, 1], rel=1e-5)
 

@@ -8,7 +8,7 @@ import torch
 from algorithms.flat_losses import MAX_TOKENS, algorithm_of, learn
 from flat_reference import flat_logprobs, make_group, make_turn, plain_model, random_ids, relative_error
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from tiny_models import END, tokenizer
 
 PPO = {"name": "ppo", "dual_clip": None}
@@ -96,14 +96,19 @@ def world(tiny):
         "advantages": (rewards - rewards.mean()) / rewards.std(),
         "num_items_in_batch": inputs["tool_mask"].sum(),
     }
-    return load_network(tiny()), load_network(tiny("gentle"), frozen=True), make_group(episodes, REWARDS), inputs
+    return (
+        load_policy_model(tiny()),
+        load_policy_model(tiny("gentle"), frozen=True),
+        make_group(episodes, REWARDS),
+        inputs,
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_loss_and_the_gradient_are_those_of_trl(trainer, world, name):
-    (settings, theirs), (network, reference, group, inputs) = CASES[name], world
+    (settings, theirs), (policy_model, reference, group, inputs) = CASES[name], world
     algorithm = algorithm_of(**settings)
-    learner = Learner(network, objective=algorithm.objective, reference=reference if "kl" in settings else None)
+    learner = Learner(policy_model, objective=algorithm.objective, reference=reference if "kl" in settings else None)
     metrics, (update,) = learn(learner, algorithm, [group], lr=0.0)
 
     for key, value in (TRL_DEFAULTS | theirs).items():

@@ -12,7 +12,7 @@ from flat_reference import make_group, make_turn, plain_model, relative_error
 from rollwright.algorithms import needs
 from rollwright.algorithms.algorithm import BUILT_INS
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import save_model
 from rollwright.types.errors import RunError
 
@@ -30,7 +30,7 @@ def test_running_out_of_memory_in_the_second_pass_changes_nothing(world, name):
         score = learner._reader.score
 
         def failing(*arguments, **options):
-            if failures and torch.is_grad_enabled() and learner.network.head.weight.grad is not None:
+            if failures and torch.is_grad_enabled() and learner.policy_model.head.weight.grad is not None:
                 raise failures.pop()
             return score(*arguments, **options)
 
@@ -73,22 +73,22 @@ def test_an_update_in_which_all_is_clipped_does_not_coast_on_momentum(tiny, loss
         return make_group(episodes, [1.0, 0.0])
 
     algorithm = algorithm_of(loss=loss)
-    learner = Learner(load_network(tiny()), objective=algorithm.objective)
+    learner = Learner(load_policy_model(tiny()), objective=algorithm.objective)
     assert learn(learner, algorithm, [group(-0.1, -0.1)])[0]["grad_norm"] > 0
     metrics, (update,) = learn(learner, algorithm, [group(-15.0, -0.1)])
     assert (
         metrics["grad_norm"]
         == 0
-        == relative_error({name: w.detach() for name, w in learner.network.trainable().items()}, update.weights)
+        == relative_error({name: w.detach() for name, w in learner.policy_model.trainable().items()}, update.weights)
     )
 
 
 def test_under_lora_the_reference_is_the_model_without_its_adapter(tiny, tmp_path):
-    network, settings = load_network(tiny(), lora=2, seed=1), CASES["kl"]
+    policy_model, settings = load_policy_model(tiny(), lora=2, seed=1), CASES["kl"]
     algorithm, groups = algorithm_of(**settings), stale_groups(plain_model(tiny()))
-    learner = Learner(network, objective=algorithm.objective, reference=network, micro_batch_tokens=24)
+    learner = Learner(policy_model, objective=algorithm.objective, reference=policy_model, micro_batch_tokens=24)
     assert learn(learner, algorithm, groups)[0]["kl"] == 0
-    save_model(network, tiny(), tmp_path / "model", tmp_path / "adapter")
+    save_model(policy_model, tiny(), tmp_path / "model", tmp_path / "adapter")
     adapted = PeftModel.from_pretrained(plain_model(tiny()), tmp_path / "adapter", is_trainable=True).eval()
     outcome = learn(learner, algorithm, groups)
     assert abs(outcome[0]["kl"]) > 1e-4

@@ -17,7 +17,7 @@ from flat_reference import flat_logprobs, plain_model, relative_error
 from rollwright.algorithms.algorithm import BUILT_INS
 from rollwright.config.loading import read_config
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 
 PAGE = (Path(__file__).parents[2] / "docs" / "algorithms.md").read_text(encoding="utf-8")
 DAPO, OWN = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
@@ -69,7 +69,7 @@ def test_the_own_parts_are_short_and_give_the_gradient_of_their_formulas(config)
     assert min(trusts) < 0.01 and max(trusts) > 0.99
     torch.stack(losses).mean().backward()
 
-    _, (update,) = learn(Learner(load_network(config["model"]), objective=algorithm.objective), algorithm, groups)
+    _, (update,) = learn(Learner(load_policy_model(config["model"]), objective=algorithm.objective), algorithm, groups)
     assert relative_error(update.gradient, {name: weight.grad for name, weight in model.named_parameters()}) < 1e-4
 
 

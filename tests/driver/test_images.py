@@ -13,7 +13,7 @@ from model.flat_vision import Oracle, encodings, oracle  # noqa: F401
 from model.watching import FRAMES, ROWS, assert_sampled_as_transformers_would, watching_task
 from monitor.runs import real_run
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.store.journal import JournalWriter
 
 SETTINGS = {"steps": 2, "groups_per_step": 2, "group_size": 2, "max_lag": 0, "lr": 1e-2}
@@ -25,7 +25,7 @@ def test_each_family_learns_from_images_that_are_encoded_once_and_again_from_the
     assert sorted(encodings) == sorted([*FRAMES, *(row["images"][0]["bytes"] for row in ROWS)])
     assert_sampled_as_transformers_would(oracle, [episode for episode in run.episodes() if episode.step == 1])
 
-    learner = Learner(load_network(oracle.folder))
+    learner = Learner(load_policy_model(oracle.folder))
     with closing(JournalWriter(tmp_path / "journal")) as journal:
         for (batch, groups), row in zip(journal.batches(0), run.metrics(), strict=True):
             for group in groups:

@@ -93,7 +93,7 @@ def publish(address, folder, series):
 
     weight_store = connect(address, folder)
     for part in range(2):
-        publisher = Publisher(weight_store, part, 2, series=series, bucket_bytes=2 << 20)
+        publisher = Publisher(weight_store, part, 2, learner_id=series, bucket_bytes=2 << 20)
         for version in range(2):
             publisher.publish(version, [weights(version, part)])
 

@@ -16,7 +16,7 @@ from rollwright.learner.learner import Learner
 from rollwright.learner.optimizer import RowOptimizer
 from rollwright.learner.parallelize import load_sharded
 from rollwright.learner.sharded import ShardedLearner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import TrainedChat, save_model
 from rollwright.types.errors import RunError, SettingsError
 
@@ -39,18 +39,20 @@ def test_a_run_moves_from_one_process_to_two_ranks_to_three_and_back(tiny, tmp_p
         save_learner(step(learner), folder, tmp_path / str(version + 1))
         return learner
 
-    def work(team):
-        learner = ShardedLearner(load_sharded(folder, team, lora=lora))
-        learner.optimizer = RowOptimizer(learner.network.trainable(), team, offload=team.size == 3)
-        return go_on(learner, team.size - 1).version
+    def work(process_group):
+        learner = ShardedLearner(load_sharded(folder, process_group, lora=lora))
+        learner.optimizer = RowOptimizer(
+            learner.policy_model.trainable(), process_group, offload=process_group.size == 3
+        )
+        return go_on(learner, process_group.size - 1).version
 
-    unbroken = go_on(Learner(load_network(folder, precision="fp32", lora=lora)), 0)
+    unbroken = go_on(Learner(load_policy_model(folder, precision="fp32", lora=lora)), 0)
     assert on_ranks(2, work) == [2, 2] and on_ranks(3, work) == [3, 3, 3]
     assert len(list((tmp_path / "3" / "learner").glob("*.distcp"))) == 3
-    moved = go_on(Learner(load_network(folder, precision="fp32", lora=lora)), 3)
+    moved = go_on(Learner(load_policy_model(folder, precision="fp32", lora=lora)), 3)
     step(step(step(unbroken)))
     with torch.no_grad():
-        for read in (lambda learner: learner.network.trainable(), lambda learner: learner.optimizer.moments()):
+        for read in (lambda learner: learner.policy_model.trainable(), lambda learner: learner.optimizer.moments()):
             for key, tensor in read(unbroken).items():
                 assert relative_error({key: read(moved)[key]}, {key: tensor.cpu()}) < 1e-3, key
 
@@ -59,28 +61,28 @@ def test_all_ranks_name_a_fault_that_one_of_them_meets(tiny, tmp_path):
     (tmp_path / "out").mkdir(exist_ok=True)
     folder = tiny()
 
-    def work(team):
+    def work(process_group):
         with pytest.raises(SettingsError, match="Cannot load the weights"):
-            load_sharded(folder if team.leads else str(tmp_path / "out"), team)
+            load_sharded(folder if process_group.leads else str(tmp_path / "out"), process_group)
 
-        learner = step(ShardedLearner(load_sharded(folder, team)))
+        learner = step(ShardedLearner(load_sharded(folder, process_group)))
         save_learner(learner, folder, tmp_path / "good")
-        save_sharded_model(learner.network, folder, tmp_path / "out" / "model", tmp_path / "unused")
+        save_sharded_model(learner.policy_model, folder, tmp_path / "out" / "model", tmp_path / "unused")
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-        if not team.leads:
+        if not process_group.leads:
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
         with pytest.raises(RunError, match=r"Cannot write .*File too large"):
             save_learner(learner, folder, tmp_path / "full")
         with pytest.raises(RunError, match=r"Cannot write .*File too large"):
-            save_sharded_model(learner.network, folder, tmp_path / "out" / "model", tmp_path / "unused")
+            save_sharded_model(learner.policy_model, folder, tmp_path / "out" / "model", tmp_path / "unused")
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
         file = tmp_path / "good" / "learner" / "__1_0.distcp"
-        data, row = file.read_bytes(), learner.network.head.weight.detach().full_tensor()[-1].numpy().tobytes()
+        data, row = file.read_bytes(), learner.policy_model.head.weight.detach().full_tensor()[-1].numpy().tobytes()
         for damaged in (data[: len(data) // 2], data.replace(row, row[::-1][1:] + b"0")):
-            if team.leads:
+            if process_group.leads:
                 file.write_bytes(damaged)
-            team.gather(None)
+            process_group.gather(None)
             with pytest.raises(RunError, match=r"(?s)Cannot read the checkpoint .*delete that folder"):
                 load_learner(learner, tmp_path / "good")
 
@@ -93,24 +95,24 @@ def test_two_ranks_save_the_16_bit_model_of_one_process_and_skip_a_step_with_a_w
     folder, chat = tiny(), TrainedChat(frozenset({1}))
 
     def prepare(learner):
-        for number, weight in enumerate(learner.network.trainable().values()):
+        for number, weight in enumerate(learner.policy_model.trainable().values()):
             local(weight).add_(1e-4 * (number + 1))
         learner.guard.inherited = -1
         learner.add(train_episodes(random_groups(0)[0]))  # Its log-probabilities are made up.
         assert "not trained on" in learner.finish_step(0.1).fault
         with pytest.raises(RunError, match="learned nothing"):
             learner.check_learned()
-        return learner.network
+        return learner.policy_model
 
-    def work(team):
+    def work(process_group):
         for lora in (None, 2):
-            network = prepare(ShardedLearner(load_sharded(folder, team, precision="bf16", lora=lora)))
-            save_sharded_model(network, folder, tmp_path / f"ranks-{lora}", tmp_path / "adapter", chat)
+            policy_model = prepare(ShardedLearner(load_sharded(folder, process_group, precision="bf16", lora=lora)))
+            save_sharded_model(policy_model, folder, tmp_path / f"ranks-{lora}", tmp_path / "adapter", chat)
 
     on_ranks(2, work)
     for lora in (None, 2):
-        network = prepare(Learner(load_network(folder, precision="bf16", lora=lora)))
-        save_model(network, folder, tmp_path / f"one-{lora}", tmp_path / "adapter", chat)
+        policy_model = prepare(Learner(load_policy_model(folder, precision="bf16", lora=lora)))
+        save_model(policy_model, folder, tmp_path / f"one-{lora}", tmp_path / "adapter", chat)
         one, ranks = (AutoModelForCausalLM.from_pretrained(tmp_path / f"{kind}-{lora}") for kind in ("one", "ranks"))
         assert ranks.dtype == torch.bfloat16 and ranks.generation_config.eos_token_id == [2, 1]
         assert all(weight.equal(one.get_parameter(name)) for name, weight in ranks.named_parameters())

@@ -24,7 +24,7 @@ from rollwright.learner.forward import checkpoint_activations
 from rollwright.learner.learner import Learner
 from rollwright.learner.parallelize import load_sharded
 from rollwright.learner.sharded import ShardedLearner
-from rollwright.model.loading import load_network, sampling_copy
+from rollwright.model.loading import load_policy_model, sampling_copy
 from tiny_models import ALL_MODELS, UNSHARED_MODELS
 
 
@@ -38,7 +38,7 @@ def learn(learner, groups, lr=0.0):
             learner.work()
     while learner.has_work:
         learner.work()
-    weights = learner.network.trainable().items()
+    weights = learner.policy_model.trainable().items()
     sums = {name: weight.grad.full_tensor() for name, weight in weights if weight.grad is not None}
     metrics = learner.finish_step(lr).metrics | {"learner_seconds": 0}
     learner._reader.score = score
@@ -53,21 +53,21 @@ def assert_flat(outcome, model, groups):
     assert metrics["grad_norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(reference.values())), rel=1e-4)
 
 
-def whole_weights(network):
-    return {name: weight.detach().full_tensor() for name, weight in network.trainable().items()}
+def whole_weights(policy_model):
+    return {name: weight.detach().full_tensor() for name, weight in policy_model.trainable().items()}
 
 
 @pytest.mark.parametrize("name", [*ALL_MODELS, "wide_head", "capped_attention"])
 def test_three_ranks_learn_and_save_every_architecture(tiny, name, tmp_path):
     folder, first, second = tiny(name), random_groups(1), random_groups(2)
 
-    def work(team):
-        learner = ShardedLearner(load_sharded(folder, team), micro_batch_tokens=40)
-        assert bool(learner.network.unshared_because) == (name in [*UNSHARED_MODELS, "capped_attention"])
+    def work(process_group):
+        learner = ShardedLearner(load_sharded(folder, process_group), micro_batch_tokens=40)
+        assert bool(learner.policy_model.unshared_because) == (name in [*UNSHARED_MODELS, "capped_attention"])
         before = learn(learner, first, lr=0.01)
-        save_sharded_model(learner.network, folder, tmp_path / "model", tmp_path / "adapter")
-        checkpoint_activations(learner.network)
-        return before, learn(learner, second), whole_weights(learner.network)
+        save_sharded_model(learner.policy_model, folder, tmp_path / "model", tmp_path / "adapter")
+        checkpoint_activations(learner.policy_model)
+        return before, learn(learner, second), whole_weights(learner.policy_model)
 
     before, after, weights = on_ranks(3, work)[0]
     assert_flat(before, plain_model(folder), first)
@@ -90,8 +90,8 @@ def test_uneven_work_an_idle_rank_and_an_empty_step(tiny):
     flat[0][0].reward = flat[0][1].reward
     steps = [rows(1, 30), rows(3, 9, 2, 5, 7), lone, flat, [], *(random_groups(seed) for seed in range(4))]
 
-    def work(team):
-        learner = ShardedLearner(load_sharded(folder, team), micro_batch_tokens=1)
+    def work(process_group):
+        learner = ShardedLearner(load_sharded(folder, process_group), micro_batch_tokens=1)
         return [learn(learner, groups) for groups in steps]
 
     first, second = on_ranks(2, work)
@@ -109,15 +109,17 @@ def test_uneven_work_an_idle_rank_and_an_empty_step(tiny):
 def test_lora_gives_the_gradient_of_peft_and_is_saved_alone_and_merged(tiny, name, tmp_path):
     folder, groups = tiny(name), random_groups(4)
 
-    def work(team):
-        learner = ShardedLearner(load_sharded(folder, team, lora=2, seed=7), micro_batch_tokens=40)
-        initial = whole_weights(learner.network)
+    def work(process_group):
+        learner = ShardedLearner(load_sharded(folder, process_group, lora=2, seed=7), micro_batch_tokens=40)
+        initial = whole_weights(learner.policy_model)
         learn(learner, random_groups(3), lr=0.002)
-        save_sharded_model(learner.network, folder, tmp_path / "model", tmp_path / "adapter")
+        save_sharded_model(learner.policy_model, folder, tmp_path / "model", tmp_path / "adapter")
         return initial, learn(learner, groups)
 
     initial, outcome = on_ranks(3, work)[0]  # With a rank of 2, the third has no row of A.
-    assert all(initial[name].equal(w.cpu()) for name, w in load_network(folder, lora=2, seed=7).trainable().items())
+    assert all(
+        initial[name].equal(w.cpu()) for name, w in load_policy_model(folder, lora=2, seed=7).trainable().items()
+    )
     adapted = PeftModel.from_pretrained(plain_model(folder), tmp_path / "adapter", is_trainable=True).eval()
     assert_flat(outcome, adapted.get_base_model(), groups)
     merged, base = (flat_gradients(plain_model(at), groups)[0] for at in (tmp_path / "model", folder))
@@ -135,16 +137,16 @@ def test_16_bits_step_and_publish_as_one_process_does(tiny, precision, lora):
             learner.add(train_episodes(group))
         return learner.finish_step(0.0).metrics | {"learner_seconds": 0}, learner.scale.value
 
-    def work(team):
-        network = load_sharded(folder, team, precision=precision, lora=lora)
-        return step(ShardedLearner(network, micro_batch_tokens=1)), dict(own_part(network, team))
+    def work(process_group):
+        policy_model = load_sharded(folder, process_group, precision=precision, lora=lora)
+        return step(ShardedLearner(policy_model, micro_batch_tokens=1)), dict(own_part(policy_model, process_group))
 
     ((metrics, scale), part), (other, other_part) = on_ranks(2, work)
-    plain = Learner(load_network(folder, precision=precision, lora=lora), micro_batch_tokens=1)
+    plain = Learner(load_policy_model(folder, precision=precision, lora=lora), micro_batch_tokens=1)
     expected, _ = step(plain)
     assert (metrics, scale) == other and scale < 2.0**16 and not metrics["skipped"]
     assert [metrics["loss"], metrics["grad_norm"]] == pytest.approx([expected["loss"], expected["grad_norm"]], rel=0.03)
-    held, published = sampling_copy(plain.network).trainable(), part | other_part
+    held, published = sampling_copy(plain.policy_model).trainable(), part | other_part
     assert sorted([*part, *other_part]) == sorted(held) and part and other_part
     assert all(published[name].dtype == w.dtype and published[name].equal(w.cpu()) for name, w in held.items())
 
@@ -152,16 +154,16 @@ def test_16_bits_step_and_publish_as_one_process_does(tiny, precision, lora):
 def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(tiny):
     folder, groups = tiny(), random_groups(1)
 
-    def work(team):
-        learner = ShardedLearner(load_sharded(folder, team))
-        before = whole_weights(learner.network)
+    def work(process_group):
+        learner = ShardedLearner(load_sharded(folder, process_group))
+        before = whole_weights(learner.policy_model)
         learner.add(train_episodes(groups[0]))
         while learner.has_work:
             learner.work()
-        if team.rank == 1:
-            local(learner.network.head.weight.grad)[0, 0] = math.nan
+        if process_group.rank == 1:
+            local(learner.policy_model.head.weight.grad)[0, 0] = math.nan
         assert learner.finish_step(0.1).metrics["skipped"] == 1
-        assert relative_error(whole_weights(learner.network), before) == 0 and not learner.optimizer.moments()
+        assert relative_error(whole_weights(learner.policy_model), before) == 0 and not learner.optimizer.moments()
         return learn(learner, groups)
 
     assert_flat(on_ranks(2, work)[0], plain_model(folder), groups)

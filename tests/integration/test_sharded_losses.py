@@ -1,13 +1,13 @@
 """On two ranks, objectives that look past one token or one model give the gradient of flat sequences."""
 
 import torch
-from msgspec.structs import replace
 
 from algorithms.flat_losses import CASES, algorithm_of, assert_same, flat_step, learn, stale_groups
 from flat_reference import make_group, plain_model
 from learner.process_groups import on_ranks
 from rollwright.learner.parallelize import load_sharded
 from rollwright.learner.sharded import ShardedLearner
+from rollwright.types.turn import replace_turn
 
 NAMES = (
     *("minpro", "vcpo", "dart", "top_k_kl", "kl", "both_bonuses_in_two_passes"),
@@ -21,16 +21,20 @@ def test_two_ranks_give_the_flat_gradient_also_when_one_is_idle(tiny):
     # A reply and its own beginning are one sequence, which leaves a rank idle.
     whole = groups[2][0].turns[0]
     cut = {key: getattr(whole, key)[:1] for key in ("token_ids", "logprobs", "versions", "top_logprobs")}
-    lone = make_group([[whole], [replace(whole, **cut)]], [1.0, 0.0])
+    lone = make_group([[whole], [replace_turn(whole, **cut)]], [1.0, 0.0])
     steps = [(CASES[name], groups) for name in NAMES]
     steps += [(CASES[name], [lone]) for name in ("vcpo", "both_bonuses_in_two_passes", "value_head", "top_k_tv")]
     algorithms = [algorithm_of(**settings) for settings, _ in steps]
 
-    def work(team):
-        network, reference, outcomes = load_sharded(folder, team), load_sharded(other, team, frozen=True), []
+    def work(process_group):
+        policy_model, reference, outcomes = (
+            load_sharded(folder, process_group),
+            load_sharded(other, process_group, frozen=True),
+            [],
+        )
         for algorithm, (settings, step) in zip(algorithms, steps, strict=True):
             more = {"reference": reference} if "kl" in settings else {}
-            learner = ShardedLearner(network, objective=algorithm.objective, micro_batch_tokens=24, **more)
+            learner = ShardedLearner(policy_model, objective=algorithm.objective, micro_batch_tokens=24, **more)
             if learner.critic:
                 learner.critic.head.data = torch.linspace(-1, 1, len(learner.critic.head))
             sizes, score = [], learner._reader.score

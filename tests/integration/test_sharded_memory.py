@@ -69,28 +69,28 @@ class Tally(TorchDispatchMode):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="The fake group stands in for gloo")
 def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
-    config, team, peaks = Qwen3Config(**QWEN3_32B), ProcessGroup(0, 32), {}
+    config, process_group, peaks = Qwen3Config(**QWEN3_32B), ProcessGroup(0, 32), {}
     with torch.device("meta"):
         files = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).state_dict()
     assert round(sum(weight.nbytes for weight in files.values()) / 1e9) == 66  # and twice that in fp32
-    dist.init_process_group("fake", store=FakeStore(), rank=team.rank, world_size=team.size)
+    dist.init_process_group("fake", store=FakeStore(), rank=process_group.rank, world_size=process_group.size)
     try:
         with Tally() as tally:
             tally.skeleton = True
-            with OwnRows(team) as rows:
+            with OwnRows(process_group) as rows:
                 module = Qwen3ForCausalLM.from_pretrained(
                     None, config=config, state_dict=files, dtype=torch.float32, device_map="meta", use_kernels=False
                 )
             tally.skeleton = False
-            network = shard(PolicyModel(module, config.vocab_size, torch.bfloat16), rows, team)
+            policy_model = shard(PolicyModel(module, config.vocab_size, torch.bfloat16), rows, process_group)
             peaks["loading"], peaks["loaded"] = tally.gigabytes(), tally.gigabytes()
-            assert len(list(own_part(network, team))) > 0
+            assert len(list(own_part(policy_model, process_group))) > 0
             peaks["publishing"] = tally.gigabytes()
-            for turn in joined_files(files_of(module), local, team):
+            for turn in joined_files(files_of(module), local, process_group):
                 turn.clear()
             peaks["saving"] = tally.gigabytes()
-            learner = ShardedLearner(network)
-            for name in network.trainable():
+            learner = ShardedLearner(policy_model)
+            for name in policy_model.trainable():
                 for kind in ("exp_avg", "exp_avg_sq"):
                     learner.optimizer.new_moment(f"{name}/{kind}")
             state = distributed_state(learner)
@@ -138,14 +138,14 @@ def test_measured_peaks_of_six_ranks_stay_below_the_size_of_the_weights(tiny, tm
     tokenizer().save_pretrained(folder)
     group = make_group([[make_turn([3], [4])], [make_turn([5], [6])]], [1.0, 0.0])
 
-    def life(team, source, out):
+    def life(process_group, source, out):
         base, peaks = private_bytes(), {}
         with watching(peaks, "loading", base):
-            learner = ShardedLearner(load_sharded(source, team, precision="fp32"))
+            learner = ShardedLearner(load_sharded(source, process_group, precision="fp32"))
         with watching(peaks, "publishing", base):
-            list(own_part(learner.network, team))
+            list(own_part(learner.policy_model, process_group))
         with watching(peaks, "saving", base):
-            save_sharded_model(learner.network, source, out / "model", out / "adapter")
+            save_sharded_model(learner.policy_model, source, out / "model", out / "adapter")
         with watching(peaks, "checkpointing", base):
             save_learner(learner, source, out / "checkpoint")
             load_learner(learner, out / "checkpoint")
@@ -154,12 +154,12 @@ def test_measured_peaks_of_six_ranks_stay_below_the_size_of_the_weights(tiny, tm
             learner.work()
         return peaks
 
-    def work(team):
+    def work(process_group):
         import ctypes
 
         ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: what is freed goes back to the system.
-        life(team, small, tmp_path / "small")  # Loads every library.
-        return life(team, folder, tmp_path / "large")
+        life(process_group, small, tmp_path / "small")  # Loads every library.
+        return life(process_group, folder, tmp_path / "large")
 
     ranks = on_ranks(6, work)
     shares = {name: round(max(peaks[name] for peaks in ranks) / whole, 2) for name in ranks[0]}

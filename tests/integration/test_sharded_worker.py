@@ -27,7 +27,7 @@ from rollwright.learner.messages import (
     WriteCheckpoint,
     WriteModel,
 )
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.orchestrator.ports import ModelSaved, Saved
 from rollwright.types.errors import RunError
 from rollwright.types.step import StepResult
@@ -48,12 +48,14 @@ def assert_steps_alike(result, plain, groups, probe=()):
 
 def assert_weights_alike(weights, plain):
     with torch.no_grad():
-        assert relative_error(dict(weights), {name: w.cpu() for name, w in plain.network.trainable().items()}) < 1e-4
+        assert (
+            relative_error(dict(weights), {name: w.cpu() for name, w in plain.policy_model.trainable().items()}) < 1e-4
+        )
 
 
 @pytest.mark.slow
 def test_two_ranks_serve_a_run_and_one_rank_resumes_it(tiny, tmp_path):
-    plain, checkpoint = Learner(load_network(tiny())), tmp_path / "checkpoint"
+    plain, checkpoint = Learner(load_policy_model(tiny())), tmp_path / "checkpoint"
     checkpoint.mkdir()
     with pool(tiny(), tmp_path, 2, takes_turns=True, micro_batch_tokens=30) as ranks:
         loaded = ranks.wait_until_loaded()

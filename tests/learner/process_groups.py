@@ -56,10 +56,10 @@ def _rank(rank, size, place, work, pipe):
 
     transformers.logging.disable_progress_bar()
     try:
-        team = ProcessGroup(rank, size)
-        join(team, reach_store("127.0.0.1", place), "127.0.0.1", DEADLINE)
-        outcome = None, cloudpickle.loads(work)(team)
-        team.gather(None)
+        process_group = ProcessGroup(rank, size)
+        join(process_group, reach_store("127.0.0.1", place), "127.0.0.1", DEADLINE)
+        outcome = None, cloudpickle.loads(work)(process_group)
+        process_group.gather(None)
     except BaseException:
         outcome = traceback.format_exc(), None
     pipe.send_bytes(cloudpickle.dumps(outcome))

@@ -86,17 +86,17 @@ def test_the_sums_are_just_below_what_a_real_run_holds_and_writes(tiny, tmp_path
     learner.add(train_episodes(random_groups(0)[0]))
     while learner.has_work:
         learner.work()
-    tensors = [weight.grad for weight in learner.network.trainable().values()]
+    tensors = [weight.grad for weight in learner.policy_model.trainable().values()]
     engine.finish_step(0.01)
     tensors += learner.optimizer.moments().values()
-    for network in (learner.network, learner.reference, engine.sampler.network):
-        tensors += network.module.parameters()
+    for policy_model in (learner.policy_model, learner.reference, engine.sampler.policy_model):
+        tensors += policy_model.module.parameters()
     held = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
     counted = count_weights(settings)
     assert 0.98 * held < sum(counted.memory(MemoryLayout(sampler=True, reference=True)).values()) <= held
     (tmp_path / "step").mkdir()
     save_learner(learner, tiny(name), tmp_path / "step")
-    save_model(learner.network, tiny(name), tmp_path / "model", tmp_path / "adapter")
+    save_model(learner.policy_model, tiny(name), tmp_path / "model", tmp_path / "adapter")
     assert 0 <= size_of(tmp_path / "step") - counted.checkpoint_bytes < 30_000
     assert 0 <= size_of(tmp_path / "model") - counted.model_bytes < 30_000
 

@@ -24,17 +24,17 @@ from rollwright.algorithms.components import Component
 from rollwright.learner.batching import Sample
 from rollwright.learner.forward import checkpoint_activations, score_samples
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import save_model
 from tiny_models import ALL_MODELS, END, TREE_MODELS, UNSHARED_MODELS
 
 
-def learn(network, groups, *, stream=False, **options):
+def learn(policy_model, groups, *, stream=False, **options):
     """The step's metrics, and the gradient as the optimizer saw it with clipping undone."""
-    learner = Learner(network, **options)
+    learner = Learner(policy_model, **options)
     seen = {}
     learner.optimizer._adam.register_step_pre_hook(
-        lambda *_: seen.update({n: w.grad.clone() for n, w in network.trainable().items() if w.grad is not None})
+        lambda *_: seen.update({n: w.grad.clone() for n, w in policy_model.trainable().items() if w.grad is not None})
     )
     for group in groups:
         learner.add(train_episodes(group))
@@ -45,7 +45,7 @@ def learn(network, groups, *, stream=False, **options):
 
 
 def exact(folder, **options):
-    return load_network(folder, precision="fp32", **options)
+    return load_policy_model(folder, precision="fp32", **options)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -53,11 +53,11 @@ def exact(folder, **options):
 def test_gradients_match_plain_transformers(tiny, name, recompute):
     # The prompt spans more than one attention tile and many windows.
     groups = random_groups(1, prompt_length=12 if name in UNSHARED_MODELS else 140)
-    network = exact(tiny(name))
-    assert bool(network.unshared_because) == (name in UNSHARED_MODELS)
+    policy_model = exact(tiny(name))
+    assert bool(policy_model.unshared_because) == (name in UNSHARED_MODELS)
     if recompute:
-        checkpoint_activations(network)
-    metrics, gradients = learn(network, groups)
+        checkpoint_activations(policy_model)
+    metrics, gradients = learn(policy_model, groups)
     loss, reference = flat_gradients(plain_model(tiny(name)), groups)
     assert relative_error(gradients, reference) < 1e-4
     assert metrics["loss"] == pytest.approx(loss, rel=1e-4)
@@ -124,24 +124,24 @@ def test_untrained_turns_and_unscored_episodes_leave_no_trace(tiny):
 
 @pytest.mark.parametrize("name", ALL_MODELS)
 def test_a_sequence_is_not_affected_by_its_neighbour(tiny, name):
-    network, rng = exact(tiny(name)), random.Random(0)
+    policy_model, rng = exact(tiny(name)), random.Random(0)
     prompt, reply = [40, *random_ids(rng, 9)], random_ids(rng, 5)
-    alone = score_samples(network, [Sample(make_turn(prompt, reply), 1.0)]).logprobs.tolist()
-    learner = Learner(network)
+    alone = score_samples(policy_model, [Sample(make_turn(prompt, reply), 1.0)]).logprobs.tolist()
+    learner = Learner(policy_model)
     for _ in range(2):
         other = make_turn([3, *random_ids(rng, 11)], random_ids(rng, 5))
-        other.logprobs = score_samples(network, [Sample(other, 1.0)]).logprobs.tolist()
+        other.logprobs = score_samples(policy_model, [Sample(other, 1.0)]).logprobs.tolist()
         assert learner.logprob_gap([other, make_turn(prompt, reply, logprobs=alone)]) < 1e-5
 
 
 @pytest.mark.parametrize("name", [*TREE_MODELS, "qwen3_5"])
 def test_lora_gradients_match_peft_and_the_saved_model_is_the_trained_one(tiny, name, tmp_path):
-    network, groups = exact(tiny(name), lora=4), random_groups(4)
+    policy_model, groups = exact(tiny(name), lora=4), random_groups(4)
     with torch.no_grad():
-        for weight in network.trainable().values():
+        for weight in policy_model.trainable().values():
             weight.normal_(std=0.02)
-    _, gradients = learn(network, groups)
-    save_model(network, tiny(name), tmp_path / "model", tmp_path / "adapter")
+    _, gradients = learn(policy_model, groups)
+    save_model(policy_model, tiny(name), tmp_path / "model", tmp_path / "adapter")
     adapted = PeftModel.from_pretrained(plain_model(tiny(name)), tmp_path / "adapter", is_trainable=True).eval()
     loss, reference = flat_gradients(adapted.get_base_model(), groups)
     assert all("lora_" in name for name in gradients)
@@ -154,13 +154,13 @@ def test_lora_gradients_match_peft_and_the_saved_model_is_the_trained_one(tiny, 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "qwen3_moe"])
 def test_16_bit_compute_gives_nearly_the_fp32_gradient(tiny, name, precision, tolerance, lora):
     groups = random_groups(5)
-    network = load_network(tiny(name), precision=precision, lora=lora)
-    assert not network.unshared_because
-    assert {weight.dtype for weight in network.trainable().values()} == {torch.float32}
-    frozen = [weight for weight in network.module.parameters() if not weight.requires_grad and weight.ndim > 1]
+    policy_model = load_policy_model(tiny(name), precision=precision, lora=lora)
+    assert not policy_model.unshared_because
+    assert {weight.dtype for weight in policy_model.trainable().values()} == {torch.float32}
+    frozen = [weight for weight in policy_model.module.parameters() if not weight.requires_grad and weight.ndim > 1]
     assert {weight.element_size() for weight in frozen} == ({2} if lora else set())
     reference = {name: gradient.cpu() for name, gradient in learn(exact(tiny(name), lora=lora), groups)[1].items()}
-    assert 0 < relative_error(learn(network, groups)[1], reference) < tolerance
+    assert 0 < relative_error(learn(policy_model, groups)[1], reference) < tolerance
 
 
 def test_attention_that_the_tree_cannot_express_falls_back(tiny):

@@ -32,14 +32,14 @@ def sample(engine, temperature=1.0, shift=0.0, rewards=(0.0, 1.0, 0.5, 0.2)):
 
 def step(engine, group, lr=0.01):
     """The result, and whether any weight moved."""
-    weights = engine.learner.network.trainable()
+    weights = engine.learner.policy_model.trainable()
     before = {name: weight.clone() for name, weight in weights.items()}
     engine.learner.add(group)
     return engine.finish_step(lr), any(not weight.equal(before[name]) for name, weight in weights.items())
 
 
 def break_sampler(engine):
-    return engine.sampler.network.head.register_forward_hook(lambda _module, _inputs, logits: logits.roll(1, -1))
+    return engine.sampler.policy_model.head.register_forward_hook(lambda _module, _inputs, logits: logits.roll(1, -1))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_three_skipped_steps_with_no_update_between_them_stop_the_run(tiny, fact
     for current[0] in factors:
         faults.append(step(engine, sample(engine))[0].fault)
     assert not any(faults[:-1]) and ("not finite" in (faults[-1] or "")) == stops
-    assert all(torch.isfinite(weight).all() for weight in engine.learner.network.trainable().values())
+    assert all(torch.isfinite(weight).all() for weight in engine.learner.policy_model.trainable().values())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from flat_reference import flat_gradients, plain_model, random_groups, relative_error, train_episodes
 from rollwright.learner.checkpoint import save_learner
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.types.errors import RunError
 
 
@@ -25,7 +25,7 @@ def cpu_failure():
 
 
 def make_learner(folder, groups, **options):
-    learner = Learner(load_network(folder, precision="fp32"), **options)
+    learner = Learner(load_policy_model(folder, precision="fp32"), **options)
     for group in groups:
         learner.add(train_episodes(group))
     return learner
@@ -44,13 +44,13 @@ def inject(learner, where, when, fail=cuda_failure):
         else:
             output.register_hook(check)
 
-    learner.network.module.model.layers[0].mlp.register_forward_hook(hook)
+    learner.policy_model.module.model.layers[0].mlp.register_forward_hook(hook)
 
 
 def finish_with_flat_gradient(learner, folder, groups):
     while learner.has_work:
         learner.work()
-    sums = {name: weight.grad.clone() for name, weight in learner.network.trainable().items()}
+    sums = {name: weight.grad.clone() for name, weight in learner.policy_model.trainable().items()}
     result = learner.finish_step(0.0)
     loss, reference = flat_gradients(plain_model(folder), groups)
     assert relative_error({name: s / result.metrics["tokens_trained"] for name, s in sums.items()}, reference) < 1e-4
@@ -84,7 +84,7 @@ def test_batches_stretched_over_a_long_prefix_shrink_to_single_sequences(tiny):
 def test_a_single_sequence_that_does_not_fit_turns_on_activation_checkpointing(tiny, name):
     groups = random_groups(1)
     learner = make_learner(tiny(name), groups)
-    layer = learner.network.module.model.layers[0]
+    layer = learner.policy_model.module.model.layers[0]
     inject(learner, "backward", lambda _: "forward" not in vars(layer))
     *halvings, last = finish_with_flat_gradient(learner, tiny(name), groups).notes
     assert "`activation_checkpointing`" in last

@@ -11,7 +11,7 @@ from rollwright.learner.batching import Sample, micro_batches, plan_rounds, tree
 from rollwright.learner.distributed import open_store, reach_store
 from rollwright.learner.learner import Learner, Offload
 from rollwright.learner.optimizer import RowOptimizer
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.types.errors import SettingsError
 
 
@@ -43,16 +43,16 @@ def step(learner, seed):
 
 
 def test_an_offloaded_and_parked_learner_steps_as_a_plain_one(tiny):
-    plain, other = (Learner(load_network(tiny(), precision="fp32", lora=4)) for _ in range(2))
-    other.optimizer = RowOptimizer(other.network.trainable(), other.team, offload=True)
+    plain, other = (Learner(load_policy_model(tiny(), precision="fp32", lora=4)) for _ in range(2))
+    other.optimizer = RowOptimizer(other.policy_model.trainable(), other.process_group, offload=True)
     parking = Offload(other)
     for seed in range(2):
         assert step(other, seed).metrics["loss"] == pytest.approx(step(plain, seed).metrics["loss"], rel=1e-4)
         parking.park()
-        assert not any(weight.untyped_storage().nbytes() for weight in other.network.trainable().values())
+        assert not any(weight.untyped_storage().nbytes() for weight in other.policy_model.trainable().values())
         parking.wake()
     assert {moment.device.type for moment in other.optimizer.moments().values()} == {"cpu"}
-    torch.testing.assert_close(other.network.trainable(), plain.network.trainable())
+    torch.testing.assert_close(other.policy_model.trainable(), plain.policy_model.trainable())
 
 
 def test_a_host_that_is_not_this_machine_is_refused_before_any_socket_is_opened(tmp_path):

@@ -14,14 +14,14 @@ from rollwright.learner import checkpoint
 from rollwright.learner.checkpoint import load_learner, save_learner
 from rollwright.learner.forward import Critic
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.model import MODULUS, checksum
 from rollwright.model.saving import save_model
 from rollwright.types.errors import RunError
 
 
 def fresh(folder, **options):
-    return Learner(load_network(folder, **options), micro_batch_tokens=20)
+    return Learner(load_policy_model(folder, **options), micro_batch_tokens=20)
 
 
 def feed(learner, seed):
@@ -36,7 +36,7 @@ def untimed_step(learner):
 
 
 def assert_same(one, other):
-    ours, theirs = (each.network.trainable() | each.optimizer.moments() for each in (one, other))
+    ours, theirs = (each.policy_model.trainable() | each.optimizer.moments() for each in (one, other))
     assert ours.keys() == theirs.keys()
     assert all(ours[name].equal(theirs[name]) for name in ours)
     assert (one.version, vars(one.scale)) == (other.version, vars(other.scale))
@@ -86,7 +86,7 @@ def test_a_loaded_learner_goes_on_exactly_as_an_unbroken_one(tiny, tmp_path, mon
 @pytest.mark.parametrize("steps", [0, 1])
 def test_weights_that_have_no_moments_yet_get_none(tiny, tmp_path, steps):
     saved, loaded = fresh(tiny()), fresh(tiny())
-    late = saved.network.trainable()["model.norm.weight"].requires_grad_(False)
+    late = saved.policy_model.trainable()["model.norm.weight"].requires_grad_(False)
     for _ in range(steps):
         feed(saved, 0).finish_step(0.01)
     late.requires_grad_(True)
@@ -103,7 +103,9 @@ def test_a_checkpoint_is_a_model_that_transformers_or_peft_loads(tiny, tmp_path,
     feed(learner, 0).finish_step(0.01)
     save_learner(learner, tiny(), tmp_path)
     model = PeftModel.from_pretrained(plain_model(tiny()), tmp_path).get_base_model() if lora else plain_model(tmp_path)
-    assert all(model.get_parameter(name).equal(weight.cpu()) for name, weight in learner.network.trainable().items())
+    assert all(
+        model.get_parameter(name).equal(weight.cpu()) for name, weight in learner.policy_model.trainable().items()
+    )
     assert (tmp_path / "model.safetensors").exists() == (not lora)
 
 
@@ -153,7 +155,7 @@ def test_a_checkpoint_whose_values_have_moved_is_refused(tiny, tmp_path, file, n
     critic = {"gamma": 1.0, "lam": 1.0, "value_weight": 1.0, "value_lr": 0.1}
     saved, loaded = fresh(tiny()), fresh(tiny())
     feed(saved, 0).finish_step(0.01)
-    saved.critic, loaded.critic = (Critic(each.network, **critic) for each in (saved, loaded))
+    saved.critic, loaded.critic = (Critic(each.policy_model, **critic) for each in (saved, loaded))
     saved.critic.head.data.copy_(torch.arange(33))
     save_learner(saved, tiny(), tmp_path)
     load_learner(loaded, tmp_path)
@@ -167,7 +169,7 @@ def test_a_checkpoint_of_format_1_loads_and_is_still_checked(tiny, tmp_path, lor
     saved, loaded = fresh(tiny(), lora=lora), fresh(tiny(), lora=lora)
     feed(saved, 0).finish_step(0.01)
     save_learner(saved, tiny(), tmp_path)
-    tensors = saved.network.trainable() | saved.optimizer.moments()
+    tensors = saved.policy_model.trainable() | saved.optimizer.moments()
     sums = {name: int(t.detach().cpu().numpy().view(np.int32).sum(dtype=np.int32)) for name, t in tensors.items()}
     files = ["optimizer-00000.safetensors"]
     old = {"version": 1, "loss_scale": 1.0, "good_steps": 1, "optimizer_files": files, "checksums": sums}
@@ -190,9 +192,9 @@ def test_a_failed_write_is_explained_and_leaves_no_partial_file(tiny, tmp_path, 
 
 
 def test_a_failed_write_of_the_model_keeps_the_earlier_one(tiny, tmp_path):
-    network = load_network(tiny())
-    save_model(network, tiny(), tmp_path / "model")
+    policy_model = load_policy_model(tiny())
+    save_model(policy_model, tiny(), tmp_path / "model")
     with pytest.raises(RunError, match=r"model: .*File too large"), files_limited_to(20_000):
-        save_model(network, tiny(), tmp_path / "model")
+        save_model(policy_model, tiny(), tmp_path / "model")
     assert os.listdir(tmp_path) == ["model"]
-    assert plain_model(tmp_path / "model").lm_head.weight.equal(network.head.weight.cpu())
+    assert plain_model(tmp_path / "model").lm_head.weight.equal(policy_model.head.weight.cpu())

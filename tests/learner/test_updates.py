@@ -8,20 +8,20 @@ from rollwright.algorithms.algorithm import Objective
 from rollwright.algorithms.components import Component
 from rollwright.learner.learner import Learner
 from rollwright.learner.optimizer import Optimizer
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 
 
 def step(learner, groups):
     """The result, and whether any weight moved."""
-    before = {name: weight.clone() for name, weight in learner.network.trainable().items()}
+    before = {name: weight.clone() for name, weight in learner.policy_model.trainable().items()}
     for group in groups:
         learner.add(train_episodes(group))
     result = learner.finish_step(0.1)
-    return result, any(not weight.equal(before[name]) for name, weight in learner.network.trainable().items())
+    return result, any(not weight.equal(before[name]) for name, weight in learner.policy_model.trainable().items())
 
 
 def test_small_updates_add_up_under_bf16_compute(tiny):
-    weight = load_network(tiny(), precision="bf16").trainable()["model.norm.weight"]
+    weight = load_policy_model(tiny(), precision="bf16").trainable()["model.norm.weight"]
     optimizer = Optimizer({"norm": weight})
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
@@ -31,7 +31,7 @@ def test_small_updates_add_up_under_bf16_compute(tiny):
 
 @pytest.mark.parametrize("rewards", [[1.0, None, None], [None, None, None], [0.35, 0.35, 0.35]])
 def test_a_step_with_nothing_to_compare_counts_and_leaves_the_weights(tiny, rewards):
-    learner = Learner(load_network(tiny()))
+    learner = Learner(load_policy_model(tiny()))
     assert step(learner, random_groups(0))[1]
     result, moved = step(learner, [make_group([[make_turn([3], [4])] for _ in rewards], rewards)])
     assert not moved
@@ -41,7 +41,7 @@ def test_a_step_with_nothing_to_compare_counts_and_leaves_the_weights(tiny, rewa
 
 def test_an_fp16_overflow_is_learned_again_at_a_lower_scale(tiny):
     def learner():
-        return Learner(load_network(tiny(), precision="fp16"))
+        return Learner(load_policy_model(tiny(), precision="fp16"))
 
     overflowing = learner()
     overflowing.scale.value = 2.0**20
@@ -55,7 +55,7 @@ def test_an_fp16_overflow_is_learned_again_at_a_lower_scale(tiny):
 def test_a_gradient_that_is_not_finite_is_reported_and_not_applied(tiny, precision):
     factor = 1.0
     loss = Component("scaled", lambda batch: batch.logprobs * factor)
-    learner = Learner(load_network(tiny(), precision=precision), objective=Objective(loss=loss))
+    learner = Learner(load_policy_model(tiny(), precision=precision), objective=Objective(loss=loss))
     assert step(learner, random_groups(0))[0].metrics["skipped"] == 0
     scale, moments = learner.scale.value, {key: value.clone() for key, value in learner.optimizer.moments().items()}
     factor = math.inf

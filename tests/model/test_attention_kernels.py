@@ -7,8 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rollwright.model import attention
 from rollwright.model.attention import Layer, TreePlan
-from rollwright.model.loading import load_network
-from rollwright.types.tokens import TokenTree
+from rollwright.model.loading import load_policy_model
+from rollwright.types.token_tree import TokenTree
 
 
 class AsIfOnCuda(torch.Tensor):
@@ -48,7 +48,7 @@ def test_an_episode_never_reads_the_text_of_another_on_cuda(monkeypatch, size, k
     ("name", "precision", "block"), [("llama", "fp32", 64), ("qwen3_moe", "bf16", 32), ("gemma3", "fp16", 128)]
 )
 def test_the_trial_at_start_finds_one_wrong_token_and_takes_the_plain_path(tiny, monkeypatch, name, precision, block):
-    assert not load_network(tiny(name), precision=precision).unshared_because
+    assert not load_policy_model(tiny(name), precision=precision).unshared_because
     plan_tiles = TreePlan.__init__
 
     def with_tiles_of_cuda(plan, *arguments):
@@ -57,6 +57,6 @@ def test_the_trial_at_start_finds_one_wrong_token_and_takes_the_plain_path(tiny,
 
     monkeypatch.setattr(TreePlan, "__init__", with_tiles_of_cuda)
     monkeypatch.setattr(attention, "scaled_dot_product_attention", faulty_kernel(block, lambda *_: True))
-    network = load_network(tiny(name), precision=precision)
-    assert f"wrongly for {block + 1} tokens" in network.unshared_because
-    assert network.module.config._attn_implementation != attention.IMPLEMENTATION
+    policy_model = load_policy_model(tiny(name), precision=precision)
+    assert f"wrongly for {block + 1} tokens" in policy_model.unshared_because
+    assert policy_model.module.config._attn_implementation != attention.IMPLEMENTATION

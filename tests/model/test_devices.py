@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rollwright.model import loading
-from rollwright.model.loading import default_device, load_network
+from rollwright.model.loading import default_device, load_policy_model
 from rollwright.sampler import decode
 from rollwright.sampler.decode import SharedDecoder
 from rollwright.types.errors import SettingsError
@@ -15,9 +15,9 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="For a machine
 def test_a_worker_that_was_dealt_a_gpu_does_not_train_on_the_cpu(tiny, monkeypatch):
     monkeypatch.setenv("ROLLWRIGHT_GPUS", "1")
     with pytest.raises(SettingsError, match=r"was given 1 GPU.*(built without CUDA|cannot use CUDA)"):
-        load_network(tiny(), precision="fp32")
+        load_policy_model(tiny(), precision="fp32")
     monkeypatch.setenv("ROLLWRIGHT_GPUS", "0")
-    assert load_network(tiny()).device.type == "cpu"
+    assert load_policy_model(tiny()).device.type == "cpu"
 
 
 @pytest.mark.parametrize("cause", ["The NVIDIA driver on your system is too old", "no kernel image is available", None])
@@ -42,7 +42,7 @@ def test_threads_keep_to_the_containers_quota_unless_a_number_was_set(tiny, monk
     before = torch.get_num_threads()
     torch.set_num_threads(4)
     try:
-        loading.read_network(tiny(), "fp32", narrow=False)
+        loading.read_policy_model(tiny(), "fp32", narrow=False)
         assert torch.get_num_threads() == expected
     finally:
         torch.set_num_threads(before)
@@ -51,4 +51,4 @@ def test_threads_keep_to_the_containers_quota_unless_a_number_was_set(tiny, monk
 def test_the_cache_takes_a_quarter_of_the_containers_free_memory(tiny, monkeypatch):
     monkeypatch.setattr(decode, "available_memory", lambda: 4_000_000)
     token_bytes = 4 * (32 + 2 * 2 * 2 * 8)  # A hidden state, and keys and values of 2 heads in 2 layers.
-    assert SharedDecoder(load_network(tiny(), frozen=True), None).capacity == 1_000_000 // token_bytes
+    assert SharedDecoder(load_policy_model(tiny(), frozen=True), None).capacity == 1_000_000 // token_bytes

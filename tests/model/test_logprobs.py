@@ -7,7 +7,7 @@ from flat_reference import make_turn
 from rollwright.learner.batching import Sample
 from rollwright.learner.forward import checkpoint_activations, score_samples
 from rollwright.model import logprobs
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.model import Distribution
 
 
@@ -39,35 +39,39 @@ def saved_bytes(function):
 
 
 @pytest.fixture
-def network(tiny, monkeypatch):
-    network = load_network(tiny("qwen3"), precision="fp32")
-    monkeypatch.setitem(logprobs._CHUNK_LOGITS, network.device.type, 50 * network.vocabulary)
-    monkeypatch.setitem(logprobs._PIECE_LOGITS, network.device.type, 16 * network.vocabulary)
-    return network
+def policy_model(tiny, monkeypatch):
+    policy_model = load_policy_model(tiny("qwen3"), precision="fp32")
+    monkeypatch.setitem(logprobs._CHUNK_LOGITS, policy_model.device.type, 50 * policy_model.vocabulary)
+    monkeypatch.setitem(logprobs._PIECE_LOGITS, policy_model.device.type, 16 * policy_model.vocabulary)
+    return policy_model
 
 
-def test_chunked_logprobs_entropies_and_gradients_equal_the_naive_ones(network):
+def test_chunked_logprobs_entropies_and_gradients_equal_the_naive_ones(policy_model):
     torch.manual_seed(0)
-    with network.device:
+    with policy_model.device:
         hidden = torch.randn(120, 32, requires_grad=True)
-        rows, tokens, mix = torch.randint(120, (200,)), torch.randint(network.vocabulary, (200,)), torch.randn(2, 200)
-    network.head.bias = torch.nn.Parameter(torch.randn(network.vocabulary, device=network.device))
-    inputs = (hidden, network.head.weight, network.head.bias)
-    ours = torch.stack(logprobs.token_logprobs(network, hidden, [Distribution(0.7)] * 120, rows, tokens))
-    naive = torch.distributions.Categorical(logits=network.head(hidden[rows]) / 0.7)
+        rows, tokens, mix = (
+            torch.randint(120, (200,)),
+            torch.randint(policy_model.vocabulary, (200,)),
+            torch.randn(2, 200),
+        )
+    policy_model.head.bias = torch.nn.Parameter(torch.randn(policy_model.vocabulary, device=policy_model.device))
+    inputs = (hidden, policy_model.head.weight, policy_model.head.bias)
+    ours = torch.stack(logprobs.token_logprobs(policy_model, hidden, [Distribution(0.7)] * 120, rows, tokens))
+    naive = torch.distributions.Categorical(logits=policy_model.head(hidden[rows]) / 0.7)
     reference = torch.stack([naive.log_prob(tokens), naive.entropy()])
     torch.testing.assert_close(ours, reference)
     gradients = [torch.autograd.grad((values * mix).sum(), inputs) for values in (ours, reference)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_logit_memory_stays_flat_when_the_length_doubles(network):
+def test_logit_memory_stays_flat_when_the_length_doubles(policy_model):
     def measure(length):
-        hidden = torch.randn(length, 32, requires_grad=True, device=network.device)
-        rows = torch.arange(length, device=network.device)
-        with LargestTensor(network.vocabulary) as largest:
+        hidden = torch.randn(length, 32, requires_grad=True, device=policy_model.device)
+        rows = torch.arange(length, device=policy_model.device)
+        with LargestTensor(policy_model.vocabulary) as largest:
             kept, (values, entropies) = saved_bytes(
-                lambda: logprobs.token_logprobs(network, hidden, [Distribution()] * length, rows, rows * 0)
+                lambda: logprobs.token_logprobs(policy_model, hidden, [Distribution()] * length, rows, rows * 0)
             )
             (values + entropies).sum().backward()
         return largest.size, kept - hidden.nbytes - rows.nbytes - entropies.nbytes
@@ -75,11 +79,11 @@ def test_logit_memory_stays_flat_when_the_length_doubles(network):
     assert measure(400) == measure(800)
 
 
-def test_the_learners_memory_is_linear_in_its_tokens(network):
+def test_the_learners_memory_is_linear_in_its_tokens(policy_model):
     def measure(length):
         with LargestTensor() as largest:
             sample = Sample(make_turn([5] * length, [6]), 1.0)
-            kept, scores = saved_bytes(lambda: score_samples(network, [sample]))
+            kept, scores = saved_bytes(lambda: score_samples(policy_model, [sample]))
             scores.logprobs.sum().backward()
         return largest.size, kept
 
@@ -87,9 +91,9 @@ def test_the_learners_memory_is_linear_in_its_tokens(network):
         assert long <= 4 * short
 
 
-def test_activation_checkpointing_keeps_far_less(network):
+def test_activation_checkpointing_keeps_far_less(policy_model):
     samples = [Sample(make_turn([5] * 500, [6]), 1.0)]
-    before, _ = saved_bytes(lambda: score_samples(network, samples))
-    checkpoint_activations(network)
-    after, _ = saved_bytes(lambda: score_samples(network, samples))
+    before, _ = saved_bytes(lambda: score_samples(policy_model, samples))
+    checkpoint_activations(policy_model)
+    after, _ = saved_bytes(lambda: score_samples(policy_model, samples))
     assert after < before / 4

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from flat_reference import flat_logprobs, plain_model
 from rollwright.model.chat_spec import read_chat_spec, template_notes
-from rollwright.model.loading import load_network, sampling_copy
+from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.saving import save_model
 from rollwright.rollout.chat import ChatFormat
 from rollwright.sampler.engine import Sampler
@@ -29,7 +29,7 @@ def test_an_end_token_named_only_by_the_generation_settings_stops_a_reply(folder
     edit(folder / "generation_config.json", eos_token_id=[END, 9])
     end_ids = ChatFormat(read_chat_spec(str(folder))).end_ids
     request = Request(prompt_ids=[3], max_tokens=5, end_ids=end_ids, choice_ids=[[4, 9, 5, END]])
-    (completion,) = Sampler(load_network(str(folder)), detokenize).run_now([request])
+    (completion,) = Sampler(load_policy_model(str(folder)), detokenize).run_now([request])
     assert (completion.token_ids, completion.finish_reason) == ([4, 9], "stop")
 
 
@@ -37,7 +37,7 @@ def test_a_base_model_gets_a_plain_template_that_is_saved_with_it(folder, tmp_pa
     (folder / "chat_template.jinja").unlink()
     spec, messages = read_chat_spec(str(folder)), [{"role": "user", "content": "hi"}]
     assert "no chat template" in template_notes(spec)[0]
-    save_model(load_network(str(folder)), str(folder), tmp_path / "saved")
+    save_model(load_policy_model(str(folder)), str(folder), tmp_path / "saved")
     saved = AutoTokenizer.from_pretrained(tmp_path / "saved")
     assert saved.apply_chat_template(messages, add_generation_prompt=True).input_ids == ChatFormat(spec).prompt_ids(
         messages
@@ -46,7 +46,7 @@ def test_a_base_model_gets_a_plain_template_that_is_saved_with_it(folder, tmp_pa
 
 def test_sampling_options_without_do_sample_do_not_stop_the_save(folder, tmp_path):
     edit(folder / "generation_config.json", temperature=0.6, top_p=0.9)
-    save_model(load_network(str(folder)), str(folder), tmp_path / "saved")
+    save_model(load_policy_model(str(folder)), str(folder), tmp_path / "saved")
     assert plain_model(tmp_path / "saved").generation_config.temperature == 0.6
 
 
@@ -56,7 +56,7 @@ def test_a_weight_that_the_files_lack_is_not_made_up(folder, name):
     del weights[name]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(SettingsError, match=f"lack 1 of its weights, such as {name}"):
-        load_network(str(folder))
+        load_policy_model(str(folder))
 
 
 def test_longrope_is_kept_to_the_lengths_at_which_its_frequencies_are_fixed(folder):
@@ -74,11 +74,11 @@ def test_the_text_side_of_a_multimodal_gemma_runs_on_the_tree_and_keeps_its_proc
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(source)
     (source / "preprocessor_config.json").write_text("{}")
-    network = load_network(str(source), precision="fp32")
-    assert not network.unshared_because
-    save_model(network, str(source), tmp_path / "saved")
+    policy_model = load_policy_model(str(source), precision="fp32")
+    assert not policy_model.unshared_because
+    save_model(policy_model, str(source), tmp_path / "saved")
     assert (tmp_path / "saved" / "preprocessor_config.json").exists()
     prompt = list(range(3, 20))
-    (reply,) = Sampler(sampling_copy(network), detokenize).run_now([Request(prompt_ids=prompt, max_tokens=4)])
+    (reply,) = Sampler(sampling_copy(policy_model), detokenize).run_now([Request(prompt_ids=prompt, max_tokens=4)])
     expected = flat_logprobs(plain_model(tmp_path / "saved"), prompt, reply.token_ids)
     assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

@@ -4,7 +4,7 @@ import os
 import torch
 
 from dying_disk import killed_after
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import atomic_folder, save_model
 
 
@@ -13,14 +13,14 @@ def contents(folder):
 
 
 def test_a_model_and_its_adapter_replace_earlier_ones(tiny, tmp_path):
-    network, run, clean = load_network(tiny(), lora=2), tmp_path / "run", tmp_path / "clean"
-    save_model(network, tiny(), run / "model", run / "adapter")
+    policy_model, run, clean = load_policy_model(tiny(), lora=2), tmp_path / "run", tmp_path / "clean"
+    save_model(policy_model, tiny(), run / "model", run / "adapter")
     earlier = {name: contents(run / name) for name in ("adapter", "model")}
     with torch.no_grad():
-        for weight in network.trainable().values():
+        for weight in policy_model.trainable().values():
             weight.add_(0.1)
     for folder in (run, clean):
-        save_model(network, tiny(), folder / "model", folder / "adapter")
+        save_model(policy_model, tiny(), folder / "model", folder / "adapter")
     assert sorted(os.listdir(run)) == list(earlier)
     assert all(earlier[name] != contents(run / name) == contents(clean / name) for name in earlier)
 

@@ -17,7 +17,7 @@ from rollwright.config.settings import Settings, parse_settings
 from rollwright.learner.building import trained_chat
 from rollwright.learner.checkpoint import save_learner
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import DTYPES, load_network
+from rollwright.model.loading import DTYPES, load_policy_model
 from rollwright.model.saving import Rounding, save_model
 from rollwright.store.folder import RunFolder
 from rollwright.types.errors import RunError
@@ -30,7 +30,7 @@ OTHER_TEMPLATE = "{% for m in messages %}{{ m.content }}<start>{% endfor %}"
 
 def save(source, path, templates=(None,), **options):
     chat = trained_chat(Settings.model_construct(model=str(source)), [(each, {}) for each in templates])
-    save_model(load_network(str(source), **options), str(source), path / "model", path / "adapter", chat)
+    save_model(load_policy_model(str(source), **options), str(source), path / "model", path / "adapter", chat)
     return path / "model"
 
 
@@ -76,7 +76,7 @@ def test_so_is_a_checkpoint_of_one_that_came_with_no_generation_config(tmp_path)
     (base / "generation_config.json").unlink()
     (tmp_path / "step").mkdir()
     chat = trained_chat(Settings.model_construct(model=str(base)), [(None, {})])
-    save_learner(Learner(load_network(str(base))), str(base), tmp_path / "step", chat)
+    save_learner(Learner(load_policy_model(str(base))), str(base), tmp_path / "step", chat)
     assert reply_of(tmp_path / "step") == "ok"
 
 
@@ -118,15 +118,15 @@ def nudged(tiny, folder, precision, stored, lora, name="llama"):
     """A network, on a base that is stored in 16 bits, after an update far below their spacing. Also its gain."""
     shutil.copytree(tiny(name), folder)
     AutoModelForCausalLM.from_pretrained(tiny(name), dtype=DTYPES[stored]).save_pretrained(folder)
-    network, exact = (load_network(str(folder), precision=each, lora=lora) for each in (precision, "fp32"))
+    policy_model, exact = (load_policy_model(str(folder), precision=each, lora=lora) for each in (precision, "fp32"))
     exact.module.set_attn_implementation("eager")
     before = score(exact.module)
     before.backward()
     size = torch.finfo(DTYPES[stored]).eps / (1000 if lora else 400)
     with torch.no_grad():
-        for ours, weight in zip(network.trainable().values(), exact.trainable().values(), strict=True):
+        for ours, weight in zip(policy_model.trainable().values(), exact.trainable().values(), strict=True):
             ours.copy_(weight.add_(size * weight.grad.sign()))
-        return network, float(score(exact.module) - before)
+        return policy_model, float(score(exact.module) - before)
 
 
 @torch.no_grad()
@@ -138,13 +138,13 @@ def gain(folder, base, dtype=torch.float32):
 @pytest.mark.parametrize("lora", [None, 4])
 @pytest.mark.parametrize(("name", "precision"), [("llama", "bf16"), ("llama", "fp16"), ("qwen3_moe", "bf16")])
 def test_a_16_bit_run_saves_a_16_bit_model_that_keeps_a_small_update(tiny, tmp_path, name, precision, lora):
-    network, expected = nudged(tiny, tmp_path / "base", precision, precision, lora, name)
-    before = {name: weight.clone() for name, weight in network.trainable().items()}
-    save_model(network, str(tmp_path / "base"), tmp_path / "model", tmp_path / "adapter")
+    policy_model, expected = nudged(tiny, tmp_path / "base", precision, precision, lora, name)
+    before = {name: weight.clone() for name, weight in policy_model.trainable().items()}
+    save_model(policy_model, str(tmp_path / "base"), tmp_path / "model", tmp_path / "adapter")
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == DTYPES[precision]
     assert {each.dtype for each in load_file(tmp_path / "model" / "model.safetensors").values()} == {DTYPES[precision]}
     assert gain(tmp_path / "model", tmp_path / "base") == pytest.approx(expected, rel=0.25)
-    assert all(weight.equal(before[name]) for name, weight in network.trainable().items())
+    assert all(weight.equal(before[name]) for name, weight in policy_model.trainable().items())
 
 
 def test_a_lora_is_merged_into_the_base_as_the_run_had_rounded_it(tiny, tmp_path):
@@ -157,19 +157,19 @@ def export(run, *arguments):
     return CliRunner().invoke(app, ["export", str(run), *map(str, arguments)])
 
 
-def finished_run(network, base, out):
+def finished_run(policy_model, base, out):
     folder = RunFolder(out)
     folder.begin(parse_settings({"model": base, "out": out, "tasks": rw.Task("t", data=[{}], reward="math")}), {})
     folder.close()
-    save_model(network, str(base), folder.model_path, folder.adapter_path)
+    save_model(policy_model, str(base), folder.model_path, folder.adapter_path)
     return folder
 
 
 @pytest.mark.parametrize(("dtype", "lora"), [("bf16", 4), ("bf16", None), ("fp16", 4)])
 def test_an_export_to_16_bits_keeps_the_gain_that_a_plain_cast_loses(tiny, tmp_path, dtype, lora):
     base = tmp_path / "base"
-    network, expected = nudged(tiny, base, "fp32", dtype, lora)
-    run = finished_run(network, base, tmp_path / "run")
+    policy_model, expected = nudged(tiny, base, "fp32", dtype, lora)
+    run = finished_run(policy_model, base, tmp_path / "run")
     assert gain(run.model_path, base) == pytest.approx(expected, rel=0.02)
     assert gain(run.model_path, base, DTYPES[dtype]) < 0.3 * expected
     assert export(run.path, tmp_path / "narrow", "--dtype", dtype).exit_code == 0
@@ -180,8 +180,8 @@ def test_an_export_to_16_bits_keeps_the_gain_that_a_plain_cast_loses(tiny, tmp_p
 
 def test_an_export_converts_an_adapter_or_widens_a_model_and_refuses_what_it_cannot_do(tiny, tmp_path):
     base = tmp_path / "base"
-    network, expected = nudged(tiny, base, "bf16", "bf16", 4)
-    run = finished_run(network, base, tmp_path / "run")
+    policy_model, expected = nudged(tiny, base, "bf16", "bf16", 4)
+    run = finished_run(policy_model, base, tmp_path / "run")
     assert export(run.path, tmp_path / "lora", "--adapter", "--dtype", "bf16").exit_code == 0
     assert {each.dtype for each in load_file(tmp_path / "lora/adapter_model.safetensors").values()} == {torch.bfloat16}
     with torch.no_grad():

@@ -17,7 +17,7 @@ from rollwright.learner.checkpoint import load_learner, save_learner
 from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.learner import Learner
 from rollwright.model import vision
-from rollwright.model.loading import load_network, sampling_copy
+from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.saving import save_model
 from rollwright.model.vision import FeatureCache, VisionOptions
 from rollwright.sampler.builtin import open_builtin
@@ -35,8 +35,10 @@ def learn(learner, prompt, replies, lr=0.01):
     return learner.finish_step(lr).metrics
 
 
-def sample(network, prompt):
-    return Sampler(sampling_copy(network), str, cache_tokens=256).run_now([prompt.request(seed=n) for n in range(2)])
+def sample(policy_model, prompt):
+    return Sampler(sampling_copy(policy_model), str, cache_tokens=256).run_now(
+        [prompt.request(seed=n) for n in range(2)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,16 +49,16 @@ def sample(network, prompt):
 def test_a_checkpoint_and_the_saved_model_see_as_the_trained_one(oracle, tmp_path, lora, train):
     args = {"do_image_splitting": False} if "idefics" in Path(oracle.folder).name else {"max_pixels": 256}
     options = {"lora": lora, "vision": VisionOptions(args, train)}
-    learner, restored = (Learner(load_network(oracle.folder, **options)) for _ in range(2))
-    save_model(learner.network, oracle.folder, tmp_path / "model", tmp_path / "adapter")
+    learner, restored = (Learner(load_policy_model(oracle.folder, **options)) for _ in range(2))
+    save_model(learner.policy_model, oracle.folder, tmp_path / "model", tmp_path / "adapter")
     prompt = Oracle(tmp_path / "model").prompt([5], TALL, [6])
     assert len(prompt.ids) < len(oracle.prompt([5], TALL, [6]).ids)
-    learn(learner, prompt, sample(learner.network, prompt))
+    learn(learner, prompt, sample(learner.policy_model, prompt))
     (tmp_path / "checkpoint").mkdir()
     save_learner(learner, oracle.folder, tmp_path / "checkpoint")
     load_learner(restored, tmp_path / "checkpoint")
-    save_model(learner.network, oracle.folder, tmp_path / "model", tmp_path / "adapter")
-    got, saved = sample(restored.network, prompt)[0], Oracle(tmp_path / "model")
+    save_model(learner.policy_model, oracle.folder, tmp_path / "model", tmp_path / "adapter")
+    got, saved = sample(restored.policy_model, prompt)[0], Oracle(tmp_path / "model")
     expected = saved.logprobs(saved.model(), prompt.turn(got.token_ids), prompt.files)
     assert got.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -68,8 +70,8 @@ def test_the_processors_template_and_nested_settings_are_saved(oracle, tmp_path)
     assert "image_processor" in json.loads((source / "processor_config.json").read_text())
     (source / "chat_template.jinja").unlink()
     (source / "chat_template.json").write_text(json.dumps({"chat_template": "of the processor"}))
-    network = load_network(str(source), vision=VisionOptions({"do_image_splitting": False}))
-    save_model(network, str(source), tmp_path / "model")
+    policy_model = load_policy_model(str(source), vision=VisionOptions({"do_image_splitting": False}))
+    save_model(policy_model, str(source), tmp_path / "model")
     saved = reference_processor(tmp_path / "model")
     assert (saved.chat_template, saved.image_processor.do_image_splitting) == ("of the processor", False)
 
@@ -80,7 +82,7 @@ def test_the_reference_stays_the_initial_model_and_shares_frozen_features(oracle
     learner = build_learner(Settings.model_construct(None, **values), Objective(kl=0.1), ProcessGroup())
     prompt, initial = oracle.prompt(WIDE, [6]), oracle.model()
     for _ in range(2):
-        replies = sample(learner.network, prompt)
+        replies = sample(learner.policy_model, prompt)
         now = torch.tensor([value for got in replies for value in got.logprobs])
         before = torch.cat([oracle.logprobs(initial, prompt.turn(got.token_ids), prompt.files) for got in replies])
         assert learn(learner, prompt, replies)["kl"] == pytest.approx((now - before).mean().item(), abs=1e-4)
@@ -100,12 +102,12 @@ def test_the_reference_stays_the_initial_model_and_shares_frozen_features(oracle
 @in_loop
 async def test_a_sampler_apart_takes_weights_and_shares_frozen_features(oracle, encodings, tmp_path, train, precision):
     options = {"precision": precision, "vision": VisionOptions(train=train, scratch=tmp_path)}
-    learner, prompt = Learner(load_network(oracle.folder, **options)), oracle.prompt([5], WIDE, [6])
+    learner, prompt = Learner(load_policy_model(oracle.folder, **options)), oracle.prompt([5], WIDE, [6])
     async with open_builtin(model=oracle.folder, cache_tokens=256, **options) as backend:
         for _ in range(2):
             replies = [await backend.generate(prompt.request(seed=seed), lambda _: None) for seed in range(2)]
             assert learn(learner, prompt, replies)["logprob_gap"] < (1e-4 if precision == "fp32" else 3e-2)
-            await backend.stage(learner.version, sampling_copy(learner.network).trainable())
+            await backend.stage(learner.version, sampling_copy(learner.policy_model).trainable())
             await backend.swap()
     assert len(encodings) == (4 if train else 1)
 

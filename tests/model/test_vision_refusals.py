@@ -11,7 +11,7 @@ from model.flat_vision import TALL, WIDE, encodings, oracle  # noqa: F401
 from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.learner import Learner
 from rollwright.learner.parallelize import load_sharded
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.builtin import open_builtin
 from rollwright.sampler.client import SamplerClient
@@ -40,13 +40,13 @@ def mismatches(oracle):
 
 
 def test_the_learner_names_the_task_whose_placeholders_are_not_its_features(oracle, encodings):
-    network = load_network(oracle.folder)
+    policy_model = load_policy_model(oracle.folder)
     for prompt, cause in mismatches(oracle):
         group = make_group([[prompt.turn([7])], [prompt.turn([8])]], [0.0, 1.0])
         for episode in group:
             episode.task, episode.images = "maze", prompt.files
         with pytest.raises(RunError, match=f"In task 'maze'.*{cause}"):
-            Learner(network).add(train_episodes(group))
+            Learner(policy_model).add(train_episodes(group))
     assert not encodings
 
 
@@ -55,7 +55,7 @@ def test_the_shared_sampler_rejects_such_a_request_and_goes_on(oracle):
     class Line(list):
         send, __hash__ = list.append, object.__hash__
 
-    server, line = SamplerServer(Sampler(load_network(oracle.folder), str, cache_tokens=64), print), Line()
+    server, line = SamplerServer(Sampler(load_policy_model(oracle.folder), str, cache_tokens=64), print), Line()
     for prompt, cause in mismatches(oracle):
         server.handle(line, SampleRequest(0, prompt.request(), "maze"))
         assert "'maze'" in line[-1].reason and cause in line[-1].reason
@@ -80,16 +80,16 @@ async def test_a_sampler_apart_rejects_such_a_request_and_goes_on(oracle):
 @ONE_FAMILY
 def test_a_text_model_takes_no_images_and_has_no_tower_to_train(oracle, tiny):
     with pytest.raises(RunError, match="not a supported vision model"):
-        Sampler(load_network(tiny()), str, cache_tokens=64).add(0, oracle.prompt(WIDE).request())
+        Sampler(load_policy_model(tiny()), str, cache_tokens=64).add(0, oracle.prompt(WIDE).request())
     with pytest.raises(SettingsError, match="`train_vision` is set"):
-        load_network(tiny(), vision=VisionOptions(train=True))
+        load_policy_model(tiny(), vision=VisionOptions(train=True))
 
 
 @ONE_FAMILY
 @in_loop
 async def test_what_cannot_run_a_vision_model_says_why_at_start(oracle, tmp_path):
     with pytest.raises(SettingsError, match="Remove `lora` or `train_vision`"):
-        load_network(oracle.folder, lora=2, vision=VisionOptions(train=True))
+        load_policy_model(oracle.folder, lora=2, vision=VisionOptions(train=True))
     with pytest.raises(SettingsError, match=r"vision model.*`replicas` to 1"):
         load_sharded(oracle.folder, ProcessGroup())
     for backend in ("vllm", "sglang"):

@@ -13,7 +13,8 @@ from rollwright.monitor.viewer.run import open_runs
 from rollwright.monitor.viewer.server import listen
 from rollwright.store.folder import RunFolder
 from rollwright.store.journal import JournalWriter
-from rollwright.types.episode import Episode, Span, Turn
+from rollwright.types.episode import Episode, Span
+from rollwright.types.turn import Turn
 
 MARKUP = "</script><!--<script><b id='injected'>bold</b> $$x$$"
 BEGAN = 1_700_000_000.0

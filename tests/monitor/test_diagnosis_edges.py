@@ -12,7 +12,8 @@ from rollwright.monitor.reporter import reporting
 from rollwright.orchestrator.metrics import symptoms
 from rollwright.store.folder import RunFolder
 from rollwright.store.journal import JournalWriter
-from rollwright.types.episode import Episode, Span, Turn
+from rollwright.types.episode import Episode, Span
+from rollwright.types.turn import Turn
 
 SETTINGS = {"tasks": [{"name": "t"}, {"name": "u"}]}
 KEYS = [*symptoms([Episode(id="e", task="t", example={}, group="g")], {}), "step", "reward/t", "ess", "logprob_gap"]

@@ -120,7 +120,7 @@ def test_a_sampler_that_keeps_its_old_weights(tiny, tmp_path):
         runtime = InProcess(settings)
         sampler = runtime.engine.sampler
         load = sampler.load_weights
-        sampler.load_weights = lambda version, _: load(version, sampler.network.trainable())
+        sampler.load_weights = lambda version, _: load(version, sampler.policy_model.trainable())
         sampler.verify_weights = lambda *_: None
         return runtime
 

@@ -4,7 +4,8 @@ import pytest
 
 from rollwright.config.task import Task, TaskData
 from rollwright.orchestrator.groups import oldest_version
-from rollwright.types.episode import Episode, Turn
+from rollwright.types.episode import Episode
+from rollwright.types.turn import Turn
 from simulation.calm import calm, logged, metrics, task, trained_ids
 from simulation.virtual import Machines
 

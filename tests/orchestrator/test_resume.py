@@ -78,9 +78,9 @@ def test_a_resume_gives_a_failure_no_second_chance():
 
 def test_an_evaluation_does_not_mix_rewards_from_before_and_after_an_edit():
     run = _killed_in_an_evaluation(lambda job: Script([(1, 50 if job.example["id"] == 3 else 1)], 1))
-    past = read_history(run.frames.read()).past
-    past.outdated = {"a"}
+    resume_state = read_history(run.frames.read()).resume_state
+    resume_state.outdated = {"a"}
     runtime = FaultyRuntime(run.scenario, run._dice, run.frames, run.disk, 0, lambda job: Script([(1, 1)], 5))
     life = Life(run.scenario.settings, Ledger([]))
-    TrainingLoop(run.scenario.settings, run.scenario.data, runtime, JournalWriter(run.frames), life, past).run()
+    TrainingLoop(run.scenario.settings, run.scenario.data, runtime, JournalWriter(run.frames), life, resume_state).run()
     assert [row["reward"] for row in Ledger(run.frames.entries).evaluations] == [5, 5]

@@ -10,8 +10,9 @@ from rollwright.planner.measuring import read_question
 from rollwright.planner.report import text_report
 from rollwright.planner.search import search
 from rollwright.store.journal import JournalWriter
-from rollwright.types.episode import Episode, Span, Turn
+from rollwright.types.episode import Episode, Span
 from rollwright.types.errors import SettingsError
+from rollwright.types.turn import Turn
 
 TIMELINE = [
     Span("environment", 0, 5),

@@ -19,6 +19,8 @@ from rollwright.types.images import PlacedImage
 
 # Users get these from us and never make one, so their constructors are no promise.
 HANDED_OUT = (rw.Evaluation, rw.algorithms.RunInfo, rw.algorithms.TokenBatch)
+# How a turn holds its data. The manual shows the lists that are built from these.
+UNDOCUMENTED = {f"rollwright.Turn.{name}" for name in ("prompt", "conversation", "prompt_images", "reply", "model")}
 
 
 def shown(default) -> str:
@@ -118,6 +120,7 @@ def surface() -> list[str]:
             *parts(),
             *commands("command", typer.main.get_command(app)),
         }
+        - UNDOCUMENTED
     )
 
 

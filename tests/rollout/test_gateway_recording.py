@@ -6,12 +6,12 @@ import random
 import socket
 
 import pytest
-from msgspec.structs import replace
 
 import rollwright as rw
 from rollout.clients import HELLO, SEARCH, ask, awaitable, blocking
 from rollout.support import Script, hermes, model, run, search, turns, user
 from rollwright.types.request import Completion
+from rollwright.types.turn import replace_turn
 
 
 def seeded(m, tools):
@@ -41,7 +41,7 @@ def three_turns(reply_to):
 
 
 def without_messages(recorded):
-    return [replace(turn, messages=[]) for turn in recorded]
+    return [replace_turn(turn, messages=[]) for turn in recorded]
 
 
 @pytest.mark.parametrize("family", ["qwen2_5", "llama3_1", "smollm2"])

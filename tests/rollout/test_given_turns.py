@@ -16,7 +16,7 @@ from rollwright.data import load_task_data
 from rollwright.data.demonstrations import demonstration
 from rollwright.learner.learner import Learner
 from rollwright.model.chat_spec import chat_spec
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.orchestrator.batch_builder import BatchBuilder
 from rollwright.rollout.chat import ChatFormat
 from rollwright.rollout.episode import imitate
@@ -169,10 +169,10 @@ def test_the_loss_and_its_gradient_are_those_of_labels_in_transformers(tiny, bud
     settings = parse_settings({"model": "m", "out": "o", "tasks": [task], "loss": "supervised", "temperature": 0.5})
     m, algorithm = Model(None, ChatFormat(chat_spec(tokenizer(), {END}, 2048)), END), load_algorithm(settings)
     episodes = [_with_total(imitated(m, row), TaskCode(name="t"), final=True) for row in task.data]
-    network, ours = load_network(tiny(), precision="fp32"), {}
-    learner = Learner(network, objective=algorithm.objective, micro_batch_tokens=budget)
+    policy_model, ours = load_policy_model(tiny(), precision="fp32"), {}
+    learner = Learner(policy_model, objective=algorithm.objective, micro_batch_tokens=budget)
     learner.optimizer._adam.register_step_pre_hook(
-        lambda *_: ours.update({name: weight.grad.clone() for name, weight in network.trainable().items()})
+        lambda *_: ours.update({name: weight.grad.clone() for name, weight in policy_model.trainable().items()})
     )
     for number, episode in enumerate(episodes):
         episode.id = str(number)

@@ -178,7 +178,7 @@ def test_an_endpoint_gets_data_urls_and_a_tools_image_from_the_user(tmp_path):
 
 
 def test_a_file_crosses_a_line_again_only_after_both_ends_have_let_it_go(monkeypatch):
-    monkeypatch.setattr(protocol, "_MAX_BYTES", 25)
+    monkeypatch.setattr(protocol, "_MAX_IMAGE_BYTES", 25)
     client, server, crossed = ConnectionImages(), ConnectionImages(), []
     for names in ("a", "ab", "ab", "abc", "bc", "ab"):
         request = Request(prompt_ids=[], max_tokens=1, image_files={name: name.encode() * 10 for name in names})

@@ -6,7 +6,8 @@ import pytest
 
 from rollwright.config.task import TaskCode
 from rollwright.rollout.scoring import score, score_group
-from rollwright.types.episode import Episode, Turn
+from rollwright.types.episode import Episode
+from rollwright.types.turn import Turn
 
 
 def episode(turn_reward=None, **fields):

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from rollwright.types.errors import RunError
-from rollwright.types.request import Tokens
+from rollwright.types.tokens import Tokens
 from sampler.support import CONTEXT, PROMPT, RANK, Oracle, ask, in_flight, joined, run, sample, until
 from tiny_models import END, VOCABULARY, detokenize
 

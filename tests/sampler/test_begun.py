@@ -1,9 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.sampler.engine import Sampler
-from rollwright.types.request import Request, Tokens
+from rollwright.types.request import Request
+from rollwright.types.tokens import Tokens
 from tiny_models import END, VOCABULARY, detokenize
 
 CHOICES = [[4, 5, 9, 9, END], [4, 6, 9, 3, END], [4, 6, 9, 4, END], [7, 9, 9, 3, END]]
@@ -22,7 +23,7 @@ def head(reply, count):
 @pytest.mark.parametrize("kind", REQUESTS)
 def test_a_reply_goes_on_from_any_point_as_if_unbroken(tiny, name, kind):
     request = REQUESTS[kind]
-    sampler = Sampler(load_network(tiny(name)), detokenize, cache_tokens=request.max_tokens + 1)
+    sampler = Sampler(load_policy_model(tiny(name)), detokenize, cache_tokens=request.max_tokens + 1)
     (whole,) = sampler.run_now([request])
     assert whole.finish_reason == ("length" if kind == "length" else "stop")
     sampler.version, length = 1, len(whole.token_ids)
@@ -35,13 +36,13 @@ def test_a_reply_goes_on_from_any_point_as_if_unbroken(tiny, name, kind):
 
 
 def test_each_new_token_of_an_unfinished_reply_is_reported_once(tiny):
-    sampler = Sampler(load_network(tiny()), detokenize)
+    sampler = Sampler(load_policy_model(tiny()), detokenize)
     sampler.add("reply", replace(REQUESTS["length"], begun=Tokens([7], [-1.0], [0])))
     assert sampler.gained() == {}
     sampler.step()
     first = sampler.gained()
     sampler.step()
-    sampler.load_weights(1, sampler.network.trainable())
+    sampler.load_weights(1, sampler.policy_model.trainable())
     second = sampler.gained()
     assert sampler.gained() == {}
     while not (done := sampler.step()):
@@ -55,4 +56,4 @@ def test_each_new_token_of_an_unfinished_reply_is_reported_once(tiny):
 @pytest.mark.parametrize("begun", [Tokens([3], [], [0]), Tokens([3] * 7, [0.0] * 7, [0] * 7)])
 def test_a_begun_reply_that_cannot_be_right_is_refused(tiny, begun):
     with pytest.raises(ValueError, match="begun reply"):
-        Sampler(load_network(tiny()), detokenize).add(0, replace(REQUESTS["length"], begun=begun))
+        Sampler(load_policy_model(tiny()), detokenize).add(0, replace(REQUESTS["length"], begun=begun))

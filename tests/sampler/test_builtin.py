@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rollwright.model.loading import load_network, sampling_copy
+from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.sampler.builtin import open_builtin
 from rollwright.sampler.engine import Sampler
 from rollwright.types.errors import RunError
@@ -12,9 +12,9 @@ from sampler.support import ask, sample
 @FULL_AND_LORA
 @in_loop
 async def test_it_takes_the_learners_weights_in_16_bits_and_notices_a_sync_that_did_nothing(model, lora, monkeypatch):
-    weights = sampling_copy(load_network(model, precision="bf16", lora=lora)).trainable()
+    weights = sampling_copy(load_policy_model(model, precision="bf16", lora=lora)).trainable()
     async with open_builtin(model=model, precision="bf16", lora=lora, cache_tokens=64) as backend:
-        assert {own.dtype for own in backend._network.module.parameters() if own.ndim > 1} == {torch.bfloat16}
+        assert {own.dtype for own in backend._policy_model.module.parameters() if own.ndim > 1} == {torch.bfloat16}
         await backend.stage(1, weights)
         await backend.swap()
         assert (await sample(backend, ask(max_tokens=2))).versions == [1, 1]

@@ -69,7 +69,7 @@ def test_a_sampler_hangs_up_on_a_caller_that_stalls(hasty, behave):
     end = socket.create_connection((sampler.address.host, sampler.address.port), PATIENCE)
     with end, suppress(ConnectionError):
         behave(end)
-    assert not sampler.lines
+    assert not sampler.connections
 
 
 def test_a_request_to_a_sampler_that_never_answers_fails_with_the_cause(hasty, monkeypatch):
@@ -96,8 +96,8 @@ def test_a_sampler_goes_on_accepting_after_an_error_and_keeps_the_connection_ali
 
     monkeypatch.setattr(socket.socket, "accept", fail_once)
     sampler = Sampler()
-    line = connect(sampler.address)
-    line.send("hello")
+    connection = connect(sampler.address)
+    connection.send("hello")
     assert sampler.next()[1] == "hello" and not errors
-    for end in (line, sampler.lines[0]):
+    for end in (connection, sampler.connections[0]):
         assert end._socket.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from rollwright.sampler import router as routing
 from rollwright.sampler.balancing import Demand, Placement, Speed, Speeds, Work, group_work
 from rollwright.sampler.router import Router
-from rollwright.types.episode import Episode, Turn
+from rollwright.types.episode import Episode
+from rollwright.types.turn import Turn
 
 WORK = {"turns": Work(8000, 100), "long": Work(100, 1000)}
 SPEEDS = {"compute": (1e-4, 4e-3), "bandwidth": (4e-4, 1e-3)}

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from flat_reference import flat_logprobs, make_turn, plain_model, random_ids
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import load_network, sampling_copy
+from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.sampler.engine import Sampler
 from rollwright.types.request import Request
 from tiny_models import ALL_MODELS, END, VOCABULARY, detokenize
 
 
 def make_sampler(folder, **options):
-    return Sampler(sampling_copy(load_network(folder, precision="fp32")), detokenize, **options)
+    return Sampler(sampling_copy(load_policy_model(folder, precision="fp32")), detokenize, **options)
 
 
 def serve(sampler, requests):
@@ -35,12 +35,12 @@ def assert_exact(model, request, completion):
     assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def learner_gap(network, requests, completions):
+def learner_gap(policy_model, requests, completions):
     turns = [
         make_turn(r.prompt_ids, c.token_ids, logprobs=c.logprobs, temperature=r.temperature, choice_ids=r.choice_ids)
         for r, c in zip(requests, completions, strict=True)
     ]
-    return Learner(network).logprob_gap(turns)
+    return Learner(policy_model).logprob_gap(turns)
 
 
 def mixed_requests(prompt_length=20):
@@ -53,11 +53,11 @@ def mixed_requests(prompt_length=20):
     ]
 
 
-def fix_logits(network, logits):
-    values = torch.full((len(network.head.weight),), -1e4, device=network.device)
-    values[list(logits)] = torch.tensor(list(logits.values()), device=network.device)
-    network.head.weight = torch.nn.Parameter(torch.zeros_like(network.head.weight))
-    network.head.bias = torch.nn.Parameter(values)
+def fix_logits(policy_model, logits):
+    values = torch.full((len(policy_model.head.weight),), -1e4, device=policy_model.device)
+    values[list(logits)] = torch.tensor(list(logits.values()), device=policy_model.device)
+    policy_model.head.weight = torch.nn.Parameter(torch.zeros_like(policy_model.head.weight))
+    policy_model.head.bias = torch.nn.Parameter(values)
 
 
 @pytest.mark.parametrize("name", [*ALL_MODELS, "capped_attention"])
@@ -67,16 +67,16 @@ def test_logprobs_match_transformers_and_the_learner(tiny, name):
     for request, completion in zip(requests, completions, strict=True):
         assert (len(completion.token_ids), completion.finish_reason) == (request.max_tokens, "length")
         assert_exact(model, request, completion)
-    assert learner_gap(load_network(tiny(name), precision="fp32"), requests, completions) < 1e-5
+    assert learner_gap(load_policy_model(tiny(name), precision="fp32"), requests, completions) < 1e-5
 
 
 @pytest.mark.parametrize("lora", [None, 4])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe", "qwen3_5"])
 def test_the_gap_in_16_bits_is_only_rounding(tiny, name, lora):
     def gap(precision):
-        network = load_network(tiny(name), precision=precision, lora=lora)
-        completions = serve(Sampler(sampling_copy(network), detokenize), mixed_requests())
-        return learner_gap(network, mixed_requests(), completions)
+        policy_model = load_policy_model(tiny(name), precision=precision, lora=lora)
+        completions = serve(Sampler(sampling_copy(policy_model), detokenize), mixed_requests())
+        return learner_gap(policy_model, mixed_requests(), completions)
 
     assert gap("fp16") < 5e-3
     assert gap("bf16") < 5e-2
@@ -135,8 +135,8 @@ def test_a_request_that_can_never_fit_is_refused(tiny):
 
 
 def test_tokens_are_drawn_from_the_recorded_distribution(tiny):
-    sampler, network = make_sampler(tiny()), load_network(tiny(), precision="fp32")
-    for side in (sampler.network, network):
+    sampler, policy_model = make_sampler(tiny()), load_policy_model(tiny(), precision="fp32")
+    for side in (sampler.policy_model, policy_model):
         fix_logits(side, {3: 2.0, 4: 1.0, 5: 0.0})
     requests = [Request(prompt_ids=[3], max_tokens=10, temperature=0.5, seed=seed) for seed in range(400)]
     completions = serve(sampler, requests)
@@ -145,7 +145,7 @@ def test_tokens_are_drawn_from_the_recorded_distribution(tiny):
     )
     shares = {pair: count / 4000 for pair, count in drawn.items()}
     assert shares == pytest.approx({(3, -0.1429): 0.867, (4, -2.1429): 0.117, (5, -4.1429): 0.016}, abs=0.015)
-    assert learner_gap(network, requests, completions) < 1e-6
+    assert learner_gap(policy_model, requests, completions) < 1e-6
 
 
 def test_temperature_zero_is_greedy_decoding(tiny):
@@ -163,12 +163,12 @@ def test_any_end_token_stops_a_reply_and_keeps_its_own_logprob(tiny):
         assert completion.finish_reason == "stop"
         assert not ends & set(completion.token_ids[:-1])
         assert completion.logprobs[-1] < -1
-    assert learner_gap(load_network(tiny(), precision="fp32"), requests, completions) < 1e-5
+    assert learner_gap(load_policy_model(tiny(), precision="fp32"), requests, completions) < 1e-5
 
 
 def test_a_stop_string_may_span_tokens_but_not_reach_into_the_prompt(tiny):
     sampler, (a, b) = make_sampler(tiny()), map(VOCABULARY.index, "ab")
-    fix_logits(sampler.network, {a: 0.0, b: 0.0})
+    fix_logits(sampler.policy_model, {a: 0.0, b: 0.0})
     requests = [Request(prompt_ids=[a, b], max_tokens=200, seed=seed, stop=("zz", "abb")) for seed in range(20)]
     for completion in serve(sampler, requests):
         text = detokenize(completion.token_ids)
@@ -191,4 +191,4 @@ def test_ids_beyond_the_tokenizer_are_never_sampled_and_the_learner_agrees(tiny)
     requests = mixed_requests()
     completions = serve(make_sampler(tiny("wide_head")), requests)
     assert max(max(completion.token_ids) for completion in completions) < len(VOCABULARY)
-    assert learner_gap(load_network(tiny("wide_head"), precision="fp32"), requests, completions) < 1e-5
+    assert learner_gap(load_policy_model(tiny("wide_head"), precision="fp32"), requests, completions) < 1e-5

@@ -107,8 +107,8 @@ async def test_only_the_loaded_and_the_staged_checkpoints_are_kept(attached, mod
 
 @in_loop
 async def test_a_checkpoint_that_is_cut_short_never_reaches_the_server(attached, model, monkeypatch):
-    def torn(network, source, folder):
-        write_trained(network, source, folder)
+    def torn(policy_model, source, folder):
+        write_trained(policy_model, source, folder)
         os.truncate(folder / "model.safetensors", 20_000)
 
     async with attached(stand_in(model)) as backend:
@@ -358,7 +358,7 @@ async def test_a_run_keeps_its_server_from_evaluations_and_other_runs(using, mod
 
 
 @in_loop
-async def test_a_killed_run_frees_its_server_unless_its_folder_is_out_of_sight(using, model, tmp_path):
+async def test_a_killed_run_frees_its_server_unless_its_folder_is_out_of_batch_images(using, model, tmp_path):
     lock = tmp_path / "killed/scratch/sampler-0/server.lock"
     async with stand_in(model).serving() as server:
         server.weight_version = f"rollwright:another-node:{lock}"

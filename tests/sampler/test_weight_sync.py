@@ -34,7 +34,7 @@ def finish(sampler):
 
 def learned_model(engine, folder):
     model = plain_model(folder)
-    model.load_state_dict(copy.deepcopy(engine.learner.network.module.state_dict()))
+    model.load_state_dict(copy.deepcopy(engine.learner.policy_model.module.state_dict()))
     return model
 
 
@@ -87,7 +87,7 @@ def test_a_sync_that_copies_nothing_stops_the_run(tiny, options, lr, monkeypatch
 @pytest.mark.parametrize("move", [lambda weight: weight.T, lambda weight: weight.flip(0), lambda weight: -weight])
 def test_a_sync_that_moves_values_stops_the_run(tiny, move):
     engine, name = make_engine(tiny(), precision="bf16"), "model.layers.0.self_attn.q_proj.weight"
-    weights = engine.learner.network.trainable()
+    weights = engine.learner.policy_model.trainable()
     engine.sampler.load_weights(1, weights | {name: move(weights[name])})
     with pytest.raises(RunError, match=f"{name} is not that of version 1"):
         engine.sampler.verify_weights(1, weights)
@@ -95,7 +95,7 @@ def test_a_sync_that_moves_values_stops_the_run(tiny, move):
 
 def test_a_tied_head_follows_its_embedding(tiny):
     engine = make_engine(tiny(), precision="bf16")  # In fp32 the sampler has no copy that could go stale.
-    weights = engine.learner.network.trainable()
+    weights = engine.learner.policy_model.trainable()
     greedy = Request(prompt_ids=[3, 4], max_tokens=1, temperature=0)
     (usual,) = engine.sampler.run_now([greedy])[0].token_ids
     with torch.no_grad():
@@ -107,7 +107,7 @@ def test_a_tied_head_follows_its_embedding(tiny):
 
 def test_an_unknown_or_missing_tensor_is_an_error(tiny):
     engine = make_engine(tiny())
-    weights = engine.learner.network.trainable()
+    weights = engine.learner.policy_model.trainable()
     with pytest.raises(RunError, match="stranger"):
         engine.sampler.load_weights(1, weights | {"stranger": torch.zeros(1)})
     del weights["model.norm.weight"]

@@ -74,12 +74,14 @@ class Simulation:
         raise AssertionError("the run never ends")
 
     def live(self, runtime_class=FaultyRuntime, checked=True) -> Life:
-        scenario, past = self.scenario, read_history(self.frames.read()).past
+        scenario, resume_state = self.scenario, read_history(self.frames.read()).resume_state
         self.lives.append(life := Life(scenario.settings, Ledger(self.frames.entries)))
-        runtime = runtime_class(scenario, self._dice, self.frames, self.disk, past.position.step, self._workload)
+        runtime = runtime_class(
+            scenario, self._dice, self.frames, self.disk, resume_state.position.step, self._workload
+        )
         life.log, journal = runtime.log, JournalWriter(self.frames, runtime.now)
         try:
-            finished = TrainingLoop(scenario.settings, scenario.data, runtime, journal, life, past).run()
+            finished = TrainingLoop(scenario.settings, scenario.data, runtime, journal, life, resume_state).run()
             life.ending = "finished" if finished else "stopped"
         except Crash:
             pass

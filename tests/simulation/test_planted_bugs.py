@@ -74,7 +74,7 @@ def resume_forgets_the_lowest_reward(real):
         (JournalWriter, "batches", relearning_has_the_wrong_rate, "wrong weights"),
         (LearnerSync, "_teach_next", new_learner_misses_the_open_step, "deadlock"),
         (Scheduler, "give_up", aborted_example_is_not_waited_for, "given up before"),
-        (JournalWriter, "trail", resume_forgets_what_parts_saw, "wrong (pick|example|memory)"),
+        (JournalWriter, "replay_log", resume_forgets_what_parts_saw, "wrong (pick|example|memory)"),
         (Failures, "__init__", resume_forgets_the_lowest_reward, "counts as"),
         (Scheduler, "reject", rejected_slot_is_lost, "deadlock"),
     ],

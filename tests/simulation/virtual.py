@@ -8,8 +8,9 @@ from itertools import islice
 
 from rollwright.orchestrator import ports
 from rollwright.planner.devices import Action, Agenda
-from rollwright.types.episode import Cause, Episode, EpisodeJob, TrainEpisode, Turn
+from rollwright.types.episode import Cause, Episode, EpisodeJob, TrainEpisode
 from rollwright.types.step import Batch, Position, StepResult
+from rollwright.types.turn import Turn
 from rollwright.types.values import derive_seed
 
 # What is modelled: the machines' speeds, and what each episode does.
@@ -90,10 +91,8 @@ class VirtualSampler:
         if self._weights is None:
             return
         for episode_id, reply in list(islice(self.replies.items(), self._machines.slots)):
-            reply.turn.token_ids.append(self._weights)
-            reply.turn.logprobs.append(0.0)
-            reply.turn.versions.append(self.version)
-            if len(reply.turn.token_ids) >= reply.length:
+            reply.turn.reply.append(token_ids=self._weights, logprobs=0.0, versions=self.version)
+            if len(reply.turn.reply) >= reply.length:
                 del self.replies[episode_id]
                 reply.done()
         self._wake()

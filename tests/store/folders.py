@@ -10,9 +10,10 @@ from rollwright.data import load_task_data
 from rollwright.store.folder import RunFolder
 from rollwright.store.identity import code_digests, identify
 from rollwright.store.journal import JournalWriter
-from rollwright.types.episode import Episode, Turn
+from rollwright.types.episode import Episode
 from rollwright.types.errors import SettingsError
 from rollwright.types.step import Batch
+from rollwright.types.turn import Turn
 
 ROWS = [{"prompt": letter} for letter in "abc"]
 TASK = Task("qa", data=ROWS, reward=lambda episode: 0, template_args={"x": float("nan")})

@@ -24,7 +24,7 @@ EDITED = replace(TASK, reward=lambda episode: 1)
 def start(path, **changes):
     folder, history = claim(path, **changes)
     folder.close()
-    return history.past.outdated, " ".join(folder.notes)
+    return history.resume_state.outdated, " ".join(folder.notes)
 
 
 def add_episode(path, example):

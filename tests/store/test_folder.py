@@ -51,8 +51,8 @@ def test_a_run_goes_on_with_its_steps_and_its_waiting_episodes(tmp_path, steps, 
     attempt(tmp_path, steps=steps)
     folder, history = claim(tmp_path, **changes)
     folder.close()
-    assert history.past.position == Position(step=steps, reached=steps)
-    assert [episode.id for episode in history.past.waiting[f"g{steps}"].episodes] == ["e"]
+    assert history.resume_state.position == Position(step=steps, reached=steps)
+    assert [episode.id for episode in history.resume_state.waiting[f"g{steps}"].episodes] == ["e"]
     assert len(open_run(tmp_path).episodes()) == steps + 1
 
 
@@ -92,7 +92,7 @@ def test_examples_that_hold_objects_are_the_same_in_the_next_process(tmp_path):
     attempt(tmp_path, steps=1, tasks=first)
     folder, history = claim(tmp_path, tasks=second)
     folder.close()
-    assert history.past.position.step == 1
+    assert history.resume_state.position.step == 1
 
 
 def test_a_model_that_the_run_did_not_make_is_kept(tmp_path):

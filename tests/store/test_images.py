@@ -50,7 +50,7 @@ def test_each_image_is_stored_once_for_turns_and_examples_and_across_a_resume(tm
     with closing(JournalWriter(tmp_path / "journal")) as journal:
         journal.add_episode(second, "train")
         journal.add_group("g", [first, second], [cancelled], "train", dropped=False)
-        assert list(journal.trail()) == [journal.as_stored([first, second])] == [[first, second]]
+        assert list(journal.replay_log()) == [journal.as_stored([first, second])] == [[first, second]]
     assert rw.Run(tmp_path).episodes() == [first, second, cancelled]
     assert stored(tmp_path) == [ONE, TALL, unseen, OTHER]
     whole = (tmp_path / "journal/000001.seg").read_bytes()

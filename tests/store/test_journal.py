@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from msgspec.structs import replace
 
 from rollwright.store.journal import JournalWriter
 from rollwright.store.run import Run
 from rollwright.store.segments import SegmentWriter, read_frames
-from rollwright.types.episode import Episode, Turn
+from rollwright.types.episode import Episode
 from rollwright.types.errors import RunError
+from rollwright.types.turn import Turn, replace_turn
 
 TEXT = st.text("ab é\0\u2028\ud800😀", max_size=4)
 NUMBER = st.floats(allow_nan=False)
@@ -81,8 +81,8 @@ def test_values_that_msgpack_cannot_hold_never_stop_a_run(tmp_path):
         deep = [deep]
     info = {"array": np.eye(2), "scalar": np.float32(1), "huge": 10**5000, "odd": Unprintable(), "loop": loop}
     info |= {"deep": deep, (1, 2): {3}, "\ud800": len, 10**5000: 1, Unprintable(): 2}
-    turn = replace(episode("e").turns[0], messages=[{"image": np.zeros(2)}])
-    again = replace(turn, parent=0, messages=[{"image": np.zeros(2)}])
+    turn = replace_turn(episode("e").turns[0], messages=[{"image": np.zeros(2)}])
+    again = replace_turn(turn, parent=0, messages=[{"image": np.zeros(2)}])
     read = round_trip(tmp_path, episode("e", info=info, turns=[turn, again]))
     assert (read.info["array"], read.info["scalar"], read.info["huge"]) == ([[1, 0], [0, 1]], 1, 10**5000)
     assert (read.info["odd"], read.info["loop"], read.info["(1, 2)"]) == ("<Unprintable>", ["...", "..."], [3])

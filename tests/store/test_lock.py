@@ -59,7 +59,7 @@ def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(tmp_path, monkeyp
                 claim(tmp_path)
     folder, history = claim(tmp_path)
     folder.close()
-    assert history.past.position.step == 1
+    assert history.resume_state.position.step == 1
     assert not list(tmp_path.glob(".rollwright.lease*"))
 
 

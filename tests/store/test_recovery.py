@@ -97,7 +97,7 @@ def test_a_resume_sets_the_damaged_end_aside_and_says_what_was_lost(tmp_path, ki
     damaged, start = (tmp_path / "journal/000001.seg").read_bytes(), frame.offset - HEADER_BYTES
     assert_refused(tmp_path, tmp_path, "`seed`", seed=1)
     history, (note,) = resume(tmp_path)
-    assert history.past.position.step == len(open_run(tmp_path).metrics()) == steps_left
+    assert history.resume_state.position.step == len(open_run(tmp_path).metrics()) == steps_left
     assert f"after step {steps_left}" in note and note.endswith(f"damaged-1: {lost}")
     assert (tmp_path / "journal/000001.seg").read_bytes().startswith(damaged[:start])
     assert (tmp_path / f"damaged-1/000001.seg.from-{start}").read_bytes() == damaged[start:]
@@ -123,7 +123,7 @@ def test_weights_that_are_newer_than_the_surviving_journal_are_set_aside_with_it
             for later in [path for path in segment.parent.iterdir() if path >= segment]:
                 later.unlink()
     history, (note,) = resume(tmp_path)
-    assert (history.past.position.step, history.past.unfinished[0].step, history.ended) == (2, 3, None)
+    assert (history.resume_state.position.step, history.resume_state.unfinished[0].step, history.ended) == (2, 3, None)
     assert "model/, step-000004/" in note
     assert os.listdir(tmp_path / "checkpoints") == ["step-000002"] and not (tmp_path / "model").exists()
     assert [(tmp_path / "damaged-1" / name / "weights").read_text() for name in ("model", "step-000004")] == ["4", "4"]
@@ -140,7 +140,7 @@ def test_a_kill_while_the_end_is_set_aside_loses_nothing_more(tmp_path):
         path = shutil.copytree(start, tmp_path / str(changes))
         with killed_after(changes) as fuse:
             resume(path)
-        assert resume(path)[0].past.position.step == 1
+        assert resume(path)[0].resume_state.position.step == 1
         assert os.listdir(path / "checkpoints") == ["step-000001"]
         kept = b"".join(file.read_bytes() for file in path.rglob("*.seg*"))
         assert all(segment in kept for segment in segments)
@@ -159,7 +159,7 @@ def test_damage_far_from_the_end_is_refused_and_the_way_out_works(tmp_path):
         resume(run, steps=20)
     assert contents(run) == before
     (run / "checkpoints").rename(tmp_path / "kept")
-    assert resume(run, steps=20)[0].past.position.step == 3
+    assert resume(run, steps=20)[0].resume_state.position.step == 3
     assert (run / "damaged-1/model/weights").read_text() == "14"
 
 
@@ -170,7 +170,7 @@ def test_episodes_before_the_damage_keep_their_images(tmp_path):
         for name, images in (("seen", {"a" * 64: file.getvalue()}), ("lost", {}), ("also lost", {})):
             journal.add_episode(Episode(id=name, task="qa", example={}, group="g9", images=images), "train")
     flip(tmp_path, of_kind(tmp_path, Kind.TRAIN_EPISODE)[-2], -HEADER_BYTES)
-    (episode,) = resume(tmp_path)[0].past.waiting["g9"].episodes
+    (episode,) = resume(tmp_path)[0].resume_state.waiting["g9"].episodes
     assert episode.images == {"a" * 64: file.getvalue()}
 
 
@@ -178,4 +178,4 @@ def test_an_entry_that_a_kill_cut_short_is_no_damage(tmp_path):
     attempt(tmp_path, steps=1)
     os.truncate(tmp_path / "journal/000001.seg", frames(tmp_path)[-1].offset + 3)
     history, notes = resume(tmp_path)
-    assert (history.past.position.step, notes, list(tmp_path.glob("damaged-*"))) == (1, [], [])
+    assert (history.resume_state.position.step, notes, list(tmp_path.glob("damaged-*"))) == (1, [], [])

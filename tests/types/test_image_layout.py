@@ -17,7 +17,7 @@ from model.seeing import ONE, SMOLVLM, TALL, image, smolvlm_processor, text
 from rollout.support import Model, Script, assistant, turns, user
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.images import vision_spec
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import save_model
 from rollwright.model.vision import VisionOptions, image_processor
 from rollwright.rollout.chat import ChatFormat
@@ -105,13 +105,13 @@ def test_smolvlm_takes_plain_strings_and_split_images_and_reuses_its_tokens():
 @IDEFICS
 def test_a_smaller_tile_has_fewer_tokens_here_and_in_the_saved_model(oracle, tmp_path):
     args = {"do_image_splitting": False, "max_image_size": {"longest_edge": 8}}
-    network = load_network(oracle.folder, vision=VisionOptions(args))
-    save_model(network, oracle.folder, tmp_path / "model")
+    policy_model = load_policy_model(oracle.folder, vision=VisionOptions(args))
+    save_model(policy_model, oracle.folder, tmp_path / "model")
     saved = Oracle(tmp_path / "model")
     prompt = saved.prompt([5], ONE, [6])
     assert prompt.images[0].tokens == 1
     assert read_chat_spec(saved.folder).vision == read_chat_spec(oracle.folder, args).vision
-    (got,) = Sampler(network, str, cache_tokens=64).run_now([prompt.request()])
+    (got,) = Sampler(policy_model, str, cache_tokens=64).run_now([prompt.request()])
     expected = saved.logprobs(saved.model(), prompt.turn(got.token_ids), prompt.files)
     assert got.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -148,4 +148,4 @@ def test_bad_image_args_are_refused_before_the_weights_are_read(oracle, args, ca
 
 def test_a_text_model_has_no_image_args(tiny):
     with pytest.raises(SettingsError, match="`image_args` is set"):
-        load_network(tiny(), vision=VisionOptions({"max_pixels": 64}))
+        load_policy_model(tiny(), vision=VisionOptions({"max_pixels": 64}))

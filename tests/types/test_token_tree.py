@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from flat_reference import make_turn
 from rollwright.learner.batching import Sample, micro_batches
-from rollwright.types.tokens import TokenTree
+from rollwright.types.token_tree import TokenTree
 
 sequences = st.lists(st.lists(st.sampled_from([0, 1, 256, 70_000]), min_size=1, max_size=8), min_size=1, max_size=10)
 

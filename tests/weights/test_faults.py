@@ -27,8 +27,11 @@ def retry_at_once(monkeypatch):
     monkeypatch.setattr(subscribing, "_RETRY_PAUSES", (0, 0))
 
 
-def learner(weight_store, series, parts=2, **options):
-    return [Publisher(weight_store, part, parts, series=series, bucket_bytes=2048, **options) for part in range(parts)]
+def learner(weight_store, learner_id, parts=2, **options):
+    return [
+        Publisher(weight_store, part, parts, learner_id=learner_id, bucket_bytes=2048, **options)
+        for part in range(parts)
+    ]
 
 
 def publish(publishers, version, seed=0):
@@ -151,7 +154,7 @@ def test_parts_of_two_learners_are_never_mixed_whichever_starts_first(order):
     subscriber = holding(weight_store, 5)
     for part in order:
         assert whole_now(subscriber, 5) in (None, expected(5, parts=3))
-        Publisher(weight_store, part, 3, series="new").publish(5, weights(5, 1, part).items())
+        Publisher(weight_store, part, 3, learner_id="new").publish(5, weights(5, 1, part).items())
     publish(old, 6)  # The old learner was only cut off, and goes on.
     assert whole_now(subscriber, 5) == expected(5, seed=1, parts=3)
     assert whole_now(subscriber, 6) is None

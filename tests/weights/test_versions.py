@@ -137,7 +137,7 @@ def test_a_pruned_or_skipped_version_names_the_newest(version):
 
 def test_a_pull_waits_until_every_part_is_whole():
     weight_store, asked = MemoryShelf(), Event()
-    first, second, empty = (Publisher(weight_store, part, 3, series="one") for part in range(3))
+    first, second, empty = (Publisher(weight_store, part, 3, learner_id="one") for part in range(3))
     first.publish(0, weights(0, part=0).items())
     empty.publish(0, [])
     with pytest.raises(RunError, match="waiting for the learner to publish part 1"):
@@ -152,17 +152,17 @@ def test_a_pull_waits_until_every_part_is_whole():
 
 def test_misuse_is_refused():
     weight_store = MemoryShelf()
-    for options in ({"parts": 2}, {"series": "a.b"}, {"part": 1}, {"bucket_bytes": 10}, {"keep": 0}):
+    for options in ({"parts": 2}, {"learner_id": "a.b"}, {"part": 1}, {"bucket_bytes": 10}, {"keep": 0}):
         with pytest.raises(ValueError, match=next(iter(options))):
             Publisher(weight_store, **options)
-    for publisher in [Publisher(weight_store, part, 2, series="one") for part in range(2)]:
+    for publisher in [Publisher(weight_store, part, 2, learner_id="one") for part in range(2)]:
         publisher.publish(1, weights(1).items())
     with pytest.raises(ValueError, match="cannot follow 1"):
         publisher.publish(1, [])
     with pytest.raises(RunError, match="has matrix0 twice"):
         Subscriber(weight_store).pull(1, 60)
     with pytest.raises(RunError, match="used before"):
-        Publisher(weight_store, 1, 2, series="one")
+        Publisher(weight_store, 1, 2, learner_id="one")
 
 
 def test_a_folder_carries_versions_and_keeps_files_that_are_not_ours(tmp_path):
@@ -178,7 +178,8 @@ def test_a_folder_carries_versions_and_keeps_files_that_are_not_ours(tmp_path):
 
 def test_opening_a_weight_store_imports_neither_torch_nor_ray(tmp_path):
     script = (
-        "import sys; from rollwright.weights.store import WeightStoreSpec; WeightStoreSpec('folder', sys.argv[1]).open()\n"
+        "import sys; from rollwright.weights.store import WeightStoreSpec\n"
+        "WeightStoreSpec('folder', sys.argv[1]).open()\n"
         "sys.exit(bool({'torch', 'ray'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path], timeout=120).returncode == 0

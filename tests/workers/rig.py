@@ -95,12 +95,14 @@ class Rig:
 class Sampler:
     def __init__(self):
         self._inbox = queue.SimpleQueue()
-        self.lines = []
+        self.connections = []
         self.address = protocol.listen(self._accept)
 
-    def _accept(self, line):
-        self.lines.append(line)
-        line.listen(lambda message: isinstance(message, Closed) or self._inbox.put((line, message)))
+    def _accept(self, connection):
+        self.connections.append(connection)
+        protocol.read_requests(
+            connection, lambda _, message: isinstance(message, Closed) or self._inbox.put((connection, message))
+        )
 
     def next(self):
         return self._inbox.get(timeout=PATIENCE)

@@ -9,7 +9,8 @@ import pytest
 from rollwright import RunError, SettingsError
 from rollwright.orchestrator.ports import Cancelled, Restarted
 from rollwright.sampler.protocol import Abort, Advanced, Routes, Sampled
-from rollwright.types.request import Completion, Tokens
+from rollwright.types.request import Completion
+from rollwright.types.tokens import Tokens
 from rollwright.workers.jobs import Played
 from workers import faults
 from workers.rig import Rig, Sampler, job, task
@@ -93,9 +94,9 @@ def test_a_cancelled_episode_aborts_its_request_and_counts_its_tokens(calm):
     sampler = Sampler()
     pool.route(Routes({"model": sampler.address}))
     play(pool, job("e", chat=True), job("marker", chat=True))
-    (line, first), (_, second) = sampler.next(), sampler.next()
-    line.send(Advanced({first.id: Tokens([1, 2, 3], [-1.0] * 3, [0] * 3)}))
-    line.send(Sampled(second.id, END))
+    (connection, first), (_, second) = sampler.next(), sampler.next()
+    connection.send(Advanced({first.id: Tokens([1, 2, 3], [-1.0] * 3, [0] * 3)}))
+    connection.send(Sampled(second.id, END))
     rig.scored(1)
     play(pool, job("unstarted", do="wait_for_ever"))
     for name in ("unstarted", "e", "e", "unknown"):
@@ -110,16 +111,16 @@ def test_a_reply_goes_on_from_its_tokens_at_a_second_sampler(calm):
     first, second = Sampler(), Sampler()
     pool.route(Routes({"model": first.address}))
     play(pool, job("e", chat=True))
-    line, sample = first.next()
+    connection, sample = first.next()
     begun = Tokens([40, 41], [-1.0, -2.0], [4, 5])
-    line.send(Advanced({sample.id: begun}))
-    line.close()
+    connection.send(Advanced({sample.id: begun}))
+    connection.close()
     assert first.next()[1].request.begun == begun  # It calls again, until it is told of another.
     pool.route(Routes({"model": second.address}))
-    line, again = second.next()
+    connection, again = second.next()
     assert (again.request.begun, again.request.prompt_ids) == (begun, sample.request.prompt_ids)
     whole = Completion(token_ids=[40, 41, 256], logprobs=[-1.0, -2.0, -3.0], versions=[4, 5, 6], finish_reason="stop")
-    line.send(Sampled(again.id, whole))
+    connection.send(Sampled(again.id, whole))
     assert rig.scored(1)["e"].episode.turns[0].versions == [4, 5, 6]
 
 
@@ -128,8 +129,8 @@ def test_one_worker_carries_two_thousand_waiting_episodes(calm):
     sampler = Sampler()
     pool.route(Routes({"model": sampler.address}))
     play(pool, *(job(str(number), chat=True) for number in range(2000)))
-    for line, sample in [sampler.next() for _ in range(2000)]:
-        line.send(Sampled(sample.id, END))
+    for connection, sample in [sampler.next() for _ in range(2000)]:
+        connection.send(Sampled(sample.id, END))
     assert {event.episode.reward for event in rig.scored(2000).values()} == {1.0}
 
 
@@ -163,8 +164,8 @@ def test_only_the_episode_that_kills_its_worker_fails(rig):
     sampler = Sampler()
     for pool in pools:
         pool.route(Routes({"model": sampler.address}))
-        line, sample = sampler.next()
-        line.send(Sampled(sample.id, END))
+        connection, sample = sampler.next()
+        connection.send(Sampled(sample.id, END))
     for fault in cases:
         assert_unharmed(rig.scored(8)[f"beside {fault}"])
 

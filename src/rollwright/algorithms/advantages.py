@@ -13,7 +13,8 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from rollwright.algorithms.components import RunInfo, Share, declare
-from rollwright.types.episode import Episode, Turn, TurnAdvantage
+from rollwright.types.episode import Episode, TurnAdvantage
+from rollwright.types.turn import Turn
 
 # Ways to compare rewards. Equal or lone ones give exactly 0, not float residue over a tiny deviation.
 
@@ -214,7 +215,7 @@ def _needs_a_middle(_: Mapping[str, Any], run: RunInfo) -> str | None:
     )
 
 
-@declare(compares_episodes=True, objection=_needs_a_middle)
+@declare(compares_episodes=True, validate=_needs_a_middle)
 def mc_grpo(group: Group, *, limit: Annotated[float, Field(ge=1)] = 4.0) -> Advantages:
     """The distance from the median, over the median such distance. One episode that has the median is left out."""
     return _by_player(group, partial(_from_median, limit=limit))
@@ -291,7 +292,7 @@ def _baseline_needs_peers(options: Mapping[str, Any], run: RunInfo) -> str | Non
     return None
 
 
-@declare(scope="batch", objection=_baseline_needs_peers)
+@declare(scope="batch", validate=_baseline_needs_peers)
 def reinforce_pp(groups: Sequence[Group], *, baseline: bool = False) -> list[Advantages]:
     """The reward still to come or, with `baseline`, the total less the group's mean. Whitened over all tokens."""
     sides = sides_of(groups)

@@ -56,7 +56,7 @@ class Traits:
     """A loss that compares the `k` likeliest tokens, where `k` is one of its options."""
     supervised: bool = False
     """A loss for replies that were given, and not sampled."""
-    objection: Callable[[Mapping[str, Any], RunInfo], str | None] | None = None
+    validate: Callable[[Mapping[str, Any], RunInfo], str | None] | None = None
     """Why it makes no sense with these options in such a run, if so."""
 
 

@@ -85,7 +85,7 @@ def rounding_decides(options: Mapping[str, Any], run: RunInfo) -> str | None:
     return None
 
 
-@declare(scope="token", proportional=True, corrects_sampler=True, objection=rounding_decides)
+@declare(scope="token", proportional=True, corrects_sampler=True, validate=rounding_decides)
 def decoupled_ppo(
     batch: TokenBatch,
     *,
@@ -133,7 +133,7 @@ def _one_token_is_binary(options: Mapping[str, Any], run: RunInfo) -> str | None
     return None
 
 
-@declare(scope="token", proportional=True, corrects_sampler=True, top_k=True, objection=_one_token_is_binary)
+@declare(scope="token", proportional=True, corrects_sampler=True, top_k=True, validate=_one_token_is_binary)
 def dppo_top_k(
     batch: TokenBatch,
     *,
@@ -224,7 +224,7 @@ def truncated_is(batch: TokenBatch, *, level: Level = "token", cap: Cap = 2.0) -
     return _importance(batch, level).clamp(max=cap)
 
 
-@declare(scope_for=_scope_of_level, corrects_sampler=True, objection=rounding_decides)
+@declare(scope_for=_scope_of_level, corrects_sampler=True, validate=rounding_decides)
 def masked_is(batch: TokenBatch, *, level: Level = "token", floor: Floor = 0.0, cap: Cap = 3.0) -> Tensor:
     weights = _importance(batch, level)
     return weights.masked_fill((weights < floor) | (weights > cap), 0.0)

@@ -28,7 +28,7 @@ def _replays_nothing(options: Mapping[str, Any], run: RunInfo) -> str | None:
     return f"a `ratio` of {options['ratio']:g} to {run.groups_per_step} fresh groups is not one group. Raise it."
 
 
-@declare(objection=_replays_nothing)
+@declare(validate=_replays_nothing)
 class RolloutReplay:
     """Adds groups of the last `max_age` steps to the fresh ones, so no token's lag passes `max_lag + max_age`."""
 
@@ -63,7 +63,7 @@ def _leaves_nothing_out(options: Mapping[str, Any], run: RunInfo) -> str | None:
     )
 
 
-@declare(objection=_leaves_nothing_out)
+@declare(validate=_leaves_nothing_out)
 class RoRecomp:
     """Trains on short right episodes and long wrong ones. The rest wait for a second update, which grows rarer."""
 

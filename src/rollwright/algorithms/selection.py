@@ -85,7 +85,7 @@ def _no_room(options: Mapping[str, Any], run: RunInfo) -> str | None:
     return f"its `max_size` leaves no room above the `group_size` of {run.group_size}. Raise it, or leave it out."
 
 
-@declare(objection=_no_room)
+@declare(validate=_no_room)
 class Dars(Selection):
     """Grows a group that mostly failed, until its advantages add up to what the schedule asks."""
 
@@ -120,7 +120,7 @@ def _no_place(options: Mapping[str, Any], run: RunInfo) -> str | None:
     return f"it needs one or more `templates`, each with {_PROMPT} once, where the user's message goes."
 
 
-@declare(objection=_no_place)
+@declare(validate=_no_place)
 class PromptAugmentation(Selection):
     """Puts the last user message in a random template, whose index rewards can read as `prompt_template`."""
 

@@ -12,9 +12,10 @@ from pydantic import PositiveFloat, PositiveInt
 
 from rollwright.algorithms.advantages import Group, reaches
 from rollwright.algorithms.components import PositiveShare, RunInfo, Share, declare
-from rollwright.types.episode import Episode, Turn, TurnAdvantage
+from rollwright.types.episode import Episode, TurnAdvantage
 from rollwright.types.errors import RunError
 from rollwright.types.images import keyed
+from rollwright.types.turn import Turn
 
 # What shaping gives for an episode when a new total is not enough.
 
@@ -102,7 +103,7 @@ def _verdict_must_not_count(options: Mapping[str, Any], run: RunInfo) -> str | N
     )
 
 
-@declare(objection=_verdict_must_not_count)
+@declare(validate=_verdict_must_not_count)
 def fapo(group: Group, *, verdict: str = "sound", penalty: PositiveFloat = 0.5, threshold: float = 1.0) -> list[float]:
     """A right episode pays `penalty` if the part `verdict` is under a half. With no verdict it is taken as sound."""
     flawed = [reaches(_total(episode), threshold) and episode.rewards.get(verdict, 1.0) < 0.5 for episode in group]

@@ -150,8 +150,8 @@ def load_algorithm(settings: Settings) -> Algorithm:
             raise SettingsError(f"`{key}` is a list of {len(parts[key])} parts, but a run has only one. Keep one.")
         if not parts[key] and key != "replay":
             raise SettingsError(f"`{key}` is empty. Leave it out for the default.")
-    for objection in _objections(settings, parts, run):
-        raise SettingsError(objection)
+    for validate in _objections(settings, parts, run):
+        raise SettingsError(validate)
     (advantage,), (loss,) = parts["advantage"], parts["loss"]
     objective = Objective(
         loss=loss,
@@ -227,4 +227,4 @@ def _objection(key: str, part: Component, settings: Settings, run: RunInfo, *, s
             "`group_size` is 1. It compares the episodes of a group, so a lone episode teaches nothing. "
             "Set `group_size` to 2 or more."
         )
-    return traits.objection(part.options, run) if traits.objection else None
+    return traits.validate(part.options, run) if traits.validate else None

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
-from rollwright.types.episode import Episode, Message, Turn, text_of
+from rollwright.types.episode import Episode, text_of
 from rollwright.types.errors import ToolUnavailable
+from rollwright.types.turn import Message, Turn
 
 # Notices whether a reward function reads a completion as a string or as a list of messages.
 #

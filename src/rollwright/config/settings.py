@@ -203,8 +203,8 @@ def _check_together(settings: Settings) -> None:
             raise SettingsError(f"{count} tasks are named {name!r}. Give each task its own `name`.")
     if settings.weight_store == "ray" and settings.runtime != "ray":
         raise SettingsError('`weight_store` is "ray", which needs `runtime` to be "ray". Change one of them.')
-    for objection in objections(settings.tasks, settings.loss, settings.group_size, settings.spare_episodes):
-        raise SettingsError(objection)
+    for validate in objections(settings.tasks, settings.loss, settings.group_size, settings.spare_episodes):
+        raise SettingsError(validate)
     check_pools(settings.pools, settings.tasks, settings.runtime)
     for task in settings.tasks:
         if settings.epochs is not None and is_function(task.data):

@@ -9,7 +9,8 @@ from typing import Any
 
 from rollwright.data.images import with_images
 from rollwright.data.rows import BadRow, is_blank
-from rollwright.types.episode import Example, Message, text_of
+from rollwright.types.episode import Example, text_of
+from rollwright.types.turn import Message
 from rollwright.utils.checks import brief
 
 # Turns a cell into OpenAI's messages, from text or from the forms of ShareGPT and BFCL.

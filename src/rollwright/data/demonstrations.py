@@ -15,8 +15,9 @@ from rollwright.data.columns import Row, prompt_and_completion, require_dict
 from rollwright.data.examples import DataReading, Examples, Source, example_at, open_source
 from rollwright.data.images import image_part, map_parts
 from rollwright.data.rows import BadRow, Store, is_blank
-from rollwright.types.episode import Example, Message
+from rollwright.types.episode import Example
 from rollwright.types.errors import SettingsError
+from rollwright.types.turn import Message
 from rollwright.utils.checks import brief
 
 Conversation = dict[str, Any]

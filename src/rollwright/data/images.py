@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.data.rows import BadRow
-from rollwright.types.episode import Message
 from rollwright.types.image_files import (
     BASE64_START,
     SOURCE_KEYS,
@@ -23,6 +22,7 @@ from rollwright.types.image_files import (
     read_source,
     source_of,
 )
+from rollwright.types.turn import Message
 
 _COLUMNS = ("images", "image")
 _MARKER = re.compile("(<image>)")

@@ -21,8 +21,9 @@ from rollwright.driver.startup import check_for_endpoint, start_up
 from rollwright.monitor.progress import Progress
 from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.orchestrator.metrics import outcomes
-from rollwright.types.episode import Episode, EpisodeJob, Metrics, Split
+from rollwright.types.episode import Episode, EpisodeJob, Metrics
 from rollwright.types.errors import SettingsError
+from rollwright.types.ids import EpisodeId, GroupId, Split
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, ResumeState
 from rollwright.utils.hub import pin_model
@@ -168,7 +169,7 @@ class _Episodes:
     def _only_in_training(self, *_: Any, **__: Any) -> Never:
         raise AssertionError("a trial has no steps")
 
-    add_batch = add_step = add_pick = add_growth = add_memory = as_stored = _only_in_training
+    add_batch = add_step = add_draw = add_growth = add_memory = as_stored = _only_in_training
 
     def add_serving(self, version: int) -> None:
         pass
@@ -176,7 +177,7 @@ class _Episodes:
     def add_evaluation(self, metrics: Metrics) -> None:
         pass
 
-    def trail(self) -> Iterator[Never]:
+    def replay_log(self) -> Iterator[Never]:
         return iter(())
 
 
@@ -218,5 +219,5 @@ def play_trial(
     return sorted(journal.by_id.values(), key=_place), spec
 
 
-def _place(episode: Episode) -> list[int]:
-    return [int(number) for number in episode.id.rpartition("-")[2].split(".")]
+def _place(episode: Episode) -> tuple[int, int]:
+    return GroupId.parse(episode.group).number, EpisodeId.parse(episode.id).place

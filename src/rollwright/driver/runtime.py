@@ -22,6 +22,7 @@ from rollwright.sampler.pool import SamplerPool
 from rollwright.store.manifest import secrets_of
 from rollwright.store.storage import Storage
 from rollwright.types.episode import Episode, EpisodeJob, TrainEpisode
+from rollwright.types.ids import EpisodeId
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, Position, StepResult
 from rollwright.utils.redaction import hide_in_error, without_secrets
@@ -122,7 +123,7 @@ class WorkerRuntime:
         for episode_id in episode_ids:
             self._tasks.cancel(episode_id)
             if self._samplers:  # An episode is cancelled only with all that its group has under way.
-                self._samplers.release(episode_id.rpartition(".")[0])
+                self._samplers.release(EpisodeId.parse(episode_id).group)
 
     def score_group(self, episodes: list[Episode]) -> None:
         if self._samplers:

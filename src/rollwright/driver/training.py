@@ -56,18 +56,18 @@ def train(**settings: Any) -> Run:
         workers = stack.enter_context(ExitStack())
         runtime = workers.enter_context(WorkerRuntime(config, code, storage, objective=algorithm.objective))
         chat, start_notes = start_up(runtime, config, code, data)
-        notes += start_notes + _resuming(history.past, storage)
+        notes += start_notes + _resuming(history.resume_state, storage)
         algorithm = replace(algorithm, run=replace(algorithm.run, decode=decoder(chat)))
         folder.begin(config, identity)
         folder.keep_tokenizer(chat.tokenizer_json)
         journal = stack.enter_context(closing(JournalWriter(folder.journal_path)))
-        progress = stack.enter_context(reporting(folder, steps, resumed=history.past != ResumeState()))
+        progress = stack.enter_context(reporting(folder, steps, resumed=history.resume_state != ResumeState()))
         stack.callback(storage.discard_drafts)
         stack.callback(workers.close)  # First, so that nothing writes to a draft while it is discarded.
         for note in notes:
             progress.note(note)
         with stopping_on_signals(runtime.request_stop):
-            loop = TrainingLoop(config, data, runtime, journal, progress, history.past, algorithm)
+            loop = TrainingLoop(config, data, runtime, journal, progress, history.resume_state, algorithm)
             del history  # It holds the episodes that were waiting.
             if loop.run():
                 journal.add_end(steps)
@@ -77,11 +77,13 @@ def train(**settings: Any) -> Run:
     return open_run(folder.path)
 
 
-def _resuming(past: ResumeState, storage: Storage) -> list[str]:
-    if past == ResumeState():
+def _resuming(resume_state: ResumeState, storage: Storage) -> list[str]:
+    if resume_state == ResumeState():
         return []
-    waiting = sum(len(group.episodes) for group in past.waiting.values())
-    return [f"Resuming after step {past.position.step}, from {_start_of(storage)}, with {waiting} episodes waiting."]
+    waiting = sum(len(group.episodes) for group in resume_state.waiting.values())
+    return [
+        f"Resuming after step {resume_state.position.step}, from {_start_of(storage)}, with {waiting} episodes waiting."
+    ]
 
 
 def _start_of(storage: Storage) -> str:

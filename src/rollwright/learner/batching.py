@@ -10,9 +10,10 @@ import numpy as np
 
 from rollwright.model.images import TEXT_ONLY, ImageMismatch, SequenceImages
 from rollwright.model.model import PolicyModel
-from rollwright.types.episode import TrainEpisode, Turn
+from rollwright.types.episode import TrainEpisode
 from rollwright.types.images import keyed
-from rollwright.types.tokens import Ids, TokenTree, depth_first_order, shared_prefix
+from rollwright.types.token_tree import Ids, TokenTree, depth_first_order, shared_prefix
+from rollwright.types.turn import Turn
 
 
 @dataclass(eq=False)
@@ -33,7 +34,7 @@ class Sample:
     """Its log-probabilities under the weights at the start of the step, if those are about to change."""
     values: list[float] = field(default_factory=list)
     targets: list[float] = field(default_factory=list)
-    scene: SequenceImages = TEXT_ONLY
+    sequence_images: SequenceImages = TEXT_ONLY
 
     @cached_property
     def inputs(self) -> Ids:
@@ -73,12 +74,12 @@ def micro_batches(
 # Gives samples their images, before any of them goes through the model.
 
 
-def set_scenes(network: PolicyModel, samples: Sequence[Sample], group: Sequence[TrainEpisode]) -> None:
+def set_sequence_images(policy_model: PolicyModel, samples: Sequence[Sample], group: Sequence[TrainEpisode]) -> None:
     train_episodes = {train_episode.id: train_episode for train_episode in group}
     for sample in samples:
         turn, train_episode = sample.turn, train_episodes[sample.episode]
         try:
-            sample.scene = network.scene(turn.prompt_ids, turn.images, train_episode.images)
+            sample.sequence_images = policy_model.sequence_images(turn.prompt_ids, turn.images, train_episode.images)
         except ImageMismatch as error:
             raise error.in_task(train_episode.task) from error
 

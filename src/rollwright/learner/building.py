@@ -12,7 +12,7 @@ from rollwright.learner.forward import checkpoint_activations
 from rollwright.learner.learner import Learner
 from rollwright.learner.messages import TaskTemplate
 from rollwright.model.chat_spec import PLAIN_TEMPLATE, read_chat_spec
-from rollwright.model.loading import load_network
+from rollwright.model.loading import load_policy_model
 from rollwright.model.model import PolicyModel
 from rollwright.model.saving import TrainedChat
 from rollwright.model.vision import VisionOptions
@@ -22,27 +22,29 @@ from rollwright.rollout.chat import ChatFormat
 def build_learner(
     settings: Settings,
     objective: Objective,
-    team: ProcessGroup,
-    network: PolicyModel | None = None,
+    process_group: ProcessGroup,
+    policy_model: PolicyModel | None = None,
     scratch: Path | None = None,
 ) -> Learner:
     """On `network`, if the caller has loaded it."""
     vision = VisionOptions.of(settings, scratch)
-    load: Callable[..., Any] = partial(load_network, settings.model, precision=settings.precision, vision=vision)
+    load: Callable[..., Any] = partial(load_policy_model, settings.model, precision=settings.precision, vision=vision)
     kind: type[Learner] = Learner
-    if team.size > 1:
+    if process_group.size > 1:
         from rollwright.learner.parallelize import load_sharded
         from rollwright.learner.sharded import ShardedLearner  # slow to import
 
-        load, kind = partial(load_sharded, settings.model, team, precision=settings.precision), ShardedLearner
-    network = network or load(lora=settings.lora, seed=settings.seed)
-    reference = (network if settings.lora else load(frozen=True)) if objective.kl else None
-    if reference and reference.vision and network.vision and not settings.train_vision:
-        reference.vision.cache = network.vision.cache
-    learner = kind(network, objective=objective, reference=reference, micro_batch_tokens=settings.micro_batch_tokens)
+        load, kind = partial(load_sharded, settings.model, process_group, precision=settings.precision), ShardedLearner
+    policy_model = policy_model or load(lora=settings.lora, seed=settings.seed)
+    reference = (policy_model if settings.lora else load(frozen=True)) if objective.kl else None
+    if reference and reference.vision and policy_model.vision and not settings.train_vision:
+        reference.vision.cache = policy_model.vision.cache
+    learner = kind(
+        policy_model, objective=objective, reference=reference, micro_batch_tokens=settings.micro_batch_tokens
+    )
     recompute = settings.activation_checkpointing
-    if recompute or (recompute is None and network.device.type == "cuda"):
-        checkpoint_activations(network)
+    if recompute or (recompute is None and policy_model.device.type == "cuda"):
+        checkpoint_activations(policy_model)
     return learner
 
 

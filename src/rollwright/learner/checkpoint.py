@@ -46,7 +46,7 @@ class _State(msgspec.Struct):
 def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat | None = None) -> None:
     """Fills an empty folder with the learner as its last update left it. A step that is under way goes on unharmed."""
     learner.optimizer.check_whole()
-    team, distributed = learner.team, learner.team.size > 1
+    process_group, distributed = learner.process_group, learner.process_group.size > 1
     parts = () if distributed else _shards(learner.optimizer.moments())
     shards = {f"optimizer-{number:05d}.safetensors": shard for number, shard in enumerate(parts)}
     state = _State(
@@ -62,11 +62,11 @@ def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat 
     )
     if distributed:
         write_distributed(learner, folder / "learner")
-    with team.together():
-        if team.leads:
+    with process_group.together():
+        if process_group.leads:
             with filling(folder):
                 if not distributed:
-                    write_trained(learner.network, source, folder, chat)
+                    write_trained(learner.policy_model, source, folder, chat)
                 (folder / "learner").mkdir(exist_ok=True)
                 for name, shard in shards.items():
                     save_file(shard, folder / "learner" / name)
@@ -78,7 +78,7 @@ def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat 
 @torch.no_grad()
 def load_learner(learner: Learner, folder: Path) -> None:
     """Restores in place, so weights that a sampler shares stay shared. After an error the learner is of no use."""
-    with learner.team.together(), _reading(folder):
+    with learner.process_group.together(), _reading(folder):
         state = msgspec.json.decode((folder / "learner" / "state.json").read_bytes(), type=_State)
         if state.distributed:
             read_distributed(learner, folder / "learner", state.checksums)
@@ -95,8 +95,8 @@ def load_learner(learner: Learner, folder: Path) -> None:
 
 
 def _read_whole(learner: Learner, folder: Path, optimizer_files: list[str]) -> None:
-    with OwnRows(learner.team) as rows:
-        pairs = read_trained(learner.network, folder)
+    with OwnRows(learner.process_group) as rows:
+        pairs = read_trained(learner.policy_model, folder)
     for weight, saved in pairs:
         local(weight).copy_(rows.take(saved))
     for name in optimizer_files:
@@ -123,24 +123,29 @@ def _reading(folder: Path) -> Iterator[None]:
 
 def _own_rows(learner: Learner) -> Iterator[tuple[str, Tensor, int]]:
     """This rank's rows of each weight and moment, with the index of the first."""
-    team, weights = learner.team, learner.network.trainable()
+    process_group, weights = learner.process_group, learner.policy_model.trainable()
     for name, tensor in (weights | learner.optimizer.moments()).items():
         if tensor.ndim:
-            yield name, local(tensor), team.rows(len(weights[name.partition("/")[0]])).start
+            yield name, local(tensor), process_group.rows(len(weights[name.partition("/")[0]])).start
         else:  # Every rank has the whole of a step count, so only the leader counts it.
-            yield name, local(tensor) if team.leads else torch.empty(0), 0
+            yield name, local(tensor) if process_group.leads else torch.empty(0), 0
 
 
 def _checksums(learner: Learner) -> dict[str, int]:
     """The same on any number of ranks, since a tensor's checksum is the sum of those of its rows."""
     own = {name: checksum(rows, first_row) for name, rows, first_row in _own_rows(learner)}
-    return {name: total % MODULUS for name, total in zip(own, learner.team.sum(list(own.values())), strict=True)}
+    return {
+        name: total % MODULUS for name, total in zip(own, learner.process_group.sum(list(own.values())), strict=True)
+    }
 
 
 def _bit_sums(learner: Learner) -> dict[str, int]:
     """The checksums of format 1."""
     own = {name: int(rows.view(torch.int32).sum(dtype=torch.int32)) for name, rows, _ in _own_rows(learner)}
-    return {name: c_int32(total).value for name, total in zip(own, learner.team.sum(list(own.values())), strict=True)}
+    return {
+        name: c_int32(total).value
+        for name, total in zip(own, learner.process_group.sum(list(own.values())), strict=True)
+    }
 
 
 def _critic_checksums(learner: Learner) -> dict[str, int]:
@@ -178,7 +183,7 @@ def read_distributed(learner: Learner, folder: Path, names: Iterable[str]) -> No
     """Needs no word with the other ranks."""
     from torch.distributed import checkpoint
 
-    weights = learner.network.trainable()
+    weights = learner.policy_model.trainable()
     for key in names:
         if key not in weights:
             learner.optimizer.new_moment(key)
@@ -195,9 +200,9 @@ def distributed_state(learner: Learner) -> dict[str, Tensor]:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard
 
-    weights = learner.network.trainable()
+    weights = learner.policy_model.trainable()
     state = {key: local(tensor) for key, tensor in (weights | learner.optimizer.moments()).items()}
-    if learner.team.size > 1:
+    if learner.process_group.size > 1:
         assert group.WORLD
         for key, rows in state.items():
             if rows.ndim:

@@ -29,10 +29,12 @@ from rollwright.learner.messages import (
 from rollwright.orchestrator.ports import LearnerStarted, ModelSaved, Restarted, Saved, Serving
 from rollwright.sampler.pool import SamplerPool
 from rollwright.sampler.protocol import Routes
-from rollwright.types.episode import Episode, Metrics, TrainEpisode, Turn
+from rollwright.types.episode import Episode, Metrics, TrainEpisode
 from rollwright.types.errors import RunError
 from rollwright.types.request import ChatSpec
 from rollwright.types.step import Position, StepResult
+from rollwright.types.tokens import TreePath
+from rollwright.types.turn import Message, Turn, replace_turn
 from rollwright.workers.context import RuntimeContext
 from rollwright.workers.process import MODEL_ENVIRONMENT
 from rollwright.workers.worker import Died, Worker
@@ -166,7 +168,8 @@ class LearnerHost(ABC):
 
 def _tokens_only(episode: TrainEpisode) -> TrainEpisode:
     """The learner needs none of the user's objects, and should not have to import their classes."""
-    turns = [replace(turn, messages=[], info={}) for turn in episode.turns]
+    nothing = TreePath[Message]()
+    turns = [replace_turn(turn, conversation=nothing, info={}) for turn in episode.turns]
     return replace(episode, example={}, info={}, timeline=[], turns=turns)
 
 

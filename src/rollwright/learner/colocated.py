@@ -27,7 +27,7 @@ from rollwright.learner.messages import (
     unpack_objective,
 )
 from rollwright.model.chat_spec import template_notes
-from rollwright.model.loading import load_network, sampling_copy
+from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.saving import save_model
 from rollwright.model.startup import (
     FILE_SECONDS,
@@ -42,10 +42,10 @@ from rollwright.orchestrator.ports import ModelSaved, Saved
 from rollwright.sampler.engine import Sampler
 from rollwright.sampler.messages import probe_requests, probe_turn
 from rollwright.sampler.server import SamplerServer
-from rollwright.types.episode import Turn
 from rollwright.types.errors import RunError
 from rollwright.types.request import ChatSpec
 from rollwright.types.step import StepResult
+from rollwright.types.turn import Turn
 from rollwright.workers import heartbeat
 from rollwright.workers.process import listen_to_driver
 from rollwright.workers.rpc import Channel
@@ -64,7 +64,7 @@ class Engine:
         objective: Objective | None = None,
         inherited: int = -1,
     ) -> None:
-        network = load_network(
+        policy_model = load_policy_model(
             settings.model,
             precision=settings.precision,
             lora=settings.lora,
@@ -73,8 +73,8 @@ class Engine:
             vision=VisionOptions.of(settings),
         )
         tokenizer = Tokenizer.from_str(chat.tokenizer_json)
-        sampling = sampling_copy(network)
-        self.learner = build_learner(settings, objective or Objective(), ProcessGroup(), network)
+        sampling = sampling_copy(policy_model)
+        self.learner = build_learner(settings, objective or Objective(), ProcessGroup(), policy_model)
         self.learner.guard.inherited = inherited
         # After the learner, so that the cache is not given the memory of a reference model.
         self.sampler = Sampler(
@@ -95,7 +95,7 @@ class Engine:
         return replace(result, metrics=result.metrics | times | self.sampler.meter.take())
 
     def _sync(self) -> None:
-        weights = self.learner.network.trainable()
+        weights = self.learner.policy_model.trainable()
         self.sampler.load_weights(self.learner.version, weights)
         self.sampler.verify_weights(self.learner.version, weights)
 
@@ -135,7 +135,7 @@ def _serve(driver: Channel) -> None:
     def deliver(sender: Channel, message: object) -> None:
         inbox.put((sender, message))
 
-    heartbeat.promise(FILE_SECONDS)
+    heartbeat.set_deadline(FILE_SECONDS)
     listen_to_driver(driver, partial(deliver, driver))
     _, setup = inbox.get()
     assert isinstance(setup, LoadModel), setup
@@ -155,14 +155,14 @@ def _serve(driver: Channel) -> None:
         inherited=facts.inherited,
     )
     saved_chat = cache(partial(trained_chat, setup.settings, facts.templates))
-    engine.learner.before_pass = partial(heartbeat.promise, PASS_SECONDS, LEARNING)
+    engine.learner.before_pass = partial(heartbeat.set_deadline, PASS_SECONDS, LEARNING)
     learner, server = engine.learner, SamplerServer(engine.sampler, deliver)
-    notes = describe(learner.network) + template_notes(chat, facts.templates)
+    notes = describe(learner.policy_model) + template_notes(chat, facts.templates)
     driver.send(ModelLoaded(server.address, engine.sampler.decoder.capacity, learner.micro_batch_tokens, notes))
 
     finishing: FinishStep | None = None
     while True:
-        heartbeat.promise(PASS_SECONDS)
+        heartbeat.set_deadline(PASS_SECONDS)
         messages = _receive(inbox, engine, wait=not (engine.sampler.busy or finishing))
         for sender, message in messages:
             match message:
@@ -178,14 +178,14 @@ def _serve(driver: Channel) -> None:
                     driver.send(Saved(step))
                 case WriteModel(path, adapter_path):
                     learner.check_learned()
-                    save_model(learner.network, setup.settings.model, path, adapter_path, saved_chat())
+                    save_model(learner.policy_model, setup.settings.model, path, adapter_path, saved_chat())
                     driver.send(ModelSaved())
                 case Exception():
                     raise message
         if not finishing and (messages or engine.sampler.busy):
             server.step()
             continue
-        heartbeat.promise(PASS_SECONDS, LEARNING)
+        heartbeat.set_deadline(PASS_SECONDS, LEARNING)
         # One micro-batch at a time, so that a checkpoint on a signal does not wait for the whole step.
         if learner.has_work:
             learner.work()

@@ -119,7 +119,7 @@ def reach_store(host: str, place: int | str) -> Store:
     return store
 
 
-def join(team: ProcessGroup, store: Store, own_host: str, seconds: float) -> None:
+def join(process_group: ProcessGroup, store: Store, own_host: str, seconds: float) -> None:
     """Makes the process group, in which no rank waits for the others for more than `seconds`."""
     interface, private = _interface(own_host)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -127,10 +127,12 @@ def join(team: ProcessGroup, store: Store, own_host: str, seconds: float) -> Non
             os.environ[variable] = interface
     backend = "gloo"
     if default_device().type == "cuda":
-        torch.cuda.set_device(team.rank % torch.cuda.device_count())
+        torch.cuda.set_device(process_group.rank % torch.cuda.device_count())
         backend = "cpu:gloo,cuda:nccl"  # Orders go by gloo, where a waiting rank does not spin.
     timeout = timedelta(seconds=seconds)
-    dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=timeout)
+    dist.init_process_group(
+        backend, store=store, rank=process_group.rank, world_size=process_group.size, timeout=timeout
+    )
 
 
 def is_lost_peer(error: BaseException) -> bool:

@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rollwright.learner.distributed import ProcessGroup, local
 from rollwright.learner.parallelize import OwnRows, ShardedNetwork, hollow, layers_of
-from rollwright.model.loading import read_network, sampling_dtype
+from rollwright.model.loading import read_policy_model, sampling_dtype
 from rollwright.model.model import PolicyModel
 from rollwright.model.saving import (
     INDEX_FILE,
@@ -34,25 +34,36 @@ Tensors = dict[str, Tensor]
 
 @torch.no_grad()
 def save_sharded_model(
-    network: ShardedNetwork, source: str, path: Path, adapter_path: Path, chat: TrainedChat | None = None
+    policy_model: ShardedNetwork, source: str, path: Path, adapter_path: Path, chat: TrainedChat | None = None
 ) -> None:
     """Writes what `save_model` would, in more files."""
-    team, rounding = network.team, Rounding(network.module, network.dtype)
-    if not has_lora(network):
-        _write(network.module, joined_files(files_of(network.module), local, team), team, source, path, chat, rounding)
+    process_group, rounding = policy_model.process_group, Rounding(policy_model.module, policy_model.dtype)
+    if not has_lora(policy_model):
+        _write(
+            policy_model.module,
+            joined_files(files_of(policy_model.module), local, process_group),
+            process_group,
+            source,
+            path,
+            chat,
+            rounding,
+        )
         return
-    adapter = _join(adapter_weights(network), local, team, owner=0)
-    with _shared_folder(adapter_path, team) as folder, team.together(), reported(adapter_path):
-        if team.leads:
-            write_adapter(network, adapter, folder)
-            write_chat(network.module, source, folder, chat)
+    adapter = _join(adapter_weights(policy_model), local, process_group, owner=0)
+    with _shared_folder(adapter_path, process_group) as folder, process_group.together(), reported(adapter_path):
+        if process_group.leads:
+            write_adapter(policy_model, adapter, folder)
+            write_chat(policy_model.module, source, folder, chat)
     # A fresh base, in fp32, since the live one has the adapter's layers in it.
-    with team.together(), OwnRows(team) as rows:
-        base = read_network(source, "fp32", narrow=False).module
+    with process_group.together(), OwnRows(process_group) as rows:
+        base = read_policy_model(source, "fp32", narrow=False).module
     files = files_of(base)
     merge = _merger(base, adapter_path, rounding)
-    merged = ({n: merge(files[n], whole) for n, whole in turn.items()} for turn in joined_files(files, rows.take, team))
-    _write(base, merged, team, source, path, chat, rounding)
+    merged = (
+        {n: merge(files[n], whole) for n, whole in turn.items()}
+        for turn in joined_files(files, rows.take, process_group)
+    )
+    _write(base, merged, process_group, source, path, chat, rounding)
 
 
 def files_of(module: Any) -> dict[str, Tensors]:
@@ -66,21 +77,21 @@ def files_of(module: Any) -> dict[str, Tensors]:
 
 
 def joined_files(
-    files: dict[str, Tensors], rows_of: Callable[[Tensor], Tensor], team: ProcessGroup
+    files: dict[str, Tensors], rows_of: Callable[[Tensor], Tensor], process_group: ProcessGroup
 ) -> Iterator[dict[str, Tensors]]:
     """In each turn a rank gets one file's tensors whole, or no file."""
     names = list(files)
-    for start in range(0, len(names), team.size):
-        turn = enumerate(names[start : start + team.size])
-        yield {name: whole for owner, name in turn if (whole := _join(files[name], rows_of, team, owner))}
+    for start in range(0, len(names), process_group.size):
+        turn = enumerate(names[start : start + process_group.size])
+        yield {name: whole for owner, name in turn if (whole := _join(files[name], rows_of, process_group, owner))}
 
 
-def _join(tensors: Tensors, rows_of: Callable[[Tensor], Tensor], team: ProcessGroup, owner: int) -> Tensors:
+def _join(tensors: Tensors, rows_of: Callable[[Tensor], Tensor], process_group: ProcessGroup, owner: int) -> Tensors:
     joined = {}
     for name, tensor in tensors.items():
         sharded = isinstance(tensor, torch.nn.Parameter)  # All ranks have the whole of a buffer.
-        whole = team.collect(rows_of(tensor), len(tensor), owner) if sharded else tensor
-        if whole is not None and team.rank == owner:
+        whole = process_group.collect(rows_of(tensor), len(tensor), owner) if sharded else tensor
+        if whole is not None and process_group.rank == owner:
             joined[name] = whole
     return joined
 
@@ -111,7 +122,7 @@ def _merger(base: Any, adapter_path: Path, rounding: Rounding) -> Callable[[Tens
 def _write(
     module: Any,
     turns: Iterator[dict[str, Tensors]],
-    team: ProcessGroup,
+    process_group: ProcessGroup,
     source: str,
     path: Path,
     chat: TrainedChat | None,
@@ -119,9 +130,9 @@ def _write(
 ) -> None:
     places: dict[str, str] = {}
     size = 0
-    with _shared_folder(path, team) as folder:
+    with _shared_folder(path, process_group) as folder:
         for turn in turns:
-            with team.together(), reported(path):
+            with process_group.together(), reported(path):
                 while turn:
                     file, tensors = turn.popitem()
                     tensors = {name: rounding.stochastic(name, tensor) for name, tensor in tensors.items()}
@@ -131,22 +142,22 @@ def _write(
                     places |= dict.fromkeys(tensors, file)
                     size += sum(tensor.nbytes for tensor in tensors.values())
                     del tensors
-        places = {name: file for theirs in team.gather(places) for name, file in theirs.items()}
-        index = {"metadata": {"total_size": sum(team.gather(size))}, "weight_map": places}
-        with team.together(), reported(path):
-            if team.leads:
+        places = {name: file for theirs in process_group.gather(places) for name, file in theirs.items()}
+        index = {"metadata": {"total_size": sum(process_group.gather(size))}, "weight_map": places}
+        with process_group.together(), reported(path):
+            if process_group.leads:
                 write_all_but_weights(module, source, folder, rounding.dtype, chat)
                 (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
 @contextmanager
-def _shared_folder(path: Path, team: ProcessGroup) -> Iterator[Path]:
+def _shared_folder(path: Path, process_group: ProcessGroup) -> Iterator[Path]:
     """The leader's `atomic_folder`, for all ranks to fill."""
     with ExitStack() as stack:
-        with team.together():
-            folder = stack.enter_context(atomic_folder(path)) if team.leads else path
-        yield team.broadcast(folder)
-        with team.together():
+        with process_group.together():
+            folder = stack.enter_context(atomic_folder(path)) if process_group.leads else path
+        yield process_group.broadcast(folder)
+        with process_group.together():
             stack.close()
 
 
@@ -162,11 +173,13 @@ def owners(weights: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
     return owner_of
 
 
-def own_part(network: PolicyModel, team: ProcessGroup) -> Iterator[tuple[str, Tensor]]:
+def own_part(policy_model: PolicyModel, process_group: ProcessGroup) -> Iterator[tuple[str, Tensor]]:
     """All ranks must run this to its end."""
-    weights = network.trainable()
-    owner_of = owners(weights, team.size)
+    weights = policy_model.trainable()
+    owner_of = owners(weights, process_group.size)
     for name, weight in weights.items():
-        whole = team.collect(local(weight).to(sampling_dtype(weight, network.dtype)), len(weight), owner_of[name])
+        whole = process_group.collect(
+            local(weight).to(sampling_dtype(weight, policy_model.dtype)), len(weight), owner_of[name]
+        )
         if whole is not None:
             yield name, whole

@@ -22,10 +22,10 @@ from rollwright.model.attention import TreePlan
 from rollwright.model.images import BatchImages
 from rollwright.model.logprobs import token_logprobs
 from rollwright.model.model import Distribution, PolicyModel
-from rollwright.types.episode import Turn
 from rollwright.types.errors import RunError
 from rollwright.types.request import allowed_next
-from rollwright.types.tokens import TokenTree
+from rollwright.types.token_tree import TokenTree
+from rollwright.types.turn import Turn
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Scores:
     """The last hidden state from which the token was drawn."""
 
 
-def score_samples(network: PolicyModel, samples: Sequence[Sample], *, top_k: int = 0, states: bool = False) -> Scores:
+def score_samples(
+    policy_model: PolicyModel, samples: Sequence[Sample], *, top_k: int = 0, states: bool = False
+) -> Scores:
     tree = TokenTree([sample.inputs for sample in samples])
     # Replies that share a node also share its row of logits.
     row_of: dict[tuple[int, Distribution], int] = {}
@@ -51,16 +53,22 @@ def score_samples(network: PolicyModel, samples: Sequence[Sample], *, top_k: int
             for sample, path in zip(samples, tree.paths, strict=True)
             for key in zip(path[-len(sample.turn.token_ids) :].tolist(), _distributions(sample.turn), strict=True)
         ],
-        device=network.device,
+        device=policy_model.device,
     )
-    tokens = torch.tensor([[token] for sample in samples for token in sample.turn.token_ids], device=network.device)
+    tokens = torch.tensor(
+        [[token] for sample in samples for token in sample.turn.token_ids], device=policy_model.device
+    )
     if top_k:
-        tokens = torch.cat([tokens, top_tokens(samples, top_k)[0].to(network.device)], dim=1)
-    plan = TreePlan(tree, network.device)
-    sight = BatchImages.of_tree([sample.scene for sample in samples], tree.paths, len(tree)) if network.vision else None
-    hidden = network.hidden(plan.tokens, plan.positions, plan, sight)[[node for node, _ in row_of]]
+        tokens = torch.cat([tokens, top_tokens(samples, top_k)[0].to(policy_model.device)], dim=1)
+    plan = TreePlan(tree, policy_model.device)
+    batch_images = (
+        BatchImages.of_tree([sample.sequence_images for sample in samples], tree.paths, len(tree))
+        if policy_model.vision
+        else None
+    )
+    hidden = policy_model.hidden(plan.tokens, plan.positions, plan, batch_images)[[node for node, _ in row_of]]
     distributions = [distribution for _, distribution in row_of]
-    read = token_logprobs(network, hidden, distributions, rows.repeat_interleave(1 + top_k), tokens.flatten())
+    read = token_logprobs(policy_model, hidden, distributions, rows.repeat_interleave(1 + top_k), tokens.flatten())
     logprobs, entropies = (values.view_as(tokens) for values in read)
     top = logprobs[:, 1:].detach() if top_k else None
     return Scores(logprobs[:, 0], entropies[:, 0], len(tree), top, hidden[rows] if states else None)
@@ -72,12 +80,12 @@ def _distributions(turn: Turn) -> Iterator[Distribution]:
         yield Distribution(turn.temperature, allowed)
 
 
-def checkpoint_activations(network: PolicyModel) -> bool:
+def checkpoint_activations(policy_model: PolicyModel) -> bool:
     """False if that changes nothing.
 
     transformers' own switch works only in training mode, which would turn dropout on too.
     """
-    layers = [layer for layer in network.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    layers = [layer for layer in policy_model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
     plain = [layer for layer in layers if getattr(layer.forward, "func", None) is not checkpoint]
     for layer in plain:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -93,9 +101,11 @@ _VALUE_CLIP = 0.5
 
 
 class Critic:
-    def __init__(self, network: PolicyModel, *, gamma: float, lam: float, value_weight: float, value_lr: float) -> None:
+    def __init__(
+        self, policy_model: PolicyModel, *, gamma: float, lam: float, value_weight: float, value_lr: float
+    ) -> None:
         self._gamma, self._lam, self._weight = gamma, lam, value_weight
-        self.head = torch.zeros(network.head.weight.shape[1] + 1, device=network.device, requires_grad=True)
+        self.head = torch.zeros(policy_model.head.weight.shape[1] + 1, device=policy_model.device, requires_grad=True)
         """The weights, then the bias."""
         self.adam = torch.optim.Adam([self.head], lr=value_lr, betas=(0.9, 0.95))
 
@@ -129,9 +139,9 @@ class Critic:
         clipped = values.clamp(old - _VALUE_CLIP, old + _VALUE_CLIP)
         return self._weight * 0.5 * torch.maximum((values - targets).square(), (clipped - targets).square())
 
-    def update(self, team: ProcessGroup, divisor: float) -> None:
+    def update(self, process_group: ProcessGroup, divisor: float) -> None:
         own = torch.zeros_like(self.head) if self.head.grad is None else self.head.grad
-        gradient = torch.stack(team.gather(own.cpu())).sum(0)
+        gradient = torch.stack(process_group.gather(own.cpu())).sum(0)
         if divisor and gradient.isfinite().all():
             self.head.grad = gradient.to(self.head.device) / divisor
             self.adam.step()
@@ -233,7 +243,7 @@ def token_batch(samples: Sequence[Sample], reading: ForwardOutput, objective: Ob
 class Forward:
     score: Callable[..., Scores]
     """As `score_samples`."""
-    network: PolicyModel
+    policy_model: PolicyModel
     reference: PolicyModel | None
     """The initial weights. Under LoRA they are the network itself, with its adapter off."""
     critic: Critic | None
@@ -245,7 +255,7 @@ class Forward:
         if self.reference and with_reference:
             with torch.no_grad(), _without_adapter(self.reference):
                 reference = self._counted(self.score(self.reference, batch)).logprobs
-        scores = self._counted(self.score(self.network, batch, top_k=self.top_k, states=bool(self.critic)))
+        scores = self._counted(self.score(self.policy_model, batch, top_k=self.top_k, states=bool(self.critic)))
         values = self.critic.values(scores.states) if self.critic and scores.states is not None else None
         return ForwardOutput(scores.logprobs, scores.entropies, values, reference, scores.top_logprobs)
 
@@ -255,9 +265,9 @@ class Forward:
 
 
 @contextmanager
-def _without_adapter(network: PolicyModel) -> Iterator[None]:
+def _without_adapter(policy_model: PolicyModel) -> Iterator[None]:
     """peft's own switch would also freeze the adapter's weights, which FSDP does not allow."""
-    scalings = [layer.scaling for layer in network.module.modules() if hasattr(layer, "lora_A")]
+    scalings = [layer.scaling for layer in policy_model.module.modules() if hasattr(layer, "lora_A")]
     saved = [dict(scaling) for scaling in scalings]
     for scaling in scalings:
         scaling.update(dict.fromkeys(scaling, 0.0))

@@ -51,12 +51,12 @@ class Gradient:
         objective: Objective,
         reader: Forward,
         budget: Budget,
-        team: ProcessGroup,
+        process_group: ProcessGroup,
         scale: LossScale,
         version: int | None,
     ) -> None:
         """`version` is that of the weights, or None once they have had an update within the step."""
-        self._objective, self._reader, self._budget, self._team = objective, reader, budget, team
+        self._objective, self._reader, self._budget, self._process_group = objective, reader, budget, process_group
         self._scale, self._version = scale, version
         self.samples: list[Sample] = []
         self.start_over()
@@ -84,7 +84,7 @@ class Gradient:
         else:
             readings: dict[int, ForwardOutput] = {}
             self.passes.extend((partial(look, self._reader, readings), batch) for batch in batches)
-            self.passes.append((partial(self._find_slopes, readings), samples))
+            self.passes.append((partial(self._find_grad_outputs, readings), samples))
 
     def _learn(self, batch: Batch) -> None:
         reading = self._reader.read(batch)
@@ -92,21 +92,23 @@ class Gradient:
         loss = reading.logprobs[:0].sum() + (self._loss(batch, reading, self.sums) if batch else 0.0)
         (loss * self._scale.value).backward()
 
-    def _find_slopes(self, own: dict[int, ForwardOutput], samples: Batch) -> None:
-        whole = ForwardOutput.join(pooled(own, samples, self._team))
+    def _find_grad_outputs(self, own: dict[int, ForwardOutput], samples: Batch) -> None:
+        whole = ForwardOutput.join(pooled(own, samples, self._process_group))
         leaves = [each.requires_grad_() for each in whole[:_WITH_GRADIENT] if each is not None]
-        loss = whole.logprobs[:0].sum() + self._loss(samples, whole, self.sums if self._team.leads else Sums())
+        loss = whole.logprobs[:0].sum() + self._loss(samples, whole, self.sums if self._process_group.leads else Sums())
         gradients = torch.autograd.grad(loss * self._scale.value, leaves, allow_unused=True)
         sizes = [len(sample.turn.token_ids) for sample in samples]
         columns = [[None] * len(sizes) if each is None else each.split(sizes) for each in gradients]
-        slopes = {sample: row for sample, *row in zip(samples, *columns, strict=True)}
-        sloped = [sample for sample, row in slopes.items() if any(each is not None and each.any() for each in row)]
-        self.passes.extend((partial(self._carry, slopes), batch) for batch in self._budget.split(sloped))
+        grad_outputs = {sample: row for sample, *row in zip(samples, *columns, strict=True)}
+        sloped = [
+            sample for sample, row in grad_outputs.items() if any(each is not None and each.any() for each in row)
+        ]
+        self.passes.extend((partial(self._carry, grad_outputs), batch) for batch in self._budget.split(sloped))
 
-    def _carry(self, slopes: dict[Sample, _Slopes], batch: Batch) -> None:
+    def _carry(self, grad_outputs: dict[Sample, _Slopes], batch: Batch) -> None:
         reading = self._reader.read(batch, with_reference=False)
         total = reading.logprobs[:0].sum()
-        for values, column in zip(reading, zip(*(slopes[sample] for sample in batch), strict=True), strict=False):
+        for values, column in zip(reading, zip(*(grad_outputs[sample] for sample in batch), strict=True), strict=False):
             if values is not None and column[0] is not None:
                 slope = torch.cat(column).to(values.device)
                 total = total + values.masked_fill(slope == 0, 0.0) @ slope
@@ -159,7 +161,7 @@ def look(reader: Forward, readings: dict[int, ForwardOutput], batch: Batch, *, w
     readings.update((sample.number, part.map(Tensor.clone)) for sample, part in zip(batch, parts, strict=False))
 
 
-def pooled(own: dict[int, ForwardOutput], samples: Batch, team: ProcessGroup) -> list[ForwardOutput]:
+def pooled(own: dict[int, ForwardOutput], samples: Batch, process_group: ProcessGroup) -> list[ForwardOutput]:
     """The samples' readings, whichever rank made them."""
-    readings = {number: reading for part in team.gather(own) for number, reading in part.items()}
+    readings = {number: reading for part in process_group.gather(own) for number, reading in part.items()}
     return [readings[sample.number] for sample in samples]

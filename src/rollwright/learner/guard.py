@@ -34,7 +34,7 @@ class Gap(NamedTuple):
 class Guard:
     """All ranks give it the same numbers, and so get the same verdicts."""
 
-    def __init__(self, network: PolicyModel) -> None:
+    def __init__(self, policy_model: PolicyModel) -> None:
         self.inherited: float = math.inf
         """The newest version that an earlier learner of this run had, or -1. Infinite if no sampler is ours.
 
@@ -43,8 +43,8 @@ class Guard:
         """
         self.failed_steps = 0
         """The steps that were skipped since the last one that had an update."""
-        self._warn_at, self._stop_at = _WARN_AT[network.dtype], _STOP_AT[network.dtype]
-        if any("experts" in name for name, _ in network.module.named_parameters()):
+        self._warn_at, self._stop_at = _WARN_AT[policy_model.dtype], _STOP_AT[policy_model.dtype]
+        if any("experts" in name for name, _ in policy_model.module.named_parameters()):
             # In any precision, rounding can send a token to another expert, which changes far more than a last bit.
             self._stop_at = max(_STOP_AT.values())
         self._warned = False
@@ -97,15 +97,15 @@ class Guard:
 # What the user is told about a learner.
 
 
-def describe(network: PolicyModel, ranks: int = 1) -> list[str]:
-    trained = sum(weight.numel() for weight in network.trainable().values())
-    precision = str(network.dtype).removeprefix("torch.")
+def describe(policy_model: PolicyModel, ranks: int = 1) -> list[str]:
+    trained = sum(weight.numel() for weight in policy_model.trainable().values())
+    precision = str(policy_model.dtype).removeprefix("torch.")
     action = f"Training {trained:,} weights of" if trained else "Running"
-    place = network.device if ranks == 1 else f"{ranks} {network.device.type} ranks"
-    notes = [f"{action} {type(network.module).__name__} on {place} in {precision}."]
-    if network.unshared_because:
+    place = policy_model.device if ranks == 1 else f"{ranks} {policy_model.device.type} ranks"
+    notes = [f"{action} {type(policy_model.module).__name__} on {place} in {precision}."]
+    if policy_model.unshared_because:
         notes.append(
-            f"This model cannot run on a token tree: {network.unshared_because}. "
+            f"This model cannot run on a token tree: {policy_model.unshared_because}. "
             "It is sampled and trained on unshared sequences, which is exact but slower."
         )
     return notes

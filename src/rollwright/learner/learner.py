@@ -12,7 +12,7 @@ import torch
 from torch import UntypedStorage
 
 from rollwright.algorithms.algorithm import Objective
-from rollwright.learner.batching import Sample, set_scenes
+from rollwright.learner.batching import Sample, set_sequence_images
 from rollwright.learner.distributed import ProcessGroup, local
 from rollwright.learner.forward import Critic, Forward, ForwardOutput, Scores, per_token, score_samples
 from rollwright.learner.gradient import Batch, Gradient, Sums, look, measure_gap, pooled
@@ -20,8 +20,9 @@ from rollwright.learner.guard import Gap, Guard
 from rollwright.learner.memory import Budget, is_out_of_memory
 from rollwright.learner.optimizer import LossScale, Optimizer
 from rollwright.model.model import PolicyModel
-from rollwright.types.episode import Metrics, TrainEpisode, Turn, TurnAdvantage
+from rollwright.types.episode import Metrics, TrainEpisode, TurnAdvantage
 from rollwright.types.step import StepResult
+from rollwright.types.turn import Turn
 from rollwright.utils.stopwatch import Stopwatch, total_seconds
 
 
@@ -84,29 +85,29 @@ class OpenStep:
 
 
 class Learner:
-    team = ProcessGroup()
+    process_group = ProcessGroup()
 
     def __init__(
         self,
-        network: PolicyModel,
+        policy_model: PolicyModel,
         *,
         objective: Objective | None = None,
         reference: PolicyModel | None = None,
         micro_batch_tokens: int | None = None,
     ) -> None:
         """A KL term needs the `reference`."""
-        self.network, self.reference = network, reference
+        self.policy_model, self.reference = policy_model, reference
         self.version = 0
         self.before_pass: Callable[[], object] = lambda: None
         self._objective = objective = objective or Objective()
-        self.critic = Critic(network, **objective.critic) if objective.critic else None
+        self.critic = Critic(policy_model, **objective.critic) if objective.critic else None
         self._reader = Forward(
-            score=self._score, network=network, reference=reference, critic=self.critic, top_k=objective.top_k
+            score=self._score, policy_model=policy_model, reference=reference, critic=self.critic, top_k=objective.top_k
         )
-        self._budget = Budget(network, micro_batch_tokens or default_micro_batch_tokens(network.device))
-        self.optimizer = Optimizer(network.trainable())
-        self.scale = LossScale(enabled=network.dtype == torch.float16)
-        self.guard = Guard(network)
+        self._budget = Budget(policy_model, micro_batch_tokens or default_micro_batch_tokens(policy_model.device))
+        self.optimizer = Optimizer(policy_model.trainable())
+        self.scale = LossScale(enabled=policy_model.dtype == torch.float16)
+        self.guard = Guard(policy_model)
         self._step, self._stopwatch = OpenStep(objective), Stopwatch()
         self._gradient: Gradient | None = None
 
@@ -118,7 +119,7 @@ class Learner:
     def add(self, group: Sequence[TrainEpisode]) -> None:
         known = len(self._step.samples)
         self._step.add(group)
-        set_scenes(self.network, self._step.samples[known:], group)
+        set_sequence_images(self.policy_model, self._step.samples[known:], group)
         if self._objective.scope != "batch" and not self.critic and self._step.updates.keys() <= {0}:
             self._gradient = self._gradient or self._new_gradient(0)
 
@@ -170,7 +171,7 @@ class Learner:
                 step.notes.append(f"Step {self.version + 1} {what}, because its gradient was not finite.")
         self.version += 1
         self._step = OpenStep(self._objective)
-        busy, (computed,) = self._stopwatch.take(), self.team.sum([self._reader.tokens_computed])
+        busy, (computed,) = self._stopwatch.take(), self.process_group.sum([self._reader.tokens_computed])
         self._reader.tokens_computed = 0
         metrics = {
             "step": self.version,
@@ -189,7 +190,7 @@ class Learner:
 
     def check_learned(self) -> None:
         """Raises if the weights are the initial ones because steps failed."""
-        self.guard.check_learned(updated=any(self.team.gather(bool(self.optimizer.moments()))))
+        self.guard.check_learned(updated=any(self.process_group.gather(bool(self.optimizer.moments()))))
 
     def logprob_gap(self, turns: Sequence[Turn]) -> float:
         """The mean absolute difference between the turns' recorded log-probabilities and ours."""
@@ -199,16 +200,16 @@ class Learner:
     def _measure_gap(self, turns: Sequence[Turn]) -> Gap:
         gaps = [Gap(0.0, 0.0, 0)]
         for batch in self._budget.split([Sample(turn, 0.0) for turn in turns]):
-            logprobs = self._score(self.network, batch).logprobs
+            logprobs = self._score(self.policy_model, batch).logprobs
             gaps.append(measure_gap(batch, logprobs - per_token(batch, lambda sample: sample.turn.logprobs, logprobs)))
-        return Gap(*self.team.sum([sum(column) for column in zip(*gaps, strict=True)]))
+        return Gap(*self.process_group.sum([sum(column) for column in zip(*gaps, strict=True)]))
 
-    def _score(self, network: PolicyModel, batch: Batch, *, top_k: int = 0, states: bool = False) -> Scores:
-        return score_samples(network, batch, top_k=top_k, states=states)
+    def _score(self, policy_model: PolicyModel, batch: Batch, *, top_k: int = 0, states: bool = False) -> Scores:
+        return score_samples(policy_model, batch, top_k=top_k, states=states)
 
     def _new_gradient(self, number: int) -> Gradient:
         version = self.version if number <= min(self._step.updates, default=0) else None
-        gradient = Gradient(self._objective, self._reader, self._budget, self.team, self.scale, version)
+        gradient = Gradient(self._objective, self._reader, self._budget, self.process_group, self.scale, version)
         gradient.samples = self._step.updates[number].samples
         return gradient
 
@@ -230,7 +231,7 @@ class Learner:
             if math.isfinite(norm):
                 self.scale.record_good_step()
                 if self.critic:
-                    self.critic.update(self.team, divisor)
+                    self.critic.update(self.process_group, divisor)
                 break
             if not self.scale.lower():
                 self.scale.value = scale  # It was no overflow, and so low a scale would starve later steps.
@@ -250,7 +251,7 @@ class Learner:
         read = partial(look, self._reader, own, with_reference=False)
         while not all(self._fits(read, batch) for batch in self._budget.split(samples)):
             pass
-        for sample, reading in zip(samples, pooled(own, samples, self.team), strict=True):
+        for sample, reading in zip(samples, pooled(own, samples, self.process_group), strict=True):
             sample.start = reading.logprobs.tolist()
             sample.values = [] if reading.values is None else reading.values.tolist()
         if self.critic:
@@ -278,7 +279,7 @@ class Learner:
 
     def _total(self, updates: Sequence[Sums]) -> Sums:
         """Over all ranks."""
-        return Sums(*self.team.sum([sum(column) for column in zip(*map(astuple, updates), strict=True)]))
+        return Sums(*self.process_group.sum([sum(column) for column in zip(*map(astuple, updates), strict=True)]))
 
     def _means(self, sums: Sums, step: OpenStep) -> Metrics:
         divisor = sum(self._objective.divisor(update.episodes, update.tokens) for update in step.updates.values())
@@ -316,11 +317,11 @@ class Offload:
     def park(self) -> None:
         if self._parked:
             return
-        network, reference = self._learner.network, self._learner.reference
-        weights = [*network.module.parameters(), *(reference.module.parameters() if reference else ())]
+        policy_model, reference = self._learner.policy_model, self._learner.reference
+        weights = [*policy_model.module.parameters(), *(reference.module.parameters() if reference else ())]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        tensors = [*weights, *gradients, *network.module.buffers(), *self._learner.optimizer.moments().values()]
-        for storage in [local(tensor).untyped_storage() for tensor in tensors if tensor.device == network.device]:
+        tensors = [*weights, *gradients, *policy_model.module.buffers(), *self._learner.optimizer.moments().values()]
+        for storage in [local(tensor).untyped_storage() for tensor in tensors if tensor.device == policy_model.device]:
             # One that is empty was shared with an earlier tensor. One that is mapped from a file is on no GPU.
             if storage.nbytes() and storage.resizable():
                 self._parked.append((storage, UntypedStorage(storage.nbytes()).copy_(storage)))

@@ -206,13 +206,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Budget:
-    def __init__(self, network: PolicyModel, tokens: int) -> None:
+    def __init__(self, policy_model: PolicyModel, tokens: int) -> None:
         self.tokens = tokens
-        self._network = network
+        self._policy_model = policy_model
         self._stretch = True
 
     def split(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        branching = not self._network.unshared_because
+        branching = not self._policy_model.unshared_because
         return micro_batches(samples, self.tokens, branching=branching, stretch=self._stretch)
 
     def shrink(self, failed: Sequence[Sample]) -> str:
@@ -226,7 +226,7 @@ class Budget:
                 f"The learner ran out of memory on {size} tokens, and goes on with `micro_batch_tokens` at "
                 f"{self.tokens}. The gradient is the same."
             )
-        if checkpoint_activations(self._network):
+        if checkpoint_activations(self._policy_model):
             return (
                 f"The learner ran out of memory on one sequence of {size} tokens, and goes on with "
                 "`activation_checkpointing`. The gradient is the same."

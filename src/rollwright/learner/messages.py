@@ -15,9 +15,10 @@ from msgspec import Struct
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
 from rollwright.sampler.protocol import Address
-from rollwright.types.episode import TrainEpisode, Turn
+from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import SettingsError
 from rollwright.types.step import DiskPlan
+from rollwright.types.turn import Turn
 from rollwright.weights.store import WeightStoreSpec
 from rollwright.workers import pickling
 

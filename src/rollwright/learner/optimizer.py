@@ -118,15 +118,15 @@ class Optimizer:
 class RowOptimizer(Optimizer):
     """AdamW steps on stand-ins, each of which holds its weight's rows for the length of its own update."""
 
-    def __init__(self, weights: Mapping[str, Tensor], team: ProcessGroup, *, offload: bool) -> None:
-        self._team, self._offload = team, offload
+    def __init__(self, weights: Mapping[str, Tensor], process_group: ProcessGroup, *, offload: bool) -> None:
+        self._process_group, self._offload = process_group, offload
         super().__init__(weights)
 
     def _to_step(self, weight: Tensor) -> Tensor:
         return torch.empty(0, device="cpu" if self._offload else weight.device)
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        return math.hypot(*self._team.gather(super()._norm(gradients)))
+        return math.hypot(*self._process_group.gather(super()._norm(gradients)))
 
     def _step(self) -> None:
         for name, weight in self._weights.items():

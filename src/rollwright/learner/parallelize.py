@@ -17,7 +17,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.forward import checkpoint_activations
 from rollwright.model.compatibility import enable_tree_attention
-from rollwright.model.loading import add_lora, default_device, read_network
+from rollwright.model.loading import add_lora, default_device, read_policy_model
 from rollwright.model.model import PolicyModel
 from rollwright.model.vision import refuse_vision_model
 from rollwright.types.errors import SettingsError
@@ -31,13 +31,13 @@ _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 class OwnRows(ExitStack):
     """While this is entered, each matrix that `from_pretrained` loads is cut, and left hollow in the model."""
 
-    def __init__(self, team: ProcessGroup) -> None:
+    def __init__(self, process_group: ProcessGroup) -> None:
         super().__init__()
-        self._team = team
+        self._process_group = process_group
         self._rows = WeakIdKeyDictionary()
 
     def __enter__(self) -> Self:
-        if self._team.size > 1:
+        if self._process_group.size > 1:
             self.enter_context(register_module_parameter_registration_hook(self._cut))
             if not os.environ.get(_ONE_AT_A_TIME):  # Its threads would read the whole model ahead of us.
                 os.environ[_ONE_AT_A_TIME] = "1"
@@ -49,7 +49,7 @@ class OwnRows(ExitStack):
         if weight in self._rows:
             rows: Tensor = self._rows.pop(weight)
             return rows
-        return weight.detach()[self._team.rows(len(weight))] if weight.ndim else weight
+        return weight.detach()[self._process_group.rows(len(weight))] if weight.ndim else weight
 
     def _cut(self, _module: torch.nn.Module, _name: str, weight: Tensor) -> None:
         # A weight without this mark was not in the files, and transformers is about to initialise it.
@@ -83,7 +83,7 @@ class _Root(torch.nn.Module):
 
 @dataclass(kw_only=True)
 class ShardedNetwork(PolicyModel):
-    team: ProcessGroup
+    process_group: ProcessGroup
     root: Any
 
     def gathered(self, work: Callable[[], Result]) -> Result:
@@ -96,31 +96,31 @@ class ShardedNetwork(PolicyModel):
 
 def load_sharded(
     model: str,
-    team: ProcessGroup,
+    process_group: ProcessGroup,
     *,
     precision: str | None = None,
     lora: int | None = None,
     seed: int = 0,
     frozen: bool = False,
 ) -> ShardedNetwork:
-    with team.together():
+    with process_group.together():
         refuse_vision_model(model, "a learner of several ranks cannot train one. Set the learner's `replicas` to 1.")
-    with team.together(), OwnRows(team) as rows:
-        hollow = read_network(model, precision, narrow=bool(lora or frozen))
+    with process_group.together(), OwnRows(process_group) as rows:
+        hollow = read_policy_model(model, precision, narrow=bool(lora or frozen))
     hollow.module.requires_grad_(not frozen)
     if lora:
         add_lora(hollow.module, lora, seed)
-    network = shard(hollow, rows, team)
-    if network.dtype != torch.float32 and not (lora or frozen):
-        checkpoint_activations(network)  # Else autograd would keep autocast's copy of every layer.
+    policy_model = shard(hollow, rows, process_group)
+    if policy_model.dtype != torch.float32 and not (lora or frozen):
+        checkpoint_activations(policy_model)  # Else autograd would keep autocast's copy of every layer.
     with torch.no_grad():
-        network.gathered(lambda: _try_tree_attention(network))
-    if len(set(team.gather(bool(network.unshared_because)))) > 1:
+        policy_model.gathered(lambda: _try_tree_attention(policy_model))
+    if len(set(process_group.gather(bool(policy_model.unshared_because)))) > 1:
         raise SettingsError(
             "Only some of the learner's ranks can run this model on a token tree. "
             "Give them the same kind of device and the same versions of torch and transformers."
         )
-    return network
+    return policy_model
 
 
 def layers_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -134,12 +134,12 @@ def layers_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return layers
 
 
-def shard(network: PolicyModel, rows: OwnRows, team: ProcessGroup) -> ShardedNetwork:
-    mesh = init_device_mesh(default_device().type, (team.size,))
-    root, layers = _Root(network.module), layers_of(network.module)
+def shard(policy_model: PolicyModel, rows: OwnRows, process_group: ProcessGroup) -> ShardedNetwork:
+    mesh = init_device_mesh(default_device().type, (process_group.size,))
+    root, layers = _Root(policy_model.module), layers_of(policy_model.module)
     if not layers:
         raise SettingsError(
-            f"{type(network.module).__name__} marks no layers, so it cannot be sharded. "
+            f"{type(policy_model.module).__name__} marks no layers, so it cannot be sharded. "
             "Set the learner's `replicas` to 1."
         )
     for part in (*layers.values(), root):
@@ -148,19 +148,23 @@ def shard(network: PolicyModel, rows: OwnRows, team: ProcessGroup) -> ShardedNet
                 # FSDP takes a whole weight and keeps this rank's rows, so the others can be anything.
                 own = rows.take(weight)
                 weight.data = own.new_empty(weight.shape)
-                weight.data[team.rows(len(weight))] = own
+                weight.data[process_group.rows(len(weight))] = own
         unit: Any = fully_shard(part, mesh=mesh)
         # The learner divides once, by the step's tokens. A mean over ranks would be wrong.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         if hasattr(unit, "set_reduce_scatter_unused_params"):  # An expert may get tokens on some ranks only.
             unit.set_reduce_scatter_unused_params(True)
-    return ShardedNetwork(network.module, network.vocabulary, network.dtype, team=team, root=root)
+    return ShardedNetwork(
+        policy_model.module, policy_model.vocabulary, policy_model.dtype, process_group=process_group, root=root
+    )
 
 
-def _try_tree_attention(network: PolicyModel) -> None:
-    enable_tree_attention(network)
-    if network.unshared_because:
+def _try_tree_attention(policy_model: PolicyModel) -> None:
+    enable_tree_attention(policy_model)
+    if policy_model.unshared_because:
         # A trial that failed inside a layer left it gathered. A pass that succeeds gives it back.
-        with network.autocast():
-            network.module.base_model(input_ids=torch.tensor([[0, 0]], device=network.device), use_cache=False)
+        with policy_model.autocast():
+            policy_model.module.base_model(
+                input_ids=torch.tensor([[0, 0]], device=policy_model.device), use_cache=False
+            )

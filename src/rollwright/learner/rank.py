@@ -40,21 +40,21 @@ class RankWork(Struct):
 
 
 class Rank:
-    def __init__(self, setup: LoadLearner, team: ProcessGroup) -> None:
-        self._setup, self._team = setup, team
+    def __init__(self, setup: LoadLearner, process_group: ProcessGroup) -> None:
+        self._setup, self._process_group = setup, process_group
         objective = unpack_objective(setup.objective)
-        with team.together():
-            layout = MemoryLayout(ranks=team.size, offload=setup.offload, reference=bool(objective.kl))
-            check_fits(setup.settings, layout, disk=setup.facts.disk if team.leads else None)
+        with process_group.together():
+            layout = MemoryLayout(ranks=process_group.size, offload=setup.offload, reference=bool(objective.kl))
+            check_fits(setup.settings, layout, disk=setup.facts.disk if process_group.leads else None)
         self._setup = setup = replace(setup, settings=with_model_folder(setup.settings))
-        self.learner = build_learner(setup.settings, objective, team, scratch=setup.shared)
+        self.learner = build_learner(setup.settings, objective, process_group, scratch=setup.shared)
         self.learner.guard.inherited = setup.facts.inherited
         if setup.offload:
-            self.learner.optimizer = RowOptimizer(self.learner.network.trainable(), team, offload=True)
+            self.learner.optimizer = RowOptimizer(self.learner.policy_model.trainable(), process_group, offload=True)
         if setup.checkpoint:
             load_learner(self.learner, setup.checkpoint)
         self._parking = Offload(self.learner)
-        self._series = team.broadcast(uuid.uuid4().hex)
+        self._learner_id = process_group.broadcast(uuid.uuid4().hex)
         self._publisher: Publisher | None = None
         self._published: int | None = None
         self.resting = False
@@ -64,7 +64,7 @@ class Rank:
         learner, source = self.learner, self._setup.settings.model
         self.resting = isinstance(order, Rest)
         if self.resting:
-            with self._team.together():
+            with self._process_group.together():
                 self._parking.park()
             return Resting()
         self._parking.wake()
@@ -78,17 +78,21 @@ class Rank:
                 return learner.finish_step(lr, probe)
             case Publish(version, afresh):
                 if afresh:
-                    self._series, self._publisher, self._published = self._team.broadcast(uuid.uuid4().hex), None, None
+                    self._learner_id, self._publisher, self._published = (
+                        self._process_group.broadcast(uuid.uuid4().hex),
+                        None,
+                        None,
+                    )
                 return Published(version, 0 if version == self._published else self._publish(version))
             case WriteCheckpoint(step, folder):
                 save_learner(learner, source, folder, self._chat)
                 return Saved(step)
             case WriteModel(path, adapter_path):
                 learner.check_learned()
-                if isinstance(learner.network, ShardedNetwork):
-                    save_sharded_model(learner.network, source, path, adapter_path, self._chat)
+                if isinstance(learner.policy_model, ShardedNetwork):
+                    save_sharded_model(learner.policy_model, source, path, adapter_path, self._chat)
                 else:
-                    save_model(learner.network, source, path, adapter_path, self._chat)
+                    save_model(learner.policy_model, source, path, adapter_path, self._chat)
                 return ModelSaved()
         return None
 
@@ -97,22 +101,25 @@ class Rank:
         return trained_chat(self._setup.settings, self._setup.facts.templates)
 
     def _publish(self, version: int) -> int:
-        team, part = self._team, own_part(self.learner.network, self._team)
-        if team.size > 1:
+        process_group, part = self._process_group, own_part(self.learner.policy_model, self._process_group)
+        if process_group.size > 1:
             # All of it first: a rank that stopped to compress would hold up the others' gathering.
             waiting = deque((name, tensor.cpu()) for name, tensor in part)
             part = (waiting.popleft() for _ in range(len(waiting)))
-        with team.together():
+        with process_group.together():
             # Only now, since a new series takes the weights of the learner before off the shelf.
-            self._publisher = self._publisher or self._start_series()
+            self._publisher = self._publisher or self._start_learner_id()
             written = self._publisher.publish(version, part)
         self._published = version
-        return sum(team.gather(written))
+        return sum(process_group.gather(written))
 
-    def _start_series(self) -> Publisher:
+    def _start_learner_id(self) -> Publisher:
         try:
             return Publisher(
-                open_weight_store(self._setup.weight_store), self._team.rank, self._team.size, series=self._series
+                open_weight_store(self._setup.weight_store),
+                self._process_group.rank,
+                self._process_group.size,
+                learner_id=self._learner_id,
             )
         except OSError as error:
             raise RunError(f"Cannot publish weights: {error}") from error

@@ -53,25 +53,25 @@ def serve(driver: Channel) -> None:
 
 def _serve(driver: Channel) -> None:
     inbox: Inbox = queue.SimpleQueue()
-    heartbeat.promise(FILE_SECONDS)
+    heartbeat.set_deadline(FILE_SECONDS)
     listen_to_driver(driver, inbox.put)
-    team, rank = _start(driver, inbox)
-    rank.learner.before_pass = lambda: heartbeat.promise(PASS_SECONDS, LEARNING)
+    process_group, rank = _start(driver, inbox)
+    rank.learner.before_pass = lambda: heartbeat.set_deadline(PASS_SECONDS, LEARNING)
     agenda = _Agenda(inbox, rank)
     while True:
-        heartbeat.promise(PASS_SECONDS)
-        order = team.broadcast(agenda.next() if team.leads else None)
+        heartbeat.set_deadline(PASS_SECONDS)
+        order = process_group.broadcast(agenda.next() if process_group.leads else None)
         if order is None:
             continue
         learning = isinstance(order, RankWork | FinishStep)
-        heartbeat.promise(*((PASS_SECONDS, LEARNING) if learning else (FILE_SECONDS,)))
+        heartbeat.set_deadline(*((PASS_SECONDS, LEARNING) if learning else (FILE_SECONDS,)))
         try:
             answer = rank.obey(order)
         except (RuntimeError, MemoryError) as error:
             if learning and is_out_of_memory(error):
                 _leave(driver, OUT_OF_MEMORY)
             raise
-        if team.leads and answer is not None:
+        if process_group.leads and answer is not None:
             driver.send(answer)
 
 
@@ -79,33 +79,37 @@ def _start(driver: Channel, inbox: Inbox) -> tuple[ProcessGroup, Rank]:
     setup = _expect(inbox)
     assert isinstance(setup, LoadLearner)
     check_shared(setup.shared)
-    team = ProcessGroup(setup.rank, setup.ranks)
-    hide_progress_bars(keep_downloads=team.leads)
-    notes = template_notes(send_chat_spec(driver, setup.settings), setup.facts.templates) if team.leads else []
-    if team.size > 1:
+    process_group = ProcessGroup(setup.rank, setup.ranks)
+    hide_progress_bars(keep_downloads=process_group.leads)
+    notes = template_notes(send_chat_spec(driver, setup.settings), setup.facts.templates) if process_group.leads else []
+    if process_group.size > 1:
         try:
-            _meet(driver, inbox, team)
+            _meet(driver, inbox, process_group)
         except RuntimeError as error:  # It may be the network's fault, which no exit code would explain.
-            print(f"Rank {team.rank} of the learner cannot reach the others: {error}", file=sys.stderr)
+            print(f"Rank {process_group.rank} of the learner cannot reach the others: {error}", file=sys.stderr)
             raise
-    rank = Rank(setup, team)
+    rank = Rank(setup, process_group)
     if setup.takes_turns:
         rank.obey(Rest())
-    if team.leads:
-        driver.send(LearnerLoaded(rank.learner.micro_batch_tokens, describe(rank.learner.network, team.size) + notes))
-    return team, rank
+    if process_group.leads:
+        driver.send(
+            LearnerLoaded(
+                rank.learner.micro_batch_tokens, describe(rank.learner.policy_model, process_group.size) + notes
+            )
+        )
+    return process_group, rank
 
 
-def _meet(driver: Channel, inbox: Inbox, team: ProcessGroup) -> None:
+def _meet(driver: Channel, inbox: Inbox, process_group: ProcessGroup) -> None:
     host = own_host()
-    if team.leads:
+    if process_group.leads:
         store, place = distributed.open_store(host, os.environ[OWN_FOLDER_VARIABLE])
         driver.send(Rendezvous(host, place))
     else:
         where = _expect(inbox)
         assert isinstance(where, Rendezvous)
         store = distributed.reach_store(where.host, where.place)
-    distributed.join(team, store, host, FILE_SECONDS)
+    distributed.join(process_group, store, host, FILE_SECONDS)
 
 
 def _expect(inbox: Inbox) -> object:

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rollwright.types.tokens import TokenTree
+from rollwright.types.token_tree import TokenTree
 
 IMPLEMENTATION = "rollwright"
 

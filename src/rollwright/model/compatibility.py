@@ -10,7 +10,7 @@ from torch import Tensor
 from rollwright.model.attention import IMPLEMENTATION, Layer, TreePlan
 from rollwright.model.model import Distribution, PolicyModel
 from rollwright.types.errors import SettingsError
-from rollwright.types.tokens import TokenTree
+from rollwright.types.token_tree import TokenTree
 
 # Kernels work on blocks of 32, 64 or 128 queries, and treat a last block of one query specially.
 _AWKWARD_SIZES = (33, 65, 129)
@@ -29,50 +29,51 @@ class _RecordingPlan(TreePlan):
 
 
 @torch.no_grad()
-def enable_tree_attention(network: PolicyModel) -> None:
+def enable_tree_attention(policy_model: PolicyModel) -> None:
     """Switches the model to tree attention, or leaves it as it is and sets `unshared_because`."""
-    sequences = np.array([[31, 41, 59, 26, 53, 58], [31, 41, 97, 93, 23, 84]]) % network.vocabulary
-    tokens = torch.as_tensor(sequences, device=network.device)
-    with network.autocast():
-        hidden = network.module.base_model(input_ids=tokens, use_cache=False)[0].flatten(0, 1)
-        head_output = network.head(hidden)
-        logits = network.module(input_ids=tokens, use_cache=False).logits.flatten(0, 1)
-    ours = replace(network, vision=None).log_distribution(head_output, [Distribution()] * len(hidden))
-    if not _agree(network, ours, logits[:, : network.vocabulary].float().log_softmax(-1)):
+    sequences = np.array([[31, 41, 59, 26, 53, 58], [31, 41, 97, 93, 23, 84]]) % policy_model.vocabulary
+    tokens = torch.as_tensor(sequences, device=policy_model.device)
+    with policy_model.autocast():
+        hidden = policy_model.module.base_model(input_ids=tokens, use_cache=False)[0].flatten(0, 1)
+        head_output = policy_model.head(hidden)
+        logits = policy_model.module(input_ids=tokens, use_cache=False).logits.flatten(0, 1)
+    ours = replace(policy_model, vision=None).log_distribution(head_output, [Distribution()] * len(hidden))
+    if not _agree(policy_model, ours, logits[:, : policy_model.vocabulary].float().log_softmax(-1)):
         raise SettingsError(
-            f"{type(network.module).__name__} does not give finite logits as a linear function of its last hidden "
+            f"{type(policy_model.module).__name__} does not give finite logits as a linear function of its last hidden "
             "state, so it cannot be trained exactly. Choose another `model`, or a wider `precision` if it overflows."
         )
-    original = network.module.config._attn_implementation
-    network.unshared_because = _obstacle(network, TokenTree(list(sequences)), hidden)
-    if network.unshared_because and network.vision:
-        raise SettingsError(f"A vision model must run on a token tree, but {network.unshared_because}.")
-    if network.unshared_because:
-        network.module.set_attn_implementation(original)
+    original = policy_model.module.config._attn_implementation
+    policy_model.unshared_because = _obstacle(policy_model, TokenTree(list(sequences)), hidden)
+    if policy_model.unshared_because and policy_model.vision:
+        raise SettingsError(f"A vision model must run on a token tree, but {policy_model.unshared_because}.")
+    if policy_model.unshared_because:
+        policy_model.module.set_attn_implementation(original)
 
 
-def _obstacle(network: PolicyModel, tree: TokenTree, flat_hidden: Tensor) -> str | None:
-    kinds = getattr(network.module.config.get_text_config(), "layer_types", None) or ()
+def _obstacle(policy_model: PolicyModel, tree: TokenTree, flat_hidden: Tensor) -> str | None:
+    kinds = getattr(policy_model.module.config.get_text_config(), "layer_types", None) or ()
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
         return f"it has {' and '.join(sorted(others))} layers"
-    attending: Any = network.vision.language_model if network.vision else network.module
+    attending: Any = policy_model.vision.language_model if policy_model.vision else policy_model.module
     if not attending.is_backend_compatible():
         return "its attention cannot be replaced"
     attending.set_attn_implementation(IMPLEMENTATION)
-    plan = _RecordingPlan(tree, network.device)
+    plan = _RecordingPlan(tree, policy_model.device)
     try:
-        hidden = network.hidden(plan.tokens, plan.positions, plan)
+        hidden = policy_model.hidden(plan.tokens, plan.positions, plan)
     except (RuntimeError, ValueError, TypeError, AttributeError) as error:
         return str(error)
-    if not _agree(network, hidden[np.concatenate(tree.paths)], flat_hidden):
+    if not _agree(policy_model, hidden[np.concatenate(tree.paths)], flat_hidden):
         return "its outputs on a tree differ from those on plain sequences"
     for size in _AWKWARD_SIZES:
-        if not all(_attends_rightly(network, layer, like, size) for layer, like in plan.kinds.values()):
-            return f"torch {torch.__version__} computes masked attention wrongly for {size} tokens on {network.device}"
+        if not all(_attends_rightly(policy_model, layer, like, size) for layer, like in plan.kinds.values()):
+            device = policy_model.device
+            return f"torch {torch.__version__} computes masked attention wrongly for {size} tokens on {device}"
     return None
 
 
-def _attends_rightly(network: PolicyModel, layer: Layer, like: list[Tensor], size: int) -> bool:
+def _attends_rightly(policy_model: PolicyModel, layer: Layer, like: list[Tensor], size: int) -> bool:
     """Compares attention on a tree of `size` tokens with its formula on each sequence, token by token.
 
     It runs on random inputs in the model's shapes. In the model's own outputs, one wrong token could not be told from
@@ -81,12 +82,12 @@ def _attends_rightly(network: PolicyModel, layer: Layer, like: list[Tensor], siz
     tree = TokenTree([np.arange(size // 2), np.array([0, 1, *range(size // 2, size)])])
     generator = torch.Generator().manual_seed(size)
     query, key, value = (torch.randn(size, *row.shape, generator=generator).to(row) for row in like)
-    with network.autocast():
-        output = TreePlan(tree, network.device).attend(layer, query, key, value)
+    with policy_model.autocast():
+        output = TreePlan(tree, policy_model.device).attend(layer, query, key, value)
     for path in tree.paths:
         expected = _causal_attention(layer, query[path].float(), key[path].float(), value[path].float()).flatten(1)
         errors = (output[path].flatten(1) - expected).norm(dim=1)
-        if not (errors <= _tolerance(network) * expected.norm(dim=1)).all():
+        if not (errors <= _tolerance(policy_model) * expected.norm(dim=1)).all():
             return False
     return True
 
@@ -101,9 +102,9 @@ def _causal_attention(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(unseen, -torch.inf).softmax(-1), value)
 
 
-def _tolerance(network: PolicyModel) -> float:
-    return 1e-4 if network.dtype == torch.float32 else 5e-2
+def _tolerance(policy_model: PolicyModel) -> float:
+    return 1e-4 if policy_model.dtype == torch.float32 else 5e-2
 
 
-def _agree(network: PolicyModel, ours: Tensor, reference: Tensor) -> bool:
-    return bool((ours.float() - reference.float()).norm() <= _tolerance(network) * reference.float().norm())
+def _agree(policy_model: PolicyModel, ours: Tensor, reference: Tensor) -> bool:
+    return bool((ours.float() - reference.float()).norm() <= _tolerance(policy_model) * reference.float().norm())

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.images import PlacedImage, VisionSpec
-from rollwright.types.tokens import Ids
+from rollwright.types.token_tree import Ids
 
 
 class ImageMismatch(RunError):
@@ -40,7 +40,7 @@ class SequenceImages:
 TEXT_ONLY = SequenceImages((), np.zeros((3, 1), dtype=np.int64))
 
 
-def make_scene(images: Sequence[PlacedImage], pictures: Sequence[ImageInput]) -> SequenceImages:
+def make_sequence_images(images: Sequence[PlacedImage], pictures: Sequence[ImageInput]) -> SequenceImages:
     """An image's tokens count from where it starts, and the text after it goes on from their highest position."""
     if not images or pictures[0].grid is None:
         return SequenceImages(pictures, TEXT_ONLY.shifts)
@@ -62,21 +62,23 @@ class BatchImages:
     """One column for each token of the pass."""
 
     @classmethod
-    def of_tree(cls, scenes: Sequence[SequenceImages], paths: Sequence[Ids], size: int) -> "BatchImages":
+    def of_tree(cls, sequences: Sequence[SequenceImages], paths: Sequence[Ids], size: int) -> "BatchImages":
         shifts = np.empty((3, size), dtype=np.int64)
-        for scene, path in zip(scenes, paths, strict=True):
-            shifts[:, path] = scene.shifts_at(0, len(path))
-        return cls(_distinct(scenes), shifts)
+        for sequence_images, path in zip(sequences, paths, strict=True):
+            shifts[:, path] = sequence_images.shifts_at(0, len(path))
+        return cls(_distinct(sequences), shifts)
 
     @classmethod
     def of_spans(cls, spans: Sequence[tuple[SequenceImages, int, int]]) -> "BatchImages":
         """Each is a scene, and the depths at which its tokens start and stop."""
-        shifts = np.concatenate([scene.shifts_at(start, stop) for scene, start, stop in spans], axis=1)
-        return cls(_distinct(scene for scene, _, _ in spans), shifts)
+        shifts = np.concatenate(
+            [sequence_images.shifts_at(start, stop) for sequence_images, start, stop in spans], axis=1
+        )
+        return cls(_distinct(sequence_images for sequence_images, _, _ in spans), shifts)
 
 
-def _distinct(scenes: Iterable[SequenceImages]) -> dict[str, ImageInput]:
-    return {picture.digest: picture for scene in scenes for picture in scene.pictures}
+def _distinct(sequences: Iterable[SequenceImages]) -> dict[str, ImageInput]:
+    return {picture.digest: picture for images in sequences for picture in images.pictures}
 
 
 # Reads off a model's image processor what decides the tokens of an image.

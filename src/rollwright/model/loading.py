@@ -23,7 +23,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LORA_ALPHA = 32
 
 
-def load_network(
+def load_policy_model(
     model: str,
     *,
     precision: str | None = None,
@@ -33,16 +33,16 @@ def load_network(
     vision: VisionOptions | None = None,
 ) -> PolicyModel:
     device = default_device()
-    network = read_network(model, precision, narrow=bool(lora or frozen))
-    network.module.to(device).requires_grad_(not frozen)
-    network.vision = open_vision(network.module, model, vision or VisionOptions(), lora=bool(lora))
-    enable_tree_attention(network)
+    policy_model = read_policy_model(model, precision, narrow=bool(lora or frozen))
+    policy_model.module.to(device).requires_grad_(not frozen)
+    policy_model.vision = open_vision(policy_model.module, model, vision or VisionOptions(), lora=bool(lora))
+    enable_tree_attention(policy_model)
     if lora:
-        add_lora(network.module, lora, seed)
-    embedding = network.module.get_input_embeddings()
-    if network.device.type == "cpu" and embedding.weight is network.head.weight:
+        add_lora(policy_model.module, lora, seed)
+    embedding = policy_model.module.get_input_embeddings()
+    if policy_model.device.type == "cpu" and embedding.weight is policy_model.head.weight:
         embedding.sparse = True  # Its few rows then go straight into the head's gradient, which is dense.
-    return network
+    return policy_model
 
 
 def default_device() -> torch.device:
@@ -102,7 +102,7 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
 
 
-def read_network(model: str, precision: str | None, *, narrow: bool) -> PolicyModel:
+def read_policy_model(model: str, precision: str | None, *, narrow: bool) -> PolicyModel:
     """Into the host's memory. Weights that will be trained are not `narrow`: 16 bits would round small updates away."""
     _limit_threads()
     dtype = compute_dtype(precision)
@@ -120,25 +120,27 @@ def read_network(model: str, precision: str | None, *, narrow: bool) -> PolicyMo
     return PolicyModel(module.eval(), min(vocabulary, len(module.get_output_embeddings().weight)), dtype)
 
 
-def sampling_copy(network: PolicyModel) -> PolicyModel:
+def sampling_copy(policy_model: PolicyModel) -> PolicyModel:
     """Holds trainable matrices in the precision that autocast would give them, and shares all that it can.
 
     Under full fine-tuning in fp32 a copy would only repeat the master weights. Sharing them is safe because the
     learner changes them between the sampler's steps.
     """
-    weights = list(network.module.parameters())
-    shares_all = network.dtype == torch.float32 and network.head.weight.requires_grad
+    weights = list(policy_model.module.parameters())
+    shares_all = policy_model.dtype == torch.float32 and policy_model.head.weight.requires_grad
     replacements = {
-        id(weight): weight if shares_all or not weight.requires_grad else _narrow_copy(weight, network.dtype)
+        id(weight): weight if shares_all or not weight.requires_grad else _narrow_copy(weight, policy_model.dtype)
         for weight in weights
     }
-    module = copy.deepcopy(network.module, memo=replacements)
-    if network.dtype != torch.float32:
+    module = copy.deepcopy(policy_model.module, memo=replacements)
+    if policy_model.dtype != torch.float32:
         _keep_residuals_wide(module)
-    elif network.device.type == "cpu":
+    elif policy_model.device.type == "cpu":
         speed_up_few_rows(module)
-    vision = network.vision and replace(network.vision, module=module, cache=network.vision.cache or FeatureCache())
-    return replace(network, module=module, vision=vision)
+    vision = policy_model.vision and replace(
+        policy_model.vision, module=module, cache=policy_model.vision.cache or FeatureCache()
+    )
+    return replace(policy_model, module=module, vision=vision)
 
 
 def sampling_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -18,11 +18,11 @@ _MIN_LOG = -1e4
 
 
 def token_logprobs(
-    network: PolicyModel, hidden: Tensor, distributions: Sequence[Distribution], rows: Tensor, tokens: Tensor
+    policy_model: PolicyModel, hidden: Tensor, distributions: Sequence[Distribution], rows: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
     """For each `i`, the log-probability of `tokens[i]` under row `rows[i]` of `hidden`, and that row's entropy."""
-    head = _Head(network, distributions, rows, tokens)
-    logprobs, entropies = _ChunkedHead.apply(hidden, network.head.weight, network.head.bias, head)  # type: ignore[no-untyped-call]
+    head = _Head(policy_model, distributions, rows, tokens)
+    logprobs, entropies = _ChunkedHead.apply(hidden, policy_model.head.weight, policy_model.head.bias, head)  # type: ignore[no-untyped-call]
     return logprobs, entropies[rows]
 
 
@@ -39,7 +39,7 @@ class _Piece:
 
 @dataclass(frozen=True)
 class _Head:
-    network: PolicyModel
+    policy_model: PolicyModel
     distributions: Sequence[Distribution]
     rows: Tensor
     tokens: Tensor
@@ -48,7 +48,7 @@ class _Head:
         return self._cut(0, len(self.distributions), _CHUNK_LOGITS)
 
     def output(self, hidden: Tensor, narrow_weight: Tensor, bias: Tensor | None) -> Tensor:
-        dtype = self.network.dtype
+        dtype = self.policy_model.dtype
         return linear(hidden.to(dtype), narrow_weight, None if bias is None else bias.to(dtype))
 
     def pieces(self, chunk: slice, output: Tensor) -> Iterator[_Piece]:
@@ -58,7 +58,7 @@ class _Head:
             yield _Piece(rows, part, drawn, (self.rows[drawn] - rows.start, self.tokens[drawn]))
 
     def _cut(self, start: int, stop: int, logits: dict[str, int]) -> list[slice]:
-        size = max(1, logits[self.rows.device.type] // self.network.head.out_features)
+        size = max(1, logits[self.rows.device.type] // self.policy_model.head.out_features)
         return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
@@ -67,12 +67,12 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> tuple[Tensor, Tensor]:
         logprobs = torch.empty(len(head.tokens), device=hidden.device)
         entropies = torch.empty(len(hidden), device=hidden.device)
-        narrow_weight, output = weight.to(head.network.dtype), None
+        narrow_weight, output = weight.to(head.policy_model.dtype), None
         # Backwards, so that the chunk that is kept for the backward pass is the first, which is full.
         for chunk in reversed(head.chunks()):
             output = head.output(hidden[chunk], narrow_weight, bias)
             for piece in head.pieces(chunk, output):
-                logs = head.network.log_distribution(piece.output, head.distributions[piece.rows])
+                logs = head.policy_model.log_distribution(piece.output, head.distributions[piece.rows])
                 logprobs[piece.drawn] = logs[piece.places]
                 entropies[piece.rows] = -logs.exp().mul_(logs.clamp_(min=_MIN_LOG)).sum(-1)
         ctx.save_for_backward(hidden, weight, bias, entropies)
@@ -83,7 +83,7 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, entropies = ctx.saved_tensors
-        head, narrow_weight = ctx.head, weight.to(ctx.head.network.dtype)
+        head, narrow_weight = ctx.head, weight.to(ctx.head.policy_model.dtype)
         hidden_grad, weight_grad = torch.empty_like(hidden), None
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for chunk in head.chunks():
@@ -105,13 +105,13 @@ def _output_grad(
     """By a logit of probability p, a log-probability's slope is [its own] - p, and the entropy's is -p (log p + H)."""
     with torch.enable_grad():
         output = piece.output.detach().requires_grad_()
-        logits = head.network.logits(output, head.distributions[piece.rows])
-    slopes = entropies.new_zeros(len(piece.drawn)) if logprob_grad is None else logprob_grad[piece.drawn]
-    factor = torch.zeros_like(entropies).index_add_(0, piece.places[0], slopes)[:, None]
+        logits = head.policy_model.logits(output, head.distributions[piece.rows])
+    grad_outputs = entropies.new_zeros(len(piece.drawn)) if logprob_grad is None else logprob_grad[piece.drawn]
+    factor = torch.zeros_like(entropies).index_add_(0, piece.places[0], grad_outputs)[:, None]
     if entropy_grad is not None:
         logs = logits.log_softmax(-1).clamp_(min=_MIN_LOG)
         factor = factor + entropy_grad[piece.rows, None] * (logs + entropies[:, None])
-    logit_grad = logits.softmax(-1).mul_(-factor).index_put_(piece.places, slopes, accumulate=True)
+    logit_grad = logits.softmax(-1).mul_(-factor).index_put_(piece.places, grad_outputs, accumulate=True)
     return torch.autograd.grad(logits, output, logit_grad)[0]
 
 

@@ -56,20 +56,22 @@ class PolicyModel:
         """A tied head appears once, as the embedding."""
         return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
-    def scene(self, ids: Sequence[int], images: Sequence[PlacedImage], files: Mapping[str, bytes]) -> SequenceImages:
+    def sequence_images(
+        self, ids: Sequence[int], images: Sequence[PlacedImage], files: Mapping[str, bytes]
+    ) -> SequenceImages:
         """Raises `ImageMismatch` unless the prompt's placeholders are those of its images."""
         if images and not self.vision:
             raise ImageMismatch("A prompt holds an image, but `model` is not a supported vision model.")
-        return self.vision.scene(ids, images, files) if self.vision else TEXT_ONLY
+        return self.vision.sequence_images(ids, images, files) if self.vision else TEXT_ONLY
 
     def hidden(
-        self, tokens: Tensor, positions: Tensor, plan: AttentionPlan, sight: BatchImages | None = None
+        self, tokens: Tensor, positions: Tensor, plan: AttentionPlan, batch_images: BatchImages | None = None
     ) -> Tensor:
         """The last hidden state of each token. On an unshared model the tokens must be one plain sequence."""
         options = {} if self.unshared_because else {"position_ids": positions[None], "attention_plan": plan}
         with self.autocast():
             if self.vision:
-                body, inputs = self.vision.language_model, self.vision.inputs(tokens, positions, sight)
+                body, inputs = self.vision.language_model, self.vision.inputs(tokens, positions, batch_images)
             else:
                 body, inputs = self.module.base_model, {"input_ids": tokens[None]}
             states: Tensor = body(**options | inputs, use_cache=False)[0][0]

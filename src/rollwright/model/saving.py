@@ -101,30 +101,34 @@ class TrainedChat:
 
 
 def save_model(
-    network: PolicyModel, source: str, path: Path, adapter_path: Path | None = None, chat: TrainedChat | None = None
+    policy_model: PolicyModel,
+    source: str,
+    path: Path,
+    adapter_path: Path | None = None,
+    chat: TrainedChat | None = None,
 ) -> None:
     """Saves in the run's precision, in place of any earlier save.
 
     A LoRA is saved alone, in fp32, or, given `adapter_path`, there and also merged into `path`.
     """
-    module, rounding = network.module, Rounding(network.module, network.dtype)
-    if has_lora(network):
+    module, rounding = policy_model.module, Rounding(policy_model.module, policy_model.dtype)
+    if has_lora(policy_model):
         with atomic_folder(adapter_path or path) as folder:
-            write_trained(network, source, folder)
-            write_chat(network.module, source, folder, chat)
+            write_trained(policy_model, source, folder)
+            write_chat(policy_model.module, source, folder, chat)
         if not adapter_path:
             return
         module = _merged(source, adapter_path, rounding)
     with atomic_folder(path) as folder:
-        _write_whole(module, source, folder, network.vision, chat, rounding)
+        _write_whole(module, source, folder, policy_model.vision, chat, rounding)
 
 
-def write_trained(network: PolicyModel, source: str, folder: Path, chat: TrainedChat | None = None) -> None:
+def write_trained(policy_model: PolicyModel, source: str, folder: Path, chat: TrainedChat | None = None) -> None:
     """The whole model or, of a LoRA, the adapter, with the weights exactly as they are."""
-    if has_lora(network):
-        write_adapter(network, adapter_weights(network), folder)
+    if has_lora(policy_model):
+        write_adapter(policy_model, adapter_weights(policy_model), folder)
     else:
-        _write_whole(network.module, source, folder, network.vision, chat, None)
+        _write_whole(policy_model.module, source, folder, policy_model.vision, chat, None)
 
 
 def copy_in_precision(source: Path, folder: Path, precision: str) -> None:
@@ -147,19 +151,19 @@ def copy_in_precision(source: Path, folder: Path, precision: str) -> None:
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def write_adapter(network: PolicyModel, weights: Mapping[str, Tensor], folder: Path) -> None:
-    network.module.peft_config["default"].save_pretrained(folder)
+def write_adapter(policy_model: PolicyModel, weights: Mapping[str, Tensor], folder: Path) -> None:
+    policy_model.module.peft_config["default"].save_pretrained(folder)
     save_file({name: weight.contiguous() for name, weight in weights.items()}, folder / _ADAPTER_FILE, {"format": "pt"})
 
 
-def read_trained(network: PolicyModel, folder: Path) -> list[tuple[Tensor, Tensor]]:
+def read_trained(policy_model: PolicyModel, folder: Path) -> list[tuple[Tensor, Tensor]]:
     """Each of the network's trained weights, with what `write_trained` wrote for it."""
-    if has_lora(network):
-        own, saved = adapter_weights(network), load_file(folder / _ADAPTER_FILE)
+    if has_lora(policy_model):
+        own, saved = adapter_weights(policy_model), load_file(folder / _ADAPTER_FILE)
     else:
         # Only transformers knows how it renamed, split and untied the weights as it saved them.
         module = read_module(folder, torch.float32, local_files_only=True)
-        own, saved = network.trainable(), module.state_dict(keep_vars=True)
+        own, saved = policy_model.trainable(), module.state_dict(keep_vars=True)
     return [(weight, saved[name]) for name, weight in own.items()]
 
 
@@ -176,18 +180,18 @@ def filling(folder: Path) -> Iterator[None]:
         raise
 
 
-def has_lora(network: PolicyModel) -> bool:
-    return bool(getattr(network.module, "peft_config", None))
+def has_lora(policy_model: PolicyModel) -> bool:
+    return bool(getattr(policy_model.module, "peft_config", None))
 
 
-def adapter_weights(network: PolicyModel) -> dict[str, Tensor]:
+def adapter_weights(policy_model: PolicyModel) -> dict[str, Tensor]:
     """The live weights, by the names that they have in the file."""
     from peft import get_peft_model_state_dict  # slow to import
 
     # peft is asked for names only. Given sharded weights, it would gather copies of them.
-    weights = list(network.trainable().items())
+    weights = list(policy_model.trainable().items())
     places = {name: torch.tensor(place) for place, (name, _) in enumerate(weights)}
-    renamed = get_peft_model_state_dict(network.module, places, save_embedding_layers=False)
+    renamed = get_peft_model_state_dict(policy_model.module, places, save_embedding_layers=False)
     return {f"base_model.model.{name}": weights[int(place)][1] for name, place in renamed.items()}
 
 

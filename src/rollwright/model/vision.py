@@ -17,11 +17,18 @@ from safetensors.torch import load, save
 from torch import Tensor
 from transformers import AutoConfig
 
-from rollwright.model.images import BatchImages, ImageInput, ImageMismatch, SequenceImages, make_scene, vision_spec
+from rollwright.model.images import (
+    BatchImages,
+    ImageInput,
+    ImageMismatch,
+    SequenceImages,
+    make_sequence_images,
+    vision_spec,
+)
 from rollwright.types.errors import SettingsError
 from rollwright.types.image_files import open_image
 from rollwright.types.images import PlacedImage, VisionSpec, first_key, layout
-from rollwright.types.tokens import Ids
+from rollwright.types.token_tree import Ids
 
 if TYPE_CHECKING:
     from rollwright.config.settings import Settings
@@ -121,7 +128,9 @@ class Vision:
     def _has_axes(self) -> bool:
         return hasattr(self.module.base_model, "get_rope_index")
 
-    def scene(self, ids: Sequence[int], images: Sequence[PlacedImage], files: Mapping[str, bytes]) -> SequenceImages:
+    def sequence_images(
+        self, ids: Sequence[int], images: Sequence[PlacedImage], files: Mapping[str, bytes]
+    ) -> SequenceImages:
         """Checks that the prompt has a placeholder for each feature, and no other. It does not run the tower."""
         pictures = [self._picture(image.digest, files) for image in images]
         places = np.flatnonzero(np.array(ids) == self.module.config.image_token_id)
@@ -137,18 +146,18 @@ class Vision:
                     f"Image {number} of a prompt is recorded with {image.tokens} placeholders from token "
                     f"{image.start} on, but its {len(own)} features would start at token {own[0]}."
                 )
-        return make_scene(images, pictures)
+        return make_sequence_images(images, pictures)
 
-    def inputs(self, keys: Tensor, depths: Tensor, sight: BatchImages | None) -> dict[str, Any]:
+    def inputs(self, keys: Tensor, depths: Tensor, batch_images: BatchImages | None) -> dict[str, Any]:
         """The language model's arguments. Keys below 0 stand for features."""
         inputs = {"inputs_embeds": self.module.get_input_embeddings()(keys.clamp(min=0))[None]}
         inputs["position_ids"] = depths[None]
-        if not sight:
+        if not batch_images:
             return inputs
         if self._has_axes:
-            inputs["position_ids"] = (depths + torch.as_tensor(sight.shifts, device=depths.device))[:, None]
+            inputs["position_ids"] = (depths + torch.as_tensor(batch_images.shifts, device=depths.device))[:, None]
         if (seen := keys < 0).any():
-            first, *deeper = self._rows(keys[seen], sight).to(inputs["inputs_embeds"].dtype)
+            first, *deeper = self._rows(keys[seen], batch_images).to(inputs["inputs_embeds"].dtype)
             inputs["inputs_embeds"] = inputs["inputs_embeds"].index_put((seen[None],), first)
             if deeper:
                 inputs |= {"visual_pos_masks": seen[None], "deepstack_visual_embeds": deeper}
@@ -161,10 +170,10 @@ class Vision:
         layers = [output.pooler_output, *(output.get("deepstack_features") or ())]
         return torch.stack([parts[0] for parts in layers])
 
-    def _rows(self, keys: Tensor, sight: BatchImages) -> Tensor:
+    def _rows(self, keys: Tensor, batch_images: BatchImages) -> Tensor:
         """Images whose tokens are all in the key-value cache are not looked at."""
         known, features, wanted = [], [], keys.cpu()
-        for first, picture in sorted((first_key(digest), picture) for digest, picture in sight.pictures.items()):
+        for first, picture in sorted((first_key(digest), picture) for digest, picture in batch_images.pictures.items()):
             if ((wanted >= first) & (wanted < first + picture.tokens)).any():
                 encode = partial(self.encode, picture.file)
                 features.append((self.cache.get(picture.digest, encode) if self.cache else encode()).to(keys.device))

@@ -19,7 +19,8 @@ from rollwright.monitor.progress import Progress
 from rollwright.store.entries import Kind, read_entries
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
-from rollwright.types.episode import Metrics, Split
+from rollwright.types.episode import Metrics
+from rollwright.types.ids import Split
 from rollwright.utils.checks import check_installed
 
 # Sends metrics to TensorBoard and W&B. Each library runs in a process of its own, where it can fail or hang alone.

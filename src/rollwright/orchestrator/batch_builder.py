@@ -17,6 +17,7 @@ from rollwright.orchestrator.groups import oldest_version
 from rollwright.orchestrator.metrics import charged_to
 from rollwright.types.episode import Episode, Groups, Metrics, TrainEpisode, episode_teaches
 from rollwright.types.errors import RunError
+from rollwright.types.turn import replace_turn
 
 
 class BatchBuilder:
@@ -126,7 +127,7 @@ def _apply(name: str, train_episode: TrainEpisode, shaped: Shaped) -> None:
         }
     if shaped.turn_rewards is not None:
         train_episode.turns = [
-            replace(turn, reward=None if reward is None else finite(name, "turn reward", reward, train_episode))
+            replace_turn(turn, reward=None if reward is None else finite(name, "turn reward", reward, train_episode))
             for turn, reward in zip(
                 train_episode.turns, one_each(name, shaped.turn_rewards, train_episode.turns), strict=True
             )

@@ -18,11 +18,12 @@ from rollwright.algorithms.selection import HOOKS, hooks_of
 from rollwright.config.code import load_memory
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task, TaskData
-from rollwright.orchestrator.groups import Group, TrainingExamples, example_of, parse_group_id, shuffled
+from rollwright.orchestrator.groups import Group, TrainingExamples, example_of, shuffled
 from rollwright.orchestrator.metrics import charged_to, outcomes
 from rollwright.orchestrator.ports import Journal
-from rollwright.types.episode import Episode, Example, Metrics, Split, TurnAdvantage
+from rollwright.types.episode import Episode, Example, Metrics, TurnAdvantage
 from rollwright.types.errors import RunError
+from rollwright.types.ids import GroupId, Split
 from rollwright.types.step import ExampleDraw, ResumeState
 from rollwright.types.values import derive_seed, pack_memory
 from rollwright.utils.checks import user_traceback
@@ -317,25 +318,25 @@ class Curriculum:
         algorithm: Algorithm,
         journal: Journal,
         note: Callable[[str], None],
-        past: ResumeState,
+        resume_state: ResumeState,
     ) -> None:
         self.memories, self.filtering = Memories(settings.tasks, journal), Filtering(algorithm, note)
         self._settings, self._journal = settings, journal
-        self._examples = TrainingExamples(settings, tasks, past.decided)
+        self._examples = TrainingExamples(settings, tasks, resume_state.decided)
         selects = algorithm.selection or algorithm.filters
         self._selectors = {task.name: Selector(task, algorithm) for task in tasks} if selects else {}
         self._picks: dict[int, tuple[int, Example]] = {}
         """The key and the example of each open slot, in a run that selects."""
         self._rejections: Counter[int] = Counter()
         if self._selectors or self.memories.tasks:
-            self._follow_trail(past)
+            self._follow_trail(resume_state)
 
     def group(self, slot: int) -> Group:
         task, key = self._examples[slot]
         if (selector := self._selectors.get(task.name)) and slot not in self._picks:
             key = selector.pick(key)
             self._picks[slot] = key, selector.present(key)
-            self._journal.add_pick(ExampleDraw(slot, task.name, key))
+            self._journal.add_draw(ExampleDraw(slot, task.name, key))
         return Group(
             number=slot,
             task=task.name,
@@ -379,7 +380,7 @@ class Curriculum:
     def _observe(self, episodes: list[Episode]) -> None:
         if not (scored := _scored(episodes)):
             return
-        task, slot = scored[0].task, parse_group_id(scored[0].group)[1]
+        task, slot = scored[0].task, GroupId.parse(scored[0].group).number
         rejected = any(episode.status == "filtered" for episode in scored)
         if rejected:
             self.filtering.count(scored)
@@ -389,9 +390,9 @@ class Curriculum:
         if finished := _not_failed(scored):  # A failed episode may lack the notes that the function reads.
             self.memories.observe(task, finished)
 
-    def _follow_trail(self, past: ResumeState) -> None:
-        reached, passed = past.decided.reached, set(past.decided.passed)
-        for entry in self._journal.trail():
+    def _follow_trail(self, resume_state: ResumeState) -> None:
+        reached, passed = resume_state.decided.reached, set(resume_state.decided.passed)
+        for entry in self._journal.replay_log():
             match entry:
                 case ExampleDraw(slot, task, key):
                     self._selectors[task].pick(key)
@@ -399,7 +400,7 @@ class Curriculum:
                     self._picks[slot] = key, self._selectors[task].present(key) if is_open else {}
                 case list():
                     self._observe(entry)
-                case step if step == past.position.step:
+                case step if step == resume_state.position.step:
                     self.end_step([])
                 case _:
                     self.filtering.end_step([])

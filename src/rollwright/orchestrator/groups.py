@@ -1,7 +1,6 @@
 """The stream of training examples, and the group of episodes that each one gets."""
 
 import random
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +10,8 @@ from rollwright.config.settings import Settings
 from rollwright.config.task import TaskData
 from rollwright.data.tasks import GENERATED_HELD_OUT, listed
 from rollwright.orchestrator.failures import is_models_doing
-from rollwright.types.episode import Episode, EpisodeInfo, EpisodeJob, Example, Split
+from rollwright.types.episode import Episode, EpisodeInfo, EpisodeJob, Example
+from rollwright.types.ids import EpisodeId, GroupId, Split
 from rollwright.types.step import Position
 from rollwright.types.values import derive_seed
 
@@ -122,16 +122,15 @@ class Group:
 
     @property
     def split(self) -> Split:
-        return "train" if self.evaluates is None else "eval"
+        return self.slot.split
 
     @property
-    def name(self) -> str:
-        """What all rounds in the slot have in common."""
-        return f"g{self.number}" if self.evaluates is None else f"eval{self.evaluates}-{self.number}"
+    def slot(self) -> GroupId:
+        return GroupId(self.number, self.evaluates)
 
     @property
     def id(self) -> str:
-        return group_id(self.name, self.round)
+        return str(GroupId(self.number, self.evaluates, self.round))
 
     @property
     def complete(self) -> bool:
@@ -140,10 +139,11 @@ class Group:
 
     def jobs(self, run_seed: int, temperature: float, top_k: int = 0) -> dict[str, EpisodeJob]:
         """Seeds leave out the step and the round, so that an example that is played again has the same luck."""
-        group_seed = derive_seed(run_seed, self.split, self.number, *[self.rejections] * bool(self.rejections))
+        draw = (self.number, self.rejections) if self.rejections else (self.number,)
+        group_seed = derive_seed(run_seed, self.split, *draw)
         infos = (
             EpisodeInfo(
-                episode_id=f"{self.id}.{index}",
+                episode_id=str(EpisodeId(self.id, index)),
                 seed=derive_seed(group_seed, index),
                 group_seed=group_seed,
                 index=index,
@@ -155,19 +155,9 @@ class Group:
         return {info.episode_id: job(info=info, temperature=temperature, top_k=top_k) for info in infos}
 
 
-def group_id(name: str, round_: int) -> str:
-    return f"{name}r{round_}" if round_ else name
-
-
-def parse_group_id(group_id: str) -> tuple[str, int, int]:
-    """The name, the number and the round."""
-    match = re.fullmatch(r"((?:g|eval\d+-)(\d+))(?:r(\d+))?", group_id)
-    assert match, group_id
-    return match[1], int(match[2]), int(match[3] or 0)
-
-
 def oldest_version(episodes: Iterable[Episode]) -> int | None:
     """Of the tokens that would be trained on, also once the group's failures have their rewards."""
     scored = (episode for episode in episodes if episode.reward is not None or is_models_doing(episode))
     # Not always the first token's: a reply may go on in another sampler, which is behind.
-    return min((min(turn.versions) for e in scored for turn in e.turns if turn.train and turn.versions), default=None)
+    versions = (turn.reply.column("versions") for episode in scored for turn in episode.turns if turn.train)
+    return min((min(each) for each in versions if each), default=None)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from rollwright.orchestrator.groups import Group
-from rollwright.types.episode import Episode, Split, episode_completed
+from rollwright.types.episode import Episode, episode_completed
 from rollwright.types.errors import RunError
+from rollwright.types.ids import Split
 
 # Later trials catch an environment that has gone down. They are longer, since a long run has many.
 _FIRST_TRIAL, _LATER_TRIAL = 8, 32

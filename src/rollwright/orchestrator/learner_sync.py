@@ -27,12 +27,12 @@ class LearnerSync:
         self,
         runtime: Runtime,
         journal: Journal,
-        past: ResumeState,
+        resume_state: ResumeState,
         algorithm: Algorithm,
         steps: int,
         checkpoint_every: int | None,
     ) -> None:
-        self.position = past.position
+        self.position = resume_state.position
         self.batch: Batch | None = None
         """The open step, once it is decided."""
         self.groups: list[list[Episode]] = []
@@ -47,8 +47,8 @@ class LearnerSync:
         self._batch_builder = BatchBuilder(algorithm)
         if self._batch_builder.stateful:
             deque(self._taught(self._batch_builder, after=self.position.step), maxlen=0)
-        if past.unfinished:
-            self.batch, self.groups = past.unfinished
+        if resume_state.unfinished:
+            self.batch, self.groups = resume_state.unfinished
             self._open = self._batch_builder.add(self.groups) + self._batch_builder.close_step()
         self._asked_to_save, self._asked_at, self._asked_for_model = 0, runtime.now(), False
 

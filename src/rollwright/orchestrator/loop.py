@@ -15,6 +15,7 @@ from rollwright.orchestrator.metrics import Wait, Waits, outcomes, symptoms, tra
 from rollwright.orchestrator.rollouts import RolloutManager, Supply
 from rollwright.types.episode import Episode, Example
 from rollwright.types.errors import RunError
+from rollwright.types.ids import split_of
 from rollwright.types.step import Batch, ResumeState, StepResult
 
 _LONG_WAIT_SECONDS = 120.0
@@ -31,26 +32,26 @@ class TrainingLoop:
         runtime: ports.Runtime,
         journal: ports.Journal,
         reporter: ports.Reporter,
-        past: ResumeState,
+        resume_state: ResumeState,
         algorithm: Algorithm | None = None,
     ) -> None:
         algorithm = algorithm or load_algorithm(settings)
         self._settings, self._runtime, self._journal, self._reporter = settings, runtime, journal, reporter
         self._health = Health(reporter.note, {task.name: task.reward_weights for task in settings.tasks})
-        self._rollouts = RolloutManager(settings, tasks, algorithm, runtime, journal, self._health, past)
-        self._supply = Supply(settings, tasks, self._rollouts, past)
+        self._rollouts = RolloutManager(settings, tasks, algorithm, runtime, journal, self._health, resume_state)
+        self._supply = Supply(settings, tasks, self._rollouts, resume_state)
         self._scheduler = self._supply.scheduler
         self._schedule = LrSchedule.of(settings, self._scheduler.steps)
         self._learning = LearnerSync(
-            runtime, journal, past, algorithm, self._scheduler.steps, settings.checkpoint_every
+            runtime, journal, resume_state, algorithm, self._scheduler.steps, settings.checkpoint_every
         )
         self._held_out = held_out_examples(tasks)
         self._evaluation: EvaluationPass | None = None
         self._waits = Waits(runtime.now)
-        self._fresh = past.position.step == 0
+        self._fresh = resume_state.position.step == 0
         self._last_step_at = self._progress_at = runtime.now()
-        if past.evaluated != past.position.step and not past.unfinished:
-            self._evaluate_if_due(begun=any(name.startswith("eval") for name in past.waiting))
+        if resume_state.evaluated != resume_state.position.step and not resume_state.unfinished:
+            self._evaluate_if_due(begun=any(split_of(name) == "eval" for name in resume_state.waiting))
 
     def run(self) -> bool:
         """False if it was asked to stop before the end."""

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal, get_args
 
-from rollwright.types.episode import Episode, Metrics, Turn
+from rollwright.types.episode import Episode, Metrics
+from rollwright.types.turn import Turn, sequence_length
 
 # The metrics that can be read off episodes.
 
@@ -34,7 +35,7 @@ def outcomes(episodes: Sequence[Episode]) -> Metrics:
         "left_out": sum(episode.reward is None for episode in episodes),
         "truncated": sum(episode.status == "truncated" for episode in episodes),
         "cut_off": fmean(turn.finish_reason == "length" for turn in replies) if replies else 0.0,
-        "reply_tokens": fmean(len(turn.token_ids) for turn in replies) if replies else 0.0,
+        "reply_tokens": fmean(len(turn.reply) for turn in replies) if replies else 0.0,
         "tool_errors": sum(map(tool_errors, replies)),
         "branches": fmean(sum(turn.parent is None for turn in episode.turns) for episode in episodes),
     }
@@ -60,7 +61,7 @@ def _flat_tokens(episode: Episode) -> int:
     """What a trainer without a tree would compute: one row for each turn that no trained turn extends."""
     extended = {turn.parent for turn in episode.turns if turn.train}
     rows = (turn for index, turn in enumerate(episode.turns) if turn.train and index not in extended)
-    return sum(len(turn.prompt_ids) + len(turn.token_ids) for turn in rows)
+    return sum(map(sequence_length, rows))
 
 
 # What the diagnosis reads, besides the other metrics of a step.
@@ -78,7 +79,7 @@ def symptoms(episodes: Sequence[Episode], advantages: Advantages) -> Metrics:
     metrics: Metrics = {}
     for task, groups in sorted(tasks.items()):
         metrics |= {f"{key}/{task}": value for key, value in _of_task(list(groups.values()), advantages).items()}
-    logprobs = [turn.logprobs for episode in episodes for turn in episode.turns if turn.train]
+    logprobs = [turn.reply.column("logprobs") for episode in episodes for turn in episode.turns if turn.train]
     tokens = sum(map(len, logprobs))
     metrics["sampled_entropy"] = -sum(map(sum, logprobs)) / tokens if tokens else None
     # A group is not learned from until its slowest episode is in.
@@ -255,4 +256,4 @@ class Waste:
 
 
 def sampled_tokens(episode: Episode) -> int:
-    return sum(len(turn.token_ids) for turn in episode.turns)
+    return sum(len(turn.reply) for turn in episode.turns)

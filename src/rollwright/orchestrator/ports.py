@@ -5,7 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from rollwright.types.episode import Episode, EpisodeJob, Metrics, Split, TrainEpisode
+from rollwright.types.episode import Episode, EpisodeJob, Metrics, TrainEpisode
+from rollwright.types.ids import Split
 from rollwright.types.step import Batch, ExampleDraw, Position, StepResult
 
 
@@ -123,7 +124,7 @@ class Journal(Protocol):
     def add_serving(self, version: int) -> None:
         """All samplers have this version."""
 
-    def add_pick(self, pick: ExampleDraw) -> None: ...
+    def add_draw(self, pick: ExampleDraw) -> None: ...
 
     def add_growth(self, group: str, size: int) -> None: ...
 
@@ -132,7 +133,7 @@ class Journal(Protocol):
     def as_stored(self, episodes: list[Episode]) -> list[Episode]:
         """Copies, as they would be read back."""
 
-    def trail(self) -> Iterator[ExampleDraw | list[Episode] | int]:
+    def replay_log(self) -> Iterator[ExampleDraw | list[Episode] | int]:
         """In order: picks, the episodes of each scored training group, and the number of each step that ended."""
 
     def batches(self, after: int) -> Iterator[tuple[Batch, list[list[Episode]]]]:

@@ -12,12 +12,13 @@ from rollwright.config.settings import Settings
 from rollwright.config.task import TaskData
 from rollwright.orchestrator.curriculum import Curriculum
 from rollwright.orchestrator.failures import Failures
-from rollwright.orchestrator.groups import Group, group_id, oldest_version, parse_group_id, step_sizes
+from rollwright.orchestrator.groups import Group, oldest_version, step_sizes
 from rollwright.orchestrator.health import Health
 from rollwright.orchestrator.metrics import Waste, sampled_tokens
 from rollwright.orchestrator.ports import Journal, Runtime
 from rollwright.orchestrator.scheduler import Scheduler
-from rollwright.types.episode import Episode, Metrics, Split, episode_completed, episode_index
+from rollwright.types.episode import Episode, Metrics, episode_completed, episode_index
+from rollwright.types.ids import GroupId, split_of
 from rollwright.types.step import ResumeState, Waiting
 from rollwright.types.values import derive_uniform
 
@@ -36,27 +37,27 @@ class RolloutManager:
         runtime: Runtime,
         journal: Journal,
         health: Health,
-        past: ResumeState,
+        resume_state: ResumeState,
     ) -> None:
         self._top_k = algorithm.objective.top_k
         self.waste = Waste()
-        self.curriculum = Curriculum(settings, tasks, algorithm, journal, health.note, past)
+        self.curriculum = Curriculum(settings, tasks, algorithm, journal, health.note, resume_state)
         self.finished: list[Group] = []
         """Scored, and not yet collected."""
         self._settings, self._runtime, self._journal, self._health = settings, runtime, journal, health
-        self._failures = Failures(settings.tasks, past.rewards_seen)
+        self._failures = Failures(settings.tasks, resume_state.rewards_seen)
         self._retries = {task.name: task.retries for task in settings.tasks}
         self._running: dict[str, Group] = {}
         self._running_by_task = Counter[str]()
         self._backing_off: list[tuple[float, str, str]] = []
-        self.rounds = Counter(parse_group_id(group_id)[0] for group_id in past.dropped)
-        """By the group's name."""
-        self.inherited: dict[str, Waiting] = dict(past.waiting)
+        self.rounds = Counter(GroupId.parse(group_id).slot for group_id in resume_state.dropped)
+        """How many groups each slot has had."""
+        self.inherited: dict[str, Waiting] = dict(resume_state.waiting)
         """What groups had finished before a resume, until they start again."""
-        self._replay_inherited(past.outdated)
+        self._replay_inherited(resume_state.outdated)
 
     def start(self, group: Group) -> None:
-        group.round = self.rounds.pop(group.name, 0)
+        group.round = self.rounds.pop(group.slot, 0)
         waiting = self.inherited.pop(group.id, Waiting())
         # The journal has only what msgpack can hold of an example, and a group reward needs the real one.
         group.episodes = [replace(episode, example=group.example) for episode in waiting.episodes]
@@ -113,7 +114,7 @@ class RolloutManager:
         self.curriculum.settle(group)
         group.cancelled = []
         if group.rejected:
-            self.rounds[group.name] = group.round + 1
+            self.rounds[group.slot] = group.round + 1
             self.waste.filtered_tokens += sum(map(sampled_tokens, episodes))
         self._finish(group)
 
@@ -169,16 +170,16 @@ class RolloutManager:
     def _replay_inherited(self, outdated: set[str]) -> None:
         """Failures are played again if the user may have mended their cause. Otherwise they stand, as if unbroken."""
         episodes = [episode for waiting in self.inherited.values() for episode in waiting.episodes]
-        working = {(each.task, _split(each.group)) for each in episodes if episode_completed(each)}
+        working = {(each.task, split_of(each.group)) for each in episodes if episode_completed(each)}
         for name, waiting in list(self.inherited.items()):
             task = waiting.episodes[0].task if waiting.episodes else ""
             if any(map(episode_completed, waiting.episodes)):
                 # An evaluation is one score, so its finished groups must not mix with later ones either.
-                if task in outdated and (not waiting.scored or _split(name) == "eval"):
+                if task in outdated and (not waiting.scored or split_of(name) == "eval"):
                     self.disinherit(name, "Its task's code changed before the rest of its group was scored.")
             elif (
                 task in outdated
-                or (task, _split(name)) not in working
+                or (task, split_of(name)) not in working
                 or not any(map(self._failures.counts, waiting.episodes))
             ):
                 self.disinherit(name, "Its group had nothing to learn from when the run was resumed.")
@@ -224,13 +225,9 @@ class RolloutManager:
         self.waste.cancelled_lengths += map(sampled_tokens, scored)
         self.waste.failed_tokens += sum(sampled_tokens(episode) for episode in ended if episode.status == "failed")
         cancelled = [replace(episode, status="cancelled", reason=reason, reward=None) for episode in scored]
-        self._journal.add_group(group_id, cancelled, unplayed, _split(group_id), dropped=True)
-        name, _, round_ = parse_group_id(group_id)
-        self.rounds[name] = round_ + 1
-
-
-def _split(group_id: str) -> Split:
-    return "eval" if group_id.startswith("eval") else "train"
+        self._journal.add_group(group_id, cancelled, unplayed, split_of(group_id), dropped=True)
+        dropped = GroupId.parse(group_id)
+        self.rounds[dropped.slot] = dropped.round + 1
 
 
 def _score(episode: Episode) -> tuple[float | None, dict[str, float]]:
@@ -242,18 +239,21 @@ def _score(episode: Episode) -> tuple[float | None, dict[str, float]]:
 
 class Supply:
     def __init__(
-        self, settings: Settings, tasks: Sequence[TaskData], rollouts: RolloutManager, past: ResumeState
+        self, settings: Settings, tasks: Sequence[TaskData], rollouts: RolloutManager, resume_state: ResumeState
     ) -> None:
-        last_dropped = {group_id(name, rounds - 1) for name, rounds in rollouts.rounds.items()}
+        last_dropped = [slot._replace(round=rounds - 1) for slot, rounds in rollouts.rounds.items()]
+        given_up = [
+            each.number for each in last_dropped if each.split == "train" and str(each) not in resume_state.filtered
+        ]
         self.scheduler = Scheduler(
             step_sizes(settings, tasks),
             settings.max_lag,
             epochs=settings.epochs or 1,
             spare_groups=settings.spare_groups,
             abort=settings.stragglers == "abort",
-            position=past.decided,
-            version=past.position.step,
-            given_up=[parse_group_id(name)[1] for name in last_dropped - past.filtered if name.startswith("g")],
+            position=resume_state.decided,
+            version=resume_state.position.step,
+            given_up=given_up,
         )
         self._rollouts, self._curriculum = rollouts, rollouts.curriculum
         self._open: dict[int, Group] = {}
@@ -293,11 +293,12 @@ class Supply:
 
     def _readmit(self) -> None:
         inherited = self._rollouts.inherited
-        ages = {name: oldest_version(inherited[name].episodes) or 0 for name in inherited if name.startswith("g")}
+        training = [name for name in inherited if split_of(name) == "train"]
+        ages = {name: oldest_version(inherited[name].episodes) or 0 for name in training}
         for name in sorted(ages, key=ages.__getitem__):
             # What a group has yet to play may be sampled from older weights than the rest was.
             age = ages[name] if inherited[name].scored else min(ages[name], self.scheduler.served)
-            if self.scheduler.readmit(number := parse_group_id(name)[1], age):
+            if self.scheduler.readmit(number := GroupId.parse(name).number, age):
                 self._start(number)
             else:
                 self._rollouts.disinherit(name, "The run was resumed with no place for its group within `max_lag`.")

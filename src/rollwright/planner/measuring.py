@@ -23,9 +23,10 @@ from rollwright.store.entries import Kind, episode_from_entry, read_entries
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
 from rollwright.store.run import open_run
-from rollwright.types.episode import Episode, Metrics, Turn
+from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import SettingsError
-from rollwright.types.tokens import Ids, depth_first_order, shared_prefix
+from rollwright.types.token_tree import Ids, depth_first_order, shared_prefix
+from rollwright.types.turn import Turn
 from rollwright.utils.checks import brief, suggest
 
 MAX_GROUPS, MAX_STEPS = 100, 50

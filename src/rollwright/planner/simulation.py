@@ -16,9 +16,10 @@ from rollwright.planner.devices import Agenda, ModelledLearner, ModelledSampler,
 from rollwright.planner.inputs import Batching
 from rollwright.planner.workload import Script, Workload
 from rollwright.sampler.router import Router
-from rollwright.types.episode import Episode, EpisodeJob, Metrics, TrainEpisode, Turn
+from rollwright.types.episode import Episode, EpisodeJob, Metrics, TrainEpisode
 from rollwright.types.errors import SettingsError
 from rollwright.types.step import Batch, Position, ResumeState, StepResult
+from rollwright.types.turn import Turn
 
 # Real samplers report every second, which would be most of the events on a large cluster.
 _REPORT_SECONDS = 10.0

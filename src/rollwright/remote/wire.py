@@ -13,6 +13,9 @@ from rollwright.rollout.scoring import scorable
 from rollwright.store.entries import episode_from_entry, episode_to_entry
 from rollwright.types.episode import MAX_REWARD, Cause, Episode
 from rollwright.types.errors import SettingsError
+from rollwright.types.images import PlacedImage
+from rollwright.types.tokens import Top
+from rollwright.types.turn import FinishReason
 from rollwright.types.values import pack
 
 T = TypeVar("T")
@@ -35,6 +38,29 @@ class Order(Struct):
     group: bool
     written: dict[tuple[int, ...], str]
     """The text of each reply's tokens, if TRL's or verl's functions will want it. So no tokenizer has to travel."""
+
+
+class _TurnEntry(Struct, kw_only=True):
+    parent: int | None = None
+    messages: list[dict[str, Any]] = []
+    prefix: str = ""
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = []
+    finish_reason: FinishReason = "stop"
+    prompt_ids: list[int]
+    images: list[PlacedImage] = []
+    token_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    top_logprobs: list[Top] | None = None
+    temperature: float = 1.0
+    choice_ids: list[list[int]] | None = None
+    train: bool = True
+    reward: float | None = None
+    player: str | None = None
+    info: dict[str, Any] = {}
+    advantage: float | None = None
 
 
 class Score(Struct):
@@ -82,7 +108,7 @@ def read_token(given: str | None, needer: str) -> str:
 def write_order(order: Order) -> bytes:
     entries = []
     for episode in order.episodes:
-        entry = episode_to_entry(episode) | {"example": typed(episode.example)}
+        entry = episode_to_entry(episode, lambda column: column.tolist()) | {"example": typed(episode.example)}
         del entry["cause"]  # Functions are given only the episodes that have none.
         for turn in entry["turns"]:
             turn["written"] = order.written.get(tuple(turn["token_ids"]))
@@ -97,14 +123,16 @@ def read_order(data: bytes) -> Order:
             raise ValueError("`group` must be true or false, and `episodes` a list of one episode or of a group")
         written = {}
         for entry in entries:
-            msgspec.convert(entry | {"example": {}}, Episode)  # Only to check the types
+            # Only to check the types.
+            msgspec.convert(entry | {"example": {}, "turns": []}, Episode)
+            msgspec.convert(entry["turns"], list[_TurnEntry])
             for turn in entry["turns"]:
                 if (text := turn.pop("written", None)) is not None:
                     written[tuple(turn["token_ids"])] = msgspec.convert(text, str)
         episodes = [episode_from_entry(entry) for entry in entries]
         if any(episode.task != episodes[0].task or not isinstance(episode.example, dict) for episode in episodes):
             raise ValueError("the episodes must be of one task, and each `example` a map")
-    except (ValueError, TypeError, LookupError) as error:
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
         raise Unreadable(f"Its episodes are malformed. {type(error).__name__}: {error}") from None
     return Order(episodes, group, written)
 

@@ -15,8 +15,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
-from rollwright.types.episode import Cause, Turn
+from rollwright.types.episode import Cause
 from rollwright.types.errors import ToolUnavailable
+from rollwright.types.turn import Turn
 from rollwright.utils import user_code
 from rollwright.utils.user_code import it_was_at
 

@@ -22,8 +22,8 @@ from rollwright.rollout.parsing import MARKUP, THINK, CallStyle, Parsed, before_
 from rollwright.rollout.template import Template, has_header, in_a_known_format, in_format
 from rollwright.rollout.tokenizer import MARK, Codec, ImageTokens, TooManyTokens, added_tokens
 from rollwright.rollout.tools import Tool, ToolLike, read_tools
-from rollwright.types.episode import Message
 from rollwright.types.request import RAW_TEMPLATE, ChatSpec
+from rollwright.types.turn import Message
 
 _LAST_THINK_TAGS = re.compile(r"(</?think>\s*)+\Z")
 # Other roles carry what the model or a tool wrote.

@@ -16,9 +16,11 @@ from rollwright.rollout.messages import Album
 from rollwright.rollout.parsing import ToolCall, before_stop, load_json, split_reasoning
 from rollwright.rollout.recorder import ChatCall, Recorder
 from rollwright.rollout.reply import Reply
-from rollwright.types.episode import Episode, EpisodeJob, Message, Turn
+from rollwright.types.episode import Episode, EpisodeJob
 from rollwright.types.errors import ContextFull
 from rollwright.types.request import Endpoint
+from rollwright.types.tokens import TreePath
+from rollwright.types.turn import Message, Turn
 from rollwright.types.values import derive_seed
 from rollwright.utils import http
 from rollwright.utils.user_code import plain
@@ -201,6 +203,7 @@ class _EndpointRecorder(Recorder):
         super().__init__(job, task)
         self._client = EndpointClient(endpoint)
         self._turns: dict[int, Turn] = {}
+        self._conversation = TreePath[Message]()
 
     def turns(self) -> list[Turn]:
         return [self._turns[number] for number in sorted(self._turns)]
@@ -267,8 +270,9 @@ class _EndpointRecorder(Recorder):
         made = (message.tool_calls or [])[: None if call.parallel_tool_calls else 1]
         calls = tuple(_read_call(one.function) for one in made)
         finish: Literal["stop", "tool_calls"] = "tool_calls" if calls else "stop"
+        self._conversation = self._conversation.branched(call.messages)
         turn = Turn(
-            messages=call.messages,
+            messages=self._conversation,
             text=text,
             reasoning=message.reasoning_content or message.reasoning or inline_reasoning,
             tool_calls=[
@@ -280,10 +284,6 @@ class _EndpointRecorder(Recorder):
                 for index, (one, read) in enumerate(zip(made, calls, strict=True))
             ],
             finish_reason="length" if choice.finish_reason == "length" else finish,
-            prompt_ids=[],
-            token_ids=[],
-            logprobs=[],
-            versions=[],
             temperature=self.job.temperature,
             train=call.train,
             player=call.player,

@@ -14,9 +14,10 @@ from rollwright.rollout.policy import Policy
 from rollwright.rollout.recorder import Recorder, TokenRecorder, tool_calls
 from rollwright.rollout.tokenizer import TooManyTokens
 from rollwright.rollout.tools import Tool, read_tools
-from rollwright.types.episode import Cause, Episode, EpisodeJob, Example, Message, Turn
+from rollwright.types.episode import Cause, Episode, EpisodeJob, Example
 from rollwright.types.errors import ContextFull
 from rollwright.types.request import Generate
+from rollwright.types.turn import Message, Turn
 from rollwright.types.values import pack, unpack
 from rollwright.utils.user_code import reward_parts, user_traceback
 
@@ -158,7 +159,7 @@ def _record(recorder: TokenRecorder, messages: list[Message], reply: Message, to
     parsed = chat.parse(chat.written(ids)[0], thinking=prompt.thinking, tools=tools)
     number = next(recorder.numbers)
     turn = Turn(
-        messages=messages,
+        messages=prompt.sent,
         text=parsed.text,
         reasoning=parsed.reasoning,
         tool_calls=tool_calls(number, parsed),

@@ -9,22 +9,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
-
 from rollwright.rollout.chat import ChatFormat
 from rollwright.rollout.messages import normalise
 from rollwright.rollout.parsing import Parsed, load_json, split_calls, split_reasoning
 from rollwright.rollout.tools import Tool
-from rollwright.types.episode import Message, Turn
 from rollwright.types.images import PlacedImage
+from rollwright.types.tokens import TreePath, id_array
+from rollwright.types.turn import Message, Turn, replace_turn
 
 
 @dataclass(frozen=True)
 class Prompt:
-    ids: list[int]
-    images: list[PlacedImage]
+    ids: TreePath[int]
+    images: TreePath[PlacedImage]
+    sent: TreePath[Message]
     parent: int | None
-    """The number of the call that this one continues."""
+    """The turn that this one continues, by the order in which the turns finished."""
     messages: list[Message]
     text_length: int
     text_hash: int
@@ -35,6 +35,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class _Entry:
+    index: int
     number: int
     prompt: Prompt
     turn: Turn
@@ -52,6 +53,8 @@ class History:
         self._longest_reply = 0
         self._may_quote_template = False
         """Whether the model has written a template's marks, or has called a tool that may have."""
+        self._root = Turn()
+        """An empty turn, whose paths are the roots of the episode's trees."""
         self._entries: list[_Entry] = []
         self._messages: dict[str, Message] = {}
         self._gists: dict[int, str] = {}
@@ -70,6 +73,8 @@ class History:
         prefix: str = "",
     ) -> Prompt:
         """`messages` come from `share`, and `originals` are the agent's own objects. `args` are the template's."""
+        latest = self._entries[-1].turn if self._entries else self._root
+        sent = latest.conversation.branched(messages)
         if not self._may_quote_template:
             self._chat.check_not_rendered(messages)
         self._read_replies(messages)
@@ -83,12 +88,14 @@ class History:
         text = self._chat.render(messages, tools, args, self._written_ids)
         whole = text + self._chat.prefix_text(text, prefix)
         continued = self._continue(candidates, whole, messages, tools, args)
-        parent, ids = continued or (None, self._chat.encode(whole, self._limit))
-        images = self._chat.images.placed(text, ids)
-        return Prompt(ids, images, parent, messages, len(text), hash(text), self._chat.opens_reasoning(text), tools)
+        parent, ids = continued or (None, latest.prompt.branched(self._chat.encode(whole, self._limit), id_array))
+        images = latest.prompt_images.branched(self._chat.images.placed(text, ids))
+        return Prompt(
+            ids, images, sent, parent, messages, len(text), hash(text), self._chat.opens_reasoning(text), tools
+        )
 
     def add(self, number: int, prompt: Prompt, turn: Turn, parsed: Parsed, message: Message) -> None:
-        self._entries.append(_Entry(number, prompt, turn, parsed, message, self._gist(message)))
+        self._entries.append(_Entry(len(self._entries), number, prompt, turn, parsed, message, self._gist(message)))
         self._longest_reply = max(self._longest_reply, len(repr(message)))
         if parsed.calls or self._chat.has_template_marks(parsed.reasoning + parsed.text):
             self._may_quote_template = True
@@ -99,8 +106,8 @@ class History:
     def turns(self) -> list[Turn]:
         """In the order of the calls, which does not depend on how fast each was served."""
         entries = sorted(self._entries, key=lambda entry: entry.number)
-        places: dict[int | None, int] = {entry.number: place for place, entry in enumerate(entries)}
-        return [replace(entry.turn, parent=places.get(entry.prompt.parent)) for entry in entries]
+        places: dict[int | None, int] = {entry.index: place for place, entry in enumerate(entries)}
+        return [replace_turn(entry.turn, parent=places.get(entry.prompt.parent)) for entry in entries]
 
     def tool_schemas(self) -> dict[str, list[Any]]:
         """By the index of each turn that starts a branch with tools. The branch's later prompts show the same."""
@@ -135,7 +142,7 @@ class History:
         messages: list[Message],
         tools: Mapping[str, Tool],
         args: Mapping[str, Any],
-    ) -> tuple[int, list[int]] | None:
+    ) -> tuple[int, TreePath[int]] | None:
         for entry in candidates:
             length, turn = entry.prompt.text_length, entry.turn
             if hash(text[:length]) == entry.prompt.text_hash:
@@ -144,7 +151,7 @@ class History:
                 cut = len(through) - length if through and len(through) >= length and text.startswith(through) else None
                 added = self._chat.ids_after(entry.parsed, turn.token_ids, text[length:], cut, self._limit)
                 if added is not None:
-                    return entry.number, turn.prompt_ids + turn.token_ids + added
+                    return entry.index, turn.prompt.extended(turn.reply.ids).extended(id_array(added))
         return None
 
     def _same(self, one: Message, other: Message) -> bool:

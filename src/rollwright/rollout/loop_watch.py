@@ -38,7 +38,7 @@ class LoopWatch:
 
     def step(self, attempt: "Watched", resume: Callable[..., Any], *arguments: Any) -> Any:
         """Runs one of the attempt's coroutines up to its next wait."""
-        heartbeat.promise(attempt.allowance() + _GRACE_SECONDS, attempt.job_id)
+        heartbeat.set_deadline(attempt.allowance() + _GRACE_SECONDS, attempt.job_id)
         start = time.monotonic()
         try:
             return resume(*arguments)
@@ -55,7 +55,7 @@ class LoopWatch:
 
     def _promise_idle(self) -> None:
         # A thread may keep the interpreter's lock for as long as its episode has time.
-        heartbeat.promise(self._longest_timeout + _GRACE_SECONDS if self.threads else _IDLE_SECONDS)
+        heartbeat.set_deadline(self._longest_timeout + _GRACE_SECONDS if self.threads else _IDLE_SECONDS)
 
     def _beat(self, due: float) -> None:
         now = time.monotonic()

@@ -8,8 +8,8 @@ from typing import Any
 
 from rollwright.rollout.parsing import load_json
 from rollwright.rollout.tokenizer import mark
-from rollwright.types.episode import Message
 from rollwright.types.image_files import BadImage, ImageFile, image_file, is_image_part, read_source, source_of
+from rollwright.types.turn import Message
 from rollwright.utils.user_code import clean, plain
 
 Album = dict[str, ImageFile]

@@ -9,7 +9,8 @@ from typing import Any
 from rollwright.rollout.messages import snapshot
 from rollwright.rollout.recorder import ChatCall, Recorder, choices_after
 from rollwright.rollout.tools import ToolLike, read_tools
-from rollwright.types.episode import EpisodeInfo, Message
+from rollwright.types.episode import EpisodeInfo
+from rollwright.types.turn import Message
 from rollwright.types.values import read_only_memory
 from rollwright.utils.user_code import plain
 

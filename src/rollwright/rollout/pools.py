@@ -11,7 +11,8 @@ from rollwright.orchestrator.ports import Cancelled, EpisodeScored, Event, Group
 from rollwright.rollout.scoring import scorable
 from rollwright.rollout.service import OVERDUE, episodes_of, failure
 from rollwright.sampler.protocol import Routes
-from rollwright.types.episode import Episode, EpisodeJob, Turn
+from rollwright.types.episode import Episode, EpisodeJob
+from rollwright.types.turn import turn_from_entry
 from rollwright.utils.user_code import it_was_at
 from rollwright.workers.isolation import Job, JobPool, Member
 from rollwright.workers.jobs import Cancel, JobResult, Play, Played, ScoreEpisode, ScoreGroup, TurnPlayed
@@ -44,7 +45,7 @@ class AgentPool(JobPool[AgentWork]):
 
     def play(self, job: EpisodeJob, route: str) -> None:
         name = job.info.episode_id
-        self._open[name] = Job((job, route), company=1 if name in self._offenders else None)
+        self._open[name] = Job((job, route), isolation_size=1 if name in self._offenders else None)
         self._add(self._open[name])
 
     def cancel(self, episode_id: str) -> None:
@@ -109,17 +110,9 @@ def _failure(job: EpisodeJob, played: list[TurnPlayed], death: Died) -> EpisodeS
     episode.status, episode.reason = "failed", reason + it_was_at(death.where)
     episode.cause = "timeout" if death.stuck else "exit"
     for each in played:
-        episode.turns.append(replace(each.turn, parent=_parent(each.turn, episode.turns)))
+        episode.turns.append(turn_from_entry(each.turn, episode.turns))
         episode.images |= each.images
     return EpisodeScored(episode, retryable=True)
-
-
-def _parent(turn: Turn, earlier: list[Turn]) -> int | None:
-    for index in reversed(range(len(earlier))):
-        ids = earlier[index].prompt_ids + earlier[index].token_ids
-        if ids and turn.prompt_ids[: len(ids)] == ids:
-            return index
-    return None
 
 
 # The workers that run reward functions. One that fails in a way that may pass is tried again on the same episodes.
@@ -166,7 +159,7 @@ class RewardPool(JobPool[RewardWork]):
         self._emit(Restarted(f"A reward worker {death.cause}."))
         if killer is None:
             return
-        killer.company = 1
+        killer.isolation_size = 1
         if death.stuck or not self._retry(killer):
             reason = OVERDUE if death.stuck else f"A reward function's worker {death.cause}."
             self._emit(failure(killer.work, reason + it_was_at(death.where), "timeout" if death.stuck else "exit"))

@@ -18,9 +18,11 @@ from rollwright.rollout.parsing import THINK, Parsed
 from rollwright.rollout.reply import Reply
 from rollwright.rollout.tokenizer import TooManyTokens
 from rollwright.rollout.tools import Tool
-from rollwright.types.episode import Cause, EpisodeJob, Example, Message, Span, Turn
+from rollwright.types.episode import Cause, EpisodeJob, Example, Span
 from rollwright.types.errors import ContextFull
 from rollwright.types.request import Completion, Generate, Request
+from rollwright.types.tokens import Tokens
+from rollwright.types.turn import Message, Turn
 from rollwright.types.values import derive_seed
 from rollwright.utils.user_code import user_traceback
 
@@ -196,7 +198,7 @@ class TokenRecorder(Recorder):
         request = self._request(call, prompt)
         completion = self._until_stop(await self._sample(request), call)
 
-        ids = list(completion.token_ids)
+        ids = completion.token_ids
         cut_off = completion.finish_reason == "length" and self.chat.end_ids.isdisjoint(ids[-1:])
         if request.choice_ids and ids in request.choice_ids:
             written = call.choices[request.choice_ids.index(ids)]
@@ -209,7 +211,8 @@ class TokenRecorder(Recorder):
             parsed = replace(parsed, calls=parsed.calls[:1])
         finish: Literal["stop", "tool_calls"] = "tool_calls" if parsed.calls else "stop"
         turn = Turn(
-            messages=messages,
+            parent=prompt.parent,
+            messages=prompt.sent,
             prefix=call.prefix,
             text=parsed.text,
             reasoning=parsed.reasoning,
@@ -217,10 +220,7 @@ class TokenRecorder(Recorder):
             finish_reason="length" if cut_off else finish,
             prompt_ids=prompt.ids,
             images=prompt.images,
-            token_ids=ids,
-            logprobs=list(completion.logprobs),
-            versions=list(completion.versions),
-            top_logprobs=list(completion.top_logprobs) or None,
+            reply=Tokens.of(completion.columns),
             temperature=request.temperature,
             choice_ids=request.choice_ids,
             train=call.train,
@@ -242,16 +242,10 @@ class TokenRecorder(Recorder):
         """The sampler does not see a stop string that begins in the prefix, and samples on past it."""
         if not (call.prefix and call.stop):
             return completion
-        reach = min(len(completion.token_ids), max(len(stop.encode()) for stop in call.stop))
+        reach = min(len(completion), max(len(stop.encode()) for stop in call.stop))
         for count in range(1, reach + 1):
-            if self.chat.written(completion.token_ids[:count], call.stop, call.prefix)[1]:
-                return Completion(
-                    token_ids=completion.token_ids[:count],
-                    logprobs=completion.logprobs[:count],
-                    versions=completion.versions[:count],
-                    top_logprobs=completion.top_logprobs[:count],
-                    finish_reason="stop",
-                )
+            if self.chat.written(completion[:count].token_ids, call.stop, call.prefix)[1]:
+                return Completion(completion[:count], finish_reason="stop")
         return completion
 
     def _context_full(self, size: str, wanted: str) -> ContextFull:
@@ -281,7 +275,7 @@ class TokenRecorder(Recorder):
             raise self._context_full(f"{len(prompt_ids)} tokens{seen}", wanted)
         return Request(
             prompt_ids=prompt_ids,
-            images=prompt.images,
+            images=prompt.images.tolist(),
             image_files={image.digest: self.album[image.digest].data for image in prompt.images},
             max_tokens=min(max_tokens, limit - len(prompt_ids)),
             temperature=self.job.temperature,

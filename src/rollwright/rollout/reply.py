@@ -7,8 +7,8 @@ from typing import Any, Literal
 from rollwright.rollout.attempt import Lifetime
 from rollwright.rollout.parsing import ToolCall
 from rollwright.rollout.tools import Tool, run_call
-from rollwright.types.episode import Message, Turn
 from rollwright.types.errors import ToolUnavailable
+from rollwright.types.turn import Message, Turn
 from rollwright.utils.user_code import finite, plain, user_traceback
 
 
@@ -53,7 +53,7 @@ class Reply:
 
     @property
     def usage(self) -> dict[str, int]:
-        prompt, completion = len(self._turn.prompt_ids), len(self._turn.token_ids)
+        prompt, completion = len(self._turn.prompt), len(self._turn.reply)
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     @property

@@ -163,8 +163,6 @@ def _failed(episode: Episode, reason: str, cause: Cause = "error") -> Episode:
 
 
 def _copy(episode: Episode) -> Episode:
-    """A copy that a reward function may change. The long flat lists are copied whole, which is far faster."""
-    flat: list[list[Any]] = []
-    for turn in episode.turns:
-        flat += [turn.prompt_ids, turn.token_ids, turn.logprobs, turn.versions]
-    return deepcopy(episode, {id(values): values.copy() for values in flat})
+    """A copy that a reward function may change. The tokens are shared, since it can only replace them."""
+    tokens = [part for turn in episode.turns for part in (turn.prompt, turn.prompt_images, turn.reply)]
+    return deepcopy(episode, {id(part): part for part in tokens})

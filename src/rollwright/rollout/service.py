@@ -25,8 +25,9 @@ from rollwright.rollout.loop_watch import LoopWatch, Watched, import_one_at_a_ti
 from rollwright.rollout.scoring import decoder, scorable, score, score_group, unscored
 from rollwright.sampler.client import SamplerClient
 from rollwright.sampler.protocol import Routes
-from rollwright.types.episode import Cause, Episode, EpisodeJob, Turn
+from rollwright.types.episode import Cause, Episode, EpisodeJob
 from rollwright.types.request import ChatSpec, Endpoint, Generate
+from rollwright.types.turn import Turn, turn_to_entry
 from rollwright.utils.user_code import user_traceback
 from rollwright.workers import heartbeat
 from rollwright.workers.jobs import (
@@ -141,7 +142,7 @@ def serve_tasks(driver: Channel, make_handler: Callable[[Jobs], Callable[[Any], 
     while setup is None:
         with suppress(queue.Empty):
             setup = inbox.get(timeout=1)
-        heartbeat.promise(_LOAD_SECONDS)
+        heartbeat.set_deadline(_LOAD_SECONDS)
     assert isinstance(setup, LoadTasks), setup
     asyncio.set_event_loop(loop)
     jobs, handle = loop.run_until_complete(begin(setup))
@@ -189,7 +190,7 @@ class _Agents:
     async def _play(self, order: Play) -> Result:
         task, session = self._jobs.tasks[order.job.task], self._samplers.session(order.route, order.job.task)
         if order.job.info.attempt >= task.retries and (attempt := current.get()):
-            attempt.save_turn = partial(self._send_turn, order.job_id, set())
+            attempt.save_turn = partial(self._send_turn, order.job_id, [], set())
         try:
             episode = await self._player(order.job, task, session.generate)
         except asyncio.CancelledError:
@@ -198,12 +199,18 @@ class _Agents:
             return Cancelled(session.tokens)
         finally:
             self._cancelled.discard(order.job_id)
+            self._samplers.end(session)
         # Reward functions may block, so they run in other processes than the episodes.
         return Played(episode) if task.rewards and scorable(episode) else EpisodeScored(await score(episode, task))
 
-    def _send_turn(self, job_id: int, sent: set[str], turn: Turn, images: dict[str, bytes]) -> None:
-        self._jobs.driver.send(TurnPlayed(job_id, turn, {key: images[key] for key in images.keys() - sent}))
-        sent.update(images)
+    def _send_turn(
+        self, job_id: int, turns: list[Turn], digests: set[str], turn: Turn, images: dict[str, bytes]
+    ) -> None:
+        """`turns` and `digests` are what the driver has been sent of this episode."""
+        new_images = {digest: images[digest] for digest in images.keys() - digests}
+        self._jobs.driver.send(TurnPlayed(job_id, turn_to_entry(turn, turns), new_images))
+        turns.append(turn)
+        digests.update(images)
         self._jobs.driver.flush(_FLUSH_SECONDS)
 
 

@@ -15,9 +15,9 @@ from jinja2.utils import Namespace
 
 from rollwright.rollout.parsing import MISTRAL_THINK, THINK, CallStyle, split_calls
 from rollwright.rollout.tokenizer import MARK, as_parts
-from rollwright.types.episode import Message
 from rollwright.types.images import IMAGE_TEXTS, PLACEHOLDERS
 from rollwright.types.request import ChatSpec
+from rollwright.types.turn import Message
 
 # The Jinja in which chat templates are written: what transformers offers them, in a sandbox.
 

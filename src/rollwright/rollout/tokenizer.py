@@ -8,14 +8,14 @@ piece, so white space next to a special token is treated as the tokenizer would 
 
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from rollwright.types.episode import Message
 from rollwright.types.images import ImageLayout, PlacedImage, VisionSpec, layout
+from rollwright.types.turn import Message
 
 # The tokenizer takes about 150 bytes for each character, so a text that may be too long is first counted in pieces.
 _PIECE_CHARACTERS = 2**15
@@ -212,7 +212,7 @@ class ImageTokens:
     def expanded(self, text: str) -> str:
         return MARK.sub(lambda found: str(self._codec.swap(self._read(found[0])[1].text)), text)
 
-    def placed(self, text: str, ids: list[int]) -> list[PlacedImage]:
+    def placed(self, text: str, ids: Iterable[int]) -> list[PlacedImage]:
         """`text` is the whole prompt with its marks, and `ids` are its tokens."""
         if not self._vision:
             return []

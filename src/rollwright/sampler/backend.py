@@ -7,7 +7,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from rollwright.types.errors import RunError
-from rollwright.types.request import Completion, Request, Tokens, Top, allowed_next
+from rollwright.types.request import Completion, Request, allowed_next
+from rollwright.types.tokens import Tokens, Top
 
 
 class Usage(Struct, frozen=True):

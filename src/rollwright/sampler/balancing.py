@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollwright.types.episode import Episode
-from rollwright.types.tokens import depth_first_order, shared_prefix
+from rollwright.types.token_tree import depth_first_order, shared_prefix
 
 # How much work an episode is, and how fast each pool does it.
 #
@@ -194,12 +194,14 @@ class Placement:
         def disadvantage(task: str) -> float:
             return self._seconds(first, {task: both[task]}) / (self._seconds(second, {task: both[task]}) + 1e-12)
 
-        line = sorted((task for task in both if not self._demands[task].pool), key=disadvantage)
-        bounds = [0, *accumulate(both[task] for task in line)]
+        connection = sorted((task for task in both if not self._demands[task].pool), key=disadvantage)
+        bounds = [0, *accumulate(both[task] for task in connection)]
         pinned = Counter({task: both[task] for task in both if self._demands[task].pool == first})
 
         def before(cut: int) -> Counter[str]:
-            return pinned + Counter({task: min(both[task], cut - at) for task, at in zip(line, bounds, strict=False)})
+            return pinned + Counter(
+                {task: min(both[task], cut - at) for task, at in zip(connection, bounds, strict=False)}
+            )
 
         def times(taken: Counter[str]) -> tuple[float, float]:
             return self._seconds(first, taken), self._seconds(second, both - taken)

@@ -14,13 +14,14 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from rollwright.model.chat_spec import read_chat_spec
-from rollwright.model.loading import load_network, sampling_copy
+from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.startup import PASS_SECONDS
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.backend import Backend, EngineLost, PartialReply, Usage, check_request, check_weights
 from rollwright.sampler.engine import Sampler
 from rollwright.types.errors import RunError
-from rollwright.types.request import Completion, Request, Tokens
+from rollwright.types.request import Completion, Request
+from rollwright.types.tokens import Tokens
 
 # Requests come in bursts. A forward pass that leaves without the rest of a burst costs a whole pass more.
 _BURST_SECONDS = 0.003
@@ -66,16 +67,18 @@ class _Builtin:
         tokenizer = Tokenizer.from_str(chat.tokenizer_json)
         self._detokenize: Callable[[list[int]], str] = lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
         # Frozen weights are loaded in the sampler's precision, with no fp32 master.
-        network = load_network(model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=vision)
-        self._network = sampling_copy(network)
-        sampler = Sampler(self._network, self._detokenize, cache_tokens=cache_tokens)
+        policy_model = load_policy_model(
+            model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=vision
+        )
+        self._policy_model = sampling_copy(policy_model)
+        sampler = Sampler(self._policy_model, self._detokenize, cache_tokens=cache_tokens)
         if not lora:
-            self._network.module.requires_grad_(True)  # This is what names the weights that an update brings.
-        if self._network.vision:
-            self._network.vision.tower.requires_grad_(vision.train)
+            self._policy_model.module.requires_grad_(True)  # This is what names the weights that an update brings.
+        if self._policy_model.vision:
+            self._policy_model.vision.tower.requires_grad_(vision.train)
         self._sampler: Sampler | None = sampler
         """None during sleep."""
-        self._device, self._capacity = self._network.device, sampler.decoder.capacity
+        self._device, self._capacity = self._policy_model.device, sampler.decoder.capacity
         self.context = min(chat.context, self._capacity)
         self._thread = thread
         self._turn = asyncio.Lock()
@@ -90,9 +93,9 @@ class _Builtin:
         self._usage = Usage()
 
     async def generate(self, request: Request, progress: Callable[[Tokens], None]) -> Completion:
-        check_request(request, self.context, self._network.vocabulary)
+        check_request(request, self.context, self._policy_model.vocabulary)
         # Here a mismatch fails only this request. Reading images takes too long for the event loop.
-        check = partial(self._network.scene, request.prompt_ids, request.images, request.image_files)
+        check = partial(self._policy_model.sequence_images, request.prompt_ids, request.images, request.image_files)
         _ = await self._run(check) if request.images else check()
         reply = PartialReply(request, progress, self._detokenize)
         if not reply.finish_reason:
@@ -152,7 +155,7 @@ class _Builtin:
                     key.set_result(None)
 
     async def stage(self, version: int, weights: Mapping[str, Tensor]) -> None:
-        shapes = {name: tuple(weight.shape) for name, weight in self._network.trainable().items()}
+        shapes = {name: tuple(weight.shape) for name, weight in self._policy_model.trainable().items()}
         await asyncio.to_thread(check_weights, weights, shapes)
         self._staged = version, weights
 
@@ -176,14 +179,14 @@ class _Builtin:
             self._sampler = None
             self._added.clear()
             self._decoding.clear()
-            await self._run(lambda: self._network.module.to("cpu"))
+            await self._run(lambda: self._policy_model.module.to("cpu"))
             await self._run(torch.cuda.empty_cache)
 
     async def wake(self) -> None:
         async with self._turn:
             if not self._sampler:
-                await self._run(lambda: self._network.module.to(self._device))
-                self._sampler = Sampler(self._network, self._detokenize, cache_tokens=self._capacity)
+                await self._run(lambda: self._policy_model.module.to(self._device))
+                self._sampler = Sampler(self._policy_model, self._detokenize, cache_tokens=self._capacity)
                 self._sampler.version = self._version
                 await self._load_due()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollwright.model.attention import Layer, additive_mask, masked_attention
 from rollwright.model.images import TEXT_ONLY, BatchImages, SequenceImages
-from rollwright.types.tokens import Ids, depth_first_order, shared_prefix
+from rollwright.types.token_tree import Ids, depth_first_order, shared_prefix
 
 # Which cache slot holds which token: a trie with one node, and one slot, for each distinct prefix.
 
@@ -112,7 +112,7 @@ class QuerySpan:
     tokens: list[int]
     slots: Ids
     """The slots of the whole path, from its first token to the last new one."""
-    scene: SequenceImages = TEXT_ONLY
+    sequence_images: SequenceImages = TEXT_ONLY
 
 
 class CachePlan:
@@ -124,10 +124,10 @@ class CachePlan:
         self.positions = torch.cat([tile.query_at for tile in self._tiles])
         self.slots = torch.as_tensor(np.concatenate([span.slots[-len(span.tokens) :] for span in spans]), device=device)
 
-    def sight(self) -> BatchImages:
+    def batch_images(self) -> BatchImages:
         spans = self._spans
         return BatchImages.of_spans(
-            [(span.scene, len(span.slots) - len(span.tokens), len(span.slots)) for span in spans]
+            [(span.sequence_images, len(span.slots) - len(span.tokens), len(span.slots)) for span in spans]
         )
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from weakref import WeakKeyDictionary
 
@@ -15,15 +16,14 @@ from rollwright.sampler.protocol import (
     Abort,
     Address,
     Advanced,
-    ConnectionImages,
     Rejected,
+    RequestEncoder,
     Routes,
     Sampled,
-    SampleRequest,
     connect,
 )
 from rollwright.types.errors import RunError
-from rollwright.types.request import Completion, Request, Tokens
+from rollwright.types.request import Completion, Request
 from rollwright.workers.rpc import Channel, Closed
 
 # The driver withdraws a dead sampler's address well within this. After it, the fault is in the network.
@@ -38,7 +38,7 @@ class _Call:
     session: "Session"
     request: Request
     done: asyncio.Future[Completion]
-    line: Channel | None = None
+    connection: Channel | None = None
 
 
 class SamplerClient:
@@ -47,17 +47,17 @@ class SamplerClient:
         self._context = contextvars.copy_context()
         self._ids = count()
         self._routes = Routes({})
-        self._lines: dict[Address, Channel | None] = {}
+        self._connections: dict[Address, Channel | None] = {}
         """None while it is being connected."""
-        self._images: WeakKeyDictionary[Channel, ConnectionImages] = WeakKeyDictionary()
+        self._encoders: WeakKeyDictionary[Channel, RequestEncoder] = WeakKeyDictionary()
         self._calls: dict[int, _Call] = {}
         self._error: Exception | None = None
 
     def update(self, routes: Routes) -> None:
         self._routes = routes
-        for address in self._lines.keys() - routes.addresses.values():
-            if line := self._lines.pop(address):
-                line.close()
+        for address in self._connections.keys() - routes.addresses.values():
+            if connection := self._connections.pop(address):
+                connection.close()
         self._place_all()
 
     def fail(self, error: Exception) -> None:
@@ -68,26 +68,29 @@ class SamplerClient:
                 call.done.set_exception(self._error)
 
     def session(self, route: str, task: str = "") -> "Session":
-        return Session(self, route, task)
+        return Session(self, next(self._ids), route, task)
+
+    def end(self, session: "Session") -> None:
+        for encoder in self._encoders.values():
+            encoder.end_session(session.id)
 
     async def complete(self, session: "Session", request: Request) -> Completion:
         if self._error:
             raise self._error
         number = next(self._ids)
-        begun = Tokens([], [], [])
-        begun.extend(request.begun)
+        begun = request.begun[:]  # A copy, which grows as the sampler reports its progress.
         call = self._calls[number] = _Call(session, replace(request, begun=begun), self._loop.create_future())
         self._place(number, call)
         try:
             completion = await call.done
         except asyncio.CancelledError:
-            session.tokens += len(begun.token_ids)
-            if call.line:
-                call.line.send(Abort(number))
+            session.tokens += len(begun)
+            if call.connection:
+                call.connection.send(Abort(number))
             raise
         finally:
             del self._calls[number]
-        session.tokens += len(completion.token_ids)
+        session.tokens += len(completion)
         return completion
 
     def _place_all(self) -> None:
@@ -96,66 +99,67 @@ class SamplerClient:
 
     def _place(self, number: int, call: _Call) -> None:
         address = self._routes.find(call.session.route)
-        if address and address not in self._lines:
-            self._lines[address] = None
+        if address and address not in self._connections:
+            self._connections[address] = None
             threading.Thread(target=self._connect, args=(address,), daemon=True).start()
-        line = self._lines[address] if address else None
-        if line is not call.line and not call.done.done():
-            if call.line:
-                call.line.send(Abort(number))
-            call.line = line
-            if line:
-                request = self._images.setdefault(line, ConnectionImages()).to_send(call.request)
-                line.send(SampleRequest(number, request, call.session.task))
+        connection = self._connections[address] if address else None
+        if connection is not call.connection and not call.done.done():
+            if call.connection:
+                call.connection.send(Abort(number))
+            call.connection = connection
+            if connection:
+                connection.send(
+                    self._encoders[connection].encode(number, call.request, call.session.task, call.session.id)
+                )
 
     def _connect(self, address: Address) -> None:
         deadline = time.monotonic() + _UNREACHABLE_SECONDS
         tries = 0
-        while address in self._lines:
+        while address in self._connections:
             tries += 1
             try:
-                line = connect(address)
+                connection = connect(address)
             except ConnectionError as error:
                 if time.monotonic() > deadline and tries >= _FEWEST_TRIES:
                     return self._deliver(address, None, error)
                 time.sleep(_RECONNECT_SECONDS)
             else:
-                self._deliver(address, line, None)
-                return line.listen(lambda message: self._deliver(address, line, message))  # noqa: B023
+                return self._deliver(address, connection, None)
         return None
 
-    def _deliver(self, address: Address, line: Channel | None, message: object) -> None:
+    def _deliver(self, address: Address, connection: Channel | None, message: object) -> None:
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._receive, address, line, message, context=self._context)
+            self._loop.call_soon_threadsafe(self._receive, address, connection, message, context=self._context)
 
-    def _receive(self, address: Address, line: Channel | None, message: object) -> None:
+    def _receive(self, address: Address, connection: Channel | None, message: object) -> None:
         match message:
-            case None if line:
-                if self._lines.get(address, line) is None:
-                    self._lines[address] = line
+            case None if connection:
+                if self._connections.get(address, connection) is None:
+                    self._connections[address], self._encoders[connection] = connection, RequestEncoder()
+                    connection.listen_on(self._loop, partial(self._receive, address, connection))
                     self._place_all()
                 else:
-                    line.close()
+                    connection.close()
             case Advanced(gained):
                 for number, tokens in gained.items():
-                    if call := self._open_call(number, line):
+                    if call := self._open_call(number, connection):
                         call.request.begun.extend(tokens)
-            case Sampled(number, completion) if call := self._open_call(number, line):
+            case Sampled(number, completion) if call := self._open_call(number, connection):
                 call.done.set_result(completion)
-            case Rejected(number, reason) if call := self._open_call(number, line):
+            case Rejected(number, reason) if call := self._open_call(number, connection):
                 call.done.set_exception(RunError(reason))
-            case Closed() if self._lines.get(address) is line:
-                del self._lines[address]
+            case Closed() if self._connections.get(address) is connection:
+                del self._connections[address]
                 self._place_all()
             case ConnectionError():
-                self._lines.pop(address, None)
+                self._connections.pop(address, None)
                 for call in self._calls.values():
                     if self._routes.find(call.session.route) == address and not call.done.done():
                         call.done.set_exception(RunError(str(message)))
 
-    def _open_call(self, number: int, line: Channel | None) -> _Call | None:
+    def _open_call(self, number: int, connection: Channel | None) -> _Call | None:
         call = self._calls.get(number)
-        return call if call and call.line is line and not call.done.done() else None
+        return call if call and call.connection is connection and not call.done.done() else None
 
 
 @dataclass
@@ -163,6 +167,7 @@ class Session:
     """One episode's use of its sampler."""
 
     client: SamplerClient
+    id: int
     route: str
     task: str
     tokens: int = 0

@@ -15,8 +15,9 @@ from rollwright.model.model import Distribution, PolicyModel
 from rollwright.sampler.cache import CacheNode, CachePlan, KeyValueStore, PrefixTree, QuerySpan
 from rollwright.types.errors import RunError
 from rollwright.types.images import keyed
-from rollwright.types.request import Request, Tokens, Top, allowed_next
-from rollwright.types.tokens import Ids
+from rollwright.types.request import Request, allowed_next
+from rollwright.types.token_tree import Ids
+from rollwright.types.tokens import Tokens, Top
 from rollwright.types.values import derive_uniform
 from rollwright.utils.machine import available_memory
 
@@ -24,8 +25,8 @@ from rollwright.utils.machine import available_memory
 
 
 class Stream:
-    def __init__(self, request: Request, scene: SequenceImages = TEXT_ONLY) -> None:
-        self.request, self.scene = request, scene
+    def __init__(self, request: Request, sequence_images: SequenceImages = TEXT_ONLY) -> None:
+        self.request, self.sequence_images = request, sequence_images
         self.tokens = keyed(request.prompt_ids, request.images) + request.begun.token_ids
         """The prompt, with keys for its images, then the reply so far."""
         self.logprobs = list(request.begun.logprobs)
@@ -89,13 +90,13 @@ class _Path:
 
 
 class SharedDecoder:
-    def __init__(self, network: PolicyModel, capacity: int | None) -> None:
-        self._network = network
-        width = network.head.weight.shape[1]
-        self.capacity = capacity or min(_free_bytes(network) // 4 // self._slot_bytes(width), _MAX_SLOTS)
+    def __init__(self, policy_model: PolicyModel, capacity: int | None) -> None:
+        self._policy_model = policy_model
+        width = policy_model.head.weight.shape[1]
+        self.capacity = capacity or min(_free_bytes(policy_model) // 4 // self._slot_bytes(width), _MAX_SLOTS)
         self.tokens_computed = 0
         self._store = KeyValueStore(self.capacity)
-        self._hidden = torch.empty(self.capacity, width, device=network.device)
+        self._hidden = torch.empty(self.capacity, width, device=policy_model.device)
         self.clear()
 
     def clear(self) -> None:
@@ -118,7 +119,7 @@ class SharedDecoder:
         self._tree.release(path.nodes)
 
     def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
-        device = self._network.device
+        device = self._policy_model.device
         budget = _PREFILL_TOKENS[device.type]
         spans, ready = [], {}
         row_of_slot: dict[int, int] = {}
@@ -135,13 +136,17 @@ class SharedDecoder:
                 # Marked now, so that a later stream in this same pass builds on these nodes.
                 for node in path.nodes[start : path.computed]:
                     node.computed = True
-                spans.append(QuerySpan(stream.tokens[start : path.computed], path.slots[: path.computed], stream.scene))
+                spans.append(
+                    QuerySpan(stream.tokens[start : path.computed], path.slots[: path.computed], stream.sequence_images)
+                )
             if count == missing:
                 ready[stream] = row_of_slot.setdefault(path.nodes[-1].slot, len(row_of_slot))
         if spans:
             plan = CachePlan(self._store, spans, device)
-            sight = plan.sight() if self._network.vision else None
-            self._hidden[plan.slots] = self._network.hidden(plan.tokens, plan.positions, plan, sight).float()
+            batch_images = plan.batch_images() if self._policy_model.vision else None
+            self._hidden[plan.slots] = self._policy_model.hidden(
+                plan.tokens, plan.positions, plan, batch_images
+            ).float()
             self.tokens_computed += len(plan.tokens)
         return ready, self._hidden[list(row_of_slot)]
 
@@ -157,16 +162,16 @@ class SharedDecoder:
     def _slot_bytes(self, width: int) -> int:
         """Measured with one token, since configurations name their head counts and sizes in many ways."""
         store = KeyValueStore(1)
-        plan = CachePlan(store, [QuerySpan([0], np.zeros(1, dtype=np.int64))], self._network.device)
-        self._network.hidden(plan.tokens, plan.positions, plan)
+        plan = CachePlan(store, [QuerySpan([0], np.zeros(1, dtype=np.int64))], self._policy_model.device)
+        self._policy_model.hidden(plan.tokens, plan.positions, plan)
         return 4 * width + sum(key.nbytes + value.nbytes for key, value in store.layers.values())
 
 
-def _free_bytes(network: PolicyModel) -> int:
+def _free_bytes(policy_model: PolicyModel) -> int:
     """What will be left once the learner has made a gradient and two moments for each trainable weight."""
-    device = network.device
+    device = policy_model.device
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
-    return max(free // 16, free - 12 * sum(weight.numel() for weight in network.trainable().values()))
+    return max(free // 16, free - 12 * sum(weight.numel() for weight in policy_model.trainable().values()))
 
 
 # Runs each stream by itself on the model's own cache, for models that a token tree cannot serve.
@@ -178,11 +183,11 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class UnsharedDecoder:
-    def __init__(self, network: PolicyModel, capacity: int | None) -> None:
-        self._network = network
+    def __init__(self, policy_model: PolicyModel, capacity: int | None) -> None:
+        self._policy_model = policy_model
         self.capacity = capacity or _DEFAULT_CAPACITY
         self.tokens_computed = 0
-        parameters = inspect.signature(network.module.base_model.forward).parameters
+        parameters = inspect.signature(policy_model.module.base_model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         self._states: dict[Stream, tuple[Any, int]] = {}
         """Each stream's cache, and how many tokens are in it."""
@@ -209,9 +214,9 @@ class UnsharedDecoder:
             # Recurrent layers resume from their state only one token at a time.
             tokens = stream.tokens if cache is None else stream.tokens[cached : cached + 1]
             options = {} if self._cache_name is None else {self._cache_name: cache, "use_cache": True}
-            with self._network.autocast():
-                inputs = torch.tensor([tokens], device=self._network.device)
-                output = self._network.module.base_model(input_ids=inputs, **options)
+            with self._policy_model.autocast():
+                inputs = torch.tensor([tokens], device=self._policy_model.device)
+                output = self._policy_model.module.base_model(input_ids=inputs, **options)
             self.tokens_computed += len(tokens)
             cached = len(tokens) if cache is None else cached + 1
             cache = output.get(self._cache_name)
@@ -227,7 +232,7 @@ class UnsharedDecoder:
 _BLOCK, _BELOW_ONE = 256, 1 - 2.0**-52
 
 
-def draw(network: PolicyModel, hidden: Tensor, streams: Mapping[Stream, int]) -> list[tuple[int, float, Top]]:
+def draw(policy_model: PolicyModel, hidden: Tensor, streams: Mapping[Stream, int]) -> list[tuple[int, float, Top]]:
     """A token, its log-probability and the likeliest tokens for each stream, from its row of `hidden`.
 
     The random number depends only on the request's seed and the token's place, so a reply does not depend on its
@@ -239,9 +244,9 @@ def draw(network: PolicyModel, hidden: Tensor, streams: Mapping[Stream, int]) ->
         distinct.setdefault((row, Distribution(stream.request.temperature or 1, stream.allowed())), len(distinct))
         for stream, row in streams.items()
     ]
-    with network.autocast():
-        head_output = network.head(hidden[[row for row, _ in distinct]])
-    logs = network.log_distribution(head_output, [distribution for _, distribution in distinct])
+    with policy_model.autocast():
+        head_output = policy_model.head(hidden[[row for row, _ in distinct]])
+    logs = policy_model.log_distribution(head_output, [distribution for _, distribution in distinct])
     tokens = _quantiles(logs, rows, [derive_uniform(stream.request.seed, len(stream.logprobs)) for stream in streams])
     logprobs = logs[rows, tokens]
     likeliest = _likeliest(logs, max(stream.request.top_k for stream in streams))

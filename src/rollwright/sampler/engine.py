@@ -13,7 +13,8 @@ from rollwright.model.vision import FeatureCache
 from rollwright.sampler.decode import Decoder, SharedDecoder, Stream, UnsharedDecoder, draw
 from rollwright.types.episode import Metrics
 from rollwright.types.errors import RunError
-from rollwright.types.request import Completion, Request, Tokens, Top
+from rollwright.types.request import Completion, Request
+from rollwright.types.tokens import Tokens, Top
 
 # Bounds the logits of one step.
 _MAX_STREAMS = 256
@@ -21,11 +22,13 @@ _MAX_STREAMS = 256
 
 class Sampler:
     def __init__(
-        self, network: PolicyModel, detokenize: Callable[[list[int]], str], *, cache_tokens: int | None = None
+        self, policy_model: PolicyModel, detokenize: Callable[[list[int]], str], *, cache_tokens: int | None = None
     ) -> None:
-        self.network = network
+        self.policy_model = policy_model
         self.version = 0
-        self.decoder: Decoder = (UnsharedDecoder if network.unshared_because else SharedDecoder)(network, cache_tokens)
+        self.decoder: Decoder = (UnsharedDecoder if policy_model.unshared_because else SharedDecoder)(
+            policy_model, cache_tokens
+        )
         self.meter = PassMeter()
         self._detokenize = detokenize
         self._waiting: dict[Hashable, Stream] = {}
@@ -36,7 +39,9 @@ class Sampler:
         return bool(self._waiting or self._running)
 
     def add(self, key: Hashable, request: Request) -> None:
-        stream = Stream(request, self.network.scene(request.prompt_ids, request.images, request.image_files))
+        stream = Stream(
+            request, self.policy_model.sequence_images(request.prompt_ids, request.images, request.image_files)
+        )
         if not request.prompt_ids or request.max_tokens < 1:
             raise ValueError("A request needs a prompt, and room for at least one token.")
         begun = request.begun
@@ -63,7 +68,7 @@ class Sampler:
         undecided = [stream for stream in self._running.values() if not self._append_forced(stream)]
         ready, hidden = self.decoder.advance(undecided) if undecided else ({}, torch.empty(0))
         if ready:
-            for stream, drawn in zip(ready, draw(self.network, hidden, ready), strict=True):
+            for stream, drawn in zip(ready, draw(self.policy_model, hidden, ready), strict=True):
                 self._append(stream, *drawn)
         finished |= {key: done for key, stream in self._running.items() if (done := self._completion(stream))}
         for key in finished:
@@ -79,20 +84,20 @@ class Sampler:
     @torch.no_grad()
     def load_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
         """Replies in flight keep their tokens, and go on from a cache that is rebuilt under the new weights."""
-        own = self.network.trainable()
+        own = self.policy_model.trainable()
         if unmatched := sorted(own.keys() ^ weights.keys()):
             raise RunError(f"The weight sync failed: only one of the learner and the sampler has {unmatched[0]}.")
         for name, weight in own.items():
             if weight is not weights[name]:
                 weight.copy_(weights[name])
-        if self.network.vision and self.network.vision.trained:
-            self.network.vision.cache = FeatureCache()
+        if self.policy_model.vision and self.policy_model.vision.trained:
+            self.policy_model.vision.cache = FeatureCache()
         self.version = version
         self._requeue()
 
     def verify_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
         """Compares every value, since log-probabilities alone can hide a missed update behind rounding."""
-        for name, own in self.network.trainable().items():
+        for name, own in self.policy_model.trainable().items():
             same = own is weights[name] or own.equal(weights[name].to(own))
             if not same or self.version != version:
                 raise RunError(

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings
 from rollwright.sampler.protocol import Address
-from rollwright.types.episode import Turn
 from rollwright.types.request import Completion, Request
+from rollwright.types.turn import Turn
 from rollwright.weights.store import WeightStoreSpec
 
 # A few sampled tokens on which the sampler's log-probabilities can be compared with the learner's.

@@ -15,9 +15,10 @@ from rollwright.sampler.balancing import group_work
 from rollwright.sampler.messages import Report
 from rollwright.sampler.protocol import Address, Routes, route_to
 from rollwright.sampler.router import Router
-from rollwright.types.episode import Episode, Metrics, Turn
+from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import RunError
 from rollwright.types.request import ChatSpec
+from rollwright.types.turn import Turn
 from rollwright.utils.files import remove
 from rollwright.weights.store import WeightStoreSpec
 from rollwright.workers.context import RuntimeContext

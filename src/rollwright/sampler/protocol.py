@@ -1,10 +1,13 @@
-"""The line from an agent worker to a sampler: its messages, and a socket that opens only to the run's key."""
+"""The connection from an agent worker to a sampler: its messages, and a socket that opens only to the run's key.
+
+Each prompt token and each image crosses a connection once, although every later turn holds it again.
+"""
 
 import socket
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -13,7 +16,8 @@ from secrets import token_bytes
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollwright.types.request import Completion, Request, Tokens
+from rollwright.types.request import Completion, Request
+from rollwright.types.tokens import Segment, Tokens, TreePath
 from rollwright.utils.machine import report_if_out_of_files
 from rollwright.workers.rpc import Channel, own_host
 
@@ -21,6 +25,7 @@ ADVANCE_SECONDS = 0.05
 """The most sampling that the loss of a sampler can cost."""
 _CONNECT_SECONDS = _HANDSHAKE_SECONDS = 10.0
 _ACCEPT_AGAIN_SECONDS = 0.1
+_MAX_IMAGE_BYTES = 64 * 2**20
 # A peer that vanishes, as in a network partition, closes nothing. With these, Linux ends its connection in 60 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 60_000}
 
@@ -45,10 +50,25 @@ def route_to(sampler: str, group: str) -> str:
     return f"{sampler}#{group}"
 
 
+class PromptUpdate(Struct):
+    """A prompt as a path in its session's tree, with the segments of that tree that the sampler lacks."""
+
+    session: int
+    known: int
+    """How many segments the sampler has. 0 starts a new tree."""
+    segments: list[tuple[int, int, Sequence[int]]]
+    last: int
+    length: int
+
+
 class SampleRequest(Struct):
     id: int
     request: Request
     task: str = ""
+    prompt: PromptUpdate | None = None
+    """Only on the wire, in place of `request.prompt_ids`."""
+    ended: Sequence[int] = ()
+    """The sessions whose trees the sampler can drop."""
 
 
 class Abort(Struct):
@@ -142,14 +162,58 @@ def _configure(end: socket.socket) -> None:
             end.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-# An image crosses a line to a sampler once, although every later turn holds it again.
+class RequestEncoder:
+    """The agent worker's end of one connection. It leaves out of each request what the sampler already has."""
+
+    def __init__(self) -> None:
+        self._images = ConnectionImages()
+        self._sent: dict[int, tuple[list[Segment], int]] = {}
+        """By session: its tree, and how many of its segments were sent."""
+        self._ended: list[int] = []
+
+    def encode(self, number: int, request: Request, task: str, session: int) -> SampleRequest:
+        request, update = self._images.to_send(request), None
+        if isinstance(path := request.prompt_ids, TreePath):
+            tree, known = self._sent.get(session, ([], 0))
+            if tree is not path.segments:
+                known = 0
+            self._sent[session] = path.segments, len(path.segments)
+            # Plain tuples pickle several times faster than named ones.
+            segments = [(parent, start, items) for parent, start, items in path.segments[known:]]
+            update = PromptUpdate(session, known, segments, path.last, path.length)
+            request = replace(request, prompt_ids=())
+        ended, self._ended = self._ended, []
+        return SampleRequest(number, request, task, update, ended)
+
+    def end_session(self, session: int) -> None:
+        """The sampler hears of it with the next request, which saves a message for each episode."""
+        if self._sent.pop(session, None):
+            self._ended.append(session)
 
 
-_MAX_BYTES = 64 * 2**20
+def read_requests(connection: Channel, deliver: Callable[[Channel, object], object]) -> None:
+    """The sampler's end of one connection. It delivers each message on another thread, and requests whole again."""
+    images = ConnectionImages()
+    trees: dict[int, list[Segment]] = {}
+
+    def receive(message: object) -> None:
+        if isinstance(message, SampleRequest):
+            for session in message.ended:
+                del trees[session]
+            request = images.received(message.request)
+            if update := message.prompt:
+                if not update.known:
+                    trees[update.session] = []
+                trees[update.session] += map(Segment._make, update.segments)
+                request = replace(request, prompt_ids=TreePath(trees[update.session], update.last, update.length))
+            message = SampleRequest(message.id, request, message.task)
+        deliver(connection, message)
+
+    connection.listen(receive)
 
 
 class ConnectionImages:
-    """Each end of a line has one. They see the same requests in the same order, so they keep the same files."""
+    """Each end of a connection has one. They see the same requests in the same order, so they keep the same files."""
 
     def __init__(self) -> None:
         self._files: OrderedDict[str, bytes] = OrderedDict()
@@ -174,5 +238,5 @@ class ConnectionImages:
         for digest, file in files.items():
             self._bytes += len(file) - len(self._files.pop(digest, b""))
             self._files[digest] = file
-        while self._bytes > _MAX_BYTES:
+        while self._bytes > _MAX_IMAGE_BYTES:
             self._bytes -= len(self._files.popitem(last=False)[1])

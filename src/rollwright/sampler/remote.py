@@ -24,7 +24,8 @@ from rollwright.sampler.remote_weights import CheckpointExporter, ExportedCheckp
 from rollwright.sampler.sglang import Sglang
 from rollwright.sampler.vllm import Vllm
 from rollwright.types.errors import RunError, SettingsError
-from rollwright.types.request import Completion, Request, Tokens
+from rollwright.types.request import Completion, Request
+from rollwright.types.tokens import Tokens
 from rollwright.utils.machine import allow_many_open_files
 
 # Counts a server's work, from what its replies say.
@@ -140,7 +141,7 @@ class RemoteBackend:
     async def _leg(self, reply: PartialReply) -> None:
         request, loaded, allowed, known = reply.request, self._sync.loaded, reply.allowed(), len(reply.token_ids)
         ask = Ask(
-            token_ids=request.prompt_ids + reply.token_ids,
+            token_ids=[*request.prompt_ids, *reply.token_ids],
             max_tokens=1 if allowed else request.max_tokens - known,
             temperature=request.temperature,
             seed=request.seed % 2**63,

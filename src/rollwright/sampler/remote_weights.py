@@ -19,7 +19,7 @@ from transformers import AutoConfig
 from transformers.utils.hub import cached_file
 
 from rollwright.model.chat_spec import read_chat_spec
-from rollwright.model.loading import add_lora, read_network
+from rollwright.model.loading import add_lora, read_policy_model
 from rollwright.model.model import checksum
 from rollwright.model.saving import atomic_folder, write_trained
 from rollwright.sampler.backend import EngineLost, check_weights
@@ -49,14 +49,14 @@ class ExportedCheckpoint:
 class CheckpointExporter:
     def __init__(self, model: str, precision: str, lora: int | None) -> None:
         chat = read_chat_spec(model)
-        self._network = read_network(model, precision, narrow=True)
+        self._policy_model = read_policy_model(model, precision, narrow=True)
         self.source = Path(str(cached_file(model, "config.json"))).parent.absolute()
         self.model_type: str = AutoConfig.from_pretrained(self.source).model_type
         self.context = chat.context
         self._tokenizer = Tokenizer.from_str(chat.tokenizer_json)
         self.probe_ids: list[int] = self._tokenizer.encode(_PROBE_TEXT).ids[:_PROBE_TOKENS]
-        self.vocabulary = self._network.vocabulary
-        self.surplus_ids = range(self.vocabulary, len(self._network.head.weight))
+        self.vocabulary = self._policy_model.vocabulary
+        self.surplus_ids = range(self.vocabulary, len(self._policy_model.head.weight))
         self._lora = lora
         self._shapes: dict[str, tuple[int, ...]] = {}
 
@@ -68,15 +68,15 @@ class CheckpointExporter:
         """Version 0, which has no adapter. It must be asked for first, and once."""
         checkpoint = self._checkpoint(0, folder, adapter=False)
         if self._lora:
-            add_lora(self._network.module, self._lora, 0)
-        self._shapes = {name: tuple(weight.shape) for name, weight in self._network.trainable().items()}
+            add_lora(self._policy_model.module, self._lora, 0)
+        self._shapes = {name: tuple(weight.shape) for name, weight in self._policy_model.trainable().items()}
         self._release()
         return checkpoint
 
     def write(self, version: int, weights: Mapping[str, Tensor], folder: Path) -> ExportedCheckpoint:
         check_weights(weights, self._shapes)
         try:
-            for name, own in self._network.trainable().items():
+            for name, own in self._policy_model.trainable().items():
                 own.data = weights[name].detach().to(own.dtype).contiguous()
             return self._checkpoint(version, folder, adapter=bool(self._lora))
         finally:
@@ -86,23 +86,23 @@ class CheckpointExporter:
     def _checkpoint(self, version: int, folder: Path | None, *, adapter: bool) -> ExportedCheckpoint:
         if folder:
             self._save(folder)
-        with self._network.autocast():
-            output = self._network.module(torch.tensor([self.probe_ids]), use_cache=False)
+        with self._policy_model.autocast():
+            output = self._policy_model.module(torch.tensor([self.probe_ids]), use_cache=False)
         expected = (output.logits[0, :, : self.vocabulary].float() / PROBE_TEMPERATURE).log_softmax(-1)
-        checksums = [checksum(weight) for weight in self._network.trainable().values()]
+        checksums = [checksum(weight) for weight in self._policy_model.trainable().values()]
         return ExportedCheckpoint(version, folder, adapter, checksums, expected)
 
     def _save(self, folder: Path) -> None:
         # transformers stores a tied head once, and gives tensors the names and layout of the published model.
         with atomic_folder(folder) as partial:
-            write_trained(self._network, str(self.source), partial)
+            write_trained(self._policy_model, str(self.source), partial)
             for path in partial.glob("*.safetensors"):
                 with safe_open(path, "pt"):  # Fails on a file that is cut short, which would end the engine.
                     pass
 
     def _release(self) -> None:
         """Between updates only frozen weights are held."""
-        for weight in self._network.trainable().values():
+        for weight in self._policy_model.trainable().values():
             weight.data = weight.new_empty(0)
 
 

@@ -50,7 +50,7 @@ def serve(driver: Channel) -> None:
 
 async def _serve(driver: Channel) -> None:
     loop, inbox = asyncio.get_running_loop(), asyncio.Queue[object]()
-    heartbeat.promise(FILE_SECONDS)
+    heartbeat.set_deadline(FILE_SECONDS)
     listen_to_driver(driver, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
     setup = await inbox.get()
     assert isinstance(setup, LoadSampler), setup
@@ -145,7 +145,7 @@ class _SamplerService:
 
     async def report(self) -> NoReturn:
         while True:
-            heartbeat.promise(_SILENT_SECONDS)
+            heartbeat.set_deadline(_SILENT_SECONDS)
             await asyncio.sleep(_REPORT_SECONDS)
             self._send_report()
 

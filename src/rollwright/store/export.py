@@ -13,8 +13,10 @@ from msgspec.structs import asdict
 
 from rollwright.store.folder import RunFolder
 from rollwright.store.run import Run
-from rollwright.types.episode import Episode, Split
+from rollwright.types.episode import Episode
 from rollwright.types.errors import RunError, SettingsError
+from rollwright.types.ids import Split
+from rollwright.types.turn import turn_fields
 
 _GROUP_EPISODES = 256
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
@@ -67,7 +69,7 @@ def _encodable(value: Any) -> Any:
 
 
 def _row(episode: Episode) -> dict[str, Any]:
-    return asdict(episode) | {"answer": episode.answer, "turns": [asdict(turn) for turn in episode.turns]}
+    return asdict(episode) | {"answer": episode.answer, "turns": [turn_fields(turn) for turn in episode.turns]}
 
 
 def _write_jsonl(episodes: Sequence[Episode], path: Path) -> None:

@@ -87,7 +87,7 @@ class RunFolder:
         if history.decided_steps > steps:
             changed.append(f"it has {history.decided_steps} steps, and `steps` or `epochs` now gives only {steps}")
         false_start = not history.trained and (changed or (history.decided_steps and not history.has_train_episodes))
-        self._resumes = not false_start and bool(history.decided_steps or history.past != ResumeState())
+        self._resumes = not false_start and bool(history.decided_steps or history.resume_state != ResumeState())
         if self._recovery.damage:  # What it had learned may be in the part that cannot be read.
             false_start, self._resumes = False, True
         if self._resumes and changed:
@@ -96,9 +96,9 @@ class RunFolder:
             why = "; ".join(changed) or "all its steps failed"
             self.notes.append(f"The run here had learned nothing, and {why}. It is kept as journal.attempt-N.")
         if self._resumes:
-            self._recovery.check(history.past.position.step)
+            self._recovery.check(history.resume_state.position.step)
             self._edits = [f"`{name}` has changed" for name in starts.edits(self._code)]
-            history.past.outdated = self._outdated = starts.outdated(self._code) | read_anew
+            history.resume_state.outdated = self._outdated = starts.outdated(self._code) | read_anew
             self.notes += [
                 f"Some rows of task {task!r} now give another prompt or target than when the run began."
                 for task in sorted(read_anew)

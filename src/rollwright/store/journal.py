@@ -19,10 +19,11 @@ from rollwright.store.entries import (
     with_files,
     without_files,
 )
-from rollwright.store.resume import read_batches, read_trail
+from rollwright.store.resume import read_batches, read_replay_log
 from rollwright.store.segments import SegmentWriter
-from rollwright.types.episode import Episode, Metrics, Split
+from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import RunError
+from rollwright.types.ids import Split
 from rollwright.types.step import Batch, ExampleDraw
 from rollwright.types.values import pack, unpack
 from rollwright.utils.redaction import public_episode
@@ -82,7 +83,7 @@ class JournalWriter:
         """The model of this step is saved, and nothing is left to do."""
         self._append(Kind.END, {"step": step})
 
-    def add_pick(self, pick: ExampleDraw) -> None:
+    def add_draw(self, pick: ExampleDraw) -> None:
         self._append(Kind.PICK, asdict(pick))
 
     def add_growth(self, group: str, size: int) -> None:
@@ -95,8 +96,8 @@ class JournalWriter:
         stored = (without_files(public_episode(episode_to_entry(episode))) for episode in episodes)
         return [episode_from_entry(with_files(unpack(pack(entry)), files.__getitem__)) for entry, files in stored]
 
-    def trail(self) -> Iterator[ExampleDraw | list[Episode] | int]:
-        return read_trail(self._frames.read(), self._images.reader() if self._images else None)
+    def replay_log(self) -> Iterator[ExampleDraw | list[Episode] | int]:
+        return read_replay_log(self._frames.read(), self._images.reader() if self._images else None)
 
     def batches(self, after: int) -> Iterator[tuple[Batch, list[list[Episode]]]]:
         yield from read_batches(self._frames.read(), after, self._images.reader() if self._images else None)

@@ -15,6 +15,7 @@ from rollwright.store.entries import EPISODE_KINDS, Kind, ReadImage, episode_fro
 from rollwright.store.segments import JournalDamaged, list_segments, read_frames, surviving_kinds
 from rollwright.types.episode import MAX_REWARD, Episode, episode_completed
 from rollwright.types.errors import RunError
+from rollwright.types.ids import split_of
 from rollwright.types.step import Batch, ExampleDraw, Position, ResumeState, RewardsSeen, Waiting
 from rollwright.types.values import unpack
 from rollwright.utils.files import sync, sync_tree
@@ -22,7 +23,7 @@ from rollwright.utils.files import sync, sync_tree
 
 @dataclass
 class JournalState:
-    past: ResumeState = field(default_factory=ResumeState)
+    resume_state: ResumeState = field(default_factory=ResumeState)
     positions: dict[int, Position] = field(default_factory=dict)
     """After each step."""
     trained: bool = False
@@ -32,13 +33,13 @@ class JournalState:
 
     @property
     def decided_steps(self) -> int:
-        return self.past.position.step + bool(self.past.unfinished)
+        return self.resume_state.position.step + bool(self.resume_state.unfinished)
 
     @property
     def has_train_episodes(self) -> bool:
         """Whether any training episode has been, or could be, learned from."""
-        groups = [waiting.episodes for name, waiting in self.past.waiting.items() if name.startswith("g")]
-        groups += self.past.unfinished[1] if self.past.unfinished else []
+        groups = [waiting.episodes for name, waiting in self.resume_state.waiting.items() if split_of(name) == "train"]
+        groups += self.resume_state.unfinished[1] if self.resume_state.unfinished else []
         return self.trained or any(episode_completed(episode) for group in groups for episode in group)
 
 
@@ -83,37 +84,37 @@ def _clamp(reward: float) -> float:
 
 def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None = None) -> JournalState:
     history, groups = JournalState(), defaultdict[str, _OpenGroup](_OpenGroup)
-    past, decided = history.past, None
+    resume_state, decided = history.resume_state, None
     for kind, entry in _follow(frames, groups):
         match kind:
             case Kind.GROUP:
-                _add_rewards(past, groups[entry["id"]].task, entry["scores"])
+                _add_rewards(resume_state, groups[entry["id"]].task, entry["scores"])
                 if entry["dropped"]:
-                    past.dropped.add(entry["id"])
+                    resume_state.dropped.add(entry["id"])
                 if _is_filtered(entry):
-                    past.filtered.add(entry["id"])
+                    resume_state.filtered.add(entry["id"])
             case Kind.BATCH:
                 decided = Batch(**entry), [groups.pop(name) for name in entry["groups"]]
             case Kind.STEP if decided:
-                past.position, decided = past.position.after(decided[0]), None
-                history.positions[past.position.step] = past.position
+                resume_state.position, decided = resume_state.position.after(decided[0]), None
+                history.positions[resume_state.position.step] = resume_state.position
                 history.trained = history.trained or _learned(entry)
             case Kind.EVALUATION:
-                past.evaluated = entry["metrics"]["step"]
+                resume_state.evaluated = entry["metrics"]["step"]
             case Kind.END:
                 history.ended = entry["step"]
     if decided:
-        past.unfinished = decided[0], [group.episodes(images) for group in decided[1]]
+        resume_state.unfinished = decided[0], [group.episodes(images) for group in decided[1]]
     for name, each in groups.items():
-        past.waiting[name] = Waiting(each.episodes(images), each.scores is not None, each.size)
+        resume_state.waiting[name] = Waiting(each.episodes(images), each.scores is not None, each.size)
     return history
 
 
-def _add_rewards(past: ResumeState, task: str, scores: list[dict[str, Any]]) -> None:
+def _add_rewards(resume_state: ResumeState, task: str, scores: list[dict[str, Any]]) -> None:
     for score in scores:
         if score["reward"] is not None:
             parts = {name: _clamp(value) for name, value in score["rewards"].items()}
-            past.rewards_seen.setdefault(task, RewardsSeen()).add(_clamp(score["reward"]), parts)
+            resume_state.rewards_seen.setdefault(task, RewardsSeen()).add(_clamp(score["reward"]), parts)
 
 
 def _learned(step: dict[str, Any]) -> bool:
@@ -135,7 +136,7 @@ def read_batches(
                 yield Batch(**entry), [group.episodes(images) for group in members]
 
 
-def read_trail(
+def read_replay_log(
     frames: Iterable[tuple[int, bytes]], images: ReadImage | None
 ) -> Iterator[ExampleDraw | list[Episode] | int]:
     groups = defaultdict[str, _OpenGroup](_OpenGroup)
@@ -170,7 +171,7 @@ def _follow(
         elif kind is Kind.GROWTH:
             groups[entry["id"]].size = entry["size"]
         elif kind is Kind.EVALUATION:
-            for name in [name for name in groups if name.startswith("eval")]:
+            for name in [name for name in groups if split_of(name) == "eval"]:
                 del groups[name]
         yield kind, entry
         if kind is Kind.GROUP and entry["dropped"]:

@@ -19,8 +19,9 @@ from rollwright.store.entries import (
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
 from rollwright.store.segments import JournalDamaged
-from rollwright.types.episode import Episode, Metrics, Split
+from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import SettingsError
+from rollwright.types.ids import Split
 from rollwright.types.values import unpack_memory
 
 

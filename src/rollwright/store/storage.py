@@ -19,8 +19,8 @@ class Storage:
         self, folder: RunFolder, history: JournalState, schedule: LrSchedule, keep: int, note: Callable[[str], None]
     ) -> None:
         self.folder = folder
-        self.resumes_at = history.past.position.step
-        self.resumed = history.past != ResumeState()
+        self.resumes_at = history.resume_state.position.step
+        self.resumed = history.resume_state != ResumeState()
         self._schedule, self._keep = schedule, keep
         self._checkpoints = Checkpoints(folder.checkpoints_path, keep)
         self._drafts: dict[int, Position] = {}

@@ -5,12 +5,11 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from rollwright.types.images import PlacedImage
+from rollwright.types.ids import EpisodeId, Split
+from rollwright.types.turn import Message, Turn
 
-Message = dict[str, Any]
 Example = dict[str, Any]
 Metrics = dict[str, Any]
-Split = Literal["train", "eval"]
 Status = Literal["ok", "truncated", "filtered", "failed", "cancelled"]
 Cause = Literal["error", "timeout", "exit", "max_calls", "overflow", "unavailable", "no_reward"]
 """Why an episode has no score of its own. Workers report it, and `orchestrator.failures` decides what it counts as."""
@@ -24,40 +23,6 @@ class Span(NamedTuple):
     phase: Literal["waiting", "sampling", "environment", "reward"]
     start: float
     end: float
-
-
-class Turn(Struct, kw_only=True):
-    """One call to the policy, and the reply exactly as it was sampled."""
-
-    parent: int | None = None
-    """The index of the earlier turn whose prompt and reply ids begin this prompt. None starts a branch."""
-    messages: list[Message] = field(default_factory=list)
-    """The messages that the agent sent."""
-    prefix: str = ""
-    """The start of the reply that was given. It is part of `text` or `reasoning`, and its ids end `prompt_ids`."""
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    finish_reason: Literal["stop", "length", "tool_calls"] = "stop"
-    prompt_ids: list[int]
-    images: list[PlacedImage] = field(default_factory=list)
-    """Where the prompt's images are, in order."""
-    token_ids: list[int]
-    """Every sampled id, the end token included, and no other."""
-    logprobs: list[float]
-    versions: list[int]
-    """The version of the weights that sampled each token."""
-    top_logprobs: list[list[tuple[int, float]]] | None = None
-    """For each token, the likeliest ids and their log-probabilities in falling order, if the loss needs them."""
-    temperature: float = 1.0
-    choice_ids: list[list[int]] | None = None
-    """The replies that `choices` allowed, each with its end token."""
-    train: bool = True
-    reward: float | None = None
-    """The sum of what `Reply.reward` gave this turn, if anything."""
-    player: str | None = None
-    info: dict[str, Any] = field(default_factory=dict)
-    advantage: float | None = None
 
 
 class Episode(Struct, kw_only=True):
@@ -109,7 +74,7 @@ def episode_completed(episode: Episode) -> bool:
 
 def episode_index(episode: Episode) -> int:
     """Its place in its group."""
-    return int(episode.id.rpartition(".")[2])
+    return EpisodeId.parse(episode.id).place
 
 
 class EpisodeInfo(Struct, frozen=True, kw_only=True):
@@ -139,15 +104,12 @@ class EpisodeJob(Struct, frozen=True, kw_only=True):
     """A snapshot of the task's, if it has one."""
 
 
-# An episode on its way to the learner.
-
-
 TurnAdvantage = float | list[float] | None
 """For all tokens of a turn, or for each. None leaves the turn out, also of the loss's denominator."""
 
 
 class TrainEpisode(Episode, kw_only=True):
-    """Its `reward` is the shaped one."""
+    """An episode on its way to the learner. Its `reward` is the shaped one."""
 
     advantages: list[TurnAdvantage] = field(default_factory=list)
     """One for each turn."""

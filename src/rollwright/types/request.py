@@ -1,36 +1,19 @@
 """The contract between an agent's policy and a sampler."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rollwright.types.images import PlacedImage, VisionSpec
-
-Top = list[tuple[int, float]]
-"""The likeliest ids at one place, with their log-probabilities, in falling order. None has a probability of 0."""
-
-
-class Tokens(Struct, frozen=True):
-    """A stretch of a reply."""
-
-    token_ids: list[int] = []
-    logprobs: list[float] = []
-    versions: list[int] = []
-    top_logprobs: list[Top] = []
-    """Empty unless the request has a `top_k`."""
-
-    def extend(self, more: "Tokens") -> None:
-        self.token_ids.extend(more.token_ids)
-        self.logprobs.extend(more.logprobs)
-        self.versions.extend(more.versions)
-        self.top_logprobs.extend(more.top_logprobs)
+from rollwright.types.tokens import Tokens
 
 
 class Request(Struct, frozen=True, kw_only=True):
     """The caller makes sure that the prompt plus `max_tokens` fits the model's context."""
 
-    prompt_ids: list[int]
+    prompt_ids: Sequence[int]
+    """If it is a `TreePath`, a sampler is sent only the segments that it has not yet had."""
     images: list[PlacedImage] = []
     image_files: dict[str, bytes] = {}
     """By digest."""
@@ -45,20 +28,26 @@ class Request(Struct, frozen=True, kw_only=True):
     """The only replies allowed. Each ends with one of `end_ids`."""
     top_k: int = 0
     """How many of the likeliest ids to report for each token. It does not change what is drawn."""
-    begun: Tokens = Tokens()
+    begun: Tokens = field(default_factory=Tokens)
     """The unfinished reply of a sampler that was lost. It counts towards `max_tokens`, and begins the completion."""
 
 
-class Completion(Struct, frozen=True, kw_only=True):
-    """A finished reply. `token_ids` holds the end token if one was sampled."""
+class Completion(Tokens):
+    """A finished reply. It holds the end token if one was sampled."""
 
-    token_ids: list[int]
-    logprobs: list[float]
-    versions: list[int]
-    top_logprobs: list[Top] = []
-    finish_reason: Literal["stop", "length"]
-    seconds: float | None = None
-    """From when the sampler took it out of its queue, if the sampler says."""
+    def __init__(
+        self,
+        tokens: Tokens | None = None,
+        *,
+        finish_reason: Literal["stop", "length"],
+        seconds: float | None = None,
+        **columns: Sequence[Any],
+    ) -> None:
+        """It takes over `tokens`, or is made from `columns`."""
+        self.columns = (Tokens(**columns) if tokens is None else tokens).columns
+        self.finish_reason = finish_reason
+        self.seconds = seconds
+        """From when the sampler took it out of its queue, if the sampler says."""
 
 
 Generate = Callable[[Request], Awaitable[Completion]]

@@ -1,14 +1,20 @@
 """Packs any value into msgpack. Examples and notes are the user's, and nothing in them may end a run."""
 
 import os
+from array import array
 from collections.abc import Mapping
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from msgspec import msgpack
 
-_BIG_INT, _BROKEN_TEXT = 1, 2
+from rollwright.types.tokens import Column, Ragged
+
+_BIG_INT, _BROKEN_TEXT, _RAGGED = 1, 2, 6
+_ARRAYS = {"i": 3, "q": 4, "d": 5}
+_TYPECODES = {code: typecode for typecode, code in _ARRAYS.items()}
 _MAX_DEPTH = 64
 _MAX_ARRAY = 65_536
 _MAX_REPR = 1_000
@@ -87,7 +93,20 @@ def _text(text: str) -> str | msgpack.Ext:
     return text
 
 
-def _read_extension(code: int, data: memoryview) -> int | str:
+def pack_column(column: Column) -> msgpack.Ext:
+    """A column as its bytes, which `unpack` gives back as a list. They are little-endian, as torch's platforms are."""
+    if isinstance(column, Ragged):
+        return msgpack.Ext(_RAGGED, msgpack.encode([pack_column(each) for each in (column.offsets, *column.members)]))
+    return msgpack.Ext(_ARRAYS[column.typecode], column.tobytes())
+
+
+def _read_extension(code: int, data: memoryview) -> Any:
+    if code in _TYPECODES:
+        return array(_TYPECODES[code], bytes(data)).tolist()
+    if code == _RAGGED:
+        offsets, *members = unpack(bytes(data))
+        items = [list(item) for item in zip(*members, strict=True)]
+        return [items[start:end] for start, end in pairwise(offsets)]
     return int.from_bytes(data, signed=True) if code == _BIG_INT else bytes(data).decode(errors="surrogatepass")
 
 

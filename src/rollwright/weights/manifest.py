@@ -23,7 +23,7 @@ Record = TypeVar("Record", bound=Struct)
 class Head(Struct, frozen=True):
     """The series that started last."""
 
-    series: str
+    learner_id: str
 
 
 class Delta(Struct, frozen=True):
@@ -58,7 +58,7 @@ class Entry(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True):
-    series: str
+    learner_id: str
     version: int
     part: int
     parts: int
@@ -67,9 +67,9 @@ class Manifest(Struct, frozen=True):
 
 
 class Names:
-    def __init__(self, series: str, part: int) -> None:
-        self.series = f"{ANY_SERIES}{series}."
-        self.part = f"{self.series}{part}."
+    def __init__(self, learner_id: str, part: int) -> None:
+        self.learner_id = f"{ANY_SERIES}{learner_id}."
+        self.part = f"{self.learner_id}{part}."
         self.manifests = f"{self.part}version-"
 
     def manifest(self, version: int) -> str:

@@ -88,22 +88,22 @@ class Publisher:
         part: int = 0,
         parts: int = 1,
         *,
-        series: str | None = None,
+        learner_id: str | None = None,
         keep: int = 3,
         bucket_bytes: int = 64 << 20,
     ) -> None:
         if not 0 <= part < parts or keep < 1 or bucket_bytes <= 0 or bucket_bytes % ALIGNMENT:
             raise ValueError(f"Needs 0 <= part < parts, keep >= 1 and bucket_bytes a positive multiple of {ALIGNMENT}.")
-        self.series = uuid.uuid4().hex if series is None and parts == 1 else series or ""
-        if not re.fullmatch(r"[\w-]{1,100}", self.series, re.ASCII):
+        self.learner_id = uuid.uuid4().hex if learner_id is None and parts == 1 else learner_id or ""
+        if not re.fullmatch(r"[\w-]{1,100}", self.learner_id, re.ASCII):
             raise ValueError("All parts need the same `series` of letters, digits and dashes, new at each start.")
         self.bytes_written = 0
         self._weight_store, self._part, self._parts, self._bucket_bytes = weight_store, part, parts, bucket_bytes
-        self._names = Names(self.series, part)
+        self._names = Names(self.learner_id, part)
         self._kept: deque[Manifest] = deque(maxlen=keep)
         self._latest: dict[int, tuple[Bucket, Bytes]] = {}
         try:
-            self._start_series()
+            self._start_learner_id()
         except OSError as error:
             raise RunError(f"Cannot publish weights: {error}") from error
 
@@ -115,7 +115,7 @@ class Publisher:
         entries: list[Entry] = []
         try:
             buckets = [self._store(*numbered) for numbered in enumerate(pack(tensors, self._bucket_bytes, entries))]
-            manifest = Manifest(self.series, version, self._part, self._parts, tuple(entries), tuple(buckets))
+            manifest = Manifest(self.learner_id, version, self._part, self._parts, tuple(entries), tuple(buckets))
             self._put(self._names.manifest(version), seal(self._names.manifest(version), manifest))
             self._kept.append(manifest)
             self._latest = {index: self._latest[index] for index in range(len(buckets))}
@@ -124,13 +124,13 @@ class Publisher:
             raise RunError(f"Cannot publish version {version} of the weights: {error}") from error
         return self.bytes_written - before
 
-    def _start_series(self) -> None:
+    def _start_learner_id(self) -> None:
         if self._weight_store.list(self._names.part):
-            raise RunError(f"The weight series {self.series!r} was used before. Each start needs a new one.")
+            raise RunError(f"The weight series {self.learner_id!r} was used before. Each start needs a new one.")
         if self._part == 0:
-            self._put(HEAD, seal(HEAD, Head(self.series)))
+            self._put(HEAD, seal(HEAD, Head(self.learner_id)))
             self._delete(
-                [name for name in self._weight_store.list(ANY_SERIES) if not name.startswith(self._names.series)]
+                [name for name in self._weight_store.list(ANY_SERIES) if not name.startswith(self._names.learner_id)]
             )
 
     def _store(self, index: int, data: Bytes) -> Bucket:
@@ -237,7 +237,7 @@ class Subscriber:
             return "a learner to start"
         manifests: list[Manifest] = []
         while not manifests or len(manifests) < manifests[0].parts:
-            names = Names(head.series, len(manifests))
+            names = Names(head.learner_id, len(manifests))
             if not (manifest := self._record(names.manifest(version), Manifest)):
                 versions = [
                     int(name.removeprefix(names.manifests)) for name in self._weight_store.list(names.manifests)
@@ -255,7 +255,7 @@ class Subscriber:
         for manifest in manifests:
             stream, start = np.empty(sum(bucket.size for bucket in manifest.buckets), np.uint8), 0
             for bucket in manifest.buckets:
-                jobs.append((Names(manifest.series, manifest.part), bucket, stream[start : start + bucket.size]))
+                jobs.append((Names(manifest.learner_id, manifest.part), bucket, stream[start : start + bucket.size]))
                 start += bucket.size
             for entry in manifest.tensors:
                 if entry.name in tensors:

@@ -39,7 +39,7 @@ class Heartbeat:
         self.cells = memoryview(mmap.mmap(descriptor, SIZE)).cast("q")
 
     @property
-    def promise(self) -> Deadline:
+    def deadline(self) -> Deadline:
         made = Deadline(*_PROMISE.unpack_from(self.cells))
         return made if made.serial else Deadline(0, _START_SECONDS, 0)
 
@@ -50,7 +50,7 @@ class Heartbeat:
 
     @property
     def running(self) -> frozenset[int]:
-        return frozenset([self.promise.job_id, *self.cells[_THREADS:]]) - {0}
+        return frozenset([self.deadline.job_id, *self.cells[_THREADS:]]) - {0}
 
 
 _heartbeat: Heartbeat | None = None
@@ -71,7 +71,7 @@ def detach() -> None:
     _heartbeat = None
 
 
-def promise(seconds: float, job_id: int = 0) -> None:
+def set_deadline(seconds: float, job_id: int = 0) -> None:
     """The worker will promise again within `seconds`, or be killed. It is now running `ticket`, where 0 is none."""
     if _heartbeat:
         _PROMISE.pack_into(_heartbeat.cells, 0, next(_serials), seconds, job_id)
@@ -118,21 +118,21 @@ class DeadlineWatch:
         self._heartbeat = heartbeat
         self._looked = time.monotonic()
         self._pulse, self._silence, self._age = 0, 0.0, 0.0
-        self.latest = heartbeat.promise
+        self.latest = heartbeat.deadline
         self.had_its_chance = True
         """Whether the main thread was free to run for all of the latest promise, so that a lapse is its own fault."""
 
     def lapsed(self) -> bool:
-        now, promise, pulse = time.monotonic(), self._heartbeat.promise, self._heartbeat.pulse
+        now, deadline, pulse = time.monotonic(), self._heartbeat.deadline, self._heartbeat.pulse
         gap, self._looked = min(now - self._looked, _LONGEST_GAP_SECONDS), now
         self._silence = self._silence + gap if pulse == self._pulse else 0.0
         self._pulse = pulse
-        if promise != self.latest:
-            self.latest, self._age, self.had_its_chance = promise, 0.0, True
+        if deadline != self.latest:
+            self.latest, self._age, self.had_its_chance = deadline, 0.0, True
             return False
         self._age += gap
-        self.had_its_chance &= self._silence < min(_LONGEST_SILENCE_SECONDS, promise.seconds / 2)
-        return self._age > promise.seconds
+        self.had_its_chance &= self._silence < min(_LONGEST_SILENCE_SECONDS, deadline.seconds / 2)
+        return self._age > deadline.seconds
 
 
 class MemoryWatch:

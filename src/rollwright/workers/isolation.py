@@ -26,7 +26,7 @@ _LOSSES_BEFORE_SMALLER_COMPANY = 3
 @dataclass(eq=False)
 class Job(Generic[W]):
     work: W
-    company: int | None = None
+    isolation_size: int | None = None
     """The most jobs that its worker may have, itself included. None is a regular worker."""
     losses: int = 0
     retries: int = 0
@@ -40,7 +40,7 @@ class Job(Generic[W]):
 @dataclass(eq=False)
 class Member(Generic[W]):
     worker: Worker
-    company: int | None
+    isolation_size: int | None
     jobs: dict[int, Job[W]] = field(default_factory=dict)
     taken: int = 0
     ready: bool = False
@@ -93,11 +93,11 @@ class JobPool(ABC, Generic[W]):
         return True
 
     def _add(self, job: Job[W]) -> None:
-        (self._set_apart if job.company else self._regular).append(job)
+        (self._set_apart if job.isolation_size else self._regular).append(job)
         self._dispatch()
 
     def _dispatch(self) -> None:
-        regular = [member for member in self._members.values() if not member.company]
+        regular = [member for member in self._members.values() if not member.isolation_size]
         fresh = sum(not member.worn for member in regular)
         for _ in range(min(self._replicas - fresh, self._replicas + self._most_extra - len(regular))):
             self._spawn(None)
@@ -108,26 +108,28 @@ class JobPool(ABC, Generic[W]):
                     if not (member := choose(job)):
                         break
                     job.job_id, job.member, job.turns = next(self._job_ids), member, []
-                    member.jobs[job.job_id], member.company, member.asking = job, job.company, False
+                    member.jobs[job.job_id], member.isolation_size, member.asking = job, job.isolation_size, False
                     member.taken += 1
                     member.worker.send(self._order(job))
                 queue.popleft()
 
     def _regular_worker(self, job: Job[W]) -> Member[W] | None:
-        free = [each for each in self._members.values() if not (each.company or each.worn) and self._may_take(each)]
+        free = [
+            each for each in self._members.values() if not (each.isolation_size or each.worn) and self._may_take(each)
+        ]
         return min(free, key=lambda member: (not member.ready, len(member.jobs)), default=None)
 
     def _extra_worker(self, job: Job[W]) -> Member[W] | None:
-        extra = [member for member in self._members.values() if member.company]
+        extra = [member for member in self._members.values() if member.isolation_size]
         for member in sorted(extra, key=lambda member: -len(member.jobs)):
-            has_room = member.company == job.company and len(member.jobs) < (job.company or 0)
+            has_room = member.isolation_size == job.isolation_size and len(member.jobs) < (job.isolation_size or 0)
             if not member.worn and (has_room or not member.jobs):
                 return member
-        return self._spawn(job.company) if len(extra) < self._most_extra else None
+        return self._spawn(job.isolation_size) if len(extra) < self._most_extra else None
 
-    def _spawn(self, company: int | None) -> Member[W]:
+    def _spawn(self, isolation_size: int | None) -> Member[W]:
         worker = self._workers.spawn(self._launch, self._receive)
-        self._members[worker] = Member(worker, company)
+        self._members[worker] = Member(worker, isolation_size)
         if self._setup:
             self._brief(worker)
         return self._members[worker]
@@ -165,7 +167,7 @@ class JobPool(ABC, Generic[W]):
     def _let_go_if_idle(self, member: Member[W]) -> None:
         if member.worn and not member.jobs:
             self._retire(member)
-        elif member.company and not member.jobs and not member.timed:
+        elif member.isolation_size and not member.jobs and not member.timed:
             member.timed = True
             self._workers.call_later(_IDLE_SECONDS, partial(self._end_if_unused, member, member.taken))
 
@@ -201,16 +203,16 @@ class JobPool(ABC, Generic[W]):
         for job in others:
             job.losses += 1
             if job.job_id in suspects:
-                job.company = _smaller(len(suspects))
+                job.isolation_size = _smaller(len(suspects))
             elif job.losses >= _LOSSES_BEFORE_SMALLER_COMPANY:
-                job.company = _smaller(len(member.jobs))
+                job.isolation_size = _smaller(len(member.jobs))
         self._start_again(death, killer, others)
 
     def _start_again(self, death: Died, killer: Job[W] | None, others: list[Job[W]]) -> None:
         # Equal companies stay together in the queue, and so fill their workers.
-        for job in sorted(others, key=lambda job: job.company or 0):
+        for job in sorted(others, key=lambda job: job.isolation_size or 0):
             job.member = None
-            (self._set_apart if job.company else self._regular).append(job)
+            (self._set_apart if job.isolation_size else self._regular).append(job)
         if killer:
             killer.member = None
         self._lost(death, killer, others)
@@ -225,9 +227,9 @@ def _killer(member: Member[W], death: Died) -> Job[W] | None:
     if death.suspects:
         return job if death.suspects == {job.job_id} else None
     # The last job of a shared worker may have been handed to a dying one, or be paying for its predecessors' leaks.
-    return job if member.taken == 1 or job.company == 1 else None
+    return job if member.taken == 1 or job.isolation_size == 1 else None
 
 
-def _smaller(company: int) -> int:
+def _smaller(isolation_size: int) -> int:
     """About a quarter, as a power of two so that the jobs of different deaths can share a worker."""
-    return 1 << (-(-company // 4) - 1).bit_length()
+    return 1 << (-(-isolation_size // 4) - 1).bit_length()

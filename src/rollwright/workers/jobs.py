@@ -1,9 +1,11 @@
 """What the driver and its agent and reward workers say to each other."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from rollwright.orchestrator.ports import Cancelled, EpisodeScored, GroupScored
-from rollwright.types.episode import Episode, EpisodeJob, Turn
+from rollwright.types.episode import Episode, EpisodeJob
 from rollwright.types.request import ChatSpec, Endpoint
 
 
@@ -34,7 +36,8 @@ class TurnPlayed(Struct):
     """A turn of an episode's last attempt. If that kills its worker, the model is still trained against its replies."""
 
     job_id: int
-    turn: Turn
+    turn: dict[str, Any]
+    """From `turn_to_entry`, relative to those that were sent before it."""
     images: dict[str, bytes]
     """The files that no earlier turn has brought."""
 

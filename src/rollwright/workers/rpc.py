@@ -10,8 +10,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from rollwright.workers import pickling
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 _LENGTH = struct.Struct("!Q")
 
@@ -27,6 +31,7 @@ class Channel:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(False)
         self._unsent: deque[memoryview] = deque()
+        self._received = bytearray()
         self._sending = threading.Condition()
         # Only when no thread can be using the descriptor any more.
         weakref.finalize(self, self._socket.close).atexit = False
@@ -61,6 +66,16 @@ class Channel:
         """
         threading.Thread(target=self._read_all, args=(deliver, bytes if pickled else unpickle), daemon=True).start()
 
+    def listen_on(self, loop: "AbstractEventLoop", deliver: Callable[[object], object]) -> None:
+        """Reads on the running event loop, which saves two switches between threads for each message."""
+
+        def read() -> None:
+            if not self._read(deliver, unpickle):
+                loop.remove_reader(self._socket)
+                deliver(Closed())
+
+        loop.add_reader(self._socket, read)
+
     def _write(self, data: memoryview) -> memoryview:
         """Returns what did not fit."""
         try:
@@ -82,28 +97,29 @@ class Channel:
                 self._unsent[0] = rest
 
     def _read_all(self, deliver: Callable[[object], object], decode: Callable[[bytearray], object]) -> None:
-        # Large reads, because each one may have to wait for the interpreter's lock.
-        received = bytearray()
-        while chunk := self._read():
-            received += chunk
-            while len(received) >= _LENGTH.size:
-                end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
-                if len(received) < end:
-                    break
-                data = received[_LENGTH.size : end]
-                del received[:end]
-                deliver(decode(data))
+        while self._read(deliver, decode):
+            self._wait(select.POLLIN)
         deliver(Closed())
 
-    def _read(self) -> bytes:
-        while True:
-            self._wait(select.POLLIN)
-            try:
-                return self._socket.recv(1 << 18)
-            except BlockingIOError:
-                continue
-            except OSError:
-                return b""
+    def _read(self, deliver: Callable[[object], object], decode: Callable[[bytearray], object]) -> bool:
+        """Delivers the messages that have arrived. False once the connection has ended."""
+        try:
+            # A large read, because each one may have to wait for the interpreter's lock.
+            chunk = self._socket.recv(1 << 18)
+        except BlockingIOError:
+            return True
+        except OSError:
+            return False
+        received = self._received
+        received += chunk
+        while len(received) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                break
+            data = received[_LENGTH.size : end]
+            del received[:end]
+            deliver(decode(data))
+        return bool(chunk)
 
     def _wait(self, event: int) -> None:
         poll = select.poll()

@@ -1,0 +1,228 @@
+"""A turn, which holds only what is new since an earlier one, and the form in which it is written down or sent."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from typing import Any, Generic, Literal, TypeVar
+
+from msgspec.structs import asdict
+
+from rollwright.types.images import PlacedImage
+from rollwright.types.tokens import COLUMNS, Column, Tokens, Top, TreePath, common_length, id_array
+from rollwright.types.values import plain
+
+T = TypeVar("T")
+
+Message = dict[str, Any]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+MAIN_MODEL = "model"
+"""The name of the model that the setting `model` gives."""
+
+
+class _PathAsList(Generic[T]):
+    """Shows one of a turn's paths as a list, which is built at each reading."""
+
+    def __init__(self, path: str, store: Callable[[Any], Sequence[T]]) -> None:
+        self._path, self._store = path, store
+
+    def __get__(self, turn: "Turn", _owner: object = None) -> list[T]:
+        return getattr(turn, self._path).tolist()  # type: ignore[no-any-return]
+
+    def __set__(self, turn: "Turn", items: Sequence[T]) -> None:
+        # `isinstance` is slow with an abstract base class.
+        path = items if type(items) is TreePath else TreePath[T]().extended(self._store(items))
+        setattr(turn, self._path, path)
+
+
+class _ColumnAsList(Generic[T]):
+    """Shows a column of a turn's reply as a list, which is built at each reading."""
+
+    def __set_name__(self, _owner: object, name: str) -> None:
+        self._name = name
+
+    def __get__(self, turn: "Turn", _owner: object = None) -> list[T]:
+        return turn.reply.values(self._name)
+
+    def __set__(self, turn: "Turn", values: Sequence[T]) -> None:
+        turn.reply = turn.reply.with_column(self._name, values)
+
+
+class Turn:
+    """One call to the policy, and the reply exactly as it was sampled.
+
+    `prompt`, `conversation`, `prompt_images` and `reply` hold the data, and are shared with other turns and copies.
+    The lists, such as `prompt_ids` and `logprobs`, are built from them at each reading.
+    """
+
+    prompt: TreePath[int]
+    conversation: TreePath[Message]
+    prompt_images: TreePath[PlacedImage]
+    reply: Tokens
+    model: str
+    """The name of the model that replied."""
+    parent: int | None
+    """The index of the earlier turn whose prompt and reply ids begin this prompt. None starts a branch."""
+    prefix: str
+    """The start of the reply that was given. It is part of `text` or `reasoning`, and its ids end `prompt_ids`."""
+    text: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    finish_reason: FinishReason
+    temperature: float
+    choice_ids: list[list[int]] | None
+    """The replies that `choices` allowed, each with its end token."""
+    train: bool
+    reward: float | None
+    """The sum of what `Reply.reward` gave this turn, if anything."""
+    player: str | None
+    info: dict[str, Any]
+    advantage: float | None
+
+    messages = _PathAsList[Message]("conversation", list)
+    """The messages that the agent sent."""
+    prompt_ids = _PathAsList[int]("prompt", id_array)
+    images = _PathAsList[PlacedImage]("prompt_images", list)
+    """Where the prompt's images are, in order."""
+    token_ids = _ColumnAsList[int]()
+    """Every sampled id, the end token included, and no other."""
+    logprobs = _ColumnAsList[float]()
+    versions = _ColumnAsList[int]()
+    """The version of the weights that sampled each token."""
+
+    def __init__(
+        self,
+        *,
+        prompt_ids: Sequence[int] = (),
+        messages: Sequence[Message] = (),
+        images: Sequence[PlacedImage] = (),
+        reply: Tokens | None = None,
+        model: str = MAIN_MODEL,
+        parent: int | None = None,
+        prefix: str = "",
+        text: str = "",
+        reasoning: str = "",
+        tool_calls: list[dict[str, Any]] | None = None,
+        finish_reason: FinishReason = "stop",
+        temperature: float = 1.0,
+        choice_ids: list[list[int]] | None = None,
+        train: bool = True,
+        reward: float | None = None,
+        player: str | None = None,
+        info: dict[str, Any] | None = None,
+        advantage: float | None = None,
+        **columns: Sequence[Any] | None,
+    ) -> None:
+        """Give the reply as `reply`, or as its `columns`: `token_ids`, `logprobs` and so on."""
+        if unknown := columns.keys() - COLUMNS.keys():
+            raise TypeError(f"A turn has no field {min(unknown)!r}.")
+        if reply is None:
+            reply = Tokens(**{name: values for name, values in columns.items() if values is not None})
+        self.prompt_ids, self.messages, self.images, self.reply = prompt_ids, messages, images, reply
+        self.model, self.parent, self.prefix = model, parent, prefix
+        self.text, self.reasoning, self.finish_reason = text, reasoning, finish_reason
+        self.tool_calls = [] if tool_calls is None else tool_calls
+        self.temperature, self.choice_ids, self.train, self.player = temperature, choice_ids, train, player
+        self.reward, self.advantage = reward, advantage
+        self.info = {} if info is None else info
+
+    @property
+    def top_logprobs(self) -> list[Top] | None:
+        """For each token, the likeliest ids and their log-probabilities in falling order, if the loss needs them."""
+        return self.reply.top_logprobs or None
+
+    @top_logprobs.setter
+    def top_logprobs(self, tops: Sequence[Top] | None) -> None:
+        self.reply = self.reply.with_column("top_logprobs", tops or ())
+
+    def __copy__(self) -> "Turn":
+        turn = Turn.__new__(Turn)
+        turn.__dict__.update(self.__dict__)
+        return turn
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Turn) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"Turn({', '.join(f'{name}={value!r}' for name, value in turn_fields(self).items())})"
+
+
+def replace_turn(turn: Turn, **changes: Any) -> Turn:
+    """A shallow copy with some fields changed."""
+    changed = copy(turn)
+    for name, value in changes.items():
+        setattr(changed, name, value)
+    return changed
+
+
+def sequence_length(turn: Turn) -> int:
+    """The tokens in its prompt and its reply."""
+    return len(turn.prompt) + len(turn.reply)
+
+
+_OWN_FIELDS = (
+    *("parent", "prefix", "text", "reasoning", "tool_calls", "finish_reason", "temperature", "choice_ids"),
+    *("train", "reward", "player", "info", "advantage"),
+)
+
+
+def turn_fields(turn: Turn) -> dict[str, Any]:
+    """The public fields, with the whole prompt."""
+    names = (*_OWN_FIELDS, "messages", "prompt_ids", "images", "token_ids", "logprobs", "versions", "top_logprobs")
+    return {name: getattr(turn, name) for name in names}
+
+
+def turn_to_entry(
+    turn: Turn, earlier: Sequence[Turn], encode: Callable[[Column], object] = lambda column: column
+) -> dict[str, Any]:
+    """A turn as its difference from one of the `earlier` turns of its episode. `encode` is applied to each array."""
+    shared_ids = shared_messages = shared_images = 0
+    if base := _base(turn.parent, earlier):
+        shared_ids = _shared_length(base.prompt, turn.prompt, after=base.reply.ids)
+        # In their stored form, because == on an array in a message would raise.
+        shared_messages = _shared_length(base.conversation, turn.conversation, compared=plain)
+        shared_images = _shared_length(base.prompt_images, turn.prompt_images)
+    new_ids = id_array(())
+    for piece in turn.prompt.pieces(shared_ids):
+        new_ids.extend(piece)
+    entry = {name: getattr(turn, name) for name in _OWN_FIELDS}
+    entry |= {"shared_ids": shared_ids, "prompt_ids": encode(new_ids)}
+    entry |= {"shared_messages": shared_messages, "messages": turn.conversation.tolist(shared_messages)}
+    entry["images"] = [asdict(image) for image in turn.prompt_images.tolist(shared_images)]
+    entry |= {"logprobs": [], "versions": [], "top_logprobs": None}
+    entry |= {name: encode(column) for name, column in turn.reply.columns.items()}
+    if shared_images:
+        entry["shared_images"] = shared_images
+    if turn.model != MAIN_MODEL:
+        entry["model"] = turn.model
+    return entry
+
+
+def turn_from_entry(entry: dict[str, Any], earlier: Sequence[Turn]) -> Turn:
+    """Undoes `turn_to_entry`. The turn joins the trees of the `earlier` ones. Its columns may be arrays or lists."""
+    fields = dict(entry)
+    shared_ids, shared_messages = fields.pop("shared_ids"), fields.pop("shared_messages")
+    shared_images = fields.pop("shared_images", 0)
+    base = _base(fields.get("parent"), earlier) or Turn()
+    prompt = base.prompt.extended(base.reply.ids) if shared_ids > len(base.prompt) else base.prompt
+    images = [PlacedImage(**image) for image in fields.get("images", ())]
+    fields["prompt_ids"] = prompt.cut(shared_ids).extended(id_array(fields["prompt_ids"]))
+    fields["messages"] = base.conversation.cut(shared_messages).extended(fields.get("messages", ()))
+    fields["images"] = base.prompt_images.cut(shared_images).extended(images)
+    return Turn(**fields)
+
+
+def _base(parent: int | None, earlier: Sequence[Turn]) -> Turn | None:
+    """A turn that starts a branch still has much in common with the turn before it."""
+    if parent is not None and 0 <= parent < len(earlier):
+        return earlier[parent]
+    return earlier[-1] if earlier else None
+
+
+def _shared_length(
+    base: TreePath[T], path: TreePath[T], after: Sequence[T] = (), compared: Callable[[list[T]], Any] = list
+) -> int:
+    """The common prefix of `path` and of `base` followed by `after`. Only what the tree does not share is read."""
+    known = path.shared_by_tree(base)
+    if rest := [*base.tolist(known), *after]:
+        return known + common_length(compared(rest), compared(path.cut(known + len(rest)).tolist(known)))
+    return known
