@@ -128,7 +128,7 @@ def test_a_sampler_refuses_a_caller_with_the_wrong_key():
         connect(replace(sampler.address, key=b"of another run"))
     line = connect(sampler.address)
     line.send("hello")
-    assert sampler.next()[1] == "hello" and len(sampler.lines) == 1
+    assert sampler.next()[1] == "hello" and len(sampler.connections) == 1
 
 
 @pytest.mark.parametrize(("before", "after", "out_of_memory"), [(0, 0, False), (3, 3, False), (3, 4, True)])

@@ -96,7 +96,7 @@ class Publisher:
             raise ValueError(f"Needs 0 <= part < parts, keep >= 1 and bucket_bytes a positive multiple of {ALIGNMENT}.")
         self.learner_id = uuid.uuid4().hex if learner_id is None and parts == 1 else learner_id or ""
         if not re.fullmatch(r"[\w-]{1,100}", self.learner_id, re.ASCII):
-            raise ValueError("All parts need the same `series` of letters, digits and dashes, new at each start.")
+            raise ValueError("All parts need the same `learner_id` of letters, digits and dashes, new at each start.")
         self.bytes_written = 0
         self._weight_store, self._part, self._parts, self._bucket_bytes = weight_store, part, parts, bucket_bytes
         self._names = Names(self.learner_id, part)
