@@ -142,7 +142,16 @@ class Template:
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]] | None, args: Mapping[str, Any], header: bool = True
     ) -> str:
-        messages = [message | {"content": self._content(message)} for message in messages]
+        return self.render_prepared([self.prepare(message) for message in messages], tools, args, header)
+
+    def prepare(self, message: Message) -> Message:
+        """A copy of the message with its content in the form that the template expects, wherever it stands."""
+        return message | {"content": self._content(message)}
+
+    def render_prepared(
+        self, messages: list[Message], tools: list[dict[str, Any]] | None, args: Mapping[str, Any], header: bool = True
+    ) -> str:
+        """Renders messages that came from `prepare`. The sandbox cannot change them, so a caller may keep them."""
         variables = {"documents": None, **self._tokens, **args}
         variables |= {"messages": messages, "tools": tools, "add_generation_prompt": header}
         try:
