@@ -7,10 +7,12 @@ from typing import Any
 
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
+from rollwright.learner.checkpoint import load_learner
 from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.forward import checkpoint_activations
 from rollwright.learner.learner import Learner
 from rollwright.learner.messages import TaskTemplate
+from rollwright.learner.optimizer import RowOptimizer
 from rollwright.model.chat_spec import PLAIN_TEMPLATE, read_chat_spec
 from rollwright.model.loading import load_policy_model
 from rollwright.model.model import PolicyModel
@@ -25,8 +27,12 @@ def build_learner(
     process_group: ProcessGroup,
     policy_model: PolicyModel | None = None,
     scratch: Path | None = None,
+    *,
+    training: bool = True,
+    offload: bool = False,
+    checkpoint: Path | None = None,
 ) -> Learner:
-    """On `network`, if the caller has loaded it."""
+    """All ranks call this together. Without `training` the weights are frozen."""
     vision = VisionOptions.of(settings, scratch)
     load: Callable[..., Any] = partial(load_policy_model, settings.model, precision=settings.precision, vision=vision)
     kind: type[Learner] = Learner
@@ -35,7 +41,7 @@ def build_learner(
         from rollwright.learner.sharded import ShardedLearner  # slow to import
 
         load, kind = partial(load_sharded, settings.model, process_group, precision=settings.precision), ShardedLearner
-    policy_model = policy_model or load(lora=settings.lora, seed=settings.seed)
+    policy_model = policy_model or load(lora=settings.lora, seed=settings.seed, frozen=not training)
     reference = (policy_model if settings.lora else load(frozen=True)) if objective.kl else None
     if reference and reference.vision and policy_model.vision and not settings.train_vision:
         reference.vision.cache = policy_model.vision.cache
@@ -45,6 +51,10 @@ def build_learner(
     recompute = settings.activation_checkpointing
     if recompute or (recompute is None and policy_model.device.type == "cuda"):
         checkpoint_activations(policy_model)
+    if offload:
+        learner.optimizer = RowOptimizer(policy_model.trainable(), process_group, offload=True)
+    if checkpoint:
+        load_learner(learner, checkpoint)
     return learner
 
 

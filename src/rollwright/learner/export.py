@@ -1,6 +1,7 @@
 """Writes the trained model as a folder that plain transformers loads. The ranks take turns, a layer to a file."""
 
 import json
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollwright.learner.distributed import ProcessGroup, local
+from rollwright.learner.learner import Learner
 from rollwright.learner.parallelize import OwnRows, ShardedNetwork, hollow, layers_of
 from rollwright.model.loading import read_policy_model, sampling_dtype
 from rollwright.model.model import PolicyModel
@@ -23,6 +25,7 @@ from rollwright.model.saving import (
     atomic_folder,
     has_lora,
     reported,
+    save_model,
     write_adapter,
     write_all_but_weights,
     write_chat,
@@ -30,6 +33,23 @@ from rollwright.model.saving import (
 from rollwright.utils.files import sync
 
 Tensors = dict[str, Tensor]
+
+
+def export_model(learner: Learner, source: str, path: Path, adapter_path: Path, chat: TrainedChat | None) -> None:
+    learner.check_learned()
+    if isinstance(learner.policy_model, ShardedNetwork):
+        save_sharded_model(learner.policy_model, source, path, adapter_path, chat)
+    else:
+        save_model(learner.policy_model, source, path, adapter_path, chat)
+
+
+def weights_to_publish(learner: Learner) -> Iterator[tuple[str, Tensor]]:
+    part = own_part(learner.policy_model, learner.process_group)
+    if learner.process_group.size == 1:
+        return part
+    # All of it first: a rank that stopped to compress would hold up the others' gathering.
+    waiting = deque((name, tensor.cpu()) for name, tensor in part)
+    return (waiting.popleft() for _ in range(len(waiting)))
 
 
 @torch.no_grad()

@@ -110,6 +110,14 @@ class Learner:
         self.guard = Guard(policy_model)
         self._step, self._stopwatch = OpenStep(objective), Stopwatch()
         self._gradient: Gradient | None = None
+        self._offload = Offload(self)
+
+    def offload(self) -> None:
+        """Moves its tensors to the host's memory. Call `wake` before anything else."""
+        self._offload.park()
+
+    def wake(self) -> None:
+        self._offload.wake()
 
     @property
     def micro_batch_tokens(self) -> int:

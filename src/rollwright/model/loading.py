@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from rollwright.model.compatibility import enable_tree_attention
@@ -133,6 +134,9 @@ def sampling_copy(policy_model: PolicyModel) -> PolicyModel:
         for weight in weights
     }
     module = copy.deepcopy(policy_model.module, memo=replacements)
+    for layer in module.modules():
+        if getattr(layer.forward, "func", None) is checkpoint:  # The sampler has no backward pass.
+            del layer.forward
     if policy_model.dtype != torch.float32:
         _keep_residuals_wide(module)
     elif policy_model.device.type == "cpu":
