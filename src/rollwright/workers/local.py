@@ -12,8 +12,8 @@ from rollwright.config.task import Task
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.utils.machine import usable_cpus
 from rollwright.workers.pickling import pack_task
-from rollwright.workers.process import WorkerProcess
-from rollwright.workers.worker import Deliver, Launch, Worker
+from rollwright.workers.process import WorkerProcess, as_service
+from rollwright.workers.worker import Deliver, Launch, Service, Worker
 
 # CUDA ignores this entry of CUDA_VISIBLE_DEVICES and all after it. Slurm sets "NoDevFiles" for a job without GPUs.
 _NO_DEVICE = ("", "-1", "none", "nodevfiles")
@@ -28,8 +28,8 @@ class Launcher(Protocol):
     def plan(self) -> tuple[dict[str, int], list[str]]:
         """How many replicas of each pool can be placed together, and notes. Raises if a pool's work has no place."""
 
-    def launch_for(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
-        """Starts workers of the module `<worker>_worker` for the pool `name`."""
+    def launch_for(self, name: str, service: Service | str, environment: Mapping[str, str] = {}) -> Launch:
+        """Starts workers that run `service` for the pool `name`."""
 
     def pack(self, task: Task) -> bytes:
         """The task's code, as a worker there can load it."""
@@ -82,7 +82,7 @@ class LocalLauncher:
         self._threads = max(1, usable_cpus() // max(computing, 1))
         return counts, notes
 
-    def launch_for(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
+    def launch_for(self, name: str, service: Service | str, environment: Mapping[str, str] = {}) -> Launch:
         pool, free = self.pools[name], self._free.get(name, [])
 
         dealt = cycle(list(free))
@@ -90,14 +90,14 @@ class LocalLauncher:
         def launch(deliver: Deliver) -> Worker:
             gpus, defaults, overrides = free.pop(0) if free else None, dict(environment), pool_variables(pool)
             # More busy threads than cores makes all several times slower.
-            if pool.computes and worker != "model" and not pool.cpus:
+            if pool.computes and not as_service(service).all_cores and not pool.cpus:
                 defaults["OMP_NUM_THREADS"] = str(self._threads)
             if pool.gpus:  # A pool's extra workers share its replicas' GPUs.
                 overrides["CUDA_VISIBLE_DEVICES"] = ",".join(next(dealt) if gpus is None else gpus)
             elif self._gpus:
                 overrides["CUDA_VISIBLE_DEVICES"] = ""
             limit = memory_limit(pool)
-            process = WorkerProcess(worker, deliver, environment=defaults, memory_limit=limit, overrides=overrides)
+            process = WorkerProcess(service, deliver, environment=defaults, memory_limit=limit, overrides=overrides)
             return _Lease(process, free, gpus)
 
         return launch

@@ -23,7 +23,7 @@ from rollwright.workers import heartbeat
 from rollwright.workers.heartbeat import DeadlineWatch, MemoryWatch, OomKills, ask_where, offer_stacks, read_where
 from rollwright.workers.reaper import ReapedProcess
 from rollwright.workers.rpc import Channel, Closed
-from rollwright.workers.worker import OWN_FOLDER_VARIABLE, Deliver, Died, NeedsRecycle
+from rollwright.workers.worker import OWN_FOLDER_VARIABLE, Deliver, Died, NeedsRecycle, Service
 
 MODEL_ENVIRONMENT = {
     # Without huge pages, faulting in fresh gradients and activations takes a good part of a step on a CPU.
@@ -34,14 +34,13 @@ MODEL_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _SERVICES = {
-    "agent": "rollwright.rollout.service:serve_agents",
-    "reward": "rollwright.rollout.service:serve_rewards",
-    "remote.reward": "rollwright.remote.reward_worker:serve",
-    "model": "rollwright.learner.colocated:serve",
-    "learner": "rollwright.learner.service:serve",
-    "sampler": "rollwright.sampler.service:serve",
+    "agent": Service("agent", "rollwright.rollout.service:serve_agents", runs_user_code=True, own_folder=True),
+    "reward": Service("reward", "rollwright.rollout.service:serve_rewards", runs_user_code=True, own_folder=True),
+    "remote.reward": Service("reward", "rollwright.remote.reward_worker:serve", runs_user_code=True, own_folder=True),
+    "model": Service("model", "rollwright.learner.colocated:serve", all_cores=True),
+    "learner": Service("learner", "rollwright.learner.service:serve", own_folder=True),
+    "sampler": Service("sampler", "rollwright.sampler.service:serve", own_folder=True),
 }
-_USERS_KINDS = ("agent", "reward")
 _POLL_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 10.0
 
@@ -49,7 +48,7 @@ _LAST_WORDS_SECONDS = 10.0
 class WorkerProcess:
     def __init__(
         self,
-        kind: str,
+        service: Service | str,
         deliver: Deliver,
         *,
         environment: Mapping[str, str] = {},
@@ -57,17 +56,18 @@ class WorkerProcess:
         overrides: Mapping[str, str] = {},
         pickled: bool = False,
     ) -> None:
-        """Runs the service of this kind. `deliver` gets its messages, and last `Died` unless it is killed.
+        """Runs the service. `deliver` gets its messages, and last `Died` unless it is killed.
 
         `environment` yields to the variables of this process, and `overrides` do not.
         Agent and reward workers have `default_memory_limit()` unless given another. With `pickled`, the worker's own
         messages are delivered as bytes, for `channel.unpickle`. `Worn` and `Died` may still come as objects.
         """
         allow_many_open_files()
-        self.kind = kind
+        self._service = service = as_service(service)
+        self.kind = service.name
         self._oom_kills = OomKills()
         self._deliver = deliver
-        self._limit = memory_limit or (default_memory_limit() if kind in _USERS_KINDS else None)
+        self._limit = memory_limit or (default_memory_limit() if service.runs_user_code else None)
         self._killed = False
         self._closed = threading.Event()
         self._stacks = _scratch_file()
@@ -77,8 +77,9 @@ class WorkerProcess:
             self._heartbeat = heartbeat.Heartbeat(shared.fileno())
             descriptors = [theirs.fileno(), shared.fileno(), self._stacks.fileno()]
             path = [os.fspath(entry) for entry in sys.path]
-            code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main({kind!r}, *{descriptors})"
-            folder = _own_folder(kind)
+            arguments = (service.name, service.entry, service.runs_user_code, *descriptors)
+            code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main{arguments!a}"
+            folder = _own_folder(service)
             variables = {**thread_defaults(), **environment, **os.environ, **overrides, OWN_FOLDER_VARIABLE: folder}
             self._kept = ReapedProcess([sys.executable, "-c", code], env=variables, pass_fds=descriptors, folder=folder)
         self._channel = Channel(ours.detach())
@@ -146,7 +147,7 @@ class WorkerProcess:
             cause += f" ({signal.Signals(-code).name})"
         if code == -signal.SIGKILL:
             # It came from outside. Any of the user's jobs may have filled the memory, whichever was running.
-            suspects = frozenset() if self.kind in _USERS_KINDS else self._heartbeat.running
+            suspects = frozenset() if self._service.runs_user_code else self._heartbeat.running
             out_of_memory = self._oom_kills.any_recent()
             if out_of_memory:
                 cause += " when the system ran out of memory"
@@ -156,12 +157,20 @@ class WorkerProcess:
         )
 
 
-def _own_folder(kind: str) -> str:
+def as_service(service: Service | str) -> Service:
+    return _SERVICES[service] if isinstance(service, str) else service
+
+
+def _own_folder(service: Service) -> str:
     """For files that must go however the worker ends: a server's copy of the model, a browser's profile, a task."""
-    if kind.endswith(_USERS_KINDS):
-        with suppress(OSError):  # Most tasks never need it, so a full disk must not stop them.
-            return tempfile.mkdtemp(prefix="rollwright-")
-    return tempfile.mkdtemp(prefix="rollwright-") if kind in ("sampler", "learner") else ""
+    if not service.own_folder:
+        return ""
+    try:
+        return tempfile.mkdtemp(prefix="rollwright-")
+    except OSError:
+        if service.runs_user_code:  # Most tasks never need it, so a full disk must not stop them.
+            return ""
+        raise
 
 
 def _scratch_file() -> IO[bytes]:
@@ -175,7 +184,7 @@ def listen_to_driver(driver: Channel, deliver: Deliver) -> None:
     driver.listen(lambda message: os.killpg(0, signal.SIGKILL) if isinstance(message, Closed) else deliver(message))
 
 
-def main(kind: str, line: int, shared: int, stacks: int) -> None:
+def main(name: str, entry: str, runs_user_code: bool, line: int, shared: int, stacks: int) -> None:
     for descriptor in (line, shared, stacks):
         # A program that the user's code starts must not keep the channel open after we are gone.
         os.set_inheritable(descriptor, False)
@@ -191,12 +200,12 @@ def main(kind: str, line: int, shared: int, stacks: int) -> None:
         os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
     driver = Channel(line)
     try:
-        pkgutil.resolve_name(_SERVICES[kind])(driver)
+        pkgutil.resolve_name(entry)(driver)
     except (SettingsError, RunError) as error:
         driver.send(type(error)(str(error)))
     except BaseException:
         cause = f"failed:\n{traceback.format_exc().rstrip()}"
         # An error of the device may well be gone in a new process.
-        driver.send(RunError(f"The {kind} worker {cause}") if kind in _USERS_KINDS else Died(cause=cause))
+        driver.send(RunError(f"The {name} worker {cause}") if runs_user_code else Died(cause=cause))
     driver.flush(_LAST_WORDS_SECONDS)
     os._exit(1)

@@ -10,7 +10,19 @@ from msgspec import Struct
 OWN_FOLDER_VARIABLE = "ROLLWRIGHT_WORKER_FOLDER"
 
 
-# What the driver is told about any worker, whatever it runs.
+class Service(Struct, frozen=True):
+    """What a worker process runs."""
+
+    name: str
+    """Completes "The ... worker" in messages."""
+    entry: str
+    """The "module:function" that the worker calls with its `Channel` to the driver. The driver never imports it."""
+    runs_user_code: bool = False
+    """It has a memory limit by default, and an exception in it ends the run, since a restart would only repeat it."""
+    own_folder: bool = False
+    """It gets a temporary folder, named in `OWN_FOLDER_VARIABLE`, which is deleted however the worker ends."""
+    all_cores: bool = False
+    """It is the only worker that runs the model, so this machine's cores are not divided for it."""
 
 
 class Died(Struct, kw_only=True):

@@ -92,7 +92,7 @@ class Host:
         self._heard = time.monotonic()
 
     def start(
-        self, shipment: Shipment, kind: str, defaults: dict[str, str], fixed: dict[str, str], memory_limit: int | None
+        self, shipment: Shipment, kind: bytes, defaults: dict[str, str], fixed: dict[str, str], memory_limit: int | None
     ) -> str:
         """Returns the worker's GPUs."""
         import ray
@@ -108,7 +108,9 @@ class Host:
             ROLLWRIGHT_RAY_NAMESPACE=context.namespace,
             ROLLWRIGHT_RAY_FOLDER=context.worker.node.temp_dir,
         )
-        self._process = WorkerProcess(kind, self._keep, environment=defaults, memory_limit=memory_limit, pickled=True)
+        self._process = WorkerProcess(
+            pickle.loads(kind), self._keep, environment=defaults, memory_limit=memory_limit, pickled=True
+        )
         threading.Thread(target=self._end_with_node, args=(context.get_node_id(),), daemon=True).start()
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
 

@@ -13,7 +13,7 @@ from rollwright.workers.ray import autoscaler, host, nodes, planning, sources
 from rollwright.workers.ray.bundles import Bundles
 from rollwright.workers.ray.connection import connected, load_ray
 from rollwright.workers.ray.worker import RayWorker
-from rollwright.workers.worker import Deliver, Launch
+from rollwright.workers.worker import Deliver, Launch, Service
 
 _REFRESH_SECONDS = 0.5
 _SETTLE_SECONDS = 3.0
@@ -58,9 +58,9 @@ class RayLauncher:
         """In place of `pack_task`, so that "file.py:name" is found on the nodes."""
         return sources.pack(task)
 
-    def launch_for(self, name: str, worker: str, environment: Mapping[str, str] = {}) -> Launch:
+    def launch_for(self, name: str, service: Service | str, environment: Mapping[str, str] = {}) -> Launch:
         def launch(deliver: Deliver) -> RayWorker:
-            started = RayWorker(self._seats, self._host, self.shipment, name, worker, environment, deliver)
+            started = RayWorker(self._seats, self._host, self.shipment, name, service, environment, deliver)
             self._workers = [*(each for each in self._workers if each.thread.is_alive()), started]
             return started
 

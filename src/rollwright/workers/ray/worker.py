@@ -41,7 +41,7 @@ class _Unplaced(Exception):
 
 class RayWorker:
     def __init__(
-        self, seats: Bundles, host: Any, shipment: Any, name: str, kind: str, env: Mapping[str, str], deliver: Deliver
+        self, seats: Bundles, host: Any, shipment: Any, name: str, kind: Any, env: Mapping[str, str], deliver: Deliver
     ) -> None:
         """`host` is the actor's class, and `shipment` a reference to the source code."""
         self._seats, self._host, self._shipment = seats, host, shipment
@@ -123,7 +123,7 @@ class RayWorker:
             where = f"the pool {seat.pool!r} on the node {seat.node.host}"
             try:
                 call = self._actor.start.remote(
-                    self._shipment, self._kind, self._environment, fixed, memory_limit(pool)
+                    self._shipment, pickling.dumps(self._kind), self._environment, fixed, memory_limit(pool)
                 )
                 seat.devices = self._await(call, seconds)
                 self._started = True
