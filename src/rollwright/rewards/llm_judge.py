@@ -11,6 +11,7 @@ from rollwright.types.episode import Episode
 from rollwright.types.errors import SettingsError, ToolUnavailable
 from rollwright.utils import http
 from rollwright.utils.checks import check_timeout
+from rollwright.utils.redaction import without_secrets
 
 _INSTRUCTIONS = """\
 You grade a reply by this rubric:
@@ -84,9 +85,9 @@ async def _ask(url: str, key: str | None, body: dict[str, Any], timeout: float) 
             return await http.with_retries(attempt, _PAUSES)
     except http.Failure as failure:
         server = urlsplit(url).netloc.rpartition("@")[2]  # Without any password
-        cause = http.without_secrets(str(failure), key)
+        cause = without_secrets(str(failure), key)
         # A refusal of the request itself may be over the reply, as when it is too long for the judge.
-        kind = RuntimeError if failure.status in (400, 413, 422) else ToolUnavailable
+        kind = RuntimeError if failure.status in http.BAD_REQUEST_STATUSES else ToolUnavailable
         raise kind(f"The judge at {server} failed: {cause}. Check its `base_url`, `model` and `api_key`.") from None
 
 

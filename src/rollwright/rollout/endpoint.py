@@ -23,6 +23,7 @@ from rollwright.types.tokens import TreePath
 from rollwright.types.turn import Message, Turn
 from rollwright.types.values import derive_seed
 from rollwright.utils import http
+from rollwright.utils.redaction import without_secrets
 from rollwright.utils.user_code import plain
 
 # Checked messages in the form that OpenAI-compatible servers take.
@@ -124,8 +125,8 @@ class EndpointClient:
         try:
             return await http.with_retries(lambda: self._post(body), _BACKOFF_SECONDS)
         except http.Failure as failure:
-            message = http.without_secrets(f"The endpoint {self._url} {failure}", self._endpoint.api_key)
-            answer = str(failure) if failure.status in (400, 413, 422) else ""
+            message = without_secrets(f"The endpoint {self._url} {failure}", self._endpoint.api_key)
+            answer = str(failure) if failure.status in http.BAD_REQUEST_STATUSES else ""
             raise EndpointError(message[:800], retry_after=failure.retry_after, answer=answer) from None
 
     async def _post(self, body: dict[str, Any]) -> Any:
