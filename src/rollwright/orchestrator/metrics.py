@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,8 +14,6 @@ from typing import Literal, get_args
 
 from rollwright.types.episode import Episode, Metrics
 from rollwright.types.turn import Turn, sequence_length
-
-# The metrics that can be read off episodes.
 
 
 def outcomes(episodes: Sequence[Episode]) -> Metrics:
@@ -49,10 +48,15 @@ def tool_errors(turn: Turn) -> int:
 
 def trained_tokens(episodes: Sequence[Episode], step: int) -> Metrics:
     scored = [episode for episode in episodes if episode.reward is not None]
-    lags = [step - 1 - version for e in scored for turn in e.turns if turn.train for version in turn.versions]
+    versions = array("i")
+    for episode in scored:
+        for turn in episode.turns:
+            if turn.train:
+                versions.extend(turn.reply.column("versions"))
+    newest = step - 1
     return {
-        "lag_max": max(lags, default=0),
-        "lag_mean": fmean(lags) if lags else 0.0,
+        "lag_max": newest - min(versions, default=newest),
+        "lag_mean": (newest * len(versions) - sum(versions)) / len(versions) if versions else 0.0,
         "tokens": sum(_flat_tokens(episode) for episode in scored),
     }
 

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import pairwise, takewhile
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
@@ -28,6 +29,27 @@ from rollwright.types.turn import Message
 _LAST_THINK_TAGS = re.compile(r"(</?think>\s*)+\Z")
 # Other roles carry what the model or a tool wrote.
 _USER_ROLES = ("system", "developer", "user")
+
+
+class _Exchange(NamedTuple):
+    """The messages from one reply up to the next."""
+
+    messages: list[Message]
+    """Held so that their `id`s are not used again."""
+    prepared: list[Message]
+    image_marks: list[str]
+
+
+@dataclass
+class PromptCache:
+    """What the calls of one episode have in common. Its messages must never change."""
+
+    written_ids: dict[str, str] = field(default_factory=dict)
+    """For the id that we gave a tool call, the one that the model wrote."""
+    exchanges: dict[tuple[int, ...], _Exchange] = field(default_factory=dict)
+    """By the `id`s of their messages."""
+    encoded: dict[str, Sequence[int]] = field(default_factory=dict)
+    """The ids of the pieces of earlier prompts."""
 
 
 class ChatFormat:
@@ -101,8 +123,9 @@ class ChatFormat:
         text = self.render(snapshot(messages, {}, paths=True), read_tools(tools), template_args or {})
         return self.encode(text + self.prefix_text(text, prefix), limit)
 
-    def encode(self, text: str, limit: int | None = None) -> list[int]:
-        ids, start = self.codec.encode(self.images.expanded(text), limit), self.codec.start_ids
+    def encode(self, text: str, limit: int | None = None, cache: PromptCache | None = None) -> list[int]:
+        text, start = self.images.expanded(text), self.codec.start_ids
+        ids = self.codec.encode_in_pieces(text, limit, cache.encoded) if cache else self.codec.encode(text, limit)
         if self._raw and ids[: len(start)] != start:
             ids = start + ids
         if not ids:
@@ -165,14 +188,42 @@ class ChatFormat:
         messages: list[Message],
         tools: Mapping[str, Tool],
         args: Mapping[str, Any],
-        written_ids: Mapping[str, str] = {},
+        cache: PromptCache | None = None,
         header: bool = True,
     ) -> str:
-        """The prompt as text for `encode`. `written_ids` maps the ids of calls to those that the model wrote."""
+        """The prompt as text for `encode`. `header` ends it with the start of the assistant's turn."""
         if self._raw:
             return self._joined(messages)
+        cache = cache or PromptCache()
         schemas = [tool.schema for tool in tools.values()] or None
-        messages = [normalise(message) for message in messages]
+        prepared: list[Message] = []
+        marks: list[str] = []
+        # Results of tools may be joined to their neighbours, but never across a reply.
+        replies = [place for place, message in enumerate(messages) if place and message["role"] == "assistant"]
+        for start, end in pairwise([0, *replies, len(messages)]):
+            exchange = messages[start:end]
+            if start == 0 and schemas:  # It may have to describe the tools, which can change from call to call.
+                ready = self._prepare(exchange, schemas, cache)
+            elif not (ready := cache.exchanges.get(key := tuple(map(id, exchange)))):
+                ready = cache.exchanges[key] = self._prepare(exchange, None, cache)
+            prepared += ready.prepared
+            marks += ready.image_marks
+        swap = self.codec.swap
+        text = self._template.render_prepared(
+            prepared, swap(schemas) if self._template.call_style else None, args, header
+        )
+        text = self.images.marked(swap(text), marks)
+        for role in {message["role"]: None for message in prepared}:
+            if self._template.drops(role):
+                raise ValueError(
+                    f"The chat template leaves out messages with the role {swap(role)!r:.40}, so the model would not "
+                    'see them. Use "system", "user", "assistant" or "tool".'
+                )
+        return text
+
+    def _prepare(self, exchange: list[Message], schemas: list[dict[str, Any]] | None, cache: PromptCache) -> _Exchange:
+        """Puts messages into the form that this template understands."""
+        messages = [normalise(message) for message in exchange]
         if not self._template.reads("developer"):  # OpenAI's newer name for the system role
             messages = [
                 message | {"role": "system"} if message["role"] == "developer" else message for message in messages
@@ -180,24 +231,17 @@ class ChatFormat:
         if not self._template.reads_reasoning:
             messages = [inline_reasoning(message) for message in messages]
         if self._template.call_style is None:
-            messages, schemas = inline_tools(messages, schemas), None
+            messages = inline_tools(messages, schemas)
         elif self.call_style == "mistral":
-            messages = [with_mistral_ids(message, written_ids) for message in messages]
+            messages = [with_mistral_ids(message, cache.written_ids) for message in messages]
         elif self.call_style == "xml":
             messages = [without_bad_arguments(message) for message in messages]
         if self._template.refuses_empty_reply:  # A model can end its turn at once, and the episode must go on.
             for message in messages:
                 if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message:
                     message["content"] = " "
-        swap, marks = self.codec.swap, self.images.marks_in(messages)
-        text = self.images.marked(swap(self._template.render(swap(messages), swap(schemas), args, header)), marks)
-        for role in dict.fromkeys(message["role"] for message in messages):
-            if self._template.drops(role):
-                raise ValueError(
-                    f"The chat template leaves out messages with the role {role!r:.40}, so the model would not see "
-                    'them. Use "system", "user", "assistant" or "tool".'
-                )
-        return text
+        prepared = [self._template.prepare(self.codec.swap(message)) for message in messages]
+        return _Exchange(exchange, prepared, self.images.marks_in(messages))
 
     def _joined(self, messages: list[Message]) -> str:
         """The raw format. Only the user's own messages can write special tokens."""
@@ -249,19 +293,19 @@ class ChatFormat:
         messages: list[Message],
         tools: Mapping[str, Tool],
         args: Mapping[str, Any],
-        written_ids: Mapping[str, str],
+        cache: PromptCache,
     ) -> str | None:
         """The text up to the end of the last message, a reply. None if an end token shows where replies end."""
         if self._closer is not None and not self._raw:
             return None
         try:
-            text = self.render(messages, tools, args, written_ids, header=False)
+            text = self.render(messages, tools, args, cache, header=False)
         except ValueError:  # Some templates insist that a question comes last.
             return None
         return text if self._raw else text.removesuffix(self.codec.swap(self._template.after_reply))
 
     def ids_after(
-        self, reply: Parsed, reply_ids: list[int], rest: str, cut: int | None, limit: int
+        self, reply: Parsed, reply_ids: Sequence[int], rest: str, cut: int | None, limit: int
     ) -> list[int] | None:
         """What the template adds after a reply, or None if it does not show the whole reply.
 

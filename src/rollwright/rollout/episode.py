@@ -9,7 +9,7 @@ from rollwright.config.task import TaskCode
 from rollwright.rollout import attempt
 from rollwright.rollout.attempt import cause_of, may_pass
 from rollwright.rollout.chat import ChatFormat
-from rollwright.rollout.messages import snapshot, split_prefill
+from rollwright.rollout.messages import split_prefill
 from rollwright.rollout.policy import Policy
 from rollwright.rollout.recorder import Recorder, TokenRecorder, tool_calls
 from rollwright.rollout.tokenizer import TooManyTokens
@@ -126,15 +126,15 @@ def _fail(episode: Episode, reason: str, cause: Cause) -> None:
         episode.status, episode.reason, episode.cause = "failed", reason, cause
 
 
-# The built-in agent "imitate": turns whose replies are given, in the tokens that the policy would have sampled.
-
-
 async def imitate(policy: Policy, example: Example) -> float:
-    """A conversation ends before its first reply that does not fit the context whole."""
+    """The built-in agent "imitate". It records given replies, in the tokens that the policy would have sampled.
+
+    A conversation ends before its first reply that does not fit the context whole.
+    """
     recorder, overflow = policy._recorder, None
     assert isinstance(recorder, TokenRecorder)
     for conversation in example["conversations"]:
-        messages = recorder.history.share(snapshot(conversation["messages"], recorder.album, paths=True))
+        messages = recorder.messages.share(recorder.messages.snapshot(conversation["messages"]))
         tools = read_tools(conversation["tools"])
         try:
             for place in conversation["replies"]:
@@ -151,7 +151,7 @@ def _record(recorder: TokenRecorder, messages: list[Message], reply: Message, to
     limit = recorder.context
     try:
         prompt = recorder.history.prompt(messages, messages, tools, task.template_args)
-        ids = chat.reply_ids(prompt.messages, reply, tools, task.template_args, limit)
+        ids = chat.reply_ids(prompt.rendered.tolist(), reply, tools, task.template_args, limit)
     except TooManyTokens:
         raise _too_long(len(messages) + 1, f"far past token {limit}", limit) from None
     if (length := len(prompt.ids) + len(ids)) > limit:
@@ -166,10 +166,8 @@ def _record(recorder: TokenRecorder, messages: list[Message], reply: Message, to
         finish_reason="tool_calls" if parsed.calls else "stop",
         prompt_ids=prompt.ids,
         images=prompt.images,
+        # No version of the weights sampled it, so it has no `versions` and no `logprobs`.
         token_ids=ids,
-        # No version of the weights sampled it, so it has no age and no part in the gap.
-        logprobs=[],
-        versions=[],
     )
     recorder.history.add(number, prompt, turn, parsed, reply)
 

@@ -2,14 +2,19 @@
 
 A call continues an earlier turn if its messages hold that turn's reply, and its text begins with that turn's prompt and
 still shows the whole reply. Anything else, whether the agent or the template did it, starts a branch.
+
+Every call brings the whole conversation, and the template renders all of it, since it may treat any message differently
+than last time. All other work is done once for each distinct message.
 """
 
 import json
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
-from rollwright.rollout.chat import ChatFormat
+from rollwright.rollout.chat import ChatFormat, PromptCache
 from rollwright.rollout.messages import normalise
 from rollwright.rollout.parsing import Parsed, load_json, split_calls, split_reasoning
 from rollwright.rollout.tools import Tool
@@ -18,31 +23,35 @@ from rollwright.types.tokens import TreePath, id_array
 from rollwright.types.turn import Message, Turn, replace_turn
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Prompt:
     ids: TreePath[int]
     images: TreePath[PlacedImage]
     sent: TreePath[Message]
+    """The messages as the agent sent them."""
+    rendered: TreePath[Message]
+    """The same, with earlier replies as they were rendered last time, even if the agent has since trimmed them."""
     parent: int | None
     """The turn that this one continues, by the order in which the turns finished."""
-    messages: list[Message]
     text_length: int
     text_hash: int
     """In place of the text, which would take memory quadratic in the length of the episode. It ends before a prefix."""
     thinking: bool
+    """Whether the template has opened the reply's reasoning."""
     tools: Mapping[str, Tool]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Entry:
     index: int
+    """In the order in which the turns finished."""
     number: int
+    """In the order of the calls."""
     prompt: Prompt
     turn: Turn
     parsed: Parsed
     message: Message
     """The very dict that the agent got."""
-    gist: str
 
 
 class History:
@@ -50,19 +59,17 @@ class History:
         """A prompt that is far past `limit` tokens raises `TooManyTokens`."""
         self._chat = chat
         self._limit = limit
-        self._longest_reply = 0
-        self._may_quote_template = False
-        """Whether the model has written a template's marks, or has called a tool that may have."""
+        self._cache = PromptCache()
         self._root = Turn()
         """An empty turn, whose paths are the roots of the episode's trees."""
         self._entries: list[_Entry] = []
-        self._messages: dict[str, Message] = {}
+        self._replies: defaultdict[tuple[int, str], list[_Entry]] = defaultdict(list)
+        """The entries by where their reply stands in a later call's messages, and by its gist."""
         self._gists: dict[int, str] = {}
-        self._written_ids: dict[str, str] = {}
-
-    def share(self, messages: list[Message]) -> list[Message]:
-        """The same messages, stored once however many turns send them."""
-        return [self._messages.setdefault(repr(message), message) for message in messages]
+        """Of the assistant's messages, by their `id`."""
+        self._longest_reply = 0
+        self._may_quote_template = False
+        """Whether the model has written a template's marks, or has called a tool that may have."""
 
     def prompt(
         self,
@@ -72,36 +79,44 @@ class History:
         args: Mapping[str, Any],
         prefix: str = "",
     ) -> Prompt:
-        """`messages` come from `share`, and `originals` are the agent's own objects. `args` are the template's."""
-        latest = self._entries[-1].turn if self._entries else self._root
-        sent = latest.conversation.branched(messages)
-        if not self._may_quote_template:
-            self._chat.check_not_rendered(messages)
+        """`messages` come from `MessageStore.share`, and `originals` are the agent's own. `args` are the template's."""
         self._read_replies(messages)
-        candidates = self._candidates(messages, originals)
-        # Earlier replies are rendered as they were last time, even if the agent has since trimmed them.
-        for entry in candidates:
-            earlier = entry.prompt.messages
-            if all(map(self._same, earlier, messages)):
-                messages = earlier + messages[len(earlier) :]
-                break
-        text = self._chat.render(messages, tools, args, self._written_ids)
+        earlier, rendered = self._with_earlier_wording(messages, originals)
+        # What comes before the first reply has been checked already if an earlier turn began with it.
+        if not (earlier or self._may_quote_template):
+            self._chat.check_not_rendered(messages)
+        text = self._chat.render(rendered, tools, args, self._cache)
         whole = text + self._chat.prefix_text(text, prefix)
-        continued = self._continue(candidates, whole, messages, tools, args)
-        parent, ids = continued or (None, latest.prompt.branched(self._chat.encode(whole, self._limit), id_array))
-        images = latest.prompt_images.branched(self._chat.images.placed(text, ids))
+
+        nearest = earlier or (self._entries[-1] if self._entries else None)
+        base = nearest.turn if nearest else self._root
+        if continued := self._continue(self._candidates(messages, originals), whole, rendered, tools, args):
+            parent, ids = continued
+        else:
+            parent, ids = None, base.prompt.branched(self._encode(whole), id_array)
+        sent = base.conversation.branched(messages)
         return Prompt(
-            ids, images, sent, parent, messages, len(text), hash(text), self._chat.opens_reasoning(text), tools
+            ids=ids,
+            images=base.prompt_images.branched(self._chat.images.placed(text, ids)),
+            sent=sent,
+            rendered=earlier.prompt.rendered.branched(rendered) if earlier and rendered is not messages else sent,
+            parent=parent,
+            text_length=len(text),
+            text_hash=hash(text),
+            thinking=self._chat.opens_reasoning(text),
+            tools=tools,
         )
 
     def add(self, number: int, prompt: Prompt, turn: Turn, parsed: Parsed, message: Message) -> None:
-        self._entries.append(_Entry(len(self._entries), number, prompt, turn, parsed, message, self._gist(message)))
+        entry = _Entry(len(self._entries), number, prompt, turn, parsed, message)
+        self._entries.append(entry)
+        self._replies[len(prompt.sent), self._gist(message)].append(entry)
         self._longest_reply = max(self._longest_reply, len(repr(message)))
         if parsed.calls or self._chat.has_template_marks(parsed.reasoning + parsed.text):
             self._may_quote_template = True
         for call, written in zip(turn.tool_calls, parsed.calls, strict=True):
             if written.id:
-                self._written_ids[call["id"]] = written.id
+                self._cache.written_ids[call["id"]] = written.id
 
     def turns(self) -> list[Turn]:
         """In the order of the calls, which does not depend on how fast each was served."""
@@ -125,34 +140,50 @@ class History:
             if message["role"] == "assistant" and id(message) not in self._gists and len(repr(message)) <= longest:
                 self._gists[id(message)] = self._gist(message)
 
-    def _candidates(self, messages: list[Message], originals: list[Any]) -> list[_Entry]:
+    def _candidates(self, messages: list[Message], originals: list[Any]) -> Iterator[_Entry]:
         """The turns whose reply is in its place among `messages`, deepest first."""
-        ranked = {}
-        for entry in self._entries:
-            place = len(entry.prompt.messages)
-            if place < len(messages) and self._gists.get(id(messages[place])) == entry.gist:
+        for place in reversed(range(len(messages))):
+            gist = self._gists.get(id(messages[place]))
+            if gist is not None and (entries := self._replies.get((place, gist))):
                 # Replies that read the same can differ in their ids, so prefer the one that the agent passed back.
-                ranked[place, originals[place] is entry.message, entry.number] = entry
-        return [ranked[rank] for rank in sorted(ranked, reverse=True)]
+                ranked = sorted(entries, key=lambda entry: (originals[place] is entry.message, entry.number))
+                yield from reversed(ranked)
+
+    def _with_earlier_wording(
+        self, messages: list[Message], originals: list[Any]
+    ) -> tuple[_Entry | None, list[Message]]:
+        """The deepest turn whose conversation these messages go on with, and the messages with its wording."""
+        for entry in self._candidates(messages, originals):
+            earlier = entry.prompt.rendered.tolist()
+            if all(map(is_, earlier, messages)):
+                return entry, messages
+            if all(map(self._same, earlier, messages)):
+                return entry, earlier + messages[len(earlier) :]
+        return None, messages
 
     def _continue(
         self,
-        candidates: list[_Entry],
+        candidates: Iterator[_Entry],
         text: str,
         messages: list[Message],
         tools: Mapping[str, Tool],
         args: Mapping[str, Any],
     ) -> tuple[int, TreePath[int]] | None:
+        """The deepest turn that `text` continues, and the new prompt's ids."""
         for entry in candidates:
             length, turn = entry.prompt.text_length, entry.turn
-            if hash(text[:length]) == entry.prompt.text_hash:
-                place = len(entry.prompt.messages)
-                through = self._chat.through_reply(messages[: place + 1], tools, args, self._written_ids)
-                cut = len(through) - length if through and len(through) >= length and text.startswith(through) else None
-                added = self._chat.ids_after(entry.parsed, turn.token_ids, text[length:], cut, self._limit)
-                if added is not None:
-                    return entry.index, turn.prompt.extended(turn.reply.ids).extended(id_array(added))
+            if hash(text[:length]) != entry.prompt.text_hash:
+                continue
+            through = self._chat.through_reply(messages[: len(entry.prompt.sent) + 1], tools, args, self._cache)
+            cut = len(through) - length if through and len(through) >= length and text.startswith(through) else None
+            added = self._chat.ids_after(entry.parsed, turn.reply.ids, text[length:], cut, self._limit)
+            if added is not None:
+                return entry.index, turn.prompt.extended(turn.reply.ids).extended(id_array(added))
         return None
+
+    def _encode(self, text: str) -> list[int]:
+        # Most episodes have one branch, whose first prompt the codec has seen in the rest of the group.
+        return self._chat.encode(text, self._limit, self._cache if self._entries else None)
 
     def _same(self, one: Message, other: Message) -> bool:
         return self._gists.get(id(one), id(one)) == self._gists.get(id(other), id(other))
@@ -165,6 +196,5 @@ class History:
         calls = [{"name": call.name, "arguments": load_json(call.arguments)} for call in inline if not call.error]
         calls += [{"name": call.name, "arguments": call.arguments} for call in inline if call.error]
         calls += [call["function"] for call in message.get("tool_calls", ())]
-        return json.dumps(
-            [message.get("reasoning_content", "").strip() + reasoning, text.strip(), calls], sort_keys=True
-        )
+        reasoning = message.get("reasoning_content", "").strip() + reasoning
+        return repr((reasoning, text.strip(), json.dumps(calls, sort_keys=True) if calls else ""))

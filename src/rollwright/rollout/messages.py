@@ -1,9 +1,9 @@
-"""Checks and copies OpenAI-style messages, and takes their images out."""
+"""OpenAI-style messages: checked copies with their images taken out, and the forms that chat templates need."""
 
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollwright.rollout.parsing import load_json
@@ -15,21 +15,63 @@ from rollwright.utils.user_code import clean, plain
 Album = dict[str, ImageFile]
 """The files that checked messages name, by digest."""
 
+_TOOL_GUIDE = """You can call these tools:
+{tools}
 
-def snapshot(messages: Any, album: Album, *, paths: bool) -> list[Message]:
+To call one, reply with:
+<tool_call>
+{{"name": <tool name>, "arguments": <JSON object>}}
+</tool_call>"""
+
+
+class MessageStore:
+    """The distinct messages of one episode. Each is checked and stored once, however many calls send it."""
+
+    def __init__(self) -> None:
+        self.album: Album = {}
+        self._by_text: dict[str, Message] = {}
+        self._by_id: dict[int, Message] = {}
+        """The stored message for the `id` of each of the agent's own. Ids are reused, so compare before trusting it."""
+        self._stored_ids: set[int] = set()
+
+    def snapshot(self, messages: Any) -> list[Message]:
+        """As the function `snapshot`, for an agent's messages."""
+        return snapshot(messages, self.album, paths=True, known=self._by_id)
+
+    def share(self, messages: list[Message], originals: Sequence[Any] = ()) -> list[Message]:
+        """Puts the stored copy in place of each checked message. `originals` are what they were copied from."""
+        shared = list(messages)
+        for index, message in enumerate(messages):
+            if id(message) not in self._stored_ids:
+                shared[index] = stored = self._by_text.setdefault(repr(message), message)
+                self._stored_ids.add(id(stored))
+                if originals and type(originals[index]) is dict:
+                    self._by_id[id(originals[index])] = stored
+        return shared
+
+
+def snapshot(messages: Any, album: Album, *, paths: bool, known: Mapping[int, Message] = {}) -> list[Message]:
     """A checked copy, which later changes by the agent do not reach. Its images go into `album`.
 
-    `paths` says that the messages come from the user's own code or data, and so may name files.
+    `paths` says that the messages come from the user's own code or data, and so may name files. `known` has earlier
+    copies by the `id` of their originals.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(
             'messages must be a list with at least one message, such as [{"role": "user", "content": "Hello"}], '
             f"not {messages!r:.80}."
         )
-    return [
-        dict(message) if _is_simple(message) else _checked(message, f"messages[{index}]", album, paths)
-        for index, message in enumerate(messages)
-    ]
+    copies = []
+    for index, message in enumerate(messages):
+        copy = known.get(id(message))
+        try:
+            unchanged = copy is not None and copy == message
+        except (ValueError, RuntimeError):  # It holds an array or a tensor.
+            unchanged = False
+        if copy is None or unchanged is not True:
+            copy = dict(message) if _is_simple(message) else _checked(message, f"messages[{index}]", album, paths)
+        copies.append(copy)
+    return copies
 
 
 def digests_in(messages: list[Message]) -> list[str]:
@@ -39,7 +81,7 @@ def digests_in(messages: list[Message]) -> list[str]:
 
 
 def _is_simple(message: Any) -> bool:
-    """Every call checks its whole history, and most of that is a role and some text."""
+    """Most messages are a role and some text, which need no further checks."""
     if type(message) is not dict or len(message) != 2:
         return False
     role, content = message.get("role"), message.get("content")
@@ -78,18 +120,6 @@ def _checked_part(part: Any, where: str, album: Album, paths: bool) -> Any:
             f'{{"type": "image_url", "image_url": {{"url": ...}}}}, not {part!r:.80}.'
         )
     return part
-
-
-# Checked messages in the forms that chat templates need.
-
-
-_TOOL_GUIDE = """You can call these tools:
-{tools}
-
-To call one, reply with:
-<tool_call>
-{{"name": <tool name>, "arguments": <JSON object>}}
-</tool_call>"""
 
 
 def normalise(message: Message) -> Message:

@@ -6,7 +6,6 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
-from rollwright.rollout.messages import snapshot
 from rollwright.rollout.recorder import ChatCall, Recorder, choices_after
 from rollwright.rollout.tools import ToolLike, read_tools
 from rollwright.types.episode import EpisodeInfo
@@ -95,7 +94,7 @@ class Policy:
             raise ValueError("choices is empty. Give at least one, or None for a free reply.")
         # Copied now, because the agent may change its list before the call is awaited.
         call = ChatCall(
-            messages=snapshot(messages, self._recorder.album, paths=True),
+            messages=self._recorder.messages.snapshot(messages),
             originals=list(messages),
             tools=read_tools(tools),
             max_tokens=None if max_tokens is None else int(max_tokens),

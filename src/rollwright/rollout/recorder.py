@@ -13,7 +13,7 @@ from rollwright.config.task import TaskCode
 from rollwright.rollout.attempt import Lifetime
 from rollwright.rollout.chat import ChatFormat
 from rollwright.rollout.history import History, Prompt
-from rollwright.rollout.messages import Album, digests_in, split_prefill
+from rollwright.rollout.messages import MessageStore, digests_in, split_prefill
 from rollwright.rollout.parsing import THINK, Parsed
 from rollwright.rollout.reply import Reply
 from rollwright.rollout.tokenizer import TooManyTokens
@@ -21,12 +21,10 @@ from rollwright.rollout.tools import Tool
 from rollwright.types.episode import Cause, EpisodeJob, Example, Span
 from rollwright.types.errors import ContextFull
 from rollwright.types.request import Completion, Generate, Request
-from rollwright.types.tokens import Tokens
+from rollwright.types.tokens import Tokens, TreePath
 from rollwright.types.turn import Message, Turn
 from rollwright.types.values import derive_seed
 from rollwright.utils.user_code import user_traceback
-
-# Where an episode's time goes.
 
 
 @dataclass
@@ -36,7 +34,7 @@ class TimedCall:
 
 
 class Timeline:
-    """Time with no call to the policy under way is the environment's. The spans of concurrent calls overlap."""
+    """Where an episode's time goes. Time outside calls to the policy is the environment's. Concurrent calls overlap."""
 
     def __init__(self) -> None:
         # One reading of the wall clock, so that no span is negative if that clock is set back.
@@ -56,7 +54,9 @@ class Timeline:
             now = self._idle_since = self._now()
             self._calls -= 1
             admitted = max(began, now - call.sampling_seconds) if call.sampling_seconds is not None else began
-            self._spans += [Span("waiting", began, admitted)] * (admitted > began) + [Span("sampling", admitted, now)]
+            if admitted > began:
+                self._spans.append(Span("waiting", began, admitted))
+            self._spans.append(Span("sampling", admitted, now))
 
     def close(self) -> list[Span]:
         last = [] if self._calls else [Span("environment", self._idle_since, self._now())]
@@ -64,9 +64,6 @@ class Timeline:
 
     def _now(self) -> float:
         return time.monotonic() + self._offset
-
-
-# Turns each call of an episode into a request, and each completion into a turn.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +124,8 @@ class Recorder(ABC):
         self.timeline = Timeline()
         self.numbers = itertools.count()
         self._calls = 0
-        self.album: Album = {}
+        self.messages = MessageStore()
+        self.album = self.messages.album
         self.last_call_overflowed = False
         self.overflow: str | None = None
         """The message of the latest `ContextFull` that the gateway turned into an HTTP error."""
@@ -164,8 +162,14 @@ class Recorder(ABC):
 
     def image_files(self, turns: list[Turn]) -> dict[str, bytes]:
         """An image whose call was refused is in no turn, and goes with its tokens."""
-        digests = (digest for turn in turns for digest in digests_in(turn.messages)) if self.album else ()
-        return {digest: self.album[digest].data for digest in digests}
+        if not self.album:
+            return {}
+        files, previous = {}, TreePath[Message]()
+        for turn in turns:
+            new_messages = turn.conversation.tolist(turn.conversation.shared_by_tree(previous))
+            files |= {digest: self.album[digest].data for digest in digests_in(new_messages)}
+            previous = turn.conversation
+        return files
 
     def _give_up(self, fault: str, cause: Cause = "unavailable") -> NoReturn:
         """Ends the episode. The agent is not told, since it might catch the error and return a reward."""
@@ -191,7 +195,7 @@ class TokenRecorder(Recorder):
     async def _answer(self, call: ChatCall) -> Reply:
         try:
             self.chat.check_size(call.messages, self.context)
-            messages = self.history.share(call.messages)
+            messages = self.messages.share(call.messages, call.originals)
             prompt = self.history.prompt(messages, call.originals, call.tools, self._template_args(call), call.prefix)
         except TooManyTokens:
             raise self._context_full(f"far more than {self.context} tokens", "a reply") from None

@@ -8,13 +8,15 @@ piece, so white space next to a special token is treated as the tokenizer would 
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
 from rollwright.types.images import ImageLayout, PlacedImage, VisionSpec, layout
+from rollwright.types.tokens import id_array
 from rollwright.types.turn import Message
 
 # The tokenizer takes about 150 bytes for each character, so a text that may be too long is first counted in pieces.
@@ -22,6 +24,10 @@ _PIECE_CHARACTERS = 2**15
 # A cut splits a word or an alias, and can shift the merges after it. The count is trusted only beyond these margins.
 _TOKENS_PER_CUT, _MARGIN = 64, 1.25
 _USUAL_CHARACTERS_PER_TOKEN = 4
+
+_SECRET = secrets.randbits(96)
+MARK = re.compile(rf"<{_SECRET}:\w+:\d+:\d+>")
+"""An image in a prompt's text, until that is encoded. It holds the digest, so equal texts have the same images."""
 
 
 class TooManyTokens(Exception):
@@ -51,9 +57,12 @@ class Codec:
         self._invented = {*self._real_ids, tokenizer.token_to_id(self._anchor)}
         self._spellings: dict[int, str] = {id_: token.content for id_, token in special.items()}
         self._swaps = {self._spellings[id_]: alias for id_, alias in self.aliases.items()}
-        self._swappable = re.compile("|".join([*_patterns(self._swaps), rf"<{secret}:\d+>"]))
+        self._swappable = re.compile("(" + "|".join([*_patterns(self._swaps), rf"<{secret}:\d+>"]) + ")")
         self._swaps |= {alias: spelling for spelling, alias in self._swaps.items()}
         self._tokenizer = tokenizer
+        # The tokenizer cuts a text at these before all else, and they are the same whatever stands beside them.
+        plain_ids = "|".join(str(id_) for id_, token in special.items() if _ignores_neighbours(token))
+        self._before_special = re.compile(rf"(?=<{secret}:(?:{plain_ids})>)")
         self._stripping = {
             self.aliases.get(id_, token.content): token for id_, token in added.items() if token.lstrip or token.rstrip
         }
@@ -62,7 +71,9 @@ class Codec:
 
     def swap(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._swappable.sub(self._swapped, value)
+            parts = self._swappable.split(value)
+            parts[1::2] = map(self._swaps.__getitem__, parts[1::2])
+            return "".join(parts)
         if isinstance(value, dict):
             return {self.swap(key): self.swap(item) for key, item in value.items()}
         return [self.swap(item) for item in value] if isinstance(value, list) else value
@@ -76,6 +87,21 @@ class Codec:
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         """Raises `TooManyTokens` only for a text that is far past `limit`, so the caller still checks the length."""
         return list(self._encode_again(text, limit))
+
+    def encode_in_pieces(self, text: str, limit: int | None, known: dict[str, Sequence[int]]) -> list[int]:
+        """As `encode`, but tokenises only the pieces that are not yet in `known`, and adds those to it.
+
+        A template that drops earlier reasoning makes every turn a branch, whose prompt is nearly the previous one.
+        """
+        pieces = self._before_special.split(text)
+        new = [piece for piece in dict.fromkeys(pieces) if piece not in known]
+        if limit is not None:
+            self.check_length("".join(new), limit)
+        for piece in new:
+            known[piece] = id_array(self._encode(piece, None))
+        if limit is not None and sum(len(known[piece]) for piece in pieces) > _MARGIN * limit + _PIECE_CHARACTERS:
+            raise TooManyTokens
+        return list(chain.from_iterable(known[piece] for piece in pieces))
 
     def _encode(self, text: str, limit: int | None) -> list[int]:
         if limit is not None:
@@ -131,9 +157,6 @@ class Codec:
             if id_ not in self._invented and (id_ not in self._spellings or self._spellings[id_] in keep)
         ]
 
-    def _swapped(self, match: re.Match[str]) -> str:
-        return self._swaps[match[0]]
-
     def _as_text(self, id_: int, source: str) -> list[int]:
         """Some vocabularies hold special tokens as ordinary pieces too. Those are spelt out letter by letter."""
         spelling = self._spellings.get(id_)
@@ -155,20 +178,14 @@ def _patterns(spellings: Collection[str]) -> list[str]:
     return [f"{re.escape(start)}(?:{'|'.join(rests)})" for start, rests in groups.items()]
 
 
+def _ignores_neighbours(token: AddedToken) -> bool:
+    return not (token.lstrip or token.single_word or token.normalized)
+
+
 def _like(token: AddedToken, content: str) -> AddedToken:
     return AddedToken(
         content, single_word=token.single_word, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
     )
-
-
-# Takes images through a prompt's text to its ids.
-#
-# Until it is encoded, an image is a mark that no data can guess. The mark holds the digest, so two prompts have the
-# same text only if they have the same images.
-
-
-_SECRET = secrets.randbits(96)
-MARK = re.compile(rf"<{_SECRET}:\w+:\d+:\d+>")
 
 
 def mark(part: Mapping[str, Any]) -> str:
