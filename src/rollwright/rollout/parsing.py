@@ -1,4 +1,8 @@
-"""Splits what a model wrote into reasoning, text and tool calls."""
+"""Splits what a model wrote into reasoning, text and tool calls.
+
+A malformed call is kept, with an error for the model to read, beside the calls that are well formed. transformers'
+`parse_response` raises for the whole reply instead, and also at a closing tag inside a JSON string.
+"""
 
 import json
 import re
@@ -7,11 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollwright.utils.user_code import clean
+from rollwright.utils.user_code import plain
 
 CallStyle = Literal["hermes", "xml", "llama", "mistral"]
-THINK, MISTRAL_THINK = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+THINK = ("<think>", "</think>")
+MISTRAL_THINK = ("[THINK]", "[/THINK]")
 MARKUP = (*THINK, *MISTRAL_THINK, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+"""The tags that we parse. They stay in a decoded reply even where they are special tokens."""
+
 _XML_CALL = re.compile(r"<function=([^<>]*)>(.*)</function>", re.DOTALL)
 _XML_PARAMETER = re.compile(r"\s*<parameter=([^<>]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -39,8 +46,8 @@ class Parsed:
 
 def before_stop(text: str, stops: Iterable[str], given: int = 0) -> str:
     """A stop string counts only if it ends after the first `given` characters, which the model did not write."""
-    places = (text.find(stop, max(given - len(stop) + 1, 0)) for stop in stops)
-    return text[: min((place for place in places if place >= 0), default=None)]
+    starts = (text.find(stop, max(given - len(stop) + 1, 0)) for stop in stops)
+    return text[: min((start for start in starts if start >= 0), default=None)]
 
 
 def split_reasoning(text: str, opened: bool = False, tags: tuple[str, str] = THINK) -> tuple[str, str]:
@@ -62,24 +69,29 @@ def split_calls(
     return _split_tagged(text, cut_off, _read_call if style == "hermes" else lambda body: _read_xml(body, schemas))
 
 
+def load_json(text: str) -> Any:
+    """The value, or None if `text` is not JSON. An escape can spell a lone surrogate, which is replaced here."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text)
+        return plain(value, "The JSON") if "\\ud" in text or "\\uD" in text else value
+    return None
+
+
 def _split_tagged(text: str, cut_off: bool, read: Callable[[str], ToolCall]) -> tuple[str, tuple[ToolCall, ...]]:
-    around, calls, rest = "", [], text
+    """Each call stands between `<tool_call>` and `</tool_call>`."""
+    calls = []
+    around, rest = "", text
     while "<tool_call>" in rest:
         before, _, inside = rest.partition("<tool_call>")
         end = inside.find("</tool_call>", _json_length(inside))
-        if end < 0 and cut_off:
-            break
-        end = len(inside) if end < 0 else end
+        if end < 0:
+            if cut_off:
+                break
+            end = len(inside)
         calls.append(read(inside[:end].strip()))
-        around, rest = around + before, inside[end:].removeprefix("</tool_call>")
+        around += before
+        rest = inside[end:].removeprefix("</tool_call>")
     return ((around + rest).strip() if calls else text), tuple(calls)
-
-
-def load_json(text: str) -> Any:
-    """The value, or None if `text` is not JSON."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    return None
 
 
 def _split_llama(text: str, cut_off: bool) -> tuple[str, tuple[ToolCall, ...]]:
@@ -105,17 +117,20 @@ def _split_mistral(text: str, cut_off: bool) -> tuple[str, tuple[ToolCall, ...]]
             around += marker + rest
             break
         after, marker, rest = tail[length:].partition(marker)
-        source = (tail[:length] if length else after).strip()
-        around += after if length else ""
+        if length:
+            source = tail[:length].strip()
+            around += after
+        else:
+            source = after.strip()
         value = load_json(source)
         if named:
             name, _, id_ = (part.strip() for part in head.partition("[CALL_ID]"))
-            whole = {"name": name, "arguments": value, "id": id_}
-            calls.append(
-                _call(whole, source) if length else ToolCall(name, source, "the arguments are not valid JSON.")
-            )
+            if length:
+                calls.append(_call({"name": name, "arguments": value, "id": id_}, source))
+            else:
+                calls.append(ToolCall(name, source, "the arguments are not valid JSON."))
         elif value and isinstance(value, list):
-            calls += [_call(item, clean(json.dumps(item, ensure_ascii=False))) for item in value]
+            calls += [_call(item, json.dumps(item, ensure_ascii=False)) for item in value]
         else:
             calls.append(_call(value, source))
     return (around.strip() if calls else text), tuple(calls)
@@ -127,23 +142,29 @@ def _read_xml(source: str, schemas: Mapping[str, Any]) -> ToolCall:
         return _read_call(source)
     if not (match := _XML_CALL.fullmatch(source)):
         return ToolCall("", source, "the tool call is not one whole <function=name>...</function> block.")
-    name, body, arguments, place = match[1].strip(), match[2].rstrip(), {}, 0
+    name, body = match[1].strip(), match[2].rstrip()
     described = schemas.get(name, {})
     properties = (described.get("function", described).get("parameters") or {}).get("properties") or {}
-    while place < len(body):
-        if not (parameter := _XML_PARAMETER.match(body, place)):
+    arguments = {}
+    position = 0
+    while position < len(body):
+        if not (parameter := _XML_PARAMETER.match(body, position)):
             return ToolCall(name, source, "each argument must be one whole <parameter=name>...</parameter> block.")
-        key, place = parameter[1].strip(), parameter.end()
+        key = parameter[1].strip()
         arguments[key] = _typed(parameter[2], _types(properties.get(key)))
+        position = parameter.end()
     return _call({"name": name, "arguments": arguments}, source)
 
 
 def _types(schema: Any) -> list[Any]:
+    """The JSON types that a parameter's schema allows."""
     if not isinstance(schema, dict):
         return []
     own = schema.get("type")
-    options = [*schema.get("anyOf", ()), *schema.get("oneOf", ())]
-    return [*(own if isinstance(own, list) else [own]), *(kind for option in options for kind in _types(option))]
+    types = list(own) if isinstance(own, list) else [own]
+    for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
+        types += _types(option)
+    return types
 
 
 def _typed(text: str, types: list[Any]) -> Any:
@@ -174,4 +195,4 @@ def _call(value: Any, source: str) -> ToolCall:
     arguments = value.get("arguments", value.get("parameters", {}))
     error = None if isinstance(arguments, dict) else "the arguments must be a JSON object."
     id_ = value.get("id") if isinstance(value.get("id"), str) else None
-    return ToolCall(clean(name), clean(json.dumps(arguments, ensure_ascii=False)), error, id_ or None)
+    return ToolCall(name, json.dumps(arguments, ensure_ascii=False), error, id_ or None)

@@ -1,15 +1,21 @@
-"""A model's chat template, with what trials show that it supports."""
+"""Chat templates: the Jinja sandbox that renders them, what a template supports, and prompts that one has rendered.
+
+Templates get what transformers offers them, and render to the same text. We do not call its `render_jinja_template`,
+which takes three times as long to import as the rest of an agent worker and copies all messages at every call.
+"""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -19,7 +25,41 @@ from rollwright.types.images import IMAGE_TEXTS, PLACEHOLDERS
 from rollwright.types.request import ChatSpec
 from rollwright.types.turn import Message
 
-# The Jinja in which chat templates are written: what transformers offers them, in a sandbox.
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# What templates read for every message, by exact type. The sandbox would allow each of these.
+_HARMLESS_ATTRIBUTES: dict[type, set[str]] = {
+    str: {"startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"},
+    dict: {"get", "items", "keys", "values"},
+    LoopContext: {"index", "index0", "first", "last", "length"},
+}
+_SCALARS = (str, int, bool)
+
+# The messages with which a template is tried out.
+_PROBE = "probe_4f1c"
+_QUESTION = {"role": "user", "content": "question"}
+_SYSTEM = {"role": "system", "content": "system"}
+_CALL = {"id": "call00000", "type": "function", "function": {"name": _PROBE, "arguments": {"x": 1}}}
+_OPENERS: dict[CallStyle, str] = {"hermes": "<tool_call>", "xml": "<tool_call>", "mistral": "[TOOL_CALLS]"}
+
+# The marks of published chat formats. A header's role is inside a tag, as in `<|user|>`, or follows one, as in
+# `<|im_start|>user`.
+_TAG = r"(?:<[|｜][^<>\s]{1,40}>|<start_of_turn>)"  # noqa: RUF001
+_BOS = rf"(?:<s>|<bos>|\[gMASK\]|<sop>|{_TAG})"
+_HEADER = rf"<[|｜](?:message_)?(?:ROLES)(?:_token)?[|｜]>|{_TAG}(?:ROLES)(?:{_TAG}|(?=[\r\n]|\Z)|:)"  # noqa: RUF001
+_FIRST_HEADER = re.compile(
+    rf"{_HEADER.replace('ROLES', 'system|developer|user')}|\[(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|MODEL_SETTINGS)\]"
+    r"|<｜begin▁of▁sentence｜>",  # DeepSeek's system prompt has no header of its own.  # noqa: RUF001
+    re.IGNORECASE,
+)
+_OPENING = re.compile(rf"\s*+(?P<bos>(?:{_BOS}\s*+){{0,3}}?)(?:{_FIRST_HEADER.pattern})", re.IGNORECASE)
+_REPLY_HEADER = re.compile(
+    rf"{_HEADER.replace('ROLES', 'assistant|model|chatbot')}|\[/INST\]|<end_of_utterance>\nAssistant:", re.IGNORECASE
+)
+_END_OF_TURN = re.compile(
+    r"</s>|<end_of_(?:turn|utterance)>|<turn\|>|<[|｜](?:im_end|eot|eom|return|end(?!_header))[^<>\s]{0,40}>",  # noqa: RUF001
+    re.IGNORECASE,
+)
+_GOES_ON_AS_PROSE = re.compile(r" *[.,:;?!]| +[^\s<]")
 
 
 class _GenerationTag(Extension):
@@ -55,6 +95,30 @@ class _Dict:
         return dict(*args, **kwargs)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with shortcuts for the accesses that it always allows. Its checks are most of a rendering."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:  # As in `message.role`
+            return obj[attribute] if attribute in obj else Undefined(obj=obj, name=attribute)
+        if attribute in _HARMLESS_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is _Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if type(value) in _SCALARS:
+                return value
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(function) is BuiltinMethodType and type(function.__self__) in (str, dict):
+            # `getattr` has vetted the method, and it has no use for the variables that Jinja passes along.
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            return function(*args, **kwargs)
+        return super().call(context, function, *args, **kwargs)
+
+
 def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -66,9 +130,7 @@ def _to_json(
 
 
 def compile_template(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.globals.update(
         raise_exception=_raise,
@@ -84,17 +146,9 @@ def compile_template(source: str) -> jinja2.Template:
     return template
 
 
-# A model's chat template, with what trials show that it supports.
-
-
-_PROBE = "probe_4f1c"
-_QUESTION = {"role": "user", "content": "question"}
-_SYSTEM = {"role": "system", "content": "system"}
-_CALL = {"id": "call00000", "type": "function", "function": {"name": _PROBE, "arguments": {"x": 1}}}
-_OPENERS: dict[CallStyle, str] = {"hermes": "<tool_call>", "xml": "<tool_call>", "mistral": "[TOOL_CALLS]"}
-
-
 class Template:
+    """A model's or a task's chat template. It is tried on a few short conversations to learn what it supports."""
+
     def __init__(self, spec: ChatSpec, args: Mapping[str, Any] = {}) -> None:
         """`args` are variables that the template may need in order to render at all."""
         self._tokens = {**spec.template_tokens, **args}
@@ -107,8 +161,9 @@ class Template:
             self._wants_parts = _PROBE in self._try([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
         self.image_text = IMAGE_TEXTS[spec.vision.family] if spec.vision else ""
         self._roles_with_images = self._roles_that_show(PLACEHOLDERS[spec.vision.family]) if spec.vision else set()
-        before, _, self.after_reply = self._try([_QUESTION, {"role": "assistant", "content": _PROBE}]).partition(_PROBE)
-        self.spaces_reply = before == f"{self._try([_QUESTION], header=True)} "
+        answered = self._try([_QUESTION, {"role": "assistant", "content": _PROBE}])
+        before_reply, _, self.after_reply = answered.partition(_PROBE)
+        self.spaces_reply = before_reply == f"{self._try([_QUESTION], header=True)} "
         """Whether a reply begins with a space that the header leaves to the model, as after "Assistant:"."""
         self.reads_reasoning = self.reads("reasoning_content")
         self.think_tags = MISTRAL_THINK if self.reads_reasoning and MISTRAL_THINK[0] in spec.template else THINK
@@ -119,10 +174,11 @@ class Template:
         """What it may write before the first message, and what it writes between a question and its reply."""
 
     def reads(self, name: str) -> bool:
+        """Whether the template's source mentions this variable, field or role."""
         return name in self._source
 
     def drops(self, role: str) -> bool:
-        """Many templates silently leave out a message whose role they do not know."""
+        """Whether it silently leaves out messages with this role, as many do with a role they do not know."""
         if role in ("system", "user", "assistant", "tool"):
             return False
         message = {"role": role, "content": _PROBE}
@@ -170,6 +226,7 @@ class Template:
         return [{"type": "text", "text": content}] if self._wants_parts else content
 
     def _try(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, header: bool = False) -> str:
+        """The rendered text, or nothing if the template refuses the messages."""
         for trial in (messages, [_SYSTEM, *messages]):  # Some templates insist on a system message.
             with suppress(ValueError):
                 return self.render(trial, tools, {}, header)
@@ -207,42 +264,16 @@ class Template:
         return "llama" if f'{{"name": "{_PROBE}", "parameters": {{"x": 1}}}}' in text else None
 
 
-# Tells a prompt that a chat template has already rendered from a message that only quotes special tokens.
-#
-# A rendered prompt begins with the header of a system or user turn. It ends with the end of a turn, or inside an
-# assistant's turn that is still open. A quotation has the writer's own words before or after it.
-
-
-_TAG = r"(?:<[|｜][^<>\s]{1,40}>|<start_of_turn>)"  # noqa: RUF001
-_BOS = rf"(?:<s>|<bos>|\[gMASK\]|<sop>|{_TAG})"
-
-
-def _header(roles: str) -> str:
-    """The role is inside a tag, as in `<|user|>`, or follows one, as in `<|im_start|>user`."""
-    return rf"<[|｜](?:message_)?(?:{roles})(?:_token)?[|｜]>|{_TAG}(?:{roles})(?:{_TAG}|(?=[\r\n]|\Z)|:)"  # noqa: RUF001
-
-
-_FIRST_HEADER = re.compile(
-    rf"{_header('system|developer|user')}|\[(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|MODEL_SETTINGS)\]"
-    r"|<｜begin▁of▁sentence｜>",  # DeepSeek's system prompt has no header of its own.  # noqa: RUF001
-    re.IGNORECASE,
-)
-_OPENING = re.compile(rf"\s*+(?P<bos>(?:{_BOS}\s*+){{0,3}}?)(?:{_FIRST_HEADER.pattern})", re.IGNORECASE)
-_REPLY_HEADER = re.compile(
-    rf"{_header('assistant|model|chatbot')}|\[/INST\]|<end_of_utterance>\nAssistant:", re.IGNORECASE
-)
-_END_OF_TURN = re.compile(
-    r"</s>|<end_of_(?:turn|utterance)>|<turn\|>|<[|｜](?:im_end|eot|eom|return|end(?!_header))[^<>\s]{0,40}>",  # noqa: RUF001
-    re.IGNORECASE,
-)
-_GOES_ON_AS_PROSE = re.compile(r" *[.,:;?!]| +[^\s<]")
-
-
 def in_a_known_format(text: str) -> bool:
-    """For the formats of published models, whichever of them is being trained."""
+    """Whether `text` is a prompt that a published model's template has rendered, whichever model is being trained.
+
+    A rendered prompt begins with the header of a system or user turn. It ends with the end of a turn, or inside an
+    assistant's turn that is still open. A message that only quotes special tokens has words before or after them.
+    """
     if not (opening := _OPENING.match(text)):
         return False
-    end, header = _last(_END_OF_TURN, text, opening.end()), _last(_REPLY_HEADER, text, opening.end())
+    end = _last(_END_OF_TURN, text, opening.end())
+    header = _last(_REPLY_HEADER, text, opening.end())
     if header and (not end or end.end() <= header.end()):
         # With no other mark than two headers, it may be a sentence: "[INST] and [/INST] are Mistral's".
         return bool(end or opening["bos"]) or not _GOES_ON_AS_PROSE.match(text, header.end())
@@ -250,7 +281,7 @@ def in_a_known_format(text: str) -> bool:
 
 
 def in_format(text: str, openings: Sequence[str], closing: str, end_token: str) -> bool:
-    """For one template, given what it writes before the first message, after the last, and at the end of a turn."""
+    """Whether `text` is a prompt from the template that has these `Template.openings` and `Template.closing`."""
     text = text.strip()
     if not (closing and text.startswith(tuple(openings))):
         return False
@@ -261,6 +292,7 @@ def in_format(text: str, openings: Sequence[str], closing: str, end_token: str) 
 
 
 def has_header(text: str) -> bool:
+    """Whether `text` holds, anywhere, the header of a system or user turn in a published format."""
     return _FIRST_HEADER.search(text) is not None
 
 

@@ -20,10 +20,11 @@ from rollwright.types.image_files import BadImage, embedded, image_file, is_imag
 from rollwright.utils.redaction import without_variables
 from rollwright.utils.user_code import clean, plain
 
-# Describes Python functions to a model.
-
-
 ToolLike = Callable[..., Any] | Mapping[str, Any]
+Content = str | list[dict[str, Any]]
+"""What a message holds: text, or a list of parts if there are images."""
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Raises|Yields):[ \t]*$", re.MULTILINE)
 
 
@@ -36,6 +37,7 @@ class Tool:
 
 
 def read_tools(tools: Sequence[ToolLike] | None) -> dict[str, Tool]:
+    """The tools by name. Raises ValueError for one that cannot be described to a model."""
     if tools is not None and not isinstance(tools, list | tuple):
         raise ValueError(f"tools must be a list of functions or OpenAI tool schemas, not {tools!r:.80}.")
     found = {}
@@ -63,7 +65,8 @@ class _NoTitles(GenerateJsonSchema):
 @functools.lru_cache(maxsize=128)
 def _from_function(function: Callable[..., Any]) -> Tool:
     # What a partial has bound, such as the right answer, is not for the model to see or to set.
-    inner, bound = (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+    inner = function.func if isinstance(function, functools.partial) else function
+    bound = function.keywords if isinstance(function, functools.partial) else {}
     name = getattr(inner, "__name__", type(inner).__name__)
     description, notes = _read_docstring(inspect.getdoc(inner) or "")
     try:
@@ -100,24 +103,52 @@ def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
     return description.strip(), notes
 
 
-# What a tool returned, as the content of a message: text, or parts if it holds images.
+async def run_call(call: ToolCall, tools: Mapping[str, Tool]) -> tuple[Content, bool]:
+    """What the model should read next, and whether that is an error."""
+    if call.error:
+        return f"Error: {call.error}", True
+    if call.name not in tools:
+        return f"Error: there is no tool named {call.name!r}. The tools are: {', '.join(tools)}.", True
+    tool = tools[call.name]
+    if tool.function is None:
+        raise ValueError(f"run_tools() cannot run {call.name!r}, which was given as a schema. Pass the function.")
+    try:
+        try:
+            arguments = _read_arguments(call, tool)
+        except pydantic.ValidationError as invalid:
+            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in invalid.errors())
+            return f"Error: wrong arguments for {call.name}. {faults}", True
+        return _content_of(await attempt.call(tool.function, **arguments)), False
+    except ToolUnavailable:
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ExceptionGroup) and error.subgroup(ToolUnavailable):
+            raise ToolUnavailable(f"The tool {call.name!r} is unavailable.") from error
+        # Once the model has read a key, it is in the tokens, which are stored exactly.
+        return _content_of(without_variables(f"Error: {type(error).__name__}: {_show(error)}")), True
 
 
-Content = str | list[dict[str, Any]]
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
+def _read_arguments(call: ToolCall, tool: Tool) -> dict[str, Any]:
+    if tool.arguments is None:
+        return dict(json.loads(call.arguments))
+    given = tool.arguments.model_validate_json(call.arguments)
+    fields = tool.arguments.model_fields
+    return {str(fields[key].alias): getattr(given, key) for key in fields if key in given.model_fields_set}
 
 
-def content_of(result: Any) -> Content:
+def _content_of(result: Any) -> Content:
+    """What a tool returned, as the content of a message. Data becomes JSON, followed by any PIL images in it."""
     if isinstance(result, str):
         return clean(result)
-    items = list(result) if isinstance(result, list | tuple) else [result]
-    if _are_parts(items, alone=not isinstance(result, list | tuple)):
+    is_list = isinstance(result, list | tuple)
+    items = list(result) if is_list else [result]
+    if _are_parts(items, alone=not is_list):
         return [_part(item) for item in items]
     images: list[dict[str, Any]] = []
 
     def stand_in(value: Any) -> str:
         if not is_pil(value):
-            return show(value)
+            return _show(value)
         images.append(_part(value))
         return f"image {len(images)}"
 
@@ -125,12 +156,13 @@ def content_of(result: Any) -> Content:
     return [_part(text), *images] if images else text
 
 
-def show(value: Any) -> str:
+def _show(value: Any) -> str:
     """Leaves out memory addresses, which would make the same episode read differently each time."""
     return _ADDRESS.sub("", str(value))
 
 
 def _are_parts(items: list[Any], alone: bool) -> bool:
+    """Whether the items are content parts, not data. `alone` says that the one item did not come in a list."""
     # This first, so that a long list of data is ruled out at its first item.
     if not all(isinstance(item, str) or _is_text_part(item) or _is_image(item) for item in items):
         return False
@@ -162,38 +194,3 @@ def _part(item: Any) -> dict[str, Any]:
         advice = " A tool names a file with a pathlib.Path." if isinstance(source, str) else ""
         raise ValueError(f"The tool's image {error}{advice}") from None
     return {"type": "image", "image": file.data}
-
-
-# Runs the calls that a model makes.
-
-
-async def run_call(call: ToolCall, tools: Mapping[str, Tool]) -> tuple[Content, bool]:
-    """What the model should read next, and whether that is an error."""
-    if call.error:
-        return f"Error: {call.error}", True
-    if call.name not in tools:
-        return f"Error: there is no tool named {call.name!r}. The tools are: {', '.join(tools)}.", True
-    tool = tools[call.name]
-    if tool.function is None:
-        raise ValueError(f"run_tools() cannot run {call.name!r}, which was given as a schema. Pass the function.")
-    try:
-        try:
-            arguments = _read_arguments(call, tool)
-        except pydantic.ValidationError as invalid:
-            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in invalid.errors())
-            return f"Error: wrong arguments for {call.name}. {faults}", True
-        return content_of(await attempt.call(tool.function, **arguments)), False
-    except ToolUnavailable:
-        raise
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ExceptionGroup) and error.subgroup(ToolUnavailable):
-            raise ToolUnavailable(f"The tool {call.name!r} is unavailable.") from error
-        # Once the model has read a key, it is in the tokens, which are stored exactly.
-        return clean(without_variables(f"Error: {type(error).__name__}: {show(error)}")), True
-
-
-def _read_arguments(call: ToolCall, tool: Tool) -> dict[str, Any]:
-    if tool.arguments is None:
-        return dict(json.loads(call.arguments))
-    given, fields = tool.arguments.model_validate_json(call.arguments), tool.arguments.model_fields
-    return {str(fields[key].alias): getattr(given, key) for key in fields if key in given.model_fields_set}

@@ -1,4 +1,4 @@
-"""Checks on what the user's code returns or raises, and descriptions of where it is."""
+"""The boundary with users' code: checks on the values that it hands over, and where it was when it failed or hung."""
 
 import math
 import os
@@ -12,7 +12,17 @@ from typing import Any
 
 from rollwright.types.episode import MAX_REWARD
 
-# Checks on what users' code hands over: data, rewards and exceptions.
+Stack = list[tuple[str, int, str]]
+"""The file, line and function of each frame, from the outermost."""
+
+_MAX_STACKS = 3
+_FRAMES_AT_EACH_END = 5
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# The packages that call users' code. Frames of built-in environments, tools and rewards count as the user's.
+_CALLERS = ("config", "data", "learner", "orchestrator", "remote", "rollout", "sampler", "utils", "workers")
+_OURS = tuple(os.path.join(_PACKAGE, name, "") for name in _CALLERS)
+_IN_BETWEEN = (os.path.join(_PACKAGE, "algorithms", ""), "<frozen importlib.")
+_STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 
 
 def clean(text: str) -> str:
@@ -20,30 +30,35 @@ def clean(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def plain(value: Any, where: str) -> Any:
-    """A deep copy made of JSON types only."""
+def plain(value: Any, where: str, keys: tuple[Any, ...] = ()) -> Any:
+    """A deep copy made of JSON types and valid text only. Messages, schemas and options pass through here once.
+
+    `where` names the argument for an error, and `keys` lead from there to `value`.
+    """
     if isinstance(value, str):
         return clean(str.__str__(value))
     if value is None or type(value) in (bool, int, float):
         return value
-    if isinstance(value, Mapping):
-        return {clean(str(key)): plain(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if type(value) is dict or isinstance(value, Mapping):
+        return {clean(str(key)): plain(item, where, (*keys, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, f"{where}[{index}]") for index, item in enumerate(value)]
+        return [plain(item, where, (*keys, index)) for index, item in enumerate(value)]
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     for method in ("tolist", "model_dump"):  # numpy values and pydantic models
         if hasattr(value, method):
-            return plain(getattr(value, method)(), where)
+            return plain(getattr(value, method)(), where, keys)
+    path = "".join(f"[{key!r}]" for key in keys)
     raise ValueError(
-        f"{where} is a {type(value).__name__}. Use only strings, numbers, booleans, None, lists and dicts."
+        f"{where}{path} is a {type(value).__name__}. Use only strings, numbers, booleans, None, lists and dicts."
     )
 
 
 def finite(value: Any, what: str) -> float:
+    """A reward as a float. `what` names it for an error."""
     number = value.item() if getattr(value, "shape", None) == () else value
     size: Any = abs(number) if isinstance(number, Real) else math.inf
-    if not size <= MAX_REWARD:  # NaN is not either.
+    if not size <= MAX_REWARD:  # Also true for NaN.
         raise ValueError(
             f"{what} is {reprlib.repr(value)}, but a reward must be a finite number within ±{MAX_REWARD:g}."
         )
@@ -60,33 +75,20 @@ def reward_parts(value: Any, name: str) -> dict[str, float]:
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is not ours."""
+    """The traceback from the user's first frame on."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_OURS):
+    while frames and frames.tb_frame.f_code.co_filename.startswith((*_OURS, *_IN_BETWEEN)):
         frames = frames.tb_next
     return clean("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
-# Says where the user's code is, for the reason of a timeout or a crash.
-
-
-Stack = list[tuple[str, int, str]]
-"""The file, line and function of each frame, from the outermost."""
-
-_MAX_STACKS = 3
-_FRAMES_AT_EACH_END = 5
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_OURS = tuple(
-    os.path.join(_PACKAGE, part, "") for part in ("rollout", "config", "workers", "remote", "sampler", "utils")
-)
-_STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
-
-
 def of_thread(frame: FrameType) -> Stack:
+    """The stack of the thread whose innermost frame this is."""
     return [_entry(outer) for outer, _ in traceback.walk_stack(frame)][::-1]
 
 
 def of_coroutine(coroutine: Any) -> Stack:
+    """The stack of a suspended coroutine, down to what it awaits."""
     stack = []
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
         stack.append(_entry(frame))
