@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import rollwright as rw
-from rollwright.config.code import load_code
 from rollwright.config.loading import read_config
 from rollwright.config.settings import parse_settings
 from rollwright.data import load_task_data
+from rollwright.rollout.task_code import load_code
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

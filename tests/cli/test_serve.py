@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import rollwright as rw
 from rollout.clients import HELLO, ask, blocking, post
 from rollout.support import Script, model
-from rollwright.cli.commands import serve
+from rollwright.cli.main import serve
 from rollwright.config.settings import parse_settings
 from rollwright.rollout.serving import serving
 from rollwright.store.manifest import write_manifest

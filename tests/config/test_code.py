@@ -6,8 +6,8 @@ import sys
 import cloudpickle
 import pytest
 
-from rollwright.config.code import load_code
 from rollwright.config.task import Task
+from rollwright.rollout.task_code import load_code
 from rollwright.types.errors import SettingsError
 
 
@@ -104,7 +104,7 @@ def test_a_file_that_raises_shows_only_its_own_traceback_and_can_be_fixed(write,
 
 
 def test_a_script_that_names_itself_is_not_run_again(write):
-    imports = "from rollwright.config.code import Task, load_code\n"
+    imports = "from rollwright.rollout.task_code import Task, load_code\n"
     write("script.py", imports + "def f(episode): ...\nload_code(Task('t', data=(), reward='script.py:f'))")
     with pytest.raises(SettingsError, match="starts a run when it is imported"):
         rewards("script.py:f")

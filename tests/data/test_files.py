@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rollwright.data import load_data, read_examples, text_files
+from rollwright.data import load_data, read_examples, readers
 from rollwright.types.errors import SettingsError
 from rollwright.utils import files
 
@@ -219,7 +219,7 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path_factory, rows, chun
     path = tmp_path_factory.getbasetemp() / "chunks.json"
     path.write_text(json.dumps(rows, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_files, "_CHUNK", chunk)
+        patch.setattr(readers, "_JSON_CHUNK", chunk)
         assert read_examples(path, None).examples == rows
 
 

@@ -24,7 +24,7 @@ import rollwright as rw
 from monitor.journals import add_step, episode, new_run, writing
 from rollwright.algorithms.algorithm import BUILT_INS
 from rollwright.cli.main import app
-from rollwright.config.algorithm import load_parts
+from rollwright.config.algorithm import load_components
 from rollwright.config.settings import Settings, parse_settings
 from rollwright.monitor.progress import Progress
 from rollwright.rollout.tools import run_call
@@ -95,15 +95,15 @@ def test_our_own_settings_and_the_options_of_built_in_parts_are_shown():
                 assert public_settings({name: choice}) == {name: choice}
     for key, built_ins in BUILT_INS.items():
         for name in built_ins:
-            [part] = load_parts(key, name, built_ins)
-            options = json.loads(json.dumps(part.options))
+            [component] = load_components(key, name, built_ins)
+            options = json.loads(json.dumps(component.options))
             assert public_settings({key: {"name": name, **options}}) == {key: {"name": name, **options}}
             assert public_identity({key: f"{name} {json.dumps(options)}"}) == {key: f"{name} {json.dumps(options)}"}
 
 
 def test_a_part_with_no_name_is_refused_without_its_options_values():
     with pytest.raises(rw.SettingsError, match=r"a table of \['nam', 'api_key'\]") as error:
-        load_parts("advantage", {"nam": "grpo", "api_key": KEY}, BUILT_INS["advantage"])
+        load_components("advantage", {"nam": "grpo", "api_key": KEY}, BUILT_INS["advantage"])
     assert KEY not in str(error.value)
 
 

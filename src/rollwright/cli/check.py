@@ -12,12 +12,11 @@ from rollwright.algorithms.selection import dapo
 from rollwright.monitor.progress import printable
 from rollwright.orchestrator.metrics import has_unparsed_call, tool_errors
 from rollwright.types.episode import Episode
-
-# Says what in a few episodes would keep a run from learning.
+from rollwright.types.turn import sequence_length
 
 
 def faults(episodes: Sequence[Episode], *, given: bool) -> Iterator[str]:
-    """For the episodes of one task. Replies that are `given` are learned as they are written, whatever they hold."""
+    """Warnings about one task's episodes. Replies that are `given` are learned as written, so may hold any call."""
     task = f"Task {episodes[0].task!r}"
     groups: defaultdict[str, list[Episode]] = defaultdict(list)
     for episode in episodes:
@@ -45,34 +44,42 @@ def faults(episodes: Sequence[Episode], *, given: bool) -> Iterator[str]:
         yield f"{task}: {failed} of {len(episodes)} episodes failed. Their reasons are above."
 
 
-# Shows episodes as the model saw them.
-
-
 def transcript(group: Sequence[Episode], tokenizer: Tokenizer) -> Text:
+    """The group's rewards, and its best and its worst episode."""
     rewards = ", ".join(map(_reward, group))
     text = Text().append(printable(f"\n=== Task {group[0].task}, a group with the rewards {rewards}\n"), "bold")
     ranked = sorted(group, key=lambda episode: -math.inf if episode.reward is None else episode.reward)
-    for episode in ranked[-1:] + ranked[:-1][:1]:
-        outcome = f"{episode.status}, reward {episode.reward}, parts {episode.rewards}"
-        text.append(
-            printable(f"\n--- Episode: {outcome}\n" + (f"{episode.reason}\n" if episode.reason else "")), "bold"
-        )
-        for index, turn in enumerate(episode.turns):
-            known = 0
-            if turn.parent is not None:
-                known = len(episode.turns[turn.parent].prompt_ids + episode.turns[turn.parent].token_ids)
-            if index and turn.parent != index - 1:
-                start = "a new branch" if turn.parent is None else f"going on from turn {turn.parent + 1}"
-                text.append(f"\n--- Turn {index + 1}, {start}\n", "bold")
-            prompt, reply = (
-                printable(tokenizer.decode(ids, skip_special_tokens=False))
-                for ids in (turn.prompt_ids[known:], turn.token_ids)
-            )
-            if turn.images and (placeholder := tokenizer.id_to_token(turn.prompt_ids[turn.images[0].start])):
-                prompt = _with_counts(prompt, placeholder)
-            text.append(prompt).append(f"⟦{reply}⟧" if turn.train else reply, "green" if turn.train else None)
-        text.append("\n")
+    _append_episode(text, ranked[-1], tokenizer)
+    if len(ranked) > 1:
+        _append_episode(text, ranked[0], tokenizer)
     return text
+
+
+def _append_episode(text: Text, episode: Episode, tokenizer: Tokenizer) -> None:
+    """Each turn shows only the tokens that its parent has not shown."""
+    outcome = f"{episode.status}, reward {episode.reward}, parts {episode.rewards}"
+    reason = f"{episode.reason}\n" if episode.reason else ""
+    text.append(printable(f"\n--- Episode: {outcome}\n{reason}"), "bold")
+    placeholder = _placeholder(episode, tokenizer)
+    for index, turn in enumerate(episode.turns):
+        if index and turn.parent != index - 1:
+            start = "a new branch" if turn.parent is None else f"going on from turn {turn.parent + 1}"
+            text.append(f"\n--- Turn {index + 1}, {start}\n", "bold")
+        shown = 0 if turn.parent is None else sequence_length(episode.turns[turn.parent])
+        prompt = printable(tokenizer.decode(turn.prompt.tolist(shown), skip_special_tokens=False))
+        reply = printable(tokenizer.decode(turn.token_ids, skip_special_tokens=False))
+        text.append(_with_counts(prompt, placeholder) if placeholder else prompt)
+        if turn.train:
+            text.append(f"⟦{reply}⟧", "green")
+        else:
+            text.append(reply)
+    text.append("\n")
+
+
+def _placeholder(episode: Episode, tokenizer: Tokenizer) -> str | None:
+    """The token that stands for a piece of an image, if the episode has any."""
+    turn = next((turn for turn in episode.turns if turn.prompt_images), None)
+    return tokenizer.id_to_token(turn.prompt[turn.prompt_images[0].start]) if turn else None
 
 
 def _reward(episode: Episode) -> str:
@@ -82,6 +89,6 @@ def _reward(episode: Episode) -> str:
 
 
 def _with_counts(prompt: str, placeholder: str) -> str:
-    """A screenshot's placeholders would fill the screen."""
+    """Writes each run of placeholders once, with its length. Those of one screenshot would fill the screen."""
     run = re.compile(f"(?:{re.escape(placeholder)}){{2,}}")
     return run.sub(lambda found: f"{placeholder}*{len(found[0]) // len(placeholder)}", prompt)

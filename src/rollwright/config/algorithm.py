@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -17,18 +17,67 @@ from rollwright.config.task import is_function, split_reference
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief, suggest
 
-# Reads the setting of one seam: a name, a function, "file.py:name", or a table of one of these and its options.
-
-
 BuiltIns = Mapping[str, Callable[..., Any]]
 
+# The values of `scope` that each component may declare.
+_SCOPES = {
+    "selection": ("group",),
+    "group_filter": ("group",),
+    "shaping": ("group",),
+    "advantage": ("group", "batch"),
+    "replay": ("batch",),
+    "loss": ("token", "episode", "batch"),
+    "loss_weights": ("token", "episode", "batch"),
+}
 
-def load_parts(key: str, value: object, built_ins: BuiltIns) -> tuple[Component, ...]:
-    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return tuple(_load_part(key, each, built_ins) for each in values)
+
+def load_algorithm(settings: Settings) -> Algorithm:
+    run = RunInfo(
+        seed=settings.seed,
+        groups_per_step=settings.groups_per_step,
+        group_size=settings.group_size,
+        max_tokens={task.name: task.max_tokens for task in settings.tasks},
+        reward_weights={task.name: task.reward_weights for task in settings.tasks},
+    )
+    components = {key: load_components(key, getattr(settings, key), built_ins) for key, built_ins in BUILT_INS.items()}
+    for key in ("advantage", "loss", "replay"):
+        if len(components[key]) > 1:
+            raise SettingsError(f"`{key}` is a list of {len(components[key])} parts, but a run has only one. Keep one.")
+        if not components[key] and key != "replay":
+            raise SettingsError(f"`{key}` is empty. Leave it out for the default.")
+    _validate(settings, components, run)
+    (advantage,), (loss,) = components["advantage"], components["loss"]
+    objective = Objective(
+        loss=loss,
+        weights=components["loss_weights"],
+        kl=settings.kl,
+        entropy_bonus=settings.entropy_bonus,
+        aggregation=settings.aggregation or loss.traits.aggregation or "token_mean",
+        critic=advantage.options if advantage.traits.critic else None,
+        run=run,
+    )
+    return Algorithm(
+        selection=components["selection"],
+        filters=components["group_filter"],
+        shaping=components["shaping"],
+        advantage=Component("imitation", imitation) if loss.traits.supervised else advantage,
+        replay=next(iter(components["replay"]), None),
+        minibatches=settings.minibatches,
+        passes=settings.passes,
+        objective=objective,
+        run=run,
+    )
 
 
-def _load_part(key: str, value: object, built_ins: BuiltIns) -> Component:
+def load_components(key: str, value: object, built_ins: BuiltIns) -> tuple[Component, ...]:
+    """Reads the setting `key`: a name, a function, "file.py:name", a table of one with its options, or a list."""
+    if value is None:
+        return ()
+    values = value if isinstance(value, list | tuple) else [value]
+    return tuple(_load_component(key, each, built_ins) for each in values)
+
+
+def _load_component(key: str, value: object, built_ins: BuiltIns) -> Component:
     options = dict(value) if isinstance(value, Mapping) else {"name": value}
     code = options.pop("name", None)
     if isinstance(code, str) and split_reference(code):
@@ -59,7 +108,7 @@ def _load_part(key: str, value: object, built_ins: BuiltIns) -> Component:
 
 
 def _options(label: str, code: Any, given: dict[str, Any], *, built_in: bool) -> dict[str, Any]:
-    """Options are keyword-only parameters. Those of built-in parts are checked against their annotations."""
+    """Options are keyword-only parameters. Those of built-in components are checked against their annotations."""
     parameters = inspect.signature(code).parameters.values() if hasattr(code, "__name__") else ()
     known = {each.name: each for each in parameters if each.kind is each.KEYWORD_ONLY and each.name != "run"}
     for name in given.keys() - known.keys():
@@ -83,148 +132,105 @@ def _checked(label: str, value: object, annotation: Any, code: Any) -> Any:
         raise SettingsError(f"{label} is {brief(value)}. {error.errors()[0]['msg']}.") from None
 
 
-# Refuses selections and group filters that cannot work, or that contradict other settings.
-
-
-def selection_objections(
-    settings: Settings, selection: Sequence[Component], filters: Sequence[Component]
-) -> Iterator[str]:
-    for part in selection:
-        if reason := _malformed(part) or _at_odds(hooks_of(part), settings):
-            yield f"`selection` is {part.name!r}, but {reason}"
-            return
-    if len(pickers := [part.name for part in selection if "pick" in hooks_of(part)]) > 1:
-        yield f"`selection` has {pickers[0]!r} and {pickers[1]!r}, which both pick the next example. Keep one."
-    for part in filters:
-        label = f"`group_filter` is {part.name!r}, but"
-        if part.stateful:
-            yield f"{label} a resumed run does not ask a filter again, so it can keep no state. Make it a function."
-        if settings.epochs is not None:
-            yield f"{label} an epoch trains on every example once, and a filter leaves some out. Set `steps` instead."
-
-
-def _malformed(part: Component) -> str | None:
-    if not inspect.isclass(part.code):
-        return None if part.takes(2) else "a function here must take (examples, rng) and return an index."
-    if not issubclass(part.code, Selection):
-        return "a class here must derive from `rollwright.algorithms.Selection`."
-    return None if hooks_of(part) else f"it overrides none of {', '.join(HOOKS)}."
-
-
-def _at_odds(hooks: set[str], settings: Settings) -> str | None:
-    if "pick" in hooks and settings.epochs is not None:
-        return "an epoch trains on every example once, which leaves it nothing to pick. Set `steps` instead."
-    for task in settings.tasks if "pick" in hooks else ():
-        if is_function(task.data):
-            return f"task {task.name!r} generates its examples, so there is no list to pick from. Give it a list."
-    if "size" in hooks and settings.spare_episodes:
-        return "it sizes groups by their rewards, and `spare_episodes` would show it only the quickest. Keep only one."
-    return None
-
-
-# Finds the parts that the settings name, and refuses combinations that make no sense.
-
-
-_SCOPES = {
-    "selection": ("group",),
-    "group_filter": ("group",),
-    "shaping": ("group",),
-    "advantage": ("group", "batch"),
-    "replay": ("batch",),
-    "loss": ("token", "episode", "batch"),
-    "loss_weights": ("token", "episode", "batch"),
-}
-
-
-def load_algorithm(settings: Settings) -> Algorithm:
-    run = RunInfo(
-        seed=settings.seed,
-        groups_per_step=settings.groups_per_step,
-        group_size=settings.group_size,
-        max_tokens={task.name: task.max_tokens for task in settings.tasks},
-        reward_weights={task.name: task.reward_weights for task in settings.tasks},
-    )
-    parts = {key: load_parts(key, getattr(settings, key), built_ins) for key, built_ins in BUILT_INS.items()}
-    for key in ("advantage", "loss", "replay"):
-        if len(parts[key]) > 1:
-            raise SettingsError(f"`{key}` is a list of {len(parts[key])} parts, but a run has only one. Keep one.")
-        if not parts[key] and key != "replay":
-            raise SettingsError(f"`{key}` is empty. Leave it out for the default.")
-    for validate in _objections(settings, parts, run):
-        raise SettingsError(validate)
-    (advantage,), (loss,) = parts["advantage"], parts["loss"]
-    objective = Objective(
-        loss=loss,
-        weights=parts["loss_weights"],
-        kl=settings.kl,
-        entropy_bonus=settings.entropy_bonus,
-        aggregation=settings.aggregation or loss.traits.aggregation or "token_mean",
-        critic=advantage.options if advantage.traits.critic else None,
-        run=run,
-    )
-    return Algorithm(
-        selection=parts["selection"],
-        filters=parts["group_filter"],
-        shaping=parts["shaping"],
-        advantage=Component("imitation", imitation) if loss.traits.supervised else advantage,
-        replay=next(iter(parts["replay"]), None),
-        minibatches=settings.minibatches,
-        passes=settings.passes,
-        objective=objective,
-        run=run,
-    )
-
-
-def _objections(settings: Settings, parts: dict[str, tuple[Component, ...]], run: RunInfo) -> Iterator[str]:
-    (advantage,), (loss,) = parts["advantage"], parts["loss"]
-    for key, seam in parts.items():
-        for part in seam:
-            if reason := _objection(key, part, settings, run, supervised=loss.traits.supervised):
-                yield f"`{key}` is {part.name!r}, but {reason}"
-    yield from selection_objections(settings, parts["selection"], parts["group_filter"])
-    correcting = [part.name for part in (loss, *parts["loss_weights"]) if part.traits.corrects_sampler]
+def _validate(settings: Settings, components: dict[str, tuple[Component, ...]], run: RunInfo) -> None:
+    (advantage,), (loss,) = components["advantage"], components["loss"]
+    for key in components:
+        for component in components[key]:
+            if reason := _fault(key, component, settings, run, supervised=loss.traits.supervised):
+                raise SettingsError(f"`{key}` is {component.name!r}, but {reason}")
+    _validate_selection(settings, components["selection"], components["group_filter"])
+    correcting = [
+        component.name for component in (loss, *components["loss_weights"]) if component.traits.corrects_sampler
+    ]
     if len(correcting) > 1:
-        yield (
+        raise SettingsError(
             f"Both {correcting[0]!r} and {correcting[1]!r} correct for the sampler's distribution, so it would be "
             "corrected twice. Keep one: importance weights go with the losses ppo, cispo and gspo."
         )
-    for name, pool in settings.pools.items() if loss.traits.top_k else ():
-        if pool.backend in ("vllm", "sglang"):
-            yield (
+    for name, pool in settings.pools.items():
+        if loss.traits.top_k and pool.backend in ("vllm", "sglang"):
+            raise SettingsError(
                 f"{loss.name!r} compares the sampler's likeliest tokens, which only the built-in sampler records, but "
                 f'pool {name!r} has the `backend` "{pool.backend}". Use the loss dppo or dppo_kl, or that sampler.'
             )
     if settings.minibatches > settings.groups_per_step:
-        yield (
+        raise SettingsError(
             f"`minibatches` is {settings.minibatches}, but a step has only {settings.groups_per_step} groups, and a "
             "group is never split. Lower it, or raise `groups_per_step`."
         )
-    if advantage.traits.critic and parts["replay"]:
-        yield f"{advantage.name!r} fits a value head to the current policy, which `replay` would skew. Keep only one."
+    if advantage.traits.critic and components["replay"]:
+        raise SettingsError(
+            f"{advantage.name!r} fits a value head to the current policy, which `replay` would skew. Keep only one."
+        )
     if loss.traits.supervised:
-        unused = [key for key in parts if parts[key] and key not in ("advantage", "loss")]
-        for key in unused + ["advantage"] * (advantage.name != "grpo"):
-            yield f"`{key}` has no use under the {loss.name!r} loss, where nothing is sampled or scored. Remove it."
+        unused = [key for key in components if components[key] and key not in ("advantage", "loss")]
+        if advantage.name != "grpo":
+            unused.append("advantage")
+        if unused:
+            raise SettingsError(
+                f"`{unused[0]}` has no use under the {loss.name!r} loss, where nothing is sampled or scored. Remove it."
+            )
 
 
-def _objection(key: str, part: Component, settings: Settings, run: RunInfo, *, supervised: bool) -> str | None:
-    traits = part.traits
+def _fault(key: str, component: Component, settings: Settings, run: RunInfo, *, supervised: bool) -> str | None:
+    """Why the component cannot serve under this key, as the end of a sentence."""
+    traits = component.traits
     if traits.scope and traits.scope not in _SCOPES[key]:
         return f"it says that it needs a {traits.scope}, and here the choice is {' or '.join(_SCOPES[key])}."
-    if key.startswith("loss") and part.stateful:
+    if key.startswith("loss") and component.stateful:
         return "a loss is called again for a step that is learned again, so it can keep no state. Make it a function."
-    if traits.top_k and not (key == "loss" and type(part.options.get("k")) is int and part.options["k"] > 0):
+    if traits.top_k and not (key == "loss" and type(component.options.get("k")) is int and component.options["k"] > 0):
         return "only a loss can compare the likeliest tokens, and it needs an option `k` of 1 or more."
-    if inspect.isclass(part.code):
-        if not part.takes(0):
+    if inspect.isclass(component.code):
+        if not component.takes(0):
             return "its `__init__` has positional parameters. Make them keyword-only."
-        if key != "selection" and "__call__" not in dir(part.code):
+        if key != "selection" and "__call__" not in dir(component.code):
             return "its instances cannot be called. Give it a `__call__` method."
-    elif key != "selection" and not part.takes(1):
+    elif key != "selection" and not component.takes(1):
         return "it must take exactly one positional argument. Make its others keyword-only."
     if traits.compares_episodes and settings.group_size == 1 and not supervised:
         return (
             "`group_size` is 1. It compares the episodes of a group, so a lone episode teaches nothing. "
             "Set `group_size` to 2 or more."
         )
-    return traits.validate(part.options, run) if traits.validate else None
+    return traits.validate(component.options, run) if traits.validate else None
+
+
+def _validate_selection(settings: Settings, selection: Sequence[Component], filters: Sequence[Component]) -> None:
+    for component in selection:
+        if reason := _selection_fault(component) or _selection_conflict(hooks_of(component), settings):
+            raise SettingsError(f"`selection` is {component.name!r}, but {reason}")
+    pickers = [component.name for component in selection if "pick" in hooks_of(component)]
+    if len(pickers) > 1:
+        raise SettingsError(
+            f"`selection` has {pickers[0]!r} and {pickers[1]!r}, which both pick the next example. Keep one."
+        )
+    for component in filters:
+        label = f"`group_filter` is {component.name!r}, but"
+        if component.stateful:
+            raise SettingsError(
+                f"{label} a resumed run does not ask a filter again, so it can keep no state. Make it a function."
+            )
+        if settings.epochs is not None:
+            raise SettingsError(
+                f"{label} an epoch trains on every example once, and a filter leaves some out. Set `steps` instead."
+            )
+
+
+def _selection_fault(component: Component) -> str | None:
+    if not inspect.isclass(component.code):
+        return None if component.takes(2) else "a function here must take (examples, rng) and return an index."
+    if not issubclass(component.code, Selection):
+        return "a class here must derive from `rollwright.algorithms.Selection`."
+    return None if hooks_of(component) else f"it overrides none of {', '.join(HOOKS)}."
+
+
+def _selection_conflict(hooks: set[str], settings: Settings) -> str | None:
+    if "pick" in hooks and settings.epochs is not None:
+        return "an epoch trains on every example once, which leaves it nothing to pick. Set `steps` instead."
+    for task in settings.tasks:
+        if "pick" in hooks and is_function(task.data):
+            return f"task {task.name!r} generates its examples, so there is no list to pick from. Give it a list."
+    if "size" in hooks and settings.spare_episodes:
+        return "it sizes groups by their rewards, and `spare_episodes` would show it only the quickest. Keep only one."
+    return None

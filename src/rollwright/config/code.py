@@ -2,12 +2,13 @@
 
 import functools
 import importlib
-import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 from rollwright.config.foreign_rewards import ForeignReward, recognise
 from rollwright.config.importing import Function, load_function, resolve_function
-from rollwright.config.task import Code, Rewards, Task, TaskCode
+from rollwright.config.importing import load_memory as load_memory
+from rollwright.config.settings import is_supervised as is_supervised
+from rollwright.config.task import Code, Rewards, Task, TaskCode, imitates
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import suggest
 
@@ -21,7 +22,7 @@ def load_code(task: Task) -> TaskCode:
     agent = _load_agent(task, f"{label}: `agent`")
     rewards = _load_rewards(task.reward, f"{label}: `reward`", "episode", taken={})
     group_rewards = _load_rewards(task.group_reward, f"{label}: `group_reward`", "episodes", taken=rewards)
-    load_memory(task)
+    load_memory(task)  # The driver calls it, but a mistake in it should show at the start.
     functions = rewards | group_rewards
     # Another trainer's function goes where its signature belongs, whichever key it was given under.
     batched = {
@@ -43,15 +44,6 @@ def load_code(task: Task) -> TaskCode:
         timeout=task.timeout,
         retries=task.retries,
     )
-
-
-def load_memory(task: Task) -> Function | None:
-    if task.memory is None:
-        return None
-    function = load_function(task.memory, label := f"Task {task.name!r}: `memory`", ("memory", "episodes"))
-    if inspect.iscoroutinefunction(function):
-        raise SettingsError(f"{label} is async. Make it a plain function, and leave slow work to the agent.")
-    return function
 
 
 def _load_agent(task: Task, label: str) -> Function | None:
@@ -114,41 +106,3 @@ def _name_of(code: Code) -> str:
         return _name_of(code.func)
     name = str(getattr(code, "__name__", type(code).__name__))
     return "reward" if name == "<lambda>" else name
-
-
-# Which tasks and settings go with a warm start.
-
-
-def imitates(task: Task) -> bool:
-    return task.agent == "imitate"
-
-
-def is_supervised(loss: object) -> bool:
-    """`loss` is the setting as the user gave it."""
-    return (loss.get("name") if isinstance(loss, Mapping) else loss) == "supervised"
-
-
-def objections(tasks: Sequence[Task], loss: object, group_size: int, spare_episodes: int) -> Iterator[str]:
-    supervised = is_supervised(loss)
-    for task in tasks:
-        label = f"Task {task.name!r}"
-        if imitates(task) and not supervised:
-            yield (
-                f"{label} imitates: its replies are given, so there is nothing to evaluate or to reinforce. "
-                'Train it in a run of its own, with loss = "supervised".'
-            )
-        if supervised and not imitates(task):
-            yield (
-                f'{label} samples its replies, and the "supervised" loss would teach all of them, good or bad. '
-                'Give it the agent "imitate", or choose another `loss`.'
-            )
-        if imitates(task) and task.eval_data is not None:
-            yield (
-                f"{label} imitates, so it samples nothing that `eval_data` could score. Remove it, and `evaluate` "
-                "the trained model or a checkpoint on a task that has a reward."
-            )
-        if imitates(task) and (task.reward or task.group_reward or task.reward_weights):
-            yield f"{label} imitates every example alike, so rewards have no effect. Remove them, and filter the data."
-    for key, value, only in (("group_size", group_size, 1), ("spare_episodes", spare_episodes, 0)):
-        if supervised and value != only:
-            yield f'`{key}` is {value}, but under the "supervised" loss every episode would be the same. Remove it.'

@@ -11,15 +11,128 @@ from rollwright.types.episode import Episode, text_of
 from rollwright.types.errors import ToolUnavailable
 from rollwright.types.turn import Message, Turn
 
-# Notices whether a reward function reads a completion as a string or as a list of messages.
-#
-# TRL passes either form and ms-swift always strings, to the same signature. Given the wrong form, a function such as
-# `float("42" in completion)` raises nothing and scores 0. So completions come as subclasses of `str` and `list` that
-# behave as usual, and record any use that only makes sense for the other form.
+Decode = Callable[[list[int]], str]
+
+
+@dataclass(frozen=True)
+class IdDecoder:
+    """A `Decode` with the tokenizer at hand, so that it can also show the chat template's special tokens."""
+
+    reply: Decode
+    verbatim: Decode
+
+    def __call__(self, ids: list[int]) -> str:
+        return self.reply(ids)
+
+
+def verl_arguments(episode: Episode, decode: Decode | None) -> tuple[Any, str, Any, dict[str, Any]]:
+    """verl's `data_source`, `solution_str`, `ground_truth` and `extra_info`."""
+    example, turns = episode.example, _own_turns(episode)
+    reward_model, extra = example.get("reward_model"), example.get("extra_info")
+    truth = (reward_model if isinstance(reward_model, Mapping) else {}).get("ground_truth", example.get("target"))
+    # verl counts the prompt and each tool result as a turn too.
+    added = {"num_turns": 2 * len(turns), "rollout_reward_scores": {}}
+    extra = {**extra, **added} if isinstance(extra, Mapping) else added
+    solution = "\n".join(_written(turn, decode) for turn in turns)
+    return example.get("data_source", episode.task), solution, truth, extra
+
+
+def openrlhf_arguments(episode: Episode, decode: Decode | None) -> tuple[str, str, Any]:
+    """The query, which is the rendered prompt and then the reply; that prompt alone; and the label."""
+    label = episode.example.get("label")
+    if label is None:
+        label = episode.example.get("target")
+    if label is None:
+        raise ToolUnavailable(
+            "An OpenRLHF reward takes `labels`, but the example has no `label` or `target`. Its columns are "
+            f'{list(episode.example)}. Name the right one, as in columns = {{"target": "NAME"}}.'
+        )
+    turns = _own_turns(episode)
+    if turns and isinstance(decode, IdDecoder):
+        prompt = decode.verbatim(turns[0].prompt_ids)
+        return prompt + "\n".join(decode.verbatim(turn.token_ids) for turn in turns), prompt, label
+    prompt = "".join(f"{text_of(message)}\n" for message in (turns[0].messages if turns else []))
+    return prompt + "\n".join(_written(turn, decode) for turn in turns), prompt, label
+
+
+def swift_arguments(episodes: Sequence[Episode], decode: Decode | None) -> dict[str, Any]:
+    """What ms-swift passes in place of TRL's arguments, or beside them. Its `messages` end with the reply."""
+    rows = []
+    for episode in episodes:
+        turns = _own_turns(episode)
+        last = turns[-1] if turns else None
+        reply = _written(last, decode) if last else ""
+        row = {
+            "completions": reply,
+            "messages": [*(last.messages if last else []), {"role": "assistant", "content": reply}],
+            "response_token_ids": [token for turn in turns for token in turn.reply.ids],
+            "finish_reason": last.finish_reason if last else "length",
+        }
+        rows.append(row | {"is_truncated": row["finish_reason"] == "length"})
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def trl_arguments(episodes: Sequence[Episode], decode: Decode | None, as_text: bool) -> dict[str, Any]:
+    """TRL's keyword arguments, each a list with one item for each episode. Every column of the examples is one."""
+    names = [name for name in episodes[0].example if name not in ("prompt", "completion", "completion_ids")]
+    arguments: dict[str, Any] = {name: [episode.example.get(name) for episode in episodes] for name in names}
+    arguments |= {"prompts": [], "completions": [], "completion_ids": []}
+    for episode in episodes:
+        turns = _own_turns(episode)
+        prompt = episode.example.get("prompt", turns[0].messages if turns else [])
+        text = "\n".join(_written(turn, decode) for turn in turns)
+        arguments["prompts"].append(prompt)
+        arguments["completions"].append(text if as_text else _conversation(turns, decode))
+        arguments["completion_ids"].append([token for turn in turns for token in turn.reply.ids])
+    all_turns = (turn for episode in episodes for turn in episode.turns)
+    step = max((version for turn in all_turns for version in turn.reply.column("versions")), default=0)
+    return arguments | {"trainer_state": SimpleNamespace(global_step=step)}
+
+
+def _conversation(turns: list[Turn], decode: Decode | None) -> list[Message]:
+    """What followed the prompt: the replies, and the messages between them."""
+    messages: list[Message] = []
+    for index, turn in enumerate(turns):
+        if index:
+            messages += turn.conversation.tolist(len(turns[index - 1].conversation) + 1)
+        if turn.tool_calls:
+            calls = [call | {"function": _with_parsed_arguments(call["function"])} for call in turn.tool_calls]
+            messages.append({"role": "assistant", "content": _written(turn, None), "tool_calls": calls})
+        else:
+            messages.append({"role": "assistant", "content": _written(turn, decode)})
+    return messages or [{"role": "assistant", "content": ""}]
+
+
+def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        return function | {"arguments": json.loads(function["arguments"])}
+    return function
+
+
+def _own_turns(episode: Episode) -> list[Turn]:
+    return [turn for turn in episode.turns if turn.train]
+
+
+def _written(turn: Turn, decode: Decode | None) -> str:
+    """The reply with its reasoning. Format rewards count white space, which only the tokens have kept."""
+    if decode and len(turn.reply):
+        sampled = decode(turn.token_ids)
+        # SentencePiece drops a leading space, which after a prefix separates two words.
+        spaced = turn.prefix and not sampled.startswith(" ") and turn.text.startswith(f"{turn.prefix} ")
+        return f"{turn.prefix} {sampled}" if spaced else turn.prefix + sampled
+    if not turn.reasoning:
+        return turn.text
+    unfinished = turn.finish_reason == "length" and not turn.text
+    return f"<think>\n{turn.reasoning}" + ("" if unfinished else f"\n</think>\n\n{turn.text}")
 
 
 class Watch:
-    """Watches the completions of one call."""
+    """Notices, during one call, whether a reward function reads a completion as a string or as a list of messages.
+
+    TRL passes either form and ms-swift always strings, to the same signature. Given the wrong form, a function such as
+    `float("42" in completion)` raises nothing and scores 0. So completions come as subclasses of `str` and `list` that
+    behave as usual, and record any use that only makes sense for the other form.
+    """
 
     def __init__(self, tests_for_lists: bool) -> None:
         """`tests_for_lists` says whether the function's code has `isinstance` and `list`."""
@@ -100,115 +213,3 @@ class _WatchedMessages(list[Message]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
-
-
-# An episode in the forms that the reward functions of TRL, ms-swift, verl and OpenRLHF expect.
-
-
-Decode = Callable[[list[int]], str]
-
-
-@dataclass(frozen=True)
-class IdDecoder:
-    """A `Decode` with the tokenizer at hand, so that it can also show the chat template's special tokens."""
-
-    reply: Decode
-    verbatim: Decode
-
-    def __call__(self, ids: list[int]) -> str:
-        return self.reply(ids)
-
-
-def verl_arguments(episode: Episode, decode: Decode | None) -> tuple[Any, str, Any, dict[str, Any]]:
-    example, turns = episode.example, _own_turns(episode)
-    reward_model, extra = example.get("reward_model"), example.get("extra_info")
-    truth = (reward_model if isinstance(reward_model, Mapping) else {}).get("ground_truth", example.get("target"))
-    # verl counts the prompt and each tool result as a turn too.
-    added = {"num_turns": 2 * len(turns), "rollout_reward_scores": {}}
-    extra = {**extra, **added} if isinstance(extra, Mapping) else added
-    return example.get("data_source", episode.task), "\n".join(_written(turn, decode) for turn in turns), truth, extra
-
-
-def openrlhf_arguments(episode: Episode, decode: Decode | None) -> tuple[str, str, Any]:
-    """The query, which is the rendered prompt and then the reply; that prompt alone; and the label."""
-    label = episode.example.get("label")
-    if label is None and (label := episode.example.get("target")) is None:
-        raise ToolUnavailable(
-            "An OpenRLHF reward takes `labels`, but the example has no `label` or `target`. Its columns are "
-            f'{list(episode.example)}. Name the right one, as in columns = {{"target": "NAME"}}.'
-        )
-    turns = _own_turns(episode)
-    if turns and isinstance(decode, IdDecoder):
-        prompt = decode.verbatim(turns[0].prompt_ids)
-        return prompt + "\n".join(decode.verbatim(turn.token_ids) for turn in turns), prompt, label
-    prompt = "".join(f"{text_of(message)}\n" for message in (turns[0].messages if turns else []))
-    return prompt + "\n".join(_written(turn, decode) for turn in turns), prompt, label
-
-
-def swift_arguments(episodes: Sequence[Episode], decode: Decode | None) -> dict[str, Any]:
-    """What ms-swift passes in place of TRL's arguments, or beside them. Its `messages` end with the reply."""
-    rows = []
-    for episode in episodes:
-        turns = _own_turns(episode)
-        last = turns[-1] if turns else None
-        reply = _written(last, decode) if last else ""
-        row = {
-            "completions": reply,
-            "messages": [*(last.messages if last else []), {"role": "assistant", "content": reply}],
-            "response_token_ids": [token for turn in turns for token in turn.token_ids],
-            "finish_reason": last.finish_reason if last else "length",
-        }
-        rows.append(row | {"is_truncated": row["finish_reason"] == "length"})
-    return {name: [row[name] for row in rows] for name in rows[0]}
-
-
-def trl_arguments(episodes: Sequence[Episode], decode: Decode | None, as_text: bool) -> dict[str, Any]:
-    names = [name for name in episodes[0].example if name not in ("prompt", "completion", "completion_ids")]
-    arguments: dict[str, Any] = {name: [episode.example.get(name) for episode in episodes] for name in names}
-    arguments |= {"prompts": [], "completions": [], "completion_ids": []}
-    for episode in episodes:
-        turns = _own_turns(episode)
-        prompt = episode.example.get("prompt", turns[0].messages if turns else [])
-        text = "\n".join(_written(turn, decode) for turn in turns)
-        arguments["prompts"].append(prompt)
-        arguments["completions"].append(text if as_text else _conversation(turns, decode))
-        arguments["completion_ids"].append([token for turn in turns for token in turn.token_ids])
-    step = max((version for e in episodes for turn in e.turns for version in turn.versions), default=0)
-    return arguments | {"trainer_state": SimpleNamespace(global_step=step)}
-
-
-def _conversation(turns: list[Turn], decode: Decode | None) -> list[Message]:
-    """What followed the prompt: the replies, and the messages between them."""
-    messages: list[Message] = []
-    for index, turn in enumerate(turns):
-        if index:
-            messages += turn.messages[len(turns[index - 1].messages) + 1 :]
-        if turn.tool_calls:
-            calls = [call | {"function": _with_parsed_arguments(call["function"])} for call in turn.tool_calls]
-            messages.append({"role": "assistant", "content": _written(turn, None), "tool_calls": calls})
-        else:
-            messages.append({"role": "assistant", "content": _written(turn, decode)})
-    return messages or [{"role": "assistant", "content": ""}]
-
-
-def _with_parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        return function | {"arguments": json.loads(function["arguments"])}
-    return function
-
-
-def _own_turns(episode: Episode) -> list[Turn]:
-    return [turn for turn in episode.turns if turn.train]
-
-
-def _written(turn: Turn, decode: Decode | None) -> str:
-    """The reply with its reasoning. Format rewards count white space, which only the tokens have kept."""
-    if decode and turn.token_ids:
-        sampled = decode(turn.token_ids)
-        # SentencePiece drops a leading space, which after a prefix separates two words.
-        spaced = turn.prefix and not sampled.startswith(" ") and turn.text.startswith(f"{turn.prefix} ")
-        return f"{turn.prefix} {sampled}" if spaced else turn.prefix + sampled
-    if not turn.reasoning:
-        return turn.text
-    unfinished = turn.finish_reason == "length" and not turn.text
-    return f"<think>\n{turn.reasoning}" + ("" if unfinished else f"\n</think>\n\n{turn.text}")

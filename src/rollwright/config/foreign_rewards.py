@@ -1,7 +1,6 @@
 """Calls reward functions that were written for TRL, ms-swift, verl or OpenRLHF, the way those trainers call them."""
 
 import asyncio
-import dis
 import inspect
 import math
 import re
@@ -21,6 +20,7 @@ from rollwright.config.foreign_arguments import (
     trl_arguments,
     verl_arguments,
 )
+from rollwright.config.importing import global_names, instructions, nested_code
 from rollwright.types.episode import Episode
 from rollwright.types.errors import SettingsError, ToolUnavailable
 
@@ -29,6 +29,7 @@ Style = Literal["trl", "swift", "verl", "verl_batch", "openrlhf"]
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH = tuple(f"{name}s" for name in _VERL)
+# The parameters that give a style away, in the order in which they are tried.
 _SIGNS: dict[str, Style] = {
     "solution_str": "verl",
     "solution_strs": "verl_batch",
@@ -46,7 +47,10 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 @dataclass
 class ForeignReward:
-    """Its score is the part `name`. What it only logs becomes the parts `name.KEY`, whose default weight is 0."""
+    """Another trainer's reward function, wrapped to be called as ours are.
+
+    Its score is the reward part `name`. What it only logs becomes the parts `name.KEY`, whose default weight is 0.
+    """
 
     name: str
     function: Callable[..., Any]
@@ -74,7 +78,7 @@ class ForeignReward:
         return [self._verl_parts(result) for result in _one_each(results, len(argument))]
 
     def _check_ground_truth(self, episodes: Sequence[Episode]) -> None:
-        """With None in its place, most functions would score 0 and raise nothing."""
+        """Refuses an example with no ground truth. Given None, most functions would score 0 and raise nothing."""
         parameter = self.signature.parameters.get("ground_truth" if self.style == "verl" else "ground_truths")
         if parameter is None or parameter.default is not parameter.empty:
             return
@@ -162,11 +166,17 @@ class ForeignReward:
             return None if result is None else {self.name: result}
         if "score" not in result:
             raise ValueError(f'A dict from a verl reward needs the key "score", but this has only {list(result)}.')
-        return {self.name: result["score"]} | self._logged({k: v for k, v in result.items() if k != "score"})
+        logs = {key: value for key, value in result.items() if key != "score"}
+        return {self.name: result["score"]} | self._logged(logs)
 
     def _logged(self, values: Mapping[str, Any]) -> Parts:
-        numbers = {key: value.item() if getattr(value, "shape", None) == () else value for key, value in values.items()}
-        return {f"{self.name}.{key}": n for key, n in numbers.items() if isinstance(n, Real) and math.isfinite(n)}
+        """The finite numbers among what the function logged, as reward parts."""
+        parts: Parts = {}
+        for key, value in values.items():
+            number = value.item() if getattr(value, "shape", None) == () else value
+            if isinstance(number, Real) and math.isfinite(number):
+                parts[f"{self.name}.{key}"] = number
+        return parts
 
     async def _call(self, arguments: dict[str, Any]) -> Any:
         parameters = self.signature.parameters
@@ -188,7 +198,7 @@ class ForeignReward:
 
 
 def recognise(function: Callable[..., Any], name: str, label: str) -> ForeignReward | None:
-    """The names of the parameters tell whose function this is. ms-swift's also have a base class."""
+    """The function wrapped, if its parameters' names or ms-swift's base class show that it is another trainer's."""
     ancestors = (function if inspect.isclass(function) else type(function)).__mro__
     is_swift = any(each.__name__ in ("ORM", "AsyncORM") for each in ancestors)
     if inspect.isclass(function) and (is_swift or _has_foreign_call(function)):
@@ -237,41 +247,46 @@ def _instance(cls: Callable[..., Any], label: str) -> Any:
         ) from None
 
 
-def _contents(function: Any) -> list[Any]:
-    """The code and the constants of a function, and of the functions and globals of its file that it names."""
+def _reachable(function: Any) -> tuple[list[CodeType], list[Any]]:
+    """The code of a function and of the functions of its file that it uses, and the other globals that they read."""
     function = inspect.unwrap(getattr(function, "func", function))
     if not inspect.isroutine(function):
         function = type(function).__call__
-    namespace = getattr(function, "__globals__", {})
-    pending, found, seen = [function], [], set()
+    namespace: dict[str, Any] = getattr(function, "__globals__", {})
+    codes: list[CodeType] = []
+    values = []
+    pending = [function]
     while pending:
         item = pending.pop()
-        if inspect.isroutine(item) and getattr(item, "__globals__", None) is namespace:
-            item = getattr(item, "__code__", None)
-        if isinstance(item, CodeType) and item not in seen:
-            seen.add(item)
-            pending += [*item.co_consts, *(namespace.get(name) for name in item.co_names)]
-        if item is not function.__doc__:
-            found.append(item.pattern if isinstance(item, re.Pattern) else item)
-    return found
+        is_from_its_file = inspect.isroutine(item) and getattr(item, "__globals__", None) is namespace
+        if not is_from_its_file:
+            values.append(item)
+        elif (code := getattr(item, "__code__", None)) and code not in codes:
+            codes.append(code)
+            pending += [namespace[name] for name in sorted(global_names(code) & namespace.keys())]
+    return codes, values
 
 
 def _template_mark(function: Any) -> str | None:
-    return next((item for item in _contents(function) if isinstance(item, str) and _TEMPLATE_MARK.search(item)), None)
+    """A string or a pattern in the function that looks like a chat template's special token or header."""
+    codes, values = _reachable(function)
+    constants = [step.argval for code in codes for step in instructions(code) if step.opname == "LOAD_CONST"]
+    texts = (item.pattern if isinstance(item, re.Pattern) else item for item in constants + values)
+    return next((text for text in texts if isinstance(text, str) and _TEMPLATE_MARK.search(text)), None)
 
 
 def _tests_for_lists(function: Any) -> bool:
-    """A `Watch` sees that `isinstance` was called on a string, but not with which type."""
-    return any(
-        isinstance(item, CodeType) and {"isinstance", "list"} <= {*item.co_names} for item in _contents(function)
-    )
+    """Whether its code may test for a list. A `Watch` sees that `isinstance` was called, but not with which type."""
+    codes, _ = _reachable(function)
+    return any({"isinstance", "list"} <= set(each.co_names) for code in codes for each in nested_code(code))
 
 
 def _reads(function: Any, name: str) -> bool:
-    """verl passes every argument, so a function must also list those that it ignores."""
-    steps = (step for item in _contents(function) if isinstance(item, CodeType) for step in dis.get_instructions(item))
+    """Whether it uses the parameter. verl passes every argument, so a function also lists those that it ignores."""
+    codes, _ = _reachable(function)
+    loads = (step for code in codes for step in instructions(code) if step.opname.startswith("LOAD_"))
     # From Python 3.13, one instruction may load two variables.
-    return any(name in step.argrepr.split(", ") for step in steps if step.opname.startswith("LOAD_"))
+    return any(name in step.argrepr.split(", ") for step in loads)
 
 
 def _only(value: Any) -> Any:
@@ -281,8 +296,8 @@ def _only(value: Any) -> Any:
 
 
 def _required(signature: inspect.Signature, but: Iterable[str]) -> list[str]:
-    needed = [p.name for p in signature.parameters.values() if p.default is p.empty and p.kind not in _VARIADIC]
-    return [name for name in needed if name not in but]
+    needed = (each for each in signature.parameters.values() if each.default is each.empty)
+    return [each.name for each in needed if each.kind not in _VARIADIC and each.name not in but]
 
 
 def _one_each(result: Any, count: int) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Reads a config file, whose paths are relative to it."""
+"""Reads a config file, whose paths are relative to it, and the `key=value` overrides of a command line."""
 
 import datetime
 import os
@@ -14,11 +14,14 @@ from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief, suggest
 from rollwright.utils.files import open_text
 
+# out=2024 names a folder, not a number.
+_TEXT_KEYS = ("model", "out", "name", "pool")
+
 
 def read_config(
     path: str | os.PathLike[str], overrides: Sequence[str] = (), *, local_model: bool = True
 ) -> dict[str, Any]:
-    """The values for `parse_settings`, with their paths made absolute. A server's model name is no path."""
+    """The values for `parse_settings`, with absolute paths. Without `local_model`, `model` is a name on a server."""
     file = Path(os.path.abspath(os.path.expanduser(path)))
     values = read_toml(file)
     _anchor_paths(values, file.parent, local_model)
@@ -48,8 +51,10 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 
 def _anchor_paths(values: dict[str, Any], base: Path, local_model: bool) -> None:
-    """Values of the wrong type are left for `parse_settings` to explain."""
-    out, model, tasks = values.get("out"), values.get("model") if local_model else None, values.get("tasks")
+    """Joins relative paths to `base`, in place. Values of the wrong type are left for `parse_settings` to explain."""
+    out = values.get("out")
+    model = values.get("model") if local_model else None
+    tasks = values.get("tasks")
     if isinstance(out, str) and out.strip():
         values["out"] = _join(base, out)
     if isinstance(model, str) and model and (is_clearly_path(model) or os.path.isdir(_join(base, model))):
@@ -81,13 +86,6 @@ def _join(base: Path, path: str) -> str:
     return str(base / os.path.expanduser(path))
 
 
-# The `key=value` words of a command line, which change the values of a file.
-
-
-# out=2024 names a folder, not a number.
-_TEXT_KEYS = ("model", "out", "name", "pool")
-
-
 def parse_override(override: str) -> tuple[list[str], Any]:
     """The parts of the key, and the value: None if it was left empty, to bring the default back."""
     key, equals, text = override.partition("=")
@@ -109,6 +107,7 @@ def parse_override(override: str) -> tuple[list[str], Any]:
 
 
 def assign(values: dict[str, Any], keys: list[str], value: Any) -> None:
+    """Sets the nested value that `keys` lead to. None removes it."""
     holder: Any = values
     for depth, key in enumerate(keys):
         slot: Any = key
@@ -128,11 +127,14 @@ def assign(values: dict[str, Any], keys: list[str], value: Any) -> None:
 
 
 def _find(items: list[Any], key: str, keys: list[str]) -> int:
-    """The place of the table that `key` names, or else numbers."""
-    names = {str(item["name"]): i for i, item in enumerate(items) if isinstance(item, dict) and "name" in item}
-    places = names | {str(i): i for i in range(len(items)) if str(i) not in names}
-    if key not in places:
+    """The index of the table that has `key` as its name or, failing that, as its index."""
+    indices = {
+        str(item["name"]): index for index, item in enumerate(items) if isinstance(item, dict) and "name" in item
+    }
+    for index in range(len(items)):
+        indices.setdefault(str(index), index)
+    if key not in indices:
         raise SettingsError(
-            f"Cannot set `{'.'.join(keys)}`: the config file has no entry {key!r} there. {suggest(key, places)}"
+            f"Cannot set `{'.'.join(keys)}`: the config file has no entry {key!r} there. {suggest(key, indices)}"
         )
-    return places[key]
+    return indices[key]

@@ -27,6 +27,7 @@ ONLY_FOR = {
     "packages": ("agent", "reward"),
     "memory_gb": ("agent", "reward"),
 }
+"""The kinds of pool that may have each of these settings."""
 
 
 class Pool(Table):
@@ -69,10 +70,13 @@ def with_defaults(
     """The pools that a run starts. With no sampler among them, the learner's one process also samples."""
     given = {pool.kind for pool in pools.values()}
     split = "sampler" in given or (learning and "learner" in given)
-    wanted = {"agent", "reward"} | ({"learner"} if sampling and (learning or not split) else set())
-    wanted |= {"sampler"} if sampling and split else set()
+    wanted = {"agent", "reward"}
+    if sampling and (learning or not split):
+        wanted.add("learner")
+    if sampling and split:
+        wanted.add("sampler")
     pools = {name: pool for name, pool in pools.items() if pool.kind in wanted}
-    if not learning:  # Its one process only samples.
+    if not learning:  # The learner's pool only samples, which one process does.
         pools |= {name: pools[name].model_copy(update={"replicas": 1}) for name in learner_pools(pools)}
     size = max(1, min(8, usable_cpus() // 2))
     for kind, replicas in (("sampler", 1), ("learner", 1), ("agent", size), ("reward", max(2, size))):
@@ -84,8 +88,11 @@ def with_defaults(
 
 def with_gpus(pools: Mapping[str, Pool], *, any_gpus: bool) -> dict[str, Pool]:
     """Where there are GPUs, a sampler or a learner that does not say otherwise takes one."""
-    unset = [name for name, pool in pools.items() if pool.computes and "gpus" not in pool.model_fields_set]
-    return {**pools, **{name: pools[name].model_copy(update={"gpus": 1}) for name in unset if any_gpus}}
+    result = dict(pools)
+    for name, pool in pools.items():
+        if any_gpus and pool.computes and "gpus" not in pool.model_fields_set:
+            result[name] = pool.model_copy(update={"gpus": 1})
+    return result
 
 
 def learner_pools(pools: Mapping[str, Pool]) -> list[str]:
@@ -95,16 +102,18 @@ def learner_pools(pools: Mapping[str, Pool]) -> list[str]:
 
 
 def pools_of(tasks: Sequence[Task], pools: Mapping[str, Pool], kind: Kind) -> dict[str, list[str]]:
-    """A task that is not pinned uses the agent or reward pools that no task is pinned to."""
+    """The pools of this kind that each task may use. One that is not pinned uses those that no task is pinned to."""
     shared = _unpinned(pools, tasks, kind)
     return {task.name: [name] if (name := pinned(task, pools, kind)) else shared for task in tasks}
 
 
 def pinned(task: Task, pools: Mapping[str, Pool], kind: Kind) -> str | None:
+    """The pool of this kind that the task names, if any."""
     return next((name for name in _names(task) if name in pools and pools[name].kind == kind), None)
 
 
 def with_fallbacks(name: str, pools: Mapping[str, Pool]) -> list[str]:
+    """The pool, its fallback, that one's fallback, and so on."""
     chain = [name]
     while (fallback := pools[chain[-1]].fallback) and fallback not in chain:
         chain.append(fallback)

@@ -10,9 +10,8 @@ from typing import Any, Literal
 from pydantic import Field, InstanceOf, ValidationError
 
 from rollwright.algorithms.components import Aggregation
-from rollwright.config.code import is_supervised, objections
 from rollwright.config.pools import Pool, check_pools
-from rollwright.config.task import Task, is_function
+from rollwright.config.task import Task, imitates, is_function
 from rollwright.config.validation import Table, explain, unknown_key
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief
@@ -23,7 +22,7 @@ _TASK_KEYS = [field.name for field in dataclasses.fields(Task)]
 
 
 class Settings(Table):
-    """A description goes into error messages and docs/settings.md, where what follows "Unset:" is the default."""
+    """Each description goes into error messages and docs/settings.md, where what follows "Unset:" is the default."""
 
     model: str = Field(min_length=1, description="A folder written by save_pretrained, or a Hugging Face model name.")
     tasks: list[InstanceOf[Task]] = Field(min_length=1, description="What to learn: one or more tasks.")
@@ -136,7 +135,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         settings = Settings.model_validate(values)
     except ValidationError as error:
         raise SettingsError(explain(error, Settings, Pool)) from None
-    _check_together(settings)
+    _validate_together(settings)
     return settings
 
 
@@ -171,8 +170,13 @@ def _parse_task(task: object, index: int) -> Task:
     return Task(**task)
 
 
+def is_supervised(loss: object) -> bool:
+    """Whether the setting `loss`, as the user gave it, asks for a warm start."""
+    return (loss.get("name") if isinstance(loss, Mapping) else loss) == "supervised"
+
+
 def is_clearly_path(model: str) -> bool:
-    """A Hugging Face name is "name" or "owner/name"."""
+    """Whether it cannot be a Hugging Face name, which is "name" or "owner/name"."""
     return model.startswith(("/", ".", "~")) or model.endswith("/") or model.count("/") > 1
 
 
@@ -195,7 +199,7 @@ def _locate_out(out: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(out)))
 
 
-def _check_together(settings: Settings) -> None:
+def _validate_together(settings: Settings) -> None:
     if settings.steps is not None and settings.epochs is not None:
         raise SettingsError("Both `steps` and `epochs` are set, and each gives the length of the run. Keep only one.")
     for name, count in Counter(task.name for task in settings.tasks).items():
@@ -203,12 +207,43 @@ def _check_together(settings: Settings) -> None:
             raise SettingsError(f"{count} tasks are named {name!r}. Give each task its own `name`.")
     if settings.weight_store == "ray" and settings.runtime != "ray":
         raise SettingsError('`weight_store` is "ray", which needs `runtime` to be "ray". Change one of them.')
-    for validate in objections(settings.tasks, settings.loss, settings.group_size, settings.spare_episodes):
-        raise SettingsError(validate)
+    _validate_warm_start(settings)
     check_pools(settings.pools, settings.tasks, settings.runtime)
     for task in settings.tasks:
         if settings.epochs is not None and is_function(task.data):
             raise SettingsError(
                 f"Task {task.name!r}: `data` is a function, so it has no end and cannot be counted in `epochs`. "
                 "Set `steps` instead."
+            )
+
+
+def _validate_warm_start(settings: Settings) -> None:
+    """Tasks that imitate and the "supervised" loss go only with each other."""
+    supervised = is_supervised(settings.loss)
+    for task in settings.tasks:
+        label = f"Task {task.name!r}"
+        if imitates(task) and not supervised:
+            raise SettingsError(
+                f"{label} imitates: its replies are given, so there is nothing to evaluate or to reinforce. "
+                'Train it in a run of its own, with loss = "supervised".'
+            )
+        if supervised and not imitates(task):
+            raise SettingsError(
+                f'{label} samples its replies, and the "supervised" loss would teach all of them, good or bad. '
+                'Give it the agent "imitate", or choose another `loss`.'
+            )
+        if imitates(task) and task.eval_data is not None:
+            raise SettingsError(
+                f"{label} imitates, so it samples nothing that `eval_data` could score. Remove it, and `evaluate` "
+                "the trained model or a checkpoint on a task that has a reward."
+            )
+        if imitates(task) and (task.reward or task.group_reward or task.reward_weights):
+            raise SettingsError(
+                f"{label} imitates every example alike, so rewards have no effect. Remove them, and filter the data."
+            )
+    for key, only in (("group_size", 1), ("spare_episodes", 0)):
+        value = getattr(settings, key)
+        if supervised and value != only:
+            raise SettingsError(
+                f'`{key}` is {value}, but under the "supervised" loss every episode would be the same. Remove it.'
             )

@@ -1,4 +1,4 @@
-"""A task: an agent, its examples and its rewards."""
+"""A task as the user gives it, and as it is once its code has been imported and its data read."""
 
 import math
 import os
@@ -137,10 +137,43 @@ class Task:
             self._refuse("failure_reward", 'a finite number, or "skip"')
         if not _is_named(self.reward_weights, _is_number):
             self._refuse("reward_weights", "a dict from the names of rewards to numbers")
-        object.__setattr__(self, "reward_weights", {name: float(w) for name, w in self.reward_weights.items()})
+        weights = {name: float(weight) for name, weight in self.reward_weights.items()}
+        object.__setattr__(self, "reward_weights", weights)
 
     def _refuse(self, key: str, wanted: str) -> NoReturn:
         raise SettingsError(f"Task {self.name!r}: `{key}` must be {wanted}, but it is {brief(getattr(self, key))}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskCode:
+    """What a worker needs to run and score a task's episodes."""
+
+    name: str
+    agent: Callable[..., Any] | None = None
+    rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    group_rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    reward_weights: Mapping[str, float] = field(default_factory=dict)
+    max_tokens: int = 1024
+    max_context: int | None = None
+    max_calls: int = 1000
+    chat_template: str | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    timeout: float = 600.0
+    retries: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskData:
+    """What the training loop needs to choose a task's examples."""
+
+    name: str
+    train: Sequence[Example] | Callable[[int], Example]
+    held_out: Sequence[Example] | Callable[[int], Example] = ()
+    left_out: frozenset[int] = frozenset()
+    """The indices of the held-out examples that are not scored, since they are trained on."""
+    weight: float = 1.0
+    notes: tuple[str, ...] = ()
+    """What the user should be told about the examples, such as duplicates."""
 
 
 class HubName(NamedTuple):
@@ -174,6 +207,11 @@ def split_reference(value: object) -> tuple[str, str] | None:
     return (file, name) if file.endswith(".py") and name else None
 
 
+def imitates(task: Task) -> bool:
+    """Whether its replies are given in its data, as in a warm start, and not sampled."""
+    return task.agent == "imitate"
+
+
 def is_function(data: object) -> bool:
     """Whether examples come from a function of a seed, and so have no end."""
     return callable(data) or split_reference(data) is not None
@@ -188,39 +226,5 @@ def _is_number(value: object) -> bool:
 
 
 def _is_named(value: object, valid: Callable[[object], bool]) -> bool:
+    """Whether it is a dict from strings to `valid` values."""
     return isinstance(value, Mapping) and all(isinstance(name, str) and valid(item) for name, item in value.items())
-
-
-# A task after its code has been imported and its data read.
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskCode:
-    """What a worker needs to play and score a task's episodes."""
-
-    name: str
-    agent: Callable[..., Any] | None = None
-    rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    group_rewards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    reward_weights: Mapping[str, float] = field(default_factory=dict)
-    max_tokens: int = 1024
-    max_context: int | None = None
-    max_calls: int = 1000
-    chat_template: str | None = None
-    template_args: Mapping[str, Any] = field(default_factory=dict)
-    timeout: float = 600.0
-    retries: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskData:
-    """What the training loop needs to choose a task's examples."""
-
-    name: str
-    train: Sequence[Example] | Callable[[int], Example]
-    held_out: Sequence[Example] | Callable[[int], Example] = ()
-    left_out: frozenset[int] = frozenset()
-    """The indices of the held-out examples that are not scored, since they are trained on."""
-    weight: float = 1.0
-    notes: tuple[str, ...] = ()
-    """What the user should be told about the examples, such as duplicates."""

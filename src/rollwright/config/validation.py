@@ -7,25 +7,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 
 from rollwright.utils.checks import brief, closest, suggest
 
-# What all tables of settings have in common.
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_stray_bool(cls, value: object, info: ValidationInfo) -> object:
-        # pydantic would read lora=True as rank 1.
-        field = cls.model_fields[info.field_name or ""]
-        if isinstance(value, bool) and field.annotation not in (bool, bool | None):
-            raise ValueError("cannot be true or false")
-        return value
-
-
-# Turns what pydantic found into sentences that name the cause and the fix.
-
-
 _TRUNCATIONS = ("top_p", "top_k", "min_p")
 # What other trainers call our settings, where the spelling gives no clue.
 _ELSEWHERE = {
@@ -67,6 +48,21 @@ _DEMANDS = {
 }
 
 
+class Table(BaseModel):
+    """A frozen table of settings that refuses unknown keys, NaN and infinity."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_bool(cls, value: object, info: ValidationInfo) -> object:
+        # pydantic would read lora=True as rank 1.
+        field = cls.model_fields[info.field_name or ""]
+        if isinstance(value, bool) and field.annotation not in (bool, bool | None):
+            raise ValueError("cannot be true or false")
+        return value
+
+
 def unknown_key(key: str, known: Collection[str], task_keys: Collection[str] = ()) -> str:
     if key in _TRUNCATIONS:
         return (
@@ -85,25 +81,26 @@ def explain(error: ValidationError, settings: type[BaseModel], pool: type[BaseMo
     """One line for each bad setting."""
     lines = []
     for problem in error.errors():
-        place = problem["loc"]
-        key = ".".join(map(str, place))
-        fields = pool.model_fields if len(place) == 3 else settings.model_fields
+        path = problem["loc"]
+        key = ".".join(map(str, path))
+        fields = pool.model_fields if len(path) == 3 else settings.model_fields
         if problem["type"] == "extra_forbidden":
-            lines.append(f"Unknown setting `{key}`. {suggest(str(place[-1]), fields)}")
+            lines.append(f"Unknown setting `{key}`. {suggest(str(path[-1]), fields)}")
             continue
-        field = fields.get(str(place[-1])) if len(place) != 2 else None
+        field = fields.get(str(path[-1])) if len(path) != 2 else None
         meaning = f" ({field.description})" if field else ""
         if problem["type"] == "missing":
             lines.append(f"`{key}` is missing. Set it.{meaning}")
         else:
             given = problem["input"]
-            may_hold_key = place[:1] == ("pools",) and (len(place) < 3 or place[2] in ("url", "engine_args"))
+            may_hold_key = path[:1] == ("pools",) and (len(path) < 3 or path[2] in ("url", "engine_args"))
             shown = f"of type {type(given).__name__}" if may_hold_key else brief(given)
             lines.append(f"`{key}` {demand_of(problem)}, but it is {shown}.{meaning}")
     return "\n".join(lines)
 
 
 def demand_of(problem: Mapping[str, Any]) -> str:
+    """What pydantic wanted of a value, as the predicate of a sentence."""
     context = problem.get("ctx", {})
     match problem["type"]:
         case "greater_than":

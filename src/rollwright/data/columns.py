@@ -3,114 +3,16 @@
 import ast
 import functools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rollwright.data.images import with_images
-from rollwright.data.rows import BadRow, is_blank
 from rollwright.types.episode import Example, text_of
+from rollwright.types.errors import BadRow
 from rollwright.types.turn import Message
 from rollwright.utils.checks import brief
-
-# Turns a cell into OpenAI's messages, from text or from the forms of ShareGPT and BFCL.
-
-
-_LIST_OF_DICTS = re.compile(r"\s*\[\s*(?:\[\s*)?\{")
-_SPEAKER = re.compile(r"""["']role["']\s*:|["']from["']\s*:\s*["'](?i:human|gpt|system|user)["']""")
-_SHAREGPT_ROLES = {
-    "human": "user",
-    "observation": "tool",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
-}
-_BFCL_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
-
-
-def as_messages(value: Any) -> list[Message]:
-    """Empty if `value` is neither a prompt nor a conversation."""
-    if isinstance(value, str):
-        if _LIST_OF_DICTS.match(value) and value.rstrip().endswith("]") and _SPEAKER.search(value):
-            return _parse_messages(value)
-        return [{"role": "user", "content": value}] if value.strip() else []
-    value = _listed(value)
-    # Several turns are several prompts, each of which waits for a reply. Only an agent can play them.
-    if is_turns(value) and len(value) == 1:
-        value = _listed(value[0])
-    if _all_have(value, "from") and not is_conversation(value) and all("value" in item for item in value):
-        return [_of_sharegpt(item) for item in value]
-    # An "Assistant" that went unnoticed would put the answer in the prompt.
-    return [{**item, "role": item["role"].strip().lower()} for item in value] if is_conversation(value) else []
-
-
-def is_conversation(value: object) -> bool:
-    return _all_have(value, "role")
-
-
-def is_turns(value: object) -> bool:
-    """Whether this is BFCL's list of turns, each a list of messages."""
-    turns = _listed(value)
-    return isinstance(turns, list | tuple) and len(turns) > 0 and is_conversation(_listed(turns[0]))
-
-
-def tools_of_bfcl(functions: Any) -> list[dict[str, Any]]:
-    """OpenAI's tool schemas. BFCL has Python's names for some of JSON's types."""
-
-    def converted(value: Any) -> Any:
-        if not isinstance(value, Mapping):
-            return value
-        return {
-            key: _BFCL_TYPES.get(item, item) if key == "type" and isinstance(item, str) else converted(item)
-            for key, item in value.items()
-        }
-
-    listed = [] if functions is None else _listed(functions)
-    return [{"type": "function", "function": converted(f)} for f in (listed if isinstance(listed, list) else [listed])]
-
-
-def _of_sharegpt(item: Mapping[str, Any]) -> Message:
-    speaker = item["from"].strip().lower()
-    message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": item["value"]}
-    if speaker == "function_call":
-        message |= {"content": "", "tool_calls": _tool_calls(item["value"])}
-    return message | {key: value for key, value in item.items() if key not in ("from", "value")}
-
-
-def _tool_calls(text: Any) -> list[dict[str, Any]]:
-    try:
-        calls = json.loads(text)
-        return [
-            {"type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
-            for call in (calls if isinstance(calls, list) else [calls])
-        ]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise BadRow(f"has the function_call {brief(text)}. Write it as JSON with a name and arguments.") from None
-
-
-def _parse_messages(text: str) -> list[Message]:
-    """A cell can hold a conversation only as text: JSON, or Python's notation if pandas wrote it."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            if messages := as_messages(parse(text.strip())):
-                return messages
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    raise BadRow(f"has a list of messages that cannot be read: {brief(text)}. Write it as JSON.")
-
-
-def _listed(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value  # pandas keeps lists as arrays.
-
-
-def _all_have(value: object, key: str) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and len(value) > 0
-        and all(isinstance(item, Mapping) and isinstance(item.get(key), str) for item in value)
-    )
-
-
-# Finds the prompt and the target in a row, whichever trainer the row was made for.
-
 
 Row = Mapping[str, Any]
 
@@ -137,11 +39,21 @@ _ENDED = re.compile(r"(?:[.!?。\d][*$)\"']*|\\\]|\n```)\Z")
 # Such as "Let me solve this step by step.", which ends as a whole reply does but works nothing out.
 _OPENING_PHRASE = re.compile(r"(?:Step 1\b)?[^\d\n<]{0,100}")
 
+_LIST_OF_DICTS = re.compile(r"\s*\[\s*(?:\[\s*)?\{")
+_SPEAKER = re.compile(r"""["']role["']\s*:|["']from["']\s*:\s*["'](?i:human|gpt|system|user)["']""")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "observation": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+}
+_BFCL_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
+
 
 def complete(row: object, columns: Mapping[str, str]) -> Example:
     """A copy of the row, with `messages` and `target` added where they can be told."""
     row = require_dict(row)
-    example, names = dict(row), _names(tuple(row))
+    example = dict(row)
+    names = _names(tuple(row))
     messages = _messages(row, columns, names)
     asked = _without_replies(messages)
     reply = messages[-1] if len(asked) < len(messages) else None
@@ -159,7 +71,7 @@ def complete(row: object, columns: Mapping[str, str]) -> Example:
     if not is_blank(target) or ("target" in columns and "target" in row):
         example["target"] = target
     if messages and "tools" not in row and "function" in row and is_turns(row.get("question")):
-        example["tools"] = tools_of_bfcl(row["function"])
+        example["tools"] = _tools_of_bfcl(row["function"])
     return example
 
 
@@ -172,7 +84,7 @@ def require_dict(row: object) -> Row:
 
 
 def prompt_and_completion(row: Row, columns: Mapping[str, str]) -> tuple[list[Message], list[Message] | None]:
-    """Both whole, with their replies. None if the row has no column for the completion."""
+    """The prompt and the completion, with all their replies. The completion is None if no column holds one."""
     names = _names(tuple(row))
     prompt = _messages(row, columns, names)
     outputs = _output_columns(names) if prompt and prompt[-1]["role"] != "assistant" else ()
@@ -180,7 +92,7 @@ def prompt_and_completion(row: Row, columns: Mapping[str, str]) -> tuple[list[Me
     if column is None:
         return prompt, None
     value = _named(row, column)
-    completion = as_messages(str(value) if isinstance(value, int | float) and not is_blank(value) else value)
+    completion = _as_messages(str(value) if isinstance(value, int | float) and not is_blank(value) else value)
     if completion == [{"role": "user", "content": str(value)}]:
         completion[0]["role"] = "assistant"
     # Preference data may repeat the prompt in each completion.
@@ -190,10 +102,21 @@ def prompt_and_completion(row: Row, columns: Mapping[str, str]) -> tuple[list[Me
 
 def has_prompt(example: Example) -> bool:
     """Whether there is something to reply to. A last message of an unknown role, such as "bot", may be the answer."""
-    if not is_conversation(example.get("messages")) or not (asked := _without_replies(example["messages"])):
+    if not _is_conversation(example.get("messages")) or not (asked := _without_replies(example["messages"])):
         return False
     last = asked[-1]
     return last["role"] in _RESULT_ROLES or (last["role"] in _ASKING_ROLES and not is_blank(last.get("content")))
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes a missing value as NaN.
+
+
+def unboxed(value: Any) -> Any:
+    """An array as a list, and a numpy number as Python's. pandas keeps lists as arrays."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def fold(name: str) -> str:
@@ -209,6 +132,7 @@ def _names(keys: tuple[Any, ...]) -> dict[str, str]:
 
 
 def _named(row: Row, name: str) -> Any:
+    """The value of a column that the user named. A dot reaches into a dict."""
     names = _names(tuple(row))
     if (key := names.get(name, names.get(fold(name)))) is not None:
         return row[key]
@@ -230,7 +154,7 @@ def _messages(row: Row, columns: Mapping[str, str], names: Mapping[str, str]) ->
 
 
 def _written_messages(row: Row, columns: Mapping[str, str], names: Mapping[str, str]) -> list[Message]:
-    return as_messages(_named(row, columns["messages"])) if "messages" in columns else _prompt(row, names)
+    return _as_messages(_named(row, columns["messages"])) if "messages" in columns else _prompt(row, names)
 
 
 def _without_replies(messages: list[Message]) -> list[Message]:
@@ -244,15 +168,21 @@ def _prompt(row: Row, names: Mapping[str, str]) -> list[Message]:
     prompts = _prompts(row, names)
     column, messages = next(prompts, ("", []))
     # A prompt is often made from another column, which then adds nothing. `messages` is the prompt by its very name.
-    for other, rival in prompts if fold(column) != "messages" else ():
-        whole = _words(" ".join(map(text_of, messages)))
-        lines = (line for message in rival if message["role"] == "user" for line in text_of(message).splitlines())
-        if not all(_words(line) in whole for line in lines):
-            raise _ambiguous("messages", "prompt", row, column, other)
+    if fold(column) != "messages":
+        for other, rival in prompts:
+            if not _contains(messages, rival):
+                raise _ambiguous("messages", "prompt", row, column, other)
     system = row[names["system"]] if "system" in names else None
     if messages and isinstance(system, str) and system.strip() and messages[0]["role"] == "user":
         messages.insert(0, {"role": "system", "content": system})
     return messages
+
+
+def _contains(messages: list[Message], rival: list[Message]) -> bool:
+    """Whether each line that the user says in `rival` is somewhere in `messages`."""
+    whole = _words(" ".join(map(text_of, messages)))
+    lines = (line for message in rival if message["role"] == "user" for line in text_of(message).splitlines())
+    return all(_words(line) in whole for line in lines)
 
 
 def _prompts(row: Row, names: Mapping[str, str]) -> Iterator[tuple[str, list[Message]]]:
@@ -260,7 +190,8 @@ def _prompts(row: Row, names: Mapping[str, str]) -> Iterator[tuple[str, list[Mes
     for key, value in _filled(row, names, PROMPT_COLUMNS).items():
         if key == names.get("input") and _filled(row, names, ["instruction"]):
             continue
-        if messages := _alpaca(row, names) if key == names.get("instruction") else as_messages(value):
+        messages = _alpaca(row, names) if key == names.get("instruction") else _as_messages(value)
+        if messages:
             yield key, messages
 
 
@@ -278,7 +209,7 @@ def _alpaca(row: Row, names: Mapping[str, str]) -> list[Message]:
 
 
 def _output_columns(names: Mapping[str, str]) -> tuple[str, ...]:
-    """Beside other prompts, these often hold what some model once replied."""
+    """Alpaca's columns for the reply. Beside other kinds of prompt, they often hold what some model once replied."""
     return ("output", "response") if "instruction" in names or "input" in names else ()
 
 
@@ -315,7 +246,7 @@ def _target(row: Row, names: Mapping[str, str], reply: Message | None) -> Any:
 
 def spelled(target: Any) -> Any:
     """A target in a form that does not depend on the type of its file: 4, 4.0, "4" and ["4"] are the same."""
-    target = target.tolist() if hasattr(target, "tolist") else target
+    target = unboxed(target)
     if isinstance(target, list | tuple):
         return spelled(target[0]) if len(target) == 1 else [spelled(each) for each in target]
     if isinstance(target, float) and target.is_integer():
@@ -355,15 +286,17 @@ def _gives_answer(reply: Message, target: Any) -> bool:
 
 
 def _is_open(reply: Message) -> bool:
+    """Whether it ends inside its reasoning, or just after an opening tag."""
     text = text_of(reply)
     return text.rfind("<think>") > text.rfind("</think>") or _OPENING_TAG.search(text) is not None
 
 
 def _final_answer(value: Any) -> Any:
+    """What follows GSM8K's "####", or the last message of a conversation. Any other value stays as it is."""
     if isinstance(value, str):
         match = _GSM8K_ANSWER.search(value.rstrip(), max(value.rfind("####") - 1, 0))
         return match[1] if match else value
-    return _said(value[-1]) if is_conversation(value) else value
+    return _said(value[-1]) if _is_conversation(value) else value
 
 
 def _said(message: Message) -> Any:
@@ -373,3 +306,87 @@ def _said(message: Message) -> Any:
 
 def _words(text: str) -> str:
     return " ".join(text.replace("<image>", " ").split())
+
+
+# Cells as OpenAI's messages and tools, from text or from the forms of ShareGPT and BFCL
+
+
+def _as_messages(value: Any) -> list[Message]:
+    """Empty if `value` is neither a prompt nor a conversation."""
+    if isinstance(value, str):
+        if _LIST_OF_DICTS.match(value) and value.rstrip().endswith("]") and _SPEAKER.search(value):
+            return _parse_messages(value)
+        return [{"role": "user", "content": value}] if value.strip() else []
+    value = unboxed(value)
+    # Several turns are several prompts, each of which waits for a reply. Only an agent can send them.
+    if is_turns(value) and len(value) == 1:
+        value = unboxed(value[0])
+    if _all_have(value, "from") and not _is_conversation(value) and all("value" in item for item in value):
+        return [_of_sharegpt(item) for item in value]
+    # An "Assistant" that went unnoticed would put the answer in the prompt.
+    return [{**item, "role": item["role"].strip().lower()} for item in value] if _is_conversation(value) else []
+
+
+def _is_conversation(value: object) -> bool:
+    return _all_have(value, "role")
+
+
+def is_turns(value: object) -> bool:
+    """Whether this is BFCL's list of turns, each a list of messages."""
+    turns = unboxed(value)
+    return isinstance(turns, list | tuple) and len(turns) > 0 and _is_conversation(unboxed(turns[0]))
+
+
+def _tools_of_bfcl(functions: Any) -> list[dict[str, Any]]:
+    """OpenAI's tool schemas. BFCL has Python's names for some of JSON's types."""
+
+    def converted(value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        return {
+            key: _BFCL_TYPES.get(item, item) if key == "type" and isinstance(item, str) else converted(item)
+            for key, item in value.items()
+        }
+
+    functions = [] if functions is None else unboxed(functions)
+    if not isinstance(functions, list):
+        functions = [functions]
+    return [{"type": "function", "function": converted(function)} for function in functions]
+
+
+def _of_sharegpt(item: Mapping[str, Any]) -> Message:
+    speaker = item["from"].strip().lower()
+    message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": item["value"]}
+    if speaker == "function_call":
+        message |= {"content": "", "tool_calls": _tool_calls(item["value"])}
+    return message | {key: value for key, value in item.items() if key not in ("from", "value")}
+
+
+def _tool_calls(text: Any) -> list[dict[str, Any]]:
+    try:
+        calls = json.loads(text)
+        return [
+            {"type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
+            for call in (calls if isinstance(calls, list) else [calls])
+        ]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise BadRow(f"has the function_call {brief(text)}. Write it as JSON with a name and arguments.") from None
+
+
+def _parse_messages(text: str) -> list[Message]:
+    """A cell can hold a conversation only as text: JSON, or Python's notation if pandas wrote it."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            if messages := _as_messages(parse(text.strip())):
+                return messages
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+    raise BadRow(f"has a list of messages that cannot be read: {brief(text)}. Write it as JSON.")
+
+
+def _all_have(value: object, key: str) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and len(value) > 0
+        and all(isinstance(item, Mapping) and isinstance(item.get(key), str) for item in value)
+    )

@@ -1,6 +1,6 @@
 """Reads what a task imitates: conversations, prompts with completions, or exported episodes.
 
-Each becomes `{"conversations": [...]}`. A conversation has `messages`, `tools`, and `replies`: the places of the
+Each becomes `{"conversations": [...]}`. A conversation has `messages`, `tools`, and `replies`: the indices of the
 messages to learn.
 """
 
@@ -8,15 +8,15 @@ import base64
 import json
 from array import array
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from rollwright.data.census import Census
-from rollwright.data.columns import Row, prompt_and_completion, require_dict
-from rollwright.data.examples import DataReading, Examples, Source, example_at, open_source
+from rollwright.data.columns import Row, is_blank, prompt_and_completion, require_dict, unboxed
+from rollwright.data.examples import Census, DataReading, Examples, Source, example_at
 from rollwright.data.images import image_part, map_parts
-from rollwright.data.rows import BadRow, Store, is_blank
+from rollwright.data.sources import Store, open_source
 from rollwright.types.episode import Example
-from rollwright.types.errors import SettingsError
+from rollwright.types.errors import BadRow, SettingsError
 from rollwright.types.turn import Message
 from rollwright.utils.checks import brief
 
@@ -29,11 +29,11 @@ def read_demonstrations(source: Source, columns: Mapping[str, str]) -> DataReadi
     notes: list[str] = []
     store, rows = open_source(source, columns.values(), notes.append)
     kept, census = _Kept(store), Census()
-    for index, (place, row) in enumerate(rows):
-        example = example_at(row, place, columns, demonstration)
+    for index, (location, row) in enumerate(rows):
+        example = example_at(row, location, columns, demonstration)
         if example["conversations"]:
             kept.indices.append(index)
-            census.add(example, place)
+            census.add(example, location)
     if not len(kept):
         cause = f"All {len(store):,} rows are left out: {_LEFT_OUT}" if len(store) else "It is empty"
         raise SettingsError(f"There is nothing to imitate. {cause}. Give it at least one conversation.")
@@ -50,16 +50,19 @@ def demonstration(row: object, columns: Mapping[str, str]) -> Example:
         except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
             raise BadRow(f"is not an episode as `rollwright export` writes them: {error!r}. Export again.") from None
     # In TRL's preference data, `label` says whether the `completion` is any good.
-    return {"conversations": [] if "completion" in row and row.get("label") is False else [_of_messages(row, columns)]}
+    if "completion" in row and row.get("label") is False:
+        return {"conversations": []}
+    return {"conversations": [_of_messages(row, columns)]}
 
 
 def _of_messages(row: Row, columns: Mapping[str, str]) -> Conversation:
     prompt, completion = prompt_and_completion(row, columns)
-    messages, first = prompt + (completion or []), 0 if completion is None else len(prompt)
+    messages = prompt + (completion or [])
+    first = 0 if completion is None else len(prompt)
     replies = [
-        place
-        for place, message in enumerate(messages)
-        if place >= first and message["role"] == "assistant" and message.get("weight") != 0
+        index
+        for index, message in enumerate(messages)
+        if index >= first and message["role"] == "assistant" and message.get("weight") != 0
     ]
     if not replies:
         raise BadRow(
@@ -94,12 +97,16 @@ def _of_episode(row: Row) -> list[Conversation]:
             if conversation["tools"] == tools[-1] and turn["messages"][: len(known)] == known:
                 break
         else:
-            conversations.append(conversation := {"tools": tools[-1], "replies": []})
+            conversation = {"tools": tools[-1], "replies": []}
+            conversations.append(conversation)
         conversation["messages"] = messages
         conversation["replies"].append(len(messages) - 1)
     files = {digest: base64.b64decode(text) for digest, text in (row.get("images") or {}).items()}
-    for conversation in conversations if files else ():
-        conversation["messages"] = map_parts(conversation["messages"], lambda part: image_part(files[part["digest"]]))
+    if files:
+        for conversation in conversations:
+            conversation["messages"] = map_parts(
+                conversation["messages"], lambda part: image_part(files[part["digest"]])
+            )
     return conversations
 
 
@@ -109,20 +116,24 @@ def _reply(turn: Row) -> Message:
 
 
 def _tools(value: Any) -> list[Any] | None:
-    """A table or a TRL data set holds them as JSON text, and pandas as an array."""
-    try:
-        tools = [] if is_blank(value) else json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        tools = value
-    tools = tools.tolist() if hasattr(tools, "tolist") else tools
+    """The schemas in a `tools` cell, which a table or a TRL data set holds as JSON text."""
+    if is_blank(value):
+        return None
+    tools = unboxed(value)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            tools = json.loads(value)
     if not isinstance(tools, list | tuple | None):
         raise BadRow(f"has the `tools` {brief(value)}. Make them a list of OpenAI tool schemas, or that list as JSON.")
     return list(tools or ()) or None
 
 
 class _Kept:
+    """The rows of a store that have something to imitate."""
+
     def __init__(self, rows: Store) -> None:
-        self.indices, self._rows = array("q"), rows
+        self.indices = array("q")
+        self._rows = rows
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -1,106 +1,20 @@
-"""Reads a source once, checks every row, and gives the examples as a sequence."""
+"""Reads a source once, checks every row, reports duplicates and gaps, and gives the examples as a sequence."""
 
 import os
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from pathlib import Path
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, overload
 
-from rollwright.config.task import check_columns, hub_name
-from rollwright.data import arrow
-from rollwright.data.arrow import read_parquet
-from rollwright.data.census import Census
-from rollwright.data.columns import PROMPT_COLUMNS, complete, is_turns
-from rollwright.data.images import beside, map_paths
-from rollwright.data.rows import BadRow, Rows, Spool, Store
-from rollwright.data.text_files import read_csv, read_json
+from rollwright.config.task import check_columns
+from rollwright.data.columns import PROMPT_COLUMNS, complete, has_prompt, is_blank, is_turns
+from rollwright.data.images import first_fault, image_parts
+from rollwright.data.readers import Rows
+from rollwright.data.sources import Store, open_source
 from rollwright.types.episode import Example
-from rollwright.types.errors import SettingsError
-from rollwright.utils.checks import brief, user_traceback
-
-# Chooses the reader for a source, and where its rows are kept.
-
-
-_FORMATS = "a .jsonl, .json, .parquet, .csv or .tsv file"
-
-
-def open_source(source: Any, named: Collection[str], note: Callable[[str], None]) -> tuple[Store, Rows]:
-    """A store, and one pass over the rows. The store holds them all once that pass is over."""
-    if hub := hub_name(source):
-        source = arrow.from_hub(hub)
-    elif isinstance(source, str | os.PathLike):
-        path = Path(os.path.abspath(os.path.expanduser(source)))
-        if not os.path.isdir(path):
-            find = partial(beside, path.parent)
-            return _spooled((place, map_paths(row, find)) for place, row in _read_file(path, named, note))
-        source = arrow.from_folder(path)
-    if arrow.is_dataset(source, "Dataset"):
-        dataset = arrow.DatasetRows(source)
-        return dataset, _numbered(dataset)
-    if arrow.is_dataset(source, "IterableDataset"):
-        return _spooled(_numbered(arrow.streamed_rows(source)))
-    if isinstance(source, Mapping):
-        raise SettingsError(
-            f"The data is a dict with the keys {brief(list(source))}, not a list of examples. "
-            'If it holds splits, choose one, as in data["train"]. If it is one example, put it in a list.'
-        )
-    if not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
-        raise SettingsError(f"The data is {brief(source)}. Give a list of dicts, a data set or {_FORMATS}.")
-    # The user's own objects stay as they are, since not all of them can be pickled.
-    rows: list[object] = []
-    return rows, _keep(_numbered(source), rows.append)
-
-
-def _read_file(path: Path, named: Collection[str], note: Callable[[str], None]) -> Rows:
-    try:
-        match path.suffix.lower():
-            case ".jsonl" | ".ndjson" | ".json":
-                yield from read_json(path, note)
-            case ".csv" | ".tsv":
-                yield from read_csv(path, named, note)
-            case ".parquet":
-                yield from read_parquet(path)
-            case ".py":
-                raise SettingsError(f'{path} is code. In a task, name a function in it, as "file.py:name".')
-            case _ if os.path.exists(path):
-                raise SettingsError(f"{path} is not {_FORMATS}. Convert it to one of these.")
-            case _:
-                raise SettingsError(
-                    f"{path} does not exist. Name {_FORMATS}, or a Hugging Face data set as "
-                    '"owner/name:split" or "owner/name:config:split".'
-                )
-    except OSError as error:
-        cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
-        raise SettingsError(f"{path} {cause}. Correct the path.") from None
-
-
-def _spooled(rows: Rows) -> tuple[Spool, Rows]:
-    spool = Spool()
-
-    def fill() -> Rows:
-        yield from _keep(rows, spool.append)
-        spool.finish()
-
-    return spool, fill()
-
-
-def _keep(rows: Rows, keep: Callable[[object], None]) -> Rows:
-    for place, row in rows:
-        keep(row)
-        yield place, row
-
-
-def _numbered(rows: Iterable[object]) -> Rows:
-    try:
-        for index, row in enumerate(rows):
-            yield f"The example at index {index}", row
-    except Exception as error:
-        raise SettingsError(f"The data could not be read. Fix this error:\n{user_traceback(error)}") from None
-
-
-# Reads a source once, checks every row, and gives the examples as a sequence.
-
+from rollwright.types.errors import BadRow, SettingsError
+from rollwright.types.image_files import BadImage, fingerprint, map_embedded
 
 Source = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 Shape = Callable[[object, Mapping[str, str]], Example]
@@ -108,10 +22,12 @@ Shape = Callable[[object, Mapping[str, str]], Example]
 
 
 class Examples(Sequence[Example]):
-    """Makes each example when it is asked for."""
+    """A read-only sequence that makes each example from its stored row when it is asked for."""
 
     def __init__(self, rows: Store, columns: Mapping[str, str], shape: Shape = complete) -> None:
-        self._rows, self._columns, self._shape = rows, dict(columns), shape
+        self._rows = rows
+        self._columns = dict(columns)
+        self._shape = shape
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -173,10 +89,10 @@ def read_examples(
         rows: Rows = ((f"The example at index {index}", row) for index, row in enumerate(source))
     else:
         store, rows = open_source(source, columns.values(), notes.append)
-    for place, row in rows:
-        example = example_at(row, place, columns)
-        if not census.add(example, place) and needs_prompts:
-            raise no_prompt(example, place)
+    for location, row in rows:
+        example = example_at(row, location, columns)
+        if not census.add(example, location) and needs_prompts:
+            raise no_prompt(example, location)
         if census.bad_images.count and needs_prompts:
             raise SettingsError(census.bad_images.first)
     if not len(store):
@@ -185,22 +101,103 @@ def read_examples(
     return DataReading(Examples(store, columns), notes + census.notes(expects_prompts=expects_prompts))
 
 
-def example_at(row: object, place: str, columns: Mapping[str, str], shape: Shape = complete) -> Example:
+def example_at(row: object, location: str, columns: Mapping[str, str], shape: Shape = complete) -> Example:
     try:
         return shape(row, columns)
     except BadRow as error:
-        raise SettingsError(f"{place} {error}") from None
+        raise SettingsError(f"{location} {error}") from None
 
 
-def no_prompt(example: Example, place: str) -> SettingsError:
+def no_prompt(example: Example, location: str) -> SettingsError:
     if column := next((key for key, value in example.items() if is_turns(value) and len(value) > 1), None):
         return SettingsError(
-            f"{place} has {len(example[column])} turns in `{column}`, but a task with no agent makes one reply. "
+            f"{location} has {len(example[column])} turns in `{column}`, but a task with no agent makes one reply. "
             "Write an agent that plays them in order."
         )
     return SettingsError(
-        f"{place} has no prompt. Its columns are: {', '.join(map(str, example)) or 'none'}. A task with no agent "
+        f"{location} has no prompt. Its columns are: {', '.join(map(str, example)) or 'none'}. A task with no agent "
         "needs text, or a list of {role, content} messages that ends with the user's, the system's or a tool's, "
         f"in one of: {', '.join(PROMPT_COLUMNS)}. "
         'Fill it in, name another column with columns = {"messages": "NAME"}, or write an agent.'
     )
+
+
+class Census:
+    """Counts duplicates, missing prompts and targets, and unusable images.
+
+    It keeps 8 bytes for each example: the hash of its prompt, or of all of it if it has none.
+    """
+
+    def __init__(self) -> None:
+        self._hashes = array("q")
+        self._no_prompt = _Tally()
+        self._no_target = _Tally()
+        self.bad_images = _Tally()
+
+    def add(self, example: Example, location: str) -> bool:
+        """Counts the example, and returns whether it has a prompt."""
+        prompted = has_prompt(example)
+        compared = (example["messages"], example.get("tools")) if prompted else example
+        has_images = prompted and any(image_parts(example["messages"]))
+        if has_images or not prompted:
+            compared = map_embedded(compared, image_key)
+        self._hashes.append(hash(repr(compared)))
+        if has_images and (fault := first_fault(example["messages"])):
+            self.bad_images.add(f"{location}: the image {fault}")
+        if not prompted:
+            self._no_prompt.add(location)
+        if is_blank(example.get("target")):
+            self._no_target.add(location)
+        return prompted
+
+    def notes(self, *, expects_prompts: bool) -> list[str]:
+        total = len(self._hashes)
+        notes = self._duplicates()
+        if expects_prompts and self._no_prompt.count == total:
+            notes.append(f"No example has a prompt in any of: {', '.join(PROMPT_COLUMNS)}. Name its column.")
+        # Many tasks have no use for one of these. It is a gap in some of the examples that points to a mistake.
+        for what, tally in (("prompt", self._no_prompt), ("target", self._no_target)):
+            if 0 < tally.count < total:
+                notes.append(f"There is no {what} in {tally.count:,} of {total:,} examples. The first: {tally.first}.")
+        if count := self.bad_images.count:
+            notes.append(f"An image cannot be used in {count:,} of {total:,} examples. {self.bad_images.first}")
+        return notes
+
+    def _duplicates(self) -> list[str]:
+        import numpy
+
+        hashes = numpy.frombuffer(self._hashes, dtype=numpy.int64)
+        ordered = numpy.sort(hashes)
+        repeats = ordered[1:] == ordered[:-1]
+        if not repeats.any():
+            return []
+        # The earliest example that has a twin, looked for in slices so as to need no more large arrays.
+        for start in range(0, len(hashes), 4096):
+            chunk = hashes[start : start + 4096]
+            twinned = ordered.searchsorted(chunk, "right") - ordered.searchsorted(chunk, "left") > 1
+            if twinned.any():
+                break
+        first, second = numpy.flatnonzero(hashes == chunk[twinned][0])[:2] + 1
+        what = "row(s)" if self._no_prompt.count == len(hashes) else "prompt(s)"
+        return [
+            f"Duplicates: {len(hashes):,} examples hold {len(hashes) - repeats.sum():,} unique {what}. "
+            f"Example {second} repeats example {first}. All are kept."
+        ]
+
+
+def image_key(value: Any, image: Any) -> Any:
+    """What to compare in place of an image. A PIL image's repr is its address, which the next row's may reuse."""
+    with suppress(BadImage):
+        return fingerprint(image)
+    return value
+
+
+class _Tally:
+    """How many examples have some fault, and where the first one is."""
+
+    count = 0
+    first = ""
+
+    def add(self, location: str) -> None:
+        self.count += 1
+        self.first = self.first or location

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rollwright.data.rows import BadRow
+from rollwright.types.errors import BadRow
 from rollwright.types.image_files import (
     BASE64_START,
     SOURCE_KEYS,
@@ -26,7 +26,7 @@ from rollwright.types.turn import Message
 
 _COLUMNS = ("images", "image")
 _MARKER = re.compile("(<image>)")
-# With those that cannot be read, which are then refused and not passed over.
+# What names an image. Web addresses and unsupported formats are included, so that they are refused and not ignored.
 _NAME = re.compile(r"\Ahttps?://|\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|svg|heic|avif)\Z", re.IGNORECASE)
 
 
@@ -35,18 +35,20 @@ def with_images(messages: list[Message], row: Mapping[str, Any], names: Mapping[
     column = next((names[name] for name in _COLUMNS if name in names and _items(row[names[name]])), None)
     if column is None or not messages:
         return messages
-    images, parts = [source_of(item) for item in _items(row[column])], list(image_parts(messages))
+    images = [source_of(item) for item in _items(row[column])]
+    parts = list(image_parts(messages))
     if parts and all(source_of(part) is not None for part in parts):
         return messages
     if not parts:
-        if not any(map(_is_picture, images)):  # In data for coding agents, `image` names a container.
+        if not any(map(_is_image, images)):  # In data for coding agents, `image` names a container.
             return messages
         messages = [_with_empty_parts(message) for message in messages]
-    if not (places := sum(source_of(part) is None for part in image_parts(messages))):
+    slots = sum(source_of(part) is None for part in image_parts(messages))
+    if not slots:
         return _at_the_start(messages, images)
-    if places != len(images):
+    if slots != len(images):
         raise BadRow(
-            f"has {len(images)} image(s) in `{column}`, but its messages have places for {places}. Give each image "
+            f"has {len(images)} image(s) in `{column}`, but its messages have places for {slots}. Give each image "
             'one <image> marker, or one {"type": "image"} part.'
         )
     left = iter(images)
@@ -64,7 +66,7 @@ def image_parts(messages: Any) -> Iterator[Any]:
 
 
 def map_parts(messages: Any, change: Callable[[Any], Any]) -> list[Any]:
-    """Changes each image part."""
+    """A copy of the messages, with `change(part)` in place of each image part."""
     return [
         {**message, "content": [change(part) if is_image_part(part) else part for part in message["content"]]}
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple)
@@ -76,18 +78,22 @@ def map_parts(messages: Any, change: Callable[[Any], Any]) -> list[Any]:
 def map_paths(row: Any, change: Callable[[str], Any]) -> Any:
     """Changes each text or path that stands where a row has its images. A row with none is returned as it is."""
 
+    if not isinstance(row, Mapping):
+        return row
+
     def source(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: source(item) if key in SOURCE_KEYS else item for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [source(item) for item in value]
         if (listed := _listed(value)) is not value:
-            return value if (changed := source(listed)) == listed else json.dumps(changed)
+            items = source(listed)
+            return value if items == listed else json.dumps(items)
         is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and not BASE64_START.match(value))
         return change(os.fspath(value)) if is_path else value
 
     changed = {}
-    for key, value in row.items() if isinstance(row, Mapping) else ():
+    for key, value in row.items():
         if isinstance(key, str) and key.strip().lower() in _COLUMNS:
             changed[key] = source(value)
         elif isinstance(value, list) and value and isinstance(value[0], Mapping) and "role" in value[0]:
@@ -97,11 +103,12 @@ def map_paths(row: Any, change: Callable[[str], Any]) -> Any:
 
 def beside(folder: Path, path: str) -> str:
     """The full path of an image that lies relative to `folder`. Any other text stays as it is."""
-    return str(full) if _is_image_file(full := folder / path_of(path)) else path
+    full = folder / path_of(path)
+    return str(full) if _is_image_file(full) else path
 
 
 def by_content(path: str) -> str:
-    """What stays the same when the data moves."""
+    """The digest of the image at `path`, which stays the same when the data moves. Other text stays as it is."""
     if _is_image_file(path_of(path)):
         with suppress(BadImage):
             return fingerprint(read_source(path, paths=True))
@@ -109,7 +116,7 @@ def by_content(path: str) -> str:
 
 
 def first_fault(messages: list[Message]) -> str | None:
-    """Reads only headers. Pixels that are damaged show when the example is played."""
+    """Why the first unusable image cannot be used. Only headers are read, so damaged pixels show in the rollout."""
     for part in image_parts(messages):
         try:
             if not is_pil(image := read_source(source_of(part), paths=True)):
@@ -140,7 +147,7 @@ def _listed(cell: Any) -> Any:
     return cell
 
 
-def _is_picture(source: Any) -> bool:
+def _is_image(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source)
         return bool(BASE64_START.match(text) or _NAME.search(text) or _is_image_file(path_of(text)))
@@ -160,8 +167,9 @@ def _as_parts(content: Any) -> list[Any]:
 
 
 def _with_empty_parts(message: Message) -> Message:
-    before, parts = _as_parts(message.get("content")), list[Any]()
-    for part in before:
+    """The message with an empty image part for each `<image>` marker."""
+    parts: list[Any] = []
+    for part in _as_parts(message.get("content")):
         text = part.get("text") if isinstance(part, Mapping) else None
         if isinstance(text, str) and _MARKER.search(text):
             pieces = filter(None, _MARKER.split(text))

@@ -1,4 +1,4 @@
-"""Loads a task's `data` and `eval_data`, which may also be functions of a seed."""
+"""Loads a task's `data` and `eval_data`, which may be functions of a seed, and finds the examples that they share."""
 
 import inspect
 from collections import defaultdict
@@ -8,18 +8,16 @@ from hashlib import blake2b
 from itertools import islice
 from typing import Any, cast
 
-from rollwright.config.code import imitates
 from rollwright.config.importing import load_function
-from rollwright.config.task import Code, Task, TaskData, is_function
-from rollwright.data.census import stand_in
-from rollwright.data.columns import complete, has_prompt, spelled
+from rollwright.config.task import Code, Task, TaskData, imitates, is_function
+from rollwright.data.columns import complete, has_prompt, spelled, unboxed
 from rollwright.data.demonstrations import demonstration, read_demonstrations
-from rollwright.data.examples import Shape, Source, example_at, no_prompt, read_examples
+from rollwright.data.examples import Shape, Source, example_at, image_key, no_prompt, read_examples
 from rollwright.data.images import image_parts
 from rollwright.types.episode import Example, text_of
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.image_files import map_embedded
-from rollwright.utils.checks import user_traceback
+from rollwright.utils.user_code import user_traceback
 
 # A function of a seed gives this many held-out examples.
 GENERATED_HELD_OUT = 100
@@ -32,7 +30,7 @@ def load_task_data(task: Task) -> TaskData:
 
 
 def load_for_training(tasks: Sequence[Task]) -> list[TaskData]:
-    """With the held-out examples that any of the tasks trains on marked as `left_out`."""
+    """The tasks' data. Held-out examples that any task trains on would flatter a score, and are marked `left_out`."""
     return _mark_overlap([load_task_data(task) for task in tasks])
 
 
@@ -47,7 +45,7 @@ def load_for_evaluation(tasks: Sequence[Task], limit: int | None) -> list[TaskDa
 
 
 def _load_what_is_there(task: Task) -> TaskData:
-    """A model is often scored where its training data is not."""
+    """Unreadable training data is only a note, since a model is often evaluated on another machine."""
     if task.eval_data is None:
         return load_task_data(task)
     held_out, notes = _examples(task, "eval_data")
@@ -67,14 +65,15 @@ def _mark_overlap(tasks: list[TaskData]) -> list[TaskData]:
     if not train:
         return tasks
     held_out = {task.name: listed(task.held_out) for task in tasks}
-    shared = trained_on(held_out, train)
+    shared = _trained_on(held_out, train)
     return [_leave_out(task, shared[task.name], len(held_out[task.name])) for task in tasks]
 
 
 def _leave_out(task: TaskData, shared: Mapping[int, str], total: int) -> TaskData:
     if not shared:
         return task
-    label, trainers = _label(task.name, "eval_data"), sorted(set(shared.values()))
+    label = _label(task.name, "eval_data")
+    trainers = sorted(set(shared.values()))
     where = "`data`" if trainers == [task.name] else f"the `data` of {' or '.join(map(repr, trainers))}"
     if len(shared) == total:
         note = f"{label}: every example is also in {where}, so its score is one on the training data."
@@ -93,6 +92,8 @@ def listed(held_out: Sequence[Example] | Callable[[int], Example]) -> Sequence[E
 
 @dataclass(frozen=True)
 class _Generated:
+    """The user's function of a seed, with each of its results checked and shaped as a row of a file is."""
+
     label: str
     function: Callable[[int], object]
     columns: Mapping[str, str]
@@ -106,15 +107,15 @@ class _Generated:
             raise RunError(
                 f"{self.label} failed for the seed {seed}. Fix this error:\n{user_traceback(error)}"
             ) from None
-        place = f"{self.label}: the result for the seed {seed}"
-        example = example_at(row, place, self.columns, self.shape)
+        location = f"{self.label}: the result for the seed {seed}"
+        example = example_at(row, location, self.columns, self.shape)
         if self.needs_prompts and not has_prompt(example):
-            raise no_prompt(example, place)
+            raise no_prompt(example, location)
         return example
 
 
 def _examples(task: Task, key: str) -> tuple[Sequence[Example] | _Generated, list[str]]:
-    """With what the user should be told about them."""
+    """The examples of the task's `data` or `eval_data`, and what the user should be told about them."""
     data, label = getattr(task, key), _label(task.name, key)
     if is_function(data):
         return _load_generated(cast(Code, data), task, label), []
@@ -145,27 +146,26 @@ def _label(task: str, key: str) -> str:
     return f"Task {task!r}: `{key}`"
 
 
-# Finds the held-out examples that are also trained on, which would flatter a score.
-
-
-def trained_on(
+def _trained_on(
     held_out: Mapping[str, Iterable[Example]], train: Mapping[str, Iterable[Example]]
 ) -> dict[str, dict[int, str]]:
     """For each task, the indices of its held-out examples that are trained on, each with the task that does so."""
-    places: defaultdict[bytes, list[tuple[str, int]]] = defaultdict(list)
+    by_key: defaultdict[bytes, list[tuple[str, int]]] = defaultdict(list)
     for task, examples in held_out.items():
         for index, example in enumerate(examples):
-            places[_key(example, task)].append((task, index))
+            by_key[_key(example, task)].append((task, index))
     shared: dict[str, dict[int, str]] = {task: {} for task in held_out}
     for trainer, examples in train.items():
-        for example in examples if places else ():
-            for task, index in places.pop(_key(example, trainer), ()):
+        if not by_key:
+            break
+        for example in examples:
+            for task, index in by_key.pop(_key(example, trainer), ()):
                 shared[task][index] = trainer
     return shared
 
 
 def _key(example: Example, task: str) -> bytes:
-    """Its prompt and target, whatever file they came from. With no prompt it has a meaning only in its own task."""
+    """A hash of the prompt and the target. An example with no prompt is compared whole, within its own task."""
     compared: Any = [task, example]
     if has_prompt(example):
         messages = [
@@ -173,15 +173,15 @@ def _key(example: Example, task: str) -> bytes:
             for message in example["messages"]
         ]
         compared = [messages, example.get("tools"), spelled(example.get("target"))]
-    return blake2b(ascii(_canonical(map_embedded(compared, stand_in))).encode(), digest_size=16).digest()
+    return blake2b(ascii(_canonical(map_embedded(compared, image_key))).encode(), digest_size=16).digest()
 
 
 def _canonical(value: Any, parents: tuple[int, ...] = ()) -> Any:
-    """Formats differ in the order of keys, in keeping nulls, and in having numbers."""
+    """The value without what file formats differ in: the order of keys, nulls, and numbers that are text."""
     if id(value) in parents:
         return ...
     parents = (*parents, id(value))
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = unboxed(value)
     if isinstance(value, Mapping):
         return {key: _canonical(value[key], parents) for key in sorted(value, key=str) if value[key] is not None}
     if isinstance(value, list | tuple):

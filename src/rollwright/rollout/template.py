@@ -1,7 +1,7 @@
 """Chat templates: the Jinja sandbox that renders them, what a template supports, and prompts that one has rendered.
 
 Templates get what transformers offers them, and render to the same text. We do not call its `render_jinja_template`,
-which takes three times as long to import as the rest of an agent worker and copies all messages at every call.
+whose import would more than double an agent worker's start, and which takes about four times as long for each turn.
 """
 
 import json

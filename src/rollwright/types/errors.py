@@ -1,4 +1,4 @@
-"""The errors that users see."""
+"""The errors that users see, and one that becomes such an error."""
 
 
 class SettingsError(ValueError):
@@ -15,3 +15,7 @@ class ToolUnavailable(Exception):
 
 class ContextFull(Exception):
     """No token of a reply fits in the context."""
+
+
+class BadRow(Exception):
+    """A row of data cannot be used. The loader puts the row's location before the message, in a `SettingsError`."""

@@ -1,4 +1,4 @@
-"""The one way to open and check an image, for agents and for the model alike."""
+"""Image files: the forms in which users hand one over, and the one way to open and check it."""
 
 import base64
 import hashlib
@@ -19,7 +19,13 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-MAX_BYTES, MAX_PIXELS = 32 * 2**20, 50_000_000
+MAX_BYTES = 32 * 2**20
+MAX_PIXELS = 50_000_000
+# A data URL, or a PNG or JPEG file in bare base64, as tables hold them.
+BASE64_START = re.compile(r"data:[^,]{0,100};base64,|(?=iVBORw0KGgo|/9j/[24]\S{64})", re.IGNORECASE)
+SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
+"""The keys under which a part of a message, or a data set's dict, holds its image."""
+_MAX_DEPTH = 32
 # Pillow reads many more, some of them by running other programs.
 _SIGNATURES = {
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -52,8 +58,9 @@ class ImageFile:
         return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
-# An episode sends its images again on every turn, and holds them here for as long as it runs.
+# Checked files by fingerprint. An episode sends its images again on every turn, and keeps them alive while it runs.
 _known: WeakValueDictionary[str, ImageFile] = WeakValueDictionary()
+# Keeps the newest entries of `_known` alive between episodes.
 _latest: deque[ImageFile] = deque(maxlen=16)
 
 
@@ -65,8 +72,9 @@ def image_file(image: "bytes | Image") -> ImageFile:
             file = ImageFile(key, image, *open_image(image).size)
         else:
             with _reading():
-                data = as_png(upright := _upright_rgb(image.copy()))
-            check_bytes(len(data))
+                upright = _upright_rgb(image.copy())
+                data = as_png(upright)
+            _check_bytes(len(data))
             file = ImageFile(fingerprint(data), data, *upright.size)
         file = _known[key] = _known.setdefault(file.digest, file)
         _latest.append(file)
@@ -74,7 +82,7 @@ def image_file(image: "bytes | Image") -> ImageFile:
 
 
 def fingerprint(image: "bytes | Image") -> str:
-    """Of a file, its digest. Of a PIL image, a hash of how it looks now, since it may be drawn on between turns."""
+    """A file's digest, or a hash of a PIL image's present pixels, since it may be drawn on between turns."""
     if isinstance(image, bytes):
         return hashlib.sha256(image).hexdigest()
     import xxhash
@@ -98,7 +106,7 @@ def open_header(data: bytes) -> "Image":
     """Checks the format and the limits. No pixel is decoded yet."""
     from PIL import Image
 
-    check_bytes(len(data))
+    _check_bytes(len(data))
     if not (name := format_of(data)):
         raise BadImage(f"is not a {', '.join(_SIGNATURES)} file: it begins with {data[:16]!r}. Convert it to PNG.")
     with _reading():
@@ -111,14 +119,15 @@ def portable(data: bytes) -> tuple[str, bytes]:
     """A media type and a file that any server or browser shows as the model sees it."""
     image = open_header(data)
     with suppress(Exception):
-        plain = image.format in ("PNG", "JPEG") and image.mode == "RGB" and not image.has_transparency_data
-        if plain and image.getexif().get(_ORIENTATION_TAG, 1) == 1:
+        is_rgb = image.format in ("PNG", "JPEG") and image.mode == "RGB" and not image.has_transparency_data
+        if is_rgb and image.getexif().get(_ORIENTATION_TAG, 1) == 1:
             return f"image/{str(image.format).lower()}", data
     return "image/png", as_png(open_image(data))
 
 
 def as_png(image: "Image") -> bytes:
-    image.save(file := io.BytesIO(), "PNG", compress_level=1)
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 
@@ -131,7 +140,7 @@ def is_pil(value: object) -> TypeGuard["Image"]:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def check_bytes(count: int) -> None:
+def _check_bytes(count: int) -> None:
     if count > MAX_BYTES:
         raise BadImage(f"has {count:,} bytes, more than the limit of {MAX_BYTES >> 20} MiB. Scale it down.")
 
@@ -144,7 +153,7 @@ def _check_pixels(image: "Image") -> None:
 
 
 def _upright_rgb(image: "Image") -> "Image":
-    """Changes `image`."""
+    """Converts as `open_image` describes, and may change `image` on the way."""
     from PIL import Image, ImageOps
 
     image.load()
@@ -160,7 +169,7 @@ def _upright_rgb(image: "Image") -> "Image":
 
 
 def _eight_bits(image: "Image") -> "Image":
-    """Pillow would clip, which turns most such images white. Only 16-bit ones say what their range is."""
+    """Scales integer or float pixels, which Pillow would clip to white. Only 16-bit images state their range."""
     import numpy as np
     from PIL import Image
 
@@ -172,6 +181,7 @@ def _eight_bits(image: "Image") -> "Image":
 
 @contextmanager
 def _reading() -> Iterator[None]:
+    """Turns whatever Pillow raises into `BadImage`."""
     from PIL import Image, UnidentifiedImageError
 
     try:
@@ -182,15 +192,6 @@ def _reading() -> Iterator[None]:
         raise BadImage("is broken: its header cannot be read. Save it again.") from None
     except Exception as error:  # Each decoder has its own way to fail.
         raise BadImage(f"is broken or cut short ({error}). Save it again.") from None
-
-
-# The forms in which users hand over an image, and where images lie in their values.
-
-
-# A data URL, or a PNG or JPEG file in bare base64, as tables hold them.
-BASE64_START = re.compile(r"data:[^,]{0,100};base64,|(?=iVBORw0KGgo|/9j/[24]\S{64})", re.IGNORECASE)
-SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path")
-_MAX_DEPTH = 32
 
 
 def is_image_part(part: object) -> bool:
@@ -261,7 +262,7 @@ def map_embedded(value: Any, change: Callable[[Any, Any], Any], parents: tuple[i
 
 
 def _decoded(text: str, start: int) -> bytes:
-    check_bytes((len(text) - start) * 3 // 4 - 2)
+    _check_bytes((len(text) - start) * 3 // 4 - 2)
     try:
         return base64.b64decode(text[start:] + "==")  # Some encoders leave the padding out, and more does no harm.
     except ValueError:
@@ -270,9 +271,10 @@ def _decoded(text: str, start: int) -> bytes:
 
 def _read_file(path: str) -> bytes:
     try:
-        if not stat.S_ISREG((status := os.stat(path)).st_mode):  # A pipe or a device would never end.
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # A pipe or a device would never end.
             raise BadImage(f"{path!r} is not a file. Correct the path.")
-        check_bytes(status.st_size)
+        _check_bytes(status.st_size)
         with open(path, "rb") as file:
             return file.read()
     except OSError as error:

@@ -1,4 +1,7 @@
-"""Images in a prompt. Placeholder ids are the same for every image, so trees and caches go by keys instead."""
+"""Images in a prompt: how many tokens each one takes, where they lie, and the keys that tell images apart.
+
+Placeholder ids are the same for every image, so trees and caches go by keys instead.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +10,18 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+PLACEHOLDERS = {"idefics3": "<image>", "qwen_vl": "<|image_pad|>"}
+IMAGE_TEXTS = {"idefics3": "<image>", "qwen_vl": "<|vision_start|><|image_pad|><|vision_end|>"}
+"""What the family's chat templates write for an image."""
+_IDEFICS_LONGEST_EDGE = 4096
+_QWEN_MAX_RATIO = 200
+
 
 class PlacedImage(Struct, frozen=True):
-    """It fills the next `tokens` placeholder ids from `start` on. Other ids may lie between, as between tiles."""
+    """An image that fills the next `tokens` placeholder ids from `start` on. Other ids may separate its tiles."""
 
     digest: str
-    """Of its bytes."""
+    """The SHA-256 of the image file."""
     start: int
     """The index in the prompt of its first placeholder."""
     tokens: int
@@ -43,36 +52,29 @@ def first_key(digest: str) -> int:
     return int.from_bytes(blake2b(digest.encode(), digest_size=8).digest()) % 2**62 - 2**63
 
 
-# From an image's size to its tokens, as the processors of transformers lay them out, but with no torch.
-#
-# The arithmetic keeps their order of operations, since a rounding at the edge of a tile changes the count.
-
-
-PLACEHOLDERS = {"idefics3": "<image>", "qwen_vl": "<|image_pad|>"}
-IMAGE_TEXTS = {"idefics3": "<image>", "qwen_vl": "<|vision_start|><|image_pad|><|vision_end|>"}
-"""What the family's chat templates write for an image."""
-_IDEFICS_LONGEST_EDGE = 4096
-_QWEN_MAX_RATIO = 200
-
-
 class ImageLayout(NamedTuple):
     text: str
-    """It takes the place of the one placeholder that the template wrote."""
+    """The text that replaces the one placeholder that the template wrote."""
     tokens: int
-    """The placeholders in it."""
+    """The number of placeholders in `text`."""
     columns: int
     rows: int
 
 
 def layout(spec: VisionSpec, width: int, height: int) -> ImageLayout:
-    """Raises ValueError for a shape that the model cannot take."""
-    return (_tiles if spec.family == "idefics3" else _cells)(width, height, **spec.geometry)
+    """An image's tokens as transformers' processors lay them out. Raises ValueError for a shape that does not fit.
+
+    Those processors import torch. We keep their order of operations, since a rounding can change the count of tiles.
+    """
+    lay_out = _tiles if spec.family == "idefics3" else _cells
+    return lay_out(width, height, **spec.geometry)
 
 
 def _tiles(width: int, height: int, *, resize: Any, split: bool, tile: int, tile_tokens: int) -> ImageLayout:
     """Tiles row by row, then an overview. `resize` is None, the longest edge, or a width and a height."""
     columns, rows = _tile_grid(width, height, resize, tile) if split else (1, 1)
-    edge, filling = "<fake_token_around_image>", PLACEHOLDERS["idefics3"] * tile_tokens
+    edge = "<fake_token_around_image>"
+    filling = PLACEHOLDERS["idefics3"] * tile_tokens
     overview = f"{edge}<global-img>{filling}{edge}"
     if columns == rows == 1:
         return ImageLayout(overview, tile_tokens, 1, 1)
@@ -84,13 +86,16 @@ def _tile_grid(width: int, height: int, resize: Any, tile: int) -> tuple[int, in
     x, y = width, height
     if isinstance(resize, int):
         x, y = _scaled(x, y, resize)
-        x, y = (x, max(y + y % 2, 1)) if width >= height else (max(x + x % 2, 1), y)
+        if width >= height:  # The shorter side is rounded up to an even length.
+            y = max(y + y % 2, 1)
+        else:
+            x = max(x + x % 2, 1)
         if max(x, y) > _IDEFICS_LONGEST_EDGE:
             x, y = (max(side, 1) for side in _scaled(x, y, _IDEFICS_LONGEST_EDGE))
     elif resize:
         x, y = resize
     x, y = _scaled(x, y, math.ceil(max(x, y) / tile) * tile)
-    if not x * y:
+    if x == 0 or y == 0:
         raise ValueError(f"An image of {width}x{height} pixels is too narrow for this model. Pad or crop it.")
     return math.ceil(x / tile), math.ceil(y / tile)
 

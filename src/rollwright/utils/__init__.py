@@ -1,0 +1,11 @@
+"""What several packages need, and none owns.
+
+- `checks`: checks on arguments and optional libraries, and phrases for error messages.
+- `user_code`: the values that users' code hands over, and its tracebacks.
+- `redaction`: keeps secrets out of logs and files.
+- `files`: durable writes, and text files in the encodings that people save.
+- `http`: the HTTP client.
+- `hub`: pins a Hugging Face model to a commit.
+- `machine`: the CPUs, memory and open files that this process may use.
+- `stopwatch`: the intervals in which a worker was busy.
+"""

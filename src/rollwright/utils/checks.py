@@ -1,4 +1,4 @@
-"""Checks on arguments and optional libraries, and the phrases that error messages share."""
+"""Checks on the arguments of built-in environments, tools and rewards and on optional libraries; error phrases."""
 
 import difflib
 import importlib
@@ -6,14 +6,17 @@ import importlib.util
 import math
 import re
 import reprlib
-import traceback
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
 from rollwright.types.errors import SettingsError
+from rollwright.utils.user_code import user_traceback as user_traceback
 
-# Checks on the arguments of the built-in environments, tools and rewards.
+_MIN_LIKENESS = 0.8
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
@@ -36,9 +39,6 @@ def check_timeout(timeout: Any) -> None:
         raise SettingsError(f"`timeout` must be a number of seconds above 0, but it is {timeout!r:.80}.")
 
 
-# Libraries that only some users need.
-
-
 def require(module: str, extra: str) -> Any:
     """Imports a module that comes with one of our extras."""
     try:
@@ -50,7 +50,8 @@ def require(module: str, extra: str) -> Any:
 
 
 def check_installed(package: str, extra: str) -> None:
-    """Without importing it. A folder that only has its name, such as W&B leaves behind, has no origin."""
+    """Like `require`, without importing the package."""
+    # A mere folder of that name, such as W&B leaves behind, has a spec but no origin.
     if not getattr(importlib.util.find_spec(package), "origin", None):
         raise _missing(package, extra)
 
@@ -59,16 +60,8 @@ def _missing(module: str, extra: str) -> SettingsError:
     return SettingsError(f"{module} is not installed. In the Rollwright folder, run: pip install '.[{extra}]'")
 
 
-# Phrases that several error messages share.
-
-
-_LIKE_ENOUGH = 0.8
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
-
-
 def brief(value: object) -> str:
+    """A repr that is short enough for an error message."""
     return _brief.repr(value)
 
 
@@ -86,7 +79,7 @@ def closest(name: str, known: Iterable[str]) -> str | None:
     scores = {choice: _likeness(words, _words(choice)) for choice in known}
     best = max(scores.values(), default=0.0)
     likeliest = [choice for choice, score in scores.items() if score == best]
-    return likeliest[0] if best >= _LIKE_ENOUGH and len(likeliest) == 1 else None
+    return likeliest[0] if best >= _MIN_LIKENESS and len(likeliest) == 1 else None
 
 
 def _words(name: str) -> list[str]:
@@ -97,7 +90,7 @@ def _likeness(typed: list[str], known: list[str]) -> float:
     if "".join(typed) == "".join(known):
         return 1.0
     if typed and typed == known[: len(typed)]:
-        return _LIKE_ENOUGH
+        return _MIN_LIKENESS
     # Shared words are no evidence: `weight_decay` is as unlike `weight_store` as "decay" is unlike "store".
     ours = "".join(word for word in typed if word not in known)
     theirs = "".join(word for word in known if word not in typed)
@@ -105,12 +98,4 @@ def _likeness(typed: list[str], known: list[str]) -> float:
         return 0.0
     ratio = difflib.SequenceMatcher(None, ours, theirs).ratio()
     transposed = sorted(ours) == sorted(theirs)
-    return max(ratio, _LIKE_ENOUGH) if transposed else ratio
-
-
-def user_traceback(error: BaseException) -> str:
-    """The traceback from the user's first frame on."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(("rollwright.", "importlib.")):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return max(ratio, _MIN_LIKENESS) if transposed else ratio

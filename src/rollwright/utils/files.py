@@ -14,11 +14,17 @@ import charset_normalizer
 
 from rollwright.types.errors import RunError, SettingsError
 
-# What all code that writes whole folders needs: to make them last, to remove them, and to say why it could not.
+_ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
+_BLOCK = 1 << 16
+# Almost any bytes decode as Windows-1252, and charset-normalizer accepts a short Greek file as such. But the languages
+# of Windows-1252 never have four accented letters in a row.
+_NOT_PUNCTUATION = r"[^\0-\x7f\xa0«»\u2013-\u2026]"
+_ANOTHER_SCRIPT = re.compile(rf"(?={_NOT_PUNCTUATION}{{0,3}}[À-ÿ]){_NOT_PUNCTUATION}{{4}}")
+SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, as "CSV UTF-8").'
 
 
 def sync(path: Path) -> None:
-    """Of a folder, this syncs the names in it."""
+    """Flushes a file to the disk or, for a folder, the names in it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -50,20 +56,12 @@ def write_failure(path: Path, error: Exception) -> RunError:
     )
 
 
-# Opens the text files that users give us: data, config files and corpora.
-
-
-_ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}
-_BLOCK = 1 << 16
-# Any bytes decode as Windows-1252, but its languages never have so many accented letters in a row.
-_NOT_PUNCTUATION = r"[^\0-\x7f\xa0«»\u2013-\u2026]"
-_ANOTHER_SCRIPT = re.compile(rf"(?={_NOT_PUNCTUATION}{{0,3}}[À-ÿ]){_NOT_PUNCTUATION}{{4}}")
-SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, as "CSV UTF-8").'
-
-
 @contextmanager
 def open_text(path: Path, note: Callable[[str], None] = lambda _: None) -> Iterator[TextIO]:
-    """Streams the text, without its byte-order mark. Raises `SettingsError` at bytes that do not fit the encoding."""
+    """Streams a data file, a config file or a corpus as text, without its byte-order mark.
+
+    Raises `SettingsError` at bytes that do not fit the encoding. `note` is told if the encoding may be a wrong guess.
+    """
     with path.open("rb") as opened:
         file: BinaryIO = opened if opened.seekable() else io.BytesIO(opened.read())  # A pipe can be read only once.
         # With no chunks to rate, the first candidate that decodes wins. Ratings can rank valid UTF-8 below cp1252.
@@ -87,7 +85,7 @@ def open_text(path: Path, note: Callable[[str], None] = lambda _: None) -> Itera
 
 
 def _sample(file: BinaryIO) -> bytes:
-    """The first line that is not ASCII, since the library holds all that it is given in memory."""
+    """The first line that is not ASCII. charset-normalizer would hold a whole file in memory."""
     sample = bytearray(next((line for line in iter(lambda: file.readline(_BLOCK), b"") if not line.isascii()), b""))
     while sample and _may_split_a_character(sample) and (byte := file.read(1)):
         sample += byte
@@ -95,12 +93,12 @@ def _sample(file: BinaryIO) -> bytes:
 
 
 def _may_split_a_character(sample: bytearray) -> bool:
-    """UTF-16 comes in pairs of bytes, a non-ASCII byte may have a sequel, and so has a big-endian high surrogate."""
+    """Whether it may end inside a UTF-16 code unit, a UTF-8 sequence or a big-endian surrogate pair."""
     return len(sample) % 2 == 1 or sample[-1] > 0x7F or 0xD8 <= sample[-2] <= 0xDB
 
 
 def _line_of(error: UnicodeDecodeError, file: BinaryIO) -> int:
-    """The error gives a place in the chunk that was read last."""
+    """The line of the bad byte. The error has only its offset in the chunk that was read last."""
     end = file.tell() - len(error.object) + error.start
     file.seek(0)
     return 1 + sum(file.read(min(_BLOCK, end - start)).count(b"\n") for start in range(0, end, _BLOCK))

@@ -1,4 +1,4 @@
-"""What this machine has, and what this process may use of it."""
+"""What this machine has, and what this process may use of it: CPUs, memory and open files."""
 
 import errno
 import logging
@@ -19,6 +19,11 @@ import psutil
 _PROC = Path("/proc")
 _PACKAGES = ("rollwright", "torch", "transformers", "tokenizers", "peft", "safetensors", "numpy", "math-verify")
 _OPTIONAL_PACKAGES = ("triton", "datasets", "ray", "vllm", "sglang")
+# The soft limits on open files to try. The hard limit may be a billion, and some programs close every possible
+# descriptor when they start. The second is for macOS, which refuses more whatever the hard limit says.
+_OPEN_FILE_LIMITS = (65536, 10240)
+
+_log = logging.getLogger("rollwright")
 
 
 def usable_cpus() -> int:
@@ -59,14 +64,53 @@ def oom_kills() -> int:
 
 
 def thread_defaults() -> dict[str, str]:
-    """For a child process. OpenMP and BLAS would start a thread for each of the host's cores, whatever the quota."""
+    """Variables for a child process. OpenMP and BLAS would start a thread for each core, whatever the quota."""
     cpus = usable_cpus()
     return {"OMP_NUM_THREADS": str(cpus)} if cpus < (os.cpu_count() or 1) else {}
 
 
 def default_memory_limit() -> int:
-    """For one worker that runs the user's code, with all that it starts."""
+    """In bytes, for one agent or reward worker and all the processes that it starts."""
     return usable_memory() // 2
+
+
+def allow_many_open_files() -> None:
+    """Raises the soft limit, which child processes inherit. If it is still reached, the process says so once.
+
+    Every connection counts, and a few hundred episodes pass the usual 256 or 1,024.
+    """
+    logging.getLogger("asyncio").addFilter(_keep_record)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _OPEN_FILE_LIMITS:
+        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if soft == resource.RLIM_INFINITY or soft >= limit:
+            return
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+            return
+
+
+def report_if_out_of_files(error: BaseException | None) -> bool:
+    """Whether the error means that no more files can be opened. The first such error is logged, with the fix."""
+    if not isinstance(error, OSError) or error.errno not in (errno.EMFILE, errno.ENFILE):
+        return False
+    _log_out_of_files(error.errno)
+    return True
+
+
+@cache
+def _log_out_of_files(code: int) -> None:
+    if code == errno.ENFILE:
+        cause = "This machine has reached its limit on open files. Raise `fs.file-max`"
+    else:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        cause = f"A process of this run has reached its limit of {limit} open files. Raise it with `ulimit -n`"
+    _log.warning("%s, or play fewer episodes at once in each worker. Until then, connections wait or fail.", cause)
+
+
+def _keep_record(record: logging.LogRecord) -> bool:
+    """asyncio logs a traceback for each connection that it cannot accept, hundreds of times a second."""
+    return not (record.exc_info and report_if_out_of_files(record.exc_info[1]))
 
 
 def describe_environment() -> dict[str, Any]:
@@ -95,7 +139,7 @@ def cpu_name() -> str:
 
 
 def _gpus() -> list[dict[str, str]]:
-    """All of the machine's, as nvidia-smi words them."""
+    """The name, memory and driver of each GPU, as nvidia-smi gives them."""
     if program := shutil.which("nvidia-smi"):
         with suppress(OSError, ValueError, subprocess.SubprocessError):
             query = [program, "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
@@ -147,52 +191,6 @@ def _number(file: Path) -> int | None:
 
 
 def _counters(file: Path) -> dict[str, int]:
-    """Of a file with a name and a number on each line."""
+    """Reads a file that has a name and a number on each line."""
     words = _words(file)
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
-
-
-# The limit on open files. Every connection counts, and a few hundred episodes pass the usual 256 or 1,024.
-
-
-# Not the hard limit, which may be a billion: some programs close every possible descriptor when they start.
-# The second is for macOS, which refuses more than its own maximum whatever the hard limit says.
-_WANTED = (65536, 10240)
-
-_log = logging.getLogger("rollwright")
-
-
-def allow_many_open_files() -> None:
-    """Raises the soft limit, which child processes inherit. If it is still reached, the process says so once."""
-    logging.getLogger("asyncio").addFilter(_keep_record)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in _WANTED:
-        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        if soft == resource.RLIM_INFINITY or soft >= limit:
-            return
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-            return
-
-
-def report_if_out_of_files(error: BaseException | None) -> bool:
-    """Whether that is what the error means."""
-    if not isinstance(error, OSError) or error.errno not in (errno.EMFILE, errno.ENFILE):
-        return False
-    _report(error.errno)
-    return True
-
-
-@cache
-def _report(code: int) -> None:
-    if code == errno.ENFILE:
-        cause = "This machine has reached its limit on open files. Raise `fs.file-max`"
-    else:
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        cause = f"A process of this run has reached its limit of {limit} open files. Raise it with `ulimit -n`"
-    _log.warning("%s, or play fewer episodes at once in each worker. Until then, connections wait or fail.", cause)
-
-
-def _keep_record(record: logging.LogRecord) -> bool:
-    """asyncio logs a traceback for each connection that it cannot accept, hundreds of times a second."""
-    return not (record.exc_info and report_if_out_of_files(record.exc_info[1]))

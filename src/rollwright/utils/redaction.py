@@ -41,9 +41,9 @@ _HARMLESS_SETTINGS = re.compile(
     r"model|out|stragglers|lr_decay|aggregation|precision|runtime|weight_store|trackers|name|agent|data|eval_data"
     r"|columns|reward|group_reward|failure_reward|memory|chat_template|pool|kind|backend|fallback|url|python|packages"
 )
-_PARTS = ("selection", "group_filter", "shaping", "advantage", "replay", "loss", "loss_weights")
-# The options of the built-in parts that take text.
-_HARMLESS_PART_OPTIONS = re.compile(r"name|schedule|templates|part|outcome|verdict|variant|divergence|level")
+_COMPONENTS = ("selection", "group_filter", "shaping", "advantage", "replay", "loss", "loss_weights")
+# The options of the built-in components that take text.
+_HARMLESS_COMPONENT_OPTIONS = re.compile(r"name|schedule|templates|part|outcome|verdict|variant|divergence|level")
 _HARMLESS_ENGINE_OPTIONS = re.compile(
     r"tokenizer|tokenizer_mode|revision|dtype|kv_cache_dtype|load_format|served_model_name|attention_backend"
     r"|sampling_backend|distributed_executor_backend|scheduling_policy|schedule_policy|log_level|max_model_len"
@@ -58,11 +58,14 @@ _SECRET_NAME = re.compile(
 _AMBIGUOUS_NAME = re.compile(r"-*(keys?|(sort|group|answer|info|note|reward|stop|end)[_-](keys?|token))", re.IGNORECASE)
 _SECRET_WORD = re.compile(r"^sk-|secret|passw|api_?key|(?<![a-z])(key|token)(?![a-z])", re.IGNORECASE)
 # A shorter value would turn up in text by chance.
-_MIN_LENGTH, _MIN_VARIABLE_LENGTH = 6, 8
+_MIN_LENGTH = 6
+_MIN_VARIABLE_LENGTH = 8
 # A longer value is a script or a prompt, of which only some words can be keys.
 _MAX_LENGTH = 256
 _MAX_DEPTH = 64
-_MAX_NUMBER, _MAX_PIN = 10**12, 10**5
+# A whole number from this size on may be a key or, under a name that suggests a secret, a PIN.
+_MAX_NUMBER = 10**12
+_MAX_PIN = 10**5
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z]{0,10}[.,:;!?]?|-?\d{1,8}([.,:]\d{1,8})*(e-?\d+)?|--?[a-z]+([_-][a-z]+)*")
 _SNAKE_CASE = re.compile(r"[a-z]{1,12}(_[a-z]{1,12})*")
 # What stands between the separators of a name: "train", "HARD", "CartPole", "SmolLM2", "gsm8k", "135M" or a date.
@@ -84,6 +87,10 @@ _COMMAND_END = re.compile(r"' (returned non-zero|timed out after|died with) ")
 _SOURCE_LINES = re.compile(r'^([ |]*)(  File "[^"\n]*", line \d.*\n)((?:\1    .*\n?)+)', re.MULTILINE)
 _LONG_WORD = re.compile(r"""(?:(?<=["'=])|(?<=Bearer ))[\w+/-]{12,}=*(?=["'&])""")
 
+_live: WeakSet["Secrets"] = WeakSet()
+"""The `Secrets` of this process whose values are being hidden."""
+_live_lock = threading.Lock()
+
 
 # Settings
 
@@ -98,10 +105,8 @@ def _setting(name: str, value: Any) -> Any:
         return [public_settings(task) for task in value]
     if name == "pools":
         return {pool: public_settings(fields) for pool, fields in value.items()}
-    if name in _PARTS:
-        parts = value if isinstance(value, list) else [value]
-        shown = [_options(part, _HARMLESS_PART_OPTIONS) if isinstance(part, dict) else part for part in parts]
-        return shown if isinstance(value, list) else shown[0]
+    if name in _COMPONENTS:
+        return [_component(each) for each in value] if isinstance(value, list) else _component(value)
     if name == "engine_args":
         return _options(value, _HARMLESS_ENGINE_OPTIONS)
     if _HARMLESS_SETTINGS.fullmatch(name):
@@ -109,6 +114,10 @@ def _setting(name: str, value: Any) -> Any:
     if name in ("labels", "image_args", "template_args"):
         return _option(name, value, lambda text: text if _is_plain(text) else HIDDEN)
     return value if isinstance(value, int | float) else _option(name, value, lambda _: HIDDEN)
+
+
+def _component(setting: Any) -> Any:
+    return _options(setting, _HARMLESS_COMPONENT_OPTIONS) if isinstance(setting, dict) else setting
 
 
 def _options(
@@ -144,20 +153,20 @@ def public_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
     shown = {}
     for name, value in identity.items():
         if isinstance(value, str):
-            value = _public_parts(value) if name in _PARTS else _cut_urls(value)
+            value = _public_components(value) if name in _COMPONENTS else _cut_urls(value)
         shown[name] = value
     return shown
 
 
-def _public_parts(text: str) -> str:
-    """`text` is the parts' names, each followed by its options as a JSON object."""
+def _public_components(text: str) -> str:
+    """`text` is the components' names, each followed by its options as a JSON object."""
     shown = ""
     while (start := text.find("{")) >= 0:
         try:
             options, end = json.JSONDecoder().raw_decode(text, start)
         except ValueError:
             return shown + text[:start] + HIDDEN
-        shown += text[:start] + json.dumps(_options(options, _HARMLESS_PART_OPTIONS, _digest))
+        shown += text[:start] + json.dumps(_options(options, _HARMLESS_COMPONENT_OPTIONS, _digest))
         text = text[end:]
     return shown + text
 
@@ -176,7 +185,8 @@ class Secrets:
 
     def __init__(self, named: Iterable[tuple[str, str]], public: str = "") -> None:
         """Takes pairs of a name and a value that may be, or may hold, a secret. No part of `public` is one."""
-        self._named, self.public = list(named), public
+        self._named = list(named)
+        self.public = public
         self.in_notes = _markers(self._named, _likely_keys)
         self.in_messages = self.in_notes + _markers(self._named, _possible_keys)
         with _live_lock:
@@ -209,11 +219,8 @@ class Secrets:
         return cls(named)
 
 
-_live: WeakSet[Secrets] = WeakSet()
-_live_lock = threading.Lock()
-
-
 def _hidden_in(name: str, value: Any, shown: Any) -> Iterator[tuple[str, str]]:
+    """The names and values of the settings that `public_settings` hid, given what it has `shown`."""
     if value == shown or name in ("labels", "image_args", "template_args"):  # Errors about those must quote them.
         return
     if isinstance(value, dict):
@@ -366,7 +373,7 @@ def _cut_url(match: re.Match[str]) -> str:
     """Services put keys in the password, the path and the query."""
     url = match[0].rstrip(".,:;)")
     punctuation = match[0][len(url) :]
-    if not url or url.startswith("/"):  # A file's
+    if not url or url.startswith("/"):  # As in file:///path
         return match[0]
     _, host, path, _ = _split_url(url)
     if not (_HOST.fullmatch(host) or re.fullmatch(r"<hidden[^\s<>]*>(:\d+)?", host)):

@@ -19,9 +19,19 @@ _MAX_STACKS = 3
 _FRAMES_AT_EACH_END = 5
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # The packages that call users' code. Frames of built-in environments, tools and rewards count as the user's.
-_CALLERS = ("config", "data", "learner", "orchestrator", "remote", "rollout", "sampler", "utils", "workers")
+_CALLERS = (
+    "algorithms",
+    "config",
+    "data",
+    "learner",
+    "orchestrator",
+    "remote",
+    "rollout",
+    "sampler",
+    "utils",
+    "workers",
+)
 _OURS = tuple(os.path.join(_PACKAGE, name, "") for name in _CALLERS)
-_IN_BETWEEN = (os.path.join(_PACKAGE, "algorithms", ""), "<frozen importlib.")
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 
 
@@ -77,7 +87,7 @@ def reward_parts(value: Any, name: str) -> dict[str, float]:
 def user_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith((*_OURS, *_IN_BETWEEN)):
+    while frames and frames.tb_frame.f_code.co_filename.startswith((*_OURS, "<frozen importlib.")):
         frames = frames.tb_next
     return clean("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
