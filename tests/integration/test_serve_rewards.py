@@ -26,13 +26,8 @@ QUICK = {"look_back_period_s": 1.0, "metrics_interval_s": 0.5, "upscale_delay_s"
 @contextmanager
 def serve_driver(tasks=TASKS, **fields):
     pool = Pool(kind="reward", backend="serve", **fields)
-    with RayLauncher({"far": pool}, tasks) as launcher:
-
-        def make_pool(workers, tasks, emit):
-            return serving.ServeRewards(workers, "far", pool, tasks, emit, launcher.shipment)
-
-        with support.Driver(make_pool, tasks, launcher.pack) as driver:
-            yield driver
+    with RayLauncher({"far": pool}, tasks) as launcher, support.remote_driver(launcher, tasks) as driver:
+        yield driver
 
 
 def applications():
@@ -42,7 +37,7 @@ def applications():
 
 
 def replicas(driver):
-    return sum(applications()[driver.pool.application].deployments["rewards"].replica_states.values())
+    return sum(applications()[driver.pool.transport.application].deployments["rewards"].replica_states.values())
 
 
 def inside(folder):
@@ -55,7 +50,7 @@ def gated(folder, count):
 
 
 def replica_of(worker):
-    return psutil.Process(worker).parent().parent()  # Past its keeper
+    return psutil.Process(worker).parent().parent()  # Past its reaper
 
 
 def test_the_local_pool_a_url_and_serve_give_the_same_records(ray_cluster, tmp_path, monkeypatch):
@@ -130,12 +125,13 @@ def test_close_and_a_killed_driver_each_remove_their_own_application_only(ray_cl
             from ray import serve
 
             users = serve.run(serve.deployment(lambda: "hello").options(name="f").bind(), name="own", route_prefix=None)
-            assert applications().keys() == {"own", driver.pool.application, named.read_text()}
+            assert applications().keys() == {"own", driver.pool.transport.application, named.read_text()}
+            assert len(janitors()) == 2
             driver.pool.close()
             assert applications().keys() == {"own", named.read_text()}
             other.kill()
             driver.until(lambda: applications().keys() == {"own"})
-            driver.until(lambda: "Janitor" not in actors_alive())
+            driver.until(lambda: not janitors())
             assert users.remote().result(timeout_s=DEADLINE) == "hello"
             serve.delete("own")
     finally:
@@ -143,15 +139,15 @@ def test_close_and_a_killed_driver_each_remove_their_own_application_only(ray_cl
         other.wait()
 
 
-def actors_alive():
-    from ray._private import state
+def janitors():
+    from ray.util import list_named_actors
 
-    return [actor["ActorClassName"] for actor in state.actors().values() if actor["State"] == "ALIVE"]
+    return [actor for actor in list_named_actors(all_namespaces=True) if actor["name"].endswith("-janitor")]
 
 
 if __name__ == "__main__":
     with serve_driver() as own:
         draft = Path(sys.argv[1]).with_suffix(".draft")
-        draft.write_text(own.pool.application)
+        draft.write_text(own.pool.transport.application)
         draft.rename(sys.argv[1])
         time.sleep(10 * DEADLINE)

@@ -14,10 +14,11 @@ from rollwright import Episode, Task, Turn
 from rollwright.config.code import load_code
 from rollwright.config.pools import Pool
 from rollwright.orchestrator.ports import EpisodeScored, GroupScored
-from rollwright.remote.url import UrlRewards
+from rollwright.remote.pool import open_remote_pool
 from rollwright.rollout.pools import RewardPool
 from rollwright.types.request import ChatSpec
 from rollwright.workers.jobs import LoadTasks, Played, ScoreGroup
+from rollwright.workers.local import LocalLauncher
 from rollwright.workers.pickling import pack_task
 from rollwright.workers.process import WorkerProcess
 from rollwright.workers.worker import Workers
@@ -128,8 +129,12 @@ def local_driver():
     return Driver(lambda workers, tasks, emit: RewardPool(workers, partial(WorkerProcess, "reward"), 1, tasks, emit))
 
 
+def remote_driver(launcher, tasks):
+    return Driver(partial(open_remote_pool, launcher=launcher, name="far"), tasks, launcher.pack)
+
+
 def url_driver(url, tasks=TASKS, replicas=1):
-    return Driver(partial(UrlRewards, name="far", pool=Pool(kind="reward", url=url, replicas=replicas)), tasks)
+    return remote_driver(LocalLauncher({"far": Pool(kind="reward", url=url, replicas=replicas)}), tasks)
 
 
 @contextmanager

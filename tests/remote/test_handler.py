@@ -126,6 +126,7 @@ def test_a_request_in_the_documented_format_is_answered_in_it(url):
         (documented() | {"episodes": [3]}, 400, "malformed"),
         (documented(turns=[{}]), 400, "malformed"),
         (documented(example=3), 400, "malformed"),
+        (documented(example=pickle.dumps({})), 400, "malformed"),
         (documented(example={"x": msgpack.Ext(16, msgpack.encode(["array", ["O", [1], bytes(8)]]))}), 400, "msgpack"),
         (documented(task="other"), 404, "no task 'other'"),
     ],

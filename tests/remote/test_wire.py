@@ -1,14 +1,24 @@
 import copy
+import io
 import pickle
+from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import msgpack
+from PIL import Image
 
+from model.seeing import ONE, OTHER, TALL, image, qwen
 from remote.support import episode
-from rollwright.remote.wire import Order, read_order, write_order
+from rollout.support import run, user
+from rollwright.remote.wire import Unreadable, read_request, write_request
+from rollwright.types import tokens
+from rollwright.types.values import pack
+from rollwright.workers.jobs import Played, ScoreGroup
 
 KEYS = st.one_of(
     st.none(),
@@ -32,7 +42,7 @@ VALUES = st.recursive(
 
 
 def sent(value):
-    return read_order(write_order(Order([episode("t", value=value)], False, {}))).episodes[0].example["value"]
+    return read_request(write_request(Played(episode("t", value=value)))).episode.example["value"]
 
 
 @given(VALUES)
@@ -48,8 +58,92 @@ def test_numpy_values_arrive_as_they_were(value):
 
 
 def test_whole_episodes_arrive_with_their_replies_texts():
-    order = Order([episode("t", "a", "1"), episode("t", "b", "2")], True, {(32, 97, 10): " a\ud800", (32, 98, 10): ""})
-    assert read_order(write_order(order)) == order
+    group = [episode("t", "a", "1"), episode("t", "b", "2")]
+    work = ScoreGroup(group, {(32, 97, 10): " a\ud800", (32, 98, 10): ""})
+    assert read_request(write_request(work)) == work
+
+
+def test_a_remote_reward_gets_the_turns_images_and_the_examples():
+    async def agent(policy, example):
+        messages = []
+        for file in (ONE, TALL, ONE):
+            messages.append(user([image(file)]))
+            messages.append((await policy.chat(messages)).message)
+
+    shot = Image.open(io.BytesIO(OTHER)).convert("LA")
+    work = Played(run(qwen(), agent, repeat(qwen().says("a")), {"image": shot}))
+    assert [len(turn.images) for turn in work.episode.turns] == [1, 2, 3]
+    assert read_request(write_request(work)) == work
+
+
+def test_a_turns_model_and_a_new_column_travel(monkeypatch):
+    monkeypatch.setitem(tokens.COLUMNS, "experts", tokens.id_array)
+    work = Played(episode("t"))
+    turn = work.episode.turns[1]
+    turn.model, turn.reply = "other", turn.reply.with_column("experts", [7, 8, 9])
+    assert read_request(write_request(work)) == work
+
+
+def test_a_pickled_example_is_read_only_where_both_sides_have_agreed_to_that():
+    work = Played(episode("t", value=range(3)))
+    request = write_request(work, pickle_examples=True)
+    assert read_request(request, pickle_examples=True) == work
+    with pytest.raises(Unreadable, match="each `example` a map"):
+        read_request(request)
+
+
+LEFT_OUT = object()
+IMAGE = {"digest": "d", "start": 0, "tokens": 1}
+BAD_TURN_FIELDS = {
+    "shared_ids": [LEFT_OUT, None, "1", 1.0, True, [1], -1, 1000, 2**70],
+    "shared_messages": [LEFT_OUT, None, "1", 1.0, -1, 1000],
+    "shared_images": [None, "1", -1, 1],
+    "prompt_ids": [LEFT_OUT, None, "12", b"1234", [1.0], ["1"], [True], [2**31], [-(2**31) - 1], [2**70]],
+    "token_ids": [LEFT_OUT, None, [[1]], [2**31], msgpack.Ext(3, bytes(4))],
+    "logprobs": [LEFT_OUT, None, ["0"], [None], [2**2000]],
+    "versions": [LEFT_OUT, None, [0.5], [2**31]],
+    "top_logprobs": [[[1, 0.0]], [[[1]]], [[[1, 0.0, 2]]], [[[2**31, 0.0]]], msgpack.Ext(6, msgpack.encode([]))],
+    "images": [None, [{}], [IMAGE | {"start": "0"}], [IMAGE | {"unknown": 1}]],
+    "messages": [None, ["text"]],
+    "parent": ["0", 0.0],
+    "finish_reason": ["abort"],
+    "choice_ids": [[1]],
+    "written": [3, b"text"],
+    **{name: [3] for name in ("text", "prefix", "reasoning", "player", "model", "tool_calls", "info", "train")},
+    **{name: ["1"] for name in ("temperature", "reward", "advantage")},
+    # `Turn` takes some of these as arguments, or has them as attributes.
+    **{name: [None, []] for name in ("unknown", "reply", "prompt", "conversation", "columns")},
+}
+BAD_EPISODE_FIELDS = {
+    "id": [LEFT_OUT, 3],
+    "example": [LEFT_OUT, None, []],
+    "turns": [LEFT_OUT, None, {}, [3], [[]]],
+    "status": ["unknown"],
+    "rewards": [{"a": "1"}],
+    "images": [["digest"]],
+    "timeline": [[["reward", 0]]],
+    "unknown": [None],
+}
+
+
+def cases(level, table):
+    return [(level, name, value) for name, values in table.items() for value in values]
+
+
+def test_a_malformed_field_is_refused():
+    good, accepted = write_request(Played(episode("t"))), []
+    assert read_request(pack(msgpack.decode(good)))
+    for level, name, value in cases("turn", BAD_TURN_FIELDS) + cases("episode", BAD_EPISODE_FIELDS):
+        message = msgpack.decode(good)
+        [entry] = message["episodes"]
+        fields = entry["turns"][1] if level == "turn" else entry
+        fields[name] = value
+        if value is LEFT_OUT:
+            del fields[name]
+        with suppress(Unreadable):
+            read_request(pack(message))
+            accepted.append((level, name, value))
+    assert accepted == []
 
 
 @pytest.mark.parametrize("value", [object(), {object(): 1}, {(1, object())}, np.array([None])], ids=type)

@@ -114,15 +114,11 @@ class TaskPools:
     def _reward_pool(self, name: str) -> _Rewards:
         code = {task: self._code[task] for task in self._tasks_of(name)}
         pool = self._launcher.pools[name]
-        if pool.url:
-            from rollwright.remote.url import UrlRewards  # slow to import
+        if pool.url or pool.backend == "serve":
+            from rollwright.remote.pool import open_remote_pool  # slow to import
 
-            return self._remote.enter_context(closing(UrlRewards(self._workers, name, pool, code, self._scored)))
-        if pool.backend == "serve":
-            from rollwright.remote.serve import ServeRewards
-
-            served = ServeRewards(self._workers, name, pool, code, self._scored, self._launcher.shipment)
-            return self._remote.enter_context(closing(served))
+            remote = open_remote_pool(self._workers, self._launcher, name, code, self._scored)
+            return self._remote.enter_context(closing(remote))
         return RewardPool(
             self._workers, self._launcher.launch_for(name, "reward"), self._counts[name], code, self._scored
         )

@@ -1,29 +1,23 @@
-"""A reward pool that is a Ray Serve application: no replica while it is idle, and no HTTP route."""
+"""The scoring service as a Ray Serve application, with no replica while it is idle and no HTTP route."""
 
 import asyncio
 import logging
 import re
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from rollwright.config.pools import Pool
-from rollwright.config.task import TaskCode
-from rollwright.orchestrator.ports import Event
 from rollwright.remote import serve_actors
-from rollwright.remote.pool import REQUESTS_PER_REPLICA, RemoteRewards
-from rollwright.remote.wire import Order, Score, TaskOutline
+from rollwright.remote.handler import uncancellable_future
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import require
 from rollwright.utils.http import Failure
-from rollwright.workers import pickling
-from rollwright.workers.jobs import LoadTasks
-from rollwright.workers.local import memory_limit, thread_limit
+from rollwright.workers.local import Launcher, memory_limit, thread_limit
 from rollwright.workers.ray.worker import HOST_VARIABLES
-from rollwright.workers.worker import Workers
 
 AUTOSCALING = {
     "target_ongoing_requests": 2,
@@ -40,65 +34,53 @@ _starting = threading.Lock()
 """Serve must not be started by two threads at once."""
 
 
-class ServeRewards(RemoteRewards):
-    def __init__(
-        self,
-        workers: Workers,
-        name: str,
-        pool: Pool,
-        tasks: Mapping[str, TaskCode],
-        emit: Callable[[Event], None],
-        shipment: Any,
-    ) -> None:
-        """Ray must be connected until `close`. `shipment` is `RayPlaces`'s, whose `pack` makes the tasks to load."""
+class ServeTransport:
+    """Deploys the service, and calls it through a deployment handle. Ray must be connected until `close`."""
+
+    where = ""
+    pickle_examples = True
+
+    def __init__(self, launcher: Launcher, name: str, requests_per_replica: int) -> None:
         self._ray, self._serve = require("ray", "ray"), require("ray.serve", "ray")
         self.application = f"rollwright-{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{secrets.token_hex(6)}"
-        self._shipment = shipment
+        self._name, self._pool = name, launcher.pools[name]
+        self._shipment = launcher.shipment
+        self._requests_per_replica = requests_per_replica
         self._handle: Any = None
         self._janitor: Any = None
         self._sign_of_life: Any = None
-        super().__init__(workers, name, pool, tasks, emit)
+        self._closed = False
 
-    def close(self) -> None:
-        if not self._closed:
-            super().close()
-            deleting = threading.Thread(target=self._delete, daemon=True)
-            deleting.start()
-            deleting.join(_CLOSE_SECONDS)
-
-    async def _connect(self, setup: LoadTasks) -> Iterable[TaskOutline]:
+    async def connect(self, packed_tasks: list[bytes]) -> bytes:
         label = f"Ray Serve could not start the reward pool {self._name!r}"
         try:
             async with asyncio.timeout(_START_SECONDS):
-                await _in_thread(lambda: self._deploy(setup))
+                await _in_thread(lambda: self._deploy(packed_tasks))
+                return await _result(self._handle.outline.remote())
         except TimeoutError:
             raise SettingsError(
                 f"{label} within {_START_SECONDS:g} s. Check that a node has room for its `labels`, `cpus` and `gpus`."
             ) from None
-        except (RuntimeError, ValueError, self._serve.exceptions.RayServeException) as error:
+        except (RuntimeError, ValueError, Failure, self._serve.exceptions.RayServeException) as error:
             cause = str(error).rpartition("SettingsError: ")[2]  # Without Serve's own frames
             raise SettingsError(f"{label}. Check its `packages` and the tasks' code. {cause}") from None
-        return ()
 
-    async def _send(self, order: Order) -> list[Score]:
-        response = self._handle.score.remote(pickling.dumps(order))
-        try:
-            scores: list[Score] = await response
-        except asyncio.CancelledError:
-            response.cancel()
-            raise
-        except Exception as error:
-            cause = str(getattr(error, "cause", None) or error).strip()[:2000]
-            raise Failure(f"failed in Ray Serve. {type(error).__name__}: {cause}", retry_after=0.0) from None
-        return scores
+    async def send(self, request: bytes) -> bytes:
+        return await _result(self._handle.score.remote(request))
 
-    def _deploy(self, setup: LoadTasks) -> None:
+    def close(self) -> None:
+        self._closed = True
+        deleting = threading.Thread(target=self._delete, daemon=True)
+        deleting.start()
+        deleting.join(_CLOSE_SECONDS)
+
+    def _deploy(self, packed_tasks: list[bytes]) -> None:
         self._ray.cloudpickle.register_pickle_by_value(serve_actors)
         deployment = self._serve.deployment(
             serve_actors.Replica,
             name="rewards",
             ray_actor_options=_placement(self._pool),
-            max_ongoing_requests=REQUESTS_PER_REPLICA,
+            max_ongoing_requests=self._requests_per_replica,
             # The first replica shows at the start whether the pool can run at all.
             autoscaling_config={"min_replicas": 0, "initial_replicas": 1, "max_replicas": self._pool.replicas}
             | AUTOSCALING,
@@ -112,12 +94,16 @@ class ServeRewards(RemoteRewards):
             self._serve.start(proxy_location="Disabled", logging_config=_QUIET)
             self._sign_of_life = self._ray.util.placement_group([{"memory": 1}])
             janitor = self._ray.remote(serve_actors.Janitor).options(
-                lifetime="detached", num_cpus=0, max_restarts=-1, max_task_retries=-1
+                name=f"{self.application}-janitor",
+                lifetime="detached",
+                num_cpus=0,
+                max_restarts=-1,
+                max_task_retries=-1,
             )
             self._janitor = janitor.remote()
             self._janitor.watch.remote(self.application, self._sign_of_life)
         shipment = self._ray.cloudpickle.dumps(self._ray.get(self._shipment))
-        bound = deployment.bind(shipment, setup.tasks, memory_limit(self._pool))
+        bound = deployment.bind(shipment, packed_tasks, memory_limit(self._pool))
         try:
             self._handle = self._serve.run(bound, name=self.application, route_prefix=None)
         except RuntimeError as error:  # It names the deployment, and only that one's status has the cause.
@@ -153,10 +139,22 @@ def _placement(pool: Pool) -> dict[str, Any]:
     }
 
 
+async def _result(response: Any) -> bytes:
+    """Of a call through a deployment handle. Any error may be that of a lost replica, so it is worth another try."""
+    try:
+        data: bytes = await response
+    except asyncio.CancelledError:
+        response.cancel()
+        raise
+    except Exception as error:
+        cause = str(getattr(error, "cause", None) or error).strip()[:2000]
+        raise Failure(f"failed in Ray Serve. {type(error).__name__}: {cause}", retry_after=0.0) from None
+    return data
+
+
 async def _in_thread(action: Callable[[], None]) -> None:
     """Serve waits without deadlines, and asyncio's own threads would keep the driver from exiting."""
-    done: Future[None] = Future()
-    done.set_running_or_notify_cancel()
+    done: Future[None] = uncancellable_future()
 
     def run() -> None:
         try:

@@ -3,7 +3,6 @@
 This module travels by value, to nodes that may lack Rollwright. So it imports only the standard library at its top.
 """
 
-import asyncio
 import pickle
 import sys
 import time
@@ -19,19 +18,20 @@ class Replica:
     async def __init__(self, shipment: bytes, tasks: list[bytes], memory_limit: int | None) -> None:  # type: ignore[misc]
         _listen_only_where_ray_does()
         pickle.loads(shipment).install()
-        from rollwright.remote.scorer import Scorer
+        from rollwright.remote.handler import ScoringService
 
-        self._scorer = Scorer(tasks, 1, memory_limit)
-        await asyncio.wrap_future(self._scorer.tasks)
+        self._service = ScoringService(lambda: tasks, 1, memory_limit=memory_limit, pickle_examples=True)
+        await self._service.outline()
 
-    async def score(self, order: bytes) -> Any:
-        """The order is pickled, like all that crosses a Ray cluster, so an example may hold any object."""
-        return await asyncio.wrap_future(self._scorer.score(pickle.loads(order)))
+    async def outline(self) -> bytes:
+        return await self._service.outline()
 
-    def check_health(self) -> None:
-        """Serve replaces a replica that raises here."""
-        if self._scorer.error:
-            raise self._scorer.error
+    async def score(self, request: bytes) -> bytes:
+        return await self._service.score(request)
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that raises here, as one does whose worker can no longer start."""
+        await self._service.outline()
 
 
 def _listen_only_where_ray_does() -> None:

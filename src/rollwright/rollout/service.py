@@ -253,6 +253,12 @@ async def score_work(jobs: Jobs, work: Played | ScoreGroup, decode: Decode | Non
     functions = task.rewards if isinstance(work, Played) else task.group_rewards
     lifetime = Lifetime(task.timeout * len(functions) + _SLACK_SECONDS)
 
+    def look_up(ids: list[int]) -> str:
+        return work.written[tuple(ids)]
+
+    if work.written:
+        decode = look_up
+
     async def run() -> Result:
         try:
             if isinstance(work, Played):

@@ -6,14 +6,17 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-import aiohttp
 import msgspec
 from msgspec import Struct
 
 from rollwright.sampler.backend import EngineLost
 from rollwright.types.errors import RunError, SettingsError
+from rollwright.utils import http
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
 
 # HTTP to an inference server. A refusal is a `Refused`; a server that is gone or broken is an `EngineLost`.
 
@@ -34,19 +37,15 @@ class Connection:
     def __init__(self, name: str, url: str, key: str | None, admin_key: str | None) -> None:
         self.where = f"The {name} server at {url}"
         self.url, self.key, self.admin_key = url, key, admin_key
+        unix_socket = url.removeprefix(UNIX) if url.startswith(UNIX) else None
+        self._root = "http://localhost" if unix_socket else url
         # No connection is reused: a server may close an idle one just as a request sets out on it.
-        connector: aiohttp.BaseConnector
-        if url.startswith(UNIX):
-            connector = aiohttp.UnixConnector(url.removeprefix(UNIX), limit=0, force_close=True)
-        else:
-            connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        self._root = "http://localhost" if url.startswith(UNIX) else url
-        self._session = aiohttp.ClientSession(connector=connector)
+        self._client = http.Client(unix_socket=unix_socket, use_proxy=False, keep_alive=False, connect_seconds=120)
         self._errands: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
         await asyncio.gather(*self._errands)
-        await self._session.close()
+        await self._client.aclose()
 
     async def get(self, route: str, *, seconds: float = 120) -> Any:
         async with self._request("GET", route, None, self.key, seconds) as response:
@@ -95,19 +94,20 @@ class Connection:
     @asynccontextmanager
     async def _request(
         self, method: str, route: str, body: object, key: str | None, seconds: float | None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    ) -> AsyncIterator["ClientResponse"]:
+        headers = {"Content-Type": "application/json"}
         data = None if body is None else msgspec.json.encode(body)
-        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=120)
         try:
-            async with self._session.request(
-                method, self._root + route, data=data, headers=headers, timeout=timeout, allow_redirects=False
+            async with self._client.stream(
+                method, self._root + route, token=key, seconds=seconds, headers=headers, data=data
             ) as response:
                 if response.status >= 300:
                     raise self.failure(route, response.status, (await response.text(errors="replace"))[:1000])
                 yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise EngineLost(f"{self.where} did not answer {route}: {str(error) or 'it timed out'}") from error
+        except http.NoResponse as error:
+            raise EngineLost(f"{self.where} did not answer {route}: {error.cause}") from error
+        except TimeoutError as error:
+            raise EngineLost(f"{self.where} did not answer {route}: it timed out") from error
 
 
 # The little that differs between one inference server and another.

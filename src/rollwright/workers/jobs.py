@@ -46,10 +46,14 @@ class Played(Struct):
     """An episode that needs its reward functions."""
 
     episode: Episode
+    written: dict[tuple[int, ...], str] = {}
+    """The text of each reply by its ids, for a worker that has no tokenizer. Only a remote pool sets it."""
 
 
 class ScoreGroup(Struct):
     episodes: list[Episode]
+    written: dict[tuple[int, ...], str] = {}
+    """As in `Played`."""
 
 
 class ScoreEpisode(Struct):
