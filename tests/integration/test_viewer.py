@@ -234,6 +234,6 @@ def test_text_stays_text(page, show, tmp_path):
     tab(page, "Settings")
     expect(page.locator("td", has_text=MARKUP)).to_be_visible()
     tab(page, "Episodes")
-    expect(page.locator(".reply pre").last).to_have_text(MARKUP + "\ufffd")
+    expect(page.locator(".reply pre").last).to_have_text(MARKUP + "\\ud800")
     expect(page.locator(".group")).to_contain_text("The tokenizer was not found")
     assert page.locator("#injected").count() == 0

@@ -101,9 +101,10 @@ def run_of(path, steps, **settings):
 @contextmanager
 def viewing(*paths):
     with listen(open_runs(paths), 0) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True)
+        thread = threading.Thread(target=server.serve_forever, daemon=True)
         thread.start()
         try:
             yield server.address
         finally:
             server.shutdown()
+            thread.join(60)

@@ -3,7 +3,10 @@
 import io
 import json
 import re
+import signal
 import socket
+import subprocess
+import sys
 from base64 import b64decode
 from contextlib import closing
 from hashlib import sha256
@@ -41,7 +44,7 @@ def test_the_server_answers_only_gets_of_its_own_pages_under_its_own_name(tmp_pa
     with viewing(run_of(tmp_path / "run", 1)) as address:
         assert request(address, "/runs", Host="localhost:9000") == (200, b'["run"]')
         assert request(address, "/runs", Host="localhost.example")[0] == 403
-        assert request(address, "/runs", "POST")[0] == 501
+        assert {request(address, "/runs", method)[0] for method in ("POST", "HEAD", "PUT", "OPTIONS")} == {501}
         assert request(address, "/runs/0/episodes?step=many")[0] == 400
         assert {request(address, path)[0] for path in ("/run.json", "/../page.py", "/runs/1/news")} == {404}
 
@@ -57,6 +60,34 @@ def test_nothing_is_served_without_the_token_which_is_new_at_each_start(tmp_path
         assert request(address, "/")[0] == 200
         with urlopen(address.rstrip("/"), timeout=60) as response:
             assert (response.url, response.headers["Referrer-Policy"]) == (address, "no-referrer")
+
+
+def test_every_answer_has_the_headers_that_keep_other_pages_out(tmp_path):
+    with viewing(run_of(tmp_path / "run", 1)) as address:
+        own = urlsplit(address).path
+        with closing(HTTPConnection(urlsplit(address).netloc, timeout=60)) as connection:
+            for path in ("/", own[:-1], own, f"{own}app.js", f"{own}runs", f"{own}absent"):
+                connection.request("GET", path)
+                response = connection.getresponse()
+                response.read()
+                policy = response.headers["Content-Security-Policy"]
+                assert policy.startswith("default-src 'none'") and policy.endswith("frame-ancestors 'none'")
+                assert response.headers["Cross-Origin-Resource-Policy"] == "same-origin"
+                assert response.headers["X-Content-Type-Options"] == "nosniff"
+                assert response.headers["Cache-Control"] == "no-store"
+                assert response.headers["Content-Type"].endswith("; charset=utf-8")
+
+
+def test_the_command_serves_until_ctrl_c(tmp_path):
+    command = [sys.executable, "-m", "rollwright", "view", run_of(tmp_path / "run", 1), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = re.search(r"http://\S+", process.stderr.readline())[0]
+            assert request(address, "/runs") == (200, b'["run"]')
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+        finally:
+            process.kill()
 
 
 def test_it_listens_on_loopback():
@@ -82,7 +113,7 @@ def test_odd_values_become_valid_json(tmp_path):
     [run] = exported(tmp_path / "run.html")
     assert [run["news"]["steps"][0][key] for key in ("loss", "grad_norm")] == [None, None]
     [shown] = run["groups"]["g1"]
-    assert shown["example"] == {"None": "\ufffd", "1.5": "/w==", "big": 2**80}
+    assert shown["example"] == {"None": "\\ud800", "1.5": "/w==", "big": 2**80}
     assert shown["turns"][1]["text"] == MARKUP
 
 

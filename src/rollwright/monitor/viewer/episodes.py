@@ -24,13 +24,19 @@ from rollwright.types.image_files import BadImage, open_image, portable
 from rollwright.types.values import unpack
 from rollwright.utils.redaction import without_secrets
 
-# Keeps up with a journal that may be growing, in slices of time short enough to answer a request after each.
-
-
 SLICE_SECONDS = 0.25
+"""How long one request may read the journal."""
+_SMALL_BYTES = 50_000
+_SMALL_PIXELS = 768
+_PAGE_ROWS = 50
+_PREVIEW_LETTERS = 160
+_REPLY_FIELDS = ("text", "reasoning", "tool_calls", "finish_reason", "logprobs", "versions")
+_TURN_FIELDS = (*_REPLY_FIELDS, "parent", "player", "train", "reward", "info")
 
 
 class Follower(ABC):
+    """Keeps up with a journal that may be growing, in slices of time short enough to answer a request after each."""
+
     kinds: ClassVar[frozenset[int]]
     """The entries to take. Of the others only the header is read."""
 
@@ -45,7 +51,8 @@ class Follower(ABC):
 
     def advance(self) -> None:
         with self.lock, closing(SegmentReader(self.journal)) as reader:
-            deadline, self.error = time.monotonic() + SLICE_SECONDS, None
+            deadline = time.monotonic() + SLICE_SECONDS
+            self.error = None
             try:
                 if self.last and not reader.holds(self.last):
                     self._start_over()
@@ -68,7 +75,7 @@ class Follower(ABC):
     def _start_over(self) -> None:
         self.last = None
         self.reading = token_hex(4)
-        """Changes when what was read before no longer holds."""
+        """An id of this pass through the journal. It changes when what was read before no longer holds."""
         self._clear()
 
     @abstractmethod
@@ -78,55 +85,9 @@ class Follower(ABC):
     def _take(self, frame: Frame, payload: bytes) -> None: ...
 
 
-# The images of episodes. What reaches a page has been opened as a raster image, and is always PNG or JPEG.
-
-
-_SMALL_BYTES, _SMALL_PIXELS = 50_000, 768
-
-
-def digest_of(value: object) -> str | None:
-    """If it is an image in a message, or in an example."""
-    if not isinstance(value, dict):
-        return None
-    digest = value.get("digest") if value.get("type") == "image" else value.get("$image")
-    return digest if isinstance(digest, str) else None
-
-
-def digests_in(value: object) -> Iterator[str]:
-    if digest := digest_of(value):
-        yield digest
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from digests_in(item)
-
-
-def full_size(index: ImageIndex, digest: str) -> tuple[str, bytes] | None:
-    """The media type and the file. None if it is absent or broken, as an example's may be."""
-    try:
-        return portable(data) if (data := index.get(digest)) else None
-    except BadImage:
-        return None
-
-
-def small_data_url(index: ImageIndex, digest: str) -> str | None:
-    if not (shown := full_size(index, digest)):
-        return None
-    kind, data = shown
-    if len(data) > _SMALL_BYTES:
-        try:
-            image = open_image(data)
-        except BadImage:
-            return None
-        image.thumbnail((_SMALL_PIXELS, _SMALL_PIXELS))
-        image.save(file := io.BytesIO(), "JPEG", quality=80)
-        kind, data = "image/jpeg", file.getvalue()
-    return f"data:{kind};base64,{b64encode(data).decode()}"
-
-
-# One small row for each episode of a run. Text and tokens stay on the disk until they are asked for.
-
-
 class Row(Struct, gc=False):
+    """What the index keeps of an episode. Text and tokens stay on the disk until they are asked for."""
+
     id: str
     group: str
     task: str
@@ -235,10 +196,6 @@ def entry_of(row: Row, payload: bytes) -> dict[str, Any]:
 # An episode as the page shows it: for each turn, what was new to the model and each token of its reply.
 
 
-_REPLY_FIELDS = ("text", "reasoning", "tool_calls", "finish_reason", "logprobs", "versions")
-_TURN_FIELDS = (*_REPLY_FIELDS, "parent", "player", "train", "reward", "info")
-
-
 def find_tokenizer(folder: RunFolder, model: object) -> Tokenizer | None:
     """The run's own copy, or else the model's if it is on this machine. Nothing is downloaded."""
     from huggingface_hub import try_to_load_from_cache
@@ -261,13 +218,13 @@ def transcript(row: Row, entry: dict[str, Any], tokenizer: Tokenizer | None) -> 
         messages = turn["messages"]  # The journal holds only those that an earlier turn did not have.
         if turn["parent"] is not None and messages and messages[0].get("role") == "assistant":
             messages = messages[1:]  # The earlier reply, which is shown as tokens.
-        tokens = _pieces(tokenizer, turn["token_ids"]) if tokenizer else None
+        tokens = _token_texts(tokenizer, turn["token_ids"]) if tokenizer else None
         shown = {key: turn[key] for key in _TURN_FIELDS}
         turns.append(shown | {"messages": messages, "tokens": tokens, "advantage": advantage})
     return row.public() | {key: entry[key] for key in ("example", "reason", "rewards", "info")} | {"turns": turns}
 
 
-def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+def _token_texts(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
     """A character that takes several tokens goes with the last of them."""
     stream = DecodeStream(skip_special_tokens=False)
     try:
@@ -280,9 +237,6 @@ def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
 
 
 # The episode list: filters, order and text search, a page at a time. static/source.js does the same for an export.
-
-
-_PAGE_ROWS, _PREVIEW_LETTERS = 50, 160
 
 
 class Query(Struct):
@@ -300,13 +254,15 @@ class Query(Struct):
 def list_episodes(index: EpisodeIndex, query: Query) -> dict[str, Any]:
     """A search that runs out of time returns what it has, and `next` says where to go on."""
     everything = index.rows()[: query.among]
-    rows, needle = _ordered(_filtered(everything, query), query.order), query.text.lower()
-    clue, deadline = _clue(needle), time.monotonic() + SLICE_SECONDS
+    rows = _ordered(_filtered(everything, query), query.order)
+    needle = query.text.lower()
+    prefilter = _prefilter(needle)
+    deadline = time.monotonic() + SLICE_SECONDS
     found: list[dict[str, Any]] = []
     offset = query.offset
     for row, payload in index.payloads(rows[offset:]):
         offset += 1
-        if not clue or clue in payload.lower():
+        if not prefilter or prefilter in payload.lower():
             entry = entry_of(row, payload)
             if (shown := _match(entry, needle) if needle else preview(entry)) is not None:
                 found.append(row.public() | {"preview": shown})
@@ -319,6 +275,7 @@ def list_episodes(index: EpisodeIndex, query: Query) -> dict[str, Any]:
 
 
 def preview(entry: dict[str, Any]) -> str:
+    """The start of the last reply, or else of the reason why the episode failed."""
     answer = next((turn for turn in reversed(entry["turns"]) if turn["train"]), None)
     calls = [call["function"] for call in answer["tool_calls"]] if answer else []
     said = answer and (answer["text"] or " ".join(f"{call['name']}({call['arguments']})" for call in calls))
@@ -349,7 +306,7 @@ def _match(entry: dict[str, Any], needle: str) -> str | None:
     return None
 
 
-def _clue(needle: str) -> bytes:
+def _prefilter(needle: str) -> bytes:
     """Bytes that every matching entry holds once its ASCII is lowered. Most entries then need no decoding."""
     kept = "".join(letter if letter.isascii() or letter == letter.upper() else "\0" for letter in needle)
     return max(kept.encode(errors="surrogatepass").split(b"\0"), key=len)
@@ -370,3 +327,46 @@ def _ordered(rows: list[Row], order: str) -> list[Row]:
         return rows
     sign = -1 if order == "best" else 1
     return sorted(rows, key=lambda row: float("inf") if row.reward is None else sign * row.reward)
+
+
+# The images of episodes. What reaches a page has been opened as a raster image, and is always PNG or JPEG.
+
+
+def digest_of(value: object) -> str | None:
+    """The digest of the value, if it is an image in a message or in an example."""
+    if not isinstance(value, dict):
+        return None
+    digest = value.get("digest") if value.get("type") == "image" else value.get("$image")
+    return digest if isinstance(digest, str) else None
+
+
+def digests_in(value: object) -> Iterator[str]:
+    if digest := digest_of(value):
+        yield digest
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from digests_in(item)
+
+
+def full_size(index: ImageIndex, digest: str) -> tuple[str, bytes] | None:
+    """The media type and the file. None if it is absent or broken, as an example's may be."""
+    try:
+        return portable(data) if (data := index.get(digest)) else None
+    except BadImage:
+        return None
+
+
+def small_data_url(index: ImageIndex, digest: str) -> str | None:
+    if not (shown := full_size(index, digest)):
+        return None
+    kind, data = shown
+    if len(data) > _SMALL_BYTES:
+        try:
+            image = open_image(data)
+        except BadImage:
+            return None
+        image.thumbnail((_SMALL_PIXELS, _SMALL_PIXELS))
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=80)
+        kind, data = "image/jpeg", file.getvalue()
+    return f"data:{kind};base64,{b64encode(data).decode()}"

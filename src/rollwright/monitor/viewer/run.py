@@ -32,7 +32,10 @@ from rollwright.types.episode import Metrics
 from rollwright.types.values import unpack
 from rollwright.utils.redaction import public_episode, public_settings
 
-# A run's steps, evaluations and weight updates, read without its episodes.
+# The limits of one window of the timeline.
+MAX_EPISODES = 2000
+_MAX_MARKS = 2000
+_LATEST_EPISODES = 400
 
 
 class Mark(Struct):
@@ -55,6 +58,8 @@ _read_entry = msgpack.Decoder(_CurveEntry).decode
 
 
 class Curves(Follower):
+    """A run's steps, evaluations and weight updates, read without its episodes."""
+
     kinds = frozenset({Kind.STEP, Kind.EVALUATION, Kind.SERVING, Kind.END})
 
     def _clear(self) -> None:
@@ -77,12 +82,6 @@ class Curves(Follower):
             self.marks.append(Mark(Kind(frame.kind).name.lower(), number, entry.at, entry.busy))
 
 
-# What the episodes and the learner did in one window of time.
-
-
-MAX_EPISODES, _MAX_MARKS, _LATEST_EPISODES = 2000, 2000, 400
-
-
 class Window(Struct):
     """In Unix time. With neither end, the time of the latest episodes."""
 
@@ -93,6 +92,7 @@ class Window(Struct):
 
 
 def timeline(index: EpisodeIndex, marks: list[Mark], window: Window, latest: int = _LATEST_EPISODES) -> dict[str, Any]:
+    """What the episodes and the learner did in one window of time."""
     timed = [(row.start, row.end, row) for row in index.rows() if row.start is not None and row.end is not None]
     if not timed:
         return {"episodes": [], "marks": [], "total": 0, "extent": None}
@@ -127,12 +127,10 @@ def _even_sample(items: list[Any], most: int) -> list[Any]:
 
 
 def _moments_of(step: int | None, starts: list[float], marks: list[Mark]) -> list[float]:
+    """When the step's episodes began, and when its marks were made."""
     if step is None or not starts:
         return []
     return starts + [mark.at for mark in marks if mark.number == step]
-
-
-# One run, and the answers to all that the page asks about it.
 
 
 class Seen(Struct):
@@ -145,11 +143,15 @@ class Seen(Struct):
 
 class ViewedRun:
     def __init__(self, path: Path, name: str) -> None:
-        self.name, self.folder = name, RunFolder(path)
-        self.curves, self.index = Curves(self.folder.journal_path), EpisodeIndex(self.folder.journal_path)
+        self.name = name
+        self.folder = RunFolder(path)
+        self.curves = Curves(self.folder.journal_path)
+        self.index = EpisodeIndex(self.folder.journal_path)
         self.images = ImageIndex(self.folder.journal_path)
         self._tokenizer: Tokenizer | None = None
-        self._diagnosis, self._diagnosed = Diagnosis({}), 0
+        self._diagnosis = Diagnosis({})
+        self._diagnosed = 0
+        """How many steps the diagnosis has seen."""
         self._diagnosis_of: object = None
         self._diagnosing = threading.Lock()
 
@@ -183,9 +185,12 @@ class ViewedRun:
         settings = self._settings()
         with self._diagnosing:
             with self.curves.lock:
-                subject, steps = (self.curves.reading, settings), list(self.curves.steps)
+                subject = (self.curves.reading, settings)
+                steps = list(self.curves.steps)
             if subject != self._diagnosis_of:  # A resume may change the settings.
-                self._diagnosis, self._diagnosed, self._diagnosis_of = Diagnosis(settings), 0, subject
+                self._diagnosis = Diagnosis(settings)
+                self._diagnosed = 0
+                self._diagnosis_of = subject
             for metrics in steps[self._diagnosed :]:
                 self._diagnosis.add(metrics)
                 self._diagnosed += 1

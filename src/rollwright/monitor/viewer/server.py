@@ -4,134 +4,153 @@ Other users of the machine can reach loopback, so every path begins with a rando
 which a browser would also send to their servers on other ports.
 """
 
+import asyncio
+import os
 import re
 import secrets
+import socket
 import threading
-from contextlib import suppress
+from concurrent.futures import Future
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from socketserver import TCPServer
-from typing import Any
+from typing import Any, Self
 from urllib.parse import parse_qsl
 
 import msgspec
+from aiohttp import web
 
 from rollwright.monitor.viewer.episodes import Query, full_size
-from rollwright.monitor.viewer.page import page, policy, scripts, to_json
+from rollwright.monitor.viewer.page import content_policy, page, scripts
 from rollwright.monitor.viewer.run import Seen, ViewedRun, Window
+from rollwright.store.export import to_json
 from rollwright.types.errors import RunError, SettingsError
 
-_USUAL_PORT = 8765
-# A web page can point a name of its own at 127.0.0.1, and would then be let read the answers. Any port will do,
-# because a tunnel may change it.
+_DEFAULT_PORT = 8765
+_IDLE_SECONDS = 60.0
+_MAX_URL_BYTES = 2**16
+# A web page can point a name of its own at 127.0.0.1, and could then read the answers. Any port will do, because a
+# tunnel may change it.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
-_POLICY = policy("'self'", "'self'")
-_TEXT = "text/plain"
+_POLICY = content_policy("'self'", "'self'")
+_HEADERS = {
+    "Content-Security-Policy": f"{_POLICY}; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
 
 
-class Viewer(ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def __init__(self, runs: list[ViewedRun], port: int) -> None:
-        self.runs, self.scripts = {str(number): run for number, run in enumerate(runs)}, scripts()
-        self.token = secrets.token_hex(24)
-        super().__init__(("127.0.0.1", port), _Handler)
-
-    @property
-    def address(self) -> str:
-        return f"http://127.0.0.1:{self.server_port}/{self.token}/"
-
-    def server_bind(self) -> None:
-        """The inherited one looks the address up in the DNS."""
-        TCPServer.server_bind(self)
-        self.server_port = self.server_address[1]
-
-
-def listen(runs: list[ViewedRun], port: int | None) -> Viewer:
+def listen(runs: list[ViewedRun], port: int | None) -> "Viewer":
+    """With no `port`, the default one or, if that is taken, a free one."""
     try:
-        server = Viewer(runs, _USUAL_PORT if port is None else port)
+        viewer = Viewer(runs, _DEFAULT_PORT if port is None else port)
     except OSError as error:
         if port is None:
             return listen(runs, 0)
-        raise SettingsError(f"Cannot listen on port {port}: {error.strerror}. Change --port.") from None
+        raise SettingsError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Change --port.") from None
     for run in runs:  # While the browser loads the page.
         threading.Thread(target=run.curves.catch_up, daemon=True).start()
-    return server
+    return viewer
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: Viewer
-    timeout = 60
+class Viewer:
+    """It holds its port from the start until the end of its `with` block."""
 
-    def do_GET(self) -> None:
-        status, kind, body = self._respond()
-        with suppress(ConnectionError):
-            self.send_response(status)
-            self.send_header("Content-Type", kind if kind.startswith("image/") else f"{kind}; charset=utf-8")
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("Content-Security-Policy", f"{_POLICY}; frame-ancestors 'none'")
-            self.send_header("Cross-Origin-Resource-Policy", "same-origin")
-            self.send_header("X-Content-Type-Options", "nosniff")
-            self.send_header("Referrer-Policy", "no-referrer")
-            if status == HTTPStatus.FOUND:
-                self.send_header("Location", f"/{self.server.token}/")
-            self.send_header("Cache-Control", "no-store")
-            self.end_headers()
-            self.wfile.write(body)
+    def __init__(self, runs: list[ViewedRun], port: int) -> None:
+        self._runs = {str(number): run for number, run in enumerate(runs)}
+        self._scripts = scripts()
+        self._token = secrets.token_hex(24)
+        self._stop: Future[None] = Future()
+        self.socket = socket.create_server(("127.0.0.1", port))
+        self.address = f"http://127.0.0.1:{self.socket.getsockname()[1]}/{self._token}/"
 
-    def log_message(self, format: str, *args: Any) -> None:
-        """The page asks every two seconds, which is not news."""
+    def __enter__(self) -> Self:
+        return self
 
-    def _respond(self) -> tuple[HTTPStatus, str, bytes]:
-        if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
-            return HTTPStatus.FORBIDDEN, _TEXT, b"The viewer answers only as 127.0.0.1 or localhost."
-        target, _, query = self.path.removeprefix("/").partition("?")
-        token, slash, path = target.partition("/")
-        if not secrets.compare_digest(token.encode(), self.server.token.encode()):
-            return (
-                HTTPStatus.FORBIDDEN,
-                _TEXT,
-                b"Open the whole address that `rollwright view` printed when it started.",
-            )
-        if not slash:  # The page's own requests are relative to it.
-            return HTTPStatus.FOUND, _TEXT, b""
-        if not path:
-            tags = "".join(f'<script defer src="{name}"></script>' for name in self.server.scripts)
-            return HTTPStatus.OK, "text/html", page(_POLICY, tags).encode()
-        if script := self.server.scripts.get(path):
-            return HTTPStatus.OK, "text/javascript", script.read_bytes()
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+
+    def serve_forever(self) -> None:
+        """Until Ctrl-C, or until another thread calls `shutdown`."""
+        asyncio.run(self._serve())
+
+    def shutdown(self) -> None:
+        self._stop.set_result(None)
+
+    async def _serve(self) -> None:
+        server = web.Server(
+            self._handle, access_log=None, keepalive_timeout=_IDLE_SECONDS, max_line_size=_MAX_URL_BYTES
+        )
+        runner = web.ServerRunner(server, shutdown_timeout=0.5)
+        await runner.setup()
         try:
-            answer = self._answer(path.split("/"), dict(parse_qsl(query)))
-        except msgspec.ValidationError as error:
-            return HTTPStatus.BAD_REQUEST, _TEXT, str(error).encode()
-        except (OSError, RunError, SettingsError) as error:
-            return HTTPStatus.SERVICE_UNAVAILABLE, _TEXT, f"Cannot read the run: {error}".encode(errors="replace")
-        if answer is None:
-            return HTTPStatus.NOT_FOUND, _TEXT, b"There is no such page."
-        kind, body = answer if isinstance(answer, tuple) else ("application/json", to_json(answer))
-        return HTTPStatus.OK, kind, body
+            await web.SockSite(runner, self.socket).start()
+            await asyncio.wrap_future(self._stop)
+        finally:
+            await runner.cleanup()
 
-    def _answer(self, path: list[str], values: dict[str, str]) -> dict[str, Any] | list[Any] | tuple[str, bytes] | None:
-        """Data, or a media type and a file."""
-        if path == ["runs"]:
-            return [run.name for run in self.server.runs.values()]
-        if len(path) != 3 or path[0] != "runs" or not (run := self.server.runs.get(path[1])):
-            return None
-        match path[2]:
-            case "news":
-                return run.news(msgspec.convert(values, Seen, strict=False))
-            case "manifest":
-                return run.manifest()
-            case "findings":
-                return run.findings()
-            case "indexed":
-                return run.indexed()
-            case "episodes":
-                return run.episodes(msgspec.convert(values, Query, strict=False))
-            case "timeline":
-                return run.timeline(msgspec.convert(values, Window, strict=False))
-            case "group":
-                return run.group(values.get("name", ""))
-            case "image":
-                return full_size(run.images, values.get("digest", ""))
-        return None
+    async def _handle(self, request: web.BaseRequest) -> web.Response:
+        if request.method != "GET":
+            return _text(HTTPStatus.NOT_IMPLEMENTED, "The viewer answers only GET.")
+        if not _OWN_HOST.fullmatch(request.headers.get("Host", "")):
+            return _text(HTTPStatus.FORBIDDEN, "The viewer answers only as 127.0.0.1 or localhost.")
+        target, _, query = request.raw_path.removeprefix("/").partition("?")
+        token, slash, path = target.partition("/")
+        if not secrets.compare_digest(token.encode(errors="replace"), self._token.encode()):
+            return _text(HTTPStatus.FORBIDDEN, "Open the whole address that `rollwright view` printed when it started.")
+        if not slash:  # The page's own requests are relative to it.
+            redirect = _text(HTTPStatus.FOUND, "")
+            redirect.headers["Location"] = f"/{self._token}/"
+            return redirect
+        try:
+            # On a thread, since reading the journal would hold up the other requests.
+            return await asyncio.to_thread(self._get, path, dict(parse_qsl(query)))
+        except msgspec.ValidationError as error:
+            return _text(HTTPStatus.BAD_REQUEST, str(error))
+        except (OSError, RunError, SettingsError) as error:
+            return _text(HTTPStatus.SERVICE_UNAVAILABLE, f"Cannot read the run: {error}")
+
+    def _get(self, path: str, query: dict[str, str]) -> web.Response:
+        match path.split("/"):
+            case [""]:
+                tags = "".join(f'<script defer src="{name}"></script>' for name in self._scripts)
+                return _response("text/html", page(_POLICY, tags).encode())
+            case [name] if name in self._scripts:
+                return _response("text/javascript", self._scripts[name].read_bytes())
+            case ["runs"]:
+                return _response("application/json", to_json([run.name for run in self._runs.values()]))
+            case ["runs", number, "image"] if number in self._runs:
+                if image := full_size(self._runs[number].images, query.get("digest", "")):
+                    return _response(*image)
+            case ["runs", number, question] if number in self._runs:
+                if (data := _ask(self._runs[number], question, query)) is not None:
+                    return _response("application/json", to_json(data))
+        return _text(HTTPStatus.NOT_FOUND, "There is no such page.")
+
+
+def _ask(run: ViewedRun, question: str, query: dict[str, str]) -> dict[str, Any] | list[Any] | None:
+    match question:
+        case "news":
+            return run.news(msgspec.convert(query, Seen, strict=False))
+        case "manifest":
+            return run.manifest()
+        case "findings":
+            return run.findings()
+        case "indexed":
+            return run.indexed()
+        case "episodes":
+            return run.episodes(msgspec.convert(query, Query, strict=False))
+        case "timeline":
+            return run.timeline(msgspec.convert(query, Window, strict=False))
+        case "group":
+            return run.group(query.get("name", ""))
+    return None
+
+
+def _response(media_type: str, body: bytes, status: HTTPStatus = HTTPStatus.OK) -> web.Response:
+    charset = None if media_type.startswith("image/") else "utf-8"
+    return web.Response(status=status, body=body, content_type=media_type, charset=charset, headers=_HEADERS)
+
+
+def _text(status: HTTPStatus, text: str) -> web.Response:
+    return _response("text/plain", text.encode(errors="replace"), status)
