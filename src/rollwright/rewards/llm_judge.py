@@ -63,7 +63,8 @@ def _material(episode: Episode) -> str:
     """As JSON, a reply cannot close its own quotation. The extra escapes keep it from spelling a special token."""
     prompt = next((turn.messages for turn in episode.turns if turn.train), [])
     material = {"prompt": prompt, "reference": episode.example.get("target"), "reply": episode.answer}
-    text = json.dumps({k: v for k, v in material.items() if v is not None}, ensure_ascii=False, default=str)
+    present = {name: value for name, value in material.items() if value is not None}
+    text = json.dumps(present, ensure_ascii=False, default=str)
     return _TOKEN_START.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

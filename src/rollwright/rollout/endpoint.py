@@ -26,59 +26,10 @@ from rollwright.utils import http
 from rollwright.utils.redaction import without_secrets
 from rollwright.utils.user_code import plain
 
-# Checked messages in the form that OpenAI-compatible servers take.
-
-
 # vLLM has fields for both, but nothing in an answer shows whether a server obeyed them or passed over them.
 NO_PREFIX = "OpenAI's API cannot make an endpoint continue a reply. Evaluate a local model, or leave the prefix out."
 NO_TEMPLATE = "An endpoint renders prompts with its own template. Evaluate a local model, or remove `chat_template`."
-
-
-def for_the_wire(messages: list[Message], album: Album) -> list[Message]:
-    sent: list[Message] = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        converted = [_with_calls(_with_urls(message, album)) for message in run]
-        sent += _with_images_after(converted) if are_results else converted
-    return sent
-
-
-def arguments_text(arguments: Any) -> str:
-    return (arguments or "{}") if isinstance(arguments, str | None) else json.dumps(arguments, ensure_ascii=False)
-
-
-def _with_urls(message: Message, album: Album) -> Message:
-    def url(digest: str) -> dict[str, Any]:
-        return {"type": "image_url", "image_url": {"url": album[digest].data_url}}
-
-    if not isinstance(content := message.get("content"), list):
-        return message
-    return message | {"content": [url(part["digest"]) if part["type"] == "image" else part for part in content]}
-
-
-def _with_images_after(results: list[Message]) -> list[Message]:
-    """OpenAI's tool messages hold only text, so their images follow in a message of the user's."""
-    images: list[dict[str, Any]] = []
-    for result in results:
-        for index, part in enumerate(result["content"] if isinstance(result["content"], list) else ()):
-            if part["type"] == "image_url":
-                images.append(part)
-                result["content"][index] = {"type": "text", "text": f"[image {len(images)} of the next message]"}
-    return [*results, {"role": "user", "content": images}] if images else results
-
-
-def _with_calls(message: Message) -> Message:
-    """`policy.chat` also takes calls as transformers writes them, with an object for arguments. Servers do not."""
-    calls: list[dict[str, Any]] = []
-    for call in message.get("tool_calls") or ():
-        function = call.get("function", call)
-        wire = {"name": function["name"], "arguments": arguments_text(function.get("arguments"))}
-        calls.append({"id": call.get("id", f"call_{len(calls)}"), "type": "function", "function": wire})
-    return message | {"tool_calls": calls} if calls else message
-
-
-# Asks an OpenAI-compatible server for chat completions: a few at a time, with deadlines and retries.
-
-
+_UNFINISHED = ("abort", "error")
 _AT_ONCE = 32
 _BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0)
 _REPLY_SECONDS = 600.0
@@ -88,16 +39,14 @@ _OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum model length|pr
 _slots: WeakValueDictionary[tuple[object, str], asyncio.Semaphore] = WeakValueDictionary()
 
 
-class EndpointError(Exception):
-    def __init__(self, message: str, *, retry_after: float | None = None, answer: str = "") -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
-        """The least wait before another try. None if another try would not help."""
-        self.answer = answer
-        """What the server said, if it found fault with the request."""
+async def play_on_endpoint(job: EpisodeJob, task: TaskCode, endpoint: Endpoint) -> Episode:
+    """As `play`. A failure of the server fails the episode, whatever the agent catches."""
+    return await play_with(_EndpointRecorder(job, task, endpoint))
 
 
-class EndpointClient:
+class _EndpointClient:
+    """Asks for chat completions: a few at a time, with deadlines and retries."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._url = f"{endpoint.base_url.rstrip('/')}/chat/completions"
@@ -105,29 +54,25 @@ class EndpointClient:
         self._slots = _slots.setdefault((asyncio.get_running_loop(), self._url), asyncio.Semaphore(_AT_ONCE))
 
     async def complete(self, body: dict[str, Any]) -> Any:
-        """Raises `ContextFull` or `EndpointError`."""
+        """Raises `ContextFull` or `http.Failure`."""
         body = {"model": self._endpoint.model, **body}
         async with self._slots:  # Held between tries too, so that a busy server gets no more load.
             while True:
                 try:
-                    return await self._post_with_retries(body)
-                except EndpointError as error:
-                    if _OVERFLOW.search(error.answer):
+                    return await http.with_retries(lambda: self._post(body), _BACKOFF_SECONDS)
+                except http.Failure as failure:
+                    complaint = str(failure) if failure.status in http.BAD_REQUEST_STATUSES else ""
+                    if _OVERFLOW.search(complaint):
                         # Some servers refuse a limit that passes the room left, where a local model lowers it.
                         if not (body.pop("max_tokens", None) or body.pop("max_completion_tokens", None)):
-                            raise ContextFull(str(error)) from None
-                    elif "max_completion_tokens" in error.answer and "max_tokens" in body:
+                            raise ContextFull(self.describe(failure)) from None
+                    elif "max_completion_tokens" in complaint and "max_tokens" in body:
                         body["max_completion_tokens"] = body.pop("max_tokens")  # Some models know only this name.
                     else:
                         raise
 
-    async def _post_with_retries(self, body: dict[str, Any]) -> Any:
-        try:
-            return await http.with_retries(lambda: self._post(body), _BACKOFF_SECONDS)
-        except http.Failure as failure:
-            message = without_secrets(f"The endpoint {self._url} {failure}", self._endpoint.api_key)
-            answer = str(failure) if failure.status in http.BAD_REQUEST_STATUSES else ""
-            raise EndpointError(message[:800], retry_after=failure.retry_after, answer=answer) from None
+    def describe(self, failure: http.Failure) -> str:
+        return without_secrets(f"The endpoint {self._url} {failure}", self._endpoint.api_key)[:800]
 
     async def _post(self, body: dict[str, Any]) -> Any:
         try:
@@ -147,15 +92,7 @@ class EndpointClient:
         raise response.failure(f"answered {response.status}: {text}")
 
 
-# Plays an episode against an OpenAI-compatible server, for evaluation. Its turns have text but no token ids.
-
-
-_UNFINISHED = ("abort", "error")
-
-
-async def play_on_endpoint(job: EpisodeJob, task: TaskCode, endpoint: Endpoint) -> Episode:
-    """As `play`. A failure of the server fails the episode, whatever the agent catches."""
-    return await play_with(_EndpointRecorder(job, task, endpoint))
+# What is read of a chat completion.
 
 
 class _Function(msgspec.Struct):
@@ -192,6 +129,8 @@ class _Completion(msgspec.Struct):
 
 
 class _EndpointReply(Reply):
+    """Its usage is what the server has counted, since its turn has no ids."""
+
     counted: dict[str, int]
 
     @property
@@ -202,7 +141,7 @@ class _EndpointReply(Reply):
 class _EndpointRecorder(Recorder):
     def __init__(self, job: EpisodeJob, task: TaskCode, endpoint: Endpoint) -> None:
         super().__init__(job, task)
-        self._client = EndpointClient(endpoint)
+        self._client = _EndpointClient(endpoint)
         self._turns: dict[int, Turn] = {}
         self._conversation = TreePath[Message]()
 
@@ -212,7 +151,8 @@ class _EndpointRecorder(Recorder):
     async def _answer(self, call: ChatCall) -> Reply:
         completion = await self._ask(call)
         counts = completion.usage or _Usage()
-        prompt, written = counts.prompt_tokens or 0, counts.completion_tokens or 0
+        prompt = counts.prompt_tokens or 0
+        written = counts.completion_tokens or 0
         if self.task.max_context and prompt >= self.task.max_context:
             raise ContextFull(
                 f"The prompt has {prompt} tokens and the limit is {self.task.max_context}, which leaves no room for a "
@@ -237,6 +177,21 @@ class _EndpointRecorder(Recorder):
             self._give_up(f"The reply has a `prefix`. {NO_PREFIX}")
         if self.task.chat_template is not None:
             self._give_up(f"The task has a `chat_template`. {NO_TEMPLATE}")
+        body = self._body(call)
+        try:
+            with self.lifetime.paused(), self.timeline.call():
+                completion = msgspec.convert(plain(await self._client.complete(body), "The reply"), _Completion)
+        except http.Failure as failure:
+            # An earlier reply, such as a malformed tool call, can make the server refuse the conversation.
+            refused = failure.status in http.BAD_REQUEST_STATUSES
+            self._give_up(self._client.describe(failure), "error" if refused else "unavailable")
+        except msgspec.ValidationError as error:
+            self._give_up(f"The endpoint's answer is not a chat completion: {error}")
+        if (reason := completion.choices[0].finish_reason) in _UNFINISHED:
+            self._give_up(f"The endpoint did not finish the reply: its finish_reason is {reason!r}.")
+        return completion
+
+    def _body(self, call: ChatCall) -> dict[str, Any]:
         schemas = [tool.schema for tool in call.tools.values()]
         optional = {
             "tools": [
@@ -246,32 +201,23 @@ class _EndpointRecorder(Recorder):
             "chat_template_kwargs": {**call.chat_template_kwargs, **self.task.template_args},
             "reasoning_effort": call.reasoning_effort,
         }
-        body = {
-            "messages": for_the_wire(call.messages, self.album),
+        return {
+            "messages": _openai_messages(call.messages, self.album),
             "max_tokens": call.max_tokens or self.task.max_tokens,
             "temperature": self.job.temperature,
             "seed": derive_seed(self.job.info.seed, "call", call.number),
             **{name: value for name, value in optional.items() if value},
         }
-        try:
-            with self.lifetime.paused(), self.timeline.call():
-                completion = msgspec.convert(plain(await self._client.complete(body), "The reply"), _Completion)
-        except EndpointError as error:
-            # An earlier reply, such as a malformed tool call, can make the server refuse the conversation.
-            self._give_up(str(error), "error" if error.answer else "unavailable")
-        except msgspec.ValidationError as error:
-            self._give_up(f"The endpoint's answer is not a chat completion: {error}")
-        if (reason := completion.choices[0].finish_reason) in _UNFINISHED:
-            self._give_up(f"The endpoint did not finish the reply: its finish_reason is {reason!r}.")
-        return completion
 
     def _turn(self, call: ChatCall, choice: _Choice) -> tuple[Turn, tuple[ToolCall, ...]]:
         message = choice.message
         inline_reasoning, text = split_reasoning(before_stop(message.content or message.refusal or "", call.stop))
-        made = (message.tool_calls or [])[: None if call.parallel_tool_calls else 1]
+        made = message.tool_calls or []
+        if not call.parallel_tool_calls:
+            made = made[:1]
         calls = tuple(_read_call(one.function) for one in made)
         finish: Literal["stop", "tool_calls"] = "tool_calls" if calls else "stop"
-        self._conversation = self._conversation.branched(call.messages)
+        self._conversation = self._conversation.branched(self.messages.share(call.messages, call.originals))
         turn = Turn(
             messages=self._conversation,
             text=text,
@@ -293,7 +239,50 @@ class _EndpointRecorder(Recorder):
 
 
 def _read_call(function: _Function) -> ToolCall:
-    call = ToolCall(function.name or "", arguments_text(function.arguments))
+    call = ToolCall(function.name or "", _arguments_text(function.arguments))
     if isinstance(load_json(call.arguments), dict):
         return call
     return replace(call, error="the arguments must be a JSON object.")
+
+
+def _openai_messages(messages: list[Message], album: Album) -> list[Message]:
+    """Checked messages, in the form that OpenAI-compatible servers take."""
+    sent: list[Message] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        converted = [_with_calls(_with_urls(message, album)) for message in run]
+        sent += _with_images_after(converted) if are_results else converted
+    return sent
+
+
+def _arguments_text(arguments: Any) -> str:
+    return (arguments or "{}") if isinstance(arguments, str | None) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _with_urls(message: Message, album: Album) -> Message:
+    def url(digest: str) -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": album[digest].data_url}}
+
+    if not isinstance(content := message.get("content"), list):
+        return message
+    return message | {"content": [url(part["digest"]) if part["type"] == "image" else part for part in content]}
+
+
+def _with_images_after(results: list[Message]) -> list[Message]:
+    """OpenAI's tool messages hold only text, so their images follow in a message of the user's."""
+    images: list[dict[str, Any]] = []
+    for result in results:
+        for index, part in enumerate(result["content"] if isinstance(result["content"], list) else ()):
+            if part["type"] == "image_url":
+                images.append(part)
+                result["content"][index] = {"type": "text", "text": f"[image {len(images)} of the next message]"}
+    return [*results, {"role": "user", "content": images}] if images else results
+
+
+def _with_calls(message: Message) -> Message:
+    """`policy.chat` also takes calls as transformers writes them, with an object for arguments. Servers do not."""
+    calls: list[dict[str, Any]] = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call)
+        wire = {"name": function["name"], "arguments": _arguments_text(function.get("arguments"))}
+        calls.append({"id": call.get("id", f"call_{len(calls)}"), "type": "function", "function": wire})
+    return message | {"tool_calls": calls} if calls else message

@@ -20,6 +20,15 @@ from rollwright.rollout.recorder import Recorder
 from rollwright.rollout.reply import Reply
 from rollwright.utils.machine import allow_many_open_files
 
+_POLL_SECONDS = 0.05
+# A wait for a program or a thread looks like slow code, which is given some time to finish.
+_OWN_BLOCK_SECONDS = 10.0
+_ANY_BLOCK_SECONDS = 120.0
+_DEADLOCK_MESSAGE = (
+    "An `async def` agent is blocking the event loop that has to answer this request. Make the agent a plain `def`, "
+    "or await an async client such as `openai.AsyncOpenAI`."
+)
+
 _episodes: WeakValueDictionary[str, Recorder] = WeakValueDictionary()
 _lock = threading.Lock()
 
@@ -30,6 +39,7 @@ def base_url() -> str:
 
 
 def admit(key: str, recorder: Recorder) -> None:
+    """Sends the requests that have this API key to this episode."""
     _episodes[key] = recorder
 
 
@@ -69,7 +79,7 @@ async def _relay(recorder: Recorder, client: object, request: ChatRequest) -> li
 
     relayed: asyncio.Future[list[Reply]] = asyncio.ensure_future(recorder.lifetime.call(work))
     try:
-        await watch_for_deadlock(recorder.lifetime, client, relayed, taken)
+        await _watch_for_deadlock(recorder.lifetime, client, relayed, taken)
         if not taken.is_set() and recorder.lifetime.over:
             raise _no_episode()
         await asyncio.wait([relayed])
@@ -86,7 +96,8 @@ async def _answer(recorder: Recorder, request: ChatRequest) -> list[Reply]:
         replies = await answer(recorder, request)
     except ApiError as error:
         if error.code == CONTEXT_CODE:
-            recorder.overflow, recorder.last_call_overflowed = str(error), True
+            recorder.overflow = str(error)
+            recorder.last_call_overflowed = True
         raise
     if notice := _notice(recorder, request):
         for reply in replies:
@@ -95,7 +106,7 @@ async def _answer(recorder: Recorder, request: ChatRequest) -> list[Reply]:
 
 
 def _notice(recorder: Recorder, request: ChatRequest) -> str | None:
-    """Names no values, so that a client that varies them still causes only one line in the log."""
+    """Says which of the client's settings are ignored. It names no values, so that the log has it only once."""
     differs = {
         "temperature": request.temperature not in (None, recorder.job.temperature),
         **dict.fromkeys(request.unmet_sampling(), True),
@@ -111,33 +122,25 @@ def _notice(recorder: Recorder, request: ChatRequest) -> str | None:
     return f"The run's settings override what the OpenAI client of task {recorder.job.task!r} sends as {names}."
 
 
-# A blocking client inside an `async def` waits for the very event loop that has to answer it.
-
-
-_POLL_SECONDS = 0.05
-# A wait for a program or a thread looks like slow code, which is given some time to finish.
-_OWN_BLOCK_SECONDS = 10.0
-_ANY_BLOCK_SECONDS = 120.0
-_MESSAGE = (
-    "An `async def` agent is blocking the event loop that has to answer this request. Make the agent a plain `def`, "
-    "or await an async client such as `openai.AsyncOpenAI`."
-)
-
-
-async def watch_for_deadlock(
+async def _watch_for_deadlock(
     lifetime: Lifetime, client: object, relayed: asyncio.Future[Any], taken: threading.Event
 ) -> None:
-    """Returns when the episode's loop has `taken` the request of the socket at address `client`, or never will."""
-    start = free = time.monotonic()
+    """Returns when the episode's loop has `taken` the request of the socket at address `client`, or never will.
+
+    A blocking client inside an `async def` waits for the very event loop that has to answer it. That ends the episode.
+    """
+    start = last_free = time.monotonic()
     while True:
         await asyncio.wait([relayed], timeout=_POLL_SECONDS)
         if taken.is_set() or relayed.done() or lifetime.over:
             return
         now = time.monotonic()
-        free = free if lifetime.holds_loop() else now
-        if _waits_on(lifetime.thread_id, client) or now - free > _OWN_BLOCK_SECONDS or now - start > _ANY_BLOCK_SECONDS:
-            lifetime.end_from_thread(_MESSAGE)
-            raise ApiError(400, _MESSAGE, code="blocked_event_loop")
+        if not lifetime.holds_loop():
+            last_free = now
+        blocked_for_long = now - last_free > _OWN_BLOCK_SECONDS or now - start > _ANY_BLOCK_SECONDS
+        if blocked_for_long or _waits_on(lifetime.thread_id, client):
+            lifetime.end_from_thread(_DEADLOCK_MESSAGE)
+            raise ApiError(400, _DEADLOCK_MESSAGE, code="blocked_event_loop")
 
 
 def _waits_on(thread_id: int, address: object) -> bool:

@@ -1,4 +1,8 @@
-"""Reads a chat-completions request, and answers it as `Policy.chat` would."""
+"""OpenAI's chat-completions API: reads a request, answers it as `Policy.chat` would, and writes the response.
+
+An episode's policy and a served model have the same routes. A request brings its whole conversation, so each takes
+time linear in that. The recorder then keeps only what is new.
+"""
 
 import asyncio
 import json
@@ -22,6 +26,10 @@ from rollwright.rollout.tools import read_tools
 from rollwright.types.errors import ContextFull
 from rollwright.utils.user_code import clean, plain
 
+Json = dict[str, Any]
+Complete = Callable[["ChatRequest"], Awaitable[list[Reply]]]
+
+BODY_LIMIT = 64 * 2**20
 MAX_CHOICES = 128
 CONTEXT_CODE = "context_length_exceeded"
 # Sampling settings that the sampler does not have, with the values that ask for nothing.
@@ -143,10 +151,11 @@ class ChatRequest(pydantic.BaseModel, extra="allow", strict=True):
         return split_prefill(self.messages)[1] if self.continue_final_message and not self.echo else ""
 
     def unmet_sampling(self) -> list[str]:
+        """The sampling settings that it asks for, and that the sampler does not have."""
         return [name for name, neutral in _NEUTRAL.items() if getattr(self, name, None) not in (None, *neutral)]
 
 
-def read_request(body: bytes) -> ChatRequest:
+def _read_request(body: bytes) -> ChatRequest:
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -185,7 +194,8 @@ def _check_supported(fields: dict[str, Any]) -> None:
 
 def _check_continuation(request: ChatRequest) -> None:
     last = request.messages[-1] if request.messages else {}
-    continues, after_reply = request.continue_final_message, last.get("role") == "assistant"
+    continues = request.continue_final_message
+    after_reply = last.get("role") == "assistant"
     if request.add_generation_prompt == continues:
         raise _refusal("add_generation_prompt", continues, "exactly one of it and `continue_final_message` is true.")
     if continues and not after_reply:
@@ -239,7 +249,9 @@ async def answer(recorder: Recorder, request: ChatRequest) -> list[Reply]:
 def _first_call(recorder: Recorder, request: ChatRequest) -> ChatCall:
     # Many templates silently drop a role that they do not know.
     messages = [sent | {"role": "system"} if sent.get("role") == "developer" else sent for sent in request.messages]
-    messages, prefix = split_prefill(messages) if request.continue_final_message else (messages, "")
+    prefix = ""
+    if request.continue_final_message:
+        messages, prefix = split_prefill(messages)
     # As in vLLM, the choices are what follows the final message.
     choices = tuple(dict.fromkeys(prefix + clean(choice) for choice in request.guided_choice or ()))
     return ChatCall(
@@ -259,14 +271,6 @@ def _first_call(recorder: Recorder, request: ChatRequest) -> ChatCall:
     )
 
 
-# The OpenAI routes, for an episode's policy and for a served model alike.
-
-
-BODY_LIMIT = 64 * 2**20
-Complete = Callable[[ChatRequest], Awaitable[list[Reply]]]
-Json = dict[str, Any]
-
-
 async def start_routes(
     listener: socket.socket, model: str, authorise: Callable[[web.Request], Complete]
 ) -> web.AppRunner:
@@ -282,7 +286,7 @@ async def start_routes(
         complete = authorise(http)
         if (http.content_length or 0) > BODY_LIMIT:
             raise web.HTTPRequestEntityTooLarge(BODY_LIMIT, http.content_length or 0)
-        request = read_request(await http.read())
+        request = _read_request(await http.read())
         replies = await complete(request)
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model or model}
         if not request.stream:
@@ -345,7 +349,7 @@ def _chunks(replies: list[Reply], known: str, with_usage: bool) -> Iterator[Json
     for index, reply in enumerate(replies):
         delta = _message(reply, known)
         if reply.tool_calls:
-            delta["tool_calls"] = [{"index": place, **call} for place, call in enumerate(reply.tool_calls)]
+            delta["tool_calls"] = [{"index": number, **call} for number, call in enumerate(reply.tool_calls)]
         yield {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
         yield {"choices": [{"index": index, "delta": {}, "finish_reason": reply.finish_reason}]}
     if with_usage:

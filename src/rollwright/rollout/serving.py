@@ -1,4 +1,4 @@
-"""The gateway's routes on a model that is not in training. Each request is an episode of its own."""
+"""`rollwright serve`: the same routes on a model that is not in training. Each request is an episode of its own."""
 
 import asyncio
 import itertools
