@@ -1,4 +1,7 @@
-"""The kinds of entry in a journal, and how episodes and their images are written as entries."""
+"""The kinds of entry in a journal, and how episodes and their images are written as entries.
+
+The journal holds each distinct image once, in an entry of its own that comes before the first episode with it.
+"""
 
 import base64
 import threading
@@ -9,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, msgpack
 from msgspec.structs import asdict
 
 from rollwright.store.segments import Frame, JournalDamaged, SegmentReader, read_frames
@@ -20,7 +24,12 @@ from rollwright.types.tokens import Column
 from rollwright.types.turn import Turn, turn_from_entry, turn_to_entry
 from rollwright.types.values import pack, pack_column, unpack
 
-# The kinds of entry in a journal.
+ReadImage = Callable[[str], bytes]
+"""Gives a file by its digest."""
+_REFERENCE = "$image"
+_DIGEST_LENGTH = 64
+# An entry begins with its digest, so an index needs only these first bytes of each.
+_HEAD = pack({"digest": "0" * _DIGEST_LENGTH, "file": b""}).partition(b"0")[0]
 
 
 class Kind(IntEnum):
@@ -41,6 +50,16 @@ class Kind(IntEnum):
 
 EPISODE_KINDS: dict[Split, Kind] = {"train": Kind.TRAIN_EPISODE, "eval": Kind.EVAL_EPISODE}
 _SCORE_FIELDS = ("status", "reason", "cause", "rewards", "reward")
+
+
+class EpisodeHead(Struct):
+    id: str
+    group: str
+    task: str
+
+
+read_head = msgpack.Decoder(EpisodeHead).decode
+"""Reads these fields of an episode's entry, and skips its turns."""
 
 
 def score_of(episode: Episode) -> dict[str, Any]:
@@ -79,17 +98,6 @@ def episode_from_entry(entry: dict[str, Any]) -> Episode:
         del entry["images"]
     entry["turns"], entry["timeline"] = turns, [Span(*span) for span in entry.get("timeline", ())]
     return Episode(**entry)
-
-
-# The journal holds each distinct image once, in an entry of its own that comes before the first episode with it.
-
-
-ReadImage = Callable[[str], bytes]
-"""Gives a file by its digest."""
-_REFERENCE = "$image"
-_DIGEST_LENGTH = 64
-# An entry begins with its digest, so an index needs only these first bytes of each.
-_HEAD = pack({"digest": "0" * _DIGEST_LENGTH, "file": b""}).partition(b"0")[0]
 
 
 class ImageIndex:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,15 @@ import msgspec
 from msgspec.structs import asdict
 
 from rollwright.store.folder import RunFolder
-from rollwright.store.run import Run
+from rollwright.store.run import Run, read_episodes
 from rollwright.types.episode import Episode
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.ids import Split
-from rollwright.types.turn import turn_fields
+from rollwright.types.turn import sequence_length, turn_fields
 
+# A row group of Parquet ends at either of these.
 _GROUP_EPISODES = 256
+_GROUP_TOKENS = 2**21
 _encode = msgspec.json.Encoder(enc_hook=repr).encode
 
 
@@ -41,12 +43,20 @@ def export_model(
 
 
 def export_episodes(run: Run, dest: Path, split: Split) -> int:
+    """Holds one episode in memory at a time, or for Parquet one row group. Returns how many it wrote."""
+    count = 0
+
+    def episodes() -> Iterator[Episode]:
+        nonlocal count
+        for episode in read_episodes(run, split):
+            count += 1
+            yield episode
+
     with _new(dest) as draft:
-        episodes = run.episodes(split)
-        if not episodes:
+        EPISODE_WRITERS[dest.suffix.lower()](episodes(), draft)
+        if not count:
             raise SettingsError(f"The run in {run.path} has no {split} episodes, so there is nothing to export.")
-        EPISODE_WRITERS[dest.suffix.lower()](episodes, draft)
-    return len(episodes)
+    return count
 
 
 def to_json(value: object) -> bytes:
@@ -63,33 +73,61 @@ def _encodable(value: Any) -> Any:
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, int) and value.bit_length() > 14_000:  # Python refuses to write over 4,300 decimal digits.
         return hex(value)
+    if isinstance(value, msgspec.Struct):
+        value = asdict(value)
     if isinstance(value, dict):
         return {_encodable(str(key)): _encodable(item) for key, item in value.items()}
     return [_encodable(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _row(episode: Episode) -> dict[str, Any]:
-    return asdict(episode) | {"answer": episode.answer, "turns": [turn_fields(turn) for turn in episode.turns]}
+def _row(episode: Episode, turns: list[Any]) -> dict[str, Any]:
+    return asdict(episode) | {"answer": episode.answer, "turns": turns}
 
 
-def _write_jsonl(episodes: Sequence[Episode], path: Path) -> None:
+def _write_jsonl(episodes: Iterable[Episode], path: Path) -> None:
     with path.open("wb") as file:
-        file.writelines(to_json(_row(episode)) + b"\n" for episode in episodes)
+        for episode in episodes:
+            # Each turn has its whole prompt here, which is far smaller as text than as a list.
+            turns = [msgspec.Raw(to_json(turn_fields(turn))) for turn in episode.turns]
+            file.write(to_json(_row(episode, turns)))
+            file.write(b"\n")
 
 
-def _write_parquet(episodes: Sequence[Episode], path: Path) -> None:
+def _write_parquet(episodes: Iterable[Episode], path: Path) -> None:
     import pyarrow
     import pyarrow.parquet
 
     schema, storage = _schema(pyarrow.json_()), _schema(pyarrow.string())
     with path.open("wb") as file, pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-        for start in range(0, len(episodes), _GROUP_EPISODES):
-            rows = [_row(episode) for episode in episodes[start : start + _GROUP_EPISODES]]
-            for row in rows:
-                _flatten(row, ("example", "rewards", "info", "timeline", "images"))
-                for turn in row["turns"]:
-                    _flatten(turn, ("messages", "tool_calls", "info", "images", "top_logprobs"))
-            writer.write_table(pyarrow.Table.from_pylist(rows, storage).cast(schema))
+        for group in _row_groups(episodes):
+            writer.write_table(pyarrow.Table.from_pylist(list(map(_parquet_row, group)), storage).cast(schema))
+
+
+def _row_groups(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
+    group: list[Episode] = []
+    tokens = 0
+    for episode in episodes:
+        group.append(episode)
+        tokens += sum(map(sequence_length, episode.turns))
+        if len(group) == _GROUP_EPISODES or tokens >= _GROUP_TOKENS:
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group
+
+
+def _parquet_row(episode: Episode) -> dict[str, Any]:
+    import numpy
+
+    turns = []
+    for turn in episode.turns:
+        fields = turn_fields(turn)
+        fields["prompt_ids"] = numpy.array(fields["prompt_ids"], dtype=numpy.int32)  # A tenth of the list's size.
+        _flatten(fields, ("messages", "tool_calls", "info", "images", "top_logprobs"))
+        turns.append(fields)
+    row = _row(episode, turns)
+    _flatten(row, ("example", "rewards", "info", "timeline", "images"))
+    return row
 
 
 def _flatten(fields: dict[str, Any], free_form: Sequence[str]) -> None:
@@ -139,7 +177,7 @@ def _new(dest: Path) -> Iterator[Path]:
         raise RunError(f"Cannot write {dest}: {error.strerror or error}. Choose another place.") from None
 
 
-EPISODE_WRITERS: dict[str, Callable[[Sequence[Episode], Path], None]] = {
+EPISODE_WRITERS: dict[str, Callable[[Iterable[Episode], Path], None]] = {
     ".jsonl": _write_jsonl,
     ".parquet": _write_parquet,
 }

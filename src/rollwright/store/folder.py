@@ -27,6 +27,17 @@ from rollwright.utils.redaction import public_identity
 
 _SCRATCH_PREFIX = ".rollwright.scratch-"
 
+# The identity and the digests of the code cover these, by what they hold and not by where that is.
+_COMPARED_ELSEWHERE = {
+    *("model", "out", "tasks", "aggregation", *BUILT_INS),
+    *("data", "eval_data", "columns", "agent", "reward", "group_reward", "reward_weights", "memory"),
+}
+# These say where and how the work is done, and not what is learned.
+_OPERATIONAL = {
+    *("runtime", "pools", "pool", "weight_store", "trackers", "checkpoint_every", "keep_checkpoints"),
+    *("micro_batch_tokens", "activation_checkpointing"),
+}
+
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -111,7 +122,7 @@ class RunFolder:
 
     def check_same_run(self, settings: Settings) -> list[str]:
         """After `resume`, for a finished run. Returns the differences that would not change its result."""
-        material, operational = setting_changes(self._recorded_settings, settings)
+        material, operational = _setting_changes(self._recorded_settings, settings)
         if material or self._edits:
             differences = "; ".join(dict.fromkeys(material + self._edits + operational))
             raise self._refusal(
@@ -235,30 +246,20 @@ def _describe_edits(edits: list[str], outdated: set[str]) -> str:
     return " ".join(sentences)
 
 
-# A finished run stands for the command that made it, and for no other.
+def _setting_changes(recorded: Mapping[str, Any], settings: Settings) -> tuple[list[str], list[str]]:
+    """The differences from run.json's `settings`: those that would give another result, and the others.
 
-
-# The identity and the digests of the code cover these, by what they hold and not by where that is.
-_COMPARED_ELSEWHERE = {
-    *("model", "out", "tasks", "aggregation", *BUILT_INS),
-    *("data", "eval_data", "columns", "agent", "reward", "group_reward", "reward_weights", "memory"),
-}
-# These say where and how the work is done, and not what is learned.
-_OPERATIONAL = {
-    *("runtime", "pools", "pool", "weight_store", "trackers", "checkpoint_every", "keep_checkpoints"),
-    *("micro_batch_tokens", "activation_checkpointing"),
-}
-
-
-def setting_changes(recorded: Mapping[str, Any], settings: Settings) -> tuple[list[str], list[str]]:
-    """The differences from run.json's `settings`: those that would give another result, and the others."""
-    material, operational = list[str](), list[str]()
+    A finished run stands only for the command that made it, so the first kind is refused.
+    """
+    material: list[str] = []
+    operational: list[str] = []
     for label, key, before, now in _pairs(recorded, settings):
         if key in _COMPARED_ELSEWHERE or _same(before, now):
             continue
         # A table may hold a secret.
         values = "has changed" if isinstance(now, Mapping) else f"was {brief(before)} and is now {brief(now)}"
-        (operational if key in _OPERATIONAL else material).append(f"`{label}` {values}")
+        found = operational if key in _OPERATIONAL else material
+        found.append(f"`{label}` {values}")
     return material, operational
 
 

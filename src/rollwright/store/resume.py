@@ -1,4 +1,7 @@
-"""Works out from a journal where its run stands. One pass, which decodes only the episodes that are still needed."""
+"""Works out from a journal where its run stands, and recovers from damage to it.
+
+Each reading is one pass, which decodes only the episodes that are still needed.
+"""
 
 import itertools
 import os
@@ -8,10 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, msgpack
-
 from rollwright.store.checkpoints import Checkpoints
-from rollwright.store.entries import EPISODE_KINDS, Kind, ReadImage, episode_from_entry, with_files, with_score
+from rollwright.store.entries import (
+    EPISODE_KINDS,
+    Kind,
+    ReadImage,
+    episode_from_entry,
+    read_head,
+    with_files,
+    with_score,
+)
 from rollwright.store.segments import JournalDamaged, list_segments, read_frames, surviving_kinds
 from rollwright.types.episode import MAX_REWARD, Episode, episode_completed
 from rollwright.types.errors import RunError
@@ -19,6 +28,9 @@ from rollwright.types.ids import split_of
 from rollwright.types.step import Batch, ExampleDraw, Position, ResumeState, RewardsSeen, Waiting
 from rollwright.types.values import unpack
 from rollwright.utils.files import sync, sync_tree
+
+# Damage further back than this is not at the journal's end. Going on would discard work that a copy could save.
+_MAX_STEPS_BACK = 10
 
 
 @dataclass
@@ -41,15 +53,6 @@ class JournalState:
         groups = [waiting.episodes for name, waiting in self.resume_state.waiting.items() if split_of(name) == "train"]
         groups += self.resume_state.unfinished[1] if self.resume_state.unfinished else []
         return self.trained or any(episode_completed(episode) for group in groups for episode in group)
-
-
-class _EpisodeHead(Struct):
-    id: str
-    group: str
-    task: str
-
-
-_read_head = msgpack.Decoder(_EpisodeHead).decode
 
 
 @dataclass
@@ -83,8 +86,10 @@ def _clamp(reward: float) -> float:
 
 
 def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None = None) -> JournalState:
-    history, groups = JournalState(), defaultdict[str, _OpenGroup](_OpenGroup)
-    resume_state, decided = history.resume_state, None
+    history = JournalState()
+    resume_state = history.resume_state
+    groups = defaultdict[str, _OpenGroup](_OpenGroup)
+    decided = None  # The latest batch and its groups, until its step has ended.
     for kind, entry in _follow(frames, groups):
         match kind:
             case Kind.GROUP:
@@ -159,7 +164,7 @@ def _follow(
     """Collects episodes in `groups`, and yields the other entries."""
     for number, payload in frames:
         if (kind := Kind(number)) in EPISODE_KINDS.values():
-            head = _read_head(payload)
+            head = read_head(payload)
             groups[head.group].payloads[head.id] = payload
             groups[head.group].task = head.task
             continue
@@ -178,14 +183,9 @@ def _follow(
             groups.pop(entry["id"], None)
 
 
-# Takes a run back to the last whole entry of its journal. What came later is set aside, and nothing is deleted.
-
-
-# Damage further back than this is not at the journal's end. Going on would discard work that a copy could save.
-_MAX_STEPS_BACK = 10
-
-
 class Recovery:
+    """Takes a run back to the last whole entry of its journal. What came later is set aside, and never deleted."""
+
     def __init__(self, journal: Path, checkpoints: Path, models: Sequence[Path]) -> None:
         self._journal, self._checkpoints, self._models = journal, checkpoints, models
         self.damage: JournalDamaged | None = None

@@ -2,8 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +14,20 @@ from rollwright.store.entries import (
     EPISODE_KINDS,
     ImageIndex,
     Kind,
+    ReadImage,
     episode_from_entry,
     read_entries,
+    read_head,
     with_files,
     with_score,
 )
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
-from rollwright.store.segments import JournalDamaged
+from rollwright.store.segments import JournalDamaged, read_frames
 from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import SettingsError
 from rollwright.types.ids import Split
-from rollwright.types.values import unpack_memory
+from rollwright.types.values import unpack, unpack_memory
 
 
 class Run:
@@ -56,20 +61,8 @@ class Run:
         """Every episode of the split, whatever its status, in the order in which they finished."""
         if split not in EPISODE_KINDS:
             raise ValueError(f'`split` must be "train" or "eval", but it is {split!r}.')
-        episodes: dict[str, Episode] = {}
-        images = cache(ImageIndex(self._folder.journal_path).read)
-        for kind, entry in _whole_entries(self._folder, EPISODE_KINDS[split], Kind.GROUP, Kind.STEP):
-            if kind is Kind.STEP:
-                for episode_id, advantages in entry["advantages"].items():
-                    if split == "train" and episode_id in episodes:
-                        _mark_trained(episodes[episode_id], entry["metrics"]["step"], advantages)
-            elif kind is not Kind.GROUP:
-                episodes[entry["id"]] = episode_from_entry(with_files(entry, images))
-            elif entry["split"] == split:
-                for score in entry["scores"]:
-                    with_score(episodes[score["id"]], score)
-                episodes |= {each["id"]: episode_from_entry(with_files(each, images)) for each in entry["unplayed"]}
-        return list(episodes.values())
+        # The list holds every image anyway, so each is read once and shared.
+        return list(read_episodes(self, split, cache(ImageIndex(self._folder.journal_path).read)))
 
     def memory(self, task: str) -> dict[Any, Any]:
         """The task's memory at the end of the run or, before that, at its latest checkpoint."""
@@ -81,18 +74,71 @@ class Run:
         return unpack_memory(snapshots[task])
 
 
+@dataclass
+class _LaterNews:
+    """Where an episode is in the journal, and what later entries say of it."""
+
+    frame: int
+    score: dict[str, Any] | None = None
+    step: int | None = None
+    advantages: Sequence[float | None] = ()
+
+
+def read_episodes(run: Run, split: Split, images: ReadImage | None = None) -> Iterator[Episode]:
+    """The split's episodes, one at a time. The journal is read twice, since final scores and steps come later in it."""
+    journal = RunFolder(run.path).journal_path
+    images = images or ImageIndex(journal).reader()
+    news = _later_news(journal, split)
+    wanted = {each.frame for each in news.values()}
+    for number, (kind, payload) in enumerate(islice(read_frames(journal), max(wanted, default=-1) + 1)):
+        if number not in wanted:
+            continue
+        for entry in unpack(payload)["unplayed"] if kind == Kind.GROUP else [unpack(payload)]:
+            later = news[entry["id"]]
+            if later.frame != number:
+                continue
+            episode = episode_from_entry(with_files(entry, images))
+            if later.score:
+                with_score(episode, later.score)
+            if later.step is not None:
+                episode.step = later.step
+                for turn, advantage in zip(episode.turns, later.advantages, strict=False):
+                    turn.advantage = advantage
+            yield episode
+
+
+def _later_news(journal: Path, split: Split) -> dict[str, _LaterNews]:
+    """By the episode's id. No episode's turns are decoded."""
+    news: dict[str, _LaterNews] = {}
+    with _up_to_damage():
+        for number, (kind, payload) in enumerate(read_frames(journal)):
+            if kind == EPISODE_KINDS[split]:
+                news[read_head(payload).id] = _LaterNews(number)
+            elif kind == Kind.GROUP and (group := unpack(payload))["split"] == split:
+                for score in group["scores"]:
+                    news[score["id"]].score = score
+                news |= {episode["id"]: _LaterNews(number) for episode in group["unplayed"]}
+            elif kind == Kind.STEP and split == "train":
+                entry = unpack(payload)
+                step = entry["metrics"]["step"]
+                for episode_id, advantages in entry["advantages"].items():
+                    # A replay may train on an episode again. The first step counts.
+                    if (later := news.get(episode_id)) and (later.step is None or step <= later.step):
+                        later.step, later.advantages = step, advantages
+    return news
+
+
 def _whole_entries(folder: RunFolder, *kinds: Kind) -> Iterator[tuple[Kind, dict[str, Any]]]:
-    try:
+    with _up_to_damage():
         yield from read_entries(folder.journal_path, *kinds)
+
+
+@contextmanager
+def _up_to_damage() -> Iterator[None]:
+    try:
+        yield
     except JournalDamaged as damage:
-        warnings.warn(f"{damage} Only what comes before that is read.", RuntimeWarning, stacklevel=3)
-
-
-def _mark_trained(episode: Episode, step: int, advantages: list[float | None]) -> None:
-    if episode.step is None or step <= episode.step:
-        episode.step = step
-        for turn, advantage in zip(episode.turns, advantages, strict=False):
-            turn.advantage = advantage
+        warnings.warn(f"{damage} Only what comes before that is read.", RuntimeWarning, stacklevel=5)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:

@@ -18,6 +18,31 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 MAIN_MODEL = "model"
 """The name of the model that the setting `model` gives."""
 
+_PUBLIC_FIELDS = (
+    "parent",
+    "messages",
+    "prefix",
+    "text",
+    "reasoning",
+    "tool_calls",
+    "finish_reason",
+    "prompt_ids",
+    "images",
+    "token_ids",
+    "logprobs",
+    "versions",
+    "top_logprobs",
+    "temperature",
+    "choice_ids",
+    "train",
+    "reward",
+    "player",
+    "info",
+    "advantage",
+)
+_OWN_FIELDS = tuple(name for name in _PUBLIC_FIELDS if name not in ("messages", "prompt_ids", "images", *COLUMNS))
+"""Those that owe nothing to a tree or a column."""
+
 
 class _PathAsList(Generic[T]):
     """Shows one of a turn's paths as a list, which is built at each reading."""
@@ -159,16 +184,9 @@ def sequence_length(turn: Turn) -> int:
     return len(turn.prompt) + len(turn.reply)
 
 
-_OWN_FIELDS = (
-    *("parent", "prefix", "text", "reasoning", "tool_calls", "finish_reason", "temperature", "choice_ids"),
-    *("train", "reward", "player", "info", "advantage"),
-)
-
-
 def turn_fields(turn: Turn) -> dict[str, Any]:
     """The public fields, with the whole prompt."""
-    names = (*_OWN_FIELDS, "messages", "prompt_ids", "images", "token_ids", "logprobs", "versions", "top_logprobs")
-    return {name: getattr(turn, name) for name in names}
+    return {name: getattr(turn, name) for name in _PUBLIC_FIELDS}
 
 
 def turn_to_entry(
