@@ -14,8 +14,8 @@ from rollwright.config.settings import Settings
 from rollwright.config.task import TaskData
 from rollwright.orchestrator import ports
 from rollwright.orchestrator.batch_builder import BatchBuilder
+from rollwright.orchestrator.failures import Health
 from rollwright.orchestrator.groups import Group
-from rollwright.orchestrator.health import Health
 from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.orchestrator.metrics import trained_tokens
 from rollwright.orchestrator.rollouts import RolloutManager

@@ -36,12 +36,12 @@ def relearning_has_the_wrong_rate(real):
 
 
 def new_learner_misses_the_open_step(real):
-    def teach_next(self):
+    def send_next_step(self):
         batch, self.batch = self.batch, None
         real(self)
         self.batch = batch
 
-    return teach_next
+    return send_next_step
 
 
 def aborted_example_is_not_waited_for(real):
@@ -53,7 +53,7 @@ def aborted_example_is_not_waited_for(real):
     return give_up
 
 
-def resume_forgets_what_parts_saw(real):
+def resume_forgets_what_components_saw(real):
     return lambda self: (entry for entry in real(self) if not isinstance(entry, list) or entry[0].status == "filtered")
 
 
@@ -72,9 +72,9 @@ def resume_forgets_the_lowest_reward(real):
         (Scheduler, "__init__", resume_skips_overtaken_examples, "deadlock|not used after the resume|skip"),
         (RolloutManager, "on_episode", late_episode_is_journalled, "journalled (twice|after its group)"),
         (JournalWriter, "batches", relearning_has_the_wrong_rate, "wrong weights"),
-        (LearnerSync, "_teach_next", new_learner_misses_the_open_step, "deadlock"),
+        (LearnerSync, "_send_next_step", new_learner_misses_the_open_step, "deadlock"),
         (Scheduler, "give_up", aborted_example_is_not_waited_for, "given up before"),
-        (JournalWriter, "replay_log", resume_forgets_what_parts_saw, "wrong (pick|example|memory)"),
+        (JournalWriter, "replay_log", resume_forgets_what_components_saw, "wrong (pick|example|memory)"),
         (Failures, "__init__", resume_forgets_the_lowest_reward, "counts as"),
         (Scheduler, "reject", rejected_slot_is_lost, "deadlock"),
     ],

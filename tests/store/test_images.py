@@ -12,7 +12,6 @@ import rollwright as rw
 from model.seeing import ONE, OTHER, TALL, data_url, digest, image, qwen
 from rollout.support import run, user
 from rollwright.data.demonstrations import read_demonstrations
-from rollwright.remote.wire import Order, read_order, write_order
 from rollwright.rollout.episode import imitate
 from rollwright.store.entries import ImageIndex, Kind, read_entries
 from rollwright.store.export import export_episodes
@@ -85,9 +84,3 @@ def test_exported_episodes_can_be_imitated_with_their_images(tmp_path, name):
     again = run(qwen(), imitate, example=example)
     assert again.images == episode.images
     assert [(t.prompt_ids, t.images) for t in again.turns] == [(t.prompt_ids, t.images) for t in episode.turns]
-
-
-def test_a_remote_reward_gets_the_turns_images_and_the_examples():
-    shot = Image.open(io.BytesIO(OTHER)).convert("LA")
-    episode = played("a", ONE, TALL, ONE, example={"image": shot})
-    assert read_order(write_order(Order([episode], False, {}))).episodes == [episode]

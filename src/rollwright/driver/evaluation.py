@@ -1,4 +1,4 @@
-"""Scores a model on tasks, with no training and no run folder."""
+"""Scores a model on tasks, with no training and no run folder. An evaluation is the training loop, run for no steps."""
 
 import math
 import os
@@ -27,6 +27,8 @@ from rollwright.types.ids import EpisodeId, GroupId, Split
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, ResumeState
 from rollwright.utils.hub import pin_model
+
+_Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -102,12 +104,6 @@ def _scores(episodes: list[Episode], samples: int, pass_reward: float) -> Metric
     }
 
 
-# What a sample of episodes says about a model.
-
-
-_Z = NormalDist().inv_cdf(0.975)
-
-
 def mean_interval(rewards_by_example: Sequence[Sequence[float]]) -> tuple[float, float] | None:
     """A 95% interval for the mean reward on such examples. None if one example cannot tell.
 
@@ -148,11 +144,8 @@ def _student_t(degrees: int) -> float:
     return _Z + sum(term / degrees**power for power, term in enumerate(terms, start=1))
 
 
-# Plays and scores episodes with no training: the training loop, run for no steps.
-
-
-class _Episodes:
-    """A journal in memory."""
+class _MemoryJournal:
+    """Keeps the episodes of an evaluation."""
 
     def __init__(self) -> None:
         self.by_id: dict[str, Episode] = {}
@@ -204,7 +197,7 @@ def play_trial(
     data = load_for_evaluation(settings.tasks, limit)
     if not endpoint:
         settings = settings.model_copy(update={"model": pin_model(settings.model)})
-    journal, spec, notes = _Episodes(), None, [note for each in data for note in each.notes]
+    journal, spec, notes = _MemoryJournal(), None, [note for each in data for note in each.notes]
     runtime_class = _AsInTraining if as_in_training else WorkerRuntime
     with runtime_class(settings, code, with_model=not endpoint) as runtime:
         if endpoint:

@@ -26,6 +26,8 @@ from rollwright.store.run import Run, open_run
 from rollwright.store.storage import Storage
 from rollwright.types.step import ResumeState
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 def train(**settings: Any) -> Run:
     """Trains `model` on `tasks`, or resumes the run in the folder `out`, and returns the run.
@@ -91,15 +93,12 @@ def _start_of(storage: Storage) -> str:
     return f"{start} and the journal"
 
 
-# Turns the first SIGINT or SIGTERM into a request to stop.
-
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
 @contextmanager
 def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
-    """After a signal, the block ends in KeyboardInterrupt or SystemExit. A second Ctrl-C ends it at once."""
+    """Turns the first SIGINT or SIGTERM into a request to stop.
+
+    The block then ends in KeyboardInterrupt or SystemExit. A second Ctrl-C ends it at once.
+    """
     received: list[int] = []
 
     def handle(number: int, _frame: object) -> None:

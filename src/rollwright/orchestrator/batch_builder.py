@@ -1,7 +1,7 @@
-"""Turns a step's scored groups into lessons: shaping, advantages, replay, and the updates that each takes part in.
+"""Turns a step's scored groups into training episodes: shaping, advantages, replay, and the updates that each is in.
 
-Invariant: lessons depend on nothing but the groups of this step and the earlier ones, in their order. So a new teacher
-that is shown the journal's batches has the state, and gives the lessons, that the first one did.
+Invariant: the result depends only on the groups of this step and the earlier ones, in their order. So a new builder
+that is shown the journal's batches has the same state, and gives the same batches, as the first one.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from rollwright.algorithms.algorithm import Algorithm
 from rollwright.algorithms.shaping import Shaped, with_bonuses
-from rollwright.orchestrator.curriculum import ask, finite, one_each, turn_advantages
+from rollwright.orchestrator.components import ask, finite, one_each, turn_advantages
 from rollwright.orchestrator.groups import oldest_version
 from rollwright.orchestrator.metrics import charged_to
 from rollwright.types.episode import Episode, Groups, Metrics, TrainEpisode, episode_teaches
@@ -25,30 +25,28 @@ class BatchBuilder:
         self.metrics: Metrics = {}
         """Of the step that was closed last."""
         self._algorithm, run = algorithm, algorithm.run
-        self._shaping = [(part.name, ask(part.name, part.build, run)) for part in algorithm.shaping]
+        self._shaping = [(each.name, ask(each.name, each.build, run)) for each in algorithm.shaping]
         self._advantage = ask(algorithm.advantage.name, algorithm.advantage.build, run)
         self._replay: Any = ask(algorithm.replay.name, algorithm.replay.build, run) if algorithm.replay else None
         self._whole_batch = algorithm.advantage.traits.scope == "batch"
         self._streams = not (self._whole_batch or algorithm.replay or algorithm.minibatches * algorithm.passes > 1)
         self.stateful = any(
-            part and part.stateful for part in (*algorithm.shaping, algorithm.advantage, algorithm.replay)
+            each and each.stateful for each in (*algorithm.shaping, algorithm.advantage, algorithm.replay)
         )
         self._open: Groups = []
         self._version = 0
-        """Of the weights that the open step starts from, if this teacher keeps state and so has seen every step."""
+        """Of the weights that the open step starts from, if this builder keeps state and so has seen every step."""
 
     def add(self, groups: Sequence[Sequence[Episode]]) -> Groups:
-        """The lessons that need not wait for the rest of the step."""
+        """Returns the groups that can be learned without waiting for the rest of the step."""
         shaped = [self._shape(group) for group in groups]
         self._open += shaped
         return self._with_advantages(shaped) if self._streams else []
 
     def close_step(self) -> Groups:
-        """The other lessons."""
+        """Returns the groups that `add` has held back."""
         fresh, self._open = self._open, []
-        rewards = [
-            train_episode.reward for group in fresh for train_episode in group if train_episode.reward is not None
-        ]
+        rewards = [episode.reward for group in fresh for episode in group if episode.reward is not None]
         self.metrics = {"shaped_reward": fmean(rewards) if rewards else None} if self._shaping else {}
         if self._streams:
             return []
@@ -58,23 +56,23 @@ class BatchBuilder:
         return self._in_updates(updates)
 
     def _shape(self, group: Sequence[Episode]) -> list[TrainEpisode]:
-        """A lesson's `advantages` start as the bonuses that shaping gives."""
-        train_episodes = [
+        """An episode's `advantages` start as the bonuses that shaping gives."""
+        episodes = [
             TrainEpisode(**asdict(each), advantages=[0.0] * len(each.turns)) for each in group if episode_teaches(each)
         ]
-        unshaped = [train_episode.reward or 0.0 for train_episode in train_episodes]
-        for name, shape in self._shaping if train_episodes else ():
+        unshaped = [episode.reward or 0.0 for episode in episodes]
+        for name, shape in self._shaping if episodes else ():
             with charged_to("shaping"):
-                answers = one_each(name, ask(name, shape, train_episodes), train_episodes)
-            for train_episode, answer in zip(train_episodes, answers, strict=True):
-                _apply(name, train_episode, answer if isinstance(answer, Shaped) else Shaped(answer))
-                if self._algorithm.advantage.traits.critic and any(train_episode.advantages):
+                answers = one_each(name, ask(name, shape, episodes), episodes)
+            for episode, answer in zip(episodes, answers, strict=True):
+                _apply(name, episode, answer if isinstance(answer, Shaped) else Shaped(answer))
+                if self._algorithm.advantage.traits.critic and any(episode.advantages):
                     raise RunError(
                         f"{name!r} gives a bonus on the advantage, which {self._algorithm.advantage.name!r} would take "
                         "for a reward on every token. Choose another `advantage`, or other `shaping`."
                     )
-        _keep_failures_down(train_episodes, unshaped)
-        return train_episodes
+        _keep_failures_down(episodes, unshaped)
+        return episodes
 
     @charged_to("advantage")
     def _with_advantages(self, groups: Groups) -> Groups:
@@ -84,10 +82,8 @@ class BatchBuilder:
         else:
             answers = [ask(name, self._advantage, group) for group in scored]
         for group, values in zip(scored, answers, strict=True):
-            for train_episode, value in zip(group, one_each(name, values, group), strict=True):
-                train_episode.advantages = with_bonuses(
-                    turn_advantages(name, value, train_episode), train_episode.advantages
-                )
+            for episode, value in zip(group, one_each(name, values, group), strict=True):
+                episode.advantages = with_bonuses(turn_advantages(name, value, episode), episode.advantages)
         # One that is left out whole must not be recorded as trained on, nor take a place in a replay.
         return [[each for each in group if any(value is not None for value in each.advantages)] for group in groups]
 
@@ -98,7 +94,7 @@ class BatchBuilder:
             raise RunError(
                 f"{name!r} must return a list of updates, each a list of groups of the episodes it was given."
             )
-        new = {train_episode.id for group in fresh for train_episode in group}
+        new = {episode.id for group in fresh for episode in group}
         old = {each.id: each for update in updates for group in update for each in group if each.id not in new}
         oldest = oldest_version(old.values())
         self.metrics |= {"replayed": len(old), "replay_lag_max": None if oldest is None else self._version - oldest}
@@ -106,46 +102,36 @@ class BatchBuilder:
 
     def _in_updates(self, updates: list[Groups]) -> Groups:
         count = self._algorithm.minibatches
-        # Groups with nothing to teach go last, so that they leave no minibatch short of its share.
+        # Groups with nothing to learn from go last, so that they leave no minibatch short of its share.
         ordered = [sorted(update, key=lambda group: not group) for update in updates]
-        parts = [part for update in ordered for first in range(count) if (part := update[first::count])]
-        return [
-            [
-                replace(train_episode, updates=tuple(range(n, len(parts) * self._algorithm.passes, len(parts))))
-                for train_episode in group
-            ]
-            for n, part in enumerate(parts)
-            for group in part
-        ]
+        minibatches = [update[first::count] for update in ordered for first in range(min(count, len(update)))]
+        total = len(minibatches) * self._algorithm.passes
+        groups = []
+        for number, minibatch in enumerate(minibatches):
+            in_each_pass = tuple(range(number, total, len(minibatches)))
+            groups += [[replace(episode, updates=in_each_pass) for episode in group] for group in minibatch]
+        return groups
 
 
-def _apply(name: str, train_episode: TrainEpisode, shaped: Shaped) -> None:
-    train_episode.reward = finite(name, "reward", shaped.reward, train_episode)
+def _apply(name: str, episode: TrainEpisode, shaped: Shaped) -> None:
+    episode.reward = finite(name, "reward", shaped.reward, episode)
     if shaped.rewards is not None:
-        train_episode.rewards = {
-            part: finite(name, "reward", value, train_episode) for part, value in shaped.rewards.items()
-        }
+        episode.rewards = {part: finite(name, "reward", value, episode) for part, value in shaped.rewards.items()}
     if shaped.turn_rewards is not None:
-        train_episode.turns = [
-            replace_turn(turn, reward=None if reward is None else finite(name, "turn reward", reward, train_episode))
-            for turn, reward in zip(
-                train_episode.turns, one_each(name, shaped.turn_rewards, train_episode.turns), strict=True
-            )
+        episode.turns = [
+            replace_turn(turn, reward=None if reward is None else finite(name, "turn reward", reward, episode))
+            for turn, reward in zip(episode.turns, one_each(name, shaped.turn_rewards, episode.turns), strict=True)
         ]
     if shaped.bonus is not None:
-        train_episode.advantages = with_bonuses(
-            train_episode.advantages, turn_advantages(name, shaped.bonus, train_episode)
-        )
+        episode.advantages = with_bonuses(episode.advantages, turn_advantages(name, shaped.bonus, episode))
 
 
-def _keep_failures_down(train_episodes: list[TrainEpisode], unshaped: list[float]) -> None:
+def _keep_failures_down(episodes: list[TrainEpisode], unshaped: list[float]) -> None:
     """A failure that ends early escapes penalties, such as those on length. It must not overtake anyone by that."""
-    for train_episode, own in zip(train_episodes, unshaped, strict=True):
-        if train_episode.cause:
-            rivals = [
-                each for each, reward in zip(train_episodes, unshaped, strict=True) if not each.cause and reward >= own
-            ]
-            train_episode.reward = min(each.reward or 0.0 for each in [train_episode, *rivals])
+    for episode, own in zip(episodes, unshaped, strict=True):
+        if episode.cause:
+            rivals = [each for each, reward in zip(episodes, unshaped, strict=True) if not each.cause and reward >= own]
+            episode.reward = min(each.reward or 0.0 for each in [episode, *rivals])
 
 
 def _is_nested(value: Any, depth: int) -> bool:

@@ -15,15 +15,16 @@ from rollwright.types.ids import EpisodeId, GroupId, Split
 from rollwright.types.step import Position
 from rollwright.types.values import derive_seed
 
-# Which example comes next.
-
 
 def step_sizes(settings: Settings, tasks: Sequence[TaskData]) -> list[int]:
     """The number of groups in each step. An epoch ends with a short step rather than leave examples out."""
     if settings.epochs is None:
         return [settings.groups_per_step] * (settings.steps or 0)
     full, rest = divmod(sum(_size(task) for task in tasks), settings.groups_per_step)
-    return ([settings.groups_per_step] * full + [rest] * bool(rest)) * settings.epochs
+    epoch = [settings.groups_per_step] * full
+    if rest:
+        epoch.append(rest)
+    return epoch * settings.epochs
 
 
 class TrainingExamples:
@@ -91,11 +92,10 @@ def _size(task: TaskData) -> int:
     return len(task.train)
 
 
-# The episodes of one example, from their start until enough are scored.
-
-
 @dataclass(kw_only=True)
 class Group:
+    """The episodes of one example, from their start until enough are scored."""
+
     number: int
     task: str
     example: Example

@@ -1,11 +1,10 @@
 """Keeps the learner in step with the journal.
 
-A learner starts from a checkpoint, after a resume or after the loss of another. It is then taught the journal's later
+A learner starts from a checkpoint, after a resume or after the loss of another. It is then sent the journal's later
 steps again, and then the open step. The rest of the loop goes on meanwhile, as if nothing had happened.
 """
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -38,26 +37,32 @@ class LearnerSync:
         self.groups: list[list[Episode]] = []
         self._algorithm = algorithm
         self.caught_up = False
+        """Whether the learner has learned every finished step."""
         self.model_saved = not steps
         self.saved = 0
         """The step of the newest checkpoint."""
         self._runtime, self._journal, self._steps, self._every = runtime, journal, steps, checkpoint_every
-        self._train_episodes: Iterator[tuple[Batch, Groups]] = iter(())
+        self._catch_up: Iterator[tuple[Batch, Groups]] = iter(())
+        """The finished steps that a new learner has yet to learn again."""
         self._open: Groups = []
+        """What the open step has so far, for a new learner."""
         self._batch_builder = BatchBuilder(algorithm)
         if self._batch_builder.stateful:
-            deque(self._taught(self._batch_builder, after=self.position.step), maxlen=0)
+            for _ in self._finished_steps(self._batch_builder, after=self.position.step):
+                pass  # It yields nothing, but brings the builder's state up to date.
         if resume_state.unfinished:
             self.batch, self.groups = resume_state.unfinished
             self._open = self._batch_builder.add(self.groups) + self._batch_builder.close_step()
-        self._asked_to_save, self._asked_at, self._asked_for_model = 0, runtime.now(), False
+        self._asked_to_save = 0
+        self._asked_at = runtime.now()
+        self._asked_for_model = False
 
     def add(self, groups: list[list[Episode]]) -> None:
         self.groups += groups
-        self._teach(self._batch_builder.add(groups))
+        self._send(self._batch_builder.add(groups))
 
     def finish_step(self, batch: Batch) -> None:
-        self._teach(self._batch_builder.close_step())
+        self._send(self._batch_builder.close_step())
         self._journal.add_batch(batch)
         self.batch = batch
         if self.caught_up:
@@ -69,14 +74,12 @@ class LearnerSync:
             case LearnerStarted(version):
                 self.caught_up, self._asked_for_model = False, False
                 self.saved = self._asked_to_save = version
-                self._train_episodes = (
-                    self._taught(BatchBuilder(self._algorithm), after=version)
-                    if version < self.position.step
-                    else iter(())
-                )
-                self._teach_next()
+                self._catch_up = iter(())
+                if version < self.position.step:
+                    self._catch_up = self._finished_steps(BatchBuilder(self._algorithm), after=version)
+                self._send_next_step()
             case StepResult() if not self.caught_up:
-                self._teach_next()
+                self._send_next_step()
             case StepResult():
                 assert self.batch
                 episodes = [episode for group in self.groups for episode in group]
@@ -109,24 +112,24 @@ class LearnerSync:
             self._asked_to_save, self._asked_at = self.position.step, self._runtime.now()
             self._runtime.checkpoint(self.position)
 
-    def _teach(self, train_episodes: Groups) -> None:
+    def _send(self, train_episodes: Groups) -> None:
         self._open += train_episodes
         if self.caught_up and train_episodes:
             self._runtime.learn(train_episodes)
 
-    def _taught(self, batch_builder: BatchBuilder, after: int) -> Iterator[tuple[Batch, Groups]]:
-        """The finished steps after one. A teacher that keeps state is first shown those before."""
+    def _finished_steps(self, batch_builder: BatchBuilder, after: int) -> Iterator[tuple[Batch, Groups]]:
+        """The batches of the steps after `after`. A builder that keeps state is first shown those before."""
         first = 0 if batch_builder.stateful else after
         for batch, groups in islice(self._journal.batches(after=first), self.position.step - first):
             train_episodes = batch_builder.add(groups) + batch_builder.close_step()
             if batch.step > after:
                 yield batch, train_episodes
 
-    def _teach_next(self) -> None:
-        batch, groups = next(self._train_episodes, (None, None))
+    def _send_next_step(self) -> None:
+        batch, groups = next(self._catch_up, (None, None))
         if groups is None:
             self.caught_up, batch, groups = True, self.batch, list(self._open)
-            # Or else a run that is often cut short would have ever more to learn again.
+            # Without a checkpoint here, a run that is often cut short would have ever more to learn again.
             self._checkpoint()
         if groups:
             self._runtime.learn(groups)
@@ -134,11 +137,10 @@ class LearnerSync:
             self._runtime.finish_step(batch)
 
 
-# The learning rate: a function of the step alone, so that there is no state to drift over a resume.
-
-
 @dataclass(frozen=True, kw_only=True)
 class LrSchedule:
+    """The learning rate is a function of the step alone, so there is no state to drift over a resume."""
+
     peak: float
     steps: int
     warmup_steps: int = 0

@@ -8,11 +8,11 @@ from rollwright.config.algorithm import load_algorithm
 from rollwright.config.settings import Settings
 from rollwright.config.task import TaskData
 from rollwright.orchestrator import ports
+from rollwright.orchestrator.failures import Health
 from rollwright.orchestrator.groups import Group, held_out_examples
-from rollwright.orchestrator.health import Health
 from rollwright.orchestrator.learner_sync import LearnerSync, LrSchedule
 from rollwright.orchestrator.metrics import Wait, Waits, outcomes, symptoms, trained_tokens
-from rollwright.orchestrator.rollouts import RolloutManager, Supply
+from rollwright.orchestrator.rollouts import RolloutManager
 from rollwright.types.episode import Episode, Example
 from rollwright.types.errors import RunError
 from rollwright.types.ids import split_of
@@ -22,6 +22,9 @@ _LONG_WAIT_SECONDS = 120.0
 # Whoever sent the signal may follow it with SIGKILL, often after ten seconds.
 _STOP_SECONDS = 8.0
 _FAULT_CHECKPOINT_SECONDS = 3600.0
+
+# A large held-out set must not open all of its environments at once.
+_MAX_OPEN_EPISODES = 256
 
 
 class TrainingLoop:
@@ -39,10 +42,9 @@ class TrainingLoop:
         self._settings, self._runtime, self._journal, self._reporter = settings, runtime, journal, reporter
         self._health = Health(reporter.note, {task.name: task.reward_weights for task in settings.tasks})
         self._rollouts = RolloutManager(settings, tasks, algorithm, runtime, journal, self._health, resume_state)
-        self._supply = Supply(settings, tasks, self._rollouts, resume_state)
-        self._scheduler = self._supply.scheduler
+        self._scheduler = self._rollouts.scheduler
         self._schedule = LrSchedule.of(settings, self._scheduler.steps)
-        self._learning = LearnerSync(
+        self._learner_sync = LearnerSync(
             runtime, journal, resume_state, algorithm, self._scheduler.steps, settings.checkpoint_every
         )
         self._held_out = held_out_examples(tasks)
@@ -60,9 +62,9 @@ class TrainingLoop:
 
     def _run(self) -> bool:
         while True:
-            self._learning.save_if_due(stopping=False)
+            self._learner_sync.save_if_due(stopping=False)
             self._advance()
-            if self._learning.model_saved and not self._evaluation:
+            if self._learner_sync.model_saved and not self._evaluation:
                 return True
             now = self._runtime.now()
             self._report_wait(now)
@@ -73,7 +75,7 @@ class TrainingLoop:
                 case ports.Stop():
                     self._stop(_STOP_SECONDS)
                     return False
-                case StepResult(fault=str(fault)) as result if self._learning.caught_up:
+                case StepResult(fault=str(fault)) as result if self._learner_sync.caught_up:
                     self._on_event(result)
                     # With a checkpoint after it, a resume does not learn the skipped step from the journal.
                     self._stop(_FAULT_CHECKPOINT_SECONDS)
@@ -83,9 +85,9 @@ class TrainingLoop:
 
     def _stop(self, seconds: float) -> None:
         """Episodes that end from here on are not kept: a signal may have broken their environments."""
-        learning, deadline = self._learning, self._runtime.now() + seconds
-        while learning.caught_up and learning.saved < learning.position.step and self._runtime.now() < deadline:
-            learning.save_if_due(stopping=True)
+        sync, deadline = self._learner_sync, self._runtime.now() + seconds
+        while sync.caught_up and sync.saved < sync.position.step and self._runtime.now() < deadline:
+            sync.save_if_due(stopping=True)
             event = self._runtime.next_event(deadline - self._runtime.now())
             if isinstance(event, ports.LearnerEvent):
                 self._on_event(event)
@@ -93,22 +95,22 @@ class TrainingLoop:
     def _advance(self) -> None:
         scheduler, rollouts = self._scheduler, self._rollouts
         while True:
-            self._supply.start()
+            rollouts.start_admitted()
             if self._evaluation and scheduler.served == self._evaluation.step:
                 self._evaluation.admit(rollouts.start)
             if not rollouts.finished:
                 break
             self._on_group(rollouts.finished.pop(0))
-        if scheduler.missing and (groups := self._supply.take()):
-            self._learning.add([group.episodes for group in groups])
+        if scheduler.missing and (groups := rollouts.take()):
+            self._learner_sync.add([group.episodes for group in groups])
         # An evaluation sees one version from start to end, so it holds the update back. All else goes on.
-        if not (scheduler.missing or scheduler.done or self._learning.batch or self._evaluation):
-            step, groups = scheduler.version + 1, self._supply.close_step()
+        if not (scheduler.missing or scheduler.done or self._learner_sync.batch or self._evaluation):
+            step, groups = scheduler.version + 1, rollouts.close_step()
             if step == scheduler.steps and self._fresh:
                 self._health.check_all("train")
             ids, numbers = [group.id for group in groups], [group.number for group in groups]
-            self._learning.finish_step(Batch(step=step, lr=self._schedule.at(step), groups=ids, numbers=numbers))
-        self._supply.start()
+            self._learner_sync.finish_step(Batch(step=step, lr=self._schedule.at(step), groups=ids, numbers=numbers))
+        rollouts.start_admitted()
 
     def _on_event(self, event: ports.Event) -> None:
         match event:
@@ -125,7 +127,7 @@ class TrainingLoop:
                 self._scheduler.served = version
                 self._journal.add_serving(version)
             case ports.LearnerStarted() | StepResult() | ports.Saved() | ports.ModelSaved():
-                if learned := self._learning.on_event(event):
+                if learned := self._learner_sync.on_event(event):
                     self._on_step(*learned)
                 elif isinstance(event, ports.Saved | ports.ModelSaved):
                     self._rollouts.curriculum.memories.store()
@@ -133,7 +135,7 @@ class TrainingLoop:
     def _on_group(self, group: Group) -> None:
         self._progress_at = self._runtime.now()
         if group.split == "train":
-            self._supply.finish(group)
+            self._rollouts.offer(group)
         elif evaluation := self._evaluation:
             evaluation.finish(group)
             if evaluation.done:
@@ -162,23 +164,23 @@ class TrainingLoop:
             self._evaluation = EvaluationPass(step, self._held_out, self._settings.eval_samples)
 
     def _waiting_for(self) -> Wait | None:
-        if not self._learning.caught_up:
+        if not self._learner_sync.caught_up:
             return None
         if self._evaluation:
             return "evaluation" if self._evaluation.step else None
-        if self._learning.batch:
+        if self._learner_sync.batch:
             return "learner"
         if self._scheduler.served < self._scheduler.version:
             return "weights"
         return "reward" if self._rollouts.scoring else "episodes"
 
     def _report_wait(self, now: float) -> None:
-        if self._scheduler.steps and not self._learning.caught_up:
+        if self._scheduler.steps and not self._learner_sync.caught_up:
             what = f"the learner is getting back to step {self._scheduler.version}"
         elif self._evaluation:
             what = f"evaluating, {self._evaluation.played} of {self._evaluation.total} episodes done"
-        elif self._learning.batch or self._scheduler.done:
-            what = "learning" if self._learning.batch else "saving the model"
+        elif self._learner_sync.batch or self._scheduler.done:
+            what = "learning" if self._learner_sync.batch else "saving the model"
         elif self._scheduler.served < self._scheduler.version:
             what = f"the samplers are loading version {self._scheduler.version}; {self._rollouts.describe()}"
         else:
@@ -189,14 +191,9 @@ class TrainingLoop:
             self._reporter.note(f"Nothing has finished for {_LONG_WAIT_SECONDS:.0f} s: {what}.")
 
 
-# One pass over the held-out examples. The loop holds the next weight update back until it is over.
-
-
-# A large held-out set must not open all of its environments at once.
-_MAX_OPEN_EPISODES = 256
-
-
 class EvaluationPass:
+    """One pass over the held-out examples. The loop holds the next weight update back until it is over."""
+
     def __init__(self, step: int, examples: Sequence[tuple[int, str, Example]], samples: int) -> None:
         self.step = step
         self.groups: list[Group] = []

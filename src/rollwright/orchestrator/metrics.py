@@ -15,6 +15,19 @@ from typing import Literal, get_args
 from rollwright.types.episode import Episode, Metrics
 from rollwright.types.turn import Turn, sequence_length
 
+_CALL_MARKUP = re.compile(r'<tool_call>|\[TOOL_CALLS\]|"name"\s*:\s*"[^"]*"\s*,\s*"(arguments|parameters)"\s*:')
+
+Advantages = Mapping[str, Sequence[float | None]]
+
+Wait = Literal["episodes", "reward", "learner", "weights", "evaluation"]
+Work = Literal["driver", "selection", "group_filter", "shaping", "advantage", "replay", "memory"]
+"""A setting whose code the loop runs, or else "driver"."""
+
+# A shorter wait may only be the time that it takes to fetch an event that has already happened.
+_IDLE_SECONDS = 0.05
+
+_counting: ContextVar["Waits | None"] = ContextVar("waits", default=None)
+
 
 def outcomes(episodes: Sequence[Episode]) -> Metrics:
     """Means take failures as `orchestrator/failures.py` has settled them."""
@@ -68,15 +81,8 @@ def _flat_tokens(episode: Episode) -> int:
     return sum(map(sequence_length, rows))
 
 
-# What the diagnosis reads, besides the other metrics of a step.
-
-
-_CALL_MARKUP = re.compile(r'<tool_call>|\[TOOL_CALLS\]|"name"\s*:\s*"[^"]*"\s*,\s*"(arguments|parameters)"\s*:')
-
-Advantages = Mapping[str, Sequence[float | None]]
-
-
 def symptoms(episodes: Sequence[Episode], advantages: Advantages) -> Metrics:
+    """What the diagnosis reads, besides the other metrics of a step."""
     tasks: defaultdict[str, defaultdict[str, list[Episode]]] = defaultdict(lambda: defaultdict(list))
     for episode in episodes:
         tasks[episode.task][episode.group].append(episode)
@@ -149,20 +155,9 @@ def _phase_seconds(episode: Episode) -> dict[str, float]:
     return seconds
 
 
-# Accounts for a step's time: by what the loop was waiting for, or by what it was running itself.
-
-
-Wait = Literal["episodes", "reward", "learner", "weights", "evaluation"]
-Work = Literal["driver", "selection", "group_filter", "shaping", "advantage", "replay", "memory"]
-"""A setting whose code the loop runs, or else "driver"."""
-
-# A shorter wait may only be the time that it takes to fetch an event that has already happened.
-_IDLE_SECONDS = 0.05
-
-_counting: ContextVar["Waits | None"] = ContextVar("waits", default=None)
-
-
 class Waits:
+    """Accounts for a step's time: by what the loop was waiting for, or by what it was running itself."""
+
     def __init__(self, now: Callable[[], float]) -> None:
         self._now, self._since = now, now()
         self._seconds = defaultdict[str, float](float)
@@ -225,7 +220,7 @@ class Waits:
 
 @contextmanager
 def charged_to(work: Work) -> Iterator[None]:
-    """Marks code that runs a part of the algorithm, so that a slow one can be named. It is also a decorator."""
+    """Marks code that runs a component of the algorithm, so that a slow one can be named. It is also a decorator."""
     waits = _counting.get()
     before = waits.switch(work) if waits else work
     try:
@@ -235,11 +230,10 @@ def charged_to(work: Work) -> Iterator[None]:
             waits.switch(before)
 
 
-# Counts the work that does not end up in a gradient, from one step to the next.
-
-
 @dataclass
 class Waste:
+    """The work that has not ended up in a gradient, from one step to the next."""
+
     retries: int = 0
     restarts: int = 0
     cancelled: int = 0

@@ -124,7 +124,7 @@ class Journal(Protocol):
     def add_serving(self, version: int) -> None:
         """All samplers have this version."""
 
-    def add_draw(self, pick: ExampleDraw) -> None: ...
+    def add_draw(self, draw: ExampleDraw) -> None: ...
 
     def add_growth(self, group: str, size: int) -> None: ...
 
@@ -134,7 +134,7 @@ class Journal(Protocol):
         """Copies, as they would be read back."""
 
     def replay_log(self) -> Iterator[ExampleDraw | list[Episode] | int]:
-        """In order: picks, the episodes of each scored training group, and the number of each step that ended."""
+        """In order: draws, the episodes of each scored training group, and the number of each step that ended."""
 
     def batches(self, after: int) -> Iterator[tuple[Batch, list[list[Episode]]]]:
         """The batches of the later steps, in order, each with its groups."""

@@ -11,9 +11,8 @@ from rollwright.algorithms.algorithm import Algorithm
 from rollwright.config.settings import Settings
 from rollwright.config.task import TaskData
 from rollwright.orchestrator.curriculum import Curriculum
-from rollwright.orchestrator.failures import Failures
+from rollwright.orchestrator.failures import Failures, Health
 from rollwright.orchestrator.groups import Group, oldest_version, step_sizes
-from rollwright.orchestrator.health import Health
 from rollwright.orchestrator.metrics import Waste, sampled_tokens
 from rollwright.orchestrator.ports import Journal, Runtime
 from rollwright.orchestrator.scheduler import Scheduler
@@ -22,10 +21,8 @@ from rollwright.types.ids import GroupId, split_of
 from rollwright.types.step import ResumeState, Waiting
 from rollwright.types.values import derive_uniform
 
-# Sees groups through: retries failed episodes, cancels those that are not needed, and journals each one once.
-
-
-_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 1.0, 60.0
+_FIRST_BACK_OFF = 1.0
+_LONGEST_BACK_OFF = 60.0
 
 
 class RolloutManager:
@@ -50,15 +47,49 @@ class RolloutManager:
         self._running: dict[str, Group] = {}
         self._running_by_task = Counter[str]()
         self._backing_off: list[tuple[float, str, str]] = []
-        self.rounds = Counter(GroupId.parse(group_id).slot for group_id in resume_state.dropped)
+        self._rounds = Counter(GroupId.parse(group_id).slot for group_id in resume_state.dropped)
         """How many groups each slot has had."""
-        self.inherited: dict[str, Waiting] = dict(resume_state.waiting)
+        self._inherited: dict[str, Waiting] = dict(resume_state.waiting)
         """What groups had finished before a resume, until they start again."""
-        self._replay_inherited(resume_state.outdated)
+        self._drop_unusable_inherited(resume_state.outdated)
+        self.scheduler = self._resume_scheduler(tasks, resume_state)
+        self._open: dict[int, Group] = {}
+        """The training groups that the scheduler has admitted and no step has taken, by number."""
+        self._taken: list[Group] = []
+        """Those of the open step."""
+        self._readmit_inherited()
+
+    def start_admitted(self) -> None:
+        for number in self.scheduler.admit():
+            self._start_slot(number)
+
+    def offer(self, group: Group) -> None:
+        """Tells the scheduler of a finished training group."""
+        if group.rejected:
+            del self._open[group.number]
+            self.scheduler.reject(group.number)
+        else:
+            self.scheduler.finish(group.number, oldest_version(group.episodes))
+
+    def take(self) -> list[Group]:
+        """The groups that join the open step now."""
+        groups = [self._open.pop(number) for number in self.scheduler.take()]
+        for group in groups:
+            self.curriculum.forget(group.number)
+        self._taken += groups
+        return groups
+
+    def close_step(self) -> list[Group]:
+        """Returns all the groups of the open step."""
+        for number in self.scheduler.give_up():
+            reason = "Its group was not trained on in time to stay within `max_lag`. The example is played again."
+            self._drop(self._open.pop(number), reason)
+        groups, self._taken = self._taken, []
+        return groups
 
     def start(self, group: Group) -> None:
-        group.round = self.rounds.pop(group.slot, 0)
-        waiting = self.inherited.pop(group.id, Waiting())
+        group.round = self._rounds.pop(group.slot, 0)
+        waiting = self._inherited.pop(group.id, Waiting())
         # The journal has only what msgpack can hold of an example, and a group reward needs the real one.
         group.episodes = [replace(episode, example=group.example) for episode in waiting.episodes]
         group.counted = sum(map(self._counts, group.episodes))
@@ -114,7 +145,7 @@ class RolloutManager:
         self.curriculum.settle(group)
         group.cancelled = []
         if group.rejected:
-            self.rounds[group.slot] = group.round + 1
+            self._rounds[group.slot] = group.round + 1
             self.waste.filtered_tokens += sum(map(sampled_tokens, episodes))
         self._finish(group)
 
@@ -128,7 +159,7 @@ class RolloutManager:
         return [episode for group in groups for episode in group.episodes]
 
     def end_step(self, batch: list[Episode]) -> Metrics:
-        """Says what else was played since the last step."""
+        """The metrics of what was played since the last step and is not in its batch."""
         waste, self.waste = self.waste, Waste()
         return waste.metrics(batch) | self.curriculum.end_step(batch)
 
@@ -139,16 +170,6 @@ class RolloutManager:
             if (group := self._running.get(group_id)) and (job := group.playing.get(episode_id)):
                 self._runtime.play([job])
         return self._backing_off[0][0] if self._backing_off else math.inf
-
-    def drop(self, group: Group, reason: str) -> None:
-        self._end(group)
-        self._health.dropped(group)
-        self.curriculum.filtering.dropped(group)
-        self._cancel(group, reason)
-        self._journal_drop(group.id, group.episodes, group.cancelled, reason)
-
-    def disinherit(self, group_id: str, reason: str) -> None:
-        self._journal_drop(group_id, self.inherited.pop(group_id).episodes, [], reason)
 
     @property
     def scoring(self) -> bool:
@@ -167,29 +188,71 @@ class RolloutManager:
     def _counts(self, episode: Episode) -> bool:
         return episode.reward is not None or self._failures.counts(episode)
 
-    def _replay_inherited(self, outdated: set[str]) -> None:
+    def _resume_scheduler(self, tasks: Sequence[TaskData], resume_state: ResumeState) -> Scheduler:
+        settings = self._settings
+        last_dropped = [slot._replace(round=rounds - 1) for slot, rounds in self._rounds.items()]
+        given_up = [each for each in last_dropped if each.split == "train" and str(each) not in resume_state.filtered]
+        return Scheduler(
+            step_sizes(settings, tasks),
+            settings.max_lag,
+            epochs=settings.epochs or 1,
+            spare_groups=settings.spare_groups,
+            abort=settings.stragglers == "abort",
+            position=resume_state.decided,
+            version=resume_state.position.step,
+            given_up=[each.number for each in given_up],
+        )
+
+    def _start_slot(self, number: int) -> None:
+        self._open[number] = self.curriculum.group(number)
+        self.start(self._open[number])
+
+    def _readmit_inherited(self) -> None:
+        inherited = self._inherited
+        training = [name for name in inherited if split_of(name) == "train"]
+        ages = {name: oldest_version(inherited[name].episodes) or 0 for name in training}
+        for name in sorted(ages, key=ages.__getitem__):
+            # What a group has yet to play may be sampled from older weights than the rest was.
+            age = ages[name] if inherited[name].scored else min(ages[name], self.scheduler.served)
+            number = GroupId.parse(name).number
+            if self.scheduler.readmit(number, age):
+                self._start_slot(number)
+            else:
+                self._drop_inherited(name, "The run was resumed with no place for its group within `max_lag`.")
+
+    def _drop_unusable_inherited(self, outdated: set[str]) -> None:
         """Failures are played again if the user may have mended their cause. Otherwise they stand, as if unbroken."""
-        episodes = [episode for waiting in self.inherited.values() for episode in waiting.episodes]
+        episodes = [episode for waiting in self._inherited.values() for episode in waiting.episodes]
         working = {(each.task, split_of(each.group)) for each in episodes if episode_completed(each)}
-        for name, waiting in list(self.inherited.items()):
+        for name, waiting in list(self._inherited.items()):
             task = waiting.episodes[0].task if waiting.episodes else ""
             if any(map(episode_completed, waiting.episodes)):
                 # An evaluation is one score, so its finished groups must not mix with later ones either.
                 if task in outdated and (not waiting.scored or split_of(name) == "eval"):
-                    self.disinherit(name, "Its task's code changed before the rest of its group was scored.")
+                    self._drop_inherited(name, "Its task's code changed before the rest of its group was scored.")
             elif (
                 task in outdated
                 or (task, split_of(name)) not in working
                 or not any(map(self._failures.counts, waiting.episodes))
             ):
-                self.disinherit(name, "Its group had nothing to learn from when the run was resumed.")
+                self._drop_inherited(name, "Its group had nothing to learn from when the run was resumed.")
+
+    def _drop(self, group: Group, reason: str) -> None:
+        self._end(group)
+        self._health.dropped(group)
+        self.curriculum.filtering.dropped(group)
+        self._cancel(group, reason)
+        self._journal_drop(group.id, group.episodes, group.cancelled, reason)
+
+    def _drop_inherited(self, group_id: str, reason: str) -> None:
+        self._journal_drop(group_id, self._inherited.pop(group_id).episodes, [], reason)
 
     def _end(self, group: Group) -> None:
         if self._running.pop(group.id, None):
             self._running_by_task[group.task] -= 1
 
     def _play(self, group: Group) -> None:
-        """Those of its episodes that have not ended."""
+        """Starts those of its episodes that have not ended."""
         settings = self._settings
         temperature = settings.held_out_temperature if group.split == "eval" else settings.temperature
         group.playing = group.jobs(settings.seed, temperature, self._top_k if group.split == "train" else 0)
@@ -227,78 +290,8 @@ class RolloutManager:
         cancelled = [replace(episode, status="cancelled", reason=reason, reward=None) for episode in scored]
         self._journal.add_group(group_id, cancelled, unplayed, split_of(group_id), dropped=True)
         dropped = GroupId.parse(group_id)
-        self.rounds[dropped.slot] = dropped.round + 1
+        self._rounds[dropped.slot] = dropped.round + 1
 
 
 def _score(episode: Episode) -> tuple[float | None, dict[str, float]]:
     return episode.reward, episode.rewards
-
-
-# Supplies each step with groups: starts those that the scheduler admits, and drops those that it gives up.
-
-
-class Supply:
-    def __init__(
-        self, settings: Settings, tasks: Sequence[TaskData], rollouts: RolloutManager, resume_state: ResumeState
-    ) -> None:
-        last_dropped = [slot._replace(round=rounds - 1) for slot, rounds in rollouts.rounds.items()]
-        given_up = [
-            each.number for each in last_dropped if each.split == "train" and str(each) not in resume_state.filtered
-        ]
-        self.scheduler = Scheduler(
-            step_sizes(settings, tasks),
-            settings.max_lag,
-            epochs=settings.epochs or 1,
-            spare_groups=settings.spare_groups,
-            abort=settings.stragglers == "abort",
-            position=resume_state.decided,
-            version=resume_state.position.step,
-            given_up=given_up,
-        )
-        self._rollouts, self._curriculum = rollouts, rollouts.curriculum
-        self._open: dict[int, Group] = {}
-        self._taken: list[Group] = []
-        self._readmit()
-
-    def start(self) -> None:
-        for number in self.scheduler.admit():
-            self._start(number)
-
-    def finish(self, group: Group) -> None:
-        if group.rejected:
-            del self._open[group.number]
-            self.scheduler.reject(group.number)
-        else:
-            self.scheduler.finish(group.number, oldest_version(group.episodes))
-
-    def take(self) -> list[Group]:
-        """The groups that join the open step now."""
-        groups = [self._open.pop(number) for number in self.scheduler.take()]
-        for group in groups:
-            self._curriculum.forget(group.number)
-        self._taken += groups
-        return groups
-
-    def close_step(self) -> list[Group]:
-        """Returns all the groups of the open step."""
-        for number in self.scheduler.give_up():
-            reason = "Its group was not trained on in time to stay within `max_lag`. The example is played again."
-            self._rollouts.drop(self._open.pop(number), reason)
-        groups, self._taken = self._taken, []
-        return groups
-
-    def _start(self, number: int) -> None:
-        self._open[number] = self._curriculum.group(number)
-        self._rollouts.start(self._open[number])
-
-    def _readmit(self) -> None:
-        inherited = self._rollouts.inherited
-        training = [name for name in inherited if split_of(name) == "train"]
-        ages = {name: oldest_version(inherited[name].episodes) or 0 for name in training}
-        for name in sorted(ages, key=ages.__getitem__):
-            # What a group has yet to play may be sampled from older weights than the rest was.
-            age = ages[name] if inherited[name].scored else min(ages[name], self.scheduler.served)
-            if self.scheduler.readmit(number := GroupId.parse(name).number, age):
-                self._start(number)
-            else:
-                self._rollouts.disinherit(name, "The run was resumed with no place for its group within `max_lag`.")

@@ -44,8 +44,10 @@ class Scheduler:
         self._max_lag, self._spares, self._epoch_steps = max_lag, spare_groups, self.steps // epochs
         self._exempt = math.inf if abort else spare_groups
         self._places = [0, *accumulate(step_sizes)]
+        """For each step, how many groups it and the steps before it train on."""
         self._taken = self._places[position.step]
         self._queue = list(position.passed[: self._places[-1] - self._taken])
+        """A heap of the groups that are yet to start."""
         self._next = position.reached
         self._given_up = set(given_up)
         self._claims: dict[int, _Claim] = {}
@@ -135,6 +137,7 @@ class Scheduler:
             self._next += 1
 
     def _open(self, group: int, version: int, started: bool = False) -> bool:
+        """Gives the group a claim to a place, if there is one for a group that starts under `version`."""
         deadline = self._deadline(group, version)
         start = self._epoch_start(self._deadline(group, self.steps))
         room = self._places[deadline] - max(self._taken, self._places[start])
@@ -151,9 +154,11 @@ class Scheduler:
         return False
 
     def _all_have_places(self) -> bool:
+        """Checks each deadline in turn. `firm` counts the places that are taken or owed to a group's second try."""
         start, firm, soft = -1, 0, 0
         for claim, count in sorted(self._counts.items()):
-            if start != (start := self._epoch_start(claim.deadline)):
+            if self._epoch_start(claim.deadline) != start:
+                start = self._epoch_start(claim.deadline)
                 firm, soft = max(self._taken, self._places[start]), 0
             if claim.first_try:
                 soft += count

@@ -1,4 +1,9 @@
-"""One try at an episode: its clock, its threads, and what ends with it."""
+"""One try at running or scoring an episode.
+
+An `Attempt` knows the tasks and threads that it has running, and its own time, which leaves out waits for the policy
+and for other episodes. A `Clock` counts that time against a timeout.
+A `Lifetime` ends an episode, and all that it has started.
+"""
 
 import asyncio
 import concurrent.futures
@@ -11,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,192 +26,15 @@ from rollwright.types.turn import Turn
 from rollwright.utils import user_code
 from rollwright.utils.user_code import it_was_at
 
-# When an episode ends, and what ends with it.
-
-
 T = TypeVar("T")
 _CLEAN_UP_SECONDS = 1.0
-
-
-class Lifetime:
-    """Runs an episode's work on one event loop, whichever thread asks, and keeps the clock of its own time."""
-
-    def __init__(self, timeout: float) -> None:
-        self.attempt = current.get() or Attempt()
-        self.over = False
-        self.fault: str | None = None
-        """Why the episode was ended from outside, if it was."""
-        self.cause: Cause = "error"
-        """The kind of that fault."""
-        self.fault_may_pass = True
-        """Whether another attempt might not meet that fault."""
-        self.thread_id = threading.get_ident()
-        """The thread that runs the event loop."""
-        self._loop = asyncio.get_running_loop()
-        self._ended = asyncio.Event()
-        self._tasks: set[asyncio.Future[Any]] = set()
-        self._pauses = 0
-        self._clock = Clock(self.attempt, timeout, self._time_out)
-        self.attempt.clock, self.attempt.end, self.attempt.lifetime = self._clock, self.end, self
-
-    def end(self, fault: str | None = None, cause: Cause = "error") -> None:
-        if not self.over:
-            self.over, self.fault, self.cause = True, fault, cause
-            self.fault_may_pass = cause != "max_calls"
-            self._ended.set()
-
-    def end_from_thread(self, fault: str) -> None:
-        """Takes effect at once, so that an agent that is blocking the loop cannot return a reward first."""
-        if not self.over:
-            self.over, self.fault, self.fault_may_pass = True, fault, False
-            self._loop.call_soon_threadsafe(self._ended.set)
-
-    def holds_loop(self) -> bool:
-        """Whether the loop is running this episode's agent at this moment. Any thread may ask."""
-        return asyncio.current_task(self._loop) in self._tasks
-
-    async def wait(self) -> None:
-        """Waits for the end, and then cancels whatever is still running."""
-        try:
-            await self._ended.wait()
-        finally:
-            self.end()
-            self._clock.stop()
-            for task in self._tasks:
-                task.cancel()
-            if self._tasks:  # Bounded, because an agent can ignore its cancellation.
-                await asyncio.wait(self._tasks, timeout=_CLEAN_UP_SECONDS)
-
-    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-        context = contextvars.copy_context()
-        context.run(current.set, self.attempt)  # A call through the gateway comes in the context of its server.
-        task = self._loop.create_task(work, context=context)
-        self.attempt.add_task(task)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-    def call(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-        """A coroutine where an event loop is running. Anywhere else this blocks and gives the result."""
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            try:
-                return self._submit(work).result()
-            except concurrent.futures.CancelledError:
-                # Unlike its namesake, this one gets past an agent's `except Exception` retry loop.
-                raise asyncio.CancelledError from None
-        return self._run(work) if loop is self._loop else self._run_from_other_loop(work)
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Stops the clock, for as long as any caller is inside."""
-        if not self._pauses:
-            self._clock.stop()
-            if self._clock.left <= 0:
-                self._time_out()
-        self._pauses += 1
-        try:
-            yield
-        finally:
-            self._pauses -= 1
-            if not self._pauses and not self.over:
-                self._clock.start()
-
-    def _time_out(self) -> None:
-        if not self.over:
-            self.end(
-                f"The agent timed out after {self._clock.seconds:g} s of its own time, waits for the policy aside. "
-                f"If it needs longer, raise the task's `timeout`.{it_was_at(self.attempt.where())}",
-                "timeout",
-            )
-
-    async def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if self.over:
-            await asyncio.sleep(0)  # An agent that retries for ever must not starve the loop.
-            raise asyncio.CancelledError
-        return await self.start(work())
-
-    async def _run_from_other_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return await asyncio.wrap_future(self._submit(work))
-
-    def _submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
-        if self.over:
-            raise asyncio.CancelledError
-        return asyncio.run_coroutine_threadsafe(self._run(work), self._loop)
-
-
-# Lets blocking code run beside the event loop.
+_SHORTEST_RECHECK_SECONDS = 0.01
 
 
 P = ParamSpec("P")
 
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _starting_loop = threading.Lock()
-
-
-async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Awaits an `async def`, or runs a plain function in a thread of its own."""
-    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
-        return await function(*args, **kwargs)
-
-    def work() -> tuple[Any, BaseException | None]:
-        try:
-            return function(*args, **kwargs), None
-        except BaseException as error:  # A future would change some kinds, and refuse StopIteration.
-            return None, error
-
-    result, error = await asyncio.wrap_future(_start(work))
-    if error is not None:
-        raise error
-    return await result if inspect.isawaitable(result) else result
-
-
-def background_loop(name: str) -> asyncio.AbstractEventLoop:
-    """The process's one event loop of this name, on a thread of its own, for what outlives an episode."""
-    with _starting_loop:
-        if name not in _loops:
-            loop = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
-            _loops[name] = loop
-        return _loops[name]
-
-
-class ThreadEach(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. An event loop accepts no other base class."""
-
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        return _start(lambda: fn(*args, **kwargs))
-
-
-def _start(work: Callable[[], T]) -> Future[T]:
-    attempt = current.get() or Attempt()
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            try:
-                result = work()
-            finally:
-                attempt.remove_thread(thread)
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
-
-    # A thread cannot be stopped. In a pool, one that hangs would take a slot for good and keep the process alive.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
-    attempt.add_thread(thread)
-    try:
-        thread.start()
-    except RuntimeError:
-        attempt.remove_thread(thread)
-        raise
-    return future
-
-
-# One try at playing or scoring an episode: what it has running, its own time, and whether another try may help.
 
 
 _BUGS = (NameError, SyntaxError, ImportError, TypeError, AttributeError, NotImplementedError)
@@ -227,20 +55,26 @@ _NOT_CONNECTIONS = {"APITimeoutError", "SocketTimeoutError", "BrokenPipeError"}
 
 
 class Attempt:
-    """A worker, where attempts share an event loop, extends this."""
+    """Workers, in which attempts share an event loop, use the subclass in `loop_watch`."""
 
     def __init__(self) -> None:
         self.retryable = False
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self.threads: dict[threading.Thread, None] = {}
         self.clock: Clock | None = None
-        self.lifetime: Any = None
-        """The `Lifetime` of the episode, if one is being played."""
-        self.end: Callable[[str], object] = lambda fault: None
+        self.lifetime: Lifetime | None = None
+        """None while an episode is being scored."""
         self.save_turn: Callable[[Turn, dict[str, bytes]], object] | None = None
         """Takes each turn and its image files before the agent sees the reply, if turns must outlive the process."""
-        self._queueing, self._queued_at, self._queued_for = 0, 0.0, 0.0
+        self._queueing = 0
+        """How many of its tasks and threads are inside `queueing`."""
+        self._queued_at = 0.0
+        self._queued_for = 0.0
         self._queue_lock = threading.Lock()
+
+    def end(self, fault: str) -> None:
+        if self.lifetime:
+            self.lifetime.end(fault)
 
     def now(self) -> float:
         return time.monotonic()
@@ -252,7 +86,7 @@ class Attempt:
 
     @contextmanager
     def queueing(self) -> Iterator[None]:
-        """Stops its clocks while it waits behind other attempts, so that no timeout of the model's comes of that."""
+        """Stops its clocks while it waits for the policy or for other attempts, since that is not the model's fault."""
         with self._queue_lock:
             if not self._queueing:
                 self._queued_at = self.now()
@@ -332,27 +166,185 @@ class Clock:
     """Calls `ring` when an attempt has used up `seconds` of its own time. It starts at once."""
 
     def __init__(self, attempt: Attempt, seconds: float, ring: Callable[[], object]) -> None:
-        self.seconds = self._left = seconds
+        self.seconds = seconds
         self._now, self._ring = attempt.own_time, ring
-        self._alarm: asyncio.TimerHandle | None = None
-        self.start()
+        self._started = self._now()
+        self._stopped: float | None = None
+        self._alarm = asyncio.get_running_loop().call_later(seconds, self._check)
 
     @property
     def left(self) -> float:
-        return self._left - (self._now() - self._started) if self._alarm else self._left
-
-    def start(self) -> None:
-        self._started = self._now()
-        self._alarm = asyncio.get_running_loop().call_later(self._left, self._check)
+        now = self._now() if self._stopped is None else self._stopped
+        return self.seconds - (now - self._started)
 
     def stop(self) -> None:
-        if self._alarm:
+        if self._stopped is None:
+            self._stopped = self._now()
             self._alarm.cancel()
-            self._left, self._alarm = self.left, None
 
     def _check(self) -> None:
-        self.stop()
-        if self._left > 0:
-            self.start()
+        """The alarm goes by the loop's time, and so is early by however long the attempt's own time stood still."""
+        if (left := self.left) > 0:
+            self._alarm = asyncio.get_running_loop().call_later(max(left, _SHORTEST_RECHECK_SECONDS), self._check)
         else:
+            self.stop()
             self._ring()
+
+
+class Lifetime:
+    """Runs an episode's work on one event loop, whichever thread asks, and keeps the clock of its own time."""
+
+    def __init__(self, timeout: float) -> None:
+        self.attempt = current.get() or Attempt()
+        self.over = False
+        self.fault: str | None = None
+        """Why the episode was ended from outside, if it was."""
+        self.cause: Cause = "error"
+        """The kind of that fault."""
+        self.fault_may_pass = True
+        """Whether another attempt might not meet that fault."""
+        self.thread_id = threading.get_ident()
+        """The thread that runs the event loop."""
+        self._loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+        self._tasks: set[asyncio.Future[Any]] = set()
+        self._clock = Clock(self.attempt, timeout, self._time_out)
+        self.attempt.clock, self.attempt.lifetime = self._clock, self
+
+    def end(self, fault: str | None = None, cause: Cause = "error") -> None:
+        if not self.over:
+            self.over, self.fault, self.cause = True, fault, cause
+            self.fault_may_pass = cause != "max_calls"
+            self._ended.set()
+
+    def end_from_thread(self, fault: str) -> None:
+        """Takes effect at once, so that an agent that is blocking the loop cannot return a reward first."""
+        if not self.over:
+            self.over, self.fault, self.fault_may_pass = True, fault, False
+            self._loop.call_soon_threadsafe(self._ended.set)
+
+    def holds_loop(self) -> bool:
+        """Whether the loop is running this episode's agent at this moment. Any thread may ask."""
+        return asyncio.current_task(self._loop) in self._tasks
+
+    async def wait(self) -> None:
+        """Waits for the end, and then cancels whatever is still running."""
+        try:
+            await self._ended.wait()
+        finally:
+            self.end()
+            self._clock.stop()
+            for task in self._tasks:
+                task.cancel()
+            if self._tasks:  # Bounded, because an agent can ignore its cancellation.
+                await asyncio.wait(self._tasks, timeout=_CLEAN_UP_SECONDS)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        context = contextvars.copy_context()
+        context.run(current.set, self.attempt)  # A call through the gateway comes in the context of its server.
+        task = self._loop.create_task(work, context=context)
+        self.attempt.add_task(task)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def call(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        """A coroutine where an event loop is running. Anywhere else this blocks and gives the result."""
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            try:
+                return self._submit(work).result()
+            except concurrent.futures.CancelledError:
+                # Unlike its namesake, this one gets past an agent's `except Exception` retry loop.
+                raise asyncio.CancelledError from None
+        return self._run(work) if loop is self._loop else self._run_from_other_loop(work)
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Stops the clock, for as long as any caller is inside."""
+        if self._clock.left <= 0:  # The agent has blocked the loop, so the alarm could not ring.
+            self._time_out()
+        return self.attempt.queueing()
+
+    def _time_out(self) -> None:
+        if not self.over:
+            self.end(
+                f"The agent timed out after {self._clock.seconds:g} s of its own time, waits for the policy aside. "
+                f"If it needs longer, raise the task's `timeout`.{it_was_at(self.attempt.where())}",
+                "timeout",
+            )
+
+    async def _run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if self.over:
+            await asyncio.sleep(0)  # An agent that retries for ever must not starve the loop.
+            raise asyncio.CancelledError
+        return await self.start(work())
+
+    async def _run_from_other_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return await asyncio.wrap_future(self._submit(work))
+
+    def _submit(self, work: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
+        if self.over:
+            raise asyncio.CancelledError
+        return asyncio.run_coroutine_threadsafe(self._run(work), self._loop)
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Awaits an `async def`, or runs a plain function in a thread of its own."""
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+        return await function(*args, **kwargs)
+
+    def work() -> tuple[Any, BaseException | None]:
+        try:
+            return function(*args, **kwargs), None
+        except BaseException as error:  # A future would change some kinds, and refuse StopIteration.
+            return None, error
+
+    result, error = await asyncio.wrap_future(_start(work))
+    if error is not None:
+        raise error
+    return await result if inspect.isawaitable(result) else result
+
+
+def background_loop(name: str) -> asyncio.AbstractEventLoop:
+    """The process's one event loop of this name, on a thread of its own, for what outlives an episode."""
+    with _starting_loop:
+        if name not in _loops:
+            loop = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
+            _loops[name] = loop
+        return _loops[name]
+
+
+class ThreadEach(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. An event loop accepts no other base class."""
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return _start(lambda: fn(*args, **kwargs))
+
+
+def _start(work: Callable[[], T]) -> Future[T]:
+    attempt = current.get() or Attempt()
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            try:
+                result = work()
+            finally:
+                attempt.remove_thread(thread)
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    # A thread cannot be stopped. In a pool, one that hangs would take a slot for good and keep the process alive.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+    attempt.add_thread(thread)
+    try:
+        thread.start()
+    except RuntimeError:
+        attempt.remove_thread(thread)
+        raise
+    return future

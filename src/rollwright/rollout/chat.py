@@ -202,9 +202,12 @@ class ChatFormat:
         replies = [place for place, message in enumerate(messages) if place and message["role"] == "assistant"]
         for start, end in pairwise([0, *replies, len(messages)]):
             exchange = messages[start:end]
+            key = tuple(map(id, exchange))
             if start == 0 and schemas:  # It may have to describe the tools, which can change from call to call.
                 ready = self._prepare(exchange, schemas, cache)
-            elif not (ready := cache.exchanges.get(key := tuple(map(id, exchange)))):
+            elif key in cache.exchanges:
+                ready = cache.exchanges[key]
+            else:
                 ready = cache.exchanges[key] = self._prepare(exchange, None, cache)
             prepared += ready.prepared
             marks += ready.image_marks

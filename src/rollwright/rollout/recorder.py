@@ -164,7 +164,8 @@ class Recorder(ABC):
         """An image whose call was refused is in no turn, and goes with its tokens."""
         if not self.album:
             return {}
-        files, previous = {}, TreePath[Message]()
+        files: dict[str, bytes] = {}
+        previous = TreePath[Message]()
         for turn in turns:
             new_messages = turn.conversation.tolist(turn.conversation.shared_by_tree(previous))
             files |= {digest: self.album[digest].data for digest in digests_in(new_messages)}

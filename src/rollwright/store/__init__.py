@@ -1,0 +1,15 @@
+"""The run folder.
+
+folder       Claims a folder, and decides whether the run in it can be resumed.
+lock         Keeps a second run out.
+manifest     run.json.
+identity     What must not change over a resume, and which code has been edited.
+digests      Digests of the user's code and data.
+journal      Writes the journal.
+entries      The kinds of entry, and episodes and images as entries.
+segments     The journal's files: checksummed frames.
+resume       Works out from the journal where a run stands, and recovers from damage.
+checkpoints  Writes, finds and prunes checkpoints.
+run          `Run` and `open_run`, which read a run back.
+export       Copies a model or episodes out of a run.
+"""

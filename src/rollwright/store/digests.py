@@ -1,4 +1,7 @@
-"""Digests of Python values, functions included, that are the same in the next process and in a moved folder."""
+"""Digests of Python values, functions included, that are the same in the next process and in a moved folder.
+
+A pickle would not do: it holds file names, line numbers and the order of sets, and only the name of a module.
+"""
 
 import datetime
 import importlib.metadata
@@ -25,9 +28,6 @@ import xxhash
 
 from rollwright.config.importing import imports, instructions, is_users, with_imports
 
-# Recognises the values that differ from one start of an unchanged program to the next, and so are no edit of it.
-
-
 _TYPES = (random.Random, logging.Logger, type(os.environ), itertools.count, uuid.UUID, CookieJar)
 # These hold open connections, progress, or the state of a generator of random numbers.
 _TYPE_PREFIXES = (
@@ -52,8 +52,18 @@ _CONTAINERS = (dict, list, set, deque)
 _MUTATORS = {"add", "append", "appendleft", "clear", "extend", "insert", "pop", "popitem", "setdefault", "update"}
 _VARIABLE_STORES = ("STORE_GLOBAL", "STORE_DEREF")
 
+_MAX_DEPTH = 100
+# Among more values than this, some number would equal a reading of a clock by chance.
+_TABLE_SIZE = 200
+_SCALARS = (type(None), bool, float, complex, type(...))
+
+_first_seen: dict[str, tuple[object, str]] = {}
+"""By a module's file: the `__spec__` that it was imported with, and the digest of its code when it was first seen."""
+
 
 class Volatile:
+    """Recognises the values that differ from one start of an unchanged program to the next, and so are no edit."""
+
     def __init__(self) -> None:
         self._now, self._monotonic = time.time(), time.monotonic()
         self._age = self._now - psutil.Process().create_time() + 2  # That time is only exact to a second.
@@ -122,20 +132,6 @@ def written_by(function: FunctionType) -> Iterator[object]:
 def variable(owner: object, name: str) -> tuple[int, str]:
     """`owner` is a module's globals, or a closure's cell."""
     return id(owner), name
-
-
-# Digests of Python values, functions included, that are the same in the next process and in a moved folder.
-#
-# A pickle would not do: it holds file names, line numbers and the order of sets, and only the name of a module.
-
-
-_MAX_DEPTH = 100
-# Among more values than this, some number would equal a reading of a clock by chance.
-_TABLE_SIZE = 200
-_SCALARS = (type(None), bool, float, complex, type(...))
-
-_first_seen: dict[str, tuple[object, str]] = {}
-"""By a module's file: the `__spec__` that it was imported with, and the digest of its code when it was first seen."""
 
 
 def value_digest(value: object) -> str:

@@ -1,4 +1,8 @@
-"""What must not change between the parts of a run: all that its journal's positions, tokens and steps rest on."""
+"""What must not change between the parts of a run: all that its journal's positions, tokens and steps rest on.
+
+Code may change. Each start journals digests of it, so that a resume knows what has been edited since. They are in the
+journal, and not in run.json, because only there are they in order with the episodes.
+"""
 
 import json
 import os
@@ -32,9 +36,23 @@ from rollwright.utils.hub import weight_files
 from rollwright.utils.redaction import public_identity
 
 _FIXED_SETTINGS = ("seed", "groups_per_step", "group_size", "minibatches", "passes", "lora", "eval_samples")
-_READERS, _BLOCK_BYTES, _REMEMBERED_IMAGES = 8, 2**20, 4096
+_READERS = 8
+_BLOCK_BYTES = 2**20
+_REMEMBERED_IMAGES = 4096
 
 Identity = dict[str, Any]
+
+CodeDigests = Mapping[str, str]
+"""By the name of the setting, such as "loss" or "tasks.qa.reward"."""
+# These have shaped the reward of an episode that waits for the rest of its group. Group rewards come later.
+_PER_EPISODE = re.compile(r"tasks\.(.*)\.(agent|reward|reward_weights|data|eval_data)", re.DOTALL)
+
+# Format 1 recorded digests of samples of its data and of its model's weights.
+_SAMPLED_EXAMPLES = 1000
+_SAMPLED_BYTES = 2**16
+_SAMPLED = re.compile(r"(?:(\d+) examples with the digest|a folder with the weights) [0-9a-f]{12}")
+# What reading adds to a row.
+_DERIVED = ("messages", "target", "tools")
 
 
 def identify(settings: Settings, tasks: Sequence[TaskData], algorithm: Algorithm | None = None) -> Identity:
@@ -58,7 +76,7 @@ def changes(before: Identity, now: Identity) -> list[str]:
     ]
 
 
-def parts_by_setting(algorithm: Algorithm) -> dict[str, Sequence[Component]]:
+def _components_by_setting(algorithm: Algorithm) -> dict[str, Sequence[Component]]:
     return {
         "selection": algorithm.selection,
         "group_filter": algorithm.filters,
@@ -71,14 +89,16 @@ def parts_by_setting(algorithm: Algorithm) -> dict[str, Sequence[Component]]:
 
 
 def _algorithm(algorithm: Algorithm) -> Identity:
-    """Steps are learned again from the journal, and parts get their state from it, so they must stay what they were."""
-    names = {key: ", ".join(map(_part, parts)) for key, parts in parts_by_setting(algorithm).items()}
+    """Steps are learned again from the journal, and components get their state from it, so these are fixed."""
+    names = {
+        key: ", ".join(map(_describe, components)) for key, components in _components_by_setting(algorithm).items()
+    }
     return names | {key: getattr(algorithm.objective, key) for key in ("aggregation", "kl", "entropy_bonus")}
 
 
-def _part(part: Component) -> str:
-    options = json.dumps(part.options, default=by_type, skipkeys=True) if part.options else ""
-    return f"{part.name} {options}".strip()
+def _describe(component: Component) -> str:
+    options = json.dumps(component.options, default=by_type, skipkeys=True) if component.options else ""
+    return f"{component.name} {options}".strip()
 
 
 def _model(model: str) -> str:
@@ -131,23 +151,12 @@ def by_type(value: object) -> object:
     return blake2b(value).hexdigest() if isinstance(value, bytes) else type(value).__name__
 
 
-# Each start of a run journals digests of the user's code, so that a resume knows what has been edited since.
-#
-# They are in the journal, and not in run.json, because only there are they in order with the episodes.
-
-
-CodeDigests = Mapping[str, str]
-"""By the name of the setting, such as "loss" or "tasks.qa.reward"."""
-# These have shaped the reward of an episode that waits for the rest of its group. Group rewards come later.
-_PER_EPISODE = re.compile(r"tasks\.(.*)\.(agent|reward|reward_weights|data|eval_data)", re.DOTALL)
-
-
 def code_digests(
     tasks: Sequence[Task], code: Sequence[TaskCode], data: Sequence[TaskData], algorithm: Algorithm
 ) -> CodeDigests:
     values: dict[str, object] = {
-        key: [part.code for part in parts if part.code is not BUILT_INS[key].get(part.name)]
-        for key, parts in parts_by_setting(algorithm).items()
+        key: [component.code for component in components if component.code is not BUILT_INS[key].get(component.name)]
+        for key, components in _components_by_setting(algorithm).items()
     }
     for task, loaded, examples in zip(tasks, code, data, strict=True):
         fields = {
@@ -194,19 +203,10 @@ class Starts:
         return self._pending | {match[1] for name in self.edits(now) if (match := _PER_EPISODE.fullmatch(name))}
 
 
-# Compares a run of format 1 in the way that it recorded: by samples of its data and of its model's weights.
-
-
-_SAMPLED_EXAMPLES, _SAMPLED_BYTES = 1000, 2**16
-_SAMPLED = re.compile(r"(?:(\d+) examples with the digest|a folder with the weights) [0-9a-f]{12}")
-# What reading adds to a row.
-_DERIVED = ("messages", "target", "tools")
-
-
 def upgrade_identity(
     recorded: Identity, now: Identity, model: str, tasks: Sequence[TaskData], journal: Path
 ) -> tuple[Identity, set[str]]:
-    """Puts today's digest in place of each sampled one that still holds.
+    """For format 1: puts today's digest in place of each sampled one that still holds.
 
     Also returns the tasks whose rows are the same, but now give other prompts or targets.
     """

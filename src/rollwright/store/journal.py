@@ -83,8 +83,8 @@ class JournalWriter:
         """The model of this step is saved, and nothing is left to do."""
         self._append(Kind.END, {"step": step})
 
-    def add_draw(self, pick: ExampleDraw) -> None:
-        self._append(Kind.PICK, asdict(pick))
+    def add_draw(self, draw: ExampleDraw) -> None:
+        self._append(Kind.PICK, asdict(draw))
 
     def add_growth(self, group: str, size: int) -> None:
         self._append(Kind.GROWTH, {"id": group, "size": size})

@@ -5,10 +5,12 @@ from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
 
-_LOCK_NAME, _LEASE_NAME = ".rollwright.lock", ".rollwright.lease"
+_LOCK_NAME = ".rollwright.lock"
+_LEASE_NAME = ".rollwright.lease"
 LOCK_PREFIXES = (_LOCK_NAME, _LEASE_NAME)
 """How the names of the lock's files begin."""
-_LEASE_SECONDS, _HEARTBEAT_SECONDS = 30.0, 1.0
+_LEASE_SECONDS = 30.0
+_HEARTBEAT_SECONDS = 1.0
 
 
 class Locked(Exception):

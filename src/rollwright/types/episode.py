@@ -62,9 +62,14 @@ def text_of(message: Message) -> str:
     return "" if content is None else str(content)
 
 
+def has_replied(episode: Episode) -> bool:
+    """Whether it has a reply to train on."""
+    return any(turn.train for turn in episode.turns)
+
+
 def episode_teaches(episode: Episode) -> bool:
     """Whether it has a score, and a reply to train on."""
-    return episode.reward is not None and any(turn.train for turn in episode.turns)
+    return episode.reward is not None and has_replied(episode)
 
 
 def episode_completed(episode: Episode) -> bool:

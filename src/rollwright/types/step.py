@@ -52,9 +52,6 @@ class Position(Struct, frozen=True, kw_only=True):
         return Position(step=batch.step, reached=reached, passed=tuple(sorted(passed)))
 
 
-# What a run that was stopped has left to go on from.
-
-
 class Waiting(Struct):
     """The journalled episodes of a group that is in no batch and no finished evaluation."""
 
@@ -89,6 +86,8 @@ class RewardsSeen(Struct):
 
 
 class ResumeState(Struct, kw_only=True):
+    """What a run that was stopped has left to go on from."""
+
     position: Position = Position()
     """After the last step that has its metrics."""
     unfinished: tuple[Batch, list[list[Episode]]] | None = None

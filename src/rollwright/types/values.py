@@ -1,4 +1,7 @@
-"""Packs any value into msgpack. Examples and notes are the user's, and nothing in them may end a run."""
+"""Values as they are stored and sent: msgpack for any value, snapshots of a task's memory, and derived seeds.
+
+Examples and notes are the user's, and nothing in them may end a run.
+"""
 
 import os
 from array import array
@@ -110,9 +113,6 @@ def _read_extension(code: int, data: memoryview) -> Any:
     return int.from_bytes(data, signed=True) if code == _BIG_INT else bytes(data).decode(errors="surrogatepass")
 
 
-# A task's memory as it travels, and as agents see it.
-
-
 class ReadOnlyDict(dict[Any, Any]):
     """A dict, so that `json.dumps` takes it. Its copies are ordinary ones."""
 
@@ -152,15 +152,12 @@ def _from_array(value: Any) -> Any:
     return value.tolist()
 
 
-# Seeds that depend on what a thing is, never on when it ran.
-
-
 def _hash64(parts: tuple[int | str, ...]) -> int:
     return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A seed below 2**31, which every library accepts."""
+    """A seed that depends on what a thing is, never on when it ran. It is below 2**31, which every library accepts."""
     return _hash64(parts) >> 33
 
 
