@@ -3,7 +3,6 @@
 import copy
 import pickle
 from array import array
-from os.path import commonprefix
 
 import pytest
 from hypothesis import given
@@ -48,7 +47,8 @@ def test_what_the_tree_shares_is_a_common_prefix(steps):
         assert path.shared_by_tree(path) == len(flat)
         assert path.extended([7]).shared_by_tree(path) == len(flat)
         for other, theirs in pairs:
-            assert path.shared_by_tree(other) <= common_length(flat, theirs) == len(commonprefix([flat, theirs]))
+            common = max(size for size in range(min(len(flat), len(theirs)) + 1) if flat[:size] == theirs[:size])
+            assert path.shared_by_tree(other) <= common_length(flat, theirs) == common
 
 
 def test_the_last_turn_of_a_deep_tree_can_be_copied_alone():

@@ -44,18 +44,11 @@ def export_model(
 
 def export_episodes(run: Run, dest: Path, split: Split) -> int:
     """Holds one episode in memory at a time, or for Parquet one row group. Returns how many it wrote."""
-    count = 0
-
-    def episodes() -> Iterator[Episode]:
-        nonlocal count
-        for episode in read_episodes(run, split):
-            count += 1
-            yield episode
-
     with _new(dest) as draft:
-        EPISODE_WRITERS[dest.suffix.lower()](episodes(), draft)
+        count, episodes = read_episodes(run, split)
         if not count:
             raise SettingsError(f"The run in {run.path} has no {split} episodes, so there is nothing to export.")
+        EPISODE_WRITERS[dest.suffix.lower()](episodes, draft)
     return count
 
 

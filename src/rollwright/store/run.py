@@ -62,7 +62,8 @@ class Run:
         if split not in EPISODE_KINDS:
             raise ValueError(f'`split` must be "train" or "eval", but it is {split!r}.')
         # The list holds every image anyway, so each is read once and shared.
-        return list(read_episodes(self, split, cache(ImageIndex(self._folder.journal_path).read)))
+        _, episodes = read_episodes(self, split, cache(ImageIndex(self._folder.journal_path).read))
+        return list(episodes)
 
     def memory(self, task: str) -> dict[Any, Any]:
         """The task's memory at the end of the run or, before that, at its latest checkpoint."""
@@ -84,11 +85,17 @@ class _LaterNews:
     advantages: Sequence[float | None] = ()
 
 
-def read_episodes(run: Run, split: Split, images: ReadImage | None = None) -> Iterator[Episode]:
-    """The split's episodes, one at a time. The journal is read twice, since final scores and steps come later in it."""
+def read_episodes(run: Run, split: Split, images: ReadImage | None = None) -> tuple[int, Iterator[Episode]]:
+    """How many episodes the split has, and those one at a time.
+
+    The journal is read twice, since an episode's final score and its step come after it.
+    """
     journal = RunFolder(run.path).journal_path
-    images = images or ImageIndex(journal).reader()
     news = _later_news(journal, split)
+    return len(news), _episodes(journal, news, images or ImageIndex(journal).reader())
+
+
+def _episodes(journal: Path, news: dict[str, _LaterNews], images: ReadImage) -> Iterator[Episode]:
     wanted = {each.frame for each in news.values()}
     for number, (kind, payload) in enumerate(islice(read_frames(journal), max(wanted, default=-1) + 1)):
         if number not in wanted:
@@ -110,7 +117,7 @@ def read_episodes(run: Run, split: Split, images: ReadImage | None = None) -> It
 def _later_news(journal: Path, split: Split) -> dict[str, _LaterNews]:
     """By the episode's id. No episode's turns are decoded."""
     news: dict[str, _LaterNews] = {}
-    with _up_to_damage():
+    with _up_to_damage(stacklevel=6):
         for number, (kind, payload) in enumerate(read_frames(journal)):
             if kind == EPISODE_KINDS[split]:
                 news[read_head(payload).id] = _LaterNews(number)
@@ -129,16 +136,17 @@ def _later_news(journal: Path, split: Split) -> dict[str, _LaterNews]:
 
 
 def _whole_entries(folder: RunFolder, *kinds: Kind) -> Iterator[tuple[Kind, dict[str, Any]]]:
-    with _up_to_damage():
+    with _up_to_damage(stacklevel=5):
         yield from read_entries(folder.journal_path, *kinds)
 
 
 @contextmanager
-def _up_to_damage() -> Iterator[None]:
+def _up_to_damage(stacklevel: int) -> Iterator[None]:
+    """`stacklevel` makes the warning point at the user's line."""
     try:
         yield
     except JournalDamaged as damage:
-        warnings.warn(f"{damage} Only what comes before that is read.", RuntimeWarning, stacklevel=5)
+        warnings.warn(f"{damage} Only what comes before that is read.", RuntimeWarning, stacklevel=stacklevel)
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
