@@ -1,4 +1,4 @@
-"""Small groups, and what a real teacher makes of them under given settings."""
+"""Small groups, and what a real batch builder makes of them under given settings."""
 
 from dataclasses import replace
 from itertools import count

@@ -1,4 +1,4 @@
-"""The real loop and journal in virtual time. Lessons must be those of an unbroken run, whatever dies and when."""
+"""The real loop and journal in virtual time. Batches must be those of an unbroken run, whatever dies and when."""
 
 import pytest
 from msgspec import to_builtins
@@ -44,7 +44,7 @@ def script(job):
 
 
 class Runtime(VirtualRuntime):
-    """Notes each step's lessons every time that it is learned, and reports advantages as the real learner does."""
+    """Notes each step's episodes every time that it is learned, and reports advantages as the real learner does."""
 
     def __init__(self, version, disk, taught, objective, fault, at):
         super().__init__(Machines(update_seconds=0.5, start_seconds=0.2), script, {"t": 99}, disk, version)
@@ -79,7 +79,7 @@ class Runtime(VirtualRuntime):
 
 
 def train(out, fault=None, at=0.0, **settings):
-    """Returns the run, and for each step the lessons of each time that it was learned."""
+    """Returns the run, and for each step the episodes of each time that it was learned."""
     fixed = {"steps": STEPS, "groups_per_step": 2, "group_size": 5, "max_lag": 0, "lr": 1e-3, "checkpoint_every": 3}
     settings = Settings.model_construct(tasks=[rw.Task("t", data=[], reward=len)], **fixed | settings)
     algorithm, disk, taught, path = load_algorithm(settings), Disk(), {}, RunFolder(out).journal_path

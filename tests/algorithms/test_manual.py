@@ -36,14 +36,14 @@ def rank(episode, group):
     return (rewards.index(episode.reward) - rewards[::-1].index(episode.reward)) / len(group)
 
 
-@pytest.mark.parametrize("seam", BUILT_INS)
-def test_each_built_in_has_a_row_with_its_options_and_their_defaults(seam):
-    section = PAGE.partition(f"### `{seam}`\n")[2].partition("\n#")[0]
+@pytest.mark.parametrize("setting", BUILT_INS)
+def test_each_built_in_has_a_row_with_its_options_and_their_defaults(setting):
+    section = PAGE.partition(f"### `{setting}`\n")[2].partition("\n#")[0]
     rows = dict(re.findall(r"^\| `(\w+)`[^|]*\|[^|]+\|[^|]+\|([^|]*)\| \[.+\] \|$", section, re.MULTILINE))
-    assert rows.keys() == BUILT_INS[seam].keys() - {"supervised"}
+    assert rows.keys() == BUILT_INS[setting].keys() - {"supervised"}
     assert "`supervised`" in PAGE
     for name, cell in rows.items():
-        parameters = inspect.signature(BUILT_INS[seam][name]).parameters.values()
+        parameters = inspect.signature(BUILT_INS[setting][name]).parameters.values()
         defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
         listed = dict(re.findall(r"`(\w+)=?([^`]*)`", cell))
         assert listed.keys() == defaults.keys() - {"run"}, name
@@ -52,11 +52,11 @@ def test_each_built_in_has_a_row_with_its_options_and_their_defaults(seam):
 
 def test_the_first_example_is_dapo():
     algorithm = algorithm_of(**tomllib.loads(DAPO))
-    assert [part.name for part in (*algorithm.filters, *algorithm.shaping)] == ["dapo", "overlong"]
+    assert [each.name for each in (*algorithm.filters, *algorithm.shaping)] == ["dapo", "overlong"]
     assert algorithm.objective.loss.options == {"clip_low": 0.2, "clip_high": 0.28, "dual_clip": 10}
 
 
-def test_the_own_parts_are_short_and_give_the_gradient_of_their_formulas(config):
+def test_the_own_components_are_short_and_give_the_gradient_of_their_formulas(config):
     assert [len(code.splitlines()) < 15 for code in FUNCTIONS] == [True, True]
     model, algorithm = plain_model(config["model"]), algorithm_of(advantage=config["advantage"], loss=config["loss"])
     groups, losses, trusts = stale_groups(model), [], []

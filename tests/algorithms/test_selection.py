@@ -246,7 +246,7 @@ class Counting:
         ({"group_filter": lambda episodes: episodes}, "where True, to keep the group, or False"),
     ],
 )
-def test_a_wrong_answer_stops_the_run_and_names_the_part(settings, words):
+def test_a_wrong_answer_stops_the_run_and_names_the_component(settings, words):
     with pytest.raises(RunError, match=re.escape(words)):
         live(calm([task()], steps=1, **settings))
 

@@ -19,9 +19,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-# The names that each setting takes.
-
-
 BUILT_INS: dict[str, Mapping[str, Callable[..., Any]]] = {
     "selection": SELECTIONS,
     "group_filter": FILTERS,
@@ -31,16 +28,16 @@ BUILT_INS: dict[str, Mapping[str, Callable[..., Any]]] = {
     "loss": LOSSES,
     "loss_weights": LOSS_WEIGHTS,
 }
-
-
-# All that the learner minimises, put together from the loss, its weights and the two regularisers.
-
+"""For each setting, the built-in components by name."""
 
 _SCOPES: tuple[Scope, ...] = ("token", "episode", "batch")
+"""What a loss may need to see at once, from the least to the most."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
+    """What the learner minimises for each token: loss * weights + kl * k3 - entropy_bonus * entropy."""
+
     loss: Component = field(default_factory=lambda: Component("dppo", dppo))
     weights: tuple[Component, ...] = ()
     kl: float = 0.0
@@ -52,7 +49,9 @@ class Objective:
 
     @property
     def scope(self) -> Scope:
-        return max((part.traits.scope or "batch" for part in (self.loss, *self.weights)), key=_SCOPES.index)
+        """The most that the loss or any of its weights must see at once."""
+        scopes = (component.traits.scope or "batch" for component in (self.loss, *self.weights))
+        return max(scopes, key=_SCOPES.index)
 
     @property
     def proportional(self) -> bool:
@@ -61,25 +60,31 @@ class Objective:
 
     @property
     def top_k(self) -> int:
+        """How many of its likeliest tokens the sampler must record at each position."""
         return int(self.loss.options["k"]) if self.loss.traits.top_k else 0
 
     @property
     def anchors_at_start(self) -> bool:
-        return any(part.traits.corrects_sampler for part in self.weights)
+        """Whether ratios are against the start of the step, because a loss weight corrects for the sampler."""
+        return any(component.traits.corrects_sampler for component in self.weights)
 
     def episode_weight(self, tokens: int) -> float:
+        """The factor on the losses of an episode that has so many trained tokens."""
         return 1 / tokens if self.aggregation == "episode_mean" else 1.0
 
     def divisor(self, episodes: int, tokens: int) -> int:
+        """What the sum of an update's losses is divided by."""
         if self.aggregation == "token_mean":
             return tokens
-        return episodes * (max(self.run.max_tokens.values(), default=1) if self.aggregation == "fixed_length" else 1)
+        if self.aggregation == "fixed_length":
+            return episodes * max(self.run.max_tokens.values(), default=1)
+        return episodes
 
     def __call__(self, batch: TokenBatch, reference: Tensor | None) -> tuple[Tensor, float]:
-        """Each token's loss, and the factor on the learning rate."""
-        losses, step_scale = self._run(self.loss, batch)
-        for part in self.weights:
-            weights = self._run(part, batch)[0].detach()
+        """The losses [tokens], and the factor on the learning rate. `reference` [tokens] holds log-probabilities."""
+        losses, step_scale = self._evaluate(self.loss, batch)
+        for component in self.weights:
+            weights = self._evaluate(component, batch)[0].detach()
             losses = losses.masked_fill(weights == 0, 0.0) * weights
         if reference is not None:
             losses = losses + self.kl * k3(batch.logprobs, reference)
@@ -87,32 +92,38 @@ class Objective:
             losses = losses - self.entropy_bonus * batch.entropy
         return losses, step_scale
 
-    def _run(self, part: Component, batch: TokenBatch) -> tuple[Tensor, float]:
-        result = part.build(self.run)(batch)
-        may_scale = part is self.loss and self.scope == "batch"
-        values, step_scale = result if may_scale and isinstance(result, tuple) and len(result) == 2 else (result, 1.0)
-        if (shape := getattr(values, "shape", None)) != batch.logprobs.shape:
+    def _evaluate(self, component: Component, batch: TokenBatch) -> tuple[Tensor, float]:
+        """Calls a loss or a loss weight, and checks what it returns."""
+        values = component.build(self.run)(batch)
+        step_scale = 1.0
+        may_scale = component is self.loss and self.scope == "batch"
+        if may_scale and isinstance(values, tuple) and len(values) == 2:
+            values, step_scale = values
+        shape = getattr(values, "shape", None)
+        if shape != batch.logprobs.shape:
             got = type(values).__name__ if shape is None else f"a tensor of shape {tuple(shape)}"
             raise RunError(
-                f"{part.name!r} must return a tensor with one value for each of the {len(batch.logprobs)} tokens, but "
-                f"it returned {got}. Do not sum or average: `aggregation` does that."
+                f"{component.name!r} must return a tensor with one value for each of the {len(batch.logprobs)} "
+                f"tokens, but it returned {got}. Do not sum or average: `aggregation` does that."
             )
-        if not 0 <= (step_scale := float(step_scale)) < math.inf:
-            raise RunError(f"{part.name!r} gave {step_scale} as the factor on the learning rate. It must be 0 or more.")
+        step_scale = float(step_scale)
+        if not 0 <= step_scale < math.inf:
+            raise RunError(
+                f"{component.name!r} gave {step_scale} as the factor on the learning rate. It must be 0 or more."
+            )
         return values, step_scale
 
 
 def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """An estimate of the divergence from the reference that is unbiased and never negative."""
+    """An estimate of the KL divergence from the reference that is unbiased and never negative."""
     difference = (reference - logprobs).clamp(-20, 20)
     return difference.exp() - difference - 1
 
 
-# The parts that a run has on each seam.
-
-
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
+    """The components of one run."""
+
     selection: tuple[Component, ...] = ()
     filters: tuple[Component, ...] = ()
     shaping: tuple[Component, ...] = ()

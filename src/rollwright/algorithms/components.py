@@ -1,4 +1,4 @@
-"""What all parts have in common: their options, and what they declare about themselves."""
+"""What all components have in common: their options, and what they declare about themselves."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,10 +15,17 @@ Aggregation = Literal["token_mean", "episode_mean", "episode_sum", "fixed_length
 
 _TRAITS = "_rollwright_traits"
 
+# The ranges of the built-in components' options. Settings are checked against them.
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+# The bounds on a ratio lie on either side of 1, which is the ratio of an on-policy token.
+Floor = Annotated[float, Field(ge=0, lt=1)]
+Cap = Annotated[float, Field(ge=1)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunInfo:
-    """Given to a part that has a parameter named `run`.
+    """Given to a component that has a parameter named `run`.
 
     It leaves out the length of the run, since extending a run would then change the steps that it has had.
     """
@@ -36,10 +43,10 @@ class RunInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """The defaults are what is safe to assume of a user's function."""
+    """What a component declares about itself. The defaults are what is safe to assume of a user's function."""
 
     scope: Scope | None = None
-    """How much it must see at once. None is the seam's default: a group, or for a loss the whole batch."""
+    """How much it must see at once. None is the setting's default: a group, or for a loss the whole batch."""
     scope_for: Callable[[Mapping[str, Any]], Scope] | None = None
     """The scope, where it follows from the options."""
     compares_episodes: bool = False
@@ -49,18 +56,20 @@ class Traits:
     proportional: bool = False
     """A loss that has no gradient where the advantage is 0, so that those tokens need not be computed."""
     corrects_sampler: bool = False
-    """It holds the ratio between the weights at the start of the step and the sampler's."""
+    """It includes the importance ratio between the weights at the start of the step and the sampler's weights."""
     aggregation: Aggregation | None = None
-    """The one that a loss was published with, if that is not the token mean."""
+    """The aggregation that a loss was published with, if that is not the token mean."""
     top_k: bool = False
     """A loss that compares the `k` likeliest tokens, where `k` is one of its options."""
     supervised: bool = False
     """A loss for replies that were given, and not sampled."""
     validate: Callable[[Mapping[str, Any], RunInfo], str | None] | None = None
-    """Why it makes no sense with these options in such a run, if so."""
+    """Given its options and the run, returns what is wrong with them, or None."""
 
 
 def declare(**traits: Any) -> Callable[[Code], Code]:
+    """A decorator that sets some of a component's `Traits`."""
+
     def mark(code: Code) -> Code:
         setattr(code, _TRAITS, replace(traits_of(code), **traits))
         return code
@@ -69,7 +78,7 @@ def declare(**traits: Any) -> Callable[[Code], Code]:
 
 
 def needs(scope: Scope, *, top_k: bool = False) -> Callable[[Code], Code]:
-    """Declares how much a part must see at once: "group" or "batch", or for a loss "token", "episode" or "batch".
+    """Declares how much a component must see at once: "group" or "batch"; for a loss "token", "episode" or "batch".
 
     With `top_k`, a loss that has an option `k` is also given the sampler's `k` likeliest tokens.
     """
@@ -79,7 +88,8 @@ def needs(scope: Scope, *, top_k: bool = False) -> Callable[[Code], Code]:
 
 
 def traits_of(code: object) -> Traits:
-    traits: Traits = getattr(code, _TRAITS, traits_of(code.func) if isinstance(code, partial) else Traits())
+    default = traits_of(code.func) if isinstance(code, partial) else Traits()
+    traits: Traits = getattr(code, _TRAITS, default)
     return traits
 
 
@@ -101,7 +111,7 @@ class Component:
         return not inspect.isfunction(self.code.func if isinstance(self.code, partial) else self.code)
 
     def build(self, run: RunInfo) -> Any:
-        """Each call gives one that has seen nothing yet."""
+        """The callable, with its options bound. Each call gives a new one, with fresh state."""
         if inspect.isclass(self.code):
             return self.code(**self._keywords(run))
         return partial(deepcopy(self.code) if self.stateful else self.code, **self._keywords(run))
@@ -115,14 +125,6 @@ class Component:
         return True
 
     def _keywords(self, run: RunInfo) -> dict[str, Any]:
-        return dict(self.options) | ({"run": run} if "run" in inspect.signature(self.code).parameters else {})
-
-
-# The ranges of the built-in parts' options, which a setting is checked against.
-
-
-Share = Annotated[float, Field(ge=0, le=1)]
-PositiveShare = Annotated[float, Field(gt=0, le=1)]
-# The bounds on a ratio lie on either side of 1, which is that of a fresh token.
-Floor = Annotated[float, Field(ge=0, lt=1)]
-Cap = Annotated[float, Field(ge=1)]
+        if "run" in inspect.signature(self.code).parameters:
+            return {**self.options, "run": run}
+        return dict(self.options)

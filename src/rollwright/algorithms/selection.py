@@ -1,4 +1,8 @@
-"""Which of a task's examples comes next, how it is put, and how many episodes it gets."""
+"""Which examples are trained on.
+
+A selection decides which of a task's examples comes next, how it is presented, and how many episodes it gets.
+A group filter takes a group's scored episodes, before shaping, and says whether to keep it.
+"""
 
 import inspect
 import math
@@ -8,8 +12,9 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from rollwright.algorithms.advantages import is_flat, reward_of, succeeded
+from rollwright.algorithms.advantages import succeeded
 from rollwright.algorithms.components import Component, RunInfo, Share, declare
+from rollwright.algorithms.grouping import is_flat, reward_of
 from rollwright.types.episode import Episode, Example, episode_index
 from rollwright.types.errors import RunError
 
@@ -42,25 +47,27 @@ class Selection:
         return len(episodes)
 
     def observe(self, index: int, episodes: list[Episode]) -> None:
-        """Shows the scored episodes of a finished group, filtered or not. For generated data, `index` is the seed."""
+        """Called with a finished group's scored episodes, filtered or not. For generated data, `index` is the seed."""
 
 
-def hooks_of(part: Component) -> set[str]:
-    """A plain function picks."""
-    if not inspect.isclass(part.code):
+def hooks_of(component: Component) -> set[str]:
+    """The methods of `Selection` that it overrides. A plain function counts as `pick`."""
+    if not inspect.isclass(component.code):
         return {"pick"}
-    return {hook for hook in HOOKS if getattr(part.code, hook) is not getattr(Selection, hook)}
+    return {hook for hook in HOOKS if getattr(component.code, hook) is not getattr(Selection, hook)}
 
 
 class Vade(Selection):
     """Thompson sampling on each example's success rate p, for the highest p(1 - p)^2, a step's worth at a time."""
 
     def __init__(self, *, decay: Share = 0.2, idle_decay: Share = 0.999, threshold: float = 1.0, run: RunInfo) -> None:
-        self._decay, self._idle_decay, self._threshold = decay, idle_decay, threshold
-        self._batch = run.groups_per_step
+        self._decay = decay
+        self._idle_decay = idle_decay
+        self._threshold = threshold
+        self._groups_per_step = run.groups_per_step
         self._chosen: list[int] = []
         self.counts: Any = None
-        """A row of successes and one of failures."""
+        """[2, examples]: the decayed numbers of successes and of failures."""
 
     def pick(self, examples: Sequence[Example], rng: Random) -> int:
         import numpy  # slow to import
@@ -70,22 +77,22 @@ class Vade(Selection):
         if not self._chosen:
             rates = numpy.random.default_rng(rng.getrandbits(64)).beta(*(self.counts + 1))
             order = numpy.argsort(rates * (1 - rates) ** 2)
-            self.counts[:, order[: -self._batch]] *= self._idle_decay
-            self._chosen = order[-self._batch :].tolist()
+            self.counts[:, order[: -self._groups_per_step]] *= self._idle_decay
+            self._chosen = order[-self._groups_per_step :].tolist()
         return self._chosen.pop()
 
     def observe(self, index: int, episodes: list[Episode]) -> None:
-        passed = _passed(episodes, self._threshold)
+        passed = _count_successes(episodes, self._threshold)
         self.counts[:, index] = self._decay * self.counts[:, index] + (passed, len(episodes) - passed)
 
 
-def _no_room(options: Mapping[str, Any], run: RunInfo) -> str | None:
+def _validate_max_size(options: Mapping[str, Any], run: RunInfo) -> str | None:
     if (options["max_size"] or math.inf) > run.group_size:
         return None
     return f"its `max_size` leaves no room above the `group_size` of {run.group_size}. Raise it, or leave it out."
 
 
-@declare(validate=_no_room)
+@declare(validate=_validate_max_size)
 class Dars(Selection):
     """Grows a group that mostly failed, until its advantages add up to what the schedule asks."""
 
@@ -98,29 +105,36 @@ class Dars(Selection):
         threshold: float = 1.0,
         run: RunInfo,
     ) -> None:
-        self._equal, self._normalized, self._threshold = schedule == "equal", normalized, threshold
-        self._first = run.group_size
-        self._most = max_size or self._first * (4 if self._equal else 8)
+        self._equal = schedule == "equal"
+        self._normalized = normalized
+        self._threshold = threshold
+        self._initial_size = run.group_size
+        self._max_size = max_size or self._initial_size * (4 if self._equal else 8)
 
     def size(self, episodes: list[Episode]) -> int:
         # Going by the first stage alone gives the same answer when it is asked again.
-        first = [episode for episode in episodes if episode_index(episode) < self._first]
-        rate = (_passed(first, self._threshold) or 0.5) / len(first) if first else 1.0
+        first = [episode for episode in episodes if episode_index(episode) < self._initial_size]
+        if not first:
+            return self._initial_size
+        rate = (_count_successes(first, self._threshold) or 0.5) / len(first)
         if rate >= 0.5:
-            return self._first
-        wanted, each = self._first * (0.5 if self._equal else 1 - rate), 2 * rate * (1 - rate)
+            return self._initial_size
+        # The sum of |advantage| that the group should have, and what one episode adds to it on average.
+        wanted = self._initial_size * (0.5 if self._equal else 1 - rate)
+        per_episode = 2 * rate * (1 - rate)
         if self._normalized:
-            wanted, each = 2 * wanted, 2 * math.sqrt(rate * (1 - rate))
-        return min(math.ceil(wanted / each - 1e-9), self._most)
+            wanted *= 2
+            per_episode = 2 * math.sqrt(rate * (1 - rate))
+        return min(math.ceil(wanted / per_episode - 1e-9), self._max_size)
 
 
-def _no_place(options: Mapping[str, Any], run: RunInfo) -> str | None:
+def _validate_templates(options: Mapping[str, Any], run: RunInfo) -> str | None:
     if options["templates"] and all(template.count(_PROMPT) == 1 for template in options["templates"]):
         return None
     return f"it needs one or more `templates`, each with {_PROMPT} once, where the user's message goes."
 
 
-@declare(validate=_no_place)
+@declare(validate=_validate_templates)
 class PromptAugmentation(Selection):
     """Puts the last user message in a random template, whose index rewards can read as `prompt_template`."""
 
@@ -134,7 +148,8 @@ class PromptAugmentation(Selection):
                 "'prompt_augmentation' rewrites the last user message in an example's `messages`, and an example with "
                 f"the keys {list(example)} has none. Write a `Selection` whose `present` knows your examples."
             )
-        index, content = rng.randrange(len(self._templates)), message["content"]
+        index = rng.randrange(len(self._templates))
+        content = message["content"]
         before, after = self._templates[index].split(_PROMPT)
         if isinstance(content, str):
             message["content"] = before + content + after
@@ -147,14 +162,11 @@ def _text_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}] if text else []
 
 
-def _passed(episodes: Sequence[Episode], threshold: float) -> int:
+def _count_successes(episodes: Sequence[Episode], threshold: float) -> int:
     return sum(succeeded(episode, threshold) for episode in episodes)
 
 
 SELECTIONS: dict[str, Callable[..., Any]] = {"vade": Vade, "dars": Dars, "prompt_augmentation": PromptAugmentation}
-
-
-# Which groups are trained on. A filter takes a group's scored episodes, unshaped, and says whether to keep it.
 
 
 @declare(compares_episodes=True)

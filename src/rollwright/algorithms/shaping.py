@@ -1,4 +1,7 @@
-"""Reward shaping: changes to a group's rewards that only the gradient sees."""
+"""Reward shaping: changes to a group's rewards that only the gradient sees.
+
+It returns a new total or a `Shaped` for each episode. Metrics, filters and evaluation keep the task's own rewards.
+"""
 
 import math
 import re
@@ -10,14 +13,15 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rollwright.algorithms.advantages import Group, reaches
 from rollwright.algorithms.components import PositiveShare, RunInfo, Share, declare
+from rollwright.algorithms.grouping import EpisodeGroup, reaches
 from rollwright.types.episode import Episode, TurnAdvantage
 from rollwright.types.errors import RunError
 from rollwright.types.images import keyed
 from rollwright.types.turn import Turn
 
-# What shaping gives for an episode when a new total is not enough.
+_ANSWER_MARK = re.compile(r"\\(?:boxed|fbox)\s*\{|####|<answer>|\b(?i:answer)(?:\**:| is\b)|^A:", re.MULTILINE)
+"""What introduces a final answer."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,8 @@ def _add(advantage: TurnAdvantage, bonus: TurnAdvantage) -> TurnAdvantage:
     return [advantage + each for each in bonus] if isinstance(bonus, list) else advantage + bonus
 
 
-# Changes to a group's rewards that only the gradient sees. Metrics, filters and evaluation keep the task's own.
-
-
 def overlong(
-    group: Group,
+    group: EpisodeGroup,
     *,
     buffer: PositiveShare = 0.2,
     penalty: PositiveFloat = 1.0,
@@ -59,20 +60,26 @@ def overlong(
     run: RunInfo,
 ) -> list[Shaped]:
     """A reply that reaches into the last `buffer` of its limit pays for it, up to `penalty` at the limit."""
-    limit, shaped = max_tokens or run.max_tokens[group[0].task], []
+    limit = max_tokens or run.max_tokens[group[0].task]
+
+    def cost_of(turn: Turn) -> float:
+        depth = (len(turn.reply) - limit) / (buffer * limit) + 1  # 0 where the buffer begins, and 1 at the limit.
+        return penalty * min(max(depth, 0.0), 1.0) if turn.train else 0.0
+
+    shaped = []
     for episode in group:
-        depths = [(len(turn.token_ids) - limit) / (buffer * limit) + 1 if turn.train else 0 for turn in episode.turns]
-        costs = [penalty * min(max(depth, 0.0), 1.0) for depth in depths]
+        costs = [cost_of(turn) for turn in episode.turns]
         turns = zip(episode.turns, costs, strict=True)
         rewards = [(turn.reward or 0.0) - cost if cost else turn.reward for turn, cost in turns]
         shaped.append(Shaped(_total(episode) - math.fsum(costs), turn_rewards=rewards))
     return shaped
 
 
-def gated(group: Group, *, outcome: str | None = None, threshold: float = 1.0, run: RunInfo) -> list[Shaped]:
+def gated(group: EpisodeGroup, *, outcome: str | None = None, threshold: float = 1.0, run: RunInfo) -> list[Shaped]:
     """Below the threshold only the outcome counts: the part of that name, or else all but the turn rewards."""
     weights = run.reward_weights.get(group[0].task, {})
-    if outcome and outcome not in weights and all(e.status == "ok" and outcome not in e.rewards for e in group):
+    is_absent = all(episode.status == "ok" and outcome not in episode.rewards for episode in group)
+    if outcome and outcome not in weights and is_absent:
         raise RunError(
             f"'gated' has {outcome!r} as its `outcome`, but the rewards of task {group[0].task!r} have only the parts "
             f"{list(group[0].rewards)}. Name one of them. If only some episodes have that part, list it in the task's "
@@ -83,17 +90,18 @@ def gated(group: Group, *, outcome: str | None = None, threshold: float = 1.0, r
         if outcome:
             value = episode.rewards.get(outcome)
             parts = {name: part if name == outcome else 0.0 for name, part in episode.rewards.items()}
-            alone = weights.get(outcome, 1.0) * (value or 0.0)
+            outcome_reward = weights.get(outcome, 1.0) * (value or 0.0)
         else:
-            value = alone = _total(episode) - math.fsum(turn.reward or 0.0 for turn in episode.turns)
+            value = outcome_reward = _total(episode) - math.fsum(turn.reward or 0.0 for turn in episode.turns)
             parts = episode.rewards
-        is_open = value is not None and reaches(value, threshold)
-        shut = Shaped(alone, turn_rewards=[None] * len(episode.turns), rewards=parts)
-        shaped.append(Shaped(_total(episode)) if is_open else shut)
+        if value is not None and reaches(value, threshold):
+            shaped.append(Shaped(_total(episode)))
+        else:
+            shaped.append(Shaped(outcome_reward, turn_rewards=[None] * len(episode.turns), rewards=parts))
     return shaped
 
 
-def _verdict_must_not_count(options: Mapping[str, Any], run: RunInfo) -> str | None:
+def _validate_verdict(options: Mapping[str, Any], run: RunInfo) -> str | None:
     verdict = options["verdict"]
     if {weights[verdict] for weights in run.reward_weights.values() if verdict in weights} == {0}:
         return None
@@ -103,11 +111,17 @@ def _verdict_must_not_count(options: Mapping[str, Any], run: RunInfo) -> str | N
     )
 
 
-@declare(validate=_verdict_must_not_count)
-def fapo(group: Group, *, verdict: str = "sound", penalty: PositiveFloat = 0.5, threshold: float = 1.0) -> list[float]:
+@declare(validate=_validate_verdict)
+def fapo(
+    group: EpisodeGroup, *, verdict: str = "sound", penalty: PositiveFloat = 0.5, threshold: float = 1.0
+) -> list[float]:
     """A right episode pays `penalty` if the part `verdict` is under a half. With no verdict it is taken as sound."""
-    flawed = [reaches(_total(episode), threshold) and episode.rewards.get(verdict, 1.0) < 0.5 for episode in group]
-    return [_total(episode) - penalty * pays for episode, pays in zip(group, flawed, strict=True)]
+    totals = []
+    for episode in group:
+        total = _total(episode)
+        is_flawed = reaches(total, threshold) and episode.rewards.get(verdict, 1.0) < 0.5
+        totals.append(total - penalty if is_flawed else total)
+    return totals
 
 
 def _total(episode: Episode) -> float:
@@ -115,13 +129,9 @@ def _total(episode: Episode) -> float:
     return episode.reward
 
 
-# Outcome-based exploration: a bonus for reasoning that led to a rare answer.
-
-
-_ANSWER_MARK = re.compile(r"\\(?:boxed|fbox)\s*\{|####|<answer>|\b(?i:answer)(?:\**:| is\b)|^A:", re.MULTILINE)
-
-
 class Exploration:
+    """Outcome-based exploration: a bonus on the advantage of reasoning that led to a rare answer."""
+
     def __init__(
         self,
         *,
@@ -131,12 +141,16 @@ class Exploration:
         threshold: float = 1.0,
         run: RunInfo,
     ) -> None:
-        self._variant, self._weight, self._baseline, self._threshold = variant, weight, baseline, threshold
+        self._variant = variant
+        self._weight = weight
+        self._baseline = baseline if variant == "ucb_constant" else 0.0
+        self._threshold = threshold
         self._decode = run.decode
         self._counts: Counter[Hashable] = Counter()
 
-    def __call__(self, group: Group) -> list[Shaped]:
-        outcomes, rewards = list(map(_outcome, group)), [episode.reward or 0.0 for episode in group]
+    def __call__(self, group: EpisodeGroup) -> list[Shaped]:
+        outcomes = [_outcome_key(episode) for episode in group]
+        rewards = [episode.reward or 0.0 for episode in group]
         bonuses = self._bonuses(outcomes)
         # A failure is not the kind of novelty to encourage.
         bonuses = [min(bonus, 0.0) if episode.cause else bonus for episode, bonus in zip(group, bonuses, strict=True)]
@@ -156,32 +170,42 @@ class Exploration:
         novelties = [1 / math.sqrt(self._counts[outcome] or 1) for outcome in outcomes]
         if self._variant == "ucb_mean":
             return [math.fsum(own - other for other in novelties) / max(size - 1, 1) for own in novelties]
-        return [own - self._baseline * (self._variant == "ucb_constant") for own in novelties]
+        return [own - self._baseline for own in novelties]
 
     def _on_reasoning(self, episode: Episode, bonus: float) -> list[TurnAdvantage]:
-        """All that the answering player wrote before the answer, earlier turns included."""
+        """Puts the bonus on all that the answering player wrote before the answer, earlier turns included."""
         last = next(turn for turn in reversed(episode.turns) if turn.train)
         count = self._tokens_before_answer(last)
-        split = [bonus] * count + [0.0] * (len(last.token_ids) - count)
-        return [split if turn is last else bonus if turn.player == last.player else None for turn in episode.turns]
+        bonuses: list[TurnAdvantage] = []
+        for turn in episode.turns:
+            if turn is last:
+                bonuses.append([bonus] * count + [0.0] * (len(last.reply) - count))
+            else:
+                bonuses.append(bonus if turn.player == last.player else None)
+        return bonuses
 
     def _tokens_before_answer(self, turn: Turn) -> int:
         """The answer begins at its last marker or, with none, after the reasoning."""
-        if not (decode := self._decode):
+        decode = self._decode
+        if not decode:
             return 0
-        marks, ids = [mark.start() for mark in _ANSWER_MARK.finditer(turn.text)], turn.token_ids
-        start = decode(ids).rfind(turn.text[max(marks, default=0) :].strip())
+        last_mark = max((mark.start() for mark in _ANSWER_MARK.finditer(turn.text)), default=0)
+        ids = turn.token_ids
+        start = decode(ids).rfind(turn.text[last_mark:].strip())
         return bisect_right(range(1, len(ids) + 1), start, key=lambda count: len(decode(ids[:count])))
 
 
-def _outcome(episode: Episode) -> Hashable:
-    """Replies with no final answer share one outcome. Or else each would be new, and giving none would pay."""
-    from rollwright.rewards.math_reward import (
-        final_answer,  # The rewards are a layer above this one, and slow to import.
-    )
+def _outcome_key(episode: Episode) -> Hashable:
+    """The task, the first prompt and the final answer.
 
-    prompt = keyed(episode.turns[0].prompt_ids, episode.turns[0].images)
-    return episode.task, hash(tuple(prompt)), "".join((final_answer(episode) or "").split())
+    Replies with no final answer share one outcome. Otherwise each would be new, and giving no answer would pay.
+    """
+    from rollwright.rewards.math_reward import final_answer  # The rewards are slow to import.
+
+    first = episode.turns[0]
+    prompt = keyed(first.prompt_ids, first.images)
+    answer = "".join((final_answer(episode) or "").split())
+    return episode.task, hash(tuple(prompt)), answer
 
 
 SHAPING: dict[str, Callable[..., Any]] = {

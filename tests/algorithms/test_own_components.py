@@ -1,4 +1,4 @@
-"""What the teacher accepts from a user's advantage, shaping and replay, and what it says of the rest."""
+"""What the batch builder accepts from a user's advantage, shaping and replay, and what it says of the rest."""
 
 import math
 from functools import partial
@@ -29,7 +29,7 @@ def test_an_advantage_may_answer_for_episodes_turns_or_tokens(answer, expected):
 
 
 @pytest.mark.parametrize(
-    ("seam", "answer", "message"),
+    ("setting", "answer", "message"),
     [
         ("advantage", [1.0], r"gave \[1.0\] where a list of 2 values"),
         ("advantage", None, "gave None where a list of 2 values"),
@@ -49,23 +49,23 @@ def test_an_advantage_may_answer_for_episodes_turns_or_tokens(answer, expected):
         ("replay", [[[1.0]]], "must return a list of updates"),
     ],
 )
-def test_a_bad_answer_names_the_part_and_the_fault(seam, answer, message):
+def test_a_bad_answer_names_the_component_and_the_fault(setting, answer, message):
     def mine(_):
         return answer
 
     with pytest.raises(rw.RunError, match=f"'mine'.*{message}"):
-        step(batch_builder(**{seam: mine}), two_episodes())
+        step(batch_builder(**{setting: mine}), two_episodes())
 
 
-@pytest.mark.parametrize("seam", ["advantage", "shaping", "replay"])
+@pytest.mark.parametrize("setting", ["advantage", "shaping", "replay"])
 @pytest.mark.parametrize("lazily", [False, True])
-def test_an_exception_comes_with_the_users_line(seam, lazily):
+def test_an_exception_comes_with_the_users_line(setting, lazily):
     def mine(items):
         values = (len(items) / 0 for _ in items)
         return values if lazily else list(values)
 
     with pytest.raises(rw.RunError, match=r"(?s)'mine' raised an exception.*len\(items\) / 0.*ZeroDivisionError"):
-        step(batch_builder(**{seam: mine}), two_episodes())
+        step(batch_builder(**{setting: mine}), two_episodes())
 
 
 def test_an_advantage_that_needs_the_batch_gets_it_once_the_step_is_whole():
@@ -106,7 +106,7 @@ class Buffer:
     [Buffer(), {"name": Buffer().last, "count": 2}, partial(Buffer().last, count=2)],
     ids=["object", "method", "partial"],
 )
-def test_each_batch_builder_gets_its_own_copy_of_a_part_that_keeps_state(replay):
+def test_each_batch_builder_gets_its_own_copy_of_a_component_that_keeps_state(replay):
     loaded = algorithm(replay=replay, groups_per_step=2)
     for taught in (BatchBuilder(loaded), BatchBuilder(loaded)):
         assert taught.stateful
@@ -133,10 +133,10 @@ def test_a_replay_that_has_a_length_is_called_while_it_is_empty():
         ({"__init__": lambda self: 1 / 0, "__call__": len}, rw.RunError, "(?s)'Mine' raised.*ZeroDivisionError"),
     ],
 )
-@pytest.mark.parametrize("seam", ["advantage", "shaping", "replay"])
-def test_a_class_that_cannot_be_used_is_named(seam, members, error, message):
+@pytest.mark.parametrize("setting", ["advantage", "shaping", "replay"])
+def test_a_class_that_cannot_be_used_is_named(setting, members, error, message):
     with pytest.raises(error, match=message):
-        batch_builder(**{seam: type("Mine", (), members)})
+        batch_builder(**{setting: type("Mine", (), members)})
 
 
 def test_failed_groups_leave_no_minibatch_empty():
@@ -163,6 +163,6 @@ def scaled(group, *, factor):
         ({"advantage": scaled}, "needs the option `factor`"),
     ],
 )
-def test_a_setting_that_names_no_usable_part_is_refused(settings, message):
+def test_a_setting_that_names_no_usable_component_is_refused(settings, message):
     with pytest.raises(rw.SettingsError, match=message):
         algorithm(**settings)
