@@ -117,7 +117,7 @@ def test_the_simulated_systems_are_timed_on_the_same_episodes():
 
 
 def test_a_dedicated_judge_queues_where_a_serverless_one_does_not():
-    judge = SamplerCosts(cache_tokens=10**6, pass_seconds=1 / 256, most_replies=1)
+    judge = SamplerCosts(cache_tokens=10**6, pass_seconds=1 / 256, max_replies=1)
 
     def workload(job):
         return Script(prompt=5, turns=[Exchange(0, 4)], reward=float(job.info.index))

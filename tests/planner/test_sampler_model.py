@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from rollwright.planner.costs import SamplerCosts
-from rollwright.planner.devices import Agenda, Cache, ModelledSampler, ModelledSequence
+from rollwright.planner.devices import Agenda, ModelledCache, ModelledSampler, ModelledSequence
 from rollwright.sampler.cache import PrefixTree
 from rollwright.sampler.engine import PassMeter
 
@@ -41,7 +41,7 @@ def scenario(seed):
         decode_token_seconds=random.uniform(0.01, 0.03),
         read_seconds=random.choice([0, 1e-3]),
         pair_seconds=random.choice([0, 1e-4]),
-        most_replies=random.choice([2, 5, 256]),
+        max_replies=random.choice([2, 5, 256]),
         chunk_tokens=random.choice([7, 4096]),
     )
     talks = []
@@ -72,7 +72,7 @@ def token_by_token(costs, talks, updates):
         if updates and updates[0] <= now:
             updates, tree = [at for at in updates if at > now], PrefixTree(costs.cache_tokens)
             waiting, running = running + waiting, []
-        while waiting and len(running) < costs.most_replies:
+        while waiting and len(running) < costs.max_replies:
             tokens = waiting[0].tokens()
             if tree.held + len(tokens) - tree.already_held(tokens) > costs.cache_tokens:
                 break
@@ -106,14 +106,14 @@ def token_by_token(costs, talks, updates):
 
 
 def event_by_event(costs, talks, updates, aborting=False):
-    agenda, ends, streams = Agenda(), {}, {}
+    agenda, ends, sequences = Agenda(), {}, {}
     sampler = ModelledSampler(agenda, costs)
 
     def ask(talk):
         talk.length += sum(talk.turns[0][:2])
         path = [(talk.group, talk.prompt), (talk.name, talk.length)]
-        streams[talk] = ModelledSequence(path, talk.prompt + talk.length, talk.turns[0][1], partial(replied, talk))
-        sampler.add(streams[talk])
+        sequences[talk] = ModelledSequence(path, talk.prompt + talk.length, talk.turns[0][1], partial(replied, talk))
+        sampler.add(sequences[talk])
 
     def replied(talk):
         ends[talk.name, len(talk.turns)] = agenda.now
@@ -128,7 +128,7 @@ def event_by_event(costs, talks, updates, aborting=False):
     for talk in talks:
         agenda.after(talk.due, partial(ask, talk))
         if aborting and talk.abort_at:
-            agenda.after(talk.abort_at, lambda talk=talk: sampler.abort(streams[talk], lambda: None))
+            agenda.after(talk.abort_at, lambda talk=talk: sampler.abort(sequences[talk], lambda: None))
     for version, at in enumerate(updates, 1):
         agenda.after(at, partial(sampler.pause, partial(swap, version)))
     while not agenda.empty:
@@ -162,7 +162,7 @@ def test_a_long_reply_is_a_few_events():
 
 
 def test_an_idle_path_loses_its_end_first():
-    cache, path = Cache(100), [("prompt", 40), ("episode", 50)]
+    cache, path = ModelledCache(100), [("prompt", 40), ("episode", 50)]
     assert cache.hold(path) == 0
     assert cache.hold([("other", 30)]) is None
     cache.release(path)

@@ -94,7 +94,7 @@ def test_in_one_process_the_learner_fills_the_lulls(devices, groups_left):
 
 
 def test_pulling_hides_a_transfer_behind_sampling():
-    sampler = replace(FREE, decode_token_seconds=1, most_replies=4, pull_seconds=25)
+    sampler = replace(FREE, decode_token_seconds=1, max_replies=4, pull_seconds=25)
     workload = rewarded(Script(prompt=1, turns=[Exchange(0, 10)]))
     assert step_seconds(cluster(sampler), workload, max_lag=1) == pytest.approx(80)
     blocking, pass_under_way = cluster(sampler, pulled_weights=False), 4

@@ -8,11 +8,56 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rollwright.config.code import is_supervised
-from rollwright.monitor import symptoms
-from rollwright.monitor.evidence import Evidence, number, span
+from rollwright.monitor.evidence import CHECKS, Evidence, number, span
 from rollwright.types.episode import Metrics
 
-_CHECKS = (symptoms.idle_groups, *symptoms.TASK_CHECKS, *symptoms.LEARNING_CHECKS)
+_SETTLED_STEPS = 10
+"""After so many steps, start-up no longer decides the bottleneck."""
+_MAX_STEPS = 100
+
+# The stages that a step can wait for.
+_SAMPLER = "the sampler"
+_LEARNER = "the learner"
+_ENVIRONMENT = "the environment"
+_REWARD = "the reward"
+_COMPONENTS = {
+    "selection": "the selection",
+    "group_filter": "the group filter",
+    "shaping": "the shaping",
+    "advantage": "the advantage",
+    "replay": "the replay",
+    "memory": "the memory function",
+}
+_WAITS = {
+    "learner": _LEARNER,
+    "weights": "weight transfer",
+    "evaluation": "evaluation",
+    "reward": _REWARD,
+    "driver": "the driver",
+    **_COMPONENTS,
+}
+"""The stage of each `wait_seconds/` metric."""
+_PHASES = {"waiting": _SAMPLER, "sampling": _SAMPLER, "environment": _ENVIRONMENT, "reward": _REWARD}
+"""The stage of each `episode_seconds/` metric."""
+_FIXES = {
+    _SAMPLER: "Add `replicas` to the sampler pool, raise `max_lag`, or lower `max_tokens`.",
+    _LEARNER: "Add `replicas` to the learner pool, or raise `micro_batch_tokens`.",
+    _ENVIRONMENT: "Raise `max_lag` so that more episodes run at once, set `spare_episodes`, or add agent `replicas`.",
+    _REWARD: "Add `replicas` to a reward pool, or raise `max_lag`.",
+    "weight transfer": "Raise `max_lag`, set `lora`, or use a faster `weight_store`.",
+    "evaluation": "Raise `eval_every`, lower `eval_samples`, or use less `eval_data`.",
+    "the driver": "It makes the examples and writes the journal. Look for a slow `data` function, or a slow disk.",
+    **{
+        stage: f"The code of `{key}` runs in the driver, and all else waits for it. Make it faster."
+        for key, stage in _COMPONENTS.items()
+    },
+}
+_TAKING_TURNS = "The sampler and the learner take turns on one device. With more devices, give each its own in `pools`."
+# Nothing is sampled, and the only work of an episode is to tokenise its example.
+_SUPERVISED_FIXES = {
+    _LEARNER: "Raise `micro_batch_tokens` or, with more devices, the `replicas` of a learner pool.",
+    _ENVIRONMENT: "Here that is the tokenising of examples. Raise `max_lag`, or add agent `replicas`.",
+}
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -30,30 +75,38 @@ class Diagnosis:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         """`settings` are as run.json has them."""
-        self._evidence, self._bottleneck = Evidence(settings), Bottleneck(settings)
+        self._evidence = Evidence(settings)
+        self._bottleneck = Bottleneck(settings)
         self._open: dict[tuple[str, str], Finding] = {}
         self._ended: list[Finding] = []
 
     def add(self, metrics: Metrics) -> list[Finding]:
         """Returns the findings that begin with this step."""
         self._evidence.add(metrics)
-        step, before, begun = self._evidence.step, self._open, []
-        self._evidence.holding, self._open = set(before), {}
-        for sign in (sign for check in _CHECKS for sign in check(self._evidence)):
-            earlier = before.pop((sign.kind, sign.subject), None)
-            if earlier or sign.clear:
-                self._open[sign.kind, sign.subject] = finding = Finding(
-                    kind=sign.kind,
-                    severity=sign.severity,
-                    text=earlier.text if earlier and not sign.clear else sign.text,
-                    first_step=earlier.first_step if earlier else step,
-                    last_step=step,
-                    active=True,
-                )
-                begun += [] if earlier else [finding]
+        step = self._evidence.step
+        before, self._open = self._open, {}
+        self._evidence.holding = set(before)
+        begun = []
+        for symptom in (symptom for check in CHECKS for symptom in check(self._evidence)):
+            earlier = before.pop((symptom.kind, symptom.subject), None)
+            if not earlier and not symptom.clear:
+                continue
+            finding = Finding(
+                kind=symptom.kind,
+                severity=symptom.severity,
+                text=earlier.text if earlier and not symptom.clear else symptom.text,
+                first_step=earlier.first_step if earlier else step,
+                last_step=step,
+                active=True,
+            )
+            self._open[symptom.kind, symptom.subject] = finding
+            if not earlier:
+                begun.append(finding)
         self._ended += [replace(finding, active=False) for finding in before.values()]
         self._bottleneck.add(step, metrics)
-        return begun + (self.bottleneck() if self._bottleneck.just_settled else [])
+        if self._bottleneck.just_settled:
+            begun += self.bottleneck()
+        return begun
 
     def bottleneck(self) -> list[Finding]:
         """One finding, or none if the steps have no times."""
@@ -67,44 +120,9 @@ class Diagnosis:
         return sorted([*self._ended, *self._open.values()], key=lambda finding: finding.first_step) + self.bottleneck()
 
 
-# The stage that steps spend the most time waiting for.
-
-
-_SETTLED_STEPS, _MAX_STEPS = 10, 100
-_SAMPLER, _LEARNER, _ENVIRONMENT, _REWARD = "the sampler", "the learner", "the environment", "the reward"
-_WAITS = {"learner": _LEARNER, "weights": "weight transfer", "evaluation": "evaluation", "reward": _REWARD}
-_PARTS = {
-    "selection": "the selection",
-    "group_filter": "the group filter",
-    "shaping": "the shaping",
-    "advantage": "the advantage",
-    "replay": "the replay",
-    "memory": "the memory function",
-}
-_WAITS |= _PARTS | {"driver": "the driver"}
-_PHASES = {"waiting": _SAMPLER, "sampling": _SAMPLER, "environment": _ENVIRONMENT, "reward": _REWARD}
-_FIXES = {
-    _SAMPLER: "Add `replicas` to the sampler pool, raise `max_lag`, or lower `max_tokens`.",
-    _LEARNER: "Add `replicas` to the learner pool, or raise `micro_batch_tokens`.",
-    _ENVIRONMENT: "Raise `max_lag` so that more episodes run at once, set `spare_episodes`, or add agent `replicas`.",
-    _REWARD: "Add `replicas` to a reward pool, or raise `max_lag`.",
-    "weight transfer": "Raise `max_lag`, set `lora`, or use a faster `weight_store`.",
-    "evaluation": "Raise `eval_every`, lower `eval_samples`, or use less `eval_data`.",
-    "the driver": "It makes the examples and writes the journal. Look for a slow `data` function, or a slow disk.",
-    **{
-        stage: f"The code of `{key}` runs in the driver, and all else waits for it. Make it faster."
-        for key, stage in _PARTS.items()
-    },
-}
-_TAKING_TURNS = "The sampler and the learner take turns on one device. With more devices, give each its own in `pools`."
-# Nothing is sampled, and the only work of an episode is to tokenise its example.
-_SUPERVISED_FIXES = {
-    _LEARNER: "Raise `micro_batch_tokens` or, with more devices, the `replicas` of a learner pool.",
-    _ENVIRONMENT: "Here that is the tokenising of examples. Raise `max_lag`, or add agent `replicas`.",
-}
-
-
 class Bottleneck:
+    """Finds the stage that the latest steps spent the most time waiting for."""
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         pools = (settings.get("pools") or {}).values()
         split = any(pool.get("kind") in ("sampler", "learner") for pool in pools)
@@ -131,17 +149,20 @@ class Bottleneck:
         stages: Counter[str] = Counter()
         for _, metrics in self._rows:
             stages.update(_stage_seconds(metrics))
-        if not (stages := +stages):
+        stages = +stages  # Drops those with no time.
+        if not stages:
             return None
-        ranked, total = stages.most_common(), stages.total()
+        ranked = stages.most_common()
+        total = stages.total()
         shares = ", ".join(f"{seconds / total:.0%} for {stage}" for stage, seconds in ranked if seconds >= total / 100)
-        slowest, mean = ranked[0][0], total / len(self._rows)
+        slowest = ranked[0][0]
+        mean = total / len(self._rows)
         fix = self._fixes[slowest]
         return f"The bottleneck is {slowest}. In {span(*self.steps)}, a step waited {mean:.3g} s: {shares}. {fix}"
 
 
 def _stage_seconds(metrics: Metrics) -> dict[str, float]:
-    """The wait for episodes is shared out as the time of those that it waited for."""
+    """A step's waits by stage. Its wait for episodes is divided in proportion to where those spent their time."""
     stages = dict.fromkeys(_FIXES, 0.0)
     for wait, stage in _WAITS.items():
         stages[stage] += number(metrics.get(f"wait_seconds/{wait}")) or 0

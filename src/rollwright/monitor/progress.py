@@ -27,6 +27,7 @@ _STEP_COLUMNS = (
     ("tokens_computed", "computed", ".0f"),
     ("seconds", "seconds", ".1f"),
 )
+# Each is a key and its label. A line shows these counts only when they are not 0.
 _TROUBLES = (
     ("failed", "failed"),
     ("retries", "retries"),

@@ -6,7 +6,16 @@ from typing import Literal
 
 from rollwright.planner.inputs import Hardware, Model
 
-CHUNK_TOKENS, MICRO_BATCH_TOKENS = 4096, 8192
+CHUNK_TOKENS = 4096
+MICRO_BATCH_TOKENS = 8192
+
+_USABLE_MEMORY = 0.9
+_PASS_SECONDS = 2e-3
+"""Scheduling, launching kernels and drawing tokens."""
+_ALL_REDUCE_SECONDS = 1e-5
+_HOST_BYTES_PER_SECOND = 25e9
+_WIDTH_PER_LAYER = 128
+"""The usual ratio of a model's hidden size to its depth."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +32,7 @@ class SamplerCosts:
     """For each token in the context of a decoded token."""
     pair_seconds: float = 0.0
     """For each token in the context of a prefilled token."""
-    most_replies: int = 256
+    max_replies: int = 256
     chunk_tokens: int = CHUNK_TOKENS
     pull_seconds: float = 0.0
     swap_seconds: float = 0.0
@@ -49,6 +58,10 @@ class LearnerCosts:
     """What the check of `logprob_gap` adds to a step that computes no token of lag 0."""
     publish_seconds: float = 0.0
 
+    def seconds(self, tokens: float, pairs: float) -> float:
+        """Of one rank, for so many tokens and pairs of a query and a key."""
+        return tokens * self.token_seconds + pairs * self.pair_seconds
+
 
 @dataclass(frozen=True)
 class ModelledPool:
@@ -70,28 +83,24 @@ class Cluster:
     """Whether a group's episodes share their prefixes. An episode always reuses its own earlier turns."""
 
 
-# Costs from datasheets: each operation takes its FLOPs over the FLOP/s, or its bytes over the bandwidth if longer.
-
-
-_USABLE_MEMORY = 0.9
-_PASS_SECONDS = 2e-3
-"""Scheduling, launching kernels and drawing tokens."""
-_ALL_REDUCE_SECONDS = 1e-5
-_HOST_BYTES_PER_SECOND = 25e9
-_WIDTH_PER_LAYER = 128
-
-
 class Roofline:
-    """Of one model on one kind of GPU. Weights, keys and values are 16-bit; the learner's state is fp32."""
+    """Costs of one model on one kind of GPU, from its datasheet.
+
+    An operation takes its FLOPs over the FLOP/s or, if longer, its bytes over the bandwidth. Weights, keys and values
+    are 16-bit, and the learner's state is fp32.
+    """
 
     def __init__(self, model: Model, gpu: Hardware) -> None:
-        self._gpu, self._weights = gpu, model.parameters
+        self._gpu = gpu
+        self._weights = model.parameters
         self._active = model.active_parameters or model.parameters
         # A dense transformer has about 12 * layers * width ** 2 weights.
         self._layers = model.layers or max(1, round((self._active / 12 / _WIDTH_PER_LAYER**2) ** (1 / 3)))
         self._width = model.width or round((self._active / 12 / self._layers) ** 0.5)
-        self._heads, self._kv_heads, self._vocabulary = model.heads, model.kv_heads, model.vocabulary
-        self._kv_bytes = 2 * 2 * self._layers * model.kv_heads * model.head_size
+        self._heads = model.heads
+        self._kv_heads = model.kv_heads
+        self._vocabulary = model.vocabulary
+        self._kv_bytes = 2 * 2 * self._layers * model.kv_heads * model.head_size  # Of one token
         self._pair_flops = 4 * self._layers * (model.heads * model.head_size if model.heads else self._width)
         self._flops = gpu.tflops * 1e12 * gpu.flops_efficiency
         self._bandwidth = gpu.bandwidth_gb * 1e9 * gpu.bandwidth_efficiency
@@ -99,14 +108,16 @@ class Roofline:
 
     def sampler(self, gpus: int) -> SamplerCosts:
         """A replica with that tensor-parallel size. Its `cache_tokens` are below 1 if the weights do not fit."""
-        flops, bandwidth = gpus * self._flops, gpus * self._bandwidth
+        flops = gpus * self._flops
+        bandwidth = gpus * self._bandwidth
         # Two ring all-reduces in each layer.
         traffic = 2 * self._layers * 2 * self._width * 2 * (gpus - 1) / gpus / self._link(gpus)
         token_seconds = 2 * self._active / flops + traffic
         kv_bytes = self._kv_bytes * max(1, gpus / self._kv_heads)  # GPUs that share a head each keep a copy.
+        all_reduces = 2 * self._layers if gpus > 1 else 0
         return SamplerCosts(
             cache_tokens=int((gpus * self.memory - 2 * self._weights) / kv_bytes),
-            pass_seconds=_PASS_SECONDS + (gpus > 1) * 2 * self._layers * _ALL_REDUCE_SECONDS,
+            pass_seconds=_PASS_SECONDS + all_reduces * _ALL_REDUCE_SECONDS,
             weights_seconds=2 * self._weights / bandwidth,
             prefill_token_seconds=token_seconds,
             decode_token_seconds=token_seconds,
@@ -136,15 +147,15 @@ class Roofline:
 
     def learner_bytes(self, ranks: int, context: int) -> float:
         """On one rank: its shard; the embedding, the head and two layers with their gradients; and activations."""
-        gathered = 2 * self._vocabulary * self._width + 2 * self._weights / self._layers
+        gathered = 2 * self._vocabulary * self._width + 2 * self._weights / self._layers if ranks > 1 else 0
         # Each layer's fp32 input is kept, and one layer is computed again at a time.
         activations = max(context, MICRO_BATCH_TOKENS) * self._width * (4 * self._layers + 68)
-        return 16 * self._weights / ranks + (ranks > 1) * 8 * gathered + activations
+        return 16 * self._weights / ranks + 8 * gathered + activations
 
     def learner_fits(self, ranks: int, context: int) -> bool:
         return self.learner_bytes(ranks, context) <= self.memory
 
     def _link(self, gpus: int) -> float:
-        """A ring over several nodes uses all of each node's network ports."""
+        """Bytes a second in a ring of so many GPUs. One over several nodes uses all of each node's network ports."""
         gpu = self._gpu
         return 1e9 * (gpu.link_gb if gpus <= gpu.per_node else min(gpu.link_gb, gpu.per_node * gpu.network_gb))

@@ -14,14 +14,17 @@ from pydantic import Field, PlainValidator
 from rollwright.config.validation import Table
 from rollwright.types.errors import SettingsError
 
-# A quantity that varies: one number, a log-normal's mean and sd, or a list of values that are equally likely.
+_MAX_AMOUNT = 1e7
 
-
-_LARGEST = 1e7
+USUAL_CONTEXT = 32768
+_MAX_CONFIG_BYTES = 1 << 24
+_FIX = "Give the size instead, as a [model] table with `parameters = 8e9`."
 
 
 @dataclass(frozen=True)
 class Spread:
+    """A quantity that varies: one number, a log-normal's mean and sd, or a list of values that are equally likely."""
+
     mean: float
     sd: float = 0.0
     values: tuple[float, ...] = ()
@@ -37,9 +40,10 @@ class Spread:
                 return cls(mean, sd if mean else 0.0)
             case int() | float() if _is_amount(given):
                 return cls(given)
-        raise ValueError(f"must be a number from 0 to {_LARGEST:.0f}, a list of them, or {{mean = 10, sd = 5}}")
+        raise ValueError(f"must be a number from 0 to {_MAX_AMOUNT:.0f}, a list of them, or {{mean = 10, sd = 5}}")
 
     def drawer(self) -> Callable[[Random], float]:
+        """A function that draws one value."""
         mean, values = self.mean, self.values
         if not self.sd:
             return lambda _: mean
@@ -51,13 +55,9 @@ class Spread:
 
 
 def _is_amount(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= _LARGEST
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= _MAX_AMOUNT
 
 
-# The tables of a plan's file. GB are 1e9 bytes.
-
-
-USUAL_CONTEXT = 32768
 Varying = Annotated[Spread, PlainValidator(Spread.parse)]
 
 
@@ -129,19 +129,15 @@ class PlanFile(Batching):
         return {task.name: task.weight for task in self.tasks}
 
 
-# A model's size, from its config.json. Nothing is downloaded.
-
-
-_FIX = "Give the size instead, as a [model] table with `parameters = 8e9`."
-_LARGEST_CONFIG = 1 << 24
-
-
 def model_size(model: str) -> dict[str, Any]:
-    """For decoders that are laid out like Llama, with or without experts. Norms and biases are left out."""
+    """The fields of `Model`, from a config.json. Nothing is downloaded.
+
+    It holds for decoders that are laid out like Llama, with or without experts. Norms and biases are left out.
+    """
     path = _config_path(model)
     try:
         with path.open("rb") as file:
-            config = json.loads(file.read(_LARGEST_CONFIG))
+            config = json.loads(file.read(_MAX_CONFIG_BYTES))
         return _size(config | config.get("text_config", {}))
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. {_FIX}") from None
@@ -168,11 +164,18 @@ def _config_path(model: str) -> Path:
 
 def _size(config: dict[str, Any]) -> dict[str, Any]:
     def first(*keys: str) -> int:
-        return int(next((config[key] for key in keys[:-1] if config.get(key)), None) or config[keys[-1]])
+        """The value of the first key that is set. The last key is required."""
+        for key in keys[:-1]:
+            if config.get(key):
+                return int(config[key])
+        return int(config[keys[-1]])
 
-    hidden, layers, heads = first("hidden_size"), first("num_hidden_layers"), first("num_attention_heads")
+    hidden = first("hidden_size")
+    layers = first("num_hidden_layers")
+    heads = first("num_attention_heads")
     head = int(config.get("head_dim") or hidden // heads)
-    kv_heads, vocabulary = first("num_key_value_heads", "num_attention_heads"), first("vocab_size")
+    kv_heads = first("num_key_value_heads", "num_attention_heads")
+    vocabulary = first("vocab_size")
     embeddings = vocabulary * hidden * (1 if config.get("tie_word_embeddings") else 2)
     outside_experts = embeddings + layers * 2 * hidden * (heads + kv_heads) * head
     expert = layers * 3 * hidden * first("moe_intermediate_size", "intermediate_size")

@@ -1,15 +1,13 @@
-"""Measures the tasks' shapes and the device's speeds in the latest part of a run's journal."""
+"""The planner's question: what the latest part of a run's journal shows, then a plan's file, then the overrides."""
 
 import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from rollwright.config.code import is_supervised
@@ -19,24 +17,30 @@ from rollwright.config.validation import demand_of
 from rollwright.planner.costs import CHUNK_TOKENS, Cluster, LearnerCosts, ModelledPool, SamplerCosts
 from rollwright.planner.inputs import USUAL_CONTEXT, Batching, Hardware, Model, PlanFile, TaskShape, model_size
 from rollwright.planner.workload import MAX_TURNS
+from rollwright.sampler.balancing import PrefixCounter
 from rollwright.store.entries import Kind, episode_from_entry, read_entries
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
 from rollwright.store.run import open_run
 from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import SettingsError
-from rollwright.types.token_tree import Ids, depth_first_order, shared_prefix
-from rollwright.types.turn import Turn
+from rollwright.types.tokens import common_length
+from rollwright.types.turn import Turn, sequence_length
 from rollwright.utils.checks import brief, suggest
 
-MAX_GROUPS, MAX_STEPS = 100, 50
+# Only the end of a run is measured: so many groups of each task, and so many steps.
+MAX_GROUPS = 100
+MAX_STEPS = 50
 _MAX_VALUES = 1000
-_LARGEST_CACHE = 1 << 21
+_MAX_CACHE_TOKENS = 1 << 21
 _NOT_MODELLED = ("selection", "group_filter", "replay", "minibatches", "passes", "kl", "entropy_bonus", "lora")
 
-Entry = dict[str, Any]
-TrainedGroup = tuple[list[Entry], bool]
+_Entry = dict[str, Any]
+_TrainedGroup = tuple[list[_Entry], bool]
 """Its scored episodes, and whether it was flat."""
+
+_TABLES: dict[object, type[BaseModel]] = {"hardware": Hardware, "model": Model, "tasks": TaskShape}
+_MAX_PROBLEMS = 8
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,13 @@ def measure(path: Path) -> Measured:
     failures = min(retries / (retries + sum(step["episodes"] for step in steps)), 0.5)
     tasks, tokens, weights = [], [], []
     for task in settings["tasks"]:
-        if not (own := groups[task["name"]]):
+        if not groups[task["name"]]:
             raise SettingsError(
                 f"The run in {folder.path} has trained on no group of task {task['name']!r} yet. Let it run for longer."
             )
-        shape, learned = _shape(own)
+        shape, learned = _shape(groups[task["name"]])
         given = {key: task[key] for key in ("name", "weight", "max_context") if task.get(key)}
-        tasks.append({"max_context": shape.pop("longest"), "failures": failures} | given | shape)
+        tasks.append(shape | {"failures": failures} | given)
         tokens.append(learned)
         weights.append(task["weight"])
     values = {key: settings[key] for key in (*Batching.model_fields, "model")} | {"tasks": tasks}
@@ -84,19 +88,20 @@ def measure(path: Path) -> Measured:
     return Measured(values, settings["model"], cluster, changed)
 
 
-def _read_latest(journal: Path) -> tuple[dict[str, deque[TrainedGroup]], deque[Metrics]]:
-    """Each task's groups, and the steps."""
-    groups: dict[str, deque[TrainedGroup]] = defaultdict(lambda: deque(maxlen=MAX_GROUPS))
+def _read_latest(journal: Path) -> tuple[dict[str, deque[_TrainedGroup]], deque[Metrics]]:
+    """Each task's latest trained groups, and the latest steps."""
+    groups: dict[str, deque[_TrainedGroup]] = defaultdict(lambda: deque(maxlen=MAX_GROUPS))
     steps: deque[Metrics] = deque(maxlen=MAX_STEPS)
-    unsettled: dict[str, Entry] = {}
-    untrained: dict[str, list[Entry]] = {}
+    unsettled: dict[str, _Entry] = {}
+    untrained: dict[str, list[_Entry]] = {}
     for kind, entry in read_entries(journal, Kind.TRAIN_EPISODE, Kind.GROUP, Kind.STEP):
         if kind is Kind.STEP:
             steps.append(entry["metrics"])
             advantages = entry["advantages"]
             for name, scored in list(untrained.items()):
                 if given := [advantages[each["id"]] for each in scored if each["id"] in advantages]:
-                    groups[scored[0]["task"]].append((untrained.pop(name), not any(map(any, given))))
+                    is_flat = not any(map(any, given))
+                    groups[scored[0]["task"]].append((untrained.pop(name), is_flat))
         elif kind is Kind.TRAIN_EPISODE:
             unsettled[entry["id"]] = entry
         else:
@@ -108,49 +113,49 @@ def _read_latest(journal: Path) -> tuple[dict[str, deque[TrainedGroup]], deque[M
     return groups, steps
 
 
-def _shape(groups: Sequence[TrainedGroup]) -> tuple[dict[str, Any], float]:
-    """Also returns the mean tokens that the learner computes for a group."""
+def _shape(groups: Sequence[_TrainedGroup]) -> tuple[dict[str, Any], float]:
+    """The fields of a `TaskShape`, and the mean tokens that the learner computes for a group."""
     seen: defaultdict[str, list[float]] = defaultdict(list)
-    first_prompts: list[Ids] = []
-    learned = flat = later = extending = longest = 0
+    first_prompts = []
+    learned = later_turns = extending_turns = 0
+    longest = USUAL_CONTEXT
+    # The tokens after the prompt that an earlier episode of the group has too, and the most that could be so.
     repeated = repeatable = 0.0
     for entries, is_flat in groups:
         episodes = [episode_from_entry(entry) for entry in entries]
-        prompt = round(fmean(len(episode.turns[0].prompt_ids) for episode in episodes))
-        first_prompts.append(np.array(episodes[0].turns[0].prompt_ids))
+        prompt = round(fmean(len(episode.turns[0].prompt) for episode in episodes))
+        first_prompts.append(episodes[0].turns[0].prompt_ids)
         seen["prompt_tokens"].append(prompt)
-        trees = [_sequences(episode) for episode in episodes]
-        distinct = _distinct_tokens([sequence for tree in trees for sequence in tree])
-        own = [max(_distinct_tokens(tree) - prompt, 0) for tree in trees]
+        distinct = _distinct_tokens(episodes)
+        own = [max(_distinct_tokens([episode]) - prompt, 0) for episode in episodes]
         repeated += prompt + sum(own) - distinct
         repeatable += sum(own) - fmean(own)
-        longest = max(longest, *(len(sequence) for tree in trees for sequence in tree))
-        flat, learned = flat + is_flat, learned + distinct * (not is_flat)
+        if not is_flat:
+            learned += distinct
         for episode in episodes:
             _note_episode(episode, seen)
-            later += len(episode.turns) - 1
-            extending += sum(turn.parent is not None for turn in episode.turns)
-    common = reduce(lambda one, other: one[: shared_prefix(one, other)], first_prompts)
-    shape: dict[str, Any] = {key: _thinned(values) for key, values in seen.items() if values}
+            longest = max(longest, *map(sequence_length, episode.turns))
+            later_turns += len(episode.turns) - 1
+            extending_turns += sum(turn.parent is not None for turn in episode.turns)
+    shape: dict[str, Any] = {key: _quantiles(values) for key, values in seen.items() if values}
     shape |= {
-        "preamble_tokens": len(common),
-        "keeps_history": 2 * extending >= later,
-        "longest": max(USUAL_CONTEXT, longest),
+        "preamble_tokens": min(common_length(first_prompts[0], other) for other in first_prompts),
+        "keeps_history": 2 * extending_turns >= later_turns,
+        "max_context": longest,
+        "overlap": min(max(repeated / (repeatable or 1), 0), 1),
+        "flat_groups": fmean(is_flat for _, is_flat in groups),
     }
-    shape |= {"overlap": min(max(repeated / (repeatable or 1), 0), 1), "flat_groups": flat / len(groups)}
     return shape, learned / len(groups)
 
 
 def _note_episode(episode: Episode, seen: defaultdict[str, list[float]]) -> None:
+    """Adds its lengths and its waits to `seen`."""
     turns = episode.turns
     seen["turns"].append(len(turns))
-    seen["reply_tokens"] += [len(turn.token_ids) for turn in turns]
+    seen["reply_tokens"] += [len(turn.reply) for turn in turns]
     for index, turn in enumerate(turns[1:], 1):
-        if turn.parent is None:
-            known = shared_prefix(_ids(turns[index - 1]), np.array(turn.prompt_ids))
-        else:
-            known = len(turns[turn.parent].prompt_ids) + len(turns[turn.parent].token_ids)
-        seen["observation_tokens"].append(len(turn.prompt_ids) - known)
+        known = _shared_tokens(turns[index - 1], turn) if turn.parent is None else sequence_length(turns[turn.parent])
+        seen["observation_tokens"].append(len(turn.prompt) - known)
     pauses = [span.end - span.start for span in episode.timeline if span.phase == "environment"]
     if len(pauses) > 1:
         seen["setup_seconds"].append(pauses[0])
@@ -160,36 +165,39 @@ def _note_episode(episode: Episode, seen: defaultdict[str, list[float]]) -> None
         seen["reward_seconds"].append(pauses[-1] + scoring)
 
 
-def _ids(turn: Turn) -> Ids:
-    return np.array(turn.prompt_ids + turn.token_ids, dtype=np.int64)
+def _shared_tokens(earlier: Turn, turn: Turn) -> int:
+    """How much of the earlier turn's prompt and reply begins this turn's prompt."""
+    known = turn.prompt.shared_by_tree(earlier.prompt)
+    return known + common_length(earlier.prompt.tolist(known) + earlier.token_ids, turn.prompt.tolist(known))
 
 
-def _sequences(episode: Episode) -> list[Ids]:
-    parents = {turn.parent for turn in episode.turns}
-    return [_ids(turn) for index, turn in enumerate(episode.turns) if index not in parents]
+def _distinct_tokens(episodes: Sequence[Episode]) -> int:
+    prefixes = PrefixCounter()
+    for episode in episodes:
+        prefixes.add(episode)
+    return prefixes.tokens
 
 
-def _distinct_tokens(sequences: Sequence[Ids]) -> int:
-    ordered = [sequences[index] for index in depth_first_order(sequences)]
-    return sum(map(len, ordered)) - sum(map(shared_prefix, ordered, ordered[1:]))
-
-
-def _thinned(values: list[float]) -> list[float]:
-    ordered, count = sorted(values), min(len(values), _MAX_VALUES)
-    return [ordered[int((place + 0.5) * len(ordered) / count)] for place in range(count)]
+def _quantiles(values: list[float]) -> list[float]:
+    ordered = sorted(values)
+    count = min(len(values), _MAX_VALUES)
+    return [ordered[int((index + 0.5) * len(ordered) / count)] for index in range(count)]
 
 
 def _cluster(steps: Sequence[Metrics], step_tokens: float, cache_tokens: int | None) -> Cluster:
+    """The run's own device, with the speeds that its steps recorded."""
+
     def mean(name: str) -> float:
         return fmean(step[name] for step in steps)
 
     # One step's fit is noisy. Take the typical proportions, and scale them to the time that was really spent.
-    parts = {"pass": "passes", "prefill_token": "prefill_tokens", "decode_token": "decode_tokens"}
-    fit = {part: max(median(step[f"sampler/{part}_seconds"] for step in steps), 1e-9) for part in parts}
-    scale = mean("sampler/seconds") / (sum(fit[part] * mean(f"sampler/{parts[part]}") for part in parts) or 1)
+    counters = {"pass": "passes", "prefill_token": "prefill_tokens", "decode_token": "decode_tokens"}
+    fit = {unit: max(median(step[f"sampler/{unit}_seconds"] for step in steps), 1e-9) for unit in counters}
+    predicted = sum(fit[unit] * mean(f"sampler/{counter}") for unit, counter in counters.items())
+    scale = mean("sampler/seconds") / (predicted or 1)
     micro_batch_tokens = steps[-1]["micro_batch_tokens"]
     sampler = SamplerCosts(
-        cache_tokens=cache_tokens or _LARGEST_CACHE,
+        cache_tokens=cache_tokens or _MAX_CACHE_TOKENS,
         pass_seconds=scale * fit["pass"],
         prefill_token_seconds=scale * fit["prefill_token"],
         decode_token_seconds=scale * fit["decode_token"],
@@ -203,13 +211,6 @@ def _cluster(steps: Sequence[Metrics], step_tokens: float, cache_tokens: int | N
         probe_seconds=sampler.seconds(4, 0, prefill=4) + sampler.seconds(4, 0) + sampler.seconds(8, 0, prefill=4),
     )
     return Cluster(learner=learner, pools={"device": ModelledPool(1, sampler)}, devices="process")
-
-
-# What the planner is asked: what a run shows, then the file over that, then the overrides.
-
-
-_TABLES: dict[object, type[BaseModel]] = {"hardware": Hardware, "model": Model, "tasks": TaskShape}
-_MAX_PROBLEMS = 8
 
 
 @dataclass(frozen=True)
@@ -228,7 +229,7 @@ def read_question(path: Path | None, overrides: Sequence[str] = (), run: Path | 
     values = measured.values if measured else {}
     if path:
         path = Path(os.path.abspath(os.path.expanduser(path)))
-        values = _merge(values, _anchored(read_toml(path), path.parent))
+        values = _merge(values, _resolve_model_path(read_toml(path), path.parent))
     for keys, value in map(parse_override, overrides):
         if keys[0] == "model" and keys[1:] and isinstance(values.get("model"), str):
             values["model"] = {}
@@ -244,7 +245,8 @@ def read_question(path: Path | None, overrides: Sequence[str] = (), run: Path | 
         if values.pop("model", None) != measured.model:
             raise SettingsError("The run's speeds hold for its own model only. Remove `model`, or give hardware too.")
         return Question(_parse(values), run, measured.cluster, measured.not_modelled)
-    if isinstance(model := _anchored(values, Path.cwd()).get("model"), str):
+    model = _resolve_model_path(values, Path.cwd()).get("model")
+    if isinstance(model, str):
         values["model"] = model_size(model)
     file = _parse(values)
     if not file.model:
@@ -254,7 +256,7 @@ def read_question(path: Path | None, overrides: Sequence[str] = (), run: Path | 
     return Question(file, run, not_modelled=measured.not_modelled if measured else ())
 
 
-def _anchored(values: dict[str, Any], base: Path) -> dict[str, Any]:
+def _resolve_model_path(values: dict[str, Any], base: Path) -> dict[str, Any]:
     model = values.get("model")
     if isinstance(model, str) and model and (is_clearly_path(model) or os.path.exists(base / model)):
         values["model"] = str(base / os.path.expanduser(model))
@@ -289,13 +291,16 @@ def _parse(values: dict[str, Any]) -> PlanFile:
 
 
 def _explain(problem: Any) -> str:
-    place, context = problem["loc"], problem.get("ctx", {})
-    key = ".".join(map(str, place))
-    fields = (_TABLES.get(place[0], PlanFile) if place[1:] else PlanFile).model_fields
-    meaning = f" ({fields[place[-1]].description})" if place[-1] in fields else ""
+    """One of pydantic's errors, in the words of a plan's file."""
+    location = problem["loc"]
+    context = problem.get("ctx", {})
+    key = ".".join(map(str, location))
+    table = _TABLES.get(location[0], PlanFile) if len(location) > 1 else PlanFile
+    fields = table.model_fields
+    meaning = f" ({fields[location[-1]].description})" if location[-1] in fields else ""
     match problem["type"]:
         case "extra_forbidden":
-            return f"Unknown setting `{key}`. {suggest(str(place[-1]), fields)}"
+            return f"Unknown setting `{key}`. {suggest(str(location[-1]), fields)}"
         case "missing" | "too_short":
             return f"`{key}` is missing. Set it.{meaning}"
         case "too_long":

@@ -6,9 +6,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from rollwright.planner.layouts import Layout
 from rollwright.planner.measuring import MAX_GROUPS, MAX_STEPS
-from rollwright.planner.search import Ranking, Simulated
+from rollwright.planner.search import Layout, Ranking, Simulated
 
 _CHEAPEST_SHOWN = 3
 _ADVICE = {
@@ -19,54 +18,62 @@ _ADVICE = {
 }
 
 
-def text_report(answer: Ranking) -> str:
-    best, priced = answer.best, not answer.question.measured
-    lines = ["Simulated. By step time:", "", *_table(answer.outcomes, best, priced)]
+def text_report(ranking: Ranking) -> str:
+    best = ranking.best
+    priced = not ranking.question.measured
+    lines = ["Simulated. By step time:", "", *_table(ranking.outcomes, best, priced)]
     if priced:
-        cheapest = sorted(answer.outcomes, key=lambda outcome: outcome.cost)[:_CHEAPEST_SHOWN]
+        cheapest = sorted(ranking.outcomes, key=lambda outcome: outcome.cost)[:_CHEAPEST_SHOWN]
         lines += ["", "By cost:", "", *_table(cheapest, best, priced)]
     lines += ["", "* The best: the fastest, or one within 3% of it that has a smaller `max_lag`."]
     lines += [f"Its bottleneck: {best.bottleneck}. {_ADVICE[best.bottleneck]}"]
     if len(best.samplers_busy) > 1:
         for task, shares in best.mapping.items():
-            places = ", ".join(f"{share:.0%} on {_key(pool)}" for pool, share in shares.items())
-            lines.append(f"Task {task!r}: {places or 'not drawn in the simulated steps'}")
-    lines += ["", settings_toml(answer), "It assumes:"]
-    lines += [textwrap.fill(line, 118, initial_indent="- ", subsequent_indent="  ") for line in _assumptions(answer)]
+            pools = ", ".join(f"{share:.0%} on {_toml_key(pool)}" for pool, share in shares.items())
+            lines.append(f"Task {task!r}: {pools or 'not drawn in the simulated steps'}")
+    lines += ["", _settings_toml(ranking), "It assumes:"]
+    lines += [textwrap.fill(line, 118, initial_indent="- ", subsequent_indent="  ") for line in _assumptions(ranking)]
     return "\n".join(lines)
 
 
-def json_report(answer: Ranking) -> str:
-    priced, places = not answer.question.measured, range(len(answer.outcomes))
+def json_report(ranking: Ranking) -> str:
+    priced = not ranking.question.measured
+    by_cost = sorted(range(len(ranking.outcomes)), key=lambda index: ranking.outcomes[index].cost)
     report = {
-        "plans": [_describe(outcome, priced) for outcome in answer.outcomes],
-        "best": answer.outcomes.index(answer.best),
-        "by_cost": sorted(places, key=lambda place: answer.outcomes[place].cost) if priced else None,
-        "settings": settings_toml(answer),
-        "assumptions": _assumptions(answer),
+        "plans": [_describe(outcome, priced) for outcome in ranking.outcomes],
+        "best": ranking.outcomes.index(ranking.best),
+        "by_cost": by_cost if priced else None,
+        "settings": _settings_toml(ranking),
+        "assumptions": _assumptions(ranking),
     }
     return json.dumps(report, indent=2)
 
 
-def settings_toml(answer: Ranking) -> str:
+def _settings_toml(ranking: Ranking) -> str:
     """For the config file of `train`."""
-    candidate, hardware = answer.best.candidate, answer.question.file.hardware
+    candidate = ranking.best.candidate
+    layout = candidate.layout
+    hardware = ranking.question.file.hardware
     lines = [f"max_lag = {candidate.max_lag}"]
-    if not (layout := candidate.layout):
+    if not layout:
         return lines[0] + "\n"
     on_ray = len(layout.gpus) > 1 or layout.gpus[layout.learner] > hardware[layout.learner].per_node
 
     def pool(name: str, kind: str, *keys: str) -> list[str]:
-        labels = [f'labels = {{ "ray.io/accelerator-type" = {_string(kind)} }}'] * on_ray
-        return ["", f"[pools.{_key(name)}]", *keys, *labels]
+        labels = [f'labels = {{ "ray.io/accelerator-type" = {_toml_string(kind)} }}'] if on_ray else []
+        return ["", f"[pools.{_toml_key(name)}]", *keys, *labels]
 
-    lines += ['runtime = "ray"'] * on_ray
+    if on_ray:
+        lines.append('runtime = "ray"')
     lines += pool("learner", layout.learner, 'kind = "learner"', f"replicas = {layout.ranks}")
     for kind, replicas, gpus in layout.samplers:
         keys = ['kind = "sampler"', 'backend = "vllm"', f"replicas = {replicas}", f"gpus = {gpus}"]
-        lines += pool(f"sampler-{kind}", kind, *keys, *["takes_turns = true"] * layout.takes_turns)
-    lines += [""] * bool(layout.pins)
-    lines += [f"# In task {task!r}: pool = {_string(f'sampler-{kind}')}" for task, kind in layout.pins.items()]
+        if layout.takes_turns:
+            keys.append("takes_turns = true")
+        lines += pool(f"sampler-{kind}", kind, *keys)
+    if layout.pins:
+        lines.append("")
+    lines += [f"# In task {task!r}: pool = {_toml_string(f'sampler-{kind}')}" for task, kind in layout.pins.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -89,24 +96,30 @@ def _describe(outcome: Simulated, priced: bool) -> dict[str, Any]:
 
 def _table(outcomes: Sequence[Simulated], best: Simulated, priced: bool) -> list[str]:
     rows = [["", "Step, s", "max_lag", "Learner busy", "Bottleneck"]]
-    rows[0] += ["Cost", "Learner", "Samplers (replicas x GPUs)", "Mapping"] * priced
+    if priced:
+        rows[0] += ["Cost", "Learner", "Samplers (replicas x GPUs)", "Mapping"]
     for outcome in outcomes:
         seconds = f"{outcome.seconds:.0f}" if outcome.seconds >= 100 else f"{outcome.seconds:#.3g}"
-        row = ["*" * (outcome is best), seconds, str(outcome.candidate.max_lag), f"{outcome.learner_busy:.0%}"]
-        layout = outcome.candidate.layout
-        rows.append([*row, outcome.bottleneck, *([f"{outcome.cost:.4g}", *_cells(layout)] if layout else [])])
+        mark = "*" if outcome is best else ""
+        row = [mark, seconds, str(outcome.candidate.max_lag), f"{outcome.learner_busy:.0%}", outcome.bottleneck]
+        if layout := outcome.candidate.layout:
+            row += [f"{outcome.cost:.4g}", *_cells(layout)]
+        rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _cells(layout: Layout) -> list[str]:
-    samplers = " + ".join(f"{replicas} x {gpus} {_key(kind)}" for kind, replicas, gpus in layout.samplers)
-    mapping = "pinned" if layout.pins else "automatic" if len(layout.samplers) > 1 else "-"
-    return [f"{layout.ranks} {_key(layout.learner)}", samplers + ", in turns" * layout.takes_turns, mapping]
+    samplers = " + ".join(f"{replicas} x {gpus} {_toml_key(kind)}" for kind, replicas, gpus in layout.samplers)
+    if layout.takes_turns:
+        samplers += ", in turns"
+    mapping = "automatic" if len(layout.samplers) > 1 else "-"
+    return [f"{layout.ranks} {_toml_key(layout.learner)}", samplers, "pinned" if layout.pins else mapping]
 
 
-def _assumptions(answer: Ranking) -> list[str]:
-    question, lines = answer.question, []
+def _assumptions(ranking: Ranking) -> list[str]:
+    question = ranking.question
+    lines = []
     if question.measured:
         lines.append(
             f"One device samples and learns at the speeds of the run's last {MAX_STEPS} steps or fewer. They hold "
@@ -114,14 +127,14 @@ def _assumptions(answer: Ranking) -> list[str]:
         )
     else:
         reached = "; ".join(
-            f"{_key(kind)} {gpu.flops_efficiency:.0%} and {gpu.bandwidth_efficiency:.0%}"
+            f"{_toml_key(kind)} {gpu.flops_efficiency:.0%} and {gpu.bandwidth_efficiency:.0%}"
             for kind, gpu in question.file.hardware.items()
         )
         lines += [
             f"A roofline, never checked on a GPU. The shares of FLOP/s and of bandwidth that are reached: {reached}.",
             "Full fine-tuning in 16 bits, with fp32 sharded state and activations computed again. The learner "
             "publishes, and each sampler pulls, a full copy of the weights. Only the GPUs in use are paid for.",
-            f"Of {answer.estimated} candidates, a closed-form estimate chose these {len(answer.outcomes)} to be "
+            f"Of {ranking.estimated} candidates, a closed-form estimate chose these {len(ranking.outcomes)} to be "
             "simulated. It may have missed a better one.",
         ]
     if question.not_modelled:
@@ -138,10 +151,10 @@ def _assumptions(answer: Ranking) -> list[str]:
     ]
 
 
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _string(name)
+def _toml_key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml_string(name)
 
 
-def _string(text: str) -> str:
+def _toml_string(text: str) -> str:
     plain = (char if char.isprintable() and char not in '"\\' else f"\\U{ord(char):08X}" for char in text)
     return f'"{"".join(plain)}"'

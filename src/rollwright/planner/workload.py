@@ -8,10 +8,12 @@ from typing import NamedTuple
 from rollwright.planner.inputs import TaskShape
 from rollwright.types.episode import EpisodeInfo, EpisodeJob
 
-# What a modelled episode does.
+MAX_TURNS = 2000
 
 
 class Exchange(NamedTuple):
+    """One turn, in tokens."""
+
     observation: int
     """The tokens that are new in this turn's prompt."""
     reply: int
@@ -21,6 +23,8 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Script:
+    """What one modelled episode does."""
+
     prompt: int
     """The tokens that every episode of the group begins with."""
     turns: Sequence[Exchange]
@@ -50,42 +54,46 @@ def attention_pairs(start: float, tokens: float) -> float:
     return tokens * (start + tokens / 2)
 
 
-# Draws episodes from their tasks' shapes. The same seeds give the same episodes on every cluster.
-
-
-MAX_TURNS = 2000
-
-
 class Shape:
+    """Draws the scripts of one task. The same seeds give the same scripts on every cluster."""
+
     def __init__(self, table: TaskShape) -> None:
         self._table = table
-        self._turns, self._prompt = table.turns.drawer(), table.prompt_tokens.drawer()
-        self._observation, self._reply = table.observation_tokens.drawer(), table.reply_tokens.drawer()
-        self._setup, self._pause = table.setup_seconds.drawer(), table.environment_seconds.drawer()
+        self._turns = table.turns.drawer()
+        self._prompt = table.prompt_tokens.drawer()
+        self._observation = table.observation_tokens.drawer()
+        self._reply = table.reply_tokens.drawer()
+        self._setup = table.setup_seconds.drawer()
+        self._pause = table.environment_seconds.drawer()
         self._reward = table.reward_seconds.drawer()
 
     def script(self, info: EpisodeInfo) -> Script:
-        table, group, own = self._table, Random(info.group_seed), Random(info.seed + info.attempt)
-        prompt = min(max(round(self._prompt(group)), 1), table.max_context - 1)
-        flat, fails = group.random() < table.flat_groups, own.random() < table.failures
-        count = min(max(round(self._turns(own)), 1), MAX_TURNS)
+        table = self._table
+        group_rng = Random(info.group_seed)
+        rng = Random(info.seed + info.attempt)
+        prompt = min(max(round(self._prompt(group_rng)), 1), table.max_context - 1)
+        flat = group_rng.random() < table.flat_groups
+        fails = rng.random() < table.failures
+        count = min(max(round(self._turns(rng)), 1), MAX_TURNS)
         turns: list[Exchange] = []
         room = table.max_context - prompt
-        for _ in range(own.randint(1, count) if fails else count):
-            observation = round(self._observation(own)) if turns else 0
-            if (reply := min(round(self._reply(own)) or 1, room - observation)) < 1:
+        for _ in range(rng.randint(1, count) if fails else count):
+            observation = round(self._observation(rng)) if turns else 0
+            reply = min(round(self._reply(rng)) or 1, room - observation)
+            if reply < 1:
                 break
-            turns.append(Exchange(observation, reply, self._pause(own)))
-            room -= (observation + reply) * table.keeps_history
-        turns[-1] = Exchange(*turns[-1][:2])
+            turns.append(Exchange(observation, reply, self._pause(rng)))
+            if table.keeps_history:
+                room -= observation + reply
+        turns[-1] = turns[-1]._replace(seconds=0.0)
         return Script(
             prompt=prompt,
             turns=turns,
             preamble=min(table.preamble_tokens, prompt),
             overlap=table.overlap,
             keeps_history=table.keeps_history,
-            setup_seconds=self._setup(own),
-            reward_seconds=self._reward(own),
+            setup_seconds=self._setup(rng),
+            reward_seconds=self._reward(rng),
             reward=None if fails else float(not flat),
         )
 

@@ -1,4 +1,8 @@
-"""Measures each pool's speed, and divides groups among pools so that the last one finishes soonest."""
+"""The router's cost model: how much work a group is, how fast each pool does it, and which pool should get it.
+
+A sampler's busy seconds are `a * prefill tokens + b * decode tokens + c * decoding steps`. The last term is what makes
+a token cheaper in a larger batch.
+"""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -11,13 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollwright.types.episode import Episode
-from rollwright.types.token_tree import depth_first_order, shared_prefix
-
-# How much work an episode is, and how fast each pool does it.
-#
-# A sampler's busy seconds are `a * prefill tokens + b * decode tokens + c * decoding steps`. The last term is what
-# makes a token cheaper in a larger batch.
-
+from rollwright.types.tokens import TreePath, common_length
 
 Array = NDArray[np.float64]
 
@@ -25,10 +23,16 @@ _TYPICAL = np.array([0.05, 0.5, 4.0])
 """The proportions of a, b and c that are assumed until the measurements can tell them apart."""
 _PRIOR_WEIGHT = 1e-4
 _MIN_REPORTS = 3
-"""In a round, for each sampler."""
-_SURPRISE = 1.5
-_MEMORY, _MEMORY_AFTER_SURPRISE = 0.7, 0.005
+"""A round lasts until there are this many reports for each sampler."""
+_MEMORY = 0.7
 """The weight that a pool's earlier reports keep after a round."""
+_SURPRISE = 1.5
+"""A pool that was this many times faster or slower than its fit has changed."""
+_MEMORY_AFTER_SURPRISE = 0.005
+
+_MAX_ROUNDS = 12
+# Costs are estimates, so a task goes to a pool that suits it less only for a clear gain.
+_SPLIT_PENALTY = 1.05
 
 
 class Work(NamedTuple):
@@ -37,33 +41,76 @@ class Work(NamedTuple):
 
 
 class Speed(NamedTuple):
-    """In seconds."""
+    """The seconds that each takes: a, b and c."""
 
     prefill_token: float
     decode_token: float
     step: float
 
 
+class PrefixCounter:
+    """Counts the distinct prefixes of episodes, which are the tokens that a perfect prefix cache would compute.
+
+    It merges their turns into one tree, and reads only what a turn does not share with an earlier one.
+    """
+
+    def __init__(self) -> None:
+        self.prompt_tokens = 0
+        """Those that first appeared in a prompt."""
+        self.reply_tokens = 0
+        self._root = TreePath[int]()
+        self._branches: dict[tuple[int, int, int], int] = {}
+        """Each segment of the tree, by its parent segment, its start and its first id."""
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.reply_tokens
+
+    def add(self, episode: Episode) -> None:
+        paths: list[TreePath[int]] = []  # Each turn's prompt and reply, in the merged tree.
+        for index, turn in enumerate(episode.turns):
+            path = self._root
+            if index:
+                base = index - 1 if turn.parent is None else turn.parent
+                path = paths[base].cut(turn.prompt.shared_by_tree(episode.turns[base].prompt))
+            path, new = self._insert(path, turn.prompt.tolist(len(path)))
+            self.prompt_tokens += new
+            path, new = self._insert(path, turn.token_ids)
+            self.reply_tokens += new
+            paths.append(path)
+
+    def _insert(self, path: TreePath[int], ids: list[int]) -> tuple[TreePath[int], int]:
+        """`path` followed by `ids`, and how many of those the tree did not have yet."""
+        segments = self._root.segments
+        done = 0
+        while done < len(ids):
+            last = path.last
+            if last < 0 or not self._continues(path, ids[done]):
+                key = (last, len(path), ids[done])
+                if key not in self._branches:
+                    self._branches[key] = len(segments)
+                    return path.extended(ids[done:]), len(ids) - done
+                last = self._branches[key]
+            offset = len(path) - segments[last].start
+            known = segments[last].items[offset : offset + len(ids) - done]
+            same = common_length(known, ids[done : done + len(known)])
+            path = TreePath(segments, last, len(path) + same)
+            done += same
+        return path, 0
+
+    @staticmethod
+    def _continues(path: TreePath[int], token: int) -> bool:
+        """Whether the segment in which `path` ends goes on with `token`."""
+        _, start, items = path.segments[path.last]
+        return len(path) - start < len(items) and items[len(path) - start] == token
+
+
 def group_work(episodes: Sequence[Episode]) -> Work:
     """Each distinct prefix is computed once, and a token that was decoded needs no prefill in a later turn."""
-    sequences, replies = [], []
+    prefixes = PrefixCounter()
     for episode in episodes:
-        parents = {turn.parent for turn in episode.turns}
-        for index, last in enumerate(episode.turns):
-            if index in parents:
-                continue  # A later turn holds all its tokens.
-            sequences.append(np.array(last.prompt_ids + last.token_ids, dtype=np.int64))
-            replies.append(np.zeros(len(sequences[-1]), dtype=bool))
-            place: int | None = index
-            while place is not None:
-                turn = episode.turns[place]
-                replies[-1][len(turn.prompt_ids) : len(turn.prompt_ids) + len(turn.token_ids)] = True
-                place = turn.parent
-    prefill, previous = 0, np.empty(0, dtype=np.int64)
-    for index in depth_first_order(sequences):
-        prefill += int(np.count_nonzero(~replies[index][shared_prefix(previous, sequences[index]) :]))
-        previous = sequences[index]
-    return Work(prefill, sum(len(turn.token_ids) for episode in episodes for turn in episode.turns))
+        prefixes.add(episode)
+    return Work(prefixes.prompt_tokens, sum(len(turn.reply) for episode in episodes for turn in episode.turns))
 
 
 class Speeds:
@@ -76,15 +123,17 @@ class Speeds:
     def __init__(self) -> None:
         self._earlier: dict[str, Array] = defaultdict(_no_moments)
         self._this_round: dict[str, Array] = defaultdict(_no_moments)
-        self._turnover, self._reports = 0.0, 0
+        self._turnover = 0.0
+        self._reports = 0
 
     def observe(self, pool: str, busy_seconds: float, work: Work, batch: int) -> None:
+        """Takes one report of a sampler that ran up to `batch` episodes at once."""
         row = np.array([*work, work.decode_tokens / batch, busy_seconds])
         self._this_round[pool] += np.outer(row[:3], row)
         self._reports += 1
 
     def age(self, turnover: float, sizes: Mapping[str, int]) -> None:
-        """That share of the groups in flight has finished."""
+        """`turnover` is the share of the groups in flight that has finished since the last call."""
         self._turnover += turnover
         if self._turnover < 0.99 or self._reports < _MIN_REPORTS * sum(sizes.values()):
             return
@@ -93,7 +142,8 @@ class Speeds:
             recent = self._this_round.pop(pool, _no_moments())
             changed = pool in known and recent.any() and not 1 / _SURPRISE < _slowdown(recent, known[pool]) < _SURPRISE
             self._earlier[pool] = self._earlier[pool] * (_MEMORY_AFTER_SURPRISE if changed else _MEMORY) + recent
-        self._turnover, self._reports = 0.0, 0
+        self._turnover = 0.0
+        self._reports = 0
 
     def fit(self, sizes: Mapping[str, int]) -> dict[str, Speed]:
         """For pools with these numbers of samplers. Empty until some work has been reported."""
@@ -102,7 +152,7 @@ class Speeds:
 
 
 def _no_moments() -> Array:
-    """Sums of products: each of the three amounts, times each of them and the seconds."""
+    """[3, 4]: X^T X beside X^T y, where a row of X is a report's three amounts of work, and y its seconds."""
     return np.zeros((3, 4))
 
 
@@ -112,21 +162,23 @@ def _slowdown(moments: Array, speed: Array) -> float:
 
 
 def _fit(moments: Mapping[str, Array], sizes: Mapping[str, int]) -> dict[str, Array]:
-    everyone = sum(moments.values(), _no_moments())
-    if not everyone[:, 3].any():
+    """Fits all pools together, and then each pool with that fit as its prior."""
+    pooled = sum(moments.values(), _no_moments())
+    if not pooled[:, 3].any():
         return {}
-    pull = _PRIOR_WEIGHT * (np.diag(everyone) + 1e-6)
-    common = _non_negative_fit(everyone, _TYPICAL * _slowdown(everyone, _TYPICAL), pull)
+    ridge = _PRIOR_WEIGHT * (np.diag(pooled) + 1e-6)
+    common = _non_negative_fit(pooled, _TYPICAL * _slowdown(pooled, _TYPICAL), ridge)
     total = sum(sizes.values())
     return {
-        pool: _non_negative_fit(moments.get(pool, _no_moments()), common, pull * size / total)
+        pool: _non_negative_fit(moments.get(pool, _no_moments()), common, ridge * size / total)
         for pool, size in sizes.items()
     }
 
 
-def _non_negative_fit(moments: Array, prior: Array, pull: Array) -> Array:
+def _non_negative_fit(moments: Array, prior: Array, ridge: Array) -> Array:
     """A ridge regression toward `prior`. With three unknowns, it can try every choice of which are zero."""
-    gram, target = moments[:, :3] + np.diag(pull), moments[:, 3] + pull * prior
+    gram = moments[:, :3] + np.diag(ridge)
+    target = moments[:, 3] + ridge * prior
     best = np.zeros(3)
     for free in (list(free) for count in (3, 2, 1) for free in combinations(range(3), count)):
         fit = np.zeros(3)
@@ -136,19 +188,10 @@ def _non_negative_fit(moments: Array, prior: Array, pull: Array) -> Array:
     return best
 
 
-# Divides groups among pools so that the last pool finishes soonest.
-#
-# Between two pools, line the tasks up by how much better they suit the first, and cut the line where both finish
-# together. With more pools, repeat that over pairs until it gains nothing.
-
-
-_MAX_ROUNDS = 12
-# Costs are estimates, so a task goes to a pool that suits it less only for a clear gain.
-_SPLIT_PENALTY = 1.05
-
-
 @dataclass(frozen=True)
 class Demand:
+    """The groups of one task that need a pool."""
+
     groups: int
     episodes: int
     """In each group."""
@@ -164,18 +207,28 @@ def episode_seconds(work: Work, speed: Speed) -> float:
 
 
 class Placement:
+    """Divides groups among pools so that the last pool finishes soonest.
+
+    For two pools, it sorts the tasks by how much better they suit the first, and cuts that list where both finish
+    together. With more pools, it repeats that over pairs until it gains nothing.
+    """
+
     def __init__(self, demands: Mapping[str, Demand], speeds: Mapping[str, Speed], sizes: Mapping[str, int]) -> None:
-        self._demands, self._speeds, self._sizes = demands, speeds, sizes
+        self._demands = demands
+        self._speeds = speeds
+        self._sizes = sizes
         self.groups: dict[str, Counter[str]] = {pool: Counter() for pool in sizes}
         """By pool and task."""
         for task, demand in demands.items():
             pool = demand.pool or min(sizes, key=lambda pool: self._seconds(pool, {task: demand.groups}))
             self.groups[pool][task] = demand.groups
         for _ in range(_MAX_ROUNDS):
-            if not sum(self._rebalance(*pair) for pair in combinations(sizes, 2)):
+            improved = [self._rebalance(*pair) for pair in combinations(sizes, 2)]
+            if not any(improved):
                 break
 
     def _seconds(self, pool: str, groups: Mapping[str, int]) -> float:
+        """How long the pool takes for so many groups of each task."""
         speed = self._speeds[pool]
         total = largest = steps = 0.0
         for task, count in groups.items():
@@ -189,25 +242,27 @@ class Placement:
         return max(total / self._sizes[pool], largest) + steps * speed.step
 
     def _rebalance(self, first: str, second: str) -> bool:
+        """Divides the groups of two pools between them again. Returns whether that gained anything."""
         both = self.groups[first] + self.groups[second]
 
         def disadvantage(task: str) -> float:
             return self._seconds(first, {task: both[task]}) / (self._seconds(second, {task: both[task]}) + 1e-12)
 
-        connection = sorted((task for task in both if not self._demands[task].pool), key=disadvantage)
-        bounds = [0, *accumulate(both[task] for task in connection)]
+        movable = sorted((task for task in both if not self._demands[task].pool), key=disadvantage)
+        bounds = [0, *accumulate(both[task] for task in movable)]
         pinned = Counter({task: both[task] for task in both if self._demands[task].pool == first})
 
         def before(cut: int) -> Counter[str]:
-            return pinned + Counter(
-                {task: min(both[task], cut - at) for task, at in zip(connection, bounds, strict=False)}
-            )
+            """What the first pool gets, if it takes the first `cut` movable groups."""
+            starts = zip(movable, bounds, strict=False)
+            return pinned + Counter({task: min(both[task], cut - start) for task, start in starts})
 
         def times(taken: Counter[str]) -> tuple[float, float]:
             return self._seconds(first, taken), self._seconds(second, both - taken)
 
         def cost(taken: Counter[str]) -> float:
-            return max(times(taken)) * (_SPLIT_PENALTY if taken & (both - taken) else 1)
+            splits_a_task = bool(taken & (both - taken))
+            return max(times(taken)) * (_SPLIT_PENALTY if splits_a_task else 1)
 
         def first_is_later(cut: int) -> bool:
             one, other = times(before(cut))

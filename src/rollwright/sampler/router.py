@@ -2,8 +2,8 @@
 
 Invariant: a group keeps its sampler until that one leaves, and a pinned task runs only on its pool or a fallback of it.
 
-A step's groups arrive one by one, and the best place for the first depends on the rest. So the router plans for the
-groups in flight together with those that earlier bursts lead it to expect, and each group fills a place in that plan.
+A step's groups arrive one by one, and the best pool for the first depends on the rest. So the router plans for the
+groups in flight together with those that earlier bursts lead it to expect, and each group fills a slot in that plan.
 """
 
 import math
@@ -16,24 +16,26 @@ from rollwright.sampler.balancing import Demand, Placement, Speeds, Work, episod
 
 # A plan stands until this share of the groups in flight has come or gone.
 _REPLAN_AFTER = 1 / 16
+# A task's work is a moving mean over at least this many groups.
 _WORK_MEMORY_GROUPS = 8
 
 
 @dataclass
-class _Task:
+class _TaskLoad:
     episodes: int = 1
     """In its latest group."""
-    open: Counter[str] = field(default_factory=Counter)
+    in_flight: Counter[str] = field(default_factory=Counter)
     """Its groups in flight, by pool."""
     expected: float = 0.0
     """Its groups in flight when a burst ends."""
     work: Work | None = None
     """Of one episode."""
     measured: int = 0
+    """How many finished groups `work` comes from."""
 
 
 @dataclass
-class _Sampler:
+class _SamplerLoad:
     pool: str
     groups: dict[str, tuple[str, int]] = field(default_factory=dict)
     """The task and the number of episodes of each."""
@@ -46,23 +48,27 @@ class _Sampler:
 
 class Router:
     def __init__(self, pins: Mapping[str, str], fallbacks: Mapping[str, str]) -> None:
-        self._pins, self._fallbacks = dict(pins), dict(fallbacks)
-        self._samplers: dict[str, _Sampler] = {}
-        self._pools: dict[str, dict[str, _Sampler]] = {}
+        """`pins` gives a task's pool, and `fallbacks` the pool that stands in for one that is down."""
+        self._pins = dict(pins)
+        self._fallbacks = dict(fallbacks)
+        self._samplers: dict[str, _SamplerLoad] = {}
+        self._pools: dict[str, dict[str, _SamplerLoad]] = {}
         self._sampler_of: dict[str, str] = {}
-        self._tasks: dict[str, _Task] = {}
+        self._tasks: dict[str, _TaskLoad] = {}
         self._speeds = Speeds()
         self._plan: dict[str, dict[str, int]] = {}
         """Groups by task and pool. A task is left out until its work and the speeds have been measured."""
         self._episode_seconds: dict[tuple[str, str], float] = {}
         self._changes = math.inf
+        """Groups that have come or gone since the last plan. Infinite if the samplers have changed."""
         self._released = 0
         self._in_burst = False
+        """Whether a group has been assigned since one was last released."""
 
     def join(self, sampler: str, pool: str) -> None:
         """A sampler that was already here has started again, and so has lost its groups."""
         self.leave(sampler)
-        self._samplers[sampler] = self._pools.setdefault(pool, {})[sampler] = _Sampler(pool)
+        self._samplers[sampler] = self._pools.setdefault(pool, {})[sampler] = _SamplerLoad(pool)
         self._changes = math.inf
 
     def leave(self, sampler: str) -> None:
@@ -77,44 +83,47 @@ class Router:
             self._changes = math.inf
 
     def assign(self, group: str, task: str, episodes: int) -> str | None:
-        """None while no sampler that the task may use is up."""
+        """The group's sampler. None while no sampler that the task may use is up."""
         if group in self._sampler_of:
             return self._sampler_of[group]
         if not self._allowed(task):
             return None
-        state = self._tasks.setdefault(task, _Task())
-        state.episodes, self._in_burst = episodes, True
+        state = self._tasks.setdefault(task, _TaskLoad())
+        state.episodes = episodes
+        self._in_burst = True
         self._changes += 1
         unplanned = self._plan and state.work and task not in self._plan
         if unplanned or self._changes > _REPLAN_AFTER * len(self._sampler_of):
             self._replan(arriving=task)
         pool = self._choose_pool(task)
         name, sampler = min(self._pools[pool].items(), key=lambda item: (item[1].seconds, item[1].episodes))
-        self._sampler_of[group], sampler.groups[group] = name, (task, episodes)
+        self._sampler_of[group] = name
+        sampler.groups[group] = (task, episodes)
         self._count(sampler, task, episodes, +1)
         return name
 
     def release(self, group: str) -> None:
+        """Called when a group has ended. The first release after a burst shows how large that burst was."""
         if group not in self._sampler_of:
             return
         if self._in_burst:
             self._in_burst = False
             memory = 0.5 if any(task.expected for task in self._tasks.values()) else 0.0
             for task in self._tasks.values():
-                task.expected = memory * task.expected + (1 - memory) * task.open.total()
+                task.expected = memory * task.expected + (1 - memory) * task.in_flight.total()
         self._remove(group)
         self._released += 1
         self._changes += 1
 
     def groups_of(self, sampler: str) -> list[str]:
-        """Nothing once it has left."""
+        """The groups that are assigned to a sampler. It has none once it has left."""
         return list(self._samplers[sampler].groups) if sampler in self._samplers else []
 
     def observe_task(self, task: str, prefill_tokens: float, decode_tokens: float, episodes: int) -> None:
         """The work of a finished group, as `group_work` counts it."""
         if episodes <= 0 or not decode_tokens:
             return  # It failed before it sampled, which says nothing about the task.
-        state = self._tasks.setdefault(task, _Task())
+        state = self._tasks.setdefault(task, _TaskLoad())
         state.measured += 1
         # Short groups finish first, so the mean must span a whole burst.
         rate = 1 / min(state.measured, max(_WORK_MEMORY_GROUPS, state.expected))
@@ -123,7 +132,8 @@ class Router:
 
     def observe_sampler(self, sampler: str, busy_seconds: float, prefill_tokens: float, decode_tokens: float) -> None:
         """What it did since its last report. Counters that went backwards, as after a restart, are ignored."""
-        if not (state := self._samplers.get(sampler)):
+        state = self._samplers.get(sampler)
+        if state is None:
             return
         work = Work(prefill_tokens, decode_tokens)
         if state.batch and busy_seconds and all(0 <= value < math.inf for value in (busy_seconds, *work)):
@@ -141,9 +151,11 @@ class Router:
         return shares
 
     def _allowed(self, task: str) -> list[str]:
+        """The pools that are up and may run the task."""
         if task not in self._pins:
             return list(self._pools)
-        pool, tried = self._pins[task], set()
+        pool = self._pins[task]
+        tried = set()
         while pool not in self._pools:
             if pool in tried or pool not in self._fallbacks:
                 return []
@@ -152,14 +164,14 @@ class Router:
         return [pool]
 
     def _choose_pool(self, task: str) -> str:
-        there = self._tasks[task].open
-        if places := self._plan.get(task):
-            return min(places, key=lambda pool: (there[pool] + 1) / places[pool])
+        in_flight = self._tasks[task].in_flight
+        if slots := self._plan.get(task):
+            return min(slots, key=lambda pool: (in_flight[pool] + 1) / slots[pool])
 
         def crowding(pool: str) -> tuple[float, float]:
             """Without measurements, spread the load, and show each pool every task."""
             samplers = self._pools[pool].values()
-            return sum(sampler.episodes for sampler in samplers) / len(samplers), there[pool] / len(samplers)
+            return sum(sampler.episodes for sampler in samplers) / len(samplers), in_flight[pool] / len(samplers)
 
         return min(self._allowed(task), key=crowding)
 
@@ -167,9 +179,11 @@ class Router:
         sizes = {pool: len(samplers) for pool, samplers in self._pools.items()}
         expected = sum(task.expected for task in self._tasks.values())
         self._speeds.age(self._released / max(expected, 1), sizes)
-        self._changes, self._released, self._plan = 0, 0, {}
+        self._changes = self._released = 0
+        self._plan = {}
         measured = [task.work for task in self._tasks.values() if task.work]
-        if not measured or not (speeds := self._speeds.fit(sizes)):
+        speeds = self._speeds.fit(sizes) if measured else {}
+        if not speeds:
             return
         usual = Work(*map(fmean, zip(*measured, strict=True)))
         demands = {}
@@ -183,12 +197,15 @@ class Router:
         placed = Placement(demands, speeds, sizes).groups
         self._plan = {task: {pool: placed[pool][task] for pool in sizes if placed[pool][task]} for task in demands}
         for sampler in self._samplers.values():
-            groups_there = sampler.groups.values()
-            sampler.seconds = sum(size * self._episode_seconds[task, sampler.pool] for task, size in groups_there)
+            assigned = sampler.groups.values()
+            sampler.seconds = sum(size * self._episode_seconds[task, sampler.pool] for task, size in assigned)
 
     def _forecast(self, arriving: str) -> dict[str, int]:
-        """A burst has about its usual size, so more of one task than expected means less of the others."""
-        have = {name: task.open.total() + (name == arriving) for name, task in self._tasks.items()}
+        """Each task's groups in flight once this burst has ended.
+
+        A burst has about its usual size, so more of one task than expected means less of the others.
+        """
+        have = {name: task.in_flight.total() + (name == arriving) for name, task in self._tasks.items()}
         missing = {name: max(task.expected - have[name], 0.0) for name, task in self._tasks.items()}
         room = max(sum(task.expected for task in self._tasks.values()) - sum(have.values()), 0.0)
         share = room / (sum(missing.values()) or 1.0)
@@ -198,8 +215,9 @@ class Router:
         sampler = self._samplers[self._sampler_of.pop(group)]
         self._count(sampler, *sampler.groups.pop(group), -1)
 
-    def _count(self, sampler: _Sampler, task: str, episodes: int, sign: int) -> None:
-        self._tasks[task].open[sampler.pool] += sign
+    def _count(self, sampler: _SamplerLoad, task: str, episodes: int, sign: int) -> None:
+        """Adds a group to the loads or, with a `sign` of -1, takes it off."""
+        self._tasks[task].in_flight[sampler.pool] += sign
         sampler.episodes += sign * episodes
         sampler.batch = max(sampler.batch, sampler.episodes)
         sampler.seconds += sign * episodes * self._episode_seconds.get((task, sampler.pool), 0.0)
