@@ -21,7 +21,7 @@ if any("main('sampler'" in argument for argument in sys.orig_argv):
 
     def slowed_step(self):
         started, before = time.monotonic(), self.decoder.tokens_computed
-        decoding = sum(bool(stream.logprobs) for stream in self._running.values())
+        decoding = sum(bool(sequence.reply) for sequence in self._running.values())
         finished = step(self)
         prefill = max(0, self.decoder.tokens_computed - before - decoding)
         time.sleep(max(0, started + prefill * speeds["prefill"] + decoding * speeds["decode"] - time.monotonic()))

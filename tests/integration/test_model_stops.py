@@ -30,16 +30,16 @@ def test_a_step_that_shows_a_broken_sampler_is_not_learned_even_after_a_resume(t
 
     def loss(batch):
         """It runs in the model's process, where it breaks the sampler for the steps after the first."""
-        from rollwright.sampler.engine import Sampler
+        from rollwright.sampler.sequence import Sequence
 
         if flag.exists():
             flag.unlink()
-            append = Sampler._append
+            append = Sequence.append
 
-            def shifted(sampler, stream, token, logprob, top):
-                append(sampler, stream, token, logprob - min(sampler.version, 1), top)
+            def shifted(sequence, token, version):
+                append(sequence, token | {"logprobs": token["logprobs"] - min(version, 1)}, version)
 
-            Sampler._append = shifted
+            Sequence.append = shifted
         return -batch.advantages * batch.logprobs
 
     options = {"steps": 4, "max_lag": 0, "loss": loss, "checkpoint_every": 1, "keep_checkpoints": 4}

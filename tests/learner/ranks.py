@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from flat_reference import train_episodes
 from rollwright.config.settings import Settings
 from rollwright.learner.messages import (
+    LEARNER_WORKER,
     FinishStep,
     Learn,
     LearnerLoaded,
@@ -29,7 +30,7 @@ class Pool:
     def __init__(self, model, out, ranks, checkpoint=None, offload=False, takes_turns=False, **settings):
         self.weight_store = WeightStoreSpec("folder", str(out / "weights"))
         self.inboxes = [queue.SimpleQueue() for _ in range(ranks)]
-        self.workers = [WorkerProcess("learner", inbox.put, environment=ON_CPU) for inbox in self.inboxes]
+        self.workers = [WorkerProcess(LEARNER_WORKER, inbox.put, environment=ON_CPU) for inbox in self.inboxes]
         settings = Settings.model_construct(model=model, tasks=[], out=out, **settings)
         facts = RunFacts(inherited=100)  # The tests' log-probabilities are made up, so no gap may be judged.
         for rank, worker in enumerate(self.workers):
@@ -40,9 +41,9 @@ class Pool:
     def wait_until_loaded(self):
         self.expect(ChatSpec)
         if len(self.workers) > 1:
-            meeting = self.expect(Rendezvous)
+            rendezvous = self.expect(Rendezvous)
             for worker in self.workers[1:]:
-                worker.send(meeting)
+                worker.send(rendezvous)
         return self.expect(LearnerLoaded)
 
     def send(self, *messages):

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings
-from rollwright.learner.client import TurnTakingHost
+from rollwright.learner.client import TurnTakingClient
 from rollwright.learner.messages import FinishStep, LearnerLoaded, Publish, Published, Rest, Resting
 from rollwright.types.step import StepResult
 from rollwright.workers.context import RuntimeContext
@@ -16,7 +16,7 @@ def test_failed_pulls_during_an_update_bring_one_full_copy_and_the_samplers_wake
     workers.spawn.return_value = rank = SimpleNamespace(send=sent.append)
     launcher = Mock(pools={"train": Pool(kind="learner")})
     parts = {"workers": workers, "launcher": launcher, "emit": Mock(), "route": Mock()}
-    host = TurnTakingHost(
+    client = TurnTakingClient(
         RuntimeContext(settings=Settings.model_construct(), storage=None, notes=[], **parts), "train", sampler_pool
     )
 
@@ -25,7 +25,7 @@ def test_failed_pulls_during_an_update_bring_one_full_copy_and_the_samplers_wake
             workers.spawn.call_args.args[1](rank, message)
 
     answer(LearnerLoaded(512, []), Resting())
-    host.finish_step(0.1, [])
+    client.finish_step(0.1, [])
     sampler_pool.republish()
     sampler_pool.republish()
     answer(StepResult({"step": 1, "micro_batch_tokens": 512}, {}))

@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import Qwen3Config
 
+from colocated import Colocated
 from flat_reference import random_groups, train_episodes
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
 from rollwright.learner import memory
 from rollwright.learner.checkpoint import save_learner
-from rollwright.learner.colocated import Engine
 from rollwright.learner.memory import MemoryLayout, check_fits, count_weights
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.saving import save_model
@@ -81,7 +81,7 @@ def size_of(folder):
 )
 def test_the_sums_are_just_below_what_a_real_run_holds_and_writes(tiny, tmp_path, name, precision, lora):
     settings = Settings.model_construct(model=tiny(name), precision=precision, lora=lora, cache_tokens=100)
-    engine = Engine(settings, read_chat_spec(tiny(name)), training=True, objective=Objective(kl=0.1), inherited=1)
+    engine = Colocated(settings, read_chat_spec(tiny(name)), objective=Objective(kl=0.1), inherited=1)
     learner = engine.learner
     learner.add(train_episodes(random_groups(0)[0]))
     while learner.has_work:

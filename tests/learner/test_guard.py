@@ -5,21 +5,21 @@ import math
 import pytest
 import torch
 
+from colocated import Colocated
 from flat_reference import make_group, train_episodes
 from rollwright.algorithms.algorithm import Objective
 from rollwright.algorithms.components import Component
 from rollwright.config.settings import Settings
 from rollwright.learner.checkpoint import load_learner, save_learner
-from rollwright.learner.colocated import Engine
 from rollwright.model.chat_spec import read_chat_spec
-from rollwright.sampler.messages import probe_turn
+from rollwright.sampler.backend import probe_turn
 from rollwright.types.errors import RunError
 from rollwright.types.request import Request
 
 
 def make_engine(folder, objective=None, inherited=-1, **options):
     settings = Settings.model_construct(model=folder, cache_tokens=1000, **{"precision": "fp32"} | options)
-    return Engine(settings, read_chat_spec(folder), training=True, objective=objective, inherited=inherited)
+    return Colocated(settings, read_chat_spec(folder), objective=objective, inherited=inherited)
 
 
 def sample(engine, temperature=1.0, shift=0.0, rewards=(0.0, 1.0, 0.5, 0.2)):

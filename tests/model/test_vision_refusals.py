@@ -16,9 +16,9 @@ from rollwright.model.vision import VisionOptions
 from rollwright.sampler.builtin import open_builtin
 from rollwright.sampler.client import SamplerClient
 from rollwright.sampler.engine import Sampler
-from rollwright.sampler.protocol import Routes, SampleRequest
+from rollwright.sampler.protocol import Routes
 from rollwright.sampler.remote import open_engine
-from rollwright.sampler.server import BackendServer, SamplerServer
+from rollwright.sampler.service import SamplerService
 from rollwright.types.errors import RunError, SettingsError
 from sampler.contract import in_loop
 
@@ -51,25 +51,11 @@ def test_the_learner_names_the_task_whose_placeholders_are_not_its_features(orac
 
 
 @ONE_FAMILY
-def test_the_shared_sampler_rejects_such_a_request_and_goes_on(oracle):
-    class Line(list):
-        send, __hash__ = list.append, object.__hash__
-
-    server, line = SamplerServer(Sampler(load_policy_model(oracle.folder), str, cache_tokens=64), print), Line()
-    for prompt, cause in mismatches(oracle):
-        server.handle(line, SampleRequest(0, prompt.request(), "maze"))
-        assert "'maze'" in line[-1].reason and cause in line[-1].reason
-    server.handle(line, SampleRequest(1, oracle.prompt(TALL).request(1), "maze"))
-    server.step()
-    assert len(line[-1].completion.token_ids) == 1
-
-
-@ONE_FAMILY
 @in_loop
-async def test_a_sampler_apart_rejects_such_a_request_and_goes_on(oracle):
+async def test_the_sampler_rejects_such_a_request_and_goes_on(oracle):
     async with open_builtin(model=oracle.folder, cache_tokens=64) as backend:
         client = SamplerClient()
-        client.update(Routes({"": BackendServer(backend, lambda: None).address}))
+        client.update(Routes({"": SamplerService(backend).address}))
         generate = client.session("", "maze").generate
         for prompt, cause in mismatches(oracle):
             with pytest.raises(RunError, match=f"In task 'maze'.*{cause}"):

@@ -5,13 +5,13 @@ import time
 from collections import deque
 from contextlib import closing
 
+from colocated import Colocated
 from monitor.findings import diagnose
 from rollwright.config.algorithm import load_algorithm
 from rollwright.config.code import load_code
 from rollwright.config.settings import parse_settings
 from rollwright.config.task import Task
 from rollwright.data import load_task_data
-from rollwright.learner.colocated import Engine
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.monitor.reporter import reporting
 from rollwright.orchestrator import ports
@@ -35,7 +35,7 @@ class InProcess:
 
     def __init__(self, settings):
         spec = read_chat_spec(settings.model)
-        self.engine = Engine(settings, spec, training=True, objective=load_algorithm(settings).objective)
+        self.engine = Colocated(settings, spec, objective=load_algorithm(settings).objective)
         self._chat = ChatFormat(spec)
         self._code = {task.name: load_code(task) for task in settings.tasks}
         self._jobs, self._events = [], deque([ports.LearnerStarted(0)])

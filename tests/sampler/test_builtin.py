@@ -14,7 +14,8 @@ from sampler.support import ask, sample
 async def test_it_takes_the_learners_weights_in_16_bits_and_notices_a_sync_that_did_nothing(model, lora, monkeypatch):
     weights = sampling_copy(load_policy_model(model, precision="bf16", lora=lora)).trainable()
     async with open_builtin(model=model, precision="bf16", lora=lora, cache_tokens=64) as backend:
-        assert {own.dtype for own in backend._policy_model.module.parameters() if own.ndim > 1} == {torch.bfloat16}
+        module = backend.engine.policy_model.module
+        assert {own.dtype for own in module.parameters() if own.ndim > 1} == {torch.bfloat16}
         await backend.stage(1, weights)
         await backend.swap()
         assert (await sample(backend, ask(max_tokens=2))).versions == [1, 1]

@@ -9,6 +9,8 @@ from sampler.sglang_stand_in import stand_in
 
 
 class TestBuiltin(Contract):
+    long = 150  # The engine does not wait for the event loop between its steps.
+
     @pytest.fixture
     def opened(self, model):
         return lambda lora=None: open_builtin(model=model, precision="fp32", lora=lora, cache_tokens=4096)

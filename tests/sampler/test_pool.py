@@ -1,4 +1,4 @@
-"""The fleet against scripted samplers that answer in any order, die and come back."""
+"""The sampler pool against scripted samplers that answer in any order, die and come back."""
 
 import random
 from types import SimpleNamespace
@@ -10,9 +10,9 @@ from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings
 from rollwright.orchestrator.ports import Serving
 from rollwright.sampler import messages as say
-from rollwright.sampler import pool as fleets
-from rollwright.sampler import pool as traffic
+from rollwright.sampler import pool as pool_module
 from rollwright.sampler.protocol import Address
+from rollwright.weights.store import WeightStoreSpec
 from rollwright.workers.context import RuntimeContext
 from rollwright.workers.worker import Died
 
@@ -41,13 +41,13 @@ class World:
     def __init__(self, monkeypatch, storage=None):
         self.now, self.samplers, self.served, self.routes, self.ports = 0.0, [], 0, None, iter(range(10**6))
         self.room = True
-        for module in (fleets, traffic):
-            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(pool_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         launcher = SimpleNamespace(pools=POOLS, launch_for=lambda name, *_: name, has_room=lambda _: self.room)
-        parts = {"workers": self, "launcher": launcher, "emit": self.emit, "route": self.route}
+        parts = {"workers": self, "launcher": launcher, "emit": self.emit, "route": self.route, "tasks": TASKS}
         self.run_context = RuntimeContext(settings=Settings.model_construct(), storage=storage, notes=[], **parts)
-        self.sampler_pool = fleets.SamplerPool(self.run_context, {"fast": 2, "slow": 1}, TASKS, None)
-        self.look()
+        unused = WeightStoreSpec("folder", "")
+        self.sampler_pool = pool_module.SamplerPool(self.run_context, {"fast": 2, "slow": 1}, unused)
+        self.tick()
         for sampler in self.samplers:
             sampler.answer()
         self.run_context.running = True
@@ -60,10 +60,10 @@ class World:
         self.samplers.remove(sampler)
 
     def call_soon(self, action):
-        self.look = action
+        self.tick = action
 
     def call_later(self, _, action):
-        self.look = action
+        self.tick = action
 
     def emit(self, event):
         if isinstance(event, Serving):
@@ -79,15 +79,15 @@ class World:
 
 @pytest.mark.parametrize("seed", range(40))
 def test_no_group_is_sampled_from_old_weights_or_off_its_pool_and_all_end_up_served(monkeypatch, seed):
-    monkeypatch.setattr(fleets, "_MAX_LOSSES_IN_A_STEP", 1000)
+    monkeypatch.setattr(pool_module, "_MAX_LOSSES_IN_A_STEP", 1000)
     world, rng, groups, published = World(monkeypatch), random.Random(seed), {}, 0
     for number in range(300):
         world.now += 0.5
-        match rng.choice(["answer"] * 6 + ["look", "play", "release", "publish", "die"]):
+        match rng.choice(["answer"] * 6 + ["tick", "play", "release", "publish", "die"]):
             case "answer" if busy := [each for each in world.samplers if each.inbox]:
                 rng.choice(busy).answer()
-            case "look":
-                world.look()
+            case "tick":
+                world.tick()
             case "play":
                 task = rng.choice("abc")
                 groups[f"g{number}"] = task, world.sampler_pool.assign(f"g{number}", task, 2)
@@ -107,7 +107,7 @@ def test_no_group_is_sampled_from_old_weights_or_off_its_pool_and_all_end_up_ser
             assert not sampler or (sampler.version >= world.served and (task != "b" or sampler.pool == "slow"))
     for _ in range(3):
         world.now += 100
-        world.look()
+        world.tick()
         for sampler in world.samplers:
             while sampler.inbox:
                 sampler.answer()
@@ -121,10 +121,10 @@ def test_a_task_with_no_sampler_stops_the_run_with_the_cause(monkeypatch):
     world.room, slow = False, world.samplers[-1]
     slow.handler(slow, Died(cause="was lost with its node"))
     world.now += 599
-    world.look()
+    world.tick()
     world.now += 2
     with pytest.raises(rw.RunError, match=r"Task 'b' has had no sampler.*'slow' was lost with its node"):
-        world.look()
+        world.tick()
 
 
 def test_a_version_that_cannot_be_read_is_published_again_and_then_stops_the_run(monkeypatch):

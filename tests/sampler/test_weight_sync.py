@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 
+from colocated import Colocated
 from flat_reference import flat_logprobs, plain_model, random_groups, train_episodes
 from rollwright.config.settings import Settings
-from rollwright.learner.colocated import Engine
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.types.errors import RunError
 from rollwright.types.request import Request
@@ -15,7 +15,7 @@ REQUEST = Request(prompt_ids=[3 + index % 30 for index in range(64)], max_tokens
 
 def make_engine(folder, **options):
     settings = Settings.model_construct(model=folder, **{"precision": "fp32"} | options)
-    return Engine(settings, read_chat_spec(folder), training=True)
+    return Colocated(settings, read_chat_spec(folder))
 
 
 def train_step(engine, lr=0.02):

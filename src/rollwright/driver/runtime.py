@@ -14,7 +14,7 @@ from rollwright.config.pools import learner_pools, with_defaults
 from rollwright.config.settings import Settings
 from rollwright.config.task import TaskCode
 from rollwright.driver.task_pools import TaskPools
-from rollwright.learner.client import LearnerHost, ModelHost, RankHost, TurnTakingHost
+from rollwright.learner.client import LearnerClient, TurnTakingClient
 from rollwright.learner.messages import pack_objective
 from rollwright.monitor.progress import Progress
 from rollwright.orchestrator.ports import EpisodeScored, Event, GroupScored, Stop
@@ -53,8 +53,8 @@ class WorkerRuntime:
         self._secrets = secrets_of(settings)
         self._workers = Workers()
         self._events: deque[Event] = deque()
-        self._learner: LearnerHost | None = None
-        self._samplers: ModelHost | SamplerPool | None = None
+        self._learner: LearnerClient | None = None
+        self._samplers: SamplerPool | None = None
 
     def __enter__(self) -> Self:
         settings, emit = self._settings, self._events.append
@@ -163,30 +163,31 @@ class WorkerRuntime:
         return time.monotonic()
 
     def _start_model(self, counts: dict[str, int], files: ExitStack) -> None:
+        """Makes `_samplers` and, in training, `_learner`. `files` is closed once their workers have ended."""
         run_context, pools = self._run_context, self._run_context.launcher.pools
         learner = next(filter(counts.get, learner_pools(pools)), "")
-        split = any(pool.kind == "sampler" for pool in pools.values())
-        if self._storage and (split or self._settings.runtime == "ray"):
+        samplers = {name: counts[name] for name, pool in pools.items() if pool.kind == "sampler"}
+        if samplers and not run_context.settings.precision:
+            # Left to themselves, workers with and without a GPU would choose differently.
+            deciding = [pools[learner]] if learner else [pools[name] for name in samplers]
+            precision = "bf16" if any(pool.gpus or pool.url for pool in deciding) else "fp32"
+            run_context.settings = run_context.settings.model_copy(update={"precision": precision})
+        if not self._storage:
+            self._samplers = SamplerPool(run_context, samplers or {learner: 1}, None)
+            return
+        if samplers or self._settings.runtime == "ray":
             run_context.scratch = files.enter_context(self._storage.folder.scratch())
-        if not split:
-            self._learner = self._samplers = ModelHost(run_context, learner, 1)
-            return
-        # Left to themselves, workers with and without a GPU would choose differently.
-        deciding = [pools[learner]] if learner else [pool for pool in pools.values() if pool.kind == "sampler"]
-        default = "bf16" if any(pool.gpus or pool.url for pool in deciding) else "fp32"
-        run_context.settings = run_context.settings.model_copy(
-            update={"precision": run_context.settings.precision or default}
-        )
-        if not (self._storage and run_context.scratch):
-            self._samplers = SamplerPool(run_context, counts, self._settings.tasks, None)
-            return
-        weight_store = WeightStoreSpec("folder", str(run_context.scratch / "weights"))
+        self._samplers = SamplerPool(run_context, samplers, self._make_weight_store(files) if samplers else None)
+        client = TurnTakingClient if any(pool.takes_turns for pool in pools.values()) else LearnerClient
+        self._learner = client(run_context, learner, self._samplers)
+
+    def _make_weight_store(self, files: ExitStack) -> WeightStoreSpec:
         if (self._settings.weight_store or self._settings.runtime) == "ray":
-            weight_store = WeightStoreSpec("ray", f"rollwright-weights-{token_hex(8)}")
-            files.callback(RayWeightStore.create(weight_store.where).close)
-        self._samplers = sampler_pool = SamplerPool(run_context, counts, self._settings.tasks, weight_store)
-        host = TurnTakingHost if any(pool.takes_turns for pool in pools.values()) else RankHost
-        self._learner = host(run_context, learner, sampler_pool)
+            spec = WeightStoreSpec("ray", f"rollwright-weights-{token_hex(8)}")
+            files.callback(RayWeightStore.create(spec.where).close)
+            return spec
+        assert self._run_context.scratch
+        return WeightStoreSpec("folder", str(self._run_context.scratch / "weights"))
 
     def _wait_for(self, what: str, result: Callable[[], T | None]) -> T:
         """The deadline is the worker's own: one that is stuck is killed, which raises here."""

@@ -1,4 +1,4 @@
-"""A model in its own process, for sampling only."""
+"""The sampler service in a model worker of its own, for `rollwright serve`."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings
-from rollwright.learner.messages import LoadModel, ModelLoaded
 from rollwright.sampler.client import SamplerClient
+from rollwright.sampler.messages import MODEL_WORKER, LoadSampler, SamplerLoaded
 from rollwright.sampler.protocol import Routes
 from rollwright.types.errors import RunError
 from rollwright.types.request import ChatSpec, Generate
@@ -40,17 +40,17 @@ async def served_model(model: str) -> AsyncIterator[tuple[ChatSpec, Generate]]:
 
     launcher = LocalLauncher({"model": Pool(kind="learner")})
     launcher.plan()
-    worker = launcher.launch_for("model", "model", MODEL_ENVIRONMENT)(deliver)
+    worker = launcher.launch_for("model", MODEL_WORKER, MODEL_ENVIRONMENT)(deliver)
     try:
         values: dict[str, Any] = {"model": model, "tasks": []}
-        worker.send(LoadModel(Settings.model_construct(None, **values), training=False))
+        worker.send(LoadSampler(Settings.model_construct(None, **values), launcher.pools["model"]))
         if not isinstance(spec := await inbox.get(), ChatSpec):
             raise _failure(spec)
-        if not isinstance(loaded := await inbox.get(), ModelLoaded):
+        if not isinstance(loaded := await inbox.get(), SamplerLoaded):
             raise _failure(loaded)
         client.update(Routes({"": loaded.address}))
         async with _until(failure):
-            yield replace(spec, context=min(spec.context, loaded.cache_tokens)), client.session("").generate
+            yield replace(spec, context=loaded.context), client.session("").generate
     finally:
         worker.kill()
 

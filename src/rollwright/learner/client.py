@@ -1,13 +1,14 @@
-"""The driver's side of a learner: when any of its ranks is lost, all start again from the newest checkpoint."""
+"""The driver's side of the learner: when any of its ranks is lost, all start again from the newest checkpoint.
+
+Without a weight store, the one rank is the model worker, whose sampler service the `SamplerPool` adopts.
+"""
 
 import signal
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from rollwright.learner.messages import (
+    LEARNER_WORKER,
     LEARNING,
     OUT_OF_MEMORY,
     PEER_LOST,
@@ -15,8 +16,6 @@ from rollwright.learner.messages import (
     Learn,
     LearnerLoaded,
     LoadLearner,
-    LoadModel,
-    ModelLoaded,
     Publish,
     Published,
     Rendezvous,
@@ -26,10 +25,10 @@ from rollwright.learner.messages import (
     WriteCheckpoint,
     WriteModel,
 )
-from rollwright.orchestrator.ports import LearnerStarted, ModelSaved, Restarted, Saved, Serving
+from rollwright.orchestrator.ports import LearnerStarted, ModelSaved, Restarted, Saved
+from rollwright.sampler.messages import MODEL_WORKER, SamplerLoaded
 from rollwright.sampler.pool import SamplerPool
-from rollwright.sampler.protocol import Routes
-from rollwright.types.episode import Episode, Metrics, TrainEpisode
+from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import RunError
 from rollwright.types.request import ChatSpec
 from rollwright.types.step import Position, StepResult
@@ -44,23 +43,31 @@ _EXIT_REASON_SECONDS = 5.0
 _MEMORY_ADVICE = " Lower `cache_tokens` or a task's `max_context`, add ranks, or in a new run set `lora`."
 
 
-class LearnerHost(ABC):
-    kind: str
+class LearnerClient:
+    takes_turns = False
 
-    def __init__(self, run_context: RuntimeContext, pool: str, ranks: int) -> None:
+    def __init__(self, run_context: RuntimeContext, pool: str, sampler_pool: SamplerPool) -> None:
         self.loaded = False
-        self._run_context, self._settings, self._size = run_context, run_context.settings, ranks
-        self._launch = run_context.launcher.launch_for(pool, self.kind, MODEL_ENVIRONMENT)
+        self._run_context, self._settings, self._sampler_pool = run_context, run_context.settings, sampler_pool
+        self._pool_name, self._pool = pool, run_context.launcher.pools[pool]
+        self._colocated = sampler_pool.weight_store is None
+        self._service = MODEL_WORKER if self._colocated else LEARNER_WORKER
+        self._launch = run_context.launcher.launch_for(pool, self._service, MODEL_ENVIRONMENT)
         self._version = run_context.storage.resumes_at if run_context.storage else 0
         """The newest that there has been. Older weights are on their way back to it, and must not sample."""
         self._deaths = self._micro_batch_tokens = 0
         self._ranks: list[Worker] = []
+        self._at_newest = False
+        """Whether the learner holds `_version`, and has not been told to make the next."""
+        self._wants_full_copy = self._copying = False
+        sampler_pool.republish = self._republish
         self._start()
 
     def learn(self, groups: list[list[TrainEpisode]]) -> None:
         self._send(Learn([[_tokens_only(episode) for episode in group] for group in groups]))
 
     def finish_step(self, lr: float, probe: list[Turn]) -> None:
+        self._at_newest = False
         self._send(FinishStep(lr, probe))
 
     def checkpoint(self, position: Position) -> None:
@@ -69,50 +76,58 @@ class LearnerHost(ABC):
 
     def save_model(self) -> None:
         assert self._run_context.storage
-        self._send(
-            WriteModel(self._run_context.storage.folder.model_path, self._run_context.storage.folder.adapter_path)
-        )
-
-    @abstractmethod
-    def _setup(self, rank: int) -> object: ...
-
-    @abstractmethod
-    def _serve(self, version: int) -> None:
-        """The learner has the newest version, for the first time or again."""
-
-    def _facts(self) -> RunFacts:
-        run_context, storage = self._run_context, self._run_context.storage
-        return RunFacts(
-            inherited=self._version if run_context.running or (storage and storage.resumed) else -1,
-            templates=tuple(
-                (task.chat_template, task.template_args if task.chat_template else {}) for task in run_context.tasks
-            ),
-            disk=storage.disk_plan(self._settings.checkpoint_every) if storage and not run_context.running else None,
-        )
+        folder = self._run_context.storage.folder
+        self._send(WriteModel(folder.model_path, folder.adapter_path))
 
     def _send(self, message: object) -> None:
         if self.loaded:
             self._ranks[0].send(message)
 
     def _start(self) -> None:
-        newest = self._run_context.storage.newest if self._run_context.storage else None
-        self._checkpoint: Path | None = newest.path if newest else None
+        run_context, storage = self._run_context, self._run_context.storage
+        newest = storage.newest if storage else None
         self._starts_at = newest.step if newest else 0
-        self._ranks = [self._run_context.workers.spawn(self._launch, self._receive) for _ in range(self._size)]
+        facts = RunFacts(
+            inherited=self._version if run_context.running or (storage and storage.resumed) else -1,
+            templates=run_context.templates,
+            disk=storage.disk_plan(self._settings.checkpoint_every) if storage and not run_context.running else None,
+        )
+        self._ranks = [run_context.workers.spawn(self._launch, self._receive) for _ in range(self._pool.replicas)]
         for rank, worker in enumerate(self._ranks):
-            worker.send(self._setup(rank))
-
-    def _on_loaded(self, micro_batch_tokens: int, notes: list[str]) -> None:
-        self.loaded, self._micro_batch_tokens = True, micro_batch_tokens
-        if not self._run_context.running:
-            self._run_context.notes += notes
-        self._run_context.emit(LearnerStarted(self._starts_at))
-        self._reach(self._starts_at)
+            setup = LoadLearner(
+                settings=self._sampler_pool.settings_for(self._pool_name, self._settings),
+                rank=rank,
+                ranks=len(self._ranks),
+                checkpoint=newest.path if newest else None,
+                weight_store=self._sampler_pool.weight_store,
+                offload=self._pool.offload,
+                takes_turns=self.takes_turns,
+                shared=run_context.scratch,
+                objective=run_context.objective,
+                facts=facts,
+            )
+            worker.send(setup)
+        if self._colocated:
+            self._sampler_pool.adopt(self._ranks[0], self._pool_name)
 
     def _receive(self, worker: Worker, message: object) -> None:
         match message:
             case ChatSpec():
                 self._run_context.chat = message
+            case Rendezvous():
+                for other in self._ranks[1:]:
+                    other.send(message)
+            case SamplerLoaded():
+                self._sampler_pool.receive(worker, message)
+            case LearnerLoaded(micro_batch_tokens, notes):
+                self.loaded, self._micro_batch_tokens = True, micro_batch_tokens
+                if not self._run_context.running:
+                    self._run_context.notes += notes
+                self._run_context.emit(LearnerStarted(self._starts_at))
+                self._reach(self._starts_at)
+            case Published(version, size):
+                self._copying = False
+                self._sampler_pool.update(version, size)
             case StepResult(metrics):
                 self._micro_batch_tokens = metrics["micro_batch_tokens"]
                 self._run_context.emit(message)
@@ -123,7 +138,7 @@ class LearnerHost(ABC):
             case ModelSaved():
                 self._run_context.emit(message)
             case Died() if message.exit_code == PEER_LOST:
-                # The rank that it lost knows the cause, and its word may come a little later.
+                # The rank that it lost knows the cause, and its message may come a little later.
                 self._run_context.workers.call_later(
                     _EXIT_REASON_SECONDS, lambda: self._restart_if_current(worker, message)
                 )
@@ -136,7 +151,22 @@ class LearnerHost(ABC):
         if version > self._version:
             self._version, self._deaths = version, 0
         if version == self._version:
-            self._serve(version)
+            self._at_newest = True
+            self._publish()
+
+    def _publish(self) -> None:
+        """Gets the newest version to the samplers, for the first time or again."""
+        if self._colocated:
+            self._sampler_pool.update(self._version, 0)
+        elif self._version:  # Samplers load the initial weights themselves.
+            self._send(Publish(self._version, afresh=self._wants_full_copy))
+            self._copying, self._wants_full_copy = self._wants_full_copy, False
+
+    def _republish(self) -> None:
+        """A learner that is on its way to another version would ignore it, so that version is the full copy."""
+        self._wants_full_copy |= not self._copying
+        if self._wants_full_copy and self._at_newest:
+            self._publish()
 
     def _restart_if_current(self, worker: Worker, died: Died) -> None:
         if worker in self._ranks:
@@ -145,8 +175,11 @@ class LearnerHost(ABC):
     def _restart(self, died: Died) -> None:
         for worker in self._ranks:
             self._run_context.workers.retire(worker)
+        if self._colocated:
+            self._sampler_pool.drop(self._ranks[0])
+        self._wants_full_copy = self._copying = self._at_newest = False
         self._deaths += 1
-        cause = f"The {self.kind} worker {died.cause.rstrip('.')}."
+        cause = f"The {self._service.name} worker {died.cause.rstrip('.')}."
         if not self._run_context.running:
             raise RunError(cause)
         if self._deaths == _MAX_DEATHS_IN_A_STEP:
@@ -166,76 +199,8 @@ class LearnerHost(ABC):
         self._start()
 
 
-def _tokens_only(episode: TrainEpisode) -> TrainEpisode:
-    """The learner needs none of the user's objects, and should not have to import their classes."""
-    nothing = TreePath[Message]()
-    turns = [replace_turn(turn, conversation=nothing, info={}) for turn in episode.turns]
-    return replace(episode, example={}, info={}, timeline=[], turns=turns)
-
-
-# A learner of its own, on one or more ranks, whose versions reach the samplers through the weight store.
-
-
-class RankHost(LearnerHost):
-    kind = "learner"
-    takes_turns = False
-
-    def __init__(self, run_context: RuntimeContext, pool: str, sampler_pool: SamplerPool) -> None:
-        self._sampler_pool, self._pool = sampler_pool, run_context.launcher.pools[pool]
-        self._wants_full_copy = self._copying = self._settled = False
-        sampler_pool.republish = self._republish
-        super().__init__(run_context, pool, self._pool.replicas)
-
-    def finish_step(self, lr: float, probe: list[Turn]) -> None:
-        self._settled = False
-        super().finish_step(lr, probe)
-
-    def _republish(self) -> None:
-        """A learner that is on its way to another version would ignore it, so that version is the full copy."""
-        self._wants_full_copy |= not self._copying
-        if self._wants_full_copy and self._settled:
-            self._serve(self._version)
-
-    def _restart(self, died: Died) -> None:
-        self._wants_full_copy = self._copying = self._settled = False
-        super()._restart(died)
-
-    def _setup(self, rank: int) -> LoadLearner:
-        assert self._sampler_pool.weight_store
-        how = self._pool.offload, self.takes_turns, self._run_context.scratch
-        return LoadLearner(
-            self._settings,
-            rank,
-            self._size,
-            self._checkpoint,
-            self._sampler_pool.weight_store,
-            *how,
-            self._run_context.objective,
-            self._facts(),
-        )
-
-    def _receive(self, worker: Worker, message: object) -> None:
-        match message:
-            case Rendezvous():
-                for other in self._ranks[1:]:
-                    other.send(message)
-            case LearnerLoaded():
-                self._on_loaded(message.micro_batch_tokens, message.notes)
-            case Published():
-                self._copying = False
-                self._sampler_pool.update(message.version, message.bytes)
-            case _:
-                super()._receive(worker, message)
-
-    def _serve(self, version: int) -> None:
-        self._settled = True
-        if version:  # Samplers load the initial weights themselves.
-            self._send(Publish(version, afresh=self._wants_full_copy))
-            self._copying, self._wants_full_copy = self._wants_full_copy, False
-
-
-class TurnTakingHost(RankHost):
-    """It shares GPUs with samplers, so it hears nothing until they sleep, and they wake when it has answered all."""
+class TurnTakingClient(LearnerClient):
+    """For a learner that shares GPUs with samplers. It hears nothing until they sleep, and they wake after it."""
 
     takes_turns = True
 
@@ -247,7 +212,10 @@ class TurnTakingHost(RankHost):
         super().__init__(run_context, pool, sampler_pool)
 
     def _start(self) -> None:
-        self._held, self._unanswered, self._resting, self._ranks = [], 1, False, []
+        self._ranks = []
+        self._held = []
+        self._unanswered = 1  # `LearnerLoaded` is to come.
+        self._resting = False
         self._sampler_pool.sleep(super()._start)
 
     def _send(self, message: object) -> None:
@@ -270,7 +238,10 @@ class TurnTakingHost(RankHost):
         super()._receive(worker, message)
         if isinstance(message, Resting):
             self._resting = False
-            self._take_turn() if self._unanswered else self._sampler_pool.wake()
+            if self._unanswered:
+                self._take_turn()
+            else:
+                self._sampler_pool.wake()
         elif isinstance(message, LearnerLoaded | StepResult | Published | Saved | ModelSaved):
             self._unanswered -= 1
             if not self._unanswered:
@@ -278,55 +249,8 @@ class TurnTakingHost(RankHost):
                 super()._send(Rest())
 
 
-# A learner that is also the only sampler, in one process. This is a run with no sampler or learner pools.
-
-
-_ROUTE = "model"
-
-
-class ModelHost(LearnerHost):
-    kind = "model"
-    context: int | None = None
-
-    def assign(self, group: str, task: str, episodes: int) -> str:
-        return _ROUTE
-
-    def release(self, group: str, episodes: Sequence[Episode] = ()) -> None:
-        pass
-
-    def probe(self, version: int) -> list[Turn]:
-        return []
-
-    def metrics(self) -> Metrics:
-        return {}
-
-    def _setup(self, rank: int) -> LoadModel:
-        run_context = self._run_context
-        return LoadModel(
-            self._settings,
-            bool(run_context.storage),
-            self._checkpoint,
-            run_context.scratch,
-            run_context.objective,
-            self._facts(),
-        )
-
-    def _receive(self, worker: Worker, message: object) -> None:
-        if isinstance(message, ModelLoaded):
-            self._address, self.context = message.address, message.cache_tokens
-            # Agents rely on the context that this size allows, whatever memory is free at a restart.
-            self._settings = self._settings.model_copy(update={"cache_tokens": message.cache_tokens})
-            self._routed = False
-            self._on_loaded(message.micro_batch_tokens, message.notes)
-        else:
-            super()._receive(worker, message)
-
-    def _serve(self, version: int) -> None:
-        if not self._routed:
-            self._routed = True
-            self._run_context.route(Routes({_ROUTE: self._address}))
-        self._run_context.emit(Serving(version))
-
-    def _restart(self, died: Died) -> None:
-        self._run_context.route(Routes({}))
-        super()._restart(died)
+def _tokens_only(episode: TrainEpisode) -> TrainEpisode:
+    """The learner needs none of the user's objects, and should not have to import their classes."""
+    nothing = TreePath[Message]()
+    turns = [replace_turn(turn, conversation=nothing, info={}) for turn in episode.turns]
+    return replace(episode, example={}, info={}, timeline=[], turns=turns)

@@ -1,4 +1,4 @@
-"""What the driver says to the worker that holds the model."""
+"""What the driver and the learner service say to each other. The driver imports this, so it needs no torch."""
 
 import inspect
 import pickle
@@ -14,16 +14,22 @@ from msgspec import Struct
 
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
-from rollwright.sampler.protocol import Address
 from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import SettingsError
 from rollwright.types.step import DiskPlan
 from rollwright.types.turn import Turn
 from rollwright.weights.store import WeightStoreSpec
 from rollwright.workers import pickling
+from rollwright.workers.worker import Service
+
+LEARNER_WORKER = Service("learner", "rollwright.learner.service:serve", own_folder=True)
 
 LEARNING = 1
-"""The ticket under which the worker does the learner's work."""
+"""The job id that a worker's heartbeat shows while the learner computes."""
+OUT_OF_MEMORY = 86
+"""The exit code of a rank whose micro-batch did not fit."""
+PEER_LOST = 87
+"""The exit code of a rank that lost another."""
 
 TaskTemplate = tuple[str | None, Mapping[str, Any]]
 """A task's `chat_template` and, if it has one, its `template_args`."""
@@ -39,19 +45,31 @@ class RunFacts(Struct, frozen=True, kw_only=True):
     """To be checked against the free space, at the start of a run only."""
 
 
-class LoadModel(Struct):
+class LoadLearner(Struct):
     settings: Settings
     """Without the user's code."""
-    training: bool
-    checkpoint: Path | None = None
+    rank: int
+    ranks: int
+    checkpoint: Path | None
+    weight_store: WeightStoreSpec | None
+    """None in the model worker, whose sampler is in the same process."""
+    offload: bool = False
+    takes_turns: bool = False
     shared: Path | None = None
+    """A folder that the driver has made in `out`, and that every rank must see."""
     objective: bytes | None = None
     facts: RunFacts = RunFacts()
 
 
-class ModelLoaded(Struct):
-    address: Address
-    cache_tokens: int
+class Rendezvous(Struct):
+    """From rank 0, if there are others, for the driver to pass on to them."""
+
+    host: str
+    location: int | str
+    """A port, or a file."""
+
+
+class LearnerLoaded(Struct):
     micro_batch_tokens: int
     notes: list[str]
 
@@ -76,53 +94,16 @@ class WriteModel(Struct):
     adapter_path: Path
 
 
-# What the driver and the ranks of a learner pool say to each other, beyond the model worker's messages.
-
-
-OUT_OF_MEMORY = 86
-"""The exit code of a rank whose micro-batch did not fit."""
-PEER_LOST = 87
-"""The exit code of a rank that lost another."""
-
-
-class LoadLearner(Struct):
-    settings: Settings
-    """Without the user's code."""
-    rank: int
-    ranks: int
-    checkpoint: Path | None
-    weight_store: WeightStoreSpec
-    offload: bool = False
-    takes_turns: bool = False
-    shared: Path | None = None
-    """A folder that the driver has made in `out`, and that every rank must see."""
-    objective: bytes | None = None
-    facts: RunFacts = RunFacts()
-
-
-class Rendezvous(Struct):
-    """From rank 0, if there are others, for the driver to pass on to them."""
-
-    host: str
-    place: int | str
-    """A port, or a file."""
-
-
-class LearnerLoaded(Struct):
-    micro_batch_tokens: int
-    notes: list[str]
-
-
 class Publish(Struct):
     version: int
     afresh: bool = False
-    """As a full copy, in place of all that is on the shelf."""
+    """As a full copy, in place of all that is in the weight store."""
 
 
 class Published(Struct):
     version: int
     bytes: int
-    """What all ranks wrote. 0 if the version was on the shelf already."""
+    """What all ranks wrote. 0 if the version was in the weight store already."""
 
 
 class Rest(Struct):
@@ -133,11 +114,10 @@ class Resting(Struct):
     pass
 
 
-# Carries the objective to the learner's processes, which may be on machines that lack the user's files.
-
-
 def pack_objective(objective: Objective) -> bytes:
-    names = {getattr(part.code, "func", part.code).__module__ or "" for part in (objective.loss, *objective.weights)}
+    """Pickles the user's own modules by value, since the learner may be on a machine that lacks those files."""
+    components = (objective.loss, *objective.weights)
+    names = {getattr(component.code, "func", component.code).__module__ or "" for component in components}
     own = [sys.modules.get(name) for name in names if not name.startswith("rollwright.")]
     with ExitStack() as stack:
         for module in filter(inspect.ismodule, own):

@@ -1,48 +1,238 @@
-"""The process of one rank of a learner pool. Rank 0 hears the driver, and tells all ranks what to do next."""
+"""The learner service: one rank of the learner. Rank 0 hears the driver, and tells all ranks what to do next.
+
+All ranks carry out the same orders in the same order, on their device threads. New weights go to the weight store or,
+in the model worker, straight to the sampler in the same process: see `learner.colocated`.
+"""
 
 import os
 import queue
 import sys
-from contextlib import suppress
+import time
+import uuid
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rollwright.learner import distributed
+from rollwright.learner.building import build_learner, trained_chat
+from rollwright.learner.checkpoint import load_learner, save_learner
 from rollwright.learner.distributed import ProcessGroup
+from rollwright.learner.export import export_model, weights_to_publish
 from rollwright.learner.guard import describe
-from rollwright.learner.memory import is_out_of_memory
+from rollwright.learner.memory import MemoryLayout, check_fits, is_out_of_memory
 from rollwright.learner.messages import (
     LEARNING,
     OUT_OF_MEMORY,
     PEER_LOST,
     FinishStep,
+    Learn,
     LearnerLoaded,
     LoadLearner,
     Publish,
+    Published,
     Rendezvous,
     Rest,
+    Resting,
     WriteCheckpoint,
+    WriteModel,
+    unpack_objective,
 )
-from rollwright.learner.rank import Rank, RankWork
+from rollwright.model.arbiter import DeviceArbiter
 from rollwright.model.chat_spec import template_notes
-from rollwright.model.startup import FILE_SECONDS, PASS_SECONDS, check_shared, hide_progress_bars, send_chat_spec
+from rollwright.model.saving import TrainedChat
+from rollwright.model.startup import (
+    FILE_SECONDS,
+    PASS_SECONDS,
+    check_shared,
+    hide_progress_bars,
+    send_chat_spec,
+    with_model_folder,
+)
+from rollwright.orchestrator.ports import ModelSaved, Saved
 from rollwright.types.errors import RunError
+from rollwright.types.step import StepResult
+from rollwright.weights.store import open_weight_store
+from rollwright.weights.sync import Publisher
 from rollwright.workers import heartbeat
 from rollwright.workers.process import listen_to_driver
 from rollwright.workers.rpc import Channel, own_host
 from rollwright.workers.worker import OWN_FOLDER_VARIABLE, Died
 
-_LAST_WORDS_SECONDS = 10.0
+if TYPE_CHECKING:
+    from rollwright.sampler.builtin import BuiltinBackend
+
+_FLUSH_SECONDS = 10.0
 
 Inbox = queue.SimpleQueue[object]
+"""The driver's messages."""
+
+
+class _MicroBatch(Struct):
+    """The order to run one micro-batch on each rank."""
+
+
+class LearnerService:
+    def __init__(self, driver: Channel, inbox: Inbox, setup: LoadLearner, process_group: ProcessGroup) -> None:
+        """Loads the base model. `start` does the rest, so that a sampler can size its cache in between."""
+        self._driver, self._inbox, self._process_group = driver, inbox, process_group
+        objective, colocated = unpack_objective(setup.objective), setup.weight_store is None
+        with process_group.together():
+            layout = MemoryLayout(
+                ranks=process_group.size, offload=setup.offload, sampler=colocated, reference=bool(objective.kl)
+            )
+            check_fits(setup.settings, layout, disk=setup.facts.disk if process_group.leads else None)
+        self._setup = setup = replace(setup, settings=with_model_folder(setup.settings))
+        scratch = None if colocated else setup.shared
+        self.learner = build_learner(setup.settings, objective, process_group, scratch=scratch, offload=setup.offload)
+        self.learner.guard.inherited = setup.facts.inherited
+        self.learner.before_pass = lambda: heartbeat.set_deadline(PASS_SECONDS, LEARNING)
+        self._sampler: BuiltinBackend | None = None
+        self._orders: list[object] = []
+        self._resting = False
+        self._publisher: Publisher | None = None
+        self._published: int | None = None
+        self._new_learner_id()
+
+    def start(self, notes: list[str], sampler: "BuiltinBackend | None" = None) -> None:
+        """`sampler` is one in this process, which then gets each version as soon as it is made."""
+        learner, self._sampler = self.learner, sampler
+        if self._setup.checkpoint:
+            load_learner(learner, self._setup.checkpoint)
+            if sampler:
+                sampler.load_weights(learner.version, learner.policy_model.trainable())
+        if self._setup.takes_turns:
+            self.obey(Rest())
+        if self._process_group.leads:
+            notes = describe(learner.policy_model, self._process_group.size) + notes
+            self._driver.send(LearnerLoaded(learner.micro_batch_tokens, notes))
+
+    @property
+    def urgent(self) -> bool:
+        return bool(self._orders) or not self._inbox.empty()
+
+    @property
+    def has_work(self) -> bool:
+        return not self._resting and self.learner.worth_starting
+
+    def work(self) -> None:
+        """Carries out the next order on all ranks. Even if there is none, the others learn that rank 0 lives."""
+        leads = self._process_group.leads
+        order = self._process_group.broadcast(self._next_order() if leads else None)
+        if order is None:
+            return
+        learning = isinstance(order, _MicroBatch | FinishStep)
+        if learning:
+            heartbeat.set_deadline(PASS_SECONDS, LEARNING)
+        else:
+            heartbeat.set_deadline(FILE_SECONDS)
+        try:
+            answer = self.obey(order)
+        except (RuntimeError, MemoryError) as error:
+            if learning and is_out_of_memory(error) and not self._sampler:
+                _exit(self._driver, OUT_OF_MEMORY)
+            raise
+        if leads and answer is not None:
+            self._driver.send(answer)
+
+    def obey(self, order: object) -> object:
+        """Returns the answer for the driver, if there is one."""
+        learner, source = self.learner, self._setup.settings.model
+        self._resting = isinstance(order, Rest)
+        if self._resting:
+            with self._process_group.together():
+                learner.offload()
+            return Resting()
+        learner.wake()
+        match order:
+            case Learn(groups):
+                for group in groups:
+                    learner.add(group)
+            case _MicroBatch():
+                learner.work()
+            case FinishStep(lr) if self._sampler:
+                return self._finish_and_sync(lr, self._sampler)
+            case FinishStep(lr, probe):
+                return learner.finish_step(lr, probe)
+            case Publish(version, afresh):
+                if afresh:
+                    self._new_learner_id()
+                return Published(version, 0 if version == self._published else self._publish(version))
+            case WriteCheckpoint(step, folder):
+                save_learner(learner, source, folder, self._chat)
+                return Saved(step)
+            case WriteModel(path, adapter_path):
+                export_model(learner, source, path, adapter_path, self._chat)
+                return ModelSaved()
+        return None
+
+    def _next_order(self) -> object:
+        """The driver's messages in their order, with micro-batches in the gaps and before an update."""
+        while not self._inbox.empty():
+            self._orders.append(self._inbox.get())
+        if not self._orders:
+            return _MicroBatch() if self.has_work else None
+        version = self.learner.version
+        if isinstance(self._orders[0], FinishStep):
+            # A checkpoint on a signal, or a sampler that needs weights, must not wait for the whole step.
+            for index, order in enumerate(self._orders):
+                if _version_of(order) == version:
+                    return self._orders.pop(index)
+            if self.learner.has_work:
+                return _MicroBatch()
+        if isinstance(order := self._orders.pop(0), Exception):
+            raise order
+        return order if _version_of(order) in (None, version) else None
+
+    def _finish_and_sync(self, lr: float, sampler: "BuiltinBackend") -> StepResult:
+        """One turn on the device, because the sampler may share the very tensors that the optimizer changes."""
+        learner = self.learner
+        probe = sampler.probe(self._setup.settings.temperature) if learner.needs_probe else []
+        started = time.monotonic()
+        result = learner.finish_step(lr, probe)
+        updated = time.monotonic()
+        sampler.load_weights(learner.version, learner.policy_model.trainable())
+        times = {"update_seconds": updated - started, "sync_seconds": time.monotonic() - updated}
+        return replace(result, metrics=result.metrics | times | sampler.engine.meter.take())
+
+    def _publish(self, version: int) -> int:
+        """Returns the bytes that all ranks wrote."""
+        weights = weights_to_publish(self.learner)
+        with self._process_group.together():
+            # Opened only now, since a new publisher deletes the weights of the learner before it.
+            self._publisher = self._publisher or self._open_publisher()
+            written = self._publisher.publish(version, weights)
+        self._published = version
+        return sum(self._process_group.gather(written))
+
+    def _new_learner_id(self) -> None:
+        """The next version is published as a full copy."""
+        self._learner_id = self._process_group.broadcast(uuid.uuid4().hex)
+        self._publisher = self._published = None
+
+    def _open_publisher(self) -> Publisher:
+        assert self._setup.weight_store
+        try:
+            store = open_weight_store(self._setup.weight_store)
+        except OSError as error:
+            raise RunError(f"Cannot publish weights: {error}") from error
+        return Publisher(store, self._process_group.rank, self._process_group.size, learner_id=self._learner_id)
+
+    @cached_property
+    def _chat(self) -> TrainedChat:
+        return trained_chat(self._setup.settings, self._setup.facts.templates)
 
 
 def serve(driver: Channel) -> None:
+    """The process of one rank of a learner pool."""
     try:
         _serve(driver)
     except (RuntimeError, MemoryError) as error:
         if distributed.is_lost_peer(error):
             # NCCL reports faults of its own in the same way, so the user needs its words.
             driver.send(Died(cause=f"lost the other ranks ({error})", exit_code=PEER_LOST))
-            _leave(driver, PEER_LOST)
+            _exit(driver, PEER_LOST)
         if not is_out_of_memory(error):
             raise
         raise RunError(
@@ -51,32 +241,28 @@ def serve(driver: Channel) -> None:
         ) from None
 
 
-def _serve(driver: Channel) -> None:
+def open_inbox(driver: Channel, arbiter: DeviceArbiter) -> Inbox:
     inbox: Inbox = queue.SimpleQueue()
+
+    def deliver(message: object) -> None:
+        inbox.put(message)
+        arbiter.wake()
+
+    listen_to_driver(driver, deliver)
+    return inbox
+
+
+def next_message(inbox: Inbox) -> object:
+    if isinstance(message := inbox.get(), Exception):
+        raise message
+    return message
+
+
+def _serve(driver: Channel) -> NoReturn:
     heartbeat.set_deadline(FILE_SECONDS)
-    listen_to_driver(driver, inbox.put)
-    process_group, rank = _start(driver, inbox)
-    rank.learner.before_pass = lambda: heartbeat.set_deadline(PASS_SECONDS, LEARNING)
-    agenda = _Agenda(inbox, rank)
-    while True:
-        heartbeat.set_deadline(PASS_SECONDS)
-        order = process_group.broadcast(agenda.next() if process_group.leads else None)
-        if order is None:
-            continue
-        learning = isinstance(order, RankWork | FinishStep)
-        heartbeat.set_deadline(*((PASS_SECONDS, LEARNING) if learning else (FILE_SECONDS,)))
-        try:
-            answer = rank.obey(order)
-        except (RuntimeError, MemoryError) as error:
-            if learning and is_out_of_memory(error):
-                _leave(driver, OUT_OF_MEMORY)
-            raise
-        if process_group.leads and answer is not None:
-            driver.send(answer)
-
-
-def _start(driver: Channel, inbox: Inbox) -> tuple[ProcessGroup, Rank]:
-    setup = _expect(inbox)
+    arbiter = DeviceArbiter()
+    inbox = open_inbox(driver, arbiter)
+    setup = next_message(inbox)
     assert isinstance(setup, LoadLearner)
     check_shared(setup.shared)
     process_group = ProcessGroup(setup.rank, setup.ranks)
@@ -84,80 +270,40 @@ def _start(driver: Channel, inbox: Inbox) -> tuple[ProcessGroup, Rank]:
     notes = template_notes(send_chat_spec(driver, setup.settings), setup.facts.templates) if process_group.leads else []
     if process_group.size > 1:
         try:
-            _meet(driver, inbox, process_group)
+            _join_ranks(driver, inbox, process_group)
         except RuntimeError as error:  # It may be the network's fault, which no exit code would explain.
             print(f"Rank {process_group.rank} of the learner cannot reach the others: {error}", file=sys.stderr)
             raise
-    rank = Rank(setup, process_group)
-    if setup.takes_turns:
-        rank.obey(Rest())
+    service = arbiter.learner = LearnerService(driver, inbox, setup, process_group)
+    service.start(notes)
     if process_group.leads:
-        driver.send(
-            LearnerLoaded(
-                rank.learner.micro_batch_tokens, describe(rank.learner.policy_model, process_group.size) + notes
-            )
-        )
-    return process_group, rank
+        arbiter.serve()
+    while True:  # The other ranks wait inside `work`, for rank 0.
+        heartbeat.set_deadline(PASS_SECONDS)
+        service.work()
 
 
-def _meet(driver: Channel, inbox: Inbox, process_group: ProcessGroup) -> None:
+def _join_ranks(driver: Channel, inbox: Inbox, process_group: ProcessGroup) -> None:
     host = own_host()
     if process_group.leads:
-        store, place = distributed.open_store(host, os.environ[OWN_FOLDER_VARIABLE])
-        driver.send(Rendezvous(host, place))
+        store, location = distributed.open_store(host, os.environ[OWN_FOLDER_VARIABLE])
+        driver.send(Rendezvous(host, location))
     else:
-        where = _expect(inbox)
-        assert isinstance(where, Rendezvous)
-        store = distributed.reach_store(where.host, where.place)
+        rendezvous = next_message(inbox)
+        assert isinstance(rendezvous, Rendezvous)
+        store = distributed.reach_store(rendezvous.host, rendezvous.location)
     distributed.join(process_group, store, host, FILE_SECONDS)
 
 
-def _expect(inbox: Inbox) -> object:
-    if isinstance(message := inbox.get(), Exception):
-        raise message
-    return message
-
-
-def _leave(driver: Channel, code: int) -> None:
+def _exit(driver: Channel, code: int) -> NoReturn:
     """The driver starts all ranks again."""
-    driver.flush(_LAST_WORDS_SECONDS)
+    driver.flush(_FLUSH_SECONDS)
     os._exit(code)
 
 
-class _Agenda:
-    """The driver's messages in their order, with micro-batches in the gaps and before an update."""
-
-    def __init__(self, inbox: Inbox, rank: Rank) -> None:
-        self._inbox, self._rank = inbox, rank
-        self._waiting: list[object] = []
-
-    def next(self) -> object:
-        """None if there is nothing to do. That too is passed on, and tells the other ranks that this one lives."""
-        learner = self._rank.learner
-        with suppress(queue.Empty):
-            while True:
-                self._waiting.append(self._inbox.get_nowait())
-        if not self._waiting:
-            if not self._rank.resting and learner.worth_starting:
-                return RankWork()
-            try:
-                self._waiting.append(self._inbox.get(timeout=PASS_SECONDS / 2))
-            except queue.Empty:
-                return None
-        if isinstance(self._waiting[0], FinishStep):
-            # A checkpoint on a signal, or a sampler that needs weights, must not wait for the whole step.
-            for place, message in enumerate(self._waiting):
-                if _version_of(message) == learner.version:
-                    return self._waiting.pop(place)
-            if learner.has_work:
-                return RankWork()
-        if isinstance(message := self._waiting.pop(0), Exception):
-            raise message
-        return message if _version_of(message) in (None, learner.version) else None
-
-
-def _version_of(message: object) -> int | None:
-    match message:
+def _version_of(order: object) -> int | None:
+    """The version that an order is about. It is ignored if the learner has another."""
+    match order:
         case Publish(version) | WriteCheckpoint(version):
             return version
     return None

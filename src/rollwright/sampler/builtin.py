@@ -1,32 +1,195 @@
-"""Our own sampler as a `Backend`. Its steps run on a thread, and all else happens between them."""
+"""The built-in engine as a `Backend`.
+
+The engine belongs to the device thread, which runs one decoding step after another by itself. The event loop posts
+requests to it, and hears back only when a reply has ended or progress is due.
+"""
 
 import asyncio
+import sys
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn, TypeVar
 
 import torch
-from msgspec.structs import replace
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from rollwright.model.arbiter import DeviceArbiter
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.loading import load_policy_model, sampling_copy
-from rollwright.model.startup import PASS_SECONDS
+from rollwright.model.model import PolicyModel
+from rollwright.model.startup import FILE_SECONDS
 from rollwright.model.vision import VisionOptions
-from rollwright.sampler.backend import Backend, EngineLost, PartialReply, Usage, check_request, check_weights
+from rollwright.sampler.backend import Usage, check_weights, checked_request, probe_requests, probe_turn
 from rollwright.sampler.engine import Sampler
+from rollwright.sampler.protocol import ADVANCE_SECONDS
 from rollwright.types.errors import RunError
-from rollwright.types.request import Completion, Request
+from rollwright.types.request import ChatSpec, Completion, Request
 from rollwright.types.tokens import Tokens
-
-# Requests come in bursts. A forward pass that leaves without the rest of a burst costs a whole pass more.
-_BURST_SECONDS = 0.003
+from rollwright.types.turn import Turn
+from rollwright.workers import heartbeat
 
 Result = TypeVar("Result")
+
+
+@dataclass(eq=False)
+class _Caller:
+    """A call of `generate`, and the key of its request in the engine. Only the event loop touches its fields."""
+
+    progress: Callable[[Tokens], None]
+    done: asyncio.Future[Completion]
+    reported: int
+    """How many tokens of the reply the caller has."""
+
+    def hear(self, news: Tokens | Exception) -> None:
+        if self.done.done():
+            return
+        if isinstance(news, Exception):
+            self.done.set_exception(news)
+        elif isinstance(news, Completion):
+            if len(news) > self.reported:
+                self.progress(news[self.reported :])
+            self.done.set_result(news)
+        else:
+            self.reported += len(news)
+            self.progress(news)
+
+
+class BuiltinBackend:
+    def __init__(
+        self, arbiter: DeviceArbiter, policy_model: PolicyModel, chat: ChatSpec, cache_tokens: int | None
+    ) -> None:
+        """Call it on the device thread. It shares all the weights that it can with `policy_model`."""
+        self._tokenizer = Tokenizer.from_str(chat.tokenizer_json)
+        detokenize = partial(self._tokenizer.decode, skip_special_tokens=False)
+        self.engine = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=cache_tokens)
+        self.context = min(chat.context, self.engine.capacity)
+        self._arbiter = arbiter
+        self._callers: set[_Caller] = set()
+        self._failure: Exception | None = None
+        self._failed = asyncio.Event()
+        self._staged: tuple[int, Mapping[str, Tensor]] | None = None
+        # The rest belongs to the device thread.
+        self._due: tuple[int, Mapping[str, Tensor]] | None = None
+        self._asleep = False
+        self._verified = True
+        self._progress_due = 0.0
+        arbiter.sampler = self
+
+    # On the event loop.
+
+    async def generate(self, request: Request, progress: Callable[[Tokens], None]) -> Completion:
+        request = checked_request(request, self.context, self.engine.policy_model.vocabulary)
+        if self._failure:
+            raise self._failure
+        self._loop = asyncio.get_running_loop()
+        caller = _Caller(progress, self._loop.create_future(), len(request.begun))
+        self._callers.add(caller)
+        self._arbiter.post(partial(self._add, caller, request))
+        try:
+            return await caller.done
+        except asyncio.CancelledError:
+            self._arbiter.post(partial(self.engine.abort, caller))
+            raise
+        finally:
+            self._callers.remove(caller)
+
+    async def stage(self, version: int, weights: Mapping[str, Tensor]) -> None:
+        shapes = {name: tuple(weight.shape) for name, weight in self.engine.policy_model.trainable().items()}
+        await asyncio.to_thread(check_weights, weights, shapes)
+        self._staged = version, weights
+
+    async def swap(self) -> None:
+        staged, self._staged = self._staged, None
+        await _run(self._arbiter, partial(self._load_when_awake, staged))
+
+    async def sleep(self) -> None:
+        await _run(self._arbiter, self._sleep)
+
+    async def wake(self) -> None:
+        await _run(self._arbiter, self._wake)
+
+    async def watch(self) -> NoReturn:
+        """A pass that is stuck is not seen here: the worker's heartbeat deadline ends it."""
+        await self._failed.wait()
+        assert self._failure
+        raise self._failure
+
+    def usage(self) -> Usage:
+        return self.engine.usage
+
+    def fail(self, error: Exception) -> None:
+        """For when the device thread has ended."""
+        self._failure = error
+        self._failed.set()
+        for caller in self._callers:
+            caller.hear(error)
+
+    # On the device thread.
+
+    @property
+    def busy(self) -> bool:
+        return self.engine.busy and self._verified and not self._asleep
+
+    def step(self) -> None:
+        self._tell(self.engine.step())
+        if time.monotonic() >= self._progress_due:
+            self._tell_progress()
+
+    def load_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
+        """If this raises, the engine never runs again, since it may hold the wrong weights."""
+        self._verified = False
+        self.engine.load_weights(version, weights)
+        self.engine.verify_weights(version, weights)
+        self._verified = True
+
+    def probe(self, temperature: float) -> list[Turn]:
+        """It drops the cache, so the time for it is just before the weights change."""
+        requests = probe_requests(self._tokenizer, self.context, temperature)
+        return list(map(probe_turn, requests, self.engine.run_now(requests)))
+
+    def _add(self, caller: _Caller, request: Request) -> None:
+        try:
+            self.engine.add(caller, request)
+        except (RunError, ValueError) as error:  # Such as an image that does not match. It fails only this request.
+            self._tell({caller: error})
+
+    def _load_when_awake(self, staged: tuple[int, Mapping[str, Tensor]] | None = None) -> None:
+        self._due = staged or self._due
+        if self._due and not self._asleep:
+            due, self._due = self._due, None
+            self.load_weights(*due)
+
+    def _sleep(self) -> None:
+        if not self._asleep:
+            self._asleep = True
+            self._tell_progress()
+            self.engine.offload()
+
+    def _wake(self) -> None:
+        if self._asleep:
+            self.engine.wake()
+            self._asleep = False
+            self._load_when_awake()
+
+    def _tell_progress(self) -> None:
+        if gained := self.engine.gained():
+            self._progress_due = time.monotonic() + ADVANCE_SECONDS
+            self._tell(gained)
+
+    def _tell(self, news: Mapping[Hashable, Tokens | Exception]) -> None:
+        def deliver() -> None:
+            for caller, item in news.items():
+                assert isinstance(caller, _Caller)
+                caller.hear(item)
+
+        if news:
+            self._loop.call_soon_threadsafe(deliver)
 
 
 @asynccontextmanager
@@ -38,170 +201,51 @@ async def open_builtin(
     seed: int = 0,
     cache_tokens: int | None = None,
     vision: VisionOptions | None = None,
-) -> AsyncIterator[Backend]:
-    with ThreadPoolExecutor(1, "sampler") as thread:
-        loading = thread.submit(_Builtin, thread, model, precision, lora, seed, cache_tokens, vision or VisionOptions())
-        backend = await asyncio.wrap_future(loading)
-        backend.stepping = asyncio.create_task(backend.step_forever())
-        try:
-            yield backend
-        finally:
-            backend.stepping.cancel()
-            await asyncio.gather(backend.stepping, return_exceptions=True)
+) -> AsyncIterator[BuiltinBackend]:
+    """A backend with a model and a device thread of its own."""
+    loop, arbiter, options = asyncio.get_running_loop(), DeviceArbiter(), vision or VisionOptions()
+    ended: Future[None] = Future()
+    ended.set_running_or_notify_cancel()
 
-
-class _Builtin:
-    stepping: asyncio.Task[NoReturn]
-
-    def __init__(
-        self,
-        thread: ThreadPoolExecutor,
-        model: str,
-        precision: str | None,
-        lora: int | None,
-        seed: int,
-        cache_tokens: int | None,
-        vision: VisionOptions,
-    ) -> None:
-        chat = read_chat_spec(model)
-        tokenizer = Tokenizer.from_str(chat.tokenizer_json)
-        self._detokenize: Callable[[list[int]], str] = lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
+    def load() -> BuiltinBackend:
+        heartbeat.set_deadline(FILE_SECONDS)
         # Frozen weights are loaded in the sampler's precision, with no fp32 master.
-        policy_model = load_policy_model(
-            model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=vision
-        )
-        self._policy_model = sampling_copy(policy_model)
-        sampler = Sampler(self._policy_model, self._detokenize, cache_tokens=cache_tokens)
+        loaded = load_policy_model(model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=options)
+        backend = BuiltinBackend(arbiter, loaded, read_chat_spec(model), cache_tokens)
+        sampling = backend.engine.policy_model
         if not lora:
-            self._policy_model.module.requires_grad_(True)  # This is what names the weights that an update brings.
-        if self._policy_model.vision:
-            self._policy_model.vision.tower.requires_grad_(vision.train)
-        self._sampler: Sampler | None = sampler
-        """None during sleep."""
-        self._device, self._capacity = self._policy_model.device, sampler.decoder.capacity
-        self.context = min(chat.context, self._capacity)
-        self._thread = thread
-        self._turn = asyncio.Lock()
-        self._changed = asyncio.Event()
-        self._replies: dict[Hashable, PartialReply] = {}
-        """Under the future that each caller waits on."""
-        self._added: set[Hashable] = set()
-        self._decoding: set[Hashable] = set()
-        self._version = 0
-        self._staged: tuple[int, Mapping[str, Tensor]] | None = None
-        self._due: tuple[int, Mapping[str, Tensor]] | None = None
-        self._usage = Usage()
+            sampling.module.requires_grad_(True)  # This is what names the weights that an update brings.
+        if sampling.vision:
+            sampling.vision.tower.requires_grad_(options.train)
+        return backend
 
-    async def generate(self, request: Request, progress: Callable[[Tokens], None]) -> Completion:
-        check_request(request, self.context, self._policy_model.vocabulary)
-        # Here a mismatch fails only this request. Reading images takes too long for the event loop.
-        check = partial(self._policy_model.sequence_images, request.prompt_ids, request.images, request.image_files)
-        _ = await self._run(check) if request.images else check()
-        reply = PartialReply(request, progress, self._detokenize)
-        if not reply.finish_reason:
-            done = asyncio.get_running_loop().create_future()
-            self._replies[done] = reply
-            self._changed.set()
-            try:
-                await asyncio.wait([done, self.stepping], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                del self._replies[done]
-            if not done.done():
-                await self.watch()
-        return reply.completion()
-
-    async def step_forever(self) -> NoReturn:
-        while True:
-            if not (self._sampler and self._sampler.busy):
-                await self._changed.wait()
-                await asyncio.sleep(_BURST_SECONDS)
-            self._changed.clear()
-            async with self._turn:
-                if self._sampler:
-                    await self._step(self._sampler)
-
-    async def _step(self, sampler: Sampler) -> None:
-        wanted = {key: reply for key, reply in self._replies.items() if not reply.finish_reason}
-        for key in self._added - wanted.keys():
-            sampler.abort(key)
-        for key, reply in wanted.items():
-            if key not in self._added:
-                sampler.add(key, replace(reply.request, begun=reply.tokens()))
-        self._added = set(wanted)
-        if not wanted:
-            return
-        started, computed = time.monotonic(), sampler.decoder.tokens_computed
-        finished = await self._run(sampler.step)
-        gained = sampler.gained()
-        for key, whole in finished.items():
-            known = len(wanted[key].token_ids)
-            gained[key] = Tokens(
-                whole.token_ids[known:], whole.logprobs[known:], top_logprobs=whole.top_logprobs[known:]
-            )
-        # A reply that gained a token in an earlier step feeds one back in this one. The rest is prefill.
-        self._decoding &= self._added
-        prefill = max(0, sampler.decoder.tokens_computed - computed - len(self._decoding))
-        self._decoding |= gained.keys()
-        self._usage = Usage(
-            self._usage.busy_seconds + time.monotonic() - started,
-            self._usage.prefill_tokens + prefill,
-            self._usage.decoded_tokens + sum(len(tokens.token_ids) for tokens in gained.values()),
-        )
-        for key, tokens in gained.items():
-            if key in self._replies:
-                wanted[key].extend(tokens.token_ids, tokens.logprobs, self._version, tokens.top_logprobs)
-                if wanted[key].finish_reason:
-                    assert isinstance(key, asyncio.Future)
-                    key.set_result(None)
-
-    async def stage(self, version: int, weights: Mapping[str, Tensor]) -> None:
-        shapes = {name: tuple(weight.shape) for name, weight in self._policy_model.trainable().items()}
-        await asyncio.to_thread(check_weights, weights, shapes)
-        self._staged = version, weights
-
-    async def swap(self) -> None:
-        async with self._turn:
-            self._due, self._staged = self._staged or self._due, None
-            await self._load_due()
-
-    async def _load_due(self) -> None:
-        if self._sampler and self._due:
-            # Should the sync fail, there is no sampler to go on with the wrong weights.
-            (version, weights), sampler, self._due, self._sampler = self._due, self._sampler, None, None
-            await self._run(lambda: sampler.load_weights(version, weights))
-            await self._run(lambda: sampler.verify_weights(version, weights))
-            self._version, self._sampler = version, sampler
-            self._decoding.clear()
-        self._changed.set()
-
-    async def sleep(self) -> None:
-        async with self._turn:
-            self._sampler = None
-            self._added.clear()
-            self._decoding.clear()
-            await self._run(lambda: self._policy_model.module.to("cpu"))
-            await self._run(torch.cuda.empty_cache)
-
-    async def wake(self) -> None:
-        async with self._turn:
-            if not self._sampler:
-                await self._run(lambda: self._policy_model.module.to(self._device))
-                self._sampler = Sampler(self._policy_model, self._detokenize, cache_tokens=self._capacity)
-                self._sampler.version = self._version
-                await self._load_due()
-
-    async def watch(self) -> NoReturn:
-        await asyncio.shield(self.stepping)
-
-    def usage(self) -> Usage:
-        return self._usage
-
-    async def _run(self, work: Callable[[], Result]) -> Result:
+    def serve() -> None:
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(work)), PASS_SECONDS)
-        except TimeoutError:
-            raise EngineLost(f"A pass of the model did not end within {PASS_SECONDS:.0f} s.") from None
-        except torch.OutOfMemoryError as error:
-            raise RunError(
-                f"The sampler ran out of memory. Lower `cache_tokens` or a task's `max_context`. torch says: {error}"
-            ) from None
+            with suppress(SystemExit):
+                arbiter.serve()
+        except Exception as error:
+            loop.call_soon_threadsafe(backend.fail, _explained(error))
+        ended.set_result(None)
+
+    threading.Thread(target=serve, name="device", daemon=True).start()
+    try:
+        backend = await arbiter.run(load)
+        yield backend
+    finally:
+        arbiter.post(sys.exit)
+        await asyncio.wrap_future(ended)
+
+
+async def _run(arbiter: DeviceArbiter, call: Callable[[], Result]) -> Result:
+    try:
+        return await arbiter.run(call)
+    except torch.OutOfMemoryError as error:
+        raise _explained(error) from None
+
+
+def _explained(error: Exception) -> Exception:
+    if not isinstance(error, torch.OutOfMemoryError):
+        return error
+    return RunError(
+        f"The sampler ran out of memory. Lower `cache_tokens` or a task's `max_context`. torch says: {error}"
+    )

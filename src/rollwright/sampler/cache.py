@@ -12,7 +12,9 @@ from rollwright.model.attention import Layer, additive_mask, masked_attention
 from rollwright.model.images import TEXT_ONLY, BatchImages, SequenceImages
 from rollwright.types.token_tree import Ids, depth_first_order, shared_prefix
 
-# Which cache slot holds which token: a trie with one node, and one slot, for each distinct prefix.
+# Costs in units of one query meeting one key: launching a tile, and gathering one key for it.
+_TILE_COST = {"cpu": 2_000, "cuda": 1_000_000}
+_GATHER_COST = 8
 
 
 class CacheNode:
@@ -26,7 +28,10 @@ class CacheNode:
 
 
 class PrefixTree:
-    """Nodes that no stream holds stay for later turns and prompts, until their slots are needed."""
+    """Says which cache slot holds which token.
+
+    Nodes that no sequence holds stay for later turns and prompts, until their slots are needed.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -40,7 +45,7 @@ class PrefixTree:
         return self._slots_used - len(self._idle)
 
     def already_held(self, tokens: Sequence[int]) -> int:
-        """The length of the longest prefix of `tokens` that some stream holds."""
+        """The length of the longest prefix of `tokens` that some sequence holds."""
         node = self._root
         for depth, token in enumerate(tokens):
             child = node.children.get(token)
@@ -78,16 +83,6 @@ class PrefixTree:
         return evicted.slot
 
 
-# Attention from a step's new tokens to the key-value cache.
-#
-# Streams that share a prefix go into one tile, which reads that prefix once. A mask keeps their own tokens apart.
-
-
-# Costs in units of one query meeting one key: launching a tile, and gathering one key for it.
-_TILE_COST = {"cpu": 2_000, "cuda": 1_000_000}
-_GATHER_COST = 8
-
-
 class KeyValueStore:
     """A layer's tensors are made when it first writes. On a CPU a slot takes memory only once it has been used."""
 
@@ -96,6 +91,7 @@ class KeyValueStore:
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores `key` and `value` [tokens, heads, head size]. Returns the layer's whole cache [slots, ...]."""
         if layer not in self.layers:
             self.layers[layer] = (
                 key.new_empty(self._capacity, *key.shape[1:]),
@@ -116,6 +112,11 @@ class QuerySpan:
 
 
 class CachePlan:
+    """Attention from a step's new tokens to the key-value cache.
+
+    Sequences that share a prefix go into one tile, which reads that prefix once. A mask keeps their own tokens apart.
+    """
+
     def __init__(self, store: KeyValueStore, spans: Sequence[QuerySpan], device: torch.device) -> None:
         spans = [spans[index] for index in depth_first_order([span.slots for span in spans])]
         self._store, self._spans = store, spans

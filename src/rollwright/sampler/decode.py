@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,49 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright.model.images import TEXT_ONLY, SequenceImages
 from rollwright.model.model import Distribution, PolicyModel
 from rollwright.sampler.cache import CacheNode, CachePlan, KeyValueStore, PrefixTree, QuerySpan
+from rollwright.sampler.sequence import DrawnToken, Sequence, certain
 from rollwright.types.errors import RunError
-from rollwright.types.images import keyed
-from rollwright.types.request import Request, allowed_next
 from rollwright.types.token_tree import Ids
-from rollwright.types.tokens import Tokens, Top
+from rollwright.types.tokens import Top
 from rollwright.types.values import derive_uniform
 from rollwright.utils.machine import available_memory
 
-# A request in flight, and what the sampler asks of the code that runs the model for it.
-
-
-class Stream:
-    def __init__(self, request: Request, sequence_images: SequenceImages = TEXT_ONLY) -> None:
-        self.request, self.sequence_images = request, sequence_images
-        self.tokens = keyed(request.prompt_ids, request.images) + request.begun.token_ids
-        """The prompt, with keys for its images, then the reply so far."""
-        self.logprobs = list(request.begun.logprobs)
-        self.versions = list(request.begun.versions)
-        self.top_logprobs = list(request.begun.top_logprobs)
-        self.admitted_at: float | None = None
-        self._reported = len(self.logprobs)
-
-    @property
-    def reply(self) -> list[int]:
-        return self.tokens[len(self.request.prompt_ids) :]
-
-    @property
-    def most_cached(self) -> int:
-        """How many tokens it can come to hold in a cache. A reply's last token is never fed back."""
-        return len(self.request.prompt_ids) + self.request.max_tokens - 1
-
-    def take_gained(self) -> Tokens | None:
-        start, self._reported = self._reported, len(self.logprobs)
-        if start == self._reported:
-            return None
-        token_ids = self.tokens[len(self.request.prompt_ids) + start :]
-        return Tokens(token_ids, self.logprobs[start:], self.versions[start:], self.top_logprobs[start:])
-
-    def allowed(self) -> tuple[int, ...] | None:
-        return allowed_next(self.request.choice_ids, self.reply) if self.request.choice_ids else None
+# Long prompts go in chunks of this size, so that replies in flight keep moving and masks stay small.
+_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+_MAX_SLOTS = 1 << 21
+_UNSHARED_CAPACITY = 32_768
+# transformers' name for the cache depends on its version and on the model.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_BLOCK = 256
+_BELOW_ONE = 1 - 2.0**-52
 
 
 class Decoder(Protocol):
@@ -60,36 +34,33 @@ class Decoder(Protocol):
     """The most tokens that the cache holds."""
     tokens_computed: int
 
-    def admit(self, stream: Stream) -> bool:
-        """Reserves room for the whole reply, so that a stream that has started always finishes. False if none."""
+    def admit(self, sequence: Sequence) -> bool:
+        """Reserves room for the whole reply, so that a sequence that has started always finishes. False if none."""
 
-    def release(self, stream: Stream) -> None: ...
+    def release(self, sequence: Sequence) -> None: ...
 
     def clear(self) -> None:
-        """Releases every stream and forgets all that was computed."""
+        """Releases every sequence and forgets all that was computed."""
 
-    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
-        """Runs the model once. Returns hidden states, and which row is the last of each stream that is ready."""
-
-
-# Runs all streams in one forward pass, on a cache in which each distinct prefix is stored and computed once.
-#
-# The cache keeps each token's last hidden state too, so a prompt that is wholly cached needs no forward pass at all.
-
-
-# Long prompts go in pieces of this size, so that replies in flight keep moving and masks stay small.
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
-_MAX_SLOTS = 1 << 21
+    def advance(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
+        """Runs the model once. Returns the row of each sequence that is ready, and hidden states [rows, width]."""
 
 
 @dataclass
 class _Path:
+    """A sequence's nodes in the prefix tree, and their cache slots."""
+
     slots: Ids
     nodes: list[CacheNode] = field(default_factory=list)
     computed: int = 0
 
 
 class SharedDecoder:
+    """Runs all sequences in one forward pass, on a cache in which each distinct prefix is stored and computed once.
+
+    The cache keeps each token's last hidden state too, so a prompt that is wholly cached needs no forward pass at all.
+    """
+
     def __init__(self, policy_model: PolicyModel, capacity: int | None) -> None:
         self._policy_model = policy_model
         width = policy_model.head.weight.shape[1]
@@ -101,30 +72,30 @@ class SharedDecoder:
 
     def clear(self) -> None:
         self._tree = PrefixTree(self.capacity)
-        self._paths: dict[Stream, _Path] = {}
+        self._paths: dict[Sequence, _Path] = {}
         self._reserved = 0
 
-    def admit(self, stream: Stream) -> bool:
-        needed = stream.most_cached - self._tree.already_held(stream.tokens)
+    def admit(self, sequence: Sequence) -> bool:
+        needed = sequence.most_cached - self._tree.already_held(sequence.tokens)
         if self._tree.held + self._reserved + needed > self.capacity:
             return False
-        self._paths[stream] = _Path(np.empty(stream.most_cached, dtype=np.int64))
-        self._reserved += stream.most_cached
-        self._hold_new_tokens(stream)
+        self._paths[sequence] = _Path(np.empty(sequence.most_cached, dtype=np.int64))
+        self._reserved += sequence.most_cached
+        self._hold_new_tokens(sequence)
         return True
 
-    def release(self, stream: Stream) -> None:
-        path = self._paths.pop(stream)
-        self._reserved -= stream.most_cached - len(path.nodes)
+    def release(self, sequence: Sequence) -> None:
+        path = self._paths.pop(sequence)
+        self._reserved -= sequence.most_cached - len(path.nodes)
         self._tree.release(path.nodes)
 
-    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
+    def advance(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
         device = self._policy_model.device
         budget = _PREFILL_TOKENS[device.type]
         spans, ready = [], {}
         row_of_slot: dict[int, int] = {}
-        for stream in streams:
-            path = self._hold_new_tokens(stream)
+        for sequence in sequences:
+            path = self._hold_new_tokens(sequence)
             start = path.computed
             while start < len(path.nodes) and path.nodes[start].computed:
                 start += 1
@@ -133,14 +104,13 @@ class SharedDecoder:
             budget -= count if missing > 1 else 0
             path.computed = start + count
             if count:
-                # Marked now, so that a later stream in this same pass builds on these nodes.
+                # Marked now, so that a later sequence in this same pass builds on these nodes.
                 for node in path.nodes[start : path.computed]:
                     node.computed = True
-                spans.append(
-                    QuerySpan(stream.tokens[start : path.computed], path.slots[: path.computed], stream.sequence_images)
-                )
+                new_tokens = sequence.tokens[start : path.computed]
+                spans.append(QuerySpan(new_tokens, path.slots[: path.computed], sequence.sequence_images))
             if count == missing:
-                ready[stream] = row_of_slot.setdefault(path.nodes[-1].slot, len(row_of_slot))
+                ready[sequence] = row_of_slot.setdefault(path.nodes[-1].slot, len(row_of_slot))
         if spans:
             plan = CachePlan(self._store, spans, device)
             batch_images = plan.batch_images() if self._policy_model.vision else None
@@ -150,10 +120,10 @@ class SharedDecoder:
             self.tokens_computed += len(plan.tokens)
         return ready, self._hidden[list(row_of_slot)]
 
-    def _hold_new_tokens(self, stream: Stream) -> _Path:
-        path = self._paths[stream]
+    def _hold_new_tokens(self, sequence: Sequence) -> _Path:
+        path = self._paths[sequence]
         held = len(path.nodes)
-        self._tree.extend(path.nodes, stream.tokens[held:])
+        self._tree.extend(path.nodes, sequence.tokens[held:])
         path.slots[held : len(path.nodes)] = [node.slot for node in path.nodes[held:]]
         self._reserved -= len(path.nodes) - held
         return path
@@ -174,45 +144,39 @@ def _free_bytes(policy_model: PolicyModel) -> int:
     return max(free // 16, free - 12 * sum(weight.numel() for weight in policy_model.trainable().values()))
 
 
-# Runs each stream by itself on the model's own cache, for models that a token tree cannot serve.
-
-
-_DEFAULT_CAPACITY = 32_768
-# transformers' name for the cache depends on its version and on the model.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-
-
 class UnsharedDecoder:
+    """Runs each sequence by itself on the model's own cache, for models that a token tree cannot serve."""
+
     def __init__(self, policy_model: PolicyModel, capacity: int | None) -> None:
         self._policy_model = policy_model
-        self.capacity = capacity or _DEFAULT_CAPACITY
+        self.capacity = capacity or _UNSHARED_CAPACITY
         self.tokens_computed = 0
         parameters = inspect.signature(policy_model.module.base_model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
-        self._states: dict[Stream, tuple[Any, int]] = {}
-        """Each stream's cache, and how many tokens are in it."""
+        self._states: dict[Sequence, tuple[Any, int]] = {}
+        """Each sequence's cache, and how many tokens are in it."""
 
-    def admit(self, stream: Stream) -> bool:
-        if sum(other.most_cached for other in self._states) + stream.most_cached > self.capacity:
+    def admit(self, sequence: Sequence) -> bool:
+        if sum(other.most_cached for other in self._states) + sequence.most_cached > self.capacity:
             return False
-        self._states[stream] = (None, 0)
+        self._states[sequence] = (None, 0)
         return True
 
-    def release(self, stream: Stream) -> None:
-        del self._states[stream]
+    def release(self, sequence: Sequence) -> None:
+        del self._states[sequence]
 
     def clear(self) -> None:
         self._states.clear()
 
-    def advance(self, streams: Sequence[Stream]) -> tuple[dict[Stream, int], Tensor]:
-        rows = {stream: row for row, stream in enumerate(streams)}
-        return rows, torch.stack([self._last_hidden(stream) for stream in streams])
+    def advance(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
+        rows = {sequence: row for row, sequence in enumerate(sequences)}
+        return rows, torch.stack([self._last_hidden(sequence) for sequence in sequences])
 
-    def _last_hidden(self, stream: Stream) -> Tensor:
-        cache, cached = self._states[stream]
+    def _last_hidden(self, sequence: Sequence) -> Tensor:
+        cache, cached = self._states[sequence]
         while True:
             # Recurrent layers resume from their state only one token at a time.
-            tokens = stream.tokens if cache is None else stream.tokens[cached : cached + 1]
+            tokens = sequence.tokens if cache is None else sequence.tokens[cached : cached + 1]
             options = {} if self._cache_name is None else {self._cache_name: cache, "use_cache": True}
             with self._policy_model.autocast():
                 inputs = torch.tensor([tokens], device=self._policy_model.device)
@@ -220,42 +184,43 @@ class UnsharedDecoder:
             self.tokens_computed += len(tokens)
             cached = len(tokens) if cache is None else cached + 1
             cache = output.get(self._cache_name)
-            if cached == len(stream.tokens):
-                self._states[stream] = (cache, cached)
+            if cached == len(sequence.tokens):
+                self._states[sequence] = (cache, cached)
                 hidden: Tensor = output[0][0, -1].float()
                 return hidden
 
 
-# Draws each stream's next token.
+def draw(policy_model: PolicyModel, hidden: Tensor, sequences: Mapping[Sequence, int]) -> list[DrawnToken]:
+    """The next token of each sequence, from its row of `hidden` [rows, width].
 
-
-_BLOCK, _BELOW_ONE = 256, 1 - 2.0**-52
-
-
-def draw(policy_model: PolicyModel, hidden: Tensor, streams: Mapping[Stream, int]) -> list[tuple[int, float, Top]]:
-    """A token, its log-probability and the likeliest tokens for each stream, from its row of `hidden`.
-
-    The random number depends only on the request's seed and the token's place, so a reply does not depend on its
+    The random number depends only on the request's seed and the token's position, so a reply does not depend on its
     neighbours in the batch. At temperature 0 the distribution is a point, and the log-probability is 0.
     """
-    # Streams that have said the same so far share one distribution.
+    # Sequences that have said the same so far share one distribution.
     distinct: dict[tuple[int, Distribution], int] = {}
     rows = [
-        distinct.setdefault((row, Distribution(stream.request.temperature or 1, stream.allowed())), len(distinct))
-        for stream, row in streams.items()
+        distinct.setdefault((row, Distribution(sequence.request.temperature or 1, sequence.allowed())), len(distinct))
+        for sequence, row in sequences.items()
     ]
     with policy_model.autocast():
         head_output = policy_model.head(hidden[[row for row, _ in distinct]])
     logs = policy_model.log_distribution(head_output, [distribution for _, distribution in distinct])
-    tokens = _quantiles(logs, rows, [derive_uniform(stream.request.seed, len(stream.logprobs)) for stream in streams])
-    logprobs = logs[rows, tokens]
-    likeliest = _likeliest(logs, max(stream.request.top_k for stream in streams))
-    tops = [likeliest[row][: stream.request.top_k] for stream, row in zip(streams, rows, strict=True)]
-    if greedy := [index for index, stream in enumerate(streams) if stream.request.temperature == 0]:
-        tokens[greedy], logprobs[greedy] = logs.argmax(-1)[rows][greedy], 0.0
-        for index in greedy:
-            tops[index] = [(int(tokens[index]), 0.0)]
-    return list(zip(tokens.tolist(), logprobs.tolist(), tops, strict=True))
+    points = [derive_uniform(sequence.request.seed, len(sequence.reply)) for sequence in sequences]
+    token_ids = _quantiles(logs, rows, points)
+    logprobs = logs[rows, token_ids]
+    likeliest = _likeliest(logs, max(sequence.request.top_k for sequence in sequences))
+    greedy = logs.argmax(-1).tolist() if any(sequence.request.temperature == 0 for sequence in sequences) else []
+    drawn = []
+    for sequence, row, token_id, logprob in zip(sequences, rows, token_ids.tolist(), logprobs.tolist(), strict=True):
+        request = sequence.request
+        if request.temperature == 0:
+            drawn.append(certain(greedy[row], request))
+            continue
+        token: DrawnToken = {"token_ids": token_id, "logprobs": logprob}
+        if request.top_k:
+            token["top_logprobs"] = likeliest[row][: request.top_k]
+        drawn.append(token)
+    return drawn
 
 
 def _quantiles(logs: Tensor, rows: list[int], points: list[float]) -> Tensor:

@@ -1,8 +1,7 @@
 """Continuous batching. Requests join, leave and get new weights between any two steps."""
 
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Literal
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import torch
@@ -10,76 +9,93 @@ from torch import Tensor
 
 from rollwright.model.model import PolicyModel
 from rollwright.model.vision import FeatureCache
-from rollwright.sampler.decode import Decoder, SharedDecoder, Stream, UnsharedDecoder, draw
+from rollwright.sampler.backend import Usage
+from rollwright.sampler.decode import Decoder, SharedDecoder, UnsharedDecoder, draw
+from rollwright.sampler.sequence import Detokenize, Sequence, flattened
 from rollwright.types.episode import Metrics
 from rollwright.types.errors import RunError
 from rollwright.types.request import Completion, Request
-from rollwright.types.tokens import Tokens, Top
+from rollwright.types.tokens import Tokens
 
 # Bounds the logits of one step.
-_MAX_STREAMS = 256
+_MAX_SEQUENCES = 256
 
 
 class Sampler:
-    def __init__(
-        self, policy_model: PolicyModel, detokenize: Callable[[list[int]], str], *, cache_tokens: int | None = None
-    ) -> None:
+    """The built-in engine. It belongs to one thread, but `usage` may be read from any."""
+
+    decoder: Decoder
+
+    def __init__(self, policy_model: PolicyModel, detokenize: Detokenize, *, cache_tokens: int | None = None) -> None:
         self.policy_model = policy_model
         self.version = 0
-        self.decoder: Decoder = (UnsharedDecoder if policy_model.unshared_because else SharedDecoder)(
-            policy_model, cache_tokens
-        )
+        self.usage = Usage()
         self.meter = PassMeter()
         self._detokenize = detokenize
-        self._waiting: dict[Hashable, Stream] = {}
-        self._running: dict[Hashable, Stream] = {}
+        self._device = policy_model.device
+        self._waiting: dict[Hashable, Sequence] = {}
+        self._running: dict[Hashable, Sequence] = {}
+        self._decoding: set[Sequence] = set()
+        """Those that drew a token in the last step, and feed it back in the next."""
+        self._allocate_cache(cache_tokens)
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
     def add(self, key: Hashable, request: Request) -> None:
-        stream = Stream(
-            request, self.policy_model.sequence_images(request.prompt_ids, request.images, request.image_files)
-        )
+        request = flattened(request)
+        images = self.policy_model.sequence_images(request.prompt_ids, request.images, request.image_files)
         if not request.prompt_ids or request.max_tokens < 1:
             raise ValueError("A request needs a prompt, and room for at least one token.")
         begun = request.begun
-        if not len(begun.token_ids) == len(begun.logprobs) == len(begun.versions) <= request.max_tokens:
+        if not len(begun) == len(begun.column("logprobs")) == len(begun.column("versions")) <= request.max_tokens:
             raise ValueError("A begun reply needs a log-probability and a version per token, within `max_tokens`.")
-        if len(begun.top_logprobs) != (len(begun.token_ids) if request.top_k else 0):
+        if len(begun.columns.get("top_logprobs", ())) != (len(begun) if request.top_k else 0):
             raise ValueError("A begun reply needs the likeliest ids of each token if there is a `top_k`, else none.")
-        if stream.most_cached > self.decoder.capacity:
-            raise ValueError(f"A request of {stream.most_cached} tokens cannot fit a cache of {self.decoder.capacity}.")
-        self._waiting[key] = stream
+        sequence = Sequence(request, self._detokenize, images)
+        if sequence.most_cached > self.capacity:
+            raise ValueError(f"A request of {sequence.most_cached} tokens cannot fit a cache of {self.capacity}.")
+        self._waiting[key] = sequence
 
     def abort(self, key: Hashable) -> None:
         """Does nothing if the request has just finished."""
         self._waiting.pop(key, None)
-        if stream := self._running.pop(key, None):
-            self.decoder.release(stream)
+        if sequence := self._running.pop(key, None):
+            self.decoder.release(sequence)
 
     @torch.inference_mode()
     def step(self) -> dict[Hashable, Completion]:
         """Runs the model at most once, and returns the replies that ended."""
-        started, computed = time.monotonic(), self.decoder.tokens_computed
+        started, computed_before = time.monotonic(), self.decoder.tokens_computed
         finished = self._admit()
-        # A token that `choices` forces needs no model, so such streams sit this step out.
-        undecided = [stream for stream in self._running.values() if not self._append_forced(stream)]
-        ready, hidden = self.decoder.advance(undecided) if undecided else ({}, torch.empty(0))
+        running = list(self._running.values())
+        tokens_before = sum(len(sequence.tokens) for sequence in running)
+        for sequence in running:
+            sequence.append_forced(self.version)
+        unfinished = [sequence for sequence in running if not sequence.finish_reason]
+        ready, hidden = self.decoder.advance(unfinished) if unfinished else ({}, torch.empty(0))
         if ready:
-            for stream, drawn in zip(ready, draw(self.policy_model, hidden, ready), strict=True):
-                self._append(stream, *drawn)
-        finished |= {key: done for key, stream in self._running.items() if (done := self._completion(stream))}
+            for sequence, token in zip(ready, draw(self.policy_model, hidden, ready), strict=True):
+                sequence.append(token, self.version)
+        finished |= {key: sequence.completion() for key, sequence in self._running.items() if sequence.finish_reason}
         for key in finished:
             self.abort(key)
-        self.meter.add(self.decoder.tokens_computed - computed, len(ready), time.monotonic() - started)
+
+        seconds, computed = time.monotonic() - started, self.decoder.tokens_computed - computed_before
+        self.meter.add(computed, len(ready), seconds)
+        self.usage = Usage(
+            self.usage.busy_seconds + seconds,
+            self.usage.prefill_tokens + max(0, computed - len(self._decoding.intersection(unfinished))),
+            self.usage.decoded_tokens + sum(len(sequence.tokens) for sequence in running) - tokens_before,
+        )
+        self._decoding = set(ready)
         return finished
 
     def gained(self) -> dict[Hashable, Tokens]:
         """What unfinished replies have gained since the last call, from which another sampler could go on."""
-        streams = self._running | self._waiting
-        return {key: tokens for key, stream in streams.items() if (tokens := stream.take_gained())}
+        sequences = self._running | self._waiting
+        return {key: tokens for key, sequence in sequences.items() if (tokens := sequence.take_gained())}
 
     @torch.no_grad()
     def load_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
@@ -105,7 +121,7 @@ class Sampler:
                     "The run stops here, since it would go on sampling from other weights than it trains."
                 )
 
-    def run_now(self, requests: Sequence[Request]) -> list[Completion]:
+    def run_now(self, requests: list[Request]) -> list[Completion]:
         """Serves these alone. It drops the cache, so the time for it is when the weights change."""
         self._requeue()
         postponed, self._waiting = self._waiting, {}
@@ -117,8 +133,25 @@ class Sampler:
         self._waiting = postponed
         return [finished[index] for index in range(len(requests))]
 
+    def offload(self) -> None:
+        """Frees the cache and moves the weights to the host. Until `wake`, requests can only be added and aborted."""
+        self._requeue()
+        del self.decoder
+        self.policy_model.module.to("cpu")
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self.policy_model.module.to(self._device)
+        self._allocate_cache(self.capacity)
+
+    def _allocate_cache(self, tokens: int | None) -> None:
+        kind = UnsharedDecoder if self.policy_model.unshared_because else SharedDecoder
+        self.decoder = kind(self.policy_model, tokens)
+        self.capacity = self.decoder.capacity
+
     def _requeue(self) -> None:
         self.decoder.clear()
+        self._decoding.clear()
         self._waiting, self._running = self._running | self._waiting, {}
 
     def _admit(self) -> dict[Hashable, Completion]:
@@ -127,66 +160,24 @@ class Sampler:
         Returns the replies that were complete as they came.
         """
         complete = {}
-        while self._waiting and len(self._running) < _MAX_STREAMS:
-            key, stream = next(iter(self._waiting.items()))
-            if completion := self._completion(stream):
-                complete[key] = completion
-            elif self.decoder.admit(stream):
-                self._running[key] = stream
-                stream.admitted_at = stream.admitted_at or time.monotonic()
-            else:
+        while self._waiting and len(self._running) < _MAX_SEQUENCES:
+            key, sequence = next(iter(self._waiting.items()))
+            if not (sequence.finish_reason or self.decoder.admit(sequence)):
                 break
             del self._waiting[key]
+            sequence.admitted_at = sequence.admitted_at or time.monotonic()
+            if sequence.finish_reason:
+                complete[key] = sequence.completion()
+            else:
+                self._running[key] = sequence
         return complete
-
-    def _completion(self, stream: Stream) -> Completion | None:
-        if not (why := self._finish_reason(stream)):
-            return None
-        seconds = time.monotonic() - stream.admitted_at if stream.admitted_at else 0.0
-        return Completion(
-            token_ids=stream.reply,
-            logprobs=stream.logprobs,
-            versions=stream.versions,
-            top_logprobs=stream.top_logprobs,
-            finish_reason=why,
-            seconds=seconds,
-        )
-
-    def _append(self, stream: Stream, token: int, logprob: float, top: Top) -> None:
-        stream.tokens.append(token)
-        stream.logprobs.append(logprob)
-        stream.versions.append(self.version)
-        if stream.request.top_k:
-            stream.top_logprobs.append(top)
-
-    def _append_forced(self, stream: Stream) -> bool:
-        """True if the forced tokens end the reply."""
-        while (allowed := stream.allowed()) and len(allowed) == 1:
-            self._append(stream, allowed[0], 0.0, [(allowed[0], 0.0)])
-            if self._finish_reason(stream):
-                return True
-        return False
-
-    def _finish_reason(self, stream: Stream) -> Literal["stop", "length"] | None:
-        request, sampled = stream.request, len(stream.logprobs)
-        if not sampled:
-            return None
-        if stream.tokens[-1] in request.end_ids:
-            return "stop"
-        if request.stop:
-            # A token is at least one byte. One token more, since decoding may strip a space from the first.
-            reach = min(sampled, max(len(stop.encode()) for stop in request.stop) + 1)
-            tail = self._detokenize(stream.tokens[-reach:])
-            if any(stop in tail for stop in request.stop):
-                return "stop"
-        return "length" if sampled >= request.max_tokens else None
-
-
-# What the sampler's passes cost, from which `rollwright plan` takes a run's speeds.
 
 
 class PassMeter:
-    """Fits a pass's seconds to a fixed part, a part for each prefilled token and a part for each sampled one."""
+    """What the engine's passes cost, from which `rollwright plan` takes a run's speeds.
+
+    It fits a pass's seconds to a fixed cost, a cost for each prefilled token and a cost for each sampled one.
+    """
 
     def __init__(self) -> None:
         self._moments = np.zeros((3, 4))

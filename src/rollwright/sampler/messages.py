@@ -1,62 +1,48 @@
-"""What the driver says to a sampler's worker."""
+"""What the driver and the sampler service say to each other. The driver imports this, so it needs no torch."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
-from tokenizers import Tokenizer
 
 from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings
 from rollwright.sampler.protocol import Address
-from rollwright.types.request import Completion, Request
 from rollwright.types.turn import Turn
 from rollwright.weights.store import WeightStoreSpec
+from rollwright.workers.worker import Service
 
-# A few sampled tokens on which the sampler's log-probabilities can be compared with the learner's.
-
-
-_PROBE_TEXT = "The answer to a short question is"
-
-
-def probe_requests(tokenizer: Tokenizer, context: int, temperature: float) -> list[Request]:
-    """For steps with no token of lag 0. Two tokens, so that both a prefill and a decoding step are checked."""
-    prompt = tokenizer.encode(_PROBE_TEXT).ids[: max(1, min(8, context - 2))]
-    return [Request(prompt_ids=prompt, max_tokens=2, temperature=temperature, seed=seed) for seed in range(4)]
-
-
-def probe_turn(ask: Request, got: Completion) -> Turn:
-    return Turn(
-        prompt_ids=ask.prompt_ids,
-        temperature=ask.temperature,
-        token_ids=got.token_ids,
-        logprobs=got.logprobs,
-        versions=got.versions,
-    )
-
-
-# What the driver says to the worker of a sampler pool.
+SAMPLER_WORKER = Service("sampler", "rollwright.sampler.service:serve", own_folder=True)
+MODEL_WORKER = Service("model", "rollwright.learner.colocated:serve", all_cores=True)
+"""The one worker of a run without sampler pools. It runs the sampler service and, in training, the learner service."""
 
 
 class LoadSampler(Struct):
     settings: Settings
     pool: Pool
-    weight_store: WeightStoreSpec | None
-    folder: Path | None
+    weight_store: WeightStoreSpec | None = None
+    folder: Path | None = None
     """For the files that a server loads. None is a temporary folder on the worker's machine."""
-    shared: Path | None
+    shared: Path | None = None
     """A folder that the driver has made in `out`, if the worker must see it."""
     scratch: Path | None = None
     """The same folder, for what the worker can also do without."""
+    templates: tuple[tuple[str | None, Mapping[str, Any]], ...] = ()
+    """Each task's `chat_template` and its arguments, for the notes of a model worker."""
 
 
 class SamplerLoaded(Struct):
-    """It has version 0."""
-
     address: Address
     context: int
+    cache_tokens: int | None = None
+    """From a model worker, whose replacement must have the same."""
+    notes: list[str] = []
 
 
 class Update(Struct):
+    """The version is in the weight store."""
+
     version: int
 
 
@@ -73,7 +59,7 @@ class PullFailed(Struct):
 
 
 class Report(Struct):
-    """What it has done since its last report."""
+    """What a sampler has done since its last report."""
 
     busy_seconds: float
     prefill_tokens: int
@@ -82,7 +68,7 @@ class Report(Struct):
 
 
 class Sleep(Struct):
-    pass
+    """Frees the GPUs until `Wake`. Answered with `Asleep`."""
 
 
 class Asleep(Struct):

@@ -1,4 +1,7 @@
-"""The replicas of the sampler pools, and the routes by which agent workers find them."""
+"""The driver's side of the samplers: keeps them running and on the newest weights, and routes groups to them.
+
+Invariant: a replica is given requests only if its weights are no older than the version announced as `Serving`.
+"""
 
 import time
 from collections import Counter
@@ -8,11 +11,23 @@ from itertools import count
 from pathlib import Path
 
 from rollwright.config.pools import Pool, pinned
+from rollwright.config.settings import Settings
 from rollwright.config.task import Task
 from rollwright.orchestrator.ports import Restarted, Serving
-from rollwright.sampler import messages as say
 from rollwright.sampler.balancing import group_work
-from rollwright.sampler.messages import Report
+from rollwright.sampler.messages import (
+    MODEL_WORKER,
+    SAMPLER_WORKER,
+    Asleep,
+    LoadSampler,
+    PullFailed,
+    Report,
+    SamplerLoaded,
+    Sleep,
+    Update,
+    Updated,
+    Wake,
+)
 from rollwright.sampler.protocol import Address, Routes, route_to
 from rollwright.sampler.router import Router
 from rollwright.types.episode import Episode, Metrics
@@ -25,10 +40,18 @@ from rollwright.workers.context import RuntimeContext
 from rollwright.workers.process import MODEL_ENVIRONMENT
 from rollwright.workers.worker import Died, Worker
 
-# Tells agent workers which sampler serves each group, and keeps count of who sampled what.
+_TICK_SECONDS = 1.0
+_LONGEST_BACK_OFF = 60.0
+_GATHER_SECONDS = 30.0
+_STRANDED_SECONDS = 600.0
+_MAX_LOSSES_IN_A_STEP = 5
+_MAX_FAILED_PULLS = 3
+_TRANSFER_METRICS = ("weight_bytes", "weight_transfer_seconds", "weight_pause_seconds")
 
 
 class RouteTable:
+    """Tells agent workers which sampler serves each group, and keeps count of who sampled what."""
+
     def __init__(self, pools: Mapping[str, Pool], tasks: Sequence[Task], route: Callable[[Routes], None]) -> None:
         pins = {task.name: name for task in tasks if (name := pinned(task, pools, "sampler"))}
         self._router = Router(pins, {name: pool.fallback for name, pool in pools.items() if pool.fallback})
@@ -93,22 +116,12 @@ class RouteTable:
         self._route(Routes(routes))
 
 
-# The replicas of the sampler pools: keeps them running, and on the newest weights.
-#
-# Invariant: a replica is given requests only if its weights are no older than the version announced as `Serving`.
-
-
-_LOOK_SECONDS, _LONGEST_BACK_OFF = 1.0, 60.0
-_GATHER_SECONDS, _STRANDED_SECONDS = 30.0, 600.0
-_MAX_LOSSES_IN_A_STEP, _MAX_FAILED_PULLS = 5, 3
-_TRANSFER_METRICS = ("weight_bytes", "weight_transfer_seconds", "weight_pause_seconds")
-
-
 @dataclass
 class _Replica:
     name: str
     pool: str
-    late: bool
+    late: bool = False
+    """It was started after the run had begun, so the user is told when it joins."""
     address: Address | None = None
     folder: Path | None = None
     version: int = 0
@@ -122,60 +135,88 @@ class SamplerPool:
     """Asks the learner for a full copy."""
 
     def __init__(
-        self,
-        run_context: RuntimeContext,
-        counts: Mapping[str, int],
-        tasks: Sequence[Task],
-        weight_store: WeightStoreSpec | None,
+        self, run_context: RuntimeContext, counts: Mapping[str, int], weight_store: WeightStoreSpec | None
     ) -> None:
+        """`counts` has the pools whose workers this starts, and how many replicas each begins with.
+
+        Without sampler pools, the one sampler is the model worker, which runs in the learner's pool. For an evaluation
+        `counts` names that pool. In training it is empty: the learner's client starts the worker, and calls `adopt`.
+        """
         self.weight_store = weight_store
         self._run_context = run_context
-        self._pools = {name: pool for name, pool in run_context.launcher.pools.items() if pool.kind == "sampler"}
-        self._first = {name: counts[name] for name in self._pools}
+        self._first = counts
+        self._pools = {name: run_context.launcher.pools[name] for name in counts}
         self._launchers = {
-            name: run_context.launcher.launch_for(name, "sampler", MODEL_ENVIRONMENT) for name in self._pools
+            name: run_context.launcher.launch_for(
+                name, SAMPLER_WORKER if pool.kind == "sampler" else MODEL_WORKER, MODEL_ENVIRONMENT
+            )
+            for name, pool in self._pools.items()
         }
-        self._traffic = RouteTable(run_context.launcher.pools, tasks, run_context.route)
+        self._routes = RouteTable(run_context.launcher.pools, run_context.tasks, run_context.route)
         self._replicas: dict[Worker, _Replica] = {}
         self._numbers = count()
-        self._published, self._served = 0, run_context.storage.resumes_at if run_context.storage else 0
+        self._published = 0
+        self._served = run_context.storage.resumes_at if run_context.storage else 0
         self._losses: Counter[str] = Counter()
         self._last_loss = ""
         self._back_off: dict[str, tuple[float, float]] = {}
         """For a pool whose last replica could not start: how long it waits, and until when."""
-        self._context, self._gather_until = 0, 0.0
-        self._short_of_cache: set[str] = set()
+        self._context = 0
+        self._gather_until = 0.0
+        self._cache_tokens: dict[str, int] = {}
+        """For the pools whose next replica must not size its cache by the memory that happens to be free."""
         self._lent = False
+        """Whether the learner has the GPUs of the pools that take turns."""
         self._when_asleep: Callable[[], None] | None = None
         self._probe: tuple[int, list[Turn]] = -1, []
         self._transfers = dict.fromkeys(_TRANSFER_METRICS, 0.0)
-        run_context.workers.call_soon(self._look)
+        run_context.workers.call_soon(self._tick)
 
     @property
     def context(self) -> int | None:
         """Known once the first replicas have all loaded."""
         loaded = sum(replica.address is not None for replica in self._replicas.values())
-        return self._context if self._run_context.running or loaded == sum(self._first.values()) else None
+        return self._context if self._run_context.running or loaded >= sum(self._first.values()) else None
 
     def assign(self, group: str, task: str, episodes: int) -> str:
-        return self._traffic.assign(group, task, episodes)
+        return self._routes.assign(group, task, episodes)
 
     def release(self, group: str, episodes: Sequence[Episode] = ()) -> None:
-        self._traffic.release(group, episodes)
+        self._routes.release(group, episodes)
 
     def probe(self, version: int) -> list[Turn]:
         return self._probe[1] if self._probe[0] == version else []
 
     def metrics(self) -> Metrics:
+        if not self.weight_store:  # The model worker's own metrics come with the step's result.
+            return {}
         transfers, self._transfers = self._transfers, dict.fromkeys(_TRANSFER_METRICS, 0.0)
-        return self._traffic.metrics() | transfers
+        return self._routes.metrics() | transfers
+
+    def settings_for(self, pool: str, settings: Settings) -> Settings:
+        """The settings for a new sampler in that pool. Agents rely on the context that the first one allowed."""
+        if pool not in self._cache_tokens:
+            return settings
+        return settings.model_copy(update={"cache_tokens": self._cache_tokens[pool]})
+
+    def adopt(self, worker: Worker, pool: str) -> None:
+        """Routes to a worker that the caller supervises. The caller passes on its `SamplerLoaded` to `receive`."""
+        self._replicas[worker] = _Replica(str(next(self._numbers)), pool)
+
+    def drop(self, worker: Worker) -> None:
+        """The worker is gone."""
+        self._routes.leave(self._replicas.pop(worker).name)
+        self._advance()
 
     def update(self, version: int, size: int) -> None:
-        """The version is in the weight store."""
+        """The version is in the weight store or, if there is none, in the model worker's sampler already."""
         self._published = version
         self._transfers["weight_bytes"] += size
-        for worker in self._replicas:
-            worker.send(say.Update(version))
+        for worker, replica in self._replicas.items():
+            if self.weight_store:
+                worker.send(Update(version))
+            else:
+                replica.version = version
         self._advance()
 
     def sleep(self, then: Callable[[], None]) -> None:
@@ -183,7 +224,7 @@ class SamplerPool:
         if not self._lent:
             self._lent = True
             for worker in self._turn_takers():
-                worker.send(say.Sleep())
+                worker.send(Sleep())
         self._when_asleep = then
         self._check_asleep()
 
@@ -191,22 +232,22 @@ class SamplerPool:
         self._lent = False
         for worker, replica in self._turn_takers().items():
             replica.asleep = False
-            worker.send(say.Wake())
+            worker.send(Wake())
         self._fill()
 
-    def _look(self) -> None:
+    def _tick(self) -> None:
         self._advance()
         self._fill()
         starting = any(not replica.serving for replica in self._replicas.values())
-        if (task := self._traffic.stranded_task(_STRANDED_SECONDS)) and not starting and not self._lent:
+        if (task := self._routes.stranded_task(_STRANDED_SECONDS)) and not starting and not self._lent:
             raise RunError(
                 f"Task {task!r} has had no sampler for {_STRANDED_SECONDS:.0f} s. Bring a node for its pool back, or "
                 f"give the pool a `fallback`, and the same command resumes the run. {self._last_loss}"
             )
-        self._run_context.workers.call_later(_LOOK_SECONDS, self._look)
+        self._run_context.workers.call_later(_TICK_SECONDS, self._tick)
 
     def _fill(self) -> None:
-        """Replicas that were lost, or that had no place, start when there is room."""
+        """Replicas that were lost, or that had no room, start when there is some."""
         running = Counter(replica.pool for replica in self._replicas.values())
         for name, pool in self._pools.items():
             if (pool.takes_turns and self._lent) or time.monotonic() < self._back_off.get(name, (0, 0))[1]:
@@ -219,62 +260,64 @@ class SamplerPool:
 
     def _spawn(self, name: str) -> None:
         run_context, pool, number = self._run_context, self._pools[name], next(self._numbers)
-        worker = run_context.workers.spawn(self._launchers[name], self._receive)
-        self._replicas[worker] = _Replica(str(number), name, late=run_context.running)
-        shared = run_context.scratch if pool.url or (self.weight_store and self.weight_store.kind == "folder") else None
-        folder = self._replicas[worker].folder = shared / f"sampler-{number}" if shared and pool.url else None
-        cache = {"cache_tokens": self._context} if name in self._short_of_cache else {}
+        worker = run_context.workers.spawn(self._launchers[name], self.receive)
+        shares_files = pool.url or (self.weight_store and self.weight_store.kind == "folder")
+        shared = run_context.scratch if shares_files else None
+        folder = shared / f"sampler-{number}" if shared and pool.url else None
+        late = run_context.running and pool.kind == "sampler"
+        self._replicas[worker] = _Replica(str(number), name, late, folder=folder)
+        settings = self.settings_for(name, run_context.settings)
         worker.send(
-            say.LoadSampler(
-                run_context.settings.model_copy(update=cache),
-                pool,
-                self.weight_store,
-                folder,
-                shared,
-                run_context.scratch,
-            )
+            LoadSampler(settings, pool, self.weight_store, folder, shared, run_context.scratch, run_context.templates)
         )
-        worker.send(say.Update(self._published))
+        if self._published:
+            worker.send(Update(self._published))
 
-    def _receive(self, worker: Worker, message: object) -> None:
+    def receive(self, worker: Worker, message: object) -> None:
         replica = self._replicas[worker]
         match message:
             case ChatSpec():
                 self._run_context.chat = message
-            case say.SamplerLoaded(_, context) if self._run_context.running and context < self._context:
-                self._short_of_cache.add(replica.pool)  # It sized its cache by what memory happened to be free.
+            case SamplerLoaded(_, context) if self._run_context.running and context < self._context:
+                self._cache_tokens[replica.pool] = self._context
                 self._lose(worker, f"holds only {context} tokens, where the run's context is {self._context}")
-            case say.SamplerLoaded(address, context):
+            case SamplerLoaded(address, context, cache_tokens, notes):
                 replica.address = address
+                if cache_tokens:
+                    self._cache_tokens[replica.pool] = cache_tokens
                 if not self._run_context.running:
                     self._context = min(context, self._context or context)
+                    self._run_context.notes += notes
                 self._advance()
-            case say.Updated():
+            case Updated():
                 replica.version, replica.failed_pulls = message.version, 0
                 self._probe = message.version, message.probe
                 if replica.serving:
                     self._transfers["weight_transfer_seconds"] += message.transfer_seconds
                     self._transfers["weight_pause_seconds"] += message.pause_seconds
                 self._advance()
-            case say.PullFailed(cause):
+            case PullFailed(cause):
                 replica.failed_pulls += 1
                 if replica.failed_pulls == _MAX_FAILED_PULLS:
                     raise RunError(f"A sampler of the pool {replica.pool!r} cannot get the weights. {cause}")
                 self._run_context.emit(Restarted(f"{cause} The learner publishes a full copy."))
                 self.republish()
-            case say.Report():
-                self._traffic.observe(replica.name, replica.pool, message)
-            case say.Asleep():
+            case Report():
+                self._routes.observe(replica.name, replica.pool, message)
+            case Asleep():
                 replica.asleep = True
                 self._check_asleep()
             case Died(cause=cause):
                 self._lose(worker, cause)
+            case Exception() if self._pools[replica.pool].kind != "sampler":
+                raise message
             case Exception() if self._run_context.running and not replica.address:
                 self._lose(worker, f"could not start: {message}")
             case Exception():
                 raise type(message)(f"The pool {replica.pool!r}: {message}")
 
     def _advance(self) -> None:
+        """Announces the version that all serving replicas have, and lets those that have caught up serve."""
         serving = [replica.version for replica in self._replicas.values() if replica.serving]
         if (oldest := min(serving, default=self._published)) > self._served:
             self._served = oldest
@@ -293,26 +336,30 @@ class SamplerPool:
             self._back_off.pop(replica.pool, None)
             if replica.late:
                 self._run_context.emit(Restarted(f"A sampler has joined the pool {replica.pool!r}."))
-        self._traffic.join([(each.name, each.pool, each.address) for each in ready if each.address])
+        self._routes.join([(each.name, each.pool, each.address) for each in ready if each.address])
 
     def _lose(self, worker: Worker, cause: str) -> None:
-        replica = self._replicas.pop(worker)
+        replica = self._replicas[worker]
+        pool = self._pools[replica.pool]
         self._run_context.workers.retire(worker)
         if replica.folder:
             remove(replica.folder)
-        self._last_loss = f"A sampler of the pool {replica.pool!r} {cause.rstrip('.')}."
+        if pool.kind == "sampler":
+            who, remedy = f"A sampler of the pool {replica.pool!r}", "Its replies go on elsewhere, or when it is back."
+        else:
+            who, remedy = "The model worker", "It starts again."
+        self._last_loss = f"{who} {cause.rstrip('.')}."
         if not self._run_context.running:
             raise RunError(self._last_loss)
         if replica.serving:
             self._losses[replica.pool] += 1
-            if (losses := self._losses[replica.pool]) >= _MAX_LOSSES_IN_A_STEP * self._pools[replica.pool].replicas:
+            if (losses := self._losses[replica.pool]) >= _MAX_LOSSES_IN_A_STEP * pool.replicas:
                 raise RunError(f"{self._last_loss}\nThe pool lost {losses} with no step in between, so the run stops.")
         else:
-            wait = min(2 * self._back_off.get(replica.pool, (_LOOK_SECONDS, 0))[0], _LONGEST_BACK_OFF)
+            wait = min(2 * self._back_off.get(replica.pool, (_TICK_SECONDS, 0))[0], _LONGEST_BACK_OFF)
             self._back_off[replica.pool] = wait, time.monotonic() + wait
-        self._run_context.emit(Restarted(f"{self._last_loss} Its replies go on elsewhere, or when it is back."))
-        self._traffic.leave(replica.name)
-        self._advance()
+        self._run_context.emit(Restarted(f"{self._last_loss} {remedy}"))
+        self.drop(worker)
         self._check_asleep()
 
     def _turn_takers(self) -> dict[Worker, _Replica]:

@@ -1,4 +1,9 @@
-"""An inference server as a `Backend`, checked before any episode depends on it."""
+"""An inference server as a `Backend`, checked before any episode depends on it.
+
+A reply is sampled in segments, each one request under one version of the weights. An update or a sleep cuts every
+segment short, and the next starts from the tokens so far. That costs what the server's own pause would, since the cache
+must go either way. It makes each token's version certain, and lets new weights be verified before a reply sees them.
+"""
 
 import asyncio
 import math
@@ -17,10 +22,11 @@ import torch
 from torch import Tensor
 
 from rollwright.model.vision import refuse_vision_model
-from rollwright.sampler.backend import Backend, EngineLost, PartialReply, Usage, check_request
+from rollwright.sampler.backend import Backend, EngineLost, Usage, checked_request
 from rollwright.sampler.remote_api import UNIX, Ask, Connection, Needs, Piece, Refused, ServerApi
 from rollwright.sampler.remote_launch import Lease, ServerProcess, borrow, normalise_options, private_folder, take
 from rollwright.sampler.remote_weights import CheckpointExporter, ExportedCheckpoint, WeightSync
+from rollwright.sampler.sequence import Sequence
 from rollwright.sampler.sglang import Sglang
 from rollwright.sampler.vllm import Vllm
 from rollwright.types.errors import RunError, SettingsError
@@ -28,12 +34,20 @@ from rollwright.types.request import Completion, Request
 from rollwright.types.tokens import Tokens
 from rollwright.utils.machine import allow_many_open_files
 
-# Counts a server's work, from what its replies say.
+_SERVERS: dict[str, type[ServerApi]] = {"vllm": Vllm, "sglang": Sglang}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+# vLLM silently raises lower temperatures to this.
+_MIN_TEMPERATURE = 0.01
+_WATCH_SECONDS = 1.0
+_HEALTH_SECONDS = 120.0
+_STUCK_SECONDS = 600.0
 
 
-class Meter:
+class _UsageMeter:
+    """Counts a server's work, from what its replies say."""
+
     def __init__(self) -> None:
-        self.last_sign = 0.0
+        self.last_progress = 0.0
         """When a token last came, or else when the server was given work."""
         self._requests = 0
         self._busy_since = self._busy_seconds = 0.0
@@ -54,10 +68,10 @@ class Meter:
             pieces += 1
             cached = cached if piece.cached is None else piece.cached
             self._decoded += len(piece.token_ids)
-            self.last_sign = time.monotonic()
+            self.last_progress = time.monotonic()
 
         if not self._requests:
-            self._busy_since = self.last_sign = time.monotonic()
+            self._busy_since = self.last_progress = time.monotonic()
         self._requests += 1
         try:
             yield count
@@ -74,26 +88,12 @@ class Meter:
                 self._prefill += prompt * (1 - self._reported_hits / max(self._reported_prompts, 1))
 
 
-# A server as a `Backend`.
-#
-# A reply is sampled in legs, each one request under one version of the weights. An update or a sleep cuts every leg
-# short, and the next starts from the tokens so far. That costs what the server's own pause would, since the cache must
-# go either way, and it makes each token's version certain and lets new weights be verified before a reply sees them.
-
-
-# vLLM silently raises lower temperatures to this.
-_MIN_TEMPERATURE = 0.01
-_WATCH_SECONDS = 1.0
-_HEALTH_SECONDS = 120.0
-_STUCK_SECONDS = 600.0
-
-
 class RemoteBackend:
     def __init__(
         self,
         server: ServerApi,
         connection: Connection,
-        mirror: CheckpointExporter,
+        exporter: CheckpointExporter,
         sync: WeightSync,
         *,
         context: int,
@@ -103,10 +103,10 @@ class RemoteBackend:
     ) -> None:
         self.context = context
         self.connection = connection
-        self._server, self._mirror, self._sync = server, mirror, sync
+        self._server, self._exporter, self._sync = server, exporter, sync
         self._sleeps, self._process, self._lease = sleeps, process, lease
-        self._meter = Meter()
-        self._legs: set[asyncio.Task[None]] = set()
+        self._meter = _UsageMeter()
+        self._segments: set[asyncio.Task[None]] = set()
         self._open = asyncio.Event()
         self._open.set()
         self._control = asyncio.Lock()
@@ -115,33 +115,36 @@ class RemoteBackend:
         self._due: ExportedCheckpoint | None = None
 
     async def generate(self, request: Request, progress: Callable[[Tokens], None]) -> Completion:
-        check_request(request, self.context, self._mirror.vocabulary)
+        request = checked_request(request, self.context, self._exporter.vocabulary)
         if 0 < request.temperature < _MIN_TEMPERATURE:
             raise RunError(f"With {self._server.name}, a temperature must be 0 or at least {_MIN_TEMPERATURE}.")
-        reply = PartialReply(request, progress, self._mirror.detokenize)
-        while not reply.finish_reason:
+        sequence = Sequence(request, self._exporter.detokenize)
+        while not sequence.finish_reason:
             if not self._open.is_set():
                 await self._open.wait()
-            elif len(allowed := reply.allowed()) == 1:
-                reply.extend(allowed, [0.0], self._sync.loaded.version)
+                continue
+            sequence.append_forced(self._sync.loaded.version)
+            if gained := sequence.take_gained():
+                progress(gained)
             else:
-                leg = asyncio.create_task(self._leg(reply))
-                self._legs.add(leg)
-                leg.add_done_callback(self._legs.discard)
+                segment = asyncio.create_task(self._sample_segment(sequence, progress))
+                self._segments.add(segment)
+                segment.add_done_callback(self._segments.discard)
                 try:
-                    await asyncio.wait([leg])
+                    await asyncio.wait([segment])
                 finally:
-                    leg.cancel()
-                if not leg.cancelled():
-                    leg.result()
+                    segment.cancel()
+                if not segment.cancelled():
+                    segment.result()
         if self._lease and self._lease.read_only:  # Nothing keeps a run from taking the server meanwhile.
             await self._lease.check()
-        return reply.completion()
+        return sequence.completion()
 
-    async def _leg(self, reply: PartialReply) -> None:
-        request, loaded, allowed, known = reply.request, self._sync.loaded, reply.allowed(), len(reply.token_ids)
+    async def _sample_segment(self, sequence: Sequence, progress: Callable[[Tokens], None]) -> None:
+        request, loaded = sequence.request, self._sync.loaded
+        allowed, known = sequence.allowed() or (), len(sequence.reply)
         ask = Ask(
-            token_ids=[*request.prompt_ids, *reply.token_ids],
+            token_ids=list(sequence.tokens),
             max_tokens=1 if allowed else request.max_tokens - known,
             temperature=request.temperature,
             seed=request.seed % 2**63,
@@ -155,12 +158,12 @@ class RemoteBackend:
             async with aclosing(self._server.stream(ask)) as pieces:
                 async for piece in pieces:
                     count(piece)
-                    if not all(logprob is not None and math.isfinite(logprob) for logprob in piece.logprobs):
-                        raise RunError("The model's logits are not finite. Lower `lr`, or choose a wider `precision`.")
-                    reply.extend(piece.token_ids, piece.logprobs, loaded.version)
-                    if reply.finish_reason:
+                    _append_piece(sequence, piece, loaded.version)
+                    if gained := sequence.take_gained():
+                        progress(gained)
+                    if sequence.finish_reason:
                         break
-        if len(reply.token_ids) == known:
+        if len(sequence.reply) == known:
             raise RunError(f"{self.connection.where} ended a request without a token.")
 
     async def stage(self, version: int, weights: Mapping[str, Tensor]) -> None:
@@ -196,10 +199,10 @@ class RemoteBackend:
 
     async def _hold(self) -> None:
         self._open.clear()
-        for leg in self._legs:
-            leg.cancel()
-        if self._legs:
-            await asyncio.wait(self._legs)
+        for segment in self._segments:
+            segment.cancel()
+        if self._segments:
+            await asyncio.wait(self._segments)
         if self._lease:
             await self._lease.check()
 
@@ -221,7 +224,7 @@ class RemoteBackend:
                 # A server that is loading weights may be slow to answer, and that call has a deadline of its own.
                 if not self._control.locked():
                     raise EngineLost(f"{error}{self._process.log_tail() if self._process else ''}") from error
-            if self._legs and time.monotonic() - self._meter.last_sign > _STUCK_SECONDS:
+            if self._segments and time.monotonic() - self._meter.last_progress > _STUCK_SECONDS:
                 raise EngineLost(f"{self.connection.where} has requests, but gave no token in {_STUCK_SECONDS:g} s.")
             await asyncio.sleep(_WATCH_SECONDS)
 
@@ -229,11 +232,14 @@ class RemoteBackend:
         return self._meter.usage()
 
 
-# Attaches to a server or launches one, and checks it before any episode depends on it.
-
-
-_SERVERS: dict[str, type[ServerApi]] = {"vllm": Vllm, "sglang": Sglang}
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+def _append_piece(sequence: Sequence, piece: Piece, version: int) -> None:
+    """Ignores tokens past the end, which a server that knows less of how replies end may have sampled."""
+    if not all(logprob is not None and math.isfinite(logprob) for logprob in piece.logprobs):
+        raise RunError("The model's logits are not finite. Lower `lr`, or choose a wider `precision`.")
+    for token_id, logprob in zip(piece.token_ids, piece.logprobs, strict=True):
+        if sequence.finish_reason:
+            break
+        sequence.append({"token_ids": token_id, "logprobs": logprob if sequence.request.temperature else 0.0}, version)
 
 
 @asynccontextmanager
@@ -251,8 +257,9 @@ async def open_engine(
     sleeps: bool = False,
     read_only: bool = False,
 ) -> AsyncIterator[Backend]:
-    """`folder` is this sampler's alone, for checkpoints and the log. The server must see it under the same path.
+    """Attaches to a server or launches one, and checks it.
 
+    `folder` is this sampler's alone, for checkpoints and the log. The server must see it under the same path.
     With `read_only`, nothing is changed on an attached server, which must hold `model` already.
     """
     kind = _SERVERS[backend]
@@ -263,14 +270,14 @@ async def open_engine(
     url = url and _root(url)
     precision = precision or ("bf16" if gpus or torch.cuda.is_available() else "fp32")
     dtype = _DTYPES[precision]
-    mirror = await asyncio.to_thread(CheckpointExporter, model, precision, lora)
+    exporter = await asyncio.to_thread(CheckpointExporter, model, precision, lora)
     needs = Needs(
         model_name=os.path.basename(os.path.abspath(model)),
-        model_type=mirror.model_type,
+        model_type=exporter.model_type,
         dtype=dtype,
         lora=lora,
         sleeps=sleeps,
-        surplus_ids=mirror.surplus_ids,
+        surplus_ids=exporter.surplus_ids,
     )
     allow_many_open_files()  # Each reply in flight has a connection.
     checkpoints = folder.absolute() / "checkpoints"
@@ -284,7 +291,7 @@ async def open_engine(
         else:
             keys = {variable: secrets.token_hex(16) for variable in kind.key_variables}
             key, admin_key = (keys[variable] for variable in kind.key_variables)
-            command = kind.command(mirror.source, needs, gpus, key, admin_key)
+            command = kind.command(exporter.source, needs, gpus, key, admin_key)
             private = stack.enter_context(private_folder(folder))
             process = ServerProcess(kind, command, options, python or sys.executable, folder / "server.log", private)
             stack.push_async_callback(asyncio.to_thread, process.stop)
@@ -294,25 +301,25 @@ async def open_engine(
         if process:
             await process.wait_until_ready(connection)
         try:
-            context = min(await server.inspect(), mirror.context)
+            context = min(await server.inspect(), exporter.context)
             if url and read_only:
-                lease = await borrow(server, connection.where, model, mirror.source)
+                lease = await borrow(server, connection.where, model, exporter.source)
             elif url:
                 lease = await stack.enter_async_context(take(server, connection.where, folder))
             # A server that a run takes may be asleep, and hold weights that no probe can tell from the base model's.
             overwrites = bool(url) and not read_only
-            base = await asyncio.to_thread(mirror.base, checkpoints / "0" if overwrites else None)
+            base = await asyncio.to_thread(exporter.base, checkpoints / "0" if overwrites else None)
             if lease and overwrites:
                 await lease.check()
                 await server.wake()
-            sync = WeightSync(server, mirror, base, dtype, checkpoints)
+            sync = WeightSync(server, exporter, base, dtype, checkpoints)
             await sync.load(base)
         except (RunError, EngineLost, KeyError) as error:
             raise SettingsError(
                 _explain(error, kind, connection, process, None if read_only else checkpoints)
             ) from error
         yield RemoteBackend(
-            server, connection, mirror, sync, context=context, sleeps=sleeps, process=process, lease=lease
+            server, connection, exporter, sync, context=context, sleeps=sleeps, process=process, lease=lease
         )
 
 

@@ -1,19 +1,27 @@
-"""One replica of a sampler pool. It goes on sampling while it pulls a version, and pauses only to swap."""
+"""The sampler service: answers agent workers' requests from a `Backend`, and obeys the driver.
+
+A replica of a sampler pool runs it alone, and goes on sampling while it pulls a version. It pauses only to swap. The
+model worker runs it beside the learner service, which hands it the weights directly: see `learner.colocated`.
+"""
 
 import asyncio
 import os
 import time
-from contextlib import AbstractAsyncContextManager
+from collections import Counter, defaultdict
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from pathlib import Path
 from traceback import format_exc
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from rollwright.model.images import ImageMismatch
 from rollwright.model.startup import FILE_SECONDS, check_shared, hide_progress_bars, send_chat_spec, with_model_folder
 from rollwright.model.vision import VisionOptions
-from rollwright.sampler.backend import Backend, EngineLost, Usage
+from rollwright.sampler.backend import Backend, EngineLost, Usage, probe_requests, probe_turn
 from rollwright.sampler.builtin import open_builtin
 from rollwright.sampler.messages import (
     Asleep,
@@ -25,87 +33,135 @@ from rollwright.sampler.messages import (
     Update,
     Updated,
     Wake,
-    probe_requests,
-    probe_turn,
 )
-from rollwright.sampler.remote import open_engine
-from rollwright.sampler.server import BackendServer
+from rollwright.sampler.protocol import (
+    ADVANCE_SECONDS,
+    Abort,
+    Advanced,
+    Rejected,
+    Sampled,
+    SampleRequest,
+    listen,
+    read_requests,
+)
 from rollwright.types.errors import RunError
 from rollwright.types.request import Request
-from rollwright.weights.store import open_weight_store
+from rollwright.types.tokens import Tokens
+from rollwright.weights.store import WeightStoreSpec, open_weight_store
 from rollwright.weights.sync import Subscriber, Superseded
 from rollwright.workers import heartbeat
 from rollwright.workers.process import listen_to_driver
-from rollwright.workers.rpc import Channel
+from rollwright.workers.rpc import Channel, Closed
 from rollwright.workers.worker import OWN_FOLDER_VARIABLE, Died
 
 # Past these the worker counts as stuck.
-_PULL_SECONDS, _SWAP_SECONDS, _SILENT_SECONDS = 1800.0, 1800.0, 600.0
+_PULL_SECONDS = 1800.0
+_SWAP_SECONDS = 1800.0
+_SILENT_SECONDS = 600.0
 _REPORT_SECONDS = 1.0
 
 
-def serve(driver: Channel) -> None:
-    asyncio.run(_serve(driver))
+class SamplerService:
+    """The sampler's end of its connections to the agent workers."""
 
+    def __init__(self, backend: Backend) -> None:
+        self.on_idle: Callable[[], None] = lambda: None
+        """Called when the last open request has been answered."""
+        self._loop = asyncio.get_running_loop()
+        self._backend = backend
+        self._open: dict[tuple[Channel, int], asyncio.Task[None]] = {}
+        self._gained: defaultdict[Channel, dict[int, Tokens]] = defaultdict(dict)
+        self._any_gained = asyncio.Event()
+        self._counts: Counter[str] = Counter()
+        self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
+        self.address = listen(partial(read_requests, deliver=self._deliver))
 
-async def _serve(driver: Channel) -> None:
-    loop, inbox = asyncio.get_running_loop(), asyncio.Queue[object]()
-    heartbeat.set_deadline(FILE_SECONDS)
-    listen_to_driver(driver, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
-    setup = await inbox.get()
-    assert isinstance(setup, LoadSampler), setup
-    check_shared(setup.shared)
-    hide_progress_bars(keep_downloads=False)
-    chat = send_chat_spec(driver, setup.settings)
-    setup = replace(setup, settings=with_model_folder(setup.settings))
-    async with _open(setup) as backend:
-        probe = probe_requests(Tokenizer.from_str(chat.tokenizer_json), backend.context, setup.settings.temperature)
-        replica = _SamplerService(driver, backend, setup, probe)
-        jobs = [replica.obey(inbox), replica.update(), replica.report(), replica.server.watch(), backend.watch()]
+    async def run(self, driver: Channel, *jobs: Coroutine[Any, Any, NoReturn]) -> None:
+        """Serves until the backend or one of `jobs` fails, and tells the driver why."""
         try:
-            await asyncio.gather(*jobs)
+            await asyncio.gather(self._failure, self._send_progress(), self._backend.watch(), *jobs)
         except Exception as error:
             # Said here, because closing may wait for a thread that is stuck. The driver then kills this process.
             cause = f"lost its engine: {error}" if isinstance(error, EngineLost) else f"failed:\n{format_exc()}"
             driver.send(error if isinstance(error, RunError) else Died(cause=cause))
 
+    def take_counts(self) -> dict[str, int]:
+        """The tokens sampled for each task since the last call."""
+        counts, self._counts = self._counts, Counter()
+        return dict(counts)
 
-def _open(setup: LoadSampler) -> AbstractAsyncContextManager[Backend]:
-    run, pool = setup.settings, setup.pool
-    if pool.backend != "vllm" and pool.backend != "sglang":
-        return open_builtin(
-            model=run.model,
-            precision=run.precision,
-            lora=run.lora,
-            seed=run.seed,
-            cache_tokens=run.cache_tokens,
-            vision=VisionOptions.of(run, setup.scratch),
-        )
-    return open_engine(
-        pool.backend,
-        model=run.model,
-        folder=setup.folder or Path(os.environ[OWN_FOLDER_VARIABLE]),
-        precision=run.precision,
-        lora=run.lora,
-        gpus=pool.gpus,
-        url=pool.url,
-        python=pool.python,
-        engine_args=pool.engine_args,
-        sleeps=pool.takes_turns and setup.weight_store is not None,
-        read_only=setup.weight_store is None,  # No learner will send weights.
-    )
+    def _deliver(self, connection: Channel, message: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._receive, connection, message)
+
+    def _receive(self, connection: Channel, message: object) -> None:
+        match message:
+            case SampleRequest(number):
+                self._open[connection, number] = asyncio.create_task(self._answer(connection, message))
+            case Abort(number):
+                self._abort(connection, number)
+            case Closed():
+                for number in [number for other, number in self._open if other is connection]:
+                    self._abort(connection, number)
+                self._gained.pop(connection, None)
+                connection.close()
+
+    def _abort(self, connection: Channel, number: int) -> None:
+        if task := self._open.pop((connection, number), None):
+            task.cancel()
+            self._gained[connection].pop(number, None)
+
+    async def _answer(self, connection: Channel, sample: SampleRequest) -> None:
+        def progress(tokens: Tokens) -> None:
+            self._counts[sample.task] += len(tokens)
+            if earlier := self._gained[connection].get(sample.id):
+                earlier.extend(tokens)
+            else:
+                self._gained[connection][sample.id] = tokens
+                self._any_gained.set()
+
+        try:
+            answer: object = Sampled(sample.id, await self._backend.generate(sample.request, progress))
+        except ImageMismatch as error:
+            answer = Rejected(sample.id, str(error.in_task(sample.task)))
+        except RunError as error:
+            answer = Rejected(sample.id, str(error))
+        except Exception as error:  # The request stays open, and goes on at another sampler.
+            if not self._failure.done():
+                self._failure.set_exception(error)
+            return
+        self._open.pop((connection, sample.id), None)
+        self._gained[connection].pop(sample.id, None)
+        if not self._open:
+            self.on_idle()
+        connection.send(answer)
+
+    async def _send_progress(self) -> NoReturn:
+        """Passes on the tokens of unfinished replies, so that they outlive this sampler."""
+        while True:
+            await self._any_gained.wait()
+            await asyncio.sleep(0)  # Replies that have just ended are answered first, and need no progress.
+            self._any_gained.clear()
+            gained, self._gained = self._gained, defaultdict(dict)
+            for connection, replies in gained.items():
+                if replies:
+                    connection.send(Advanced(replies))
+            if any(gained.values()):
+                await asyncio.sleep(ADVANCE_SECONDS)
 
 
-class _SamplerService:
-    def __init__(self, driver: Channel, backend: Backend, setup: LoadSampler, probe: list[Request]) -> None:
-        self._driver, self._backend, self._probe = driver, backend, probe
-        self._subscriber = setup.weight_store and Subscriber(open_weight_store(setup.weight_store))
+class _PoolDuties:
+    """What a replica of a pool does for the driver: it pulls weights, sleeps, and reports its work for routing."""
+
+    def __init__(self, driver: Channel, backend: Backend, service: SamplerService, probe: list[Request]) -> None:
+        self._driver, self._backend, self._service, self._probe = driver, backend, service, probe
         self._wanted = self._version = 0
-        self._asked, self._awake, self._swapping = asyncio.Event(), asyncio.Event(), asyncio.Lock()
+        self._asked = asyncio.Event()
+        self._awake = asyncio.Event()
         self._awake.set()
+        self._swapping = asyncio.Lock()
         self._reported = Usage()
-        self.server = BackendServer(backend, on_idle=self._send_report)
-        driver.send(SamplerLoaded(self.server.address, backend.context))
+        service.on_idle = self._send_report
 
     async def obey(self, inbox: asyncio.Queue[object]) -> NoReturn:
         while True:
@@ -124,17 +180,17 @@ class _SamplerService:
                 case Exception():
                     raise message
 
-    async def update(self) -> NoReturn:
-        """Versions that come while one is on its way are skipped, but for the last."""
+    async def follow(self, weight_store: WeightStoreSpec) -> NoReturn:
+        """Loads new versions. Those that come while one is on its way are skipped, but for the last."""
+        subscriber = Subscriber(open_weight_store(weight_store))
         while True:
             await self._asked.wait()
             self._asked.clear()
             if (version := self._wanted) <= self._version:
                 continue
-            assert self._subscriber
             started = time.monotonic()
             try:
-                weights = await asyncio.to_thread(self._subscriber.pull, version, _PULL_SECONDS)
+                weights = await asyncio.to_thread(subscriber.pull, version, _PULL_SECONDS)
             except Superseded:
                 continue
             except RunError as error:
@@ -143,9 +199,10 @@ class _SamplerService:
             await asyncio.wait_for(self._backend.stage(version, weights), _SWAP_SECONDS)
             await self._swap(version, time.monotonic() - started)
 
-    async def report(self) -> NoReturn:
+    async def report(self, keeps_deadline: bool) -> NoReturn:
         while True:
-            heartbeat.set_deadline(_SILENT_SECONDS)
+            if keeps_deadline:
+                heartbeat.set_deadline(_SILENT_SECONDS)
             await asyncio.sleep(_REPORT_SECONDS)
             self._send_report()
 
@@ -158,8 +215,8 @@ class _SamplerService:
                 started = time.monotonic()
                 await asyncio.wait_for(self._backend.swap(), _SWAP_SECONDS)
                 self._version, pause = version, time.monotonic() - started
-                got = await asyncio.gather(*(self._backend.generate(ask, lambda _: None) for ask in self._probe))
-                probe = list(map(probe_turn, self._probe, got))
+                replies = [self._backend.generate(request, lambda _: None) for request in self._probe]
+                probe = list(map(probe_turn, self._probe, await asyncio.gather(*replies)))
                 self._driver.send(
                     Updated(version=version, probe=probe, transfer_seconds=transfer_seconds, pause_seconds=pause)
                 )
@@ -167,7 +224,67 @@ class _SamplerService:
 
     def _send_report(self) -> None:
         before, now = self._reported, self._backend.usage()
-        if (tokens := self.server.take_counts()) or now != before:
+        if (tokens := self._service.take_counts()) or now != before:
             self._reported = now
-            work = now.prefill_tokens - before.prefill_tokens, now.decoded_tokens - before.decoded_tokens
-            self._driver.send(Report(now.busy_seconds - before.busy_seconds, *work, tokens))
+            report = Report(
+                busy_seconds=now.busy_seconds - before.busy_seconds,
+                prefill_tokens=now.prefill_tokens - before.prefill_tokens,
+                decoded_tokens=now.decoded_tokens - before.decoded_tokens,
+                tokens_by_task=tokens,
+            )
+            self._driver.send(report)
+
+
+def serve(driver: Channel) -> None:
+    """The process of one replica of a sampler pool."""
+    asyncio.run(_serve(driver))
+
+
+async def _serve(driver: Channel) -> None:
+    loop, inbox = asyncio.get_running_loop(), asyncio.Queue[object]()
+    heartbeat.set_deadline(FILE_SECONDS)
+    listen_to_driver(driver, lambda message: loop.call_soon_threadsafe(inbox.put_nowait, message))
+    setup = await inbox.get()
+    assert isinstance(setup, LoadSampler), setup
+    check_shared(setup.shared)
+    hide_progress_bars(keep_downloads=False)
+    chat = send_chat_spec(driver, setup.settings)
+    setup = replace(setup, settings=with_model_folder(setup.settings))
+    async with _open(setup) as backend:
+        probe = probe_requests(Tokenizer.from_str(chat.tokenizer_json), backend.context, setup.settings.temperature)
+        service = SamplerService(backend)
+        duties = _PoolDuties(driver, backend, service, probe)
+        # With the built-in engine, the device thread keeps the heartbeat's deadline.
+        jobs = [duties.obey(inbox), duties.report(keeps_deadline=setup.pool.backend in ("vllm", "sglang"))]
+        if setup.weight_store:
+            jobs.append(duties.follow(setup.weight_store))
+        driver.send(SamplerLoaded(service.address, backend.context))
+        await service.run(driver, *jobs)
+
+
+def _open(setup: LoadSampler) -> AbstractAsyncContextManager[Backend]:
+    settings, pool = setup.settings, setup.pool
+    if pool.backend != "vllm" and pool.backend != "sglang":
+        return open_builtin(
+            model=settings.model,
+            precision=settings.precision,
+            lora=settings.lora,
+            seed=settings.seed,
+            cache_tokens=settings.cache_tokens,
+            vision=VisionOptions.of(settings, setup.scratch),
+        )
+    from rollwright.sampler.remote import open_engine  # slow to import
+
+    return open_engine(
+        pool.backend,
+        model=settings.model,
+        folder=setup.folder or Path(os.environ[OWN_FOLDER_VARIABLE]),
+        precision=settings.precision,
+        lora=settings.lora,
+        gpus=pool.gpus,
+        url=pool.url,
+        python=pool.python,
+        engine_args=pool.engine_args,
+        sleeps=pool.takes_turns and setup.weight_store is not None,
+        read_only=setup.weight_store is None,  # No learner will send weights.
+    )

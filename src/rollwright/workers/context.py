@@ -1,9 +1,9 @@
 """What the driver's sides of the learner and of the samplers have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task
@@ -36,3 +36,8 @@ class RuntimeContext:
     chat: ChatSpec | None = None
     running: bool = False
     """False during start-up, when a death is more likely to come from the settings than from bad luck."""
+
+    @property
+    def templates(self) -> tuple[tuple[str | None, Mapping[str, Any]], ...]:
+        """Each task's `chat_template` and, if it has one, its `template_args`."""
+        return tuple((task.chat_template, task.template_args if task.chat_template else {}) for task in self.tasks)
