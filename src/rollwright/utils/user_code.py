@@ -18,20 +18,17 @@ Stack = list[tuple[str, int, str]]
 _MAX_STACKS = 3
 _FRAMES_AT_EACH_END = 5
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-# The packages that call users' code. Frames of built-in environments, tools and rewards count as the user's.
-_CALLERS = (
-    "algorithms",
-    "config",
-    "data",
-    "learner",
-    "orchestrator",
-    "remote",
-    "rollout",
-    "sampler",
-    "utils",
-    "workers",
+# Frames in these folders are left out of a stack. Those of built-in environments, tools and rewards are shown, and so
+# are the learner's, since it may hang in its own code.
+_OURS = tuple(
+    os.path.join(_PACKAGE, name, "") for name in ("rollout", "config", "workers", "remote", "sampler", "utils")
 )
-_OURS = tuple(os.path.join(_PACKAGE, name, "") for name in _CALLERS)
+# All that may stand in a traceback before the user's first frame.
+_CALLERS = (
+    *_OURS,
+    *(os.path.join(_PACKAGE, name, "") for name in ("algorithms", "data", "learner", "orchestrator")),
+    "<frozen importlib.",
+)
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 
 
@@ -87,7 +84,7 @@ def reward_parts(value: Any, name: str) -> dict[str, float]:
 def user_traceback(error: BaseException) -> str:
     """The traceback from the user's first frame on."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith((*_OURS, "<frozen importlib.")):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_CALLERS):
         frames = frames.tb_next
     return clean("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
