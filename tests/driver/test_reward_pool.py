@@ -8,7 +8,7 @@ from rollwright.config.code import load_code
 from rollwright.orchestrator.ports import GroupScored
 from rollwright.rollout.pools import RewardPool
 from rollwright.types.episode import Episode
-from rollwright.workers.jobs import Played, ScoreGroup
+from rollwright.workers.jobs import REWARD_WORKER, Played, ScoreGroup
 from workers import faults
 from workers.rig import Rig, setup, task
 
@@ -23,7 +23,7 @@ TASKS = [
 def rig(tmp_path):
     with Rig() as rig:
         code = {each.name: load_code(each) for each in TASKS}
-        rig.pool = RewardPool(rig.workers, partial(rig.launch, "reward"), 1, code, rig.events.append)
+        rig.pool = RewardPool(rig.workers, partial(rig.launch, REWARD_WORKER), 1, code, rig.events.append)
         rig.pool.load(setup(*TASKS))
         rig.episode = lambda name, task="patient", **example: Episode(
             id=name, task=task, group="g", example={"calls": str(tmp_path / name), **example}
@@ -73,7 +73,7 @@ def test_a_stuck_reward_is_killed_and_not_tried_again(rig, tmp_path):
 def test_a_crash_fails_only_its_own_episode_after_its_retries(rig, tmp_path):
     waiting = rig.episode("waiting", do="wait_for_ever", times=1)
     rewards, reasons = outcomes(rig, tmp_path, waiting, rig.episode("crash", do="exit_process"))
-    # Once in company, which proves nothing, and then with its one retry.
+    # Once beside other jobs, which proves nothing, and then with its one retry.
     assert rewards == {"waiting": (1.0, 2), "crash": (None, 3)}
     assert reasons["crash"] == "A reward function's worker died with exit code 7."
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-NAMESPACE, WEIGHT_STORE = "shelf-test", "weights"
+NAMESPACE, WEIGHT_STORE = "store-test", "weights"
 ANSWER = "answer: "  # Ray writes to the same output.
 ELEMENTS = 4 << 20
 FULL = 2 * 2 * ELEMENTS
@@ -66,7 +66,7 @@ def test_weights_lost_with_their_node_are_an_error_and_a_new_learner_replaces_th
 
 def test_a_weight_store_without_a_cluster_or_a_registry_says_so(seen):
     assert "ray.init" in seen["unconnected"]
-    assert "no weight shelf 'other'" in seen["unknown"]
+    assert "no weight store 'other'" in seen["unknown"]
     assert "ActorDiedError" in seen["closed"]
 
 
@@ -88,12 +88,12 @@ def connect(address, folder):
     return WeightStoreSpec("ray", WEIGHT_STORE).open()
 
 
-def publish(address, folder, series):
+def publish(address, folder, learner_id):
     from rollwright.weights.sync import Publisher
 
     weight_store = connect(address, folder)
     for part in range(2):
-        publisher = Publisher(weight_store, part, 2, learner_id=series, bucket_bytes=2 << 20)
+        publisher = Publisher(weight_store, part, 2, learner_id=learner_id, bucket_bytes=2 << 20)
         for version in range(2):
             publisher.publish(version, [weights(version, part)])
 
@@ -183,8 +183,8 @@ def move_weights(cluster, nodes, weight_store):
     with start("sampler", "pull", stdin=subprocess.PIPE, stdout=subprocess.PIPE) as sampler:
         assert start("learner", "publish", "first").wait() == 0
         references = [ray.get(weight_store._registry.get.remote(name))[0] for name in weight_store.list("weights.")]
-        places = ray.experimental.get_object_locations(references).values()
-        holders = {node for place in places for node in place["node_ids"]}
+        locations = ray.experimental.get_object_locations(references).values()
+        holders = {node for location in locations for node in location["node_ids"]}
         seen["nodes with weights"] = [name for name, node in nodes.items() if node.node_id in holders]
         seen["pulls"] = [ask("0"), ask("1")]
         assert start("learner", "publish", "second").wait() == 0

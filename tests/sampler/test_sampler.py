@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from functools import cache
 
 import pytest
 import torch
@@ -16,6 +17,12 @@ from tiny_models import ALL_MODELS, END, VOCABULARY, detokenize
 
 def make_sampler(folder, **options):
     return Sampler(sampling_copy(load_policy_model(folder, precision="fp32")), detokenize, **options)
+
+
+@cache
+def unchanging(folder):
+    """The plain model and the sampler's, loaded once for tests that only read them."""
+    return plain_model(folder), sampling_copy(load_policy_model(folder, precision="fp32"))
 
 
 def serve(sampler, requests):
@@ -85,15 +92,16 @@ def test_the_gap_in_16_bits_is_only_rounding(tiny, name, lora):
 def test_a_prompt_longer_than_one_pass_is_prefilled_in_pieces_while_others_go_on(tiny):
     sampler, requests = make_sampler(tiny("gemma3")), mixed_requests(prompt_length=1300)
     for request, completion in zip(requests, serve(sampler, requests), strict=True):
-        assert_exact(plain_model(tiny("gemma3")), request, completion)
+        assert_exact(unchanging(tiny("gemma3"))[0], request, completion)
     assert sampler.decoder.tokens_computed < 1400
 
 
 @settings(max_examples=30)
 @given(seed=st.integers(0, 10_000), capacity=st.integers(24, 90))
 def test_joining_aborting_and_evicting_never_change_a_reply(tiny, seed, capacity):
-    rng, model = random.Random(seed), plain_model(tiny("mistral"))
-    sampler, quiet = make_sampler(tiny("mistral"), cache_tokens=capacity), make_sampler(tiny("mistral"))
+    rng = random.Random(seed)
+    model, policy_model = unchanging(tiny("mistral"))
+    sampler, quiet = (Sampler(policy_model, detokenize, cache_tokens=tokens) for tokens in (capacity, 1000))
     histories, requests, aborted, done = [random_ids(rng, 8)], [], set(), {}
     while len(requests) < 12 or sampler.busy:
         if len(requests) < 12 and rng.random() < 0.6:
@@ -184,7 +192,7 @@ def test_choices_form_a_distribution_over_exactly_those_replies(tiny, name):
     assert by_reply.keys() == set(map(tuple, choices))
     assert sum(torch.tensor(c.logprobs).sum().exp() for c in by_reply.values()) == pytest.approx(1, abs=1e-5)
     for completion in by_reply.values():
-        assert_exact(plain_model(tiny(name)), requests[0], completion)
+        assert_exact(unchanging(tiny(name))[0], requests[0], completion)
 
 
 def test_ids_beyond_the_tokenizer_are_never_sampled_and_the_learner_agrees(tiny):

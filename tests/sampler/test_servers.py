@@ -121,9 +121,9 @@ async def test_a_checkpoint_that_is_cut_short_never_reaches_the_server(attached,
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe", "gpt2"])
 def test_a_checkpoint_has_the_names_and_layout_of_the_published_model(tiny, name, tmp_path):
-    mirror, oracle = CheckpointExporter(tiny(name), "fp32", None), Oracle(tiny(name))
-    mirror.base(None)
-    mirror.write(1, oracle.update(), tmp_path / "ours")
+    exporter, oracle = CheckpointExporter(tiny(name), "fp32", None), Oracle(tiny(name))
+    exporter.base(None)
+    exporter.write(1, oracle.update(), tmp_path / "ours")
     oracle.module.save_pretrained(tmp_path / "theirs")
     ours, theirs = (load_file(tmp_path / side / "model.safetensors") for side in ("ours", "theirs"))
     assert ours.keys() == theirs.keys() == load_file(Path(tiny(name)) / "model.safetensors").keys()

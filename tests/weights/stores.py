@@ -1,4 +1,4 @@
-"""A shelf that can be made to fail, and weights to put on it."""
+"""A weight store that can be made to fail, and weights to put in it."""
 
 import torch
 
@@ -7,7 +7,7 @@ class Killed(BaseException):
     """Stands for the death of the process, so nothing may catch it."""
 
 
-class MemoryShelf:
+class MemoryWeightStore:
     def __init__(self):
         self.objects = {}
         self.before = lambda action, name: None

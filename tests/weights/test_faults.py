@@ -11,7 +11,7 @@ from rollwright.types.errors import RunError
 from rollwright.weights import sync as subscribing
 from rollwright.weights.store import FolderWeightStore
 from rollwright.weights.sync import Publisher, Subscriber, Superseded
-from weights.stores import Killed, MemoryShelf, bits, weights
+from weights.stores import Killed, MemoryWeightStore, bits, weights
 
 DAMAGE = {
     "first bit": lambda data: bytes([data[0] ^ 1]) + data[1:],
@@ -62,7 +62,7 @@ def whole_now(subscriber, version):
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("held", [None, 0])
 def test_damage_to_anything_that_a_pull_reads_is_refused_and_can_be_mended(damage, held):
-    weight_store, read = MemoryShelf(), set()
+    weight_store, read = MemoryWeightStore(), set()
     publishers = learner(weight_store, "one")
     for version in range(3):
         publish(publishers, version)
@@ -86,7 +86,7 @@ def test_damage_to_anything_that_a_pull_reads_is_refused_and_can_be_mended(damag
 
 
 def test_a_manifest_under_another_name_is_refused():
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     publishers = learner(weight_store, "one")
     publish(publishers, 0)
     publish(publishers, 1)
@@ -96,7 +96,7 @@ def test_a_manifest_under_another_name_is_refused():
 
 
 def test_a_read_that_fails_once_is_tried_again():
-    weight_store, failed = MemoryShelf(), set()
+    weight_store, failed = MemoryWeightStore(), set()
     publish(learner(weight_store, "one", parts=1), 0)
 
     def stale(_action, name):
@@ -112,7 +112,7 @@ def test_a_read_that_fails_once_is_tried_again():
 @pytest.mark.parametrize("parts_after", [1, 2, 3])
 def test_a_learner_killed_at_any_write_leaves_whole_versions_and_can_start_again(parts_after):
     for number in count():
-        weight_store = MemoryShelf()
+        weight_store = MemoryWeightStore()
         subscriber = Subscriber(weight_store)
         weight_store.fail_at_write(number, Killed())
         with suppress(Killed):
@@ -131,7 +131,7 @@ def test_a_learner_killed_at_any_write_leaves_whole_versions_and_can_start_again
 
 def test_a_publish_that_failed_at_any_write_can_be_followed_by_other_bits():
     for number in count():
-        weight_store = MemoryShelf()
+        weight_store = MemoryWeightStore()
         (publisher,) = learner(weight_store, "one", parts=1, keep=1)
         publish([publisher], 0)
         subscriber = holding(weight_store, 0)
@@ -148,7 +148,7 @@ def test_a_publish_that_failed_at_any_write_can_be_followed_by_other_bits():
 
 @pytest.mark.parametrize("order", list(permutations(range(3))))
 def test_parts_of_two_learners_are_never_mixed_whichever_starts_first(order):
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     old = learner(weight_store, "old", parts=3)
     publish(old, 5)
     subscriber = holding(weight_store, 5)
@@ -164,7 +164,7 @@ def test_parts_of_two_learners_are_never_mixed_whichever_starts_first(order):
 def test_what_happens_during_a_pull_never_tears_it(event, monkeypatch):
     monkeypatch.setattr(subscribing, "_THREADS", 1)
     for number in range(1, 9):  # After the head come two manifests and six buckets.
-        weight_store, reads = MemoryShelf(), count()
+        weight_store, reads = MemoryWeightStore(), count()
         publishers = learner(weight_store, "one")
         publish(publishers, 0)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rollwright.types.errors import RunError
 from rollwright.weights.store import FolderWeightStore, WeightStoreSpec
 from rollwright.weights.sync import Publisher, Subscriber, Superseded
-from weights.stores import MemoryShelf, bits, weights
+from weights.stores import MemoryWeightStore, bits, weights
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int64, torch.uint8, torch.float8_e4m3fn]
 
@@ -33,7 +33,7 @@ def any_tensor(draw):
     st.sampled_from([16, 112, 4096]),
 )
 def test_any_bits_in_any_layout_come_back(versions, bucket_bytes):
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     publisher, follower = Publisher(weight_store, bucket_bytes=bucket_bytes), Subscriber(weight_store)
     for version, tensors in enumerate(versions):
         publisher.publish(version, tensors.items())
@@ -42,7 +42,7 @@ def test_any_bits_in_any_layout_come_back(versions, bucket_bytes):
 
 @pytest.mark.parametrize("dtype, integer", [(torch.bfloat16, torch.int16), (torch.float32, torch.int32)])
 def test_deltas_keep_nan_payloads_and_the_sign_of_zero(dtype, integer):
-    weight_store, tensor = MemoryShelf(), torch.zeros(60, 50, dtype=dtype)
+    weight_store, tensor = MemoryWeightStore(), torch.zeros(60, 50, dtype=dtype)
     publisher, subscriber = Publisher(weight_store), Subscriber(weight_store)
     infinity = int(torch.tensor(torch.inf, dtype=dtype).view(integer))
     for version, pattern in enumerate([0, torch.iinfo(integer).min, infinity, infinity + 1, infinity + 2, -1, 0]):
@@ -53,7 +53,7 @@ def test_deltas_keep_nan_payloads_and_the_sign_of_zero(dtype, integer):
 
 
 def test_a_follower_pulls_deltas_and_a_late_joiner_less_than_two_copies():
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     publisher, follower = Publisher(weight_store, bucket_bytes=1 << 20), Subscriber(weight_store)
     large = torch.randn(100_000, generator=torch.Generator().manual_seed(0)).bfloat16()
     for version in range(40):
@@ -69,7 +69,7 @@ def test_a_follower_pulls_deltas_and_a_late_joiner_less_than_two_copies():
 
 @pytest.mark.parametrize("changed", [0.0, 0.01, 0.2, 0.45, 0.8, 1.0])
 def test_storage_and_writes_are_bounded_however_much_changes(changed):
-    weight_store, generator = MemoryShelf(), torch.Generator().manual_seed(0)
+    weight_store, generator = MemoryWeightStore(), torch.Generator().manual_seed(0)
     publisher, tensor = Publisher(weight_store, bucket_bytes=1 << 16), torch.zeros(1 << 17, dtype=torch.uint8)
     for version in range(24):
         noise = tensor.view(-1, 1024)[:, : round(1024 * changed) if version else None]
@@ -82,7 +82,7 @@ def test_storage_and_writes_are_bounded_however_much_changes(changed):
 
 
 def test_byte_counts_are_those_that_the_weight_store_saw():
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     publisher, subscriber = Publisher(weight_store, bucket_bytes=1024), Subscriber(weight_store)
     publisher.publish(0, weights(0).items())
     subscriber.pull(0, 60)
@@ -90,7 +90,7 @@ def test_byte_counts_are_those_that_the_weight_store_saw():
 
 
 def test_tensors_are_written_as_they_come_and_may_share_a_buffer():
-    weight_store, buffer, stored = MemoryShelf(), torch.zeros(256), []
+    weight_store, buffer, stored = MemoryWeightStore(), torch.zeros(256), []
 
     def gathered():
         for index in range(4):
@@ -104,7 +104,7 @@ def test_tensors_are_written_as_they_come_and_may_share_a_buffer():
 
 @pytest.mark.parametrize("stride", [2, 5, 19])
 def test_a_subscriber_may_skip_versions_and_go_back(stride):
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     publisher, subscriber = Publisher(weight_store, bucket_bytes=2048), Subscriber(weight_store)
     for version in range(40):
         publisher.publish(version, weights(version).items())
@@ -114,7 +114,7 @@ def test_a_subscriber_may_skip_versions_and_go_back(stride):
 
 
 def test_pulled_tensors_belong_to_the_caller():
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     publisher, subscriber = Publisher(weight_store), Subscriber(weight_store)
     for version in range(3):
         publisher.publish(version, weights(version).items())
@@ -126,7 +126,7 @@ def test_pulled_tensors_belong_to_the_caller():
 
 @pytest.mark.parametrize("version", [0, 3])
 def test_a_pruned_or_skipped_version_names_the_newest(version):
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     publisher = Publisher(weight_store)
     for published in (0, 1, 2, 10):
         publisher.publish(published, weights(published).items())
@@ -136,7 +136,7 @@ def test_a_pruned_or_skipped_version_names_the_newest(version):
 
 
 def test_a_pull_waits_until_every_part_is_whole():
-    weight_store, asked = MemoryShelf(), Event()
+    weight_store, asked = MemoryWeightStore(), Event()
     first, second, empty = (Publisher(weight_store, part, 3, learner_id="one") for part in range(3))
     first.publish(0, weights(0, part=0).items())
     empty.publish(0, [])
@@ -151,7 +151,7 @@ def test_a_pull_waits_until_every_part_is_whole():
 
 
 def test_misuse_is_refused():
-    weight_store = MemoryShelf()
+    weight_store = MemoryWeightStore()
     for options in ({"parts": 2}, {"learner_id": "a.b"}, {"part": 1}, {"bucket_bytes": 10}, {"keep": 0}):
         with pytest.raises(ValueError, match=next(iter(options))):
             Publisher(weight_store, **options)

@@ -12,7 +12,7 @@ from rollwright.rollout.pools import AgentPool
 from rollwright.sampler import protocol
 from rollwright.types.episode import EpisodeInfo, EpisodeJob
 from rollwright.types.request import ChatSpec
-from rollwright.workers.jobs import LoadTasks
+from rollwright.workers.jobs import AGENT_WORKER, LoadTasks
 from rollwright.workers.pickling import pack_task
 from rollwright.workers.process import WorkerProcess
 from rollwright.workers.rpc import Closed
@@ -68,12 +68,12 @@ class Rig:
     def __exit__(self, *_):
         self.workers.close()
 
-    def launch(self, kind, deliver, **options):
-        self.processes.append(WorkerProcess(kind, deliver, **options))
+    def launch(self, service, deliver, **options):
+        self.processes.append(WorkerProcess(service, deliver, **options))
         return self.processes[-1]
 
     def agents(self, *tasks, **options):
-        pool = AgentPool(self.workers, partial(self.launch, "agent", **options), 1, self.events.append)
+        pool = AgentPool(self.workers, partial(self.launch, AGENT_WORKER, **options), 1, self.events.append)
         pool.load(setup(*tasks))
         self.until(lambda: pool.ready)
         return pool

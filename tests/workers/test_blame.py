@@ -22,7 +22,7 @@ KILLERS = ["blocks", "crashes", "crashes among threads", "leaks"]
 class FakeWorker:
     def __init__(self, handler):
         self.handler, self.open, self.cancelled = handler, {}, set()
-        self.loaded = self.ready = self.worn = False
+        self.loaded = self.ready = self.draining = False
         self.routes, self.taken = None, 0
 
     def say(self, message):
@@ -35,7 +35,7 @@ class FakeWorker:
             case Routes():
                 self.routes = message
             case Play(job_id, played):
-                assert self.loaded and self.routes == ROUTES and not self.worn and played.info.attempt == 0
+                assert self.loaded and self.routes == ROUTES and not self.draining and played.info.attempt == 0
                 self.open[job_id], self.taken = played, self.taken + 1
             case Cancel(job_id):
                 self.cancelled.add(job_id)
@@ -50,8 +50,8 @@ class FakeWorker:
         played = self.open[job_id]
         if job_id in self.cancelled and rng.random() < 0.7:
             return self.say(JobResult(job_id, Cancelled(self.open.pop(job_id).example["number"])))
-        if rng.random() < 0.01 and not self.worn:
-            self.worn = True
+        if rng.random() < 0.01 and not self.draining:
+            self.draining = True
             return self.say(NeedsRecycle())
         if rng.random() < 0.005 and len(self.open) > 1:
             return self.say(Died(cause="was lost with its machine"))

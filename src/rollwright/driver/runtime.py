@@ -1,4 +1,7 @@
-"""The real runtime: worker processes, on this machine or on a Ray cluster."""
+"""The `Runtime` of a real run: worker processes, on this machine or on a Ray cluster.
+
+`TaskPools` runs the user's code, `SamplerPool` the samplers and `LearnerClient` the learner.
+"""
 
 import time
 from collections import Counter, deque

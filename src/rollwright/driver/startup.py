@@ -19,7 +19,8 @@ from rollwright.types.errors import SettingsError
 from rollwright.types.request import RAW_TEMPLATE, ChatSpec
 
 # Tokenising a whole data set would be long work itself. A prompt that slips through ends as a truncated episode.
-_MAX_READ, _LONGEST_CHECKED = 100_000, 64
+_MAX_READ = 100_000
+_LONGEST_CHECKED = 64
 
 
 def start_up(
@@ -62,7 +63,9 @@ def check_for_endpoint(code: Sequence[TaskCode], data: Sequence[TaskData]) -> No
     for task, examples in zip(code, data, strict=True):
         if task.chat_template is not None:
             raise SettingsError(f"Task {task.name!r} has a `chat_template`. {NO_TEMPLATE}")
-        for where, example in _examples(task, examples) if task.agent is None else ():
+        if task.agent is not None:
+            continue
+        for where, example in _examples(task, examples):
             if example["messages"][-1]["role"] == "assistant":
                 raise SettingsError(f"{where} ends with the start of a reply, its prefix. {NO_PREFIX}")
 

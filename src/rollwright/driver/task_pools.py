@@ -13,7 +13,7 @@ from rollwright.rollout.pools import AgentPool, GroupScoring, RewardPool
 from rollwright.sampler.protocol import Routes
 from rollwright.types.episode import Episode, EpisodeJob, Span
 from rollwright.types.request import ChatSpec, Endpoint
-from rollwright.workers.jobs import LoadTasks, Played, ScoreGroup
+from rollwright.workers.jobs import AGENT_WORKER, REWARD_WORKER, LoadTasks, Played, ScoreGroup
 from rollwright.workers.local import Launcher
 from rollwright.workers.worker import Workers
 
@@ -42,10 +42,10 @@ class TaskPools:
         self._code = {task.name: task for task in code}
         self._packed = {task.name: launcher.pack(task) for task in tasks}
         scored = {task.name for task in code if task.rewards or task.group_rewards}
-        self._plays_in = self._turns(tasks, "agent")
-        self._scored_in = {task: turns for task, turns in self._turns(tasks, "reward").items() if task in scored}
+        self._plays_in = self._rotations(tasks, "agent")
+        self._scored_in = {task: pools for task, pools in self._rotations(tasks, "reward").items() if task in scored}
         self._agents = {
-            name: AgentPool(workers, launcher.launch_for(name, "agent"), counts[name], self._played)
+            name: AgentPool(workers, launcher.launch_for(name, AGENT_WORKER), counts[name], self._played)
             for name in set().union(*self._plays_in.values())
         }
         self._rewards = {name: self._reward_pool(name) for name in set().union(*self._scored_in.values())}
@@ -101,15 +101,15 @@ class TaskPools:
         return {**self._agents, **self._rewards}
 
     def _tasks_of(self, name: str) -> list[str]:
-        return [task for turns in (self._plays_in, self._scored_in) for task, names in turns.items() if name in names]
+        return [task for task, pools in [*self._plays_in.items(), *self._scored_in.items()] if name in pools]
 
-    def _turns(self, tasks: Sequence[Task], kind: Literal["agent", "reward"]) -> dict[str, deque[str]]:
-        """For each task its pools, each once for each of its workers."""
-        pools, turns = self._launcher.pools, {}
+    def _rotations(self, tasks: Sequence[Task], kind: Literal["agent", "reward"]) -> dict[str, deque[str]]:
+        """For each task, the pools that take its jobs in rotation. A pool appears once for each of its workers."""
+        pools, rotations = self._launcher.pools, {}
         for task, names in pools_of(tasks, pools, kind).items():
             placed = {next(filter(self._counts.get, with_fallbacks(name, pools))): None for name in names}
-            turns[task] = deque(name for name in placed for _ in range(self._counts[name]))
-        return turns
+            rotations[task] = deque(name for name in placed for _ in range(self._counts[name]))
+        return rotations
 
     def _reward_pool(self, name: str) -> _Rewards:
         code = {task: self._code[task] for task in self._tasks_of(name)}
@@ -120,10 +120,10 @@ class TaskPools:
             remote = open_remote_pool(self._workers, self._launcher, name, code, self._scored)
             return self._remote.enter_context(closing(remote))
         return RewardPool(
-            self._workers, self._launcher.launch_for(name, "reward"), self._counts[name], code, self._scored
+            self._workers, self._launcher.launch_for(name, REWARD_WORKER), self._counts[name], code, self._scored
         )
 
 
-def _next(turns: deque[str]) -> str:
-    turns.rotate()
-    return turns[0]
+def _next(rotation: deque[str]) -> str:
+    rotation.rotate()
+    return rotation[0]

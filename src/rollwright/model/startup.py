@@ -22,7 +22,8 @@ from rollwright.utils.hub import PROCESSOR_FILES, HubModel, pin_model
 from rollwright.workers.rpc import Channel
 
 # Past these a worker counts as stuck. Loading may include a download, and saving a slow disk.
-FILE_SECONDS, PASS_SECONDS = 4 * 3600.0, 1800.0
+FILE_SECONDS = 4 * 3600.0
+PASS_SECONDS = 1800.0
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 _PROCESSOR_FILES = (*PROCESSOR_FILES, "chat_template.json")
@@ -61,7 +62,7 @@ def with_model_folder(settings: Settings) -> Settings:
 
 
 def _pinned(model: str) -> str:
-    """`rollwright serve` leaves that to its one worker."""
+    """The model with its commit. The driver has pinned it, except that `rollwright serve` leaves that to its worker."""
     return model if isinstance(model, HubModel) else _pin_once(model)
 
 

@@ -1,4 +1,8 @@
-"""Keeps track of whose code runs on a worker's event loop and in its threads, and says so on the board."""
+"""Keeps the episodes of one worker from harming each other.
+
+`LoopWatch` tracks whose code runs on the event loop and in threads, and writes that to the heartbeat, so that a hang or
+a crash can be blamed. `import_one_at_a_time` keeps their imports apart.
+"""
 
 import asyncio
 import builtins
@@ -22,6 +26,10 @@ _IDLE_SECONDS = 60.0
 _HEARTBEAT_SECONDS = 0.25
 # Shorter steps are the loop's ordinary work. If they stopped the clocks too, nothing would time out on a busy loop.
 _BLOCK_SECONDS = 0.01
+# An import that hangs, or waits for another episode, holds up the others' imports for no longer than this.
+_LONGEST_TURN_SECONDS = 60.0
+
+_importing = ContextVar("importing", default=False)
 
 
 class LoopWatch:
@@ -51,20 +59,21 @@ class LoopWatch:
             if taken > _BLOCK_SECONDS:
                 self.blocked += taken
                 attempt.blocked += taken
-            self._promise_idle()
+            self._set_idle_deadline()
 
-    def _promise_idle(self) -> None:
+    def _set_idle_deadline(self) -> None:
         # A thread may keep the interpreter's lock for as long as its episode has time.
         heartbeat.set_deadline(self._longest_timeout + _GRACE_SECONDS if self.threads else _IDLE_SECONDS)
 
     def _beat(self, due: float) -> None:
         now = time.monotonic()
-        stalled, self._stepped = now - due - self._stepped, 0.0
+        stalled = now - due - self._stepped
+        self._stepped = 0.0
         if stalled > _HEARTBEAT_SECONDS:  # No task did it, so only those who have threads may have.
             self.blocked += stalled
             for attempt in set(self.threads.copy().values()):
                 attempt.stalled += stalled
-        self._promise_idle()
+        self._set_idle_deadline()
         self._loop.call_later(_HEARTBEAT_SECONDS, self._beat, now + _HEARTBEAT_SECONDS)
 
     def _create_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
@@ -78,6 +87,8 @@ class LoopWatch:
 
 
 class Watched(Attempt):
+    """An attempt whose tasks and threads a `LoopWatch` tracks."""
+
     def __init__(self, watch: LoopWatch, job_id: int) -> None:
         super().__init__()
         self.watch, self.job_id = watch, job_id
@@ -110,6 +121,8 @@ class Watched(Attempt):
 
 
 class _Stepped(Coroutine[Any, Any, Any]):
+    """A coroutine whose every step goes through `LoopWatch.step`."""
+
     def __init__(self, coroutine: Any, attempt: Watched) -> None:
         self._coroutine, self._attempt = coroutine, attempt
 
@@ -130,22 +143,16 @@ class _Stepped(Coroutine[Any, Any, Any]):
         return getattr(self._coroutine, name)
 
 
-# Lets one episode of a worker import at a time.
-#
-# Python locks each module apart. Threads that enter a package with circular imports at different modules would
-# deadlock, which Python avoids by handing one of them a half-imported module. A package that replaces itself in
-# `sys.modules`, as transformers does, gives a thread that waited for it the discarded module.
-#
-# The event loop never waits for its turn, since every episode of the worker would wait with it.
-
-
-# An import that hangs, or waits for another episode, holds up the others' imports for no longer than this.
-_LONGEST_TURN_SECONDS = 60.0
-
-_importing = ContextVar("importing", default=False)
-
-
 class _ImportLock:
+    """Lets one episode of a worker import at a time.
+
+    Python locks each module apart. Threads that enter a package with circular imports at different modules would
+    deadlock, which Python avoids by handing one of them a half-imported module. A package that replaces itself in
+    `sys.modules`, as transformers does, gives a thread that waited for it the discarded module.
+
+    The event loop never waits for its turn, since every episode of the worker would wait with it.
+    """
+
     def __init__(self) -> None:
         self._complete = frozenset(sys.modules)
         """The modules that there were when no episode was importing."""

@@ -1,4 +1,4 @@
-"""The driver's side of agent workers and reward workers."""
+"""The driver's side of agent workers and reward workers. Each job is answered once, whatever becomes of its worker."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,15 +18,18 @@ from rollwright.workers.isolation import Job, JobPool, Member
 from rollwright.workers.jobs import Cancel, JobResult, Play, Played, ScoreEpisode, ScoreGroup, TurnPlayed
 from rollwright.workers.worker import Died, Launch, Worker, Workers
 
-# The workers that play episodes. Each job is answered once, whatever becomes of its worker.
-
+_REMEMBERED_OFFENDERS = 4096
+_FIRST_WAIT_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS = 30.0
 
 AgentWork = tuple[EpisodeJob, str]
-
-_REMEMBERED_OFFENDERS = 4096
+"""An episode, and the route to its sampler."""
+RewardWork = Played | ScoreGroup
 
 
 class AgentPool(JobPool[AgentWork]):
+    """The workers that play episodes."""
+
     kind = "agent"
 
     def __init__(self, workers: Workers, launch: Launch, replicas: int, emit: Callable[[Played | Event], None]) -> None:
@@ -58,11 +61,11 @@ class AgentPool(JobPool[AgentWork]):
         else:
             self._close(job, Cancelled(0))
 
-    def _brief(self, worker: Worker) -> None:
-        super()._brief(worker)
+    def _send_setup(self, worker: Worker) -> None:
+        super()._send_setup(worker)
         worker.send(self._routes)
 
-    def _order(self, job: Job[AgentWork]) -> Play:
+    def _start_message(self, job: Job[AgentWork]) -> Play:
         work, route = job.work
         if work.memory and job.member:
             key = work.task, work.info.split
@@ -115,19 +118,13 @@ def _failure(job: EpisodeJob, played: list[TurnPlayed], death: Died) -> EpisodeS
     return EpisodeScored(episode, retryable=True)
 
 
-# The workers that run reward functions. One that fails in a way that may pass is tried again on the same episodes.
-#
-# A worker gets a job only when it has asked for one, so nothing queues behind a function that blocks. Functions that
-# await run many to a worker.
-
-
-RewardWork = Played | ScoreGroup
-
-_FIRST_WAIT_SECONDS = 0.5
-_LONGEST_WAIT_SECONDS = 30.0
-
-
 class RewardPool(JobPool[RewardWork]):
+    """The workers that run reward functions. One that fails in a way that may pass is tried again on the same episodes.
+
+    A worker gets a job only when it has asked for one, so nothing queues behind a function that blocks. Functions that
+    await run many to a worker.
+    """
+
     kind = "reward"
 
     def __init__(
@@ -147,7 +144,7 @@ class RewardPool(JobPool[RewardWork]):
     def _may_take(self, member: Member[RewardWork]) -> bool:
         return member.asking
 
-    def _order(self, job: Job[RewardWork]) -> ScoreEpisode:
+    def _start_message(self, job: Job[RewardWork]) -> ScoreEpisode:
         return ScoreEpisode(job.job_id, job.work)
 
     def _answered(self, job: Job[RewardWork], answer: JobResult) -> None:
@@ -173,12 +170,6 @@ class RewardPool(JobPool[RewardWork]):
         return True
 
 
-# Finds the episodes that made a group reward raise, hang or crash, so that the others keep their scores.
-#
-# If the whole group failed, its rewards would be equal and give no gradient. A reply that breaks the reward whenever it
-# is wrong would then never be trained against.
-
-
 @dataclass
 class _Search:
     episodes: list[Episode]
@@ -190,6 +181,12 @@ class _Search:
 
 
 class GroupScoring:
+    """Finds the episodes that made a group reward raise, hang or crash, so that the others keep their scores.
+
+    If the whole group failed, its rewards would be equal and give no gradient. A reply that breaks the reward whenever
+    it is wrong would then never be trained against.
+    """
+
     def __init__(self, submit: Callable[[list[Episode]], None], emit: Callable[[GroupScored], None]) -> None:
         self._submit, self._emit = submit, emit
         self._searches: dict[str, _Search] = {}

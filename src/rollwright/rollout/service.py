@@ -47,13 +47,15 @@ from rollwright.workers.process import listen_to_driver
 from rollwright.workers.rpc import Channel
 from rollwright.workers.worker import NeedsRecycle
 
-# What agent workers and reward workers have in common: the user's tasks, and a coroutine for each job.
-
-
 _LOAD_SECONDS = 600.0
 _WIND_DOWN_SECONDS = 1.0
 # At Python's 700, the collector walks every open episode's tokens many times a second.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+_FLUSH_SECONDS = 1.0
+# Lets a reward function that awaits meet its own timeout first, which names it.
+_SLACK_SECONDS = 0.5
+
+OVERDUE = "A reward function ran past the task's `timeout` and was killed."
 
 
 class Jobs:
@@ -63,7 +65,7 @@ class Jobs:
         self.driver, self.model, self.tasks = driver, setup.model, tasks
         self._watch = LoopWatch(max((task.timeout for task in tasks.values()), default=0.0))
         self._open: dict[int, asyncio.Task[None]] = {}
-        self._worn = False
+        self._needs_recycle = False
         self.error: Exception | None = None
         """A fault of the worker itself, which no other worker would escape."""
 
@@ -88,7 +90,8 @@ class Jobs:
             blocked = attempt.clock is not None and attempt.blocked > attempt.clock.seconds / 2
             self.driver.send(JobResult(attempt.job_id, result, attempt.retryable, blocked))
         except Exception as error:
-            return self.fail(error)
+            self.fail(error)
+            return
         except BaseException:  # The user's code has cancelled a task of ours.
             traceback.print_exc()
             os._exit(1)
@@ -97,16 +100,18 @@ class Jobs:
         if attempt.clock and (attempt.tasks or attempt.threads):
             deadline = time.monotonic() + max(attempt.clock.left, 0)
             asyncio.get_running_loop().call_later(_WIND_DOWN_SECONDS, self._check_ended, attempt, deadline)
-        return None
 
     def _check_ended(self, attempt: Watched, deadline: float) -> None:
-        """It looks often, since one timer for the deadline would keep every episode in memory until then."""
-        if self._worn or not (attempt.tasks or attempt.threads):
+        """Asks for a new worker if an answered job's code still runs at its deadline.
+
+        It checks often, since one timer for the deadline would keep every episode in memory until then.
+        """
+        if self._needs_recycle or not (attempt.tasks or attempt.threads):
             return
         if time.monotonic() < deadline:
             asyncio.get_running_loop().call_later(_WIND_DOWN_SECONDS, self._check_ended, attempt, deadline)
         else:
-            self._worn = True
+            self._needs_recycle = True
             self.driver.send(NeedsRecycle())
 
 
@@ -157,13 +162,8 @@ def serve_tasks(driver: Channel, make_handler: Callable[[Jobs], Callable[[Any], 
     raise jobs.error
 
 
-# Plays episodes, one coroutine each. Their requests go straight to a sampler, not through the driver.
-
-
-_FLUSH_SECONDS = 1.0
-
-
 def serve_agents(driver: Channel) -> None:
+    """Plays episodes, one coroutine each. Their requests go straight to a sampler, not through the driver."""
     serve_tasks(driver, lambda jobs: _Agents(jobs).handle)
 
 
@@ -223,15 +223,9 @@ def _player(model: ChatSpec | Endpoint) -> Callable[[EpisodeJob, TaskCode, Gener
     return lambda job, task, generate: play(job, task, chat, generate)
 
 
-# Runs reward functions, on the main thread so that they may use signals.
-
-
-OVERDUE = "A reward function ran past the task's `timeout` and was killed."
-# Lets a function that awaits meet its own timeout first, which names it.
-_SLACK_SECONDS = 0.5
-
-
 def serve_rewards(driver: Channel) -> None:
+    """Runs reward functions, on the main thread so that they may use signals."""
+
     def make_handler(jobs: Jobs) -> Callable[[ScoreEpisode], None]:
         decode = decoder(jobs.model)
         return lambda message: jobs.start(message.job_id, partial(score_work, jobs, message.work, decode))

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from rollwright.model.vision import refuse_vision_model
 from rollwright.sampler.backend import Backend, EngineLost, Usage, checked_request
-from rollwright.sampler.remote_api import UNIX, Ask, Connection, Needs, Piece, Refused, ServerApi
+from rollwright.sampler.remote_api import UNIX, Connection, Refused, ReplyChunk, Requirements, ServerApi, ServerRequest
 from rollwright.sampler.remote_launch import Lease, ServerProcess, borrow, normalise_options, private_folder, take
 from rollwright.sampler.remote_weights import CheckpointExporter, ExportedCheckpoint, WeightSync
 from rollwright.sampler.sequence import Sequence
@@ -60,14 +60,14 @@ class _UsageMeter:
         return Usage(self._busy_seconds + running, round(self._prefill), self._decoded)
 
     @contextmanager
-    def request(self, prompt: int) -> Iterator[Callable[[Piece], None]]:
-        pieces, cached = 0, None
+    def request(self, prompt: int) -> Iterator[Callable[[ReplyChunk], None]]:
+        chunks, cached = 0, None
 
-        def count(piece: Piece) -> None:
-            nonlocal pieces, cached
-            pieces += 1
-            cached = cached if piece.cached is None else piece.cached
-            self._decoded += len(piece.token_ids)
+        def count(chunk: ReplyChunk) -> None:
+            nonlocal chunks, cached
+            chunks += 1
+            cached = cached if chunk.cached is None else chunk.cached
+            self._decoded += len(chunk.token_ids)
             self.last_progress = time.monotonic()
 
         if not self._requests:
@@ -83,7 +83,7 @@ class _UsageMeter:
                 self._prefill += prompt - cached
                 self._reported_prompts += prompt
                 self._reported_hits += cached
-            elif pieces:
+            elif chunks:
                 # vLLM tells of cache hits only at a request's end. One that is cut short is taken to be typical.
                 self._prefill += prompt * (1 - self._reported_hits / max(self._reported_prompts, 1))
 
@@ -143,7 +143,7 @@ class RemoteBackend:
     async def _sample_segment(self, sequence: Sequence, progress: Callable[[Tokens], None]) -> None:
         request, loaded = sequence.request, self._sync.loaded
         allowed, known = sequence.allowed() or (), len(sequence.reply)
-        ask = Ask(
+        server_request = ServerRequest(
             token_ids=list(sequence.tokens),
             max_tokens=1 if allowed else request.max_tokens - known,
             temperature=request.temperature,
@@ -154,11 +154,11 @@ class RemoteBackend:
             stop=request.stop,
             allowed=allowed,
         )
-        with self._meter.request(len(ask.token_ids)) as count:
-            async with aclosing(self._server.stream(ask)) as pieces:
-                async for piece in pieces:
-                    count(piece)
-                    _append_piece(sequence, piece, loaded.version)
+        with self._meter.request(len(sequence.tokens)) as count:
+            async with aclosing(self._server.stream(server_request)) as chunks:
+                async for chunk in chunks:
+                    count(chunk)
+                    _append_chunk(sequence, chunk, loaded.version)
                     if gained := sequence.take_gained():
                         progress(gained)
                     if sequence.finish_reason:
@@ -232,11 +232,11 @@ class RemoteBackend:
         return self._meter.usage()
 
 
-def _append_piece(sequence: Sequence, piece: Piece, version: int) -> None:
+def _append_chunk(sequence: Sequence, chunk: ReplyChunk, version: int) -> None:
     """Ignores tokens past the end, which a server that knows less of how replies end may have sampled."""
-    if not all(logprob is not None and math.isfinite(logprob) for logprob in piece.logprobs):
+    if not all(logprob is not None and math.isfinite(logprob) for logprob in chunk.logprobs):
         raise RunError("The model's logits are not finite. Lower `lr`, or choose a wider `precision`.")
-    for token_id, logprob in zip(piece.token_ids, piece.logprobs, strict=True):
+    for token_id, logprob in zip(chunk.token_ids, chunk.logprobs, strict=True):
         if sequence.finish_reason:
             break
         sequence.append({"token_ids": token_id, "logprobs": logprob if sequence.request.temperature else 0.0}, version)
@@ -271,7 +271,7 @@ async def open_engine(
     precision = precision or ("bf16" if gpus or torch.cuda.is_available() else "fp32")
     dtype = _DTYPES[precision]
     exporter = await asyncio.to_thread(CheckpointExporter, model, precision, lora)
-    needs = Needs(
+    needs = Requirements(
         model_name=os.path.basename(os.path.abspath(model)),
         model_type=exporter.model_type,
         dtype=dtype,

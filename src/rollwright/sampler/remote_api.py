@@ -18,13 +18,16 @@ from rollwright.utils import http
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
-# HTTP to an inference server. A refusal is a `Refused`; a server that is gone or broken is an `EngineLost`.
-
-
 # Loading a large checkpoint from a network file system takes minutes.
 _CONTROL_SECONDS = 1800
 UNIX = "unix:"
 """Begins the address of a server that listens on a Unix socket."""
+PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16", "bf16")
+"""The values of `--kv-cache-dtype` that do not quantize the cache."""
+ADAPTER = "rollwright"
+"""The name of a LoRA adapter. One serves every version, so an attached server collects none from runs that crashed."""
+# A logit bias whose exponential is exactly 0 at any sensible temperature, and that is finite in fp16.
+_BAN = -1e4
 
 
 class Refused(RunError):
@@ -34,6 +37,8 @@ class Refused(RunError):
 
 
 class Connection:
+    """A refusal raises `Refused`. A server that is gone or broken raises `EngineLost`."""
+
     def __init__(self, name: str, url: str, key: str | None, admin_key: str | None) -> None:
         self.where = f"The {name} server at {url}"
         self.url, self.key, self.admin_key = url, key, admin_key
@@ -41,10 +46,10 @@ class Connection:
         self._root = "http://localhost" if unix_socket else url
         # No connection is reused: a server may close an idle one just as a request sets out on it.
         self._client = http.Client(unix_socket=unix_socket, use_proxy=False, keep_alive=False, connect_seconds=120)
-        self._errands: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
-        await asyncio.gather(*self._errands)
+        await asyncio.gather(*self._background)
         await self._client.aclose()
 
     async def get(self, route: str, *, seconds: float = 120) -> Any:
@@ -62,13 +67,13 @@ class Connection:
     def control_later(self, route: str, body: object) -> None:
         """For a caller that is being cancelled, and can neither wait nor use an answer."""
 
-        async def errand() -> None:
+        async def call() -> None:
             with suppress(Refused, EngineLost):
                 await self.control(route, body, seconds=10)
 
-        task = asyncio.create_task(errand())
-        self._errands.add(task)
-        task.add_done_callback(self._errands.discard)
+        task = asyncio.create_task(call())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
     async def events(self, route: str, body: object) -> AsyncGenerator[Any, None]:
         """Server-sent events. They have no deadline, since a request may queue for long while others make progress."""
@@ -110,19 +115,8 @@ class Connection:
             raise EngineLost(f"{self.where} did not answer {route}: it timed out") from error
 
 
-# The little that differs between one inference server and another.
-
-
-PLAIN_CACHE_DTYPES = ("auto", "float16", "bfloat16", "bf16")
-"""The values of `--kv-cache-dtype` that do not quantize the cache."""
-ADAPTER = "rollwright"
-"""There is one name for every version, so an attached server collects no adapters from runs that crashed."""
-# Its exponential is exactly 0 at any sensible temperature, and it is finite in fp16.
-_BAN = -1e4
-
-
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class Requirements:
     """What a run needs of a server."""
 
     model_name: str
@@ -138,7 +132,7 @@ class Needs:
         return {str(token): _BAN for token in self.surplus_ids}
 
 
-class Ask(Struct, frozen=True, kw_only=True):
+class ServerRequest(Struct, frozen=True, kw_only=True):
     """One request to a server, under one version of the weights."""
 
     token_ids: list[int]
@@ -155,7 +149,9 @@ class Ask(Struct, frozen=True, kw_only=True):
     """If given, one token is drawn, from the distribution renormalised over these."""
 
 
-class Piece(Struct, frozen=True):
+class ReplyChunk(Struct, frozen=True):
+    """The tokens in one event of a streamed reply."""
+
     token_ids: list[int]
     logprobs: list[float]
     cached: int | None = None
@@ -193,10 +189,10 @@ class ServerApi(Protocol):
     """Whether `--no-x` turns `--x` off."""
     takes_unix_socket: ClassVar[bool]
 
-    def __init__(self, connection: Connection, needs: Needs) -> None: ...
+    def __init__(self, connection: Connection, needs: Requirements) -> None: ...
 
     @staticmethod
-    def command(model: Path, needs: Needs, gpus: int, key: str, admin_key: str) -> Command: ...
+    def command(model: Path, needs: Requirements, gpus: int, key: str, admin_key: str) -> Command: ...
 
     async def inspect(self) -> int:
         """Refuses a server that cannot meet the needs, before anything is changed on it. Returns its context."""
@@ -208,7 +204,7 @@ class ServerApi(Protocol):
 
     async def set_label(self, label: str) -> None: ...
 
-    def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
+    def stream(self, request: ServerRequest) -> AsyncGenerator[ReplyChunk, None]:
         """May end early, or run on past `end_ids` and `stop`. Closing it aborts the request."""
 
     async def load(self, folder: Path, *, adapter: bool) -> None:

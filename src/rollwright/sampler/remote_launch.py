@@ -22,13 +22,11 @@ from rollwright.sampler.remote_api import PLAIN_CACHE_DTYPES, UNIX, Command, Con
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.utils.hub import weight_files
 
-# Starts a server that only this user can call, under an interpreter of its own.
-
-
 # Loading a large model and compiling its kernels can take this long.
 _START_SECONDS = 1800
 _STOP_SECONDS = 5
-_TAIL_LINES, _TAIL_BYTES = 40, 16_384
+_TAIL_LINES = 40
+_TAIL_BYTES = 16_384
 # The path of a Unix socket has at most 103 bytes on macOS. Ours adds 24 to its parent's.
 _MAX_SOCKET_PARENT = 75
 _PRIVATE = {
@@ -41,6 +39,9 @@ _PRIVATE = {
 }
 # These would put our packages, such as another torch, before the server's own.
 _NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME")
+_MARK_PREFIX = "rollwright:"
+_LOCK_NAME = "server.lock"
+_NEVER_CHANGED = "A check or an evaluation never changes a server's weights."
 
 
 def normalise_options(kind: type[ServerApi], engine_args: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,6 +69,8 @@ def private_folder(parent: Path) -> Iterator[Path]:
 
 
 class ServerProcess:
+    """A server that only this user can call, under an interpreter of its own."""
+
     def __init__(
         self, kind: type[ServerApi], command: Command, options: Mapping[str, Any], python: str, log: Path, private: Path
     ) -> None:
@@ -158,20 +161,13 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-# Who may use an attached server, and whose weights it holds.
-#
-# A run writes its mark into the server's own label for the version of its weights, so the mark is found under any
-# address of the server, and goes when the server restarts. It names a file that the run keeps locked, which shows
-# whether the run is still going. The mark stays afterwards, since the run's weights do.
-
-
-_PREFIX = "rollwright:"
-_LOCK_NAME = "server.lock"
-_NEVER_CHANGED = "A check or an evaluation never changes a server's weights."
-
-
 class Lease:
-    """The use of a server for as long as its label stays the same."""
+    """The use of an attached server, for as long as its label stays the same.
+
+    A run writes its mark into the server's own label for the version of its weights, so the mark is found under any
+    address of the server, and goes when the server restarts. It names a file that the run keeps locked, which shows
+    whether the run is still going. The mark stays afterwards, since the run's weights do.
+    """
 
     def __init__(self, server: ServerApi, where: str, label: str, *, read_only: bool) -> None:
         self.read_only = read_only
@@ -199,7 +195,7 @@ async def take(server: ServerApi, where: str, folder: Path) -> AsyncIterator[Lea
         try:
             with suppress(OSError):  # On a file system with no locks, the file itself counts as one.
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            label = f"{_PREFIX}{socket.gethostname()}:{lock}"
+            label = f"{_MARK_PREFIX}{socket.gethostname()}:{lock}"
             await server.set_label(label)
             yield Lease(server, where, label, read_only=False)
         finally:
@@ -238,8 +234,8 @@ def _is_source(origin: Origin, model: str, source: Path) -> bool:
 
 
 def _read_mark(label: str) -> tuple[str, Path] | None:
-    host, _, lock = label.removeprefix(_PREFIX).partition(":")
-    return (host, Path(lock)) if label.startswith(_PREFIX) and lock.endswith(f"/{_LOCK_NAME}") else None
+    host, _, lock = label.removeprefix(_MARK_PREFIX).partition(":")
+    return (host, Path(lock)) if label.startswith(_MARK_PREFIX) and lock.endswith(f"/{_LOCK_NAME}") else None
 
 
 def _run_folder(lock: Path) -> Path:

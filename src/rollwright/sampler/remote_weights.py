@@ -1,4 +1,8 @@
-"""Puts weights on an inference server, and proves that it samples from them."""
+"""Puts weights on an inference server, and proves that it samples from them.
+
+The proof is a probe, with two tests. It must agree with transformers, which catches wrong weights. But in 16 bits a
+whole update is smaller than the rounding between the two, so the probe must also have moved since the last version.
+"""
 
 import asyncio
 import shutil
@@ -23,16 +27,20 @@ from rollwright.model.loading import add_lora, read_policy_model
 from rollwright.model.model import checksum
 from rollwright.model.saving import atomic_folder, write_trained
 from rollwright.sampler.backend import EngineLost, check_weights
-from rollwright.sampler.remote_api import Ask, ServerApi
+from rollwright.sampler.remote_api import ServerApi, ServerRequest
 from rollwright.types.errors import RunError
-
-# The model on this process's CPU: it writes checkpoints for a server, and says what the server should then sample.
-
 
 # Far from 1, so that a server whose log-probabilities ignore the temperature stands out even in bf16.
 PROBE_TEMPERATURE = 2.0
 _PROBE_TEXT = "the answer to a short question is often a long one"
 _PROBE_TOKENS = 8
+# A server's first request may have to compile kernels.
+_PROBE_SECONDS = 600
+# Well above rounding, since passing one of these stops the run.
+_GAP_LIMITS = {"float32": 0.01, "float16": 0.1, "bfloat16": 0.5}
+
+Probe = list[tuple[int, float]]
+"""The token that a server drew after each prefix of the probe's text, and its log-probability."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +51,12 @@ class ExportedCheckpoint:
     adapter: bool
     checksums: list[int]
     expected: Tensor
-    """The log-probabilities after each token of the probe."""
+    """The log-probabilities after each token of the probe: [probe tokens, vocabulary]."""
 
 
 class CheckpointExporter:
+    """The model on this process's CPU. It writes checkpoints for a server, and says what that should then sample."""
+
     def __init__(self, model: str, precision: str, lora: int | None) -> None:
         chat = read_chat_spec(model)
         self._policy_model = read_policy_model(model, precision, narrow=True)
@@ -118,28 +128,14 @@ def write_decoy(source: Path, folder: Path) -> None:
         save_file(weights, folder / path.name, metadata={"format": "pt"})
 
 
-# Puts weights on a server, and proves that it samples from them.
-#
-# The proof is a probe, with two tests. It must agree with transformers, which catches wrong weights. But in 16 bits a
-# whole update is smaller than the rounding between the two, so the probe must also have moved since the last version.
-
-
-# Well above rounding, since passing one of these stops the run.
-_GAP_LIMITS = {"float32": 0.01, "float16": 0.1, "bfloat16": 0.5}
-# A server's first request may have to compile kernels.
-_PROBE_SECONDS = 600
-
-Probe = list[tuple[int, float]]
-
-
 class WeightSync:
     """Only `stage` may run while the server has other requests."""
 
     def __init__(
-        self, server: ServerApi, mirror: CheckpointExporter, base: ExportedCheckpoint, dtype: str, folder: Path
+        self, server: ServerApi, exporter: CheckpointExporter, base: ExportedCheckpoint, dtype: str, folder: Path
     ) -> None:
         self._server = server
-        self._mirror = mirror
+        self._exporter = exporter
         self._gap_limit = _GAP_LIMITS[dtype]
         self._folders = (folder / str(number) for number in count(1))
         self._writing = asyncio.Lock()
@@ -150,7 +146,7 @@ class WeightSync:
 
     async def stage(self, version: int, weights: Mapping[str, Tensor]) -> ExportedCheckpoint:
         async with self._writing:
-            return await asyncio.to_thread(self._mirror.write, version, weights, next(self._folders))
+            return await asyncio.to_thread(self._exporter.write, version, weights, next(self._folders))
 
     async def discard(self, checkpoint: ExportedCheckpoint | None) -> None:
         if checkpoint and checkpoint.folder:
@@ -187,24 +183,24 @@ class WeightSync:
         probe: Probe = []
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                for length in range(1, len(self._mirror.probe_ids) + 1):
-                    ask = Ask(
-                        token_ids=self._mirror.probe_ids[:length],
+                for length in range(1, len(self._exporter.probe_ids) + 1):
+                    request = ServerRequest(
+                        token_ids=self._exporter.probe_ids[:length],
                         max_tokens=1,
                         temperature=PROBE_TEMPERATURE,
                         seed=length,
                         salt=uuid4().hex,
                         adapter=adapter,
                     )
-                    async with aclosing(self._server.stream(ask)) as pieces:
-                        async for piece in pieces:
-                            probe += zip(piece.token_ids, piece.logprobs, strict=True)
+                    async with aclosing(self._server.stream(request)) as chunks:
+                        async for chunk in chunks:
+                            probe += zip(chunk.token_ids, chunk.logprobs, strict=True)
         except TimeoutError:
             raise EngineLost(f"{self._server.name} did not answer a probe in {_PROBE_SECONDS} s.") from None
         return probe
 
     def _compare(self, probe: Probe, checkpoint: ExportedCheckpoint) -> None:
-        if len(probe) != len(checkpoint.expected) or any(token >= self._mirror.vocabulary for token, _ in probe):
+        if len(probe) != len(checkpoint.expected) or any(token >= self._exporter.vocabulary for token, _ in probe):
             raise self._failure(checkpoint, "it did not answer a probe with tokens of the model's tokenizer")
         gap = fmean(
             abs(float(row[token]) - logprob) for row, (token, logprob) in zip(checkpoint.expected, probe, strict=True)

@@ -12,14 +12,14 @@ from uuid import uuid4
 from rollwright.sampler.remote_api import (
     ADAPTER,
     PLAIN_CACHE_DTYPES,
-    Ask,
     Command,
     Connection,
-    Needs,
     Origin,
-    Piece,
     Refused,
+    ReplyChunk,
+    Requirements,
     ServerApi,
+    ServerRequest,
     require,
 )
 from rollwright.types.errors import RunError
@@ -40,14 +40,14 @@ class Sglang(ServerApi):
     negates_flags = False
     takes_unix_socket = False
 
-    def __init__(self, connection: Connection, needs: Needs) -> None:
+    def __init__(self, connection: Connection, needs: Requirements) -> None:
         self._connection = connection
         self._needs = needs
         self._bans = needs.bans()
         self._incremental = False
 
     @staticmethod
-    def command(model: Path, needs: Needs, gpus: int, key: str, admin_key: str) -> Command:
+    def command(model: Path, needs: Requirements, gpus: int, key: str, admin_key: str) -> Command:
         options: dict[str, Any] = {
             "model-path": model,
             "dtype": needs.dtype,
@@ -104,10 +104,10 @@ class Sglang(ServerApi):
     async def set_label(self, label: str) -> None:
         await self._connection.control("/update_weight_version", {"new_version": label, "abort_all_requests": False})
 
-    async def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
+    async def stream(self, request: ServerRequest) -> AsyncGenerator[ReplyChunk, None]:
         request_id, seen, finished = uuid4().hex, 0, False
         try:
-            async with aclosing(self._connection.events("/generate", self._body(ask, request_id))) as events:
+            async with aclosing(self._connection.events("/generate", self._body(request, request_id))) as events:
                 async for event in events:
                     meta = event["meta_info"]
                     finished = bool(reason := meta["finish_reason"])
@@ -115,19 +115,19 @@ class Sglang(ServerApi):
                         raise self._connection.failure("/generate", reason.get("status_code"), reason.get("message"))
                     entries = meta.get("output_token_logprobs", [])[0 if self._incremental else seen :]
                     seen += len(entries)
-                    if ask.allowed and entries:
-                        entries = [_choose(meta["output_token_ids_logprobs"][0], ask)]
+                    if request.allowed and entries:
+                        entries = [_choose(meta["output_token_ids_logprobs"][0], request)]
                     token_ids, logprobs = [entry[1] for entry in entries], [entry[0] for entry in entries]
-                    yield Piece(token_ids, logprobs, cached=meta["cached_tokens"])
+                    yield ReplyChunk(token_ids, logprobs, cached=meta["cached_tokens"])
         finally:
             if not finished:
                 self._connection.control_later("/abort_request", {"rid": request_id})
 
-    def _body(self, ask: Ask, request_id: str) -> dict[str, Any]:
+    def _body(self, request: ServerRequest, request_id: str) -> dict[str, Any]:
         parameters = {
-            "max_new_tokens": ask.max_tokens,
-            "temperature": 1.0 if ask.allowed else ask.temperature,
-            "sampling_seed": ask.seed,
+            "max_new_tokens": request.max_tokens,
+            "temperature": 1.0 if request.allowed else request.temperature,
+            "sampling_seed": request.seed,
             "top_k": -1,
             "top_p": 1.0,
             "min_p": 0.0,
@@ -135,20 +135,20 @@ class Sglang(ServerApi):
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,
             # This also turns `stop_token_ids` off. Without it, SGLang stops at end tokens of its own choosing too.
-            "ignore_eos": not ask.end_ids,
+            "ignore_eos": not request.end_ids,
         }
-        optional = {"stop_token_ids": sorted(ask.end_ids), "logit_bias": self._bans}
+        optional = {"stop_token_ids": sorted(request.end_ids), "logit_bias": self._bans}
         body = {
             "rid": request_id,
-            "input_ids": ask.token_ids,
+            "input_ids": request.token_ids,
             "sampling_params": parameters | {name: value for name, value in optional.items() if value},
             "return_logprob": True,
-            "cache_salt": ask.salt,
+            "cache_salt": request.salt,
             "stream": True,
         }
-        if ask.allowed:
-            body["token_ids_logprob"] = ask.allowed
-        if ask.adapter:
+        if request.allowed:
+            body["token_ids_logprob"] = request.allowed
+        if request.adapter:
             body["lora_path"] = ADAPTER
         return body
 
@@ -177,15 +177,16 @@ class Sglang(ServerApi):
         await self._connection.control("/flush_cache?timeout=120")
 
 
-def _choose(scored: list[list[Any]], ask: Ask) -> tuple[float, int]:
+def _choose(scored: list[list[Any]], request: ServerRequest) -> tuple[float, int]:
     """SGLang cannot sample from a list of ids, but it can score one. JSON carries a probability of 0 as null."""
     logs = {token: logprob for logprob, token, *_ in scored if logprob is not None and math.isfinite(logprob)}
     if not logs:
         raise RunError("SGLang gives every one of the `choices` a probability of 0.")
     best = max(logs, key=logs.__getitem__)
-    if ask.temperature == 0:
+    if request.temperature == 0:
         return 0.0, best
-    logits = {token: (logprob - logs[best]) / ask.temperature for token, logprob in logs.items()}
+    logits = {token: (logprob - logs[best]) / request.temperature for token, logprob in logs.items()}
     sums = list(accumulate(map(math.exp, logits.values())))
-    token = list(logits)[bisect(sums, derive_uniform(ask.seed, len(ask.token_ids)) * sums[-1], hi=len(sums) - 1)]
+    point = derive_uniform(request.seed, len(request.token_ids)) * sums[-1]
+    token = list(logits)[bisect(sums, point, hi=len(sums) - 1)]
     return logits[token] - math.log(sums[-1]), token

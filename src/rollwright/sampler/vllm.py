@@ -8,14 +8,14 @@ from typing import Any
 from rollwright.sampler.remote_api import (
     ADAPTER,
     PLAIN_CACHE_DTYPES,
-    Ask,
     Command,
     Connection,
-    Needs,
     Origin,
-    Piece,
     Refused,
+    ReplyChunk,
+    Requirements,
     ServerApi,
+    ServerRequest,
     require,
 )
 from rollwright.types.errors import RunError, SettingsError
@@ -37,13 +37,13 @@ class Vllm(ServerApi):
     negates_flags = True
     takes_unix_socket = True
 
-    def __init__(self, connection: Connection, needs: Needs) -> None:
+    def __init__(self, connection: Connection, needs: Requirements) -> None:
         self._connection = connection
         self._needs = needs
         self._bans = needs.bans() if len(needs.surplus_ids) <= _MAX_IDS else {}
 
     @staticmethod
-    def command(model: Path, needs: Needs, gpus: int, key: str, admin_key: str) -> Command:
+    def command(model: Path, needs: Requirements, gpus: int, key: str, admin_key: str) -> Command:
         if (needs.lora or 0) > _LORA_RANKS[-1]:
             raise SettingsError(f"vLLM serves a `lora` of at most {_LORA_RANKS[-1]}.")
         options: dict[str, Any] = {
@@ -123,10 +123,10 @@ class Vllm(ServerApi):
     async def set_label(self, label: str) -> None:
         await self._connection.control("/update_weight_version", {"new_version": label})
 
-    async def stream(self, ask: Ask) -> AsyncGenerator[Piece, None]:
+    async def stream(self, request: ServerRequest) -> AsyncGenerator[ReplyChunk, None]:
         """vLLM aborts a request when its connection closes."""
         last, cached = None, None
-        async with aclosing(self._connection.events(_GENERATE, self._body(ask))) as events:
+        async with aclosing(self._connection.events(_GENERATE, self._body(request))) as events:
             async for event in events:
                 if details := (event.get("usage") or {}).get("prompt_tokens_details"):
                     cached = details["cached_tokens"]
@@ -138,18 +138,18 @@ class Vllm(ServerApi):
                     if choice["finish_reason"]:
                         last = tokens  # Held back for the cache hits, which follow at once.
                     else:
-                        yield Piece(*tokens)
+                        yield ReplyChunk(*tokens)
         if last:
-            yield Piece(*last, cached=cached)
+            yield ReplyChunk(*last, cached=cached)
 
-    def _body(self, ask: Ask) -> dict[str, Any]:
-        if len(ask.allowed) > _MAX_IDS:
+    def _body(self, request: ServerRequest) -> dict[str, Any]:
+        if len(request.allowed) > _MAX_IDS:
             raise RunError(f"vLLM cannot choose among more than {_MAX_IDS} tokens at once. Give fewer `choices`.")
-        stops = [stop for stop in ask.stop if stop][:_MAX_STOPS]
+        stops = [stop for stop in request.stop if stop][:_MAX_STOPS]
         parameters = {
-            "max_tokens": ask.max_tokens,
-            "temperature": ask.temperature,
-            "seed": ask.seed,
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed,
             "top_k": 0,
             "top_p": 1.0,
             "min_p": 0.0,
@@ -157,18 +157,18 @@ class Vllm(ServerApi):
             "watermarking": False,
             "logprobs": 0,
             "ignore_eos": True,
-            "stop_token_ids": sorted(ask.end_ids),
+            "stop_token_ids": sorted(request.end_ids),
             "stop": stops,
             "detokenize": bool(stops),
             "skip_special_tokens": False,
             "logit_bias": self._bans or None,
-            "allowed_token_ids": ask.allowed or None,
+            "allowed_token_ids": request.allowed or None,
         }
         return {
-            "model": ADAPTER if ask.adapter else None,
-            "token_ids": ask.token_ids,
+            "model": ADAPTER if request.adapter else None,
+            "token_ids": request.token_ids,
             "sampling_params": parameters,
-            "cache_salt": ask.salt,
+            "cache_salt": request.salt,
             "stream": True,
             "stream_options": {"include_usage": True},
         }

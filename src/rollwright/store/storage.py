@@ -45,6 +45,7 @@ class Storage:
         )
 
     def draft(self, position: Position) -> Path:
+        """A folder for the learner to write a checkpoint to. It counts only once `seal` has been called."""
         self._drafts[position.step] = position
         return self._checkpoints.draft(position.step)
 

@@ -1,7 +1,8 @@
-"""What is on a shelf, and under which names.
+"""What is in a weight store, and under which names.
 
-A series is one life of the learner. Each of its parts is a stream of tensors' bytes, cut into buckets. Full copies and
-deltas are named after their checksums, and a part's manifest, which is written last, says how to reach each bucket.
+Each start of the learner has a new learner id, and each of its ranks publishes one part of every version. A part is the
+bytes of its tensors, end to end and cut into buckets. Full copies and deltas of buckets are named after their
+checksums. A part's manifest, which is written last, says how to reach each bucket.
 """
 
 from typing import TypeVar
@@ -14,14 +15,17 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 HEAD = "weights-head"
-ANY_SERIES = "weights."
+ANY_LEARNER = "weights."
 _SEAL_BYTES = 32
+# Suits numbers of one, two and four bytes alike, so a bucket may mix them.
+_PLANES = 4
 
+Bytes = NDArray[np.uint8]
 Record = TypeVar("Record", bound=Struct)
 
 
 class Head(Struct, frozen=True):
-    """The series that started last."""
+    """The learner that started last."""
 
     learner_id: str
 
@@ -45,11 +49,13 @@ class Bucket(Struct, frozen=True):
         """The deltas that lead here from the bytes with that checksum, if any do."""
         if start == self.checksum:
             return ()
-        places = [place for place, delta in enumerate(self.deltas) if delta.before == start]
-        return self.deltas[places[-1] :] if places else None
+        matches = [index for index, delta in enumerate(self.deltas) if delta.before == start]
+        return self.deltas[matches[-1] :] if matches else None
 
 
-class Entry(Struct, frozen=True):
+class TensorEntry(Struct, frozen=True):
+    """Where a tensor's bytes are in its part."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -57,19 +63,21 @@ class Entry(Struct, frozen=True):
     end: int
 
 
-class Manifest(Struct, frozen=True):
+class PartManifest(Struct, frozen=True):
     learner_id: str
     version: int
     part: int
     parts: int
-    tensors: tuple[Entry, ...]
+    tensors: tuple[TensorEntry, ...]
     buckets: tuple[Bucket, ...]
 
 
 class Names:
+    """The names in the store of one part's objects. The attributes are prefixes."""
+
     def __init__(self, learner_id: str, part: int) -> None:
-        self.learner_id = f"{ANY_SERIES}{learner_id}."
-        self.part = f"{self.learner_id}{part}."
+        self.learner = f"{ANY_LEARNER}{learner_id}."
+        self.part = f"{self.learner}{part}."
         self.manifests = f"{self.part}version-"
 
     def manifest(self, version: int) -> str:
@@ -100,26 +108,19 @@ def unseal(name: str, data: bytes | memoryview, kind: type[Record]) -> Record:
     return msgspec.msgpack.decode(body, type=kind)
 
 
-# Lossless differences between two buckets of the same size.
-#
-# A small update leaves most of a number's bits as they were, above all its sign and exponent. So the XOR of the two is
-# mostly zeros, and sorting its bytes by their place in a number puts like with like for the compressor.
+def encode_delta(before: Bytes, after: Bytes) -> bytes:
+    """The lossless difference between two buckets of the same size.
 
-
-Bytes = NDArray[np.uint8]
-
-# Suits numbers of one, two and four bytes alike, so a bucket may mix them.
-_PLANES = 4
-
-
-def encode(before: Bytes, after: Bytes) -> bytes:
+    A small update leaves most of a number's bits as they were, above all its sign and exponent. So the XOR of the two
+    is mostly zeros, and sorting its bytes by their position in a number puts like with like for the compressor.
+    """
     planes = np.empty((_PLANES, len(after) // _PLANES), np.uint8)
-    for place, plane in enumerate(planes):
-        np.bitwise_xor(before[place::_PLANES], after[place::_PLANES], out=plane)
+    for index, plane in enumerate(planes):
+        np.bitwise_xor(before[index::_PLANES], after[index::_PLANES], out=plane)
     return zstandard.ZstdCompressor(level=1).compress(planes.data)
 
 
-def apply(delta: bytes | memoryview, bucket: Bytes) -> None:
+def apply_delta(delta: bytes | memoryview, bucket: Bytes) -> None:
     planes = np.frombuffer(zstandard.ZstdDecompressor().decompress(delta), np.uint8).reshape(_PLANES, -1)
-    for place, plane in enumerate(planes):
-        bucket[place::_PLANES] ^= plane
+    for index, plane in enumerate(planes):
+        bucket[index::_PLANES] ^= plane

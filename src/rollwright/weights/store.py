@@ -1,4 +1,4 @@
-"""Places that hold named bytes. Nothing here imports torch, so the driver can describe one to its workers."""
+"""Stores of named bytes. Nothing here imports torch, so the driver can describe one to its workers."""
 
 import os
 import time
@@ -16,6 +16,8 @@ from rollwright.utils.checks import require
 
 _PARTIAL = ".partial-"
 _ABANDONED_AFTER = 3600.0
+_RAY_CALL_SECONDS = 120.0
+_NODE_LABEL = "ray.io/node-id"
 
 
 class WeightStore(Protocol):
@@ -36,7 +38,7 @@ class WeightStore(Protocol):
 class WeightStoreSpec:
     kind: Literal["folder", "ray"]
     where: str
-    """The folder's path, or the name that `RayShelf.create` was given."""
+    """The folder's path, or the name that `RayWeightStore.create` was given."""
 
     def open(self) -> WeightStore:
         return FolderWeightStore(self.where) if self.kind == "folder" else RayWeightStore(self.where)
@@ -77,23 +79,19 @@ class FolderWeightStore:
         return sorted(name for name in os.listdir(self._folder) if name.startswith(prefix) and not name.startswith("."))
 
 
-# A shelf in Ray's object store. The caller connects to Ray, in the driver's namespace, before opening one.
-#
-# An object dies with its owner, and Ray has no way to hand one over. So the registry starts a task on the writer's node
-# that copies the object there. The task's result belongs to the registry, which only ever holds the reference.
-# References travel in lists, because Ray would fetch the value of a bare one.
-
-
-_DEADLINE = 120.0
-_NODE_LABEL = "ray.io/node-id"
-
-
 def _copy(data: Any) -> tuple[Any, None]:
     """The second result tells the writer that the first is stored, without fetching it."""
     return data, None
 
 
 class _Registry:
+    """The actor that owns the objects of a `RayWeightStore`.
+
+    An object dies with its owner, and Ray has no way to hand one over. So the registry starts a task on the writer's
+    node that copies the object there. The task's result belongs to the registry, which only ever holds the reference.
+    References travel in lists, because Ray would fetch the value of a bare one.
+    """
+
     def __init__(self) -> None:
         self._objects: dict[str, list[Any]] = {}
         # With retries Ray would keep the writer's original too, to make the copy again.
@@ -116,13 +114,15 @@ class _Registry:
 
 
 class RayWeightStore:
+    """In Ray's object store. The caller connects to Ray, in the driver's namespace, before opening one."""
+
     def __init__(self, name: str) -> None:
         self._ray = _connected_ray()
         try:
             self._registry = self._ray.get_actor(name)
         except ValueError:
             raise RunError(
-                f"Ray has no weight shelf {name!r} in this namespace. The run that made it may have ended."
+                f"Ray has no weight store {name!r} in this namespace. The run that made it may have ended."
             ) from None
 
     @classmethod
@@ -136,7 +136,7 @@ class RayWeightStore:
         return weight_store
 
     def close(self) -> None:
-        """Frees everything on the shelf, for all who opened it."""
+        """Frees everything in the store, for all who opened it."""
         self._ray.kill(self._registry)
 
     def put(self, name: str, data: bytes | memoryview) -> None:
@@ -162,7 +162,7 @@ class RayWeightStore:
             return list(self._await(self._registry.names.remote(prefix)))
 
     def _await(self, reference: Any) -> Any:
-        return self._ray.get(reference, timeout=_DEADLINE)
+        return self._ray.get(reference, timeout=_RAY_CALL_SECONDS)
 
     @contextmanager
     def _failing_as_io(self) -> Iterator[None]:
@@ -176,14 +176,12 @@ def _connected_ray() -> Any:
     ray = require("ray", "ray")
     # Ray would otherwise start a cluster of its own at the first call.
     if not ray.is_initialized():
-        raise RunError("A weight shelf in Ray needs a connection to the cluster. Call ray.init first.")
+        raise RunError("A weight store in Ray needs a connection to the cluster. Call ray.init first.")
     return ray
 
 
-# Opens the weight store in a worker.
-
-
 def open_weight_store(spec: WeightStoreSpec) -> WeightStore:
+    """For a worker, which may first have to connect to Ray."""
     if spec.kind == "ray":
         from rollwright.workers.ray.connection import join  # slow to import
 

@@ -15,37 +15,42 @@ import torch
 from torch import Tensor
 
 from rollwright.types.errors import RunError
-from rollwright.weights import manifest as deltas
 from rollwright.weights.manifest import (
-    ANY_SERIES,
+    ANY_LEARNER,
     HEAD,
     Bucket,
     Bytes,
     Delta,
-    Entry,
     Head,
-    Manifest,
     Names,
+    PartManifest,
     Record,
+    TensorEntry,
+    apply_delta,
     checksum,
+    encode_delta,
     seal,
     unseal,
 )
 from rollwright.weights.store import WeightStore
 
-# Tensors to a stream of buckets, and back.
-
-
 ALIGNMENT = 16
 """Tensors and buckets start at multiples of this, so no number is split or misaligned."""
+# However small the deltas, a late joiner has to pass over the bucket once for each.
+_LONGEST_CHAIN = 16
+_RETRY_PAUSES = (0.1, 0.5)
+_LONGEST_POLL = 0.25
+_THREADS = 4
+
+Result = TypeVar("Result")
 
 
-def pack(tensors: Iterable[tuple[str, Tensor]], bucket_bytes: int, entries: list[Entry]) -> Iterator[Bytes]:
-    """Notes each tensor's place in `entries`, and has copied it before asking for the next."""
+def pack(tensors: Iterable[tuple[str, Tensor]], bucket_bytes: int, entries: list[TensorEntry]) -> Iterator[Bytes]:
+    """Yields buckets. It notes where each tensor is in `entries`, and has copied it before asking for the next."""
     bucket, position = np.zeros(bucket_bytes, np.uint8), 0
     for name, tensor in tensors:
         dtype = str(tensor.dtype).removeprefix("torch.")
-        entries.append(Entry(name, dtype, tuple(tensor.shape), position, position + tensor.nbytes))
+        entries.append(TensorEntry(name, dtype, tuple(tensor.shape), position, position + tensor.nbytes))
         rest = tensor.detach().reshape(-1)
         while len(rest):
             room = torch.from_numpy(bucket[position % bucket_bytes :]).view(tensor.dtype)
@@ -59,27 +64,20 @@ def pack(tensors: Iterable[tuple[str, Tensor]], bucket_bytes: int, entries: list
         yield bucket[: position % bucket_bytes]
 
 
-def view(stream: Bytes, entry: Entry) -> Tensor:
+def view(part_bytes: Bytes, entry: TensorEntry) -> Tensor:
     dtype = getattr(torch, entry.dtype)
     if entry.start == entry.end:
         return torch.empty(entry.shape, dtype=dtype)
-    return torch.from_numpy(stream[entry.start : entry.end]).view(dtype).reshape(entry.shape)
-
-
-# Writes one part of each version.
-#
-# Invariant: a manifest is on the shelf only while everything that it names is. It is written last and deleted first.
-
-
-# However small the deltas, a late joiner has to pass over the bucket once for each.
-_LONGEST_CHAIN = 16
+    return torch.from_numpy(part_bytes[entry.start : entry.end]).view(dtype).reshape(entry.shape)
 
 
 class Publisher:
-    """Starts a series, which replaces any other on the shelf.
+    """Writes one part of each version, and deletes what earlier learners left in the store.
 
-    All parts give the same `series`, and a new one each time the learner starts. Nothing else could tell a part of this
-    learner's version from that of the learner before it. The last `keep` versions can be pulled.
+    All parts give the same `learner_id`, and a new one each time the learner starts. Nothing else could tell a part of
+    this learner's version from that of the learner before it. The last `keep` versions can be pulled.
+
+    Invariant: a manifest is in the store only while everything that it names is. It is written last and deleted first.
     """
 
     def __init__(
@@ -100,22 +98,22 @@ class Publisher:
         self.bytes_written = 0
         self._weight_store, self._part, self._parts, self._bucket_bytes = weight_store, part, parts, bucket_bytes
         self._names = Names(self.learner_id, part)
-        self._kept: deque[Manifest] = deque(maxlen=keep)
+        self._kept: deque[PartManifest] = deque(maxlen=keep)
         self._latest: dict[int, tuple[Bucket, Bytes]] = {}
         try:
-            self._start_learner_id()
+            self._take_over_store()
         except OSError as error:
             raise RunError(f"Cannot publish weights: {error}") from error
 
     def publish(self, version: int, tensors: Iterable[tuple[str, Tensor]]) -> int:
         """Returns the bytes written. Versions must rise, and may skip. One that failed can be tried again."""
         if self._kept and version <= self._kept[-1].version:
-            raise ValueError(f"Version {version} cannot follow {self._kept[-1].version}. Start a new series.")
+            raise ValueError(f"Version {version} cannot follow {self._kept[-1].version}. Use a new `learner_id`.")
         before = self.bytes_written
-        entries: list[Entry] = []
+        entries: list[TensorEntry] = []
         try:
             buckets = [self._store(*numbered) for numbered in enumerate(pack(tensors, self._bucket_bytes, entries))]
-            manifest = Manifest(self.learner_id, version, self._part, self._parts, tuple(entries), tuple(buckets))
+            manifest = PartManifest(self.learner_id, version, self._part, self._parts, tuple(entries), tuple(buckets))
             self._put(self._names.manifest(version), seal(self._names.manifest(version), manifest))
             self._kept.append(manifest)
             self._latest = {index: self._latest[index] for index in range(len(buckets))}
@@ -124,13 +122,13 @@ class Publisher:
             raise RunError(f"Cannot publish version {version} of the weights: {error}") from error
         return self.bytes_written - before
 
-    def _start_learner_id(self) -> None:
+    def _take_over_store(self) -> None:
         if self._weight_store.list(self._names.part):
-            raise RunError(f"The weight series {self.learner_id!r} was used before. Each start needs a new one.")
+            raise RunError(f"The `learner_id` {self.learner_id!r} was used before. Each start needs a new one.")
         if self._part == 0:
             self._put(HEAD, seal(HEAD, Head(self.learner_id)))
             self._delete(
-                [name for name in self._weight_store.list(ANY_SERIES) if not name.startswith(self._names.learner_id)]
+                [name for name in self._weight_store.list(ANY_LEARNER) if not name.startswith(self._names.learner)]
             )
 
     def _store(self, index: int, data: Bytes) -> Bucket:
@@ -140,7 +138,7 @@ class Publisher:
             return previous
         bucket = Bucket(len(data), digest, base=digest)
         if previous and previous.size == len(data):
-            encoded = deltas.encode(old, data)
+            encoded = encode_delta(old, data)
             delta = Delta(previous.checksum, checksum(encoded), len(encoded))
             chain = (*previous.deltas, delta)
             if len(chain) <= _LONGEST_CHAIN and sum(link.size for link in chain) < len(data):
@@ -169,20 +167,8 @@ class Publisher:
         self.bytes_written += len(data)
 
 
-# Reads versions back.
-#
-# Invariant: a pull returns exactly the bytes that one series published as that version, or raises and changes nothing.
-
-
-_RETRY_PAUSES = (0.1, 0.5)
-_LONGEST_POLL = 0.25
-_THREADS = 4
-
-Result = TypeVar("Result")
-
-
 class Superseded(RunError):
-    """The version will never be on the shelf again, and a later one is: pull that."""
+    """The version will never be in the store again, and a later one is: pull that."""
 
     def __init__(self, version: int, newest: int) -> None:
         super().__init__(version, newest)
@@ -193,7 +179,11 @@ class Superseded(RunError):
 
 
 class Subscriber:
-    """Serves one pull at a time."""
+    """Reads versions back, one pull at a time.
+
+    Invariant: a pull returns exactly the bytes that one learner published as that version, or raises and changes
+    nothing.
+    """
 
     def __init__(self, weight_store: WeightStore) -> None:
         self.bytes_pulled = 0
@@ -204,7 +194,7 @@ class Subscriber:
         self._deadline = 0.0
 
     def pull(self, version: int, timeout: float) -> Mapping[str, Tensor]:
-        """Waits for the version in the series that started last.
+        """Waits for the version from the learner that started last.
 
         No later pull changes the tensors. Writing to them is safe, but costs the next pull a full copy.
         """
@@ -222,7 +212,7 @@ class Subscriber:
         except OSError as error:
             raise RunError(f"Cannot pull version {version} of the weights: {error}.") from error
 
-    def _wait_for(self, version: int) -> list[Manifest]:
+    def _wait_for(self, version: int) -> list[PartManifest]:
         pause = 0.005
         while isinstance(found := _retrying(lambda: self._find(version)), str):
             if time.monotonic() >= self._deadline:
@@ -231,14 +221,14 @@ class Subscriber:
             pause = min(2 * pause, _LONGEST_POLL)
         return found
 
-    def _find(self, version: int) -> list[Manifest] | str:
+    def _find(self, version: int) -> list[PartManifest] | str:
         """The manifest of each part, or what is still missing."""
         if not (head := self._record(HEAD, Head)):
             return "a learner to start"
-        manifests: list[Manifest] = []
+        manifests: list[PartManifest] = []
         while not manifests or len(manifests) < manifests[0].parts:
             names = Names(head.learner_id, len(manifests))
-            if not (manifest := self._record(names.manifest(version), Manifest)):
+            if not (manifest := self._record(names.manifest(version), PartManifest)):
                 versions = [
                     int(name.removeprefix(names.manifests)) for name in self._weight_store.list(names.manifests)
                 ]
@@ -249,18 +239,19 @@ class Subscriber:
             manifests.append(manifest)
         return manifests
 
-    def _assemble(self, manifests: list[Manifest]) -> dict[str, Tensor]:
+    def _assemble(self, manifests: list[PartManifest]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         jobs: list[tuple[Names, Bucket, Bytes]] = []
         for manifest in manifests:
-            stream, start = np.empty(sum(bucket.size for bucket in manifest.buckets), np.uint8), 0
+            part_bytes, start = np.empty(sum(bucket.size for bucket in manifest.buckets), np.uint8), 0
             for bucket in manifest.buckets:
-                jobs.append((Names(manifest.learner_id, manifest.part), bucket, stream[start : start + bucket.size]))
+                data = part_bytes[start : start + bucket.size]
+                jobs.append((Names(manifest.learner_id, manifest.part), bucket, data))
                 start += bucket.size
             for entry in manifest.tensors:
                 if entry.name in tensors:
                     raise RunError(f"Version {manifest.version} of the weights has {entry.name} twice.")
-                tensors[entry.name] = view(stream, entry)
+                tensors[entry.name] = view(part_bytes, entry)
         with ThreadPoolExecutor(_THREADS) as threads:
             list(threads.map(lambda job: self._fill(*job), jobs))
         self._held = {bucket.checksum: data for _, bucket, data in jobs}
@@ -277,7 +268,7 @@ class Subscriber:
 
     def _follow(self, names: Names, bucket: Bucket, route: tuple[Delta, ...], data: Bytes) -> None:
         for delta in route:
-            deltas.apply(self._data(names, delta.checksum), data)
+            apply_delta(self._data(names, delta.checksum), data)
         if checksum(data.data) != bucket.checksum:
             raise OSError(f"the bytes rebuilt for {names.data(bucket.checksum)} do not match their checksum")
 

@@ -1,4 +1,4 @@
-"""What the driver's sides of the learner and of the samplers have in common."""
+"""What `LearnerClient` and `SamplerPool` need of the run, and what they find out for it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +34,7 @@ class RuntimeContext:
     scratch: Path | None = None
     """In the run's folder, if any worker needs one."""
     chat: ChatSpec | None = None
+    """From whichever worker sends it first."""
     running: bool = False
     """False during start-up, when a death is more likely to come from the settings than from bad luck."""
 

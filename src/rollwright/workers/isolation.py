@@ -1,6 +1,7 @@
-"""Workers that run the user's code and are replaced when it kills them. Only a job that is known to have is blamed.
+"""A pool of workers that run the user's code, and are replaced when it kills them.
 
-Each job that might have killed a worker starts again in smaller company, in an extra worker, until it is alone.
+A job is blamed for a death only if it is known to have caused it. Each job that might have starts again in an extra
+worker with fewer neighbours, and so on until it is alone.
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +21,7 @@ W = TypeVar("W")
 EXTRA_WORKERS = 4
 _IDLE_SECONDS = 30.0
 _TRIES_TO_START = 3
-_LOSSES_BEFORE_SMALLER_COMPANY = 3
+_LOSSES_BEFORE_ISOLATION = 3
 
 
 @dataclass(eq=False)
@@ -39,13 +40,18 @@ class Job(Generic[W]):
 
 @dataclass(eq=False)
 class Member(Generic[W]):
+    """A worker of the pool."""
+
     worker: Worker
     isolation_size: int | None
     jobs: dict[int, Job[W]] = field(default_factory=dict)
     taken: int = 0
+    """How many jobs it has ever been given."""
     ready: bool = False
     asking: bool = False
-    worn: bool = False
+    """It has said `Ready` since its last job."""
+    draining: bool = False
+    """It gets no more jobs, and is ended when it has none."""
     timed: bool = False
     """A timer is running that ends it if it stays idle."""
     memories: dict[tuple[str, str], bytes] = field(default_factory=dict)
@@ -59,10 +65,10 @@ class JobPool(ABC, Generic[W]):
         self.ready = False
         """Whether all the first workers have loaded the tasks. It stays true."""
         self._workers, self._launch, self._replicas = workers, launch, replicas
-        self._most_extra = max(EXTRA_WORKERS, replicas)
+        self._max_extra = max(EXTRA_WORKERS, replicas)
         self._members: dict[Worker, Member[W]] = {}
         self._regular: deque[Job[W]] = deque()
-        self._set_apart: deque[Job[W]] = deque()
+        self._isolated: deque[Job[W]] = deque()
         self._setup: LoadTasks | None = None
         self._job_ids = count(1)
         self._failed_starts = 0
@@ -72,11 +78,11 @@ class JobPool(ABC, Generic[W]):
         self._setup = setup
         self.ready = not self._members
         for worker in self._members:
-            self._brief(worker)
+            self._send_setup(worker)
         self._dispatch()
 
     @abstractmethod
-    def _order(self, job: Job[W]) -> object:
+    def _start_message(self, job: Job[W]) -> object:
         """The message that starts the job."""
 
     @abstractmethod
@@ -86,52 +92,60 @@ class JobPool(ABC, Generic[W]):
     def _lost(self, death: Died, killer: Job[W] | None, others: list[Job[W]]) -> None:
         """The `others` that are not cancelled will start again."""
 
-    def _brief(self, worker: Worker) -> None:
+    def _send_setup(self, worker: Worker) -> None:
         worker.send(self._setup)
 
     def _may_take(self, member: Member[W]) -> bool:
         return True
 
     def _add(self, job: Job[W]) -> None:
-        (self._set_apart if job.isolation_size else self._regular).append(job)
+        self._enqueue(job)
         self._dispatch()
 
+    def _enqueue(self, job: Job[W]) -> None:
+        queue = self._isolated if job.isolation_size else self._regular
+        queue.append(job)
+
     def _dispatch(self) -> None:
+        """Replaces missing workers, and hands out the jobs that wait."""
         regular = [member for member in self._members.values() if not member.isolation_size]
-        fresh = sum(not member.worn for member in regular)
-        for _ in range(min(self._replicas - fresh, self._replicas + self._most_extra - len(regular))):
+        fresh = sum(not member.draining for member in regular)
+        for _ in range(min(self._replicas - fresh, self._replicas + self._max_extra - len(regular))):
             self._spawn(None)
-        for queue, choose in ((self._regular, self._regular_worker), (self._set_apart, self._extra_worker)):
+        for queue, choose in ((self._regular, self._regular_worker), (self._isolated, self._extra_worker)):
             while queue and self._setup:
                 job = queue[0]
                 if not job.cancelled:
                     if not (member := choose(job)):
                         break
-                    job.job_id, job.member, job.turns = next(self._job_ids), member, []
-                    member.jobs[job.job_id], member.isolation_size, member.asking = job, job.isolation_size, False
+                    job.job_id = next(self._job_ids)
+                    job.member = member
+                    job.turns = []
+                    member.jobs[job.job_id] = job
+                    member.isolation_size = job.isolation_size
+                    member.asking = False
                     member.taken += 1
-                    member.worker.send(self._order(job))
+                    member.worker.send(self._start_message(job))
                 queue.popleft()
 
     def _regular_worker(self, job: Job[W]) -> Member[W] | None:
-        free = [
-            each for each in self._members.values() if not (each.isolation_size or each.worn) and self._may_take(each)
-        ]
+        regular = [member for member in self._members.values() if not member.isolation_size]
+        free = [member for member in regular if not member.draining and self._may_take(member)]
         return min(free, key=lambda member: (not member.ready, len(member.jobs)), default=None)
 
     def _extra_worker(self, job: Job[W]) -> Member[W] | None:
         extra = [member for member in self._members.values() if member.isolation_size]
         for member in sorted(extra, key=lambda member: -len(member.jobs)):
             has_room = member.isolation_size == job.isolation_size and len(member.jobs) < (job.isolation_size or 0)
-            if not member.worn and (has_room or not member.jobs):
+            if not member.draining and (has_room or not member.jobs):
                 return member
-        return self._spawn(job.isolation_size) if len(extra) < self._most_extra else None
+        return self._spawn(job.isolation_size) if len(extra) < self._max_extra else None
 
     def _spawn(self, isolation_size: int | None) -> Member[W]:
         worker = self._workers.spawn(self._launch, self._receive)
         self._members[worker] = Member(worker, isolation_size)
         if self._setup:
-            self._brief(worker)
+            self._send_setup(worker)
         return self._members[worker]
 
     def _retire(self, member: Member[W]) -> None:
@@ -152,20 +166,20 @@ class JobPool(ABC, Generic[W]):
                 job = member.jobs.pop(job_id)
                 job.member = None
                 self._answered(job, message)
-                self._let_go_if_idle(member)
+                self._retire_if_idle(member)
             case NeedsRecycle() if member.taken:  # If it is large from the start, its replacement would be too.
-                member.worn = True
-                self._let_go_if_idle(member)
+                member.draining = True
+                self._retire_if_idle(member)
             case Died() if member.ready:
-                self._bury(member, message)
+                self._on_death(member, message)
             case Died() | Exception() if not member.ready:
                 self._failed_to_start(member, message)
             case Exception():
                 raise message
         self._dispatch()
 
-    def _let_go_if_idle(self, member: Member[W]) -> None:
-        if member.worn and not member.jobs:
+    def _retire_if_idle(self, member: Member[W]) -> None:
+        if member.draining and not member.jobs:
             self._retire(member)
         elif member.isolation_size and not member.jobs and not member.timed:
             member.timed = True
@@ -174,8 +188,8 @@ class JobPool(ABC, Generic[W]):
     def _end_if_unused(self, member: Member[W], taken: int) -> None:
         member.timed = False
         if member.worker in self._members:
-            member.worn |= member.taken == taken
-            self._let_go_if_idle(member)
+            member.draining |= member.taken == taken
+            self._retire_if_idle(member)
 
     def _failed_to_start(self, member: Member[W], cause: Died | Exception) -> None:
         self._retire(member)
@@ -191,34 +205,35 @@ class JobPool(ABC, Generic[W]):
         death = cause if isinstance(cause, Died) else Died(cause=f"could not load the tasks: {cause}")
         self._start_again(death, None, list(member.jobs.values()))
 
-    def _bury(self, member: Member[W], death: Died) -> None:
+    def _on_death(self, member: Member[W], death: Died) -> None:
         self._retire(member)
         if death.blameless:
             self._start_again(death, None, list(member.jobs.values()))
             return
         killer = _killer(member, death)
         others = [job for job in member.jobs.values() if job is not killer]
-        # The board may also name work that has ended, and whose code ran on.
+        # The heartbeat may also name work that has ended, and whose code ran on.
         suspects = set() if killer or death.culprit else set(death.suspects or member.jobs) & member.jobs.keys()
         for job in others:
             job.losses += 1
             if job.job_id in suspects:
                 job.isolation_size = _smaller(len(suspects))
-            elif job.losses >= _LOSSES_BEFORE_SMALLER_COMPANY:
+            elif job.losses >= _LOSSES_BEFORE_ISOLATION:
                 job.isolation_size = _smaller(len(member.jobs))
         self._start_again(death, killer, others)
 
     def _start_again(self, death: Died, killer: Job[W] | None, others: list[Job[W]]) -> None:
-        # Equal companies stay together in the queue, and so fill their workers.
+        # Jobs of equal isolation size stay together in the queue, and so fill their workers.
         for job in sorted(others, key=lambda job: job.isolation_size or 0):
             job.member = None
-            (self._set_apart if job.isolation_size else self._regular).append(job)
+            self._enqueue(job)
         if killer:
             killer.member = None
         self._lost(death, killer, others)
 
 
 def _killer(member: Member[W], death: Died) -> Job[W] | None:
+    """The job that is known to have killed the worker, if there is one."""
     if death.culprit:
         return member.jobs.get(death.culprit)
     if len(member.jobs) != 1:

@@ -7,6 +7,10 @@ from msgspec import Struct
 from rollwright.orchestrator.ports import Cancelled, EpisodeScored, GroupScored
 from rollwright.types.episode import Episode, EpisodeJob
 from rollwright.types.request import ChatSpec, Endpoint
+from rollwright.workers.worker import Service
+
+AGENT_WORKER = Service("agent", "rollwright.rollout.service:serve_agents", runs_user_code=True, own_folder=True)
+REWARD_WORKER = Service("reward", "rollwright.rollout.service:serve_rewards", runs_user_code=True, own_folder=True)
 
 
 class LoadTasks(Struct):
