@@ -1,6 +1,6 @@
 """Turns a second through the driver, an agent worker and the journal, all on one core, with a model that takes no time.
 
-The stand-in for the model shares that core, and gets its requests and lessons pickled, as the real one does.
+The stand-in for the model shares that core, and gets its requests and episodes pickled, as the real one does.
 """
 
 import argparse
@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import ClassVar
 from unittest.mock import patch
 
-import cloudpickle
-
 import rollwright as rw
 from rollwright.driver.runtime import WorkerRuntime
 from rollwright.model.chat_spec import read_chat_spec
@@ -22,6 +20,7 @@ from rollwright.orchestrator import ports
 from rollwright.sampler.protocol import Routes, Sampled, SampleRequest, listen, read_requests
 from rollwright.types.request import Completion
 from rollwright.types.step import StepResult
+from rollwright.workers import pickling
 from workloads import MODEL, load
 
 GROUPS, GROUP_SIZE, TURNS, WARM_UP_STEPS = 32, 8, 4, 2
@@ -46,7 +45,7 @@ class InstantModel:
             connection.send(Sampled(message.id, reply))
 
     def learn(self, groups) -> None:
-        for group in pickle.loads(cloudpickle.dumps(groups)):
+        for group in pickle.loads(pickling.dumps(groups)):
             self._advantages |= {train_episode.id: train_episode.advantages for train_episode in group}
 
     def finish_step(self, lr: float, probe) -> None:

@@ -278,6 +278,8 @@ class Lifetime:
         if self.over:
             await asyncio.sleep(0)  # An agent that retries for ever must not starve the loop.
             raise asyncio.CancelledError
+        if asyncio.current_task() in self._tasks:  # The end cancels it already, so it needs no task of its own.
+            return await work()
         return await self.start(work())
 
     async def _run_from_other_loop(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:

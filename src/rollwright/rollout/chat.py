@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from rollwright.rollout.messages import (
     content_with_calls,
     digests_in,
+    identical_length,
     inline_reasoning,
     inline_tools,
     normalise,
@@ -31,13 +32,23 @@ _LAST_THINK_TAGS = re.compile(r"(</?think>\s*)+\Z")
 _USER_ROLES = ("system", "developer", "user")
 
 
-class _Exchange(NamedTuple):
-    """The messages from one reply up to the next."""
+class _Prepared(NamedTuple):
+    """The messages of a call, and the same in the form that the template understands."""
 
+    originals: list[Message]
+    schemas: list[dict[str, Any]] | None
     messages: list[Message]
-    """Held so that their `id`s are not used again."""
-    prepared: list[Message]
     image_marks: list[str]
+
+    def begins(self, messages: list[Message]) -> bool:
+        """Whether `messages` go on from these with a reply. Tool results are joined, but never across a reply."""
+        length = len(self.originals)
+        if not 0 < length < len(messages) or messages[length]["role"] != "assistant":
+            return False
+        return identical_length(self.originals, messages) == length
+
+
+_NOTHING_PREPARED = _Prepared([], None, [], [])
 
 
 @dataclass
@@ -46,8 +57,7 @@ class PromptCache:
 
     written_ids: dict[str, str] = field(default_factory=dict)
     """For the id that we gave a tool call, the one that the model wrote."""
-    exchanges: dict[tuple[int, ...], _Exchange] = field(default_factory=dict)
-    """By the `id`s of their messages."""
+    latest: _Prepared = _NOTHING_PREPARED
     encoded: dict[str, Sequence[int]] = field(default_factory=dict)
     """The ids of the pieces of earlier prompts."""
 
@@ -196,37 +206,33 @@ class ChatFormat:
             return self._joined(messages)
         cache = cache or PromptCache()
         schemas = [tool.schema for tool in tools.values()] or None
-        prepared: list[Message] = []
-        marks: list[str] = []
-        # Results of tools may be joined to their neighbours, but never across a reply.
-        replies = [place for place, message in enumerate(messages) if place and message["role"] == "assistant"]
-        for start, end in pairwise([0, *replies, len(messages)]):
-            exchange = messages[start:end]
-            key = tuple(map(id, exchange))
-            if start == 0 and schemas:  # It may have to describe the tools, which can change from call to call.
-                ready = self._prepare(exchange, schemas, cache)
-            elif key in cache.exchanges:
-                ready = cache.exchanges[key]
-            else:
-                ready = cache.exchanges[key] = self._prepare(exchange, None, cache)
-            prepared += ready.prepared
-            marks += ready.image_marks
+        earlier = cache.latest
+        if earlier.schemas != schemas or not earlier.begins(messages):
+            earlier = _NOTHING_PREPARED
+        # A template that knows no tools has them described in the first message.
+        new = self._adapt(messages[len(earlier.originals) :], None if earlier.originals else schemas, cache)
         swap = self.codec.swap
+        prepared = earlier.messages + [self._template.prepare(swap(message)) for message in new]
+        marks = earlier.image_marks + self.images.marks_in(new)
         text = self._template.render_prepared(
             prepared, swap(schemas) if self._template.call_style else None, args, header
         )
         text = self.images.marked(swap(text), marks)
-        for role in {message["role"]: None for message in prepared}:
+        for role in {message["role"]: None for message in new}:
             if self._template.drops(role):
                 raise ValueError(
-                    f"The chat template leaves out messages with the role {swap(role)!r:.40}, so the model would not "
-                    'see them. Use "system", "user", "assistant" or "tool".'
+                    f"The chat template leaves out messages with the role {role!r:.40}, so the model would not see "
+                    'them. Use "system", "user", "assistant" or "tool".'
                 )
+        if header:
+            cache.latest = _Prepared(messages, schemas, prepared, marks)
         return text
 
-    def _prepare(self, exchange: list[Message], schemas: list[dict[str, Any]] | None, cache: PromptCache) -> _Exchange:
-        """Puts messages into the form that this template understands."""
-        messages = [normalise(message) for message in exchange]
+    def _adapt(
+        self, messages: list[Message], schemas: list[dict[str, Any]] | None, cache: PromptCache
+    ) -> list[Message]:
+        """Rewrites what this template does not know: roles, reasoning, tools and their calls."""
+        messages = [normalise(message) for message in messages]
         if not self._template.reads("developer"):  # OpenAI's newer name for the system role
             messages = [
                 message | {"role": "system"} if message["role"] == "developer" else message for message in messages
@@ -243,8 +249,7 @@ class ChatFormat:
             for message in messages:
                 if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message:
                     message["content"] = " "
-        prepared = [self._template.prepare(self.codec.swap(message)) for message in messages]
-        return _Exchange(exchange, prepared, self.images.marks_in(messages))
+        return messages
 
     def _joined(self, messages: list[Message]) -> str:
         """The raw format. Only the user's own messages can write special tokens."""

@@ -4,7 +4,7 @@ A call continues an earlier turn if its messages hold that turn's reply, and its
 still shows the whole reply. Anything else, whether the agent or the template did it, starts a branch.
 
 Every call brings the whole conversation, and the template renders all of it, since it may treat any message differently
-than last time. All other work is done once for each distinct message.
+than last time. All other work is done only for the messages that the latest call did not have.
 """
 
 import json
@@ -15,7 +15,7 @@ from operator import is_
 from typing import Any
 
 from rollwright.rollout.chat import ChatFormat, PromptCache
-from rollwright.rollout.messages import normalise
+from rollwright.rollout.messages import identical_length, normalise
 from rollwright.rollout.parsing import Parsed, load_json, split_calls, split_reasoning
 from rollwright.rollout.tools import Tool
 from rollwright.types.images import PlacedImage
@@ -62,6 +62,9 @@ class History:
         self._cache = PromptCache()
         self._root = Turn()
         """An empty turn, whose paths are the roots of the episode's trees."""
+        self._latest: list[Message] = []
+        """The messages of the latest call."""
+        self._latest_path = self._root.conversation
         self._entries: list[_Entry] = []
         self._replies: defaultdict[tuple[int, str], list[_Entry]] = defaultdict(list)
         """The entries by where their reply stands in a later call's messages, and by its gist."""
@@ -80,8 +83,9 @@ class History:
         prefix: str = "",
     ) -> Prompt:
         """`messages` come from `MessageStore.share`, and `originals` are the agent's own. `args` are the template's."""
-        self._read_replies(messages)
-        earlier, rendered = self._with_earlier_wording(messages, originals)
+        known = identical_length(messages, self._latest)
+        self._read_replies(messages[known:])
+        earlier, rendered = self._with_earlier_wording(messages, originals, known)
         # What comes before the first reply has been checked already if an earlier turn began with it.
         if not (earlier or self._may_quote_template):
             self._chat.check_not_rendered(messages)
@@ -94,7 +98,11 @@ class History:
             parent, ids = continued
         else:
             parent, ids = None, base.prompt.branched(self._encode(whole), id_array)
-        sent = base.conversation.branched(messages)
+        if known >= len(base.conversation):
+            sent = self._latest_path.cut(known).extended(messages[known:])
+        else:
+            sent = base.conversation.branched(messages)
+        self._latest, self._latest_path = messages, sent
         return Prompt(
             ids=ids,
             images=base.prompt_images.branched(self._chat.images.placed(text, ids)),
@@ -150,10 +158,12 @@ class History:
                 yield from reversed(ranked)
 
     def _with_earlier_wording(
-        self, messages: list[Message], originals: list[Any]
+        self, messages: list[Message], originals: list[Any], known: int
     ) -> tuple[_Entry | None, list[Message]]:
         """The deepest turn whose conversation these messages go on with, and the messages with its wording."""
         for entry in self._candidates(messages, originals):
+            if entry.prompt.rendered is self._latest_path and known == len(self._latest):
+                return entry, messages
             earlier = entry.prompt.rendered.tolist()
             if all(map(is_, earlier, messages)):
                 return entry, messages

@@ -4,13 +4,17 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import compress, count
+from operator import is_not
 from typing import Any
 
 from rollwright.rollout.parsing import load_json
 from rollwright.rollout.tokenizer import mark
 from rollwright.types.image_files import BadImage, ImageFile, image_file, is_image_part, read_source, source_of
+from rollwright.types.tokens import common_length
 from rollwright.types.turn import Message
-from rollwright.utils.user_code import clean, plain
+from rollwright.utils.user_code import plain
 
 Album = dict[str, ImageFile]
 """The files that checked messages name, by digest."""
@@ -25,52 +29,59 @@ To call one, reply with:
 
 
 class MessageStore:
-    """The distinct messages of one episode. Each is checked and stored once, however many calls send it."""
+    """The distinct messages of one episode. Each is stored once, however many calls send it.
+
+    A call usually begins with the messages of the one before, and those are not checked again.
+    """
 
     def __init__(self) -> None:
         self.album: Album = {}
         self._by_text: dict[str, Message] = {}
-        self._by_id: dict[int, Message] = {}
-        """The stored message for the `id` of each of the agent's own. Ids are reused, so compare before trusting it."""
-        self._stored_ids: set[int] = set()
+        self._latest: list[Message] = []
+        self._latest_originals: Sequence[Any] = ()
 
     def snapshot(self, messages: Any) -> list[Message]:
         """As the function `snapshot`, for an agent's messages."""
-        return snapshot(messages, self.album, paths=True, known=self._by_id)
+        unchanged = 0
+        if type(messages) is list:
+            same = identical_length(messages, self._latest_originals)
+            with suppress(ValueError, RuntimeError):  # == raises if a message holds an array or a tensor.
+                unchanged = common_length(self._latest[:same], messages[:same])
+        return snapshot(messages, self.album, paths=True, checked=self._latest[:unchanged])
+
+    def unseen(self, messages: list[Message]) -> list[Message]:
+        """Those that follow what the latest call has in common with them."""
+        return messages[identical_length(messages, self._latest) :]
 
     def share(self, messages: list[Message], originals: Sequence[Any] = ()) -> list[Message]:
         """Puts the stored copy in place of each checked message. `originals` are what they were copied from."""
-        shared = list(messages)
-        for index, message in enumerate(messages):
-            if id(message) not in self._stored_ids:
-                shared[index] = stored = self._by_text.setdefault(repr(message), message)
-                self._stored_ids.add(id(stored))
-                if originals and type(originals[index]) is dict:
-                    self._by_id[id(originals[index])] = stored
-        return shared
+        new = [self._by_text.setdefault(repr(message), message) for message in self.unseen(messages)]
+        self._latest = messages[: len(messages) - len(new)] + new
+        self._latest_originals = originals
+        return self._latest
 
 
-def snapshot(messages: Any, album: Album, *, paths: bool, known: Mapping[int, Message] = {}) -> list[Message]:
+def identical_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many leading items are the very same objects. It runs no Python code for each."""
+    differences = compress(count(), map(is_not, first, second))
+    return next(differences, min(len(first), len(second)))
+
+
+def snapshot(messages: Any, album: Album, *, paths: bool, checked: Sequence[Message] = ()) -> list[Message]:
     """A checked copy, which later changes by the agent do not reach. Its images go into `album`.
 
-    `paths` says that the messages come from the user's own code or data, and so may name files. `known` has earlier
-    copies by the `id` of their originals.
+    `paths` says that the messages come from the user's own code or data, and so may name files. `checked` are copies
+    that were made earlier of the first messages.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError(
             'messages must be a list with at least one message, such as [{"role": "user", "content": "Hello"}], '
             f"not {messages!r:.80}."
         )
-    copies = []
-    for index, message in enumerate(messages):
-        copy = known.get(id(message))
-        try:
-            unchanged = copy is not None and copy == message
-        except (ValueError, RuntimeError):  # It holds an array or a tensor.
-            unchanged = False
-        if copy is None or unchanged is not True:
-            copy = dict(message) if _is_simple(message) else _checked(message, f"messages[{index}]", album, paths)
-        copies.append(copy)
+    copies = list(checked)
+    for index in range(len(checked), len(messages)):
+        message = messages[index]
+        copies.append(dict(message) if _is_simple(message) else _checked(message, f"messages[{index}]", album, paths))
     return copies
 
 
@@ -140,7 +151,7 @@ def _normalise_call(call: dict[str, Any]) -> dict[str, Any]:
     function = call.get("function", call)
     arguments = function.get("arguments", {})
     if isinstance(arguments, str) and isinstance(loaded := load_json(arguments), dict):
-        arguments = json.loads(clean(json.dumps(loaded, ensure_ascii=False)))
+        arguments = loaded
     return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
 
 

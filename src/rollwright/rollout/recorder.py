@@ -195,7 +195,7 @@ class TokenRecorder(Recorder):
 
     async def _answer(self, call: ChatCall) -> Reply:
         try:
-            self.chat.check_size(call.messages, self.context)
+            self.chat.check_size(self.messages.unseen(call.messages), self.context)
             messages = self.messages.share(call.messages, call.originals)
             prompt = self.history.prompt(messages, call.originals, call.tools, self._template_args(call), call.prefix)
         except TooManyTokens:

@@ -26,7 +26,7 @@ from typing import Any
 import psutil
 import xxhash
 
-from rollwright.config.importing import imports, instructions, is_users, with_imports
+from rollwright.config.importing import global_names, imports, instructions, is_users, with_imports
 
 _TYPES = (random.Random, logging.Logger, type(os.environ), itertools.count, uuid.UUID, CookieJar)
 # These hold open connections, progress, or the state of a generator of random numbers.
@@ -244,7 +244,7 @@ class _Walk:
             return
         # Only the globals that it reads, so that the settings in the same script are free to change.
         steps = list(instructions(code))
-        names = {each.argval for each in steps if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")} - {"__name__"}
+        names = global_names(code) - {"__name__"}
         attributes = {each.argval for each in steps if each.opname in ("LOAD_ATTR", "LOAD_METHOD")}
         for value in self._variables(function.__globals__, names):
             yield value

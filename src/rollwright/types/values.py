@@ -15,8 +15,11 @@ from msgspec import msgpack
 
 from rollwright.types.tokens import Column, Ragged
 
-_BIG_INT, _BROKEN_TEXT, _RAGGED = 1, 2, 6
+# The numbers of our msgpack extensions.
+_BIG_INT = 1
+_BROKEN_TEXT = 2
 _ARRAYS = {"i": 3, "q": 4, "d": 5}
+_RAGGED = 6
 _TYPECODES = {code: typecode for typecode, code in _ARRAYS.items()}
 _MAX_DEPTH = 64
 _MAX_ARRAY = 65_536
@@ -36,7 +39,9 @@ def unpack(data: bytes) -> Any:
 def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
     """JSON-like values are kept exactly, arrays, tuples and sets become lists, and the rest becomes its repr."""
     kind = type(value)
-    if kind in _KEPT or (kind is str and value.isascii()) or (kind is list and _only_numbers(value)):
+    if kind in _KEPT or (kind is str and value.isascii()) or (kind is int and _MIN_INT <= value <= _MAX_INT):
+        return value
+    if (kind is list and _only_numbers(value)) or (kind is dict and not value):
         return value
     if isinstance(value, int):
         number = int(value)
@@ -54,7 +59,7 @@ def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
 
 
 def _only_numbers(values: list[Any]) -> bool:
-    """Most of a journal is lists of ids and log-probabilities, which this checks with no call for each."""
+    """Checks a long list of ids or scores with no call for each item."""
     kinds = set(map(type, values))
     return kinds <= {float} or (kinds == {int} and min(values) >= _MIN_INT and max(values) <= _MAX_INT)
 
