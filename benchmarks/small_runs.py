@@ -12,7 +12,7 @@ import cipher
 from rollwright.config.algorithm import load_algorithm
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task
-from rollwright.learner.batching import Sample
+from rollwright.learner.batching import text_samples
 from rollwright.learner.forward import score_samples
 from rollwright.learner.learner import Learner
 from rollwright.model.model import PolicyModel
@@ -72,7 +72,7 @@ class SmallRun:
         """The chance that an episode succeeds. It is that of the one right path, so it needs no sampling."""
         total = 0.0
         for some in (examples[start : start + 32] for start in range(0, len(examples), 32)):
-            samples = [Sample(turn, 0.0) for example in some for turn in cipher.solved_turns(example)]
+            samples = text_samples(turn for example in some for turn in cipher.solved_turns(example))
             sizes = [sum(len(word) + 1 for word in example["words"]) for example in some]
             total += sum(
                 float(each.sum().exp()) for each in score_samples(self._policy_model, samples).logprobs.split(sizes)

@@ -27,14 +27,14 @@ def test_running_out_of_memory_in_the_second_pass_changes_nothing(world, name):
     (step, flat, groups), failures = world, [torch.OutOfMemoryError("out of memory")]
 
     def prepare(learner):
-        score = learner._reader.score
+        score = learner._forward.score
 
         def failing(*arguments, **options):
             if failures and torch.is_grad_enabled() and learner.policy_model.head.weight.grad is not None:
                 raise failures.pop()
             return score(*arguments, **options)
 
-        learner._reader.score = failing
+        learner._forward.score = failing
 
     outcome = step(CASES[name], groups, 40, prepare=prepare)
     assert not failures

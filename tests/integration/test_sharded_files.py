@@ -1,22 +1,21 @@
 """Checkpoints move between any numbers of ranks, and what goes wrong with files is told by every rank."""
 
+import json
 import os
 import resource
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from flat_reference import random_groups, relative_error, train_episodes
+from flat_reference import plain_model, random_groups, relative_error, train_episodes
 from learner.process_groups import on_ranks
-from rollwright.learner.checkpoint import load_learner, save_learner
-from rollwright.learner.distributed import local
-from rollwright.learner.export import save_sharded_model
+from rollwright.learner.checkpoint import _distributed_state, load_learner, save_learner
 from rollwright.learner.learner import Learner
-from rollwright.learner.optimizer import RowOptimizer
-from rollwright.learner.parallelize import load_sharded
-from rollwright.learner.sharded import ShardedLearner
 from rollwright.model.loading import load_policy_model
+from rollwright.model.parallelize import local
 from rollwright.model.saving import TrainedChat, save_model
 from rollwright.types.errors import RunError, SettingsError
 
@@ -26,6 +25,15 @@ def step(learner):
         learner.add(train_episodes(group))
     learner.finish_step(1e-3)
     return learner
+
+
+def save_as_released(learner, checkpoint, folder):
+    """The learner as several ranks of Rollwright 0.1.0 wrote it. `checkpoint` has it in today's format."""
+    dcp.save(_distributed_state(learner), checkpoint_id=folder / "learner")
+    if learner.process_group.leads:
+        state = json.loads((checkpoint / "learner" / "state.json").read_text())
+        (folder / "learner" / "state.json").write_text(json.dumps(state | {"distributed": True, "optimizer_files": []}))
+    learner.process_group.gather(None)
 
 
 @pytest.mark.parametrize(("name", "lora"), [("llama", None), ("qwen3_moe", None), ("llama", 2)])
@@ -40,15 +48,27 @@ def test_a_run_moves_from_one_process_to_two_ranks_to_three_and_back(tiny, tmp_p
         return learner
 
     def work(process_group):
-        learner = ShardedLearner(load_sharded(folder, process_group, lora=lora))
-        learner.optimizer = RowOptimizer(
-            learner.policy_model.trainable(), process_group, offload=process_group.size == 3
-        )
-        return go_on(learner, process_group.size - 1).version
+        policy_model = load_policy_model(folder, process_group=process_group, lora=lora)
+        learner = Learner(policy_model, offload_optimizer=process_group.size == 3)
+        if process_group.size == 3:
+            load_learner(learner, tmp_path / "distributed-2")
+            assert learner.version == 2
+        go_on(learner, process_group.size - 1)
+        save_as_released(learner, tmp_path / str(learner.version), tmp_path / f"distributed-{learner.version}")
+        return learner.version
 
     unbroken = go_on(Learner(load_policy_model(folder, precision="fp32", lora=lora)), 0)
     assert on_ranks(2, work) == [2, 2] and on_ranks(3, work) == [3, 3, 3]
-    assert len(list((tmp_path / "3" / "learner").glob("*.distcp"))) == 3
+    assert len(list((tmp_path / "3" / "learner").glob("optimizer-*.safetensors"))) >= 3
+    assert len(list((tmp_path / "distributed-3" / "learner").glob("*.distcp"))) == 3
+    moved = Learner(load_policy_model(folder, precision="fp32", lora=lora))
+    load_learner(moved, tmp_path / "distributed-3")
+    plain = (
+        PeftModel.from_pretrained(plain_model(folder), tmp_path / "3").get_base_model()
+        if lora
+        else plain_model(tmp_path / "3")
+    )
+    assert all(plain.get_parameter(key).equal(weight.cpu()) for key, weight in moved.policy_model.trainable().items())
     moved = go_on(Learner(load_policy_model(folder, precision="fp32", lora=lora)), 3)
     step(step(step(unbroken)))
     with torch.no_grad():
@@ -63,28 +83,32 @@ def test_all_ranks_name_a_fault_that_one_of_them_meets(tiny, tmp_path):
 
     def work(process_group):
         with pytest.raises(SettingsError, match="Cannot load the weights"):
-            load_sharded(folder if process_group.leads else str(tmp_path / "out"), process_group)
+            load_policy_model(folder if process_group.leads else str(tmp_path / "out"), process_group=process_group)
 
-        learner = step(ShardedLearner(load_sharded(folder, process_group)))
+        learner = step(Learner(load_policy_model(folder, process_group=process_group)))
         save_learner(learner, folder, tmp_path / "good")
-        save_sharded_model(learner.policy_model, folder, tmp_path / "out" / "model", tmp_path / "unused")
+        save_model(learner.policy_model, folder, tmp_path / "out" / "model", tmp_path / "unused")
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         if not process_group.leads:
             resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
         with pytest.raises(RunError, match=r"Cannot write .*File too large"):
             save_learner(learner, folder, tmp_path / "full")
         with pytest.raises(RunError, match=r"Cannot write .*File too large"):
-            save_sharded_model(learner.policy_model, folder, tmp_path / "out" / "model", tmp_path / "unused")
+            save_model(learner.policy_model, folder, tmp_path / "out" / "model", tmp_path / "unused")
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-        file = tmp_path / "good" / "learner" / "__1_0.distcp"
-        data, row = file.read_bytes(), learner.policy_model.head.weight.detach().full_tensor()[-1].numpy().tobytes()
-        for damaged in (data[: len(data) // 2], data.replace(row, row[::-1][1:] + b"0")):
-            if process_group.leads:
-                file.write_bytes(damaged)
-            process_group.gather(None)
-            with pytest.raises(RunError, match=r"(?s)Cannot read the checkpoint .*delete that folder"):
-                load_learner(learner, tmp_path / "good")
+        save_as_released(learner, tmp_path / "good", tmp_path / "released")
+        row = learner.policy_model.head.weight.detach().full_tensor()[-1].numpy().tobytes()
+        first_file = min((tmp_path / "good").glob("model-*.safetensors"))
+        for checkpoint, file in (("good", first_file), ("released", tmp_path / "released/learner/__1_0.distcp")):
+            data = file.read_bytes()
+            for damaged in (data[: len(data) // 2], data.replace(row, row[::-1][1:] + b"0")):
+                process_group.gather(None)
+                if process_group.leads:
+                    file.write_bytes(damaged)
+                process_group.gather(None)
+                with pytest.raises(RunError, match=r"(?s)Cannot read the checkpoint .*delete that folder"):
+                    load_learner(learner, tmp_path / checkpoint)
 
     on_ranks(2, work)
     assert os.listdir(tmp_path / "out") == ["model"]
@@ -106,8 +130,10 @@ def test_two_ranks_save_the_16_bit_model_of_one_process_and_skip_a_step_with_a_w
 
     def work(process_group):
         for lora in (None, 2):
-            policy_model = prepare(ShardedLearner(load_sharded(folder, process_group, precision="bf16", lora=lora)))
-            save_sharded_model(policy_model, folder, tmp_path / f"ranks-{lora}", tmp_path / "adapter", chat)
+            policy_model = prepare(
+                Learner(load_policy_model(folder, process_group=process_group, precision="bf16", lora=lora))
+            )
+            save_model(policy_model, folder, tmp_path / f"ranks-{lora}", tmp_path / "adapter", chat)
 
     on_ranks(2, work)
     for lora in (None, 2):

@@ -18,20 +18,18 @@ from flat_reference import (
     train_episodes,
 )
 from learner.process_groups import on_ranks
-from rollwright.learner.distributed import local
-from rollwright.learner.export import own_part, save_sharded_model
-from rollwright.learner.forward import checkpoint_activations
+from rollwright.learner.export import own_share
 from rollwright.learner.learner import Learner
-from rollwright.learner.parallelize import load_sharded
-from rollwright.learner.sharded import ShardedLearner
 from rollwright.model.loading import load_policy_model, sampling_copy
+from rollwright.model.parallelize import checkpoint_activations, local
+from rollwright.model.saving import save_model
 from tiny_models import ALL_MODELS, UNSHARED_MODELS
 
 
 def learn(learner, groups, lr=0.0):
     """The step's metrics, its whole gradient, and the number of samples in each of this rank's micro-batches."""
-    sizes, score = [], learner._score
-    learner._reader.score = lambda net, batch, **more: sizes.append(len(batch)) or score(net, batch, **more)
+    sizes, score = [], learner._forward.score
+    learner._forward.score = lambda model, batch, **more: sizes.append(len(batch)) or score(model, batch, **more)
     for group in groups:
         learner.add(train_episodes(group))
         if learner.worth_starting:
@@ -41,7 +39,7 @@ def learn(learner, groups, lr=0.0):
     weights = learner.policy_model.trainable().items()
     sums = {name: weight.grad.full_tensor() for name, weight in weights if weight.grad is not None}
     metrics = learner.finish_step(lr).metrics | {"learner_seconds": 0}
-    learner._reader.score = score
+    learner._forward.score = score
     return metrics, {name: total / metrics["tokens_trained"] for name, total in sums.items()}, sizes
 
 
@@ -62,11 +60,11 @@ def test_three_ranks_learn_and_save_every_architecture(tiny, name, tmp_path):
     folder, first, second = tiny(name), random_groups(1), random_groups(2)
 
     def work(process_group):
-        learner = ShardedLearner(load_sharded(folder, process_group), micro_batch_tokens=40)
+        learner = Learner(load_policy_model(folder, process_group=process_group), micro_batch_tokens=40)
         assert bool(learner.policy_model.unshared_because) == (name in [*UNSHARED_MODELS, "capped_attention"])
         before = learn(learner, first, lr=0.01)
-        save_sharded_model(learner.policy_model, folder, tmp_path / "model", tmp_path / "adapter")
-        checkpoint_activations(learner.policy_model)
+        save_model(learner.policy_model, folder, tmp_path / "model", tmp_path / "adapter")
+        checkpoint_activations(learner.policy_model.module)
         return before, learn(learner, second), whole_weights(learner.policy_model)
 
     before, after, weights = on_ranks(3, work)[0]
@@ -91,7 +89,7 @@ def test_uneven_work_an_idle_rank_and_an_empty_step(tiny):
     steps = [rows(1, 30), rows(3, 9, 2, 5, 7), lone, flat, [], *(random_groups(seed) for seed in range(4))]
 
     def work(process_group):
-        learner = ShardedLearner(load_sharded(folder, process_group), micro_batch_tokens=1)
+        learner = Learner(load_policy_model(folder, process_group=process_group), micro_batch_tokens=1)
         return [learn(learner, groups) for groups in steps]
 
     first, second = on_ranks(2, work)
@@ -110,10 +108,10 @@ def test_lora_gives_the_gradient_of_peft_and_is_saved_alone_and_merged(tiny, nam
     folder, groups = tiny(name), random_groups(4)
 
     def work(process_group):
-        learner = ShardedLearner(load_sharded(folder, process_group, lora=2, seed=7), micro_batch_tokens=40)
+        learner = Learner(load_policy_model(folder, process_group=process_group, lora=2, seed=7), micro_batch_tokens=40)
         initial = whole_weights(learner.policy_model)
         learn(learner, random_groups(3), lr=0.002)
-        save_sharded_model(learner.policy_model, folder, tmp_path / "model", tmp_path / "adapter")
+        save_model(learner.policy_model, folder, tmp_path / "model", tmp_path / "adapter")
         return initial, learn(learner, groups)
 
     initial, outcome = on_ranks(3, work)[0]  # With a rank of 2, the third has no row of A.
@@ -138,8 +136,8 @@ def test_16_bits_step_and_publish_as_one_process_does(tiny, precision, lora):
         return learner.finish_step(0.0).metrics | {"learner_seconds": 0}, learner.scale.value
 
     def work(process_group):
-        policy_model = load_sharded(folder, process_group, precision=precision, lora=lora)
-        return step(ShardedLearner(policy_model, micro_batch_tokens=1)), dict(own_part(policy_model, process_group))
+        policy_model = load_policy_model(folder, process_group=process_group, precision=precision, lora=lora)
+        return step(Learner(policy_model, micro_batch_tokens=1)), dict(own_share(policy_model))
 
     ((metrics, scale), part), (other, other_part) = on_ranks(2, work)
     plain = Learner(load_policy_model(folder, precision=precision, lora=lora), micro_batch_tokens=1)
@@ -155,7 +153,7 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(tiny):
     folder, groups = tiny(), random_groups(1)
 
     def work(process_group):
-        learner = ShardedLearner(load_sharded(folder, process_group))
+        learner = Learner(load_policy_model(folder, process_group=process_group))
         before = whole_weights(learner.policy_model)
         learner.add(train_episodes(groups[0]))
         while learner.has_work:

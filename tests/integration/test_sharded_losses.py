@@ -5,8 +5,8 @@ import torch
 from algorithms.flat_losses import CASES, algorithm_of, assert_same, flat_step, learn, stale_groups
 from flat_reference import make_group, plain_model
 from learner.process_groups import on_ranks
-from rollwright.learner.parallelize import load_sharded
-from rollwright.learner.sharded import ShardedLearner
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_policy_model
 from rollwright.types.turn import replace_turn
 
 NAMES = (
@@ -28,18 +28,18 @@ def test_two_ranks_give_the_flat_gradient_also_when_one_is_idle(tiny):
 
     def work(process_group):
         policy_model, reference, outcomes = (
-            load_sharded(folder, process_group),
-            load_sharded(other, process_group, frozen=True),
+            load_policy_model(folder, process_group=process_group),
+            load_policy_model(other, process_group=process_group, frozen=True),
             [],
         )
         for algorithm, (settings, step) in zip(algorithms, steps, strict=True):
             more = {"reference": reference} if "kl" in settings else {}
-            learner = ShardedLearner(policy_model, objective=algorithm.objective, micro_batch_tokens=24, **more)
+            learner = Learner(policy_model, objective=algorithm.objective, micro_batch_tokens=24, **more)
             if learner.critic:
                 learner.critic.head.data = torch.linspace(-1, 1, len(learner.critic.head))
-            sizes, score = [], learner._reader.score
-            learner._reader.score = lambda net, batch, sizes=sizes, score=score, **more: (
-                sizes.append(len(batch)) or score(net, batch, **more)
+            sizes, score = [], learner._forward.score
+            learner._forward.score = lambda model, batch, sizes=sizes, score=score, **more: (
+                sizes.append(len(batch)) or score(model, batch, **more)
             )
             outcomes.append((learn(learner, algorithm, step, lr=1e-3), sum(sizes)))
         return outcomes

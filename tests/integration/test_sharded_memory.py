@@ -17,12 +17,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config, Qwen3For
 
 from flat_reference import make_group, make_turn, train_episodes
 from learner.process_groups import on_ranks
-from rollwright.learner.checkpoint import distributed_state, load_learner, save_learner
-from rollwright.learner.distributed import ProcessGroup, local
-from rollwright.learner.export import files_of, joined_files, own_part, save_sharded_model
-from rollwright.learner.parallelize import OwnRows, load_sharded, shard
-from rollwright.learner.sharded import ShardedLearner
+from rollwright.learner.checkpoint import load_learner, moment_files, save_learner
+from rollwright.learner.export import own_share
+from rollwright.learner.learner import Learner
+from rollwright.model.loading import load_policy_model
 from rollwright.model.model import PolicyModel
+from rollwright.model.parallelize import OwnRows, ProcessGroup, parallelize
+from rollwright.model.saving import save_model
+from rollwright.model.weight_files import WeightWriter, files_in_turns
 from tiny_models import VOCABULARY, tokenizer
 
 QWEN3_32B = {
@@ -82,24 +84,33 @@ def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
                     None, config=config, state_dict=files, dtype=torch.float32, device_map="meta", use_kernels=False
                 )
             tally.skeleton = False
-            policy_model = shard(PolicyModel(module, config.vocab_size, torch.bfloat16), rows, process_group)
+            root = parallelize(module, rows, process_group, torch.device("cpu"), activation_checkpointing=False)
+            policy_model = PolicyModel(
+                module, config.vocab_size, torch.bfloat16, process_group=process_group, fsdp_root=root
+            )
             peaks["loading"], peaks["loaded"] = tally.gigabytes(), tally.gigabytes()
-            assert len(list(own_part(policy_model, process_group))) > 0
+            assert len(list(own_share(policy_model))) > 0
             peaks["publishing"] = tally.gigabytes()
-            for turn in joined_files(files_of(module), local, process_group):
-                turn.clear()
+            writer = WeightWriter(module, process_group)
+            for _, tensors in files_in_turns(writer.files, writer.collect, process_group):
+                tensors.clear()
             peaks["saving"] = tally.gigabytes()
-            learner = ShardedLearner(policy_model)
+            learner = Learner(policy_model)
             for name in policy_model.trainable():
                 for kind in ("exp_avg", "exp_avg_sq"):
                     learner.optimizer.new_moment(f"{name}/{kind}")
-            state = distributed_state(learner)
+            tally.gigabytes()
+            peaks["with moments"] = tally.gigabytes()
+            moments, collect = moment_files(learner)
+            for _, tensors in files_in_turns(moments, collect, process_group):
+                tensors.clear()
             peaks["checkpointing"] = tally.gigabytes()
     finally:
         dist.destroy_process_group()
     print(peaks)
-    assert round(sum(tensor.nbytes for tensor in state.values()) / 1e9) == 393
-    assert peaks["loaded"] == 4.1 and peaks["checkpointing"] == 12.3
+    written = [name for names in (writer.files | moments).values() for name in names]
+    assert round(sum(writer.tensors[name.partition("/")[0]].nbytes for name in written) / 1e9) == 393
+    assert peaks["loaded"] == 4.1 and peaks["with moments"] == 12.3 and peaks["checkpointing"] < 16
     assert peaks["loading"] < 14 and peaks["publishing"] < 7 and peaks["saving"] < 8
 
 
@@ -141,11 +152,11 @@ def test_measured_peaks_of_six_ranks_stay_below_the_size_of_the_weights(tiny, tm
     def life(process_group, source, out):
         base, peaks = private_bytes(), {}
         with watching(peaks, "loading", base):
-            learner = ShardedLearner(load_sharded(source, process_group, precision="fp32"))
+            learner = Learner(load_policy_model(source, process_group=process_group, precision="fp32"))
         with watching(peaks, "publishing", base):
-            list(own_part(learner.policy_model, process_group))
+            list(own_share(learner.policy_model))
         with watching(peaks, "saving", base):
-            save_sharded_model(learner.policy_model, source, out / "model", out / "adapter")
+            save_model(learner.policy_model, source, out / "model", out / "adapter")
         with watching(peaks, "checkpointing", base):
             save_learner(learner, source, out / "checkpoint")
             load_learner(learner, out / "checkpoint")

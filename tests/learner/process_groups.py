@@ -16,13 +16,14 @@ _CONTEXT.set_forkserver_preload(
         "rollwright.learner.service",
         "peft",
         "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
         "transformers.tokenization_utils_tokenizers",
     ]
 )
 
 
 def on_ranks(size, work):
-    """What `work(team)` returns on each rank."""
+    """What `work(process_group)` returns on each rank."""
     cloudpickle.register_pickle_by_value(sys.modules[work.__module__])
     folder, pipes = tempfile.TemporaryDirectory(), [_CONTEXT.Pipe(duplex=False) for _ in range(size)]
     processes = [
@@ -52,7 +53,8 @@ def _rank(rank, size, place, work, pipe):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import transformers
 
-    from rollwright.learner.distributed import ProcessGroup, join, reach_store
+    from rollwright.learner.distributed import join, reach_store
+    from rollwright.model.parallelize import ProcessGroup
 
     transformers.logging.disable_progress_bar()
     try:

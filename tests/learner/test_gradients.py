@@ -21,10 +21,11 @@ from flat_reference import (
 )
 from rollwright.algorithms.algorithm import Objective
 from rollwright.algorithms.components import Component
-from rollwright.learner.batching import Sample
-from rollwright.learner.forward import checkpoint_activations, score_samples
+from rollwright.learner.batching import text_samples
+from rollwright.learner.forward import score_samples
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model
+from rollwright.model.parallelize import checkpoint_activations
 from rollwright.model.saving import save_model
 from tiny_models import ALL_MODELS, END, TREE_MODELS, UNSHARED_MODELS
 
@@ -56,7 +57,7 @@ def test_gradients_match_plain_transformers(tiny, name, recompute):
     policy_model = exact(tiny(name))
     assert bool(policy_model.unshared_because) == (name in UNSHARED_MODELS)
     if recompute:
-        checkpoint_activations(policy_model)
+        checkpoint_activations(policy_model.module)
     metrics, gradients = learn(policy_model, groups)
     loss, reference = flat_gradients(plain_model(tiny(name)), groups)
     assert relative_error(gradients, reference) < 1e-4
@@ -126,11 +127,11 @@ def test_untrained_turns_and_unscored_episodes_leave_no_trace(tiny):
 def test_a_sequence_is_not_affected_by_its_neighbour(tiny, name):
     policy_model, rng = exact(tiny(name)), random.Random(0)
     prompt, reply = [40, *random_ids(rng, 9)], random_ids(rng, 5)
-    alone = score_samples(policy_model, [Sample(make_turn(prompt, reply), 1.0)]).logprobs.tolist()
+    alone = score_samples(policy_model, text_samples([make_turn(prompt, reply)])).logprobs.tolist()
     learner = Learner(policy_model)
     for _ in range(2):
         other = make_turn([3, *random_ids(rng, 11)], random_ids(rng, 5))
-        other.logprobs = score_samples(policy_model, [Sample(other, 1.0)]).logprobs.tolist()
+        other.logprobs = score_samples(policy_model, text_samples([other])).logprobs.tolist()
         assert learner.logprob_gap([other, make_turn(prompt, reply, logprobs=alone)]) < 1e-5
 
 

@@ -42,7 +42,7 @@ def test_threads_keep_to_the_containers_quota_unless_a_number_was_set(tiny, monk
     before = torch.get_num_threads()
     torch.set_num_threads(4)
     try:
-        loading.read_policy_model(tiny(), "fp32", narrow=False)
+        loading.read_policy_model(tiny(), "fp32", low_precision=False)
         assert torch.get_num_threads() == expected
     finally:
         torch.set_num_threads(before)

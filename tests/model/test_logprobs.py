@@ -4,11 +4,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from flat_reference import make_turn
-from rollwright.learner.batching import Sample
-from rollwright.learner.forward import checkpoint_activations, score_samples
+from rollwright.learner.batching import text_samples
+from rollwright.learner.forward import score_samples
 from rollwright.model import logprobs
 from rollwright.model.loading import load_policy_model
 from rollwright.model.model import Distribution
+from rollwright.model.parallelize import checkpoint_activations
 
 
 class LargestTensor(TorchDispatchMode):
@@ -82,8 +83,8 @@ def test_logit_memory_stays_flat_when_the_length_doubles(policy_model):
 def test_the_learners_memory_is_linear_in_its_tokens(policy_model):
     def measure(length):
         with LargestTensor() as largest:
-            sample = Sample(make_turn([5] * length, [6]), 1.0)
-            kept, scores = saved_bytes(lambda: score_samples(policy_model, [sample]))
+            samples = text_samples([make_turn([5] * length, [6])])
+            kept, scores = saved_bytes(lambda: score_samples(policy_model, samples))
             scores.logprobs.sum().backward()
         return largest.size, kept
 
@@ -92,8 +93,8 @@ def test_the_learners_memory_is_linear_in_its_tokens(policy_model):
 
 
 def test_activation_checkpointing_keeps_far_less(policy_model):
-    samples = [Sample(make_turn([5] * 500, [6]), 1.0)]
+    samples = text_samples([make_turn([5] * 500, [6])])
     before, _ = saved_bytes(lambda: score_samples(policy_model, samples))
-    checkpoint_activations(policy_model)
+    checkpoint_activations(policy_model.module)
     after, _ = saved_bytes(lambda: score_samples(policy_model, samples))
     assert after < before / 4

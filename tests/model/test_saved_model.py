@@ -18,7 +18,8 @@ from rollwright.learner.building import trained_chat
 from rollwright.learner.checkpoint import save_learner
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import DTYPES, load_policy_model
-from rollwright.model.saving import Rounding, save_model
+from rollwright.model.saving import save_model
+from rollwright.model.weight_files import Rounding
 from rollwright.store.folder import RunFolder
 from rollwright.types.errors import RunError
 from tiny_models import END, TEMPLATE, VOCABULARY, save_base_model
@@ -115,7 +116,7 @@ def score(model):
 
 
 def nudged(tiny, folder, precision, stored, lora, name="llama"):
-    """A network, on a base that is stored in 16 bits, after an update far below their spacing. Also its gain."""
+    """A policy model, on a base that is stored in 16 bits, after an update far below their spacing. Also its gain."""
     shutil.copytree(tiny(name), folder)
     AutoModelForCausalLM.from_pretrained(tiny(name), dtype=DTYPES[stored]).save_pretrained(folder)
     policy_model, exact = (load_policy_model(str(folder), precision=each, lora=lora) for each in (precision, "fp32"))
@@ -172,10 +173,10 @@ def test_an_export_to_16_bits_keeps_the_gain_that_a_plain_cast_loses(tiny, tmp_p
     run = finished_run(policy_model, base, tmp_path / "run")
     assert gain(run.model_path, base) == pytest.approx(expected, rel=0.02)
     assert gain(run.model_path, base, DTYPES[dtype]) < 0.3 * expected
-    assert export(run.path, tmp_path / "narrow", "--dtype", dtype).exit_code == 0
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "narrow").dtype == DTYPES[dtype]
-    assert gain(tmp_path / "narrow", base) == pytest.approx(expected, rel=0.25)
-    assert {path.name for path in (tmp_path / "narrow").iterdir()} == {path.name for path in run.model_path.iterdir()}
+    assert export(run.path, tmp_path / "16-bit", "--dtype", dtype).exit_code == 0
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "16-bit").dtype == DTYPES[dtype]
+    assert gain(tmp_path / "16-bit", base) == pytest.approx(expected, rel=0.25)
+    assert {path.name for path in (tmp_path / "16-bit").iterdir()} == {path.name for path in run.model_path.iterdir()}
 
 
 def test_an_export_converts_an_adapter_or_widens_a_model_and_refuses_what_it_cannot_do(tiny, tmp_path):
@@ -187,9 +188,9 @@ def test_an_export_converts_an_adapter_or_widens_a_model_and_refuses_what_it_can
     with torch.no_grad():
         adapted = score(PeftModel.from_pretrained(plain_model(base), tmp_path / "lora")) - score(plain_model(base))
     assert float(adapted) == pytest.approx(expected, rel=0.05)
-    assert export(run.path, tmp_path / "wide", "--dtype", "fp32").exit_code == 0
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "wide").dtype == torch.float32
-    assert gain(tmp_path / "wide", base) == gain(run.model_path, base)
+    assert export(run.path, tmp_path / "32-bit", "--dtype", "fp32").exit_code == 0
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "32-bit").dtype == torch.float32
+    assert gain(tmp_path / "32-bit", base) == gain(run.model_path, base)
     assert "--dtype exports a folder" in export(run.path, tmp_path / "e.jsonl", "--dtype", "bf16").stderr
     (run.model_path / "model.safetensors").write_bytes(b"damaged")
     assert "Cannot convert" in export(run.path, tmp_path / "none", "--dtype", "fp16").stderr

@@ -14,10 +14,10 @@ from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
 from rollwright.learner.building import build_learner
 from rollwright.learner.checkpoint import load_learner, save_learner
-from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.learner import Learner
 from rollwright.model import vision
 from rollwright.model.loading import load_policy_model, sampling_copy
+from rollwright.model.parallelize import ProcessGroup
 from rollwright.model.saving import save_model
 from rollwright.model.vision import FeatureCache, VisionOptions
 from rollwright.sampler.builtin import open_builtin

@@ -8,10 +8,9 @@ from msgspec import structs
 
 from flat_reference import make_group, train_episodes
 from model.flat_vision import TALL, WIDE, encodings, oracle  # noqa: F401
-from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.learner import Learner
-from rollwright.learner.parallelize import load_sharded
 from rollwright.model.loading import load_policy_model
+from rollwright.model.parallelize import ProcessGroup
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.builtin import open_builtin
 from rollwright.sampler.client import SamplerClient
@@ -73,11 +72,12 @@ def test_a_text_model_takes_no_images_and_has_no_tower_to_train(oracle, tiny):
 
 @ONE_FAMILY
 @in_loop
-async def test_what_cannot_run_a_vision_model_says_why_at_start(oracle, tmp_path):
+async def test_what_cannot_run_a_vision_model_says_why_at_start(oracle, tmp_path, monkeypatch):
     with pytest.raises(SettingsError, match="Remove `lora` or `train_vision`"):
         load_policy_model(oracle.folder, lora=2, vision=VisionOptions(train=True))
+    monkeypatch.setattr(ProcessGroup, "gather", lambda _, value: [value])  # The other rank says the same.
     with pytest.raises(SettingsError, match=r"vision model.*`replicas` to 1"):
-        load_sharded(oracle.folder, ProcessGroup())
+        load_policy_model(oracle.folder, process_group=ProcessGroup(0, 2))
     for backend in ("vllm", "sglang"):
         with pytest.raises(SettingsError, match="vision model, and images are not sent to"):
             # With no such interpreter, nothing could be launched if the refusal were missing.

@@ -1,0 +1,18 @@
+"""Batches in, weights out, on one rank or on several.
+
+learner      `Learner`: groups arrive, micro-batches run, and a step makes the next version
+batching     a step's turns as one tree, cut into micro-batches and rounds
+forward      the forward pass of a micro-batch, and the value head
+gradient     the passes that accumulate one update's gradient
+optimizer    AdamW on a rank's rows, and loss scaling
+guard        when a step is skipped, and when the run stops
+memory       whether a run fits, and offloading
+checkpoint   a learner on disk
+building     a learner from the settings
+export       the weights for the samplers, and the final model
+distributed  how the ranks find each other
+service      the worker that hosts a rank, with its `messages` and its `client`
+colocated    a sampler in the same worker
+
+`rollwright.model.parallelize` shards the model.
+"""

@@ -1,10 +1,11 @@
 """A learner on disk: the model at the top of a folder, and all else that the next update depends on in learner/.
 
-Several ranks write their weights and moments into learner/ as a distributed checkpoint. Any learner reads both forms.
+Every tensor is written whole, so any number of ranks writes the same format and can read it. The distributed
+checkpoints that Rollwright 0.1.0 wrote on several ranks are still read.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int32
 from pathlib import Path
@@ -15,16 +16,16 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rollwright.learner.distributed import local
 from rollwright.learner.learner import Learner
 from rollwright.learner.memory import is_out_of_memory
-from rollwright.learner.parallelize import OwnRows
 from rollwright.model.model import MODULUS, checksum
-from rollwright.model.saving import TrainedChat, filling, read_trained, write_trained
+from rollwright.model.parallelize import local
+from rollwright.model.saving import TrainedChat, read_trained, write_trained
+from rollwright.model.weight_files import Collect, SharedFolder, pack_files
 from rollwright.types.errors import RunError
-from rollwright.utils.files import remove, write_failure
+from rollwright.utils.files import remove, sync_tree
 
-# Tensors on a GPU pass through the host's memory one file at a time.
+# A rank holds one file of moments whole, and tensors on a GPU pass through the host's memory.
 _SHARD_BYTES = 1 << 30
 _CRITIC_FILE = "critic.safetensors"
 
@@ -37,6 +38,7 @@ class _State(msgspec.Struct):
     checksums: dict[str, int]
     """Of every weight and moment."""
     distributed: bool = False
+    """Whether the weights and moments are in torch's distributed format, which is no longer written."""
     format: int = 1
     """Rollwright 0.1.0 wrote format 1, whose `checksums` are sums of bit patterns, with none for the critic."""
     critic_checksums: dict[str, int] = {}
@@ -46,33 +48,51 @@ class _State(msgspec.Struct):
 def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat | None = None) -> None:
     """Fills an empty folder with the learner as its last update left it. A step that is under way goes on unharmed."""
     learner.optimizer.check_whole()
-    process_group, distributed = learner.process_group, learner.process_group.size > 1
-    parts = () if distributed else _shards(learner.optimizer.moments())
-    shards = {f"optimizer-{number:05d}.safetensors": shard for number, shard in enumerate(parts)}
+    process_group = learner.process_group
+    files, collect = moment_files(learner)
     state = _State(
         version=learner.version,
         loss_scale=learner.scale.value,
         good_steps=learner.scale.good_steps,
-        optimizer_files=list(shards),
+        optimizer_files=list(files),
         checksums=_checksums(learner),
-        distributed=distributed,
         format=2,
         critic_checksums=_critic_checksums(learner),
         failed_steps=learner.guard.failed_steps,
     )
-    if distributed:
-        write_distributed(learner, folder / "learner")
-    with process_group.together():
-        if process_group.leads:
-            with filling(folder):
-                if not distributed:
-                    write_trained(learner.policy_model, source, folder, chat)
-                (folder / "learner").mkdir(exist_ok=True)
-                for name, shard in shards.items():
-                    save_file(shard, folder / "learner" / name)
+    inner = SharedFolder(folder / "learner", process_group, final_path=folder)
+    try:
+        with inner.writing():
+            inner.path.mkdir(parents=True, exist_ok=True)
+        write_trained(learner.policy_model, source, folder, chat)
+        inner.write_files(files, collect)
+        with inner.writing():
+            if process_group.leads:
                 if learner.critic:
-                    save_file(learner.critic.state(), folder / "learner" / _CRITIC_FILE)
-                (folder / "learner" / "state.json").write_bytes(msgspec.json.encode(state))
+                    save_file(learner.critic.state(), inner.path / _CRITIC_FILE)
+                (inner.path / "state.json").write_bytes(msgspec.json.encode(state))
+                sync_tree(folder)
+    except BaseException:
+        if process_group.leads:
+            for path in list(folder.glob("*")):
+                remove(path)
+        raise
+
+
+def moment_files(learner: Learner) -> tuple[dict[str, list[str]], Collect]:
+    """The moments in each file, and the function that gathers one."""
+    process_group = learner.process_group
+    weights, moments = learner.policy_model.trainable(), learner.optimizer.moments()
+
+    def collect(key: str, owner: int) -> Tensor | None:
+        if not moments[key].ndim:  # Every rank has the whole of a step count.
+            return moments[key]
+        return process_group.collect(moments[key], len(weights[_weight_name(key)]), owner)
+
+    sizes = {key: (weights[_weight_name(key)] if moment.ndim else moment).nbytes for key, moment in moments.items()}
+    max_bytes = min(_SHARD_BYTES, sum(sizes.values()) // process_group.size)
+    files = pack_files(({key: size} for key, size in sizes.items()), max_bytes)
+    return {f"optimizer-{number:05d}.safetensors": keys for number, keys in enumerate(files)}, collect
 
 
 @torch.no_grad()
@@ -81,28 +101,34 @@ def load_learner(learner: Learner, folder: Path) -> None:
     with learner.process_group.together(), _reading(folder):
         state = msgspec.json.decode((folder / "learner" / "state.json").read_bytes(), type=_State)
         if state.distributed:
-            read_distributed(learner, folder / "learner", state.checksums)
+            _read_distributed(learner, folder / "learner", state.checksums)
         else:
-            _read_whole(learner, folder, state.optimizer_files)
+            read_trained(learner.policy_model, folder)
+            for name in state.optimizer_files:
+                _read_moments(learner, folder / "learner" / name)
         if learner.critic:
             learner.critic.restore(load_file(folder / "learner" / _CRITIC_FILE))
     checksums = _bit_sums(learner) if state.format == 1 else _checksums(learner) | _critic_checksums(learner)
     with _reading(folder):
         if changed := checksums.items() ^ (state.checksums | state.critic_checksums).items():
             raise ValueError(f"{min(changed)[0]} is not what was saved")
-    learner.version, learner.scale.value, learner.scale.good_steps = state.version, state.loss_scale, state.good_steps
+    learner.version = state.version
+    learner.scale.value, learner.scale.good_steps = state.loss_scale, state.good_steps
     learner.guard.failed_steps = state.failed_steps
 
 
-def _read_whole(learner: Learner, folder: Path, optimizer_files: list[str]) -> None:
-    with OwnRows(learner.process_group) as rows:
-        pairs = read_trained(learner.policy_model, folder)
-    for weight, saved in pairs:
-        local(weight).copy_(rows.take(saved))
-    for name in optimizer_files:
-        with safe_open(folder / "learner" / name, "pt") as file:
-            for key in file.keys():  # noqa: SIM118 (it is no mapping)
-                learner.optimizer.new_moment(key).copy_(rows.take(file.get_tensor(key)))
+def _read_moments(learner: Learner, path: Path) -> None:
+    """The file is mapped, so only this rank's rows are read."""
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118 (it is no mapping)
+            whole = file.get_tensor(key)
+            rows = whole[learner.process_group.rows(len(whole))] if whole.ndim else whole
+            learner.optimizer.new_moment(key).copy_(rows)
+
+
+def _weight_name(key: str) -> str:
+    """Of the weight that a moment belongs to. A weight's own name stays as it is."""
+    return key.partition("/")[0]
 
 
 @contextmanager
@@ -126,7 +152,7 @@ def _own_rows(learner: Learner) -> Iterator[tuple[str, Tensor, int]]:
     process_group, weights = learner.process_group, learner.policy_model.trainable()
     for name, tensor in (weights | learner.optimizer.moments()).items():
         if tensor.ndim:
-            yield name, local(tensor), process_group.rows(len(weights[name.partition("/")[0]])).start
+            yield name, local(tensor), process_group.rows(len(weights[_weight_name(name)])).start
         else:  # Every rank has the whole of a step count, so only the leader counts it.
             yield name, local(tensor) if process_group.leads else torch.empty(0), 0
 
@@ -153,49 +179,25 @@ def _critic_checksums(learner: Learner) -> dict[str, int]:
     return {f"critic/{name}": checksum(tensor) for name, tensor in tensors.items()}
 
 
-def _shards(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors.items():
-        if shard and size + tensor.nbytes > _SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor.contiguous()
-        size += tensor.nbytes
-    if shard:
-        yield shard
-
-
-# Weights and moments as a distributed checkpoint of torch's. Each rank writes and reads its own rows only.
-
-
-def write_distributed(learner: Learner, folder: Path) -> None:
+def _read_distributed(learner: Learner, folder: Path, keys: Iterable[str]) -> None:
+    """Each rank reads its own rows, without talking to the others."""
     from torch.distributed import checkpoint  # slow to import
 
-    try:
-        checkpoint.state_dict_saver.save(distributed_state(learner), checkpoint_id=folder)
-    except checkpoint.api.CheckpointException as failure:  # All ranks get it, once all have stopped writing.
-        remove(folder)
-        raise write_failure(folder, _cause(failure.failures.values())) from None
-
-
-def read_distributed(learner: Learner, folder: Path, names: Iterable[str]) -> None:
-    """Needs no word with the other ranks."""
-    from torch.distributed import checkpoint
-
     weights = learner.policy_model.trainable()
-    for key in names:
+    for key in keys:
         if key not in weights:
             learner.optimizer.new_moment(key)
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it loads in a single process
-            checkpoint.state_dict_loader.load(distributed_state(learner), checkpoint_id=folder, no_dist=True)
+            checkpoint.state_dict_loader.load(_distributed_state(learner), checkpoint_id=folder, no_dist=True)
     except checkpoint.api.CheckpointException as failure:
-        raise _cause(failure.failures.values()) from None
+        error, _ = next(iter(failure.failures.values()))
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise (cause if isinstance(cause, Exception) else RuntimeError(cause)) from None
 
 
-def distributed_state(learner: Learner) -> dict[str, Tensor]:
-    """The live tensors, each marked with its place in the whole."""
+def _distributed_state(learner: Learner) -> dict[str, Tensor]:
+    """The live tensors, each marked with its rows in the whole."""
     from torch.distributed import group
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard
@@ -208,13 +210,6 @@ def distributed_state(learner: Learner) -> dict[str, Tensor]:
             if rows.ndim:
                 # Offloaded moments are not on the weights' mesh.
                 mesh = DeviceMesh.from_group(group.WORLD, "cuda" if rows.is_cuda else "cpu")
-                whole = weights[key.partition("/")[0]]
+                whole = weights[_weight_name(key)]
                 state[key] = DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
     return state
-
-
-def _cause(failures: Iterable[tuple[BaseException, object]]) -> Exception:
-    error, _ = next(iter(failures))
-    # torch.save hides the system's error behind one of its own.
-    cause = error.__context__ if isinstance(error.__context__, OSError) else error
-    return cause if isinstance(cause, Exception) else RuntimeError(cause)

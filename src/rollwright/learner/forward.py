@@ -1,106 +1,178 @@
-"""One pass over the tree of a micro-batch."""
+"""The forward pass over the tree of a micro-batch, and the form in which a loss sees its output."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwright.algorithms.algorithm import Objective
 from rollwright.algorithms.losses import TokenBatch
-from rollwright.learner.batching import Sample
-from rollwright.learner.distributed import ProcessGroup
+from rollwright.learner.batching import Batch, Sample, text_samples
+from rollwright.model import parallelize
 from rollwright.model.attention import TreePlan
 from rollwright.model.images import BatchImages
 from rollwright.model.logprobs import token_logprobs
 from rollwright.model.model import Distribution, PolicyModel
+from rollwright.model.parallelize import ProcessGroup
 from rollwright.types.errors import RunError
 from rollwright.types.request import allowed_next
 from rollwright.types.token_tree import TokenTree
 from rollwright.types.turn import Turn
 
+_VALUE_CLIP = 0.5
+_FILLER = text_samples([Turn(prompt_ids=[0, 0], token_ids=[0], logprobs=[0.0], versions=[0], top_logprobs=[[]])])
 
-@dataclass(frozen=True)
-class Scores:
-    """One entry for each sampled token, in the order of the samples."""
+
+def checkpoint_activations(policy_model: PolicyModel) -> bool:
+    return parallelize.checkpoint_activations(policy_model.module)
+
+
+class Scores(NamedTuple):
+    """What one model says of each sampled token, in the order of the samples."""
 
     logprobs: Tensor
     entropies: Tensor
     tokens_computed: int
     top_logprobs: Tensor | None = None
-    """Of the ids that `top_tokens` gives."""
+    """[tokens, k], of the ids that `top_tokens` gives."""
     states: Tensor | None = None
-    """The last hidden state from which the token was drawn."""
+    """[tokens, width]: the last hidden state from which the token was drawn."""
 
 
-def score_samples(
-    policy_model: PolicyModel, samples: Sequence[Sample], *, top_k: int = 0, states: bool = False
-) -> Scores:
+def score_samples(policy_model: PolicyModel, samples: Batch, *, top_k: int = 0, states: bool = False) -> Scores:
+    """A rank with no samples still has to lend its rows to the others. It scores a filler, and keeps none of it."""
+    scores = policy_model.gathered(lambda: _score_tree(policy_model, samples or _FILLER, top_k, states))
+    if samples:
+        return scores
+    return Scores(
+        logprobs=scores.logprobs[:0],
+        entropies=scores.entropies[:0],
+        tokens_computed=0,
+        top_logprobs=None if scores.top_logprobs is None else scores.top_logprobs[:0],
+        states=None if scores.states is None else scores.states[:0],
+    )
+
+
+def _score_tree(policy_model: PolicyModel, samples: Batch, top_k: int, states: bool) -> Scores:
+    device = policy_model.device
     tree = TokenTree([sample.inputs for sample in samples])
     # Replies that share a node also share its row of logits.
     row_of: dict[tuple[int, Distribution], int] = {}
-    rows = torch.tensor(
-        [
-            row_of.setdefault(key, len(row_of))
-            for sample, path in zip(samples, tree.paths, strict=True)
-            for key in zip(path[-len(sample.turn.token_ids) :].tolist(), _distributions(sample.turn), strict=True)
-        ],
-        device=policy_model.device,
-    )
-    tokens = torch.tensor(
-        [[token] for sample in samples for token in sample.turn.token_ids], device=policy_model.device
-    )
+    token_rows = []
+    for index, sample in enumerate(samples):
+        nodes = tree.last_nodes(index, len(sample.turn.reply)).tolist()
+        for key in zip(nodes, _distributions(sample.turn), strict=True):
+            token_rows.append(row_of.setdefault(key, len(row_of)))
+    rows = torch.tensor(token_rows, device=device)
+    tokens = torch.tensor([token for sample in samples for token in sample.turn.reply.ids], device=device)[:, None]
     if top_k:
-        tokens = torch.cat([tokens, top_tokens(samples, top_k)[0].to(policy_model.device)], dim=1)
-    plan = TreePlan(tree, policy_model.device)
-    batch_images = (
-        BatchImages.of_tree([sample.sequence_images for sample in samples], tree.paths, len(tree))
-        if policy_model.vision
-        else None
-    )
+        tokens = torch.cat([tokens, top_tokens(samples, top_k)[0].to(device)], dim=1)
+    plan = TreePlan(tree, device)
+    batch_images = BatchImages.of_tree(tree, samples[0].images) if policy_model.vision else None
     hidden = policy_model.hidden(plan.tokens, plan.positions, plan, batch_images)[[node for node, _ in row_of]]
     distributions = [distribution for _, distribution in row_of]
-    read = token_logprobs(policy_model, hidden, distributions, rows.repeat_interleave(1 + top_k), tokens.flatten())
-    logprobs, entropies = (values.view_as(tokens) for values in read)
+    flat = token_logprobs(policy_model, hidden, distributions, rows.repeat_interleave(1 + top_k), tokens.flatten())
+    logprobs, entropies = (values.view_as(tokens) for values in flat)
     top = logprobs[:, 1:].detach() if top_k else None
-    return Scores(logprobs[:, 0], entropies[:, 0], len(tree), top, hidden[rows] if states else None)
+    # FSDP warns if a pass returns a view.
+    return Scores(logprobs[:, 0].clone(), entropies[:, 0].clone(), len(tree), top, hidden[rows] if states else None)
 
 
-def _distributions(turn: Turn) -> Iterator[Distribution]:
-    for depth in range(len(turn.token_ids)):
-        allowed = allowed_next(turn.choice_ids, turn.token_ids[:depth]) if turn.choice_ids else None
-        yield Distribution(turn.temperature, allowed)
+def _distributions(turn: Turn) -> list[Distribution]:
+    if not turn.choice_ids:
+        return [Distribution(turn.temperature)] * len(turn.reply)
+    ids = turn.token_ids
+    return [Distribution(turn.temperature, allowed_next(turn.choice_ids, ids[:depth])) for depth in range(len(ids))]
 
 
-def checkpoint_activations(policy_model: PolicyModel) -> bool:
-    """False if that changes nothing.
+def top_tokens(samples: Batch, k: int) -> tuple[Tensor, Tensor]:
+    """Ids and the sampler's log-probabilities, both [tokens, k]. The sampled token replaces the last if it is absent.
 
-    transformers' own switch works only in training mode, which would turn dropout on too.
+    Where fewer than `k` were allowed, the rest of the row is the sampled id with -inf.
     """
-    layers = [layer for layer in policy_model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    plain = [layer for layer in layers if getattr(layer.forward, "func", None) is not checkpoint]
-    for layer in plain:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    return bool(plain)
+    rows = []
+    for turn in (sample.turn for sample in samples):
+        tops = turn.top_logprobs
+        if tops is None:
+            raise RunError("The loss compares the likeliest tokens, but the sampler did not record them.")
+        for token, logprob, top in zip(turn.reply.ids, turn.reply.column("logprobs"), tops, strict=True):
+            row = list(top[:k]) if token in dict(top[:k]) else [*top[: k - 1], (token, logprob)]
+            rows.append(row + [(token, -math.inf)] * (k - len(row)))
+    ids = torch.tensor([[token for token, _ in row] for row in rows], dtype=torch.long)
+    return ids.view(-1, k), torch.tensor([[logprob for _, logprob in row] for row in rows]).view(-1, k)
 
 
-# A value head on the policy's last hidden state, and generalised advantage estimation with it.
-#
-# Every rank holds all of the head. It stays out of the network, so samplers and the saved model never see it.
+class ForwardOutput(NamedTuple):
+    """Each is [tokens], but `top_logprobs` is [tokens, k]. Those that the objective does not need are None."""
+
+    logprobs: Tensor
+    entropies: Tensor
+    values: Tensor | None = None
+    reference: Tensor | None = None
+    top_logprobs: Tensor | None = None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "ForwardOutput":
+        return ForwardOutput(*(None if each is None else change(each) for each in self))  # type: ignore[arg-type]
+
+    def split(self, samples: Batch) -> list["ForwardOutput"]:
+        sizes = [len(sample.turn.reply) for sample in samples]
+        columns = [[None] * len(sizes) if each is None else each.split(sizes) for each in self]
+        return [ForwardOutput(*row) for row in zip(*columns, strict=False)]
+
+    @staticmethod
+    def join(outputs: Iterable["ForwardOutput"]) -> "ForwardOutput":
+        columns = zip(*outputs, strict=True)
+        return ForwardOutput(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
 
 
-_VALUE_CLIP = 0.5
+def per_token(samples: Batch, value_of: Callable[[Sample], float | Sequence[float]], like: Tensor) -> Tensor:
+    """[tokens], from one number for each sample or for each of its tokens."""
+    values: list[float] = []
+    for sample in samples:
+        value = value_of(sample)
+        values += value if isinstance(value, Sequence) else [value] * len(sample.turn.reply)
+    return torch.tensor(values, device=like.device, dtype=like.dtype)
+
+
+def token_batch(samples: Batch, output: ForwardOutput, objective: Objective) -> TokenBatch:
+    """The form in which a loss sees the samples."""
+    now = output.logprobs
+    sampled = per_token(samples, lambda sample: sample.turn.reply.column("logprobs"), now)
+    # Before the step's first update, the weights are still those at its start.
+    start = per_token(samples, lambda sample: sample.start or [], now) if samples[0].start else now.detach()
+    sizes = torch.tensor([len(sample.turn.reply) for sample in samples], device=now.device)
+    numbers: dict[int, int] = {}
+    episodes = [numbers.setdefault(sample.train_episode, len(numbers)) for sample in samples]
+    top = sampled_top = None
+    if output.top_logprobs is not None:
+        recorded = top_tokens(samples, objective.top_k)[1].to(now.device)
+        top, sampled_top = output.top_logprobs.exp().masked_fill(recorded.isneginf(), 0.0), recorded.exp()
+    return TokenBatch(
+        logprobs=now,
+        sampled_logprobs=sampled,
+        start_logprobs=start,
+        old_logprobs=start if objective.anchors_at_start else sampled,
+        advantages=per_token(samples, lambda sample: sample.advantage, now),
+        entropy=output.entropies,
+        rewards=per_token(samples, lambda sample: sample.reward, now),
+        episodes=torch.tensor(episodes, device=now.device).repeat_interleave(sizes),
+        turns=torch.arange(len(samples), device=now.device).repeat_interleave(sizes),
+        top_probs=top,
+        sampled_top_probs=sampled_top,
+    )
 
 
 class Critic:
+    """A value head on the policy's last hidden state, and generalised advantage estimation with it.
+
+    Every rank holds all of the head. It stays out of the policy model, so samplers and the saved model never see it.
+    """
+
     def __init__(
         self, policy_model: PolicyModel, *, gamma: float, lam: float, value_weight: float, value_lr: float
     ) -> None:
@@ -110,10 +182,11 @@ class Critic:
         self.adam = torch.optim.Adam([self.head], lr=value_lr, betas=(0.9, 0.95))
 
     def values(self, states: Tensor) -> Tensor:
+        """[tokens], from `states` [tokens, width]."""
         # States of length 1 let one learning rate suit every model.
         return normalize(states.float(), dim=-1) @ self.head[:-1] + self.head[-1]
 
-    def estimate(self, samples: Sequence[Sample]) -> None:
+    def estimate(self, samples: Batch) -> None:
         """Turns the rewards in the samples' `advantage` into advantages, whitened over all, and sets their targets."""
         estimates: dict[Sample, list[float]] = {}
         for _, turns in groupby(reversed(samples), key=lambda sample: sample.train_episode):
@@ -126,14 +199,16 @@ class Critic:
                     advantage = reward + self._gamma * (next_value + self._lam * advantage) - value
                     backwards.append(advantage)
                     next_value = value
-                following[sample.turn.player], estimates[sample] = (next_value, advantage), backwards[::-1]
+                following[sample.turn.player] = next_value, advantage
+                estimates[sample] = backwards[::-1]
         every = torch.tensor([value for values in estimates.values() for value in values], dtype=torch.float64)
-        mean, sd = float(every.mean()), float(every.var() + 1e-8) ** 0.5 if len(every) > 1 else 1.0
+        mean = float(every.mean())
+        sd = float(every.var() + 1e-8) ** 0.5 if len(every) > 1 else 1.0
         for sample, advantages in estimates.items():
             sample.targets = [advantage + value for advantage, value in zip(advantages, sample.values, strict=True)]
             sample.advantage = [(advantage - mean) / sd for advantage in advantages]
 
-    def losses(self, samples: Sequence[Sample], values: Tensor) -> Tensor:
+    def losses(self, samples: Batch, values: Tensor) -> Tensor:
         old = per_token(samples, lambda sample: sample.values, values)
         targets = per_token(samples, lambda sample: sample.targets, values)
         clipped = values.clamp(old - _VALUE_CLIP, old + _VALUE_CLIP)
@@ -156,110 +231,28 @@ class Critic:
             self.adam.load_state_dict(self.adam.state_dict() | {"state": {0: state}})
 
 
-# The sampler's likeliest tokens, for a loss that compares more than the sampled one.
-
-
-def top_tokens(samples: Sequence[Sample], k: int) -> tuple[Tensor, Tensor]:
-    """Ids and the sampler's log-probabilities, both [tokens, k]. The sampled token replaces the last if it is absent.
-
-    Where fewer than `k` were allowed, the rest of the row is the sampled id with -inf.
-    """
-    rows = []
-    for turn in (sample.turn for sample in samples):
-        if turn.top_logprobs is None:
-            raise RunError("The loss compares the likeliest tokens, but the sampler did not record them.")
-        for token, logprob, top in zip(turn.token_ids, turn.logprobs, turn.top_logprobs, strict=True):
-            row = list(top[:k]) if token in dict(top[:k]) else [*top[: k - 1], (token, logprob)]
-            rows.append(row + [(token, -math.inf)] * (k - len(row)))
-    ids = torch.tensor([[token for token, _ in row] for row in rows], dtype=torch.long)
-    return ids.view(-1, k), torch.tensor([[logprob for _, logprob in row] for row in rows]).view(-1, k)
-
-
-# What the models say of some samples' tokens, and the form in which a loss sees it.
-
-
-class ForwardOutput(NamedTuple):
-    """Each has one entry for each token. Those that the objective does not need are None."""
-
-    logprobs: Tensor
-    entropies: Tensor
-    values: Tensor | None = None
-    reference: Tensor | None = None
-    top_logprobs: Tensor | None = None
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "ForwardOutput":
-        return ForwardOutput(*(None if each is None else change(each) for each in self))  # type: ignore[arg-type]
-
-    def split(self, samples: Sequence[Sample]) -> list["ForwardOutput"]:
-        sizes = [len(sample.turn.token_ids) for sample in samples]
-        columns = [[None] * len(sizes) if each is None else each.split(sizes) for each in self]
-        return [ForwardOutput(*row) for row in zip(*columns, strict=False)]
-
-    @staticmethod
-    def join(parts: Iterable["ForwardOutput"]) -> "ForwardOutput":
-        columns = zip(*parts, strict=True)
-        return ForwardOutput(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
-
-
-def per_token(samples: Sequence[Sample], value_of: Callable[[Sample], float | list[float]], like: Tensor) -> Tensor:
-    values: list[float] = []
-    for sample in samples:
-        value = value_of(sample)
-        values += value if isinstance(value, list) else [value] * len(sample.turn.token_ids)
-    return torch.tensor(values, device=like.device, dtype=like.dtype)
-
-
-def token_batch(samples: Sequence[Sample], reading: ForwardOutput, objective: Objective) -> TokenBatch:
-    now = reading.logprobs
-    sampled = per_token(samples, lambda sample: sample.turn.logprobs, now)
-    # Before the step's first update, the weights are still those at its start.
-    start = per_token(samples, lambda sample: sample.start or [], now) if samples[0].start else now.detach()
-    sizes = torch.tensor([len(sample.turn.token_ids) for sample in samples], device=now.device)
-    numbers: dict[int, int] = {}
-    episodes = [numbers.setdefault(sample.train_episode, len(numbers)) for sample in samples]
-    top = sampled_top = None
-    if reading.top_logprobs is not None:
-        recorded = top_tokens(samples, objective.top_k)[1].to(now.device)
-        top, sampled_top = reading.top_logprobs.exp().masked_fill(recorded.isneginf(), 0.0), recorded.exp()
-    return TokenBatch(
-        logprobs=now,
-        sampled_logprobs=sampled,
-        start_logprobs=start,
-        old_logprobs=start if objective.anchors_at_start else sampled,
-        advantages=per_token(samples, lambda sample: sample.advantage, now),
-        entropy=reading.entropies,
-        rewards=per_token(samples, lambda sample: sample.reward, now),
-        episodes=torch.tensor(episodes, device=now.device).repeat_interleave(sizes),
-        turns=torch.arange(len(samples), device=now.device).repeat_interleave(sizes),
-        top_probs=top,
-        sampled_top_probs=sampled_top,
-    )
-
-
-# Runs a micro-batch through the policy and, where the objective needs them, the value head and the reference.
-
-
-@dataclass(kw_only=True)
 class Forward:
-    score: Callable[..., Scores]
-    """As `score_samples`."""
-    policy_model: PolicyModel
-    reference: PolicyModel | None
-    """The initial weights. Under LoRA they are the network itself, with its adapter off."""
-    critic: Critic | None
-    top_k: int
-    tokens_computed: int = 0
+    """Runs a micro-batch through the policy and, where the objective needs them, the value head and the reference."""
 
-    def read(self, batch: Sequence[Sample], *, with_reference: bool = True) -> ForwardOutput:
+    def __init__(
+        self, policy_model: PolicyModel, reference: PolicyModel | None, critic: Critic | None, top_k: int
+    ) -> None:
+        """`reference` has the initial weights. Under LoRA it is the policy itself, which runs with its adapter off."""
+        self._policy_model, self._reference, self._top_k = policy_model, reference, top_k
+        self.critic = critic
+        self.tokens_computed = 0
+
+    def __call__(self, batch: Batch, *, with_reference: bool = True) -> ForwardOutput:
         reference = None
-        if self.reference and with_reference:
-            with torch.no_grad(), _without_adapter(self.reference):
-                reference = self._counted(self.score(self.reference, batch)).logprobs
-        scores = self._counted(self.score(self.policy_model, batch, top_k=self.top_k, states=bool(self.critic)))
+        if self._reference and with_reference:
+            with torch.no_grad(), _without_adapter(self._reference):
+                reference = self.score(self._reference, batch).logprobs
+        scores = self.score(self._policy_model, batch, top_k=self._top_k, states=bool(self.critic))
         values = self.critic.values(scores.states) if self.critic and scores.states is not None else None
         return ForwardOutput(scores.logprobs, scores.entropies, values, reference, scores.top_logprobs)
 
-    def _counted(self, scores: Scores) -> Scores:
+    def score(self, policy_model: PolicyModel, batch: Batch, *, top_k: int = 0, states: bool = False) -> Scores:
+        scores = score_samples(policy_model, batch, top_k=top_k, states=states)
         self.tokens_computed += scores.tokens_computed
         return scores
 

@@ -2,11 +2,11 @@
 
 Losses are summed, and the gradient is divided once, at the update. So groups can be learned as they arrive, and the cut
 into micro-batches makes no difference. A loss that must see more than a micro-batch holds is given all of it at once,
-from a pass without gradients. That yields the loss's slope at each token, which a second pass carries into the weights.
+from a pass without gradients. That yields the loss's gradient for each token, which a second pass backpropagates.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from rollwright.algorithms.algorithm import Objective
-from rollwright.learner.batching import Sample
-from rollwright.learner.distributed import ProcessGroup
+from rollwright.learner.batching import Batch, Budget, Sample
 from rollwright.learner.forward import Forward, ForwardOutput, per_token, token_batch
 from rollwright.learner.guard import Gap
-from rollwright.learner.memory import Budget, is_out_of_memory
+from rollwright.learner.memory import is_out_of_memory
 from rollwright.learner.optimizer import LossScale
+from rollwright.model.parallelize import ProcessGroup
 from rollwright.types.errors import RunError
 from rollwright.utils.checks import user_traceback
 
-Batch = Sequence[Sample]
-_Slopes = list[Tensor | None]
-_WITH_GRADIENT = 3
-"""The first fields of a reading."""
+_GradOutputs = list[Tensor | None]
+"""The gradient of the loss for one sample's log-probabilities, entropies and values."""
+_FIELDS_WITH_GRADIENT = 3
+"""The first fields of a `ForwardOutput`."""
 
 
 @dataclass
@@ -46,96 +46,109 @@ class Sums:
 
 
 class Gradient:
+    """The passes that are left of one update, and the totals of those that have run."""
+
     def __init__(
         self,
         objective: Objective,
-        reader: Forward,
+        forward: Forward,
         budget: Budget,
         process_group: ProcessGroup,
         scale: LossScale,
         version: int | None,
     ) -> None:
         """`version` is that of the weights, or None once they have had an update within the step."""
-        self._objective, self._reader, self._budget, self._process_group = objective, reader, budget, process_group
+        self._objective, self._forward, self._budget, self._process_group = objective, forward, budget, process_group
         self._scale, self._version = scale, version
         self.samples: list[Sample] = []
         self.start_over()
 
     def start_over(self) -> None:
-        self.sums, self.step_scale, self.planned = Sums(), 1.0, 0
-        self.passes: deque[tuple[Callable[[Batch], None], Batch]] = deque()
+        self.sums = Sums()
+        self.step_scale = 1.0
+        self._planned = 0
+        """How many of the samples have been cut into passes."""
+        self._passes: deque[tuple[Callable[[Batch], None], Batch]] = deque()
 
     @property
     def has_work(self) -> bool:
-        return bool(self.passes) or self.planned < len(self.samples)
+        return bool(self._passes) or self._planned < len(self.samples)
+
+    @property
+    def fills_a_round(self) -> bool:
+        """Whether a round is planned, or there are samples enough to give every rank a micro-batch."""
+        return bool(self._passes) or self._budget.fills_a_round(self.samples[self._planned :])
 
     def next_pass(self) -> tuple[Callable[[Batch], None], Batch]:
-        if not self.passes:
-            self._plan(self.samples[self.planned :])
-            self.planned = len(self.samples)
-        return self.passes.popleft()
+        if not self._passes:
+            self._plan(self.samples[self._planned :])
+            self._planned = len(self.samples)
+        return self._passes.popleft()
 
     def _plan(self, samples: list[Sample]) -> None:
-        scope, batches = self._objective.scope, self._budget.split(samples)
-        if scope == "token" or (
-            scope == "episode" and len({sample.train_episode for sample in samples}) == len(samples)
-        ):
-            self.passes.extend((self._learn, batch) for batch in batches)
+        scope = self._objective.scope
+        batches = self._budget.split(samples)
+        one_turn_each = len({sample.train_episode for sample in samples}) == len(samples)
+        if scope == "token" or (scope == "episode" and one_turn_each):
+            self._passes.extend((self._forward_backward, batch) for batch in batches)
         else:
-            readings: dict[int, ForwardOutput] = {}
-            self.passes.extend((partial(look, self._reader, readings), batch) for batch in batches)
-            self.passes.append((partial(self._find_grad_outputs, readings), samples))
+            outputs: dict[int, ForwardOutput] = {}
+            self._passes.extend((partial(forward_no_grad, self._forward, outputs), batch) for batch in batches)
+            self._passes.append((partial(self._find_grad_outputs, outputs), samples))
 
-    def _learn(self, batch: Batch) -> None:
-        reading = self._reader.read(batch)
+    def _forward_backward(self, batch: Batch) -> None:
+        output = self._forward(batch)
         # A rank with no batch must still go through the backward pass, and so must one whose loss is a constant.
-        loss = reading.logprobs[:0].sum() + (self._loss(batch, reading, self.sums) if batch else 0.0)
+        loss = output.logprobs[:0].sum() + (self._loss(batch, output, self.sums) if batch else 0.0)
         (loss * self._scale.value).backward()
 
     def _find_grad_outputs(self, own: dict[int, ForwardOutput], samples: Batch) -> None:
-        whole = ForwardOutput.join(pooled(own, samples, self._process_group))
-        leaves = [each.requires_grad_() for each in whole[:_WITH_GRADIENT] if each is not None]
+        whole = ForwardOutput.join(gather_outputs(own, samples, self._process_group))
+        leaves = [each.requires_grad_() for each in whole[:_FIELDS_WITH_GRADIENT] if each is not None]
         loss = whole.logprobs[:0].sum() + self._loss(samples, whole, self.sums if self._process_group.leads else Sums())
         gradients = torch.autograd.grad(loss * self._scale.value, leaves, allow_unused=True)
-        sizes = [len(sample.turn.token_ids) for sample in samples]
+        sizes = [len(sample.turn.reply) for sample in samples]
         columns = [[None] * len(sizes) if each is None else each.split(sizes) for each in gradients]
         grad_outputs = {sample: row for sample, *row in zip(samples, *columns, strict=True)}
-        sloped = [
+        with_gradient = [
             sample for sample, row in grad_outputs.items() if any(each is not None and each.any() for each in row)
         ]
-        self.passes.extend((partial(self._carry, grad_outputs), batch) for batch in self._budget.split(sloped))
+        self._passes.extend(
+            (partial(self._backpropagate, grad_outputs), batch) for batch in self._budget.split(with_gradient)
+        )
 
-    def _carry(self, grad_outputs: dict[Sample, _Slopes], batch: Batch) -> None:
-        reading = self._reader.read(batch, with_reference=False)
-        total = reading.logprobs[:0].sum()
-        for values, column in zip(reading, zip(*(grad_outputs[sample] for sample in batch), strict=True), strict=False):
+    def _backpropagate(self, grad_outputs: dict[Sample, _GradOutputs], batch: Batch) -> None:
+        output = self._forward(batch, with_reference=False)
+        total = output.logprobs[:0].sum()
+        for values, column in zip(output, zip(*(grad_outputs[sample] for sample in batch), strict=True), strict=False):
             if values is not None and column[0] is not None:
-                slope = torch.cat(column).to(values.device)
-                total = total + values.masked_fill(slope == 0, 0.0) @ slope
+                gradient = torch.cat(column).to(values.device)
+                total = total + values.masked_fill(gradient == 0, 0.0) @ gradient
         total.backward()
 
-    def _loss(self, samples: Batch, reading: ForwardOutput, sums: Sums) -> Tensor:
-        tokens = token_batch(samples, reading, self._objective)
+    def _loss(self, samples: Batch, output: ForwardOutput, sums: Sums) -> Tensor:
+        tokens = token_batch(samples, output, self._objective)
         try:
-            losses, self.step_scale = self._objective(tokens, reading.reference)
+            losses, self.step_scale = self._objective(tokens, output.reference)
         except Exception as error:
             if isinstance(error, RunError | torch.AcceleratorError) or is_out_of_memory(error):
                 raise
             # Or else it would count as a crash, and the learner would be started again and again.
             raise RunError(f"`loss` or `loss_weights` raised an exception:\n{user_traceback(error)}") from None
-        if self._reader.critic and reading.values is not None:
-            losses = losses + self._reader.critic.losses(samples, reading.values)
-            errors = reading.values.detach() - per_token(samples, lambda sample: sample.targets, losses)
+        if self._forward.critic and output.values is not None:
+            losses = losses + self._forward.critic.losses(samples, output.values)
+            errors = output.values.detach() - per_token(samples, lambda sample: sample.targets, losses)
             sums.value_error += errors.square().sum().item()
         loss = (losses * per_token(samples, lambda sample: sample.weight, losses)).sum()
         sums.loss += loss.item()
-        sums.entropy += reading.entropies.sum().item()
+        sums.entropy += output.entropies.sum().item()
         sums.scored += len(losses)
-        if reading.reference is not None:
-            sums.divergence += (tokens.logprobs - reading.reference).sum().item()
+        if output.reference is not None:
+            sums.divergence += (tokens.logprobs - output.reference).sum().item()
         if not self._objective.loss.traits.supervised:
             drift = tokens.logprobs.detach() - tokens.sampled_logprobs
-            fresh = [version == self._version for sample in samples for version in sample.turn.versions]
+            versions = (version for sample in samples for version in sample.turn.reply.column("versions"))
+            fresh = [version == self._version for version in versions]
             gap = measure_gap(samples, drift, fresh)
             sums.gap += gap.total
             sums.scaled_gap += gap.scaled
@@ -154,14 +167,16 @@ def measure_gap(samples: Batch, drift: Tensor, chosen: list[bool] | slice = slic
 
 
 @torch.no_grad()
-def look(reader: Forward, readings: dict[int, ForwardOutput], batch: Batch, *, with_reference: bool = True) -> None:
-    """A pass without gradients. It files each sample's reading under its number."""
-    parts = reader.read(batch, with_reference=with_reference).map(Tensor.cpu).split(batch)
-    # A view would take all that it is part of to the other ranks.
-    readings.update((sample.number, part.map(Tensor.clone)) for sample, part in zip(batch, parts, strict=False))
+def forward_no_grad(
+    forward: Forward, outputs: dict[int, ForwardOutput], batch: Batch, *, with_reference: bool = True
+) -> None:
+    """Puts each sample's output into `outputs`, under its number."""
+    views = forward(batch, with_reference=with_reference).map(Tensor.cpu).split(batch)
+    # A view that is sent to the other ranks would take the whole batch's tensor with it.
+    outputs.update((sample.number, view.map(Tensor.clone)) for sample, view in zip(batch, views, strict=False))
 
 
-def pooled(own: dict[int, ForwardOutput], samples: Batch, process_group: ProcessGroup) -> list[ForwardOutput]:
-    """The samples' readings, whichever rank made them."""
-    readings = {number: reading for part in process_group.gather(own) for number, reading in part.items()}
-    return [readings[sample.number] for sample in samples]
+def gather_outputs(own: dict[int, ForwardOutput], samples: Batch, process_group: ProcessGroup) -> list[ForwardOutput]:
+    """The samples' outputs, whichever rank made them."""
+    outputs = {number: output for theirs in process_group.gather(own) for number, output in theirs.items()}
+    return [outputs[sample.number] for sample in samples]

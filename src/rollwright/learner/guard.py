@@ -94,10 +94,8 @@ class Guard:
             )
 
 
-# What the user is told about a learner.
-
-
 def describe(policy_model: PolicyModel, ranks: int = 1) -> list[str]:
+    """What the user is told about a learner at start."""
     trained = sum(weight.numel() for weight in policy_model.trainable().values())
     precision = str(policy_model.dtype).removeprefix("torch.")
     action = f"Training {trained:,} weights of" if trained else "Running"

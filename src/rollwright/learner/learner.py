@@ -1,33 +1,30 @@
-"""Lessons in, the next version of the weights out. The first update's gradient grows as its groups arrive."""
+"""Episodes in, the next version of the weights out. The first update's gradient grows as its groups arrive.
 
-import gc
+On several ranks, all are given the same groups and the same calls, so each works out the same plan by itself.
+"""
+
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
-from torch import UntypedStorage
 
 from rollwright.algorithms.algorithm import Objective
-from rollwright.learner.batching import Sample, set_sequence_images
-from rollwright.learner.distributed import ProcessGroup, local
-from rollwright.learner.forward import Critic, Forward, ForwardOutput, Scores, per_token, score_samples
-from rollwright.learner.gradient import Batch, Gradient, Sums, look, measure_gap, pooled
+from rollwright.learner.batching import Batch, Budget, Sample, StepTree, text_samples
+from rollwright.learner.forward import Critic, Forward, ForwardOutput, per_token, score_samples
+from rollwright.learner.gradient import Gradient, Sums, forward_no_grad, gather_outputs, measure_gap
 from rollwright.learner.guard import Gap, Guard
-from rollwright.learner.memory import Budget, is_out_of_memory
+from rollwright.learner.memory import OffloadedTensors, is_out_of_memory
 from rollwright.learner.optimizer import LossScale, Optimizer
 from rollwright.model.model import PolicyModel
 from rollwright.types.episode import Metrics, TrainEpisode, TurnAdvantage
 from rollwright.types.step import StepResult
 from rollwright.types.turn import Turn
 from rollwright.utils.stopwatch import Stopwatch, total_seconds
-
-
-def default_micro_batch_tokens(device: torch.device) -> int:
-    return 512 if device.type == "cpu" else 8192
 
 
 @dataclass
@@ -39,6 +36,8 @@ class OptimizerUpdate:
 
 
 class OpenStep:
+    """The episodes of the step that is under way, as the samples of each of its updates."""
+
     def __init__(self, objective: Objective) -> None:
         self.samples: list[Sample] = []
         self.updates: defaultdict[int, OptimizerUpdate] = defaultdict(OptimizerUpdate)
@@ -48,8 +47,9 @@ class OpenStep:
         self._turns: dict[str, list[Sample | None]] = {}
 
     def add(self, group: Sequence[TrainEpisode]) -> None:
-        signals = [self._add(train_episode) for train_episode in group]
-        self.flat_groups += not any(signals) and not (group and self._objective.critic)
+        has_advantage = [self._add(train_episode) for train_episode in group]
+        if not any(has_advantage) and not (group and self._objective.critic):
+            self.flat_groups += 1
 
     def advantages(self) -> dict[str, list[float | None]]:
         return {
@@ -59,33 +59,54 @@ class OpenStep:
     def _add(self, train_episode: TrainEpisode) -> bool:
         """Whether it has an advantage other than 0."""
         objective = self._objective
-        turns = self._turns[train_episode.id] = [
-            None
-            if advantage is None or not turn.token_ids
-            else Sample(turn, advantage, train_episode.id, train_episode.reward or 0.0)
-            for turn, advantage in zip(train_episode.turns, train_episode.advantages, strict=True)
-        ]
+        turns: list[Sample | None] = []
+        for turn, advantage in zip(train_episode.turns, train_episode.advantages, strict=True):
+            if advantage is None or not len(turn.reply):
+                turns.append(None)
+            else:
+                turns.append(Sample(turn, advantage, train_episode.id, train_episode.reward or 0.0))
+        self._turns[train_episode.id] = turns
         trained = [sample for sample in turns if sample]
-        tokens = sum(len(sample.turn.token_ids) for sample in trained)
-        pushed = [sample for sample in trained if _any(sample.advantage)]
+        if not trained:
+            return False
+        tokens = sum(len(sample.turn.reply) for sample in trained)
+        with_advantage = [sample for sample in trained if _any(sample.advantage)]
         # Where the advantage is 0 there may be no gradient, but a loss that sees more than a token still reads it.
-        needless = objective.proportional and (
-            objective.scope == "token" or (objective.scope == "episode" and not pushed)
+        skips_zeros = objective.proportional and (
+            objective.scope == "token" or (objective.scope == "episode" and not with_advantage)
         )
-        computed = pushed if needless else trained
+        computed = with_advantage if skips_zeros else trained
         for sample in computed:
-            sample.number, sample.weight = len(self.samples), objective.episode_weight(tokens)
+            sample.number = len(self.samples)
+            sample.weight = objective.episode_weight(tokens)
             sample.train_episode = computed[0].number
             self.samples.append(sample)
         self.trained_tokens += tokens
-        for update in map(self.updates.__getitem__, train_episode.updates if trained else ()):
+        for number in train_episode.updates:
+            update = self.updates[number]
             update.samples += computed
-            update.episodes, update.tokens = update.episodes + 1, update.tokens + tokens
-        return bool(pushed)
+            update.episodes += 1
+            update.tokens += tokens
+        return bool(with_advantage)
+
+
+def _any(advantage: TurnAdvantage) -> bool:
+    return any(advantage) if isinstance(advantage, list) else bool(advantage)
+
+
+def _mean(advantage: float | list[float]) -> float:
+    return fmean(advantage) if isinstance(advantage, list) else advantage
+
+
+class _UpdateResult(NamedTuple):
+    norm: float
+    """Of the gradient, before clipping."""
+    lr: float
+    sums: Sums
 
 
 class Learner:
-    process_group = ProcessGroup()
+    """One rank of the learner. Its process group, which may have one rank, is that of its model."""
 
     def __init__(
         self,
@@ -94,30 +115,25 @@ class Learner:
         objective: Objective | None = None,
         reference: PolicyModel | None = None,
         micro_batch_tokens: int | None = None,
+        offload_optimizer: bool = False,
     ) -> None:
         """A KL term needs the `reference`."""
+        objective = objective or Objective()
         self.policy_model, self.reference = policy_model, reference
+        self.process_group = policy_model.process_group
         self.version = 0
         self.before_pass: Callable[[], object] = lambda: None
-        self._objective = objective = objective or Objective()
         self.critic = Critic(policy_model, **objective.critic) if objective.critic else None
-        self._reader = Forward(
-            score=self._score, policy_model=policy_model, reference=reference, critic=self.critic, top_k=objective.top_k
-        )
-        self._budget = Budget(policy_model, micro_batch_tokens or default_micro_batch_tokens(policy_model.device))
-        self.optimizer = Optimizer(policy_model.trainable())
+        self.optimizer = Optimizer(policy_model.trainable(), self.process_group, offload=offload_optimizer)
         self.scale = LossScale(enabled=policy_model.dtype == torch.float16)
         self.guard = Guard(policy_model)
-        self._step, self._stopwatch = OpenStep(objective), Stopwatch()
+        self._objective = objective
+        self._forward = Forward(policy_model, reference, self.critic, objective.top_k)
+        self._budget = Budget(policy_model, micro_batch_tokens)
+        self._stopwatch = Stopwatch()
+        self._offloaded = OffloadedTensors()
         self._gradient: Gradient | None = None
-        self._offload = Offload(self)
-
-    def offload(self) -> None:
-        """Moves its tensors to the host's memory. Call `wake` before anything else."""
-        self._offload.park()
-
-    def wake(self) -> None:
-        self._offload.wake()
+        self._open_step()
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -127,7 +143,7 @@ class Learner:
     def add(self, group: Sequence[TrainEpisode]) -> None:
         known = len(self._step.samples)
         self._step.add(group)
-        set_sequence_images(self.policy_model, self._step.samples[known:], group)
+        self._tree.add_group(self._step.samples[known:], group)
         if self._objective.scope != "batch" and not self.critic and self._step.updates.keys() <= {0}:
             self._gradient = self._gradient or self._new_gradient(0)
 
@@ -138,7 +154,7 @@ class Learner:
     @property
     def worth_starting(self) -> bool:
         """Whether to `work` before the step's last group is in."""
-        return self.has_work
+        return bool(self._gradient and self._gradient.fills_a_round)
 
     def work(self) -> None:
         """Runs one micro-batch or, if memory runs out, starts the update over with less at a time."""
@@ -151,39 +167,44 @@ class Learner:
         """Whether the open step has no token that shows how this version is being sampled."""
         updates = self._step.updates
         samples = updates[min(updates)].samples if updates else []
-        stale = all(self.version not in sample.turn.versions for sample in samples)
+        stale = all(self.version not in sample.turn.reply.column("versions") for sample in samples)
         return stale or self._objective.loss.traits.supervised or self.version == self.guard.inherited
 
     def finish_step(self, lr: float, probe: Sequence[Turn] = ()) -> StepResult:
         """Turns the weights into the next version. `probe` has turns that were sampled from this one, for the gap."""
         probed = self._measure_gap(probe) if probe and self.needs_probe else None
-        step, numbers = self._step, sorted(self._step.updates) or [0]
+        step = self._step
+        numbers = sorted(step.updates) or [0]
         if step.samples and (self.critic or len(numbers) > 1):
-            self._read_at_start()
+            self._score_before_updates()
         # The gap is known once the first update's gradient is, and so before any weight changes.
         sums = self._total([self._accumulate(numbers[0]).sums])
         own = Gap(sums.gap, sums.scaled_gap, sums.fresh)
         gap = own if own.tokens else probed
         if fault := self.guard.gap_fault(self.version, own, probed):
-            norms, rates, totals, skipped = [0.0], [lr], sums, True
+            norms, rates = [0.0], [lr]
+            skipped = True
             self.guard.failed_steps += 1
             self._end_update()
         else:
             step.notes += self.guard.gap_notes(self.version, gap)
             updates = [self._update(number, lr) for number in numbers]
-            norms, rates = [norm for norm, _, _ in updates], [rate for _, rate, _ in updates]
-            totals = self._total([each for _, _, each in updates])
+            norms = [update.norm for update in updates]
+            rates = [update.lr for update in updates]
+            sums = self._total([update.sums for update in updates])
             fault = self.guard.gradient_fault(norms)
-            if skipped := not all(map(math.isfinite, norms)):
+            skipped = not all(map(math.isfinite, norms))
+            if skipped:
                 what = "left the weights unchanged" if len(numbers) == 1 else "left out an update"
                 step.notes.append(f"Step {self.version + 1} {what}, because its gradient was not finite.")
         self.version += 1
-        self._step = OpenStep(self._objective)
-        busy, (computed,) = self._stopwatch.take(), self.process_group.sum([self._reader.tokens_computed])
-        self._reader.tokens_computed = 0
+        self._open_step()
+        busy = self._stopwatch.take()
+        computed = sum(self.process_group.gather(self._forward.tokens_computed))
+        self._forward.tokens_computed = 0
         metrics = {
             "step": self.version,
-            **self._means(totals, step),
+            **self._means(sums, step),
             "logprob_gap": gap.mean if gap else None,
             "grad_norm": fmean(norms),
             "lr": fmean(rates),
@@ -204,20 +225,33 @@ class Learner:
         """The mean absolute difference between the turns' recorded log-probabilities and ours."""
         return self._measure_gap(turns).mean
 
+    def offload(self) -> None:
+        """Moves its tensors to the host's memory, for a sampler that takes turns with it. `wake` must come next."""
+        module = self.policy_model.module
+        weights = [*module.parameters(), *(self.reference.module.parameters() if self.reference else ())]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        tensors = [*weights, *gradients, *module.buffers(), *self.optimizer.moments().values()]
+        self._offloaded.offload(tensor for tensor in tensors if tensor.device == self.policy_model.device)
+
+    def wake(self) -> None:
+        self._offloaded.restore()
+
+    def _open_step(self) -> None:
+        self._step = OpenStep(self._objective)
+        self._tree = StepTree(self.policy_model)
+
     @torch.no_grad()
     def _measure_gap(self, turns: Sequence[Turn]) -> Gap:
         gaps = [Gap(0.0, 0.0, 0)]
-        for batch in self._budget.split([Sample(turn, 0.0) for turn in turns]):
-            logprobs = self._score(self.policy_model, batch).logprobs
-            gaps.append(measure_gap(batch, logprobs - per_token(batch, lambda sample: sample.turn.logprobs, logprobs)))
+        for batch in self._budget.split(text_samples(turns)):
+            logprobs = score_samples(self.policy_model, batch).logprobs
+            sampled = per_token(batch, lambda sample: sample.turn.reply.column("logprobs"), logprobs)
+            gaps.append(measure_gap(batch, logprobs - sampled))
         return Gap(*self.process_group.sum([sum(column) for column in zip(*gaps, strict=True)]))
-
-    def _score(self, policy_model: PolicyModel, batch: Batch, *, top_k: int = 0, states: bool = False) -> Scores:
-        return score_samples(policy_model, batch, top_k=top_k, states=states)
 
     def _new_gradient(self, number: int) -> Gradient:
         version = self.version if number <= min(self._step.updates, default=0) else None
-        gradient = Gradient(self._objective, self._reader, self._budget, self.process_group, self.scale, version)
+        gradient = Gradient(self._objective, self._forward, self._budget, self.process_group, self.scale, version)
         gradient.samples = self._step.updates[number].samples
         return gradient
 
@@ -228,9 +262,9 @@ class Learner:
             self.work()
         return gradient
 
-    def _update(self, number: int, lr: float) -> tuple[float, float, Sums]:
-        """Returns the gradient's norm, the learning rate, and the totals."""
-        update, scale = self._step.updates[number], self.scale.value
+    def _update(self, number: int, lr: float) -> _UpdateResult:
+        update = self._step.updates[number]
+        scale = self.scale.value
         while True:
             gradient = self._accumulate(number)
             divisor = self._objective.divisor(update.episodes, update.tokens) * self.scale.value
@@ -247,21 +281,22 @@ class Learner:
             # An overflow in fp16 says nothing about the episodes, so learn from them again rather than lose them.
             self._start_over()
         self._end_update()
-        return norm, lr * gradient.step_scale, gradient.sums
+        return _UpdateResult(norm, lr * gradient.step_scale, gradient.sums)
 
     def _end_update(self) -> None:
         self._gradient = None
         self._start_over()
 
-    def _read_at_start(self) -> None:
+    def _score_before_updates(self) -> None:
         """What later updates, and the value head's advantages, need to know of the weights before the first update."""
-        samples, own = self._step.samples, dict[int, ForwardOutput]()
-        read = partial(look, self._reader, own, with_reference=False)
-        while not all(self._fits(read, batch) for batch in self._budget.split(samples)):
-            pass
-        for sample, reading in zip(samples, pooled(own, samples, self.process_group), strict=True):
-            sample.start = reading.logprobs.tolist()
-            sample.values = [] if reading.values is None else reading.values.tolist()
+        samples = self._step.samples
+        own: dict[int, ForwardOutput] = {}
+        run = partial(forward_no_grad, self._forward, own, with_reference=False)
+        while not all(self._fits(run, batch) for batch in self._budget.split(samples)):
+            pass  # Memory ran out, and the budget has shrunk.
+        for sample, output in zip(samples, gather_outputs(own, samples, self.process_group), strict=True):
+            sample.start = output.logprobs.tolist()
+            sample.values = [] if output.values is None else output.values.tolist()
         if self.critic:
             self.critic.estimate(samples)
 
@@ -292,53 +327,12 @@ class Learner:
     def _means(self, sums: Sums, step: OpenStep) -> Metrics:
         divisor = sum(self._objective.divisor(update.episodes, update.tokens) for update in step.updates.values())
         means = {"entropy": sums.entropy}
-        means |= {"kl": sums.divergence} if self.reference else {}
-        means |= {"value_error": sums.value_error} if self.critic else {}
+        if self.reference:
+            means["kl"] = sums.divergence
+        if self.critic:
+            means["value_error"] = sums.value_error
         return {
             "loss": sums.loss / max(divisor, 1),
             **{name: total / sums.scored if sums.scored else None for name, total in means.items()},
             "ess": sums.ratios**2 / (sums.scored * sums.squared_ratios) if sums.squared_ratios else None,
         }
-
-
-# The lessons of the step that is under way, as the samples of each of its updates.
-
-
-def _any(advantage: TurnAdvantage) -> bool:
-    return any(advantage) if isinstance(advantage, list) else bool(advantage)
-
-
-def _mean(advantage: float | list[float]) -> float:
-    return fmean(advantage) if isinstance(advantage, list) else advantage
-
-
-# Moves a learner off its device and back, for a sampler that takes turns with it.
-
-
-class Offload:
-    """Empties storages and fills them again, so that every view that FSDP and the optimizer keep stays good."""
-
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        self._parked: list[tuple[UntypedStorage, UntypedStorage]] = []
-
-    def park(self) -> None:
-        if self._parked:
-            return
-        policy_model, reference = self._learner.policy_model, self._learner.reference
-        weights = [*policy_model.module.parameters(), *(reference.module.parameters() if reference else ())]
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        tensors = [*weights, *gradients, *policy_model.module.buffers(), *self._learner.optimizer.moments().values()]
-        for storage in [local(tensor).untyped_storage() for tensor in tensors if tensor.device == policy_model.device]:
-            # One that is empty was shared with an earlier tensor. One that is mapped from a file is on no GPU.
-            if storage.nbytes() and storage.resizable():
-                self._parked.append((storage, UntypedStorage(storage.nbytes()).copy_(storage)))
-                storage.resize_(0)
-        gc.collect()
-        torch.cuda.empty_cache()
-
-    def wake(self) -> None:
-        while self._parked:
-            storage, copy = self._parked.pop()
-            storage.resize_(copy.nbytes())
-            storage.copy_(copy)

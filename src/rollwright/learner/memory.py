@@ -1,31 +1,32 @@
-"""The memory and the disk space that a run is sure to need, counted from the model's config before any weight is read.
+"""The learner's memory: whether a run can fit, how to tell that it ran out, and offloading to the host.
 
-Activations, the sampler's cache and the journal are left out, so a run that is refused here could never have fitted.
+What a run is sure to need is counted from the model's config before any weight is read. Activations, the sampler's
+cache and the journal are left out, so a run that is refused here could never have fitted.
 """
 
 import gc
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from rollwright.config.settings import Settings
-from rollwright.learner.batching import Sample, micro_batches, tree_tokens
-from rollwright.learner.forward import checkpoint_activations
 from rollwright.model.loading import add_lora, compute_dtype, default_device, empty_module
-from rollwright.model.model import PolicyModel
-from rollwright.types.errors import RunError, SettingsError
+from rollwright.model.parallelize import local
+from rollwright.types.errors import SettingsError
 from rollwright.types.step import DiskPlan
 from rollwright.utils.machine import usable_memory
 
 _SUGGESTED_RANK = 16
 # A remedy is offered only if it leaves room for what is not counted.
 _SUGGESTED_SHARE = 0.8
+# Out of memory on a CPU, torch raises a plain RuntimeError, from its own allocator or from C++.
+_CPU_MESSAGES = ("DefaultCPUAllocator", "std::bad_alloc")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,8 @@ class Footprint:
 
     def memory(self, layout: MemoryLayout) -> dict[str, int]:
         """The bytes on one device, by what they hold."""
-        size, frozen = self.dtype.itemsize, self.lora or not self.trained
+        size = self.dtype.itemsize
+        frozen = self.lora or not self.trained
         parts = {
             "weights": size * self.base + 4 * self.trained if frozen else 4 * self.base,
             "gradients": 4 * self.trained,
@@ -105,9 +107,10 @@ def count_weights(settings: Settings, *, training: bool = True) -> Footprint | N
     if settings.lora and training:
         with torch.device("meta"):
             add_lora(module, settings.lora, settings.seed)
-    # A vision tower, or any other part beside the language model, may never get a gradient.
-    parts: list[Any] = [module] if settings.train_vision else [module.get_decoder(), module.get_output_embeddings()]
-    trained = {weight for part in parts if part for weight in part.parameters() if weight.requires_grad and training}
+    # A vision tower, or any other module beside the language model, may never get a gradient.
+    blocks: list[Any] = [module] if settings.train_vision else [module.get_decoder(), module.get_output_embeddings()]
+    weights = {weight for block in blocks if block for weight in block.parameters()}
+    trained = [weight for weight in weights if weight.requires_grad and training]
     return Footprint(
         base=base, trained=_count(trained), lora=bool(settings.lora), dtype=compute_dtype(settings.precision)
     )
@@ -163,8 +166,10 @@ def _check_disk(footprint: Footprint, plan: DiskPlan) -> None:
     what = f"checkpoints of {_size(checkpoint)} each, {at_once} at a time"
     if model:
         what += f", and the final model of {_size(model)}"
-    free, remedies = shutil.disk_usage(place).free, []
-    if (keep := (free + old - max(checkpoint, model)) // checkpoint) >= 1 and free >= first:
+    free = shutil.disk_usage(place).free
+    keep = (free + old - max(checkpoint, model)) // checkpoint
+    remedies = []
+    if keep >= 1 and free >= first:
         remedies.append(f"set `keep_checkpoints = {keep}`")
     if not footprint.lora:
         remedies.append("in a new run set `lora`, whose checkpoints hold only the adapter")
@@ -192,47 +197,31 @@ def _size(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
 
-# How much goes through the model at once, and what gives way when that does not fit.
-
-
-# On a CPU torch raises a plain RuntimeError, from its own allocator or from C++.
-_CPU_MESSAGES = ("DefaultCPUAllocator", "std::bad_alloc")
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(message in str(error) for message in _CPU_MESSAGES)
 
 
-class Budget:
-    def __init__(self, policy_model: PolicyModel, tokens: int) -> None:
-        self.tokens = tokens
-        self._policy_model = policy_model
-        self._stretch = True
+class OffloadedTensors:
+    """Empties storages and fills them again, so that every view that FSDP and the optimizer keep stays good."""
 
-    def split(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        branching = not self._policy_model.unshared_because
-        return micro_batches(samples, self.tokens, branching=branching, stretch=self._stretch)
+    def __init__(self) -> None:
+        self._copies: list[tuple[UntypedStorage, UntypedStorage]] = []
 
-    def shrink(self, failed: Sequence[Sample]) -> str:
-        """Makes sure that the batch that did not fit is never tried again as it was, and says how."""
+    def offload(self, tensors: Iterable[Tensor]) -> None:
+        if self._copies:
+            return
+        for storage in [local(tensor).untyped_storage() for tensor in tensors]:
+            # An empty storage was shared with an earlier tensor. One that cannot be resized is mapped from a file.
+            if storage.nbytes() and storage.resizable():
+                self._copies.append((storage, UntypedStorage(storage.nbytes()).copy_(storage)))
+                storage.resize_(0)
         gc.collect()
         torch.cuda.empty_cache()
-        size = tree_tokens(failed)
-        if size > max(len(sample.inputs) for sample in failed):
-            self.tokens, self._stretch = max(1, min(self.tokens, size) // 2), False
-            return (
-                f"The learner ran out of memory on {size} tokens, and goes on with `micro_batch_tokens` at "
-                f"{self.tokens}. The gradient is the same."
-            )
-        if checkpoint_activations(self._policy_model):
-            return (
-                f"The learner ran out of memory on one sequence of {size} tokens, and goes on with "
-                "`activation_checkpointing`. The gradient is the same."
-            )
-        raise RunError(
-            f"The learner ran out of memory on one sequence of {size} tokens, which cannot be split. Lower "
-            "`cache_tokens`, or use a device with more memory, and the same command resumes the run. In a new run, "
-            "lower the task's `max_context`, set `lora`, or choose a smaller model."
-        )
+
+    def restore(self) -> None:
+        while self._copies:
+            storage, copy = self._copies.pop()
+            storage.resize_(copy.nbytes())
+            storage.copy_(copy)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from rollwright.learner.distributed import ProcessGroup, local
 from rollwright.learner.memory import is_out_of_memory
+from rollwright.model.parallelize import ONE_PROCESS, ProcessGroup, local
 from rollwright.types.errors import RunError
 
 _MAX_GRAD_NORM = 1.0
@@ -16,7 +16,9 @@ _MAX_GRAD_NORM = 1.0
 class LossScale:
     """Keeps fp16 gradients in range. It starts low because the loss that it scales is a sum over tokens, not a mean."""
 
-    _LOWEST, _HIGHEST, _GROW_AFTER = 2.0**-12, 2.0**16, 100
+    _LOWEST = 2.0**-12
+    _HIGHEST = 2.0**16
+    _GROW_AFTER = 100
 
     def __init__(self, *, enabled: bool) -> None:
         self._enabled = enabled
@@ -38,12 +40,22 @@ class LossScale:
 
 
 class Optimizer:
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._weights = dict(weights)
-        self._stepped = {name: self._to_step(weight) for name, weight in weights.items()}
-        groups = [{"params": list(self._stepped.values())}]
+    """AdamW over this rank's rows. With `offload`, the moments and the update are in the host's memory.
+
+    AdamW is given a stand-in for each weight, which holds the weight's rows only while they are being updated. Without
+    `offload` that is a view, and nothing is copied.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], process_group: ProcessGroup = ONE_PROCESS, *, offload: bool = False
+    ) -> None:
+        self._weights, self._process_group, self._offload = dict(weights), process_group, offload
+        self._stand_ins = {
+            name: torch.empty(0, device="cpu" if offload else weight.device) for name, weight in weights.items()
+        }
+        groups = [{"params": list(self._stand_ins.values())}]
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
-        self._torn = False
+        self._half_updated = False
 
     def update(self, lr: float, divisor: float) -> float:
         """Steps along the accumulated gradient over `divisor`, and returns its norm before clipping.
@@ -55,13 +67,19 @@ class Optimizer:
         gradients = [local(weight.grad) for weight in self._weights.values() if weight.grad is not None]
         if not gradients:
             return 0.0
-        self._torn = True
+        self._half_updated = True
         try:
-            norm = self._norm(gradients) / divisor
+            own_norm = float(torch.nn.utils.get_total_norm(gradients))
+            norm = math.hypot(*self._process_group.gather(own_norm)) / divisor
             if 0 < norm < math.inf:
                 torch._foreach_div_(gradients, divisor * max(1.0, norm / _MAX_GRAD_NORM))
                 self._adam.param_groups[0]["lr"] = lr
-                self._step()
+                names = [name for name, weight in self._weights.items() if weight.grad is not None]
+                if self._offload:
+                    for name in names:  # One at a time, so that the host holds one weight beside the moments.
+                        self._step([name])
+                else:
+                    self._step(names)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -70,22 +88,12 @@ class Optimizer:
                 "use a device with more memory, and the same command resumes the run. In a new run, set `lora` or "
                 "choose a smaller model."
             ) from error
-        self._torn = False
+        self._half_updated = False
         self.drop_gradient()
         return norm
 
-    def _to_step(self, weight: Tensor) -> Tensor:
-        """What AdamW is given for the weight. Its moments are on the same device."""
-        return weight
-
-    def _norm(self, gradients: list[Tensor]) -> float:
-        return float(torch.nn.utils.get_total_norm(gradients))
-
-    def _step(self) -> None:
-        self._adam.step()
-
     def check_whole(self) -> None:
-        if self._torn:
+        if self._half_updated:
             raise RunError(
                 "An update failed halfway, so these weights cannot be used. The same command resumes the run."
             )
@@ -95,47 +103,31 @@ class Optimizer:
             weight.grad = None
 
     def moments(self) -> dict[str, Tensor]:
-        """The live moments and step count of each weight that has had an update, as `name/kind`."""
+        """This rank's rows of the live moments, and the step count, of each updated weight, as `name/kind`."""
         return {
             f"{name}/{kind}": value
-            for name, stepped in self._stepped.items()
-            for kind, value in self._adam.state.get(stepped, {}).items()
+            for name, stand_in in self._stand_ins.items()
+            for kind, value in self._adam.state.get(stand_in, {}).items()
         }
 
     def new_moment(self, key: str) -> Tensor:
         """A live moment, for a checkpoint to fill."""
         name, kind = key.rsplit("/", 1)
-        stepped = self._stepped[name]
+        stand_in = self._stand_ins[name]
         # The fused kernel wants moments laid out like their weight, and the count on its device.
         like = torch.empty(()) if kind == "step" else local(self._weights[name])
-        self._adam.state[stepped][kind] = moment = torch.empty_like(like, device=stepped.device)
+        self._adam.state[stand_in][kind] = moment = torch.empty_like(like, device=stand_in.device)
         return moment
 
-
-# The optimizer over one rank's rows, on the device or in the host's memory.
-
-
-class RowOptimizer(Optimizer):
-    """AdamW steps on stand-ins, each of which holds its weight's rows for the length of its own update."""
-
-    def __init__(self, weights: Mapping[str, Tensor], process_group: ProcessGroup, *, offload: bool) -> None:
-        self._process_group, self._offload = process_group, offload
-        super().__init__(weights)
-
-    def _to_step(self, weight: Tensor) -> Tensor:
-        return torch.empty(0, device="cpu" if self._offload else weight.device)
-
-    def _norm(self, gradients: list[Tensor]) -> float:
-        return math.hypot(*self._process_group.gather(super()._norm(gradients)))
-
-    def _step(self) -> None:
-        for name, weight in self._weights.items():
-            if weight.grad is None:
-                continue
-            stand_in = self._stepped[name]
+    def _step(self, names: list[str]) -> None:
+        pairs = [(self._weights[name], self._stand_ins[name]) for name in names]
+        for weight, stand_in in pairs:
+            assert weight.grad is not None
             stand_in.data = local(weight).to(stand_in.device, copy=self._offload)
             stand_in.grad = local(weight.grad).to(stand_in.device)
-            self._adam.step()
+        self._adam.step()
+        for weight, stand_in in pairs:
             if self._offload:
                 local(weight).copy_(stand_in)
-            stand_in.grad, stand_in.data = None, stand_in.new_empty(0)
+            stand_in.grad = None
+            stand_in.data = stand_in.new_empty(0)

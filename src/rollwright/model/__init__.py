@@ -1,0 +1,16 @@
+"""transformers' models on a token tree, for the sampler and the learner. No model is defined here.
+
+model          `PolicyModel`: hidden states, and the one function that gives the distribution
+attention      attention by a plan, and the plan for a token tree
+logprobs       log-probabilities and entropies, a few rows of logits at a time
+compatibility  the trial at start that decides whether a model can run on a tree
+loading        a model from its files, LoRA, and the sampler's copy
+parallelize    the mesh of one or more ranks: sharding and activation checkpointing
+saving         a model or an adapter as a folder that transformers loads
+weight_files   the safetensors files of such a folder, and rounding to 16 bits
+chat_spec      the tokenizer, the template and the limits, without the weights
+vision         the vision tower and the cache of its features
+images         the images of a sequence or a pass, and their positions
+arbiter        which of a sampler and a learner has the device that they share
+startup        downloads and checks in a worker that holds the model
+"""

@@ -1,4 +1,4 @@
-"""Our place in transformers' attention interface.
+"""Our implementation of transformers' attention interface.
 
 A forward pass sees one row of tokens in any order. The plan that travels with it says which keys each token sees.
 """
@@ -16,6 +16,8 @@ from transformers import AttentionInterface
 from rollwright.types.token_tree import TokenTree
 
 IMPLEMENTATION = "rollwright"
+# Up to this many tokens, a tree keeps its masks for the backward pass.
+_SMALL_TREE = 1024
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class AttentionPlan(Protocol):
 
 
 def additive_mask(visible: Tensor, query_at: Tensor, key_at: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-    """Narrows `visible` [queries, keys] to a sliding window over the tokens' positions."""
+    """Limits `visible` [queries, keys] to a sliding window over the tokens' positions."""
     if window is not None:
         visible = visible & (key_at > query_at[:, None] - window)
     return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
@@ -89,17 +91,14 @@ def _configured_window(module: Any) -> int | None:
 AttentionInterface.register(IMPLEMENTATION, _planned_attention)
 
 
-# Attention over a token tree, with gradients, in memory linear in its tokens.
-#
-# Queries go in tiles of consecutive nodes. Whatever a tile sees outside itself is an ancestor of its first node, so it
-# gathers only those keys. In a large tree, the backward pass works each tile out again and keeps no masks, scores or
-# gathered keys, which would grow with the square of its depth.
-
-
-_SMALL_TREE = 1024
-
-
 class TreePlan:
+    """Attention over a token tree, with gradients, in memory linear in its tokens.
+
+    Queries go in tiles of consecutive nodes. Whatever a tile sees outside itself is an ancestor of its first node, so
+    it gathers only those keys. In a large tree, the backward pass works each tile out again and keeps no masks, scores
+    or gathered keys, which would grow with the square of its depth.
+    """
+
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
         self.tokens = torch.as_tensor(tree.tokens, device=device)
         self.positions = torch.as_tensor(tree.positions, device=device)

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rollwright.model.images import vision_spec
-from rollwright.model.vision import image_processor, processor_template, sees
+from rollwright.model.vision import image_processor, is_vision_model, processor_template
 from rollwright.types.errors import SettingsError
 from rollwright.types.images import PLACEHOLDERS, VisionSpec
 from rollwright.types.request import ChatSpec
@@ -37,7 +37,7 @@ def read_chat_spec(model: str, image_args: Mapping[str, Any] = {}) -> ChatSpec:
     except OSError:
         generation_ends = None
     ends = _ids(generation_ends) | _ids(getattr(config, "eos_token_id", None))
-    if not sees(whole):
+    if not is_vision_model(whole):
         return chat_spec(tokenizer, ends, _context(config))
     vision = vision_spec(whole, image_processor(model, image_args))
     if tokenizer.get_added_vocab().get(placeholder := PLACEHOLDERS[vision.family]) != vision.placeholder_id:

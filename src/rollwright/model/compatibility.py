@@ -31,6 +31,15 @@ class _RecordingPlan(TreePlan):
 @torch.no_grad()
 def enable_tree_attention(policy_model: PolicyModel) -> None:
     """Switches the model to tree attention, or leaves it as it is and sets `unshared_because`."""
+    policy_model.gathered(lambda: _try_tree_attention(policy_model))
+    if len(set(policy_model.process_group.gather(bool(policy_model.unshared_because)))) > 1:
+        raise SettingsError(
+            "Only some of the learner's ranks can run this model on a token tree. "
+            "Give them the same kind of device and the same versions of torch and transformers."
+        )
+
+
+def _try_tree_attention(policy_model: PolicyModel) -> None:
     sequences = np.array([[31, 41, 59, 26, 53, 58], [31, 41, 97, 93, 23, 84]]) % policy_model.vocabulary
     tokens = torch.as_tensor(sequences, device=policy_model.device)
     with policy_model.autocast():
@@ -49,6 +58,10 @@ def enable_tree_attention(policy_model: PolicyModel) -> None:
         raise SettingsError(f"A vision model must run on a token tree, but {policy_model.unshared_because}.")
     if policy_model.unshared_because:
         policy_model.module.set_attn_implementation(original)
+        if policy_model.fsdp_root is not None:
+            # A trial that failed inside a layer left it gathered. A pass that succeeds shards it again.
+            with policy_model.autocast():
+                policy_model.module.base_model(input_ids=tokens, use_cache=False)
 
 
 def _obstacle(policy_model: PolicyModel, tree: TokenTree, flat_hidden: Tensor) -> str | None:

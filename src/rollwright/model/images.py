@@ -1,4 +1,4 @@
-"""The images of a sequence, and those of a whole pass through the model."""
+"""The images of a sequence and of a forward pass, their rotary positions, and what decides their tokens."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.images import PlacedImage, VisionSpec
-from rollwright.types.token_tree import Ids
+from rollwright.types.token_tree import Ids, TokenTree
 
 
 class ImageMismatch(RunError):
@@ -29,7 +29,7 @@ class ImageInput:
 
 @dataclass(frozen=True)
 class SequenceImages:
-    pictures: Sequence[ImageInput]
+    images: Sequence[ImageInput]
     shifts: Ids
     """Rotary position minus depth [3, tokens]. The last column holds for all later tokens too."""
 
@@ -40,51 +40,60 @@ class SequenceImages:
 TEXT_ONLY = SequenceImages((), np.zeros((3, 1), dtype=np.int64))
 
 
-def make_sequence_images(images: Sequence[PlacedImage], pictures: Sequence[ImageInput]) -> SequenceImages:
-    """An image's tokens count from where it starts, and the text after it goes on from their highest position."""
-    if not images or pictures[0].grid is None:
-        return SequenceImages(pictures, TEXT_ONLY.shifts)
-    shifts = np.zeros((3, images[-1].start + images[-1].tokens + 1), dtype=np.int64)
-    for image, picture in zip(images, pictures, strict=True):
-        assert picture.grid is not None
-        end = image.start + image.tokens
-        shifts[:, image.start : end] += picture.grid - np.arange(image.tokens)
-        shifts[:, end:] += picture.grid.max() + 1 - image.tokens
-    return SequenceImages(pictures, shifts)
+def make_sequence_images(placed: Sequence[PlacedImage], images: Sequence[ImageInput]) -> SequenceImages:
+    if not images or images[0].grid is None:
+        return SequenceImages(images, TEXT_ONLY.shifts)
+    length = placed[-1].start + placed[-1].tokens + 1
+    spans = [(where.start, length, image) for where, image in zip(placed, images, strict=True)]
+    return SequenceImages(images, _shifts(length, spans))
+
+
+def _shifts(length: int, spans: Iterable[tuple[int, int, ImageInput]]) -> Ids:
+    """Rotary position minus depth [3, length]. A span has an image's first token, and the end of all that follows it.
+
+    An image's tokens count from where it starts, and the text after it goes on from their highest position.
+    """
+    within = np.zeros((3, length), dtype=np.int64)
+    steps = np.zeros(length + 1, dtype=np.int64)
+    for start, end, image in spans:
+        if image.grid is not None:
+            within[:, start : start + image.tokens] = image.grid - np.arange(image.tokens)
+            step = image.grid.max() + 1 - image.tokens
+            steps[start + image.tokens] += step
+            steps[end] -= step
+    within += steps[:-1].cumsum()
+    return within
 
 
 @dataclass(frozen=True)
 class BatchImages:
-    """What a pass needs beyond its keys."""
+    """The images of one forward pass, by digest, and the rotary positions of its tokens."""
 
-    pictures: Mapping[str, ImageInput]
+    images: Mapping[str, ImageInput]
     shifts: Ids
-    """One column for each token of the pass."""
+    """Rotary position minus depth [3, tokens of the pass]."""
 
     @classmethod
-    def of_tree(cls, sequences: Sequence[SequenceImages], paths: Sequence[Ids], size: int) -> "BatchImages":
-        shifts = np.empty((3, size), dtype=np.int64)
-        for sequence_images, path in zip(sequences, paths, strict=True):
-            shifts[:, path] = sequence_images.shifts_at(0, len(path))
-        return cls(_distinct(sequences), shifts)
+    def of_tree(cls, tree: TokenTree, by_first_key: Mapping[int, ImageInput]) -> "BatchImages":
+        """A tree never branches inside an image, so an image's nodes are consecutive if its placeholders are."""
+        nodes = np.flatnonzero(tree.tokens < 0)
+        spans = [
+            (node, int(tree.ends[node]), by_first_key[key])
+            for node, key in zip(nodes.tolist(), tree.tokens[nodes].tolist(), strict=True)
+            if key in by_first_key
+        ]
+        return cls({image.digest: image for _, _, image in spans}, _shifts(len(tree), spans))
 
     @classmethod
     def of_spans(cls, spans: Sequence[tuple[SequenceImages, int, int]]) -> "BatchImages":
-        """Each is a scene, and the depths at which its tokens start and stop."""
-        shifts = np.concatenate(
-            [sequence_images.shifts_at(start, stop) for sequence_images, start, stop in spans], axis=1
-        )
-        return cls(_distinct(sequence_images for sequence_images, _, _ in spans), shifts)
-
-
-def _distinct(sequences: Iterable[SequenceImages]) -> dict[str, ImageInput]:
-    return {picture.digest: picture for images in sequences for picture in images.pictures}
-
-
-# Reads off a model's image processor what decides the tokens of an image.
+        """A span has a sequence's images, and the depths at which its tokens in this pass start and stop."""
+        images = {image.digest: image for sequence, _, _ in spans for image in sequence.images}
+        shifts = [sequence.shifts_at(start, stop) for sequence, start, stop in spans]
+        return cls(images, np.concatenate(shifts, axis=1))
 
 
 def vision_spec(config: Any, processor: Any) -> VisionSpec:
+    """Reads off a model's image processor what decides the tokens of an image."""
     if config.model_type.startswith("qwen"):
         return VisionSpec(family="qwen_vl", placeholder_id=config.image_token_id, geometry=_qwen(config, processor))
     return VisionSpec(family="idefics3", placeholder_id=config.image_token_id, geometry=_idefics(config, processor))

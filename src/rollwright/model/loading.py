@@ -1,4 +1,4 @@
-"""Loads a model for training, and makes the sampler's copy of it."""
+"""Loads a model onto one device or several, and makes the sampler's copy of it."""
 
 import copy
 import os
@@ -9,12 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from rollwright.model.compatibility import enable_tree_attention
 from rollwright.model.model import PolicyModel
-from rollwright.model.vision import FeatureCache, VisionOptions, lora_targets, open_vision, sees
+from rollwright.model.parallelize import ONE_PROCESS, OwnRows, ProcessGroup, keep_activations, parallelize
+from rollwright.model.vision import (
+    FeatureCache,
+    VisionOptions,
+    is_vision_model,
+    lora_targets,
+    open_vision,
+    refuse_vision_model,
+)
 from rollwright.types.errors import SettingsError
 from rollwright.utils.hub import HubModel, snapshot_origin
 from rollwright.utils.machine import cpu_name, usable_cpus
@@ -32,32 +39,44 @@ def load_policy_model(
     seed: int = 0,
     frozen: bool = False,
     vision: VisionOptions | None = None,
+    process_group: ProcessGroup = ONE_PROCESS,
+    activation_checkpointing: bool = False,
 ) -> PolicyModel:
-    device = default_device()
-    policy_model = read_policy_model(model, precision, narrow=bool(lora or frozen))
-    policy_model.module.to(device).requires_grad_(not frozen)
-    policy_model.vision = open_vision(policy_model.module, model, vision or VisionOptions(), lora=bool(lora))
-    enable_tree_attention(policy_model)
+    """Loads this rank's rows of the model onto its device. All ranks call this together."""
+    sharded, low_precision = process_group.size > 1, bool(lora or frozen)
+    with process_group.together(), OwnRows(process_group) as rows:
+        device = default_device()
+        if sharded:
+            refuse_vision_model(
+                model, "a learner of several ranks cannot train one. Set the learner's `replicas` to 1."
+            )
+        policy_model = read_policy_model(model, precision, low_precision=low_precision)
+    module = policy_model.module.requires_grad_(not frozen)
+    policy_model.vision = open_vision(module, model, vision or VisionOptions(), lora=bool(lora))
     if lora:
-        add_lora(policy_model.module, lora, seed)
-    embedding = policy_model.module.get_input_embeddings()
-    if policy_model.device.type == "cpu" and embedding.weight is policy_model.head.weight:
-        embedding.sparse = True  # Its few rows then go straight into the head's gradient, which is dense.
+        add_lora(module, lora, seed)
+    if sharded and policy_model.dtype != torch.float32 and not low_precision:
+        activation_checkpointing = True  # Else autograd would keep autocast's copy of every layer.
+    policy_model.process_group = process_group
+    policy_model.fsdp_root = parallelize(
+        module, rows, process_group, device, activation_checkpointing=activation_checkpointing
+    )
+    enable_tree_attention(policy_model)
     return policy_model
 
 
 def default_device() -> torch.device:
-    """Raises if the worker was dealt a GPU that it cannot use, rather than run on the CPU unnoticed."""
-    dealt = int(os.environ.get("ROLLWRIGHT_GPUS") or 0)
-    if dealt and (cause := _gpu_fault(dealt)):
+    """Raises if the worker was given a GPU that it cannot use, rather than run on the CPU unnoticed."""
+    assigned = int(os.environ.get("ROLLWRIGHT_GPUS") or 0)
+    if assigned and (cause := _gpu_fault(assigned)):
         raise SettingsError(
-            f"A worker on {socket.gethostname()} was given {dealt} GPU(s), but {cause}. Mend that or, to run on the "
+            f"A worker on {socket.gethostname()} was given {assigned} GPU(s), but {cause}. Mend that or, to run on the "
             "CPU, set CUDA_VISIBLE_DEVICES to the empty string or the pool's `gpus` to 0."
         )
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _gpu_fault(dealt: int) -> str | None:
+def _gpu_fault(assigned: int) -> str | None:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA, and a build with CUDA has to be installed"
     try:
@@ -65,7 +84,7 @@ def _gpu_fault(dealt: int) -> str | None:
         torch.ones(1, device="cuda").sum().item()
     except RuntimeError as error:
         return f"torch {torch.__version__} cannot use CUDA: {str(error).strip().splitlines()[0].rstrip('.')}"
-    if (seen := torch.cuda.device_count()) < dealt:
+    if (seen := torch.cuda.device_count()) < assigned:
         return f"torch sees {seen}, with CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '')}"
     return None
 
@@ -100,14 +119,16 @@ def empty_module(model: str | Path) -> Any:
 
 
 def _auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if sees(config) else AutoModelForCausalLM
+    return AutoModelForImageTextToText if is_vision_model(config) else AutoModelForCausalLM
 
 
-def read_policy_model(model: str, precision: str | None, *, narrow: bool) -> PolicyModel:
-    """Into the host's memory. Weights that will be trained are not `narrow`: 16 bits would round small updates away."""
+def read_policy_model(
+    model: str, precision: str | None, *, low_precision: bool = False, narrow: bool = False
+) -> PolicyModel:
+    """Into the host's memory. `low_precision` is for frozen weights: 16 bits would round small updates away."""
     _limit_threads()
     dtype = compute_dtype(precision)
-    storage = dtype if narrow else torch.float32
+    storage = dtype if low_precision or narrow else torch.float32
     try:
         module = read_module(model, storage)
     except (OSError, ValueError) as error:
@@ -116,7 +137,7 @@ def read_policy_model(model: str, precision: str | None, *, narrow: bool) -> Pol
             f"transformers says: {str(error).strip().splitlines()[0]}"
         ) from error
     if storage != torch.float32:
-        _keep_residuals_wide(module)
+        _keep_residuals_in_fp32(module)
     vocabulary = max(AutoTokenizer.from_pretrained(model).get_vocab().values()) + 1
     return PolicyModel(module.eval(), min(vocabulary, len(module.get_output_embeddings().weight)), dtype)
 
@@ -127,23 +148,20 @@ def sampling_copy(policy_model: PolicyModel) -> PolicyModel:
     Under full fine-tuning in fp32 a copy would only repeat the master weights. Sharing them is safe because the
     learner changes them between the sampler's steps.
     """
-    weights = list(policy_model.module.parameters())
     shares_all = policy_model.dtype == torch.float32 and policy_model.head.weight.requires_grad
-    replacements = {
-        id(weight): weight if shares_all or not weight.requires_grad else _narrow_copy(weight, policy_model.dtype)
-        for weight in weights
-    }
+    replacements = {}
+    for weight in policy_model.module.parameters():
+        shared = shares_all or not weight.requires_grad
+        replacements[id(weight)] = weight if shared else _low_precision_copy(weight, policy_model.dtype)
     module = copy.deepcopy(policy_model.module, memo=replacements)
-    for layer in module.modules():
-        if getattr(layer.forward, "func", None) is checkpoint:  # The sampler has no backward pass.
-            del layer.forward
+    keep_activations(module)  # The sampler has no backward pass.
     if policy_model.dtype != torch.float32:
-        _keep_residuals_wide(module)
+        _keep_residuals_in_fp32(module)
     elif policy_model.device.type == "cpu":
-        speed_up_few_rows(module)
-    vision = policy_model.vision and replace(
-        policy_model.vision, module=module, cache=policy_model.vision.cache or FeatureCache()
-    )
+        _speed_up_few_rows(module)
+    vision = policy_model.vision
+    if vision:
+        vision = replace(vision, module=module, cache=vision.cache or FeatureCache())
     return replace(policy_model, module=module, vision=vision)
 
 
@@ -151,12 +169,12 @@ def sampling_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
     return dtype if weight.ndim > 1 else weight.dtype
 
 
-def _narrow_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _low_precision_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.nn.Parameter(weight.detach().to(sampling_dtype(weight, dtype), copy=True))
 
 
-def _keep_residuals_wide(module: Any) -> None:
-    """Only matrices need to be narrow. With fp32 norms and residuals, the model computes as it does under autocast."""
+def _keep_residuals_in_fp32(module: Any) -> None:
+    """Only matrices are kept in 16 bits. With fp32 norms and residuals, the model computes as under autocast."""
     for weight in module.parameters():
         if weight.ndim < 2:
             weight.data = weight.data.float()
@@ -175,13 +193,11 @@ def add_lora(module: Any, rank: int, seed: int) -> None:
         config.base_model_name_or_path, config.revision = str(base), base.commit
 
 
-# Faster linear layers for decoding on x86, where torch's own is slow on a handful of rows.
-#
-# The choice goes by the processor and not by a timing, so that one machine always rounds in the same way.
+def _speed_up_few_rows(module: torch.nn.Module) -> None:
+    """Faster linear layers for decoding in fp32 on x86, where torch's own is slow on a handful of rows.
 
-
-def speed_up_few_rows(module: torch.nn.Module) -> None:
-    """For inference in fp32 only."""
+    The choice goes by the processor and not by a timing, so that one machine always rounds in the same way.
+    """
     if not torch.backends.mkl.is_available():
         return
     mkl_suffices = "intel" in cpu_name().lower() or not hasattr(torch.ops.mkldnn, "_linear_pointwise")

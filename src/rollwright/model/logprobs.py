@@ -30,11 +30,11 @@ def token_logprobs(
 class _Piece:
     rows: slice
     output: Tensor
-    """The head's, for these rows."""
+    """The head's output for these rows [rows, vocabulary]."""
     drawn: Tensor
-    """Which of all the tokens come from them."""
-    places: tuple[Tensor, Tensor]
-    """Of those tokens in `output`."""
+    """The indices of the tokens that were drawn from these rows."""
+    indices: tuple[Tensor, Tensor]
+    """The row and the column of each of those tokens in `output`."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class _Head:
     def chunks(self) -> list[slice]:
         return self._cut(0, len(self.distributions), _CHUNK_LOGITS)
 
-    def output(self, hidden: Tensor, narrow_weight: Tensor, bias: Tensor | None) -> Tensor:
+    def output(self, hidden: Tensor, low_precision_weight: Tensor, bias: Tensor | None) -> Tensor:
         dtype = self.policy_model.dtype
-        return linear(hidden.to(dtype), narrow_weight, None if bias is None else bias.to(dtype))
+        return linear(hidden.to(dtype), low_precision_weight, None if bias is None else bias.to(dtype))
 
     def pieces(self, chunk: slice, output: Tensor) -> Iterator[_Piece]:
         for rows in self._cut(chunk.start, chunk.stop, _PIECE_LOGITS):
@@ -67,13 +67,14 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> tuple[Tensor, Tensor]:
         logprobs = torch.empty(len(head.tokens), device=hidden.device)
         entropies = torch.empty(len(hidden), device=hidden.device)
-        narrow_weight, output = weight.to(head.policy_model.dtype), None
+        low_precision_weight = weight.to(head.policy_model.dtype)
+        output = None
         # Backwards, so that the chunk that is kept for the backward pass is the first, which is full.
         for chunk in reversed(head.chunks()):
-            output = head.output(hidden[chunk], narrow_weight, bias)
+            output = head.output(hidden[chunk], low_precision_weight, bias)
             for piece in head.pieces(chunk, output):
                 logs = head.policy_model.log_distribution(piece.output, head.distributions[piece.rows])
-                logprobs[piece.drawn] = logs[piece.places]
+                logprobs[piece.drawn] = logs[piece.indices]
                 entropies[piece.rows] = -logs.exp().mul_(logs.clamp_(min=_MIN_LOG)).sum(-1)
         ctx.save_for_backward(hidden, weight, bias, entropies)
         ctx.set_materialize_grads(False)
@@ -83,15 +84,16 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, entropies = ctx.saved_tensors
-        head, narrow_weight = ctx.head, weight.to(ctx.head.policy_model.dtype)
+        head = ctx.head
+        low_precision_weight = weight.to(head.policy_model.dtype)
         hidden_grad, weight_grad = torch.empty_like(hidden), None
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for chunk in head.chunks():
             output, ctx.kept = ctx.kept, None
-            output = head.output(hidden[chunk], narrow_weight, bias) if output is None else output
+            output = head.output(hidden[chunk], low_precision_weight, bias) if output is None else output
             for piece in head.pieces(chunk, output):
                 piece.output.copy_(_output_grad(head, piece, entropies[piece.rows], *grad_outputs))
-            hidden_grad[chunk] = output @ narrow_weight
+            hidden_grad[chunk] = output @ low_precision_weight
             if ctx.needs_input_grad[1]:
                 weight_grad = _add_product(weight_grad, output.T, hidden[chunk].to(output.dtype), weight.dtype)
             if bias_grad is not None:
@@ -102,16 +104,19 @@ class _ChunkedHead(torch.autograd.Function):
 def _output_grad(
     head: _Head, piece: _Piece, entropies: Tensor, logprob_grad: Tensor | None, entropy_grad: Tensor | None
 ) -> Tensor:
-    """By a logit of probability p, a log-probability's slope is [its own] - p, and the entropy's is -p (log p + H)."""
+    """The gradient of the head's output [rows, vocabulary].
+
+    By a logit of probability p, a log-probability's derivative is [its own] - p, and the entropy's is -p (log p + H).
+    """
     with torch.enable_grad():
         output = piece.output.detach().requires_grad_()
         logits = head.policy_model.logits(output, head.distributions[piece.rows])
     grad_outputs = entropies.new_zeros(len(piece.drawn)) if logprob_grad is None else logprob_grad[piece.drawn]
-    factor = torch.zeros_like(entropies).index_add_(0, piece.places[0], grad_outputs)[:, None]
+    factor = torch.zeros_like(entropies).index_add_(0, piece.indices[0], grad_outputs)[:, None]
     if entropy_grad is not None:
         logs = logits.log_softmax(-1).clamp_(min=_MIN_LOG)
         factor = factor + entropy_grad[piece.rows, None] * (logs + entropies[:, None])
-    logit_grad = logits.softmax(-1).mul_(-factor).index_put_(piece.places, grad_outputs, accumulate=True)
+    logit_grad = logits.softmax(-1).mul_(-factor).index_put_(piece.indices, grad_outputs, accumulate=True)
     return torch.autograd.grad(logits, output, logit_grad)[0]
 
 

@@ -1,12 +1,12 @@
 """A transformers model, split into the body that gives hidden states and the head that gives a distribution.
 
-The sampler and the learner both get their distribution from `Network.logits`, so they cannot differ on it.
+The sampler and the learner both get their distribution from `PolicyModel.logits`, so they cannot differ on it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +14,14 @@ from xxhash import xxh3_64_intdigest
 
 from rollwright.model.attention import AttentionPlan
 from rollwright.model.images import TEXT_ONLY, BatchImages, ImageMismatch, SequenceImages
+from rollwright.model.parallelize import ONE_PROCESS, ProcessGroup
 from rollwright.model.vision import Vision
 from rollwright.types.images import PlacedImage
+
+T = TypeVar("T")
+
+MODULUS = 2**64
+"""Of checksums."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class PolicyModel:
     unshared_because: str | None = None
     """Why the model cannot run on a token tree, if it cannot."""
     vision: Vision | None = None
+    process_group: ProcessGroup = ONE_PROCESS
+    """The ranks over which the weights are cut by rows."""
+    fsdp_root: Any = None
 
     @property
     def device(self) -> torch.device:
@@ -49,8 +58,20 @@ class PolicyModel:
         return head
 
     def autocast(self) -> torch.autocast:
-        # The cache would keep a narrow copy of every layer, even of those that a rank has given back.
+        # The cache would keep a 16-bit copy of every layer, even of those that a rank has given back.
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+
+    def gathered(self, work: Callable[[], T]) -> T:
+        """Runs `work`, on all ranks, with the embedding and the head whole, and each layer while it is called.
+
+        Tensors that need a gradient must be returned in a tuple, where FSDP looks for them.
+        """
+        if self.fsdp_root is None:
+            return work()
+        result: T = self.fsdp_root(work)
+        if not torch.is_grad_enabled():  # Else the backward pass does it.
+            self.fsdp_root.reshard()
+        return result
 
     def trainable(self) -> dict[str, Tensor]:
         """A tied head appears once, as the embedding."""
@@ -67,7 +88,7 @@ class PolicyModel:
     def hidden(
         self, tokens: Tensor, positions: Tensor, plan: AttentionPlan, batch_images: BatchImages | None = None
     ) -> Tensor:
-        """The last hidden state of each token. On an unshared model the tokens must be one plain sequence."""
+        """The last hidden states [tokens, width]. On an unshared model the tokens must be one plain sequence."""
         options = {} if self.unshared_because else {"position_ids": positions[None], "attention_plan": plan}
         with self.autocast():
             if self.vision:
@@ -116,14 +137,8 @@ class PolicyModel:
         return logits
 
 
-# Exact fingerprints of weights, which change if a value changes or moves.
-
-
-MODULUS = 2**64
-
-
 def checksum(weight: Tensor, first_row: int = 0) -> int:
-    """The sum of a hash of each row, seeded with the row's index.
+    """A fingerprint that changes if a value changes or moves: the sum of each row's hash, seeded with its index.
 
     The checksums of a tensor's shards, each given its `first_row`, therefore add up to that of the whole.
     """

@@ -34,14 +34,17 @@ if TYPE_CHECKING:
     from rollwright.config.settings import Settings
 
 
-# The features of images that were encoded lately: in memory and, for other processes, in a shared folder.
-
-
-_MEMORY_BYTES, _DISK_BYTES = 2 << 30, 4 << 30
+_MODEL_TYPES = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl")
+_MEMORY_BYTES = 2 << 30
+_DISK_BYTES = 4 << 30
+_MAX_LAYOUTS = 4096
 
 
 class FeatureCache:
-    """It only saves work. Whatever is missing, or cannot be read or written, is encoded again."""
+    """The features of images that were encoded lately: in memory and, for other processes, in a shared folder.
+
+    It only saves work. Whatever is missing, or cannot be read or written, is encoded again.
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
@@ -86,16 +89,13 @@ class FeatureCache:
                 path.unlink(missing_ok=True)
 
 
-# Calls a vision model's parts one by one, so that an image's features can be kept and put anywhere in a tree.
-#
-# The tower is all that comes before the language model, the connector included.
-
-
-_MAX_LAYOUTS = 4096
-
-
 @dataclass
 class Vision:
+    """Calls a vision model's modules one by one, so that an image's features can be kept and put anywhere in a tree.
+
+    The tower is all that comes before the language model, the connector included.
+    """
+
     module: Any
     processor: Any
     cache: FeatureCache | None
@@ -113,7 +113,7 @@ class Vision:
     @property
     def tower(self) -> torch.nn.Module:
         language_model = self.language_model
-        return torch.nn.ModuleList(part for part in self.module.base_model.children() if part is not language_model)
+        return torch.nn.ModuleList(child for child in self.module.base_model.children() if child is not language_model)
 
     @property
     def trained(self) -> bool:
@@ -132,21 +132,21 @@ class Vision:
         self, ids: Sequence[int], images: Sequence[PlacedImage], files: Mapping[str, bytes]
     ) -> SequenceImages:
         """Checks that the prompt has a placeholder for each feature, and no other. It does not run the tower."""
-        pictures = [self._picture(image.digest, files) for image in images]
-        places = np.flatnonzero(np.array(ids) == self.module.config.image_token_id)
-        counts = [picture.tokens for picture in pictures]
-        if len(places) != sum(counts):
+        inputs = [self._image_input(image.digest, files) for image in images]
+        positions = np.flatnonzero(np.array(ids) == self.module.config.image_token_id)
+        counts = [image.tokens for image in inputs]
+        if len(positions) != sum(counts):
             raise ImageMismatch(
-                f"A prompt has {len(places)} image placeholders, but its {len(images)} images give {sum(counts)} "
+                f"A prompt has {len(positions)} image placeholders, but its {len(images)} images give {sum(counts)} "
                 "features. An image and its placeholders must be kept or dropped together."
             )
-        for number, (image, own) in enumerate(zip(images, np.split(places, np.cumsum(counts)), strict=False), 1):
+        for number, (image, own) in enumerate(zip(images, np.split(positions, np.cumsum(counts)), strict=False), 1):
             if (image.start, image.tokens) != (own[0], len(own)):
                 raise ImageMismatch(
                     f"Image {number} of a prompt is recorded with {image.tokens} placeholders from token "
                     f"{image.start} on, but its {len(own)} features would start at token {own[0]}."
                 )
-        return make_sequence_images(images, pictures)
+        return make_sequence_images(images, inputs)
 
     def inputs(self, keys: Tensor, depths: Tensor, batch_images: BatchImages | None) -> dict[str, Any]:
         """The language model's arguments. Keys below 0 stand for features."""
@@ -171,20 +171,22 @@ class Vision:
         return torch.stack([parts[0] for parts in layers])
 
     def _rows(self, keys: Tensor, batch_images: BatchImages) -> Tensor:
-        """Images whose tokens are all in the key-value cache are not looked at."""
-        known, features, wanted = [], [], keys.cpu()
-        for first, picture in sorted((first_key(digest), picture) for digest, picture in batch_images.pictures.items()):
-            if ((wanted >= first) & (wanted < first + picture.tokens)).any():
-                encode = partial(self.encode, picture.file)
-                features.append((self.cache.get(picture.digest, encode) if self.cache else encode()).to(keys.device))
-                known.append(first + torch.arange(picture.tokens))
-                assert features[-1].shape[1] == picture.tokens
+        """The features [layers, keys, width]. An image whose tokens are all in the key-value cache is not encoded."""
+        wanted = keys.cpu()
+        known, features = [], []
+        for first, image in sorted((first_key(digest), image) for digest, image in batch_images.images.items()):
+            if ((wanted >= first) & (wanted < first + image.tokens)).any():
+                encode = partial(self.encode, image.file)
+                features.append((self.cache.get(image.digest, encode) if self.cache else encode()).to(keys.device))
+                known.append(first + torch.arange(image.tokens))
+                assert features[-1].shape[1] == image.tokens
         return torch.cat(features, dim=1)[:, torch.searchsorted(torch.cat(known), wanted)]
 
-    def _picture(self, digest: str, files: Mapping[str, bytes]) -> ImageInput:
+    def _image_input(self, digest: str, files: Mapping[str, bytes]) -> ImageInput:
         if digest not in files:
             raise ImageMismatch(f"A prompt holds the image {digest}, but its file did not come with it.")
-        self.layouts[digest] = known = self.layouts.pop(digest, None) or self._layout(files[digest])
+        known = self.layouts.pop(digest, None) or self._layout(files[digest])
+        self.layouts[digest] = known  # At the end, as the one used last.
         if len(self.layouts) > _MAX_LAYOUTS:
             self.layouts.popitem(last=False)
         return ImageInput(digest, files[digest], *known)
@@ -203,12 +205,6 @@ class Vision:
         return laid_out.tokens, model.get_vision_position_ids(0, patches, spatial_merge_size=merged).numpy()
 
 
-# Which models see, and how their vision side is set up and saved.
-
-
-_MODEL_TYPES = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl")
-
-
 @dataclass(frozen=True)
 class VisionOptions:
     image_args: Mapping[str, Any] = field(default_factory=dict)
@@ -221,7 +217,7 @@ class VisionOptions:
         return cls(settings.image_args, settings.train_vision, scratch)
 
 
-def sees(config: Any) -> bool:
+def is_vision_model(config: Any) -> bool:
     """Other models with a vision side load as language models, or not at all."""
     return config.model_type in _MODEL_TYPES
 
@@ -231,13 +227,13 @@ def refuse_vision_model(model: str, reason: str) -> None:
         config = AutoConfig.from_pretrained(model)
     except (OSError, ValueError):
         return  # Loading the model says what is wrong with it.
-    if sees(config):
+    if is_vision_model(config):
         raise SettingsError(f"{model!r} is a vision model, and {reason}")
 
 
 def open_vision(module: Any, model: str, options: VisionOptions, *, lora: bool) -> Vision | None:
     """Freezes the tower, unless it is to be trained."""
-    if not sees(module.config):
+    if not is_vision_model(module.config):
         if options.train or options.image_args:
             name = "train_vision" if options.train else "image_args"
             raise SettingsError(f"`{name}` is set, but {model!r} is not a supported vision model. Remove it.")
@@ -279,14 +275,14 @@ def processor_template(model: str) -> Any:
 
 
 def lora_targets(module: Any) -> str:
-    if not sees(module.config):
+    if not is_vision_model(module.config):
         return "all-linear"
-    name = next(name for name, part in module.named_modules() if part is module.get_decoder())
+    name = next(name for name, child in module.named_modules() if child is module.get_decoder())
     return rf"{name}\.layers\..*_proj"
 
 
 def write_processor(vision: Vision, source: str, folder: Path, template: str | None) -> None:
-    """So that the saved model sees images as it did in training. A `template` replaces the model's."""
+    """So that the saved model sees images as it did in training. A `template` repositions the model's."""
     vision.processor.save_pretrained(folder)
     if (path := folder / "processor_config.json").exists():
         whole = json.loads(path.read_text())
