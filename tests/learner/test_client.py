@@ -1,14 +1,22 @@
-"""The driver's side of a learner that takes turns, against a scripted rank."""
+"""The driver's side of the learner and of the model worker, against scripted workers."""
 
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import pytest
+
 from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings
-from rollwright.learner.client import TurnTakingClient
+from rollwright.learner.client import LearnerClient, TurnTakingClient
 from rollwright.learner.messages import FinishStep, LearnerLoaded, Publish, Published, Rest, Resting
+from rollwright.orchestrator.ports import Restarted, Serving
+from rollwright.sampler.messages import SamplerLoaded
+from rollwright.sampler.pool import SamplerPool
+from rollwright.sampler.protocol import Address
+from rollwright.types.errors import RunError
 from rollwright.types.step import StepResult
 from rollwright.workers.context import RuntimeContext
+from rollwright.workers.worker import Died
 
 
 def test_failed_pulls_during_an_update_bring_one_full_copy_and_the_samplers_wake():
@@ -33,3 +41,73 @@ def test_failed_pulls_during_an_update_bring_one_full_copy_and_the_samplers_wake
     answer(Published(1, 10), Resting())
     assert sent[1:] == [Rest(), FinishStep(0.1, []), Publish(1, afresh=True), Rest()]
     assert sampler_pool.wake.call_count == 2
+
+
+class ModelWorker:
+    """The newest process of a run without pools."""
+
+    def __init__(self):
+        self.events, self.routes, self.workers = [], [], Mock()
+        self.workers.spawn.side_effect = self._spawn
+        self.context = RuntimeContext(
+            settings=Settings.model_construct(),
+            workers=self.workers,
+            launcher=Mock(pools={"(learner)": Pool(kind="learner")}),
+            storage=None,
+            emit=self.events.append,
+            route=self.routes.append,
+            notes=[],
+        )
+
+    def _spawn(self, _launch, handler):
+        self.process, self.handler = Mock(), handler
+        return self.process
+
+    def says(self, *messages):
+        for message in messages:
+            self.handler(self.process, message)
+
+    def seen(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+
+LOADED = SamplerLoaded(Address("127.0.0.1", 1, b""), 100, cache_tokens=700)
+
+
+def stepped(step):
+    return StepResult({"step": step, "micro_batch_tokens": 512}, {})
+
+
+def test_a_lost_model_worker_is_one_restart_keeps_its_cache_size_and_samples_only_once_it_has_caught_up():
+    model = ModelWorker()
+    sampler_pool = SamplerPool(model.context, {}, None)
+    LearnerClient(model.context, "(learner)", sampler_pool)
+    model.says(LearnerLoaded(512, []), LOADED)
+    assert sampler_pool.context == 100 and not sampler_pool.metrics()
+    model.context.running = True
+    route = sampler_pool.assign("g0", "t", 2)
+    model.says(stepped(1), stepped(2), Died(cause="died"))
+    assert model.seen(Restarted) == [Restarted("The model worker died. It starts again.")]
+    model.says(LearnerLoaded(512, []), LOADED, stepped(1))
+    assert not model.routes[-1].find(route)
+    model.says(stepped(2))
+    assert model.routes[-1].find(route) == LOADED.address
+    assert model.seen(Serving) == [Serving(1), Serving(2)]
+    (setup,) = [call.args[0] for call in model.process.send.call_args_list]
+    assert setup.settings.cache_tokens == 700
+
+
+def test_an_evaluations_model_worker_starts_again_until_its_fifth_loss():
+    model = ModelWorker()
+    SamplerPool(model.context, {"(learner)": 1}, None)
+    tick = model.workers.call_soon.call_args.args[0]
+    tick()
+    model.says(LOADED)
+    model.context.running = True
+    for _ in range(4):
+        model.says(Died(cause="died"))
+        tick()
+        assert model.process.send.call_args.args[0].settings.cache_tokens == 700
+    assert model.seen(Restarted) == [Restarted("The model worker died. It starts again.")] * 4
+    with pytest.raises(RunError, match="lost 5 times"):
+        model.says(Died(cause="died"))

@@ -154,7 +154,7 @@ class _ImportLock:
     """
 
     def __init__(self) -> None:
-        self._complete = frozenset(sys.modules)
+        self.complete = frozenset(sys.modules)
         """The modules that there were when no episode was importing."""
         self.reset()
 
@@ -164,7 +164,7 @@ class _ImportLock:
 
     def has(self, name: str, attributes: Sequence[str]) -> bool:
         """Whether importing these would run no code, and so needs no turn."""
-        namespace = getattr(sys.modules.get(name), "__dict__", None) if name in self._complete else None
+        namespace = getattr(sys.modules.get(name), "__dict__", None) if name in self.complete else None
         return namespace is not None and all(attribute in namespace for attribute in attributes)
 
     def run(self, load: Callable[..., Any], *arguments: Any) -> Any:
@@ -178,8 +178,8 @@ class _ImportLock:
             return load(*arguments)
         finally:
             _importing.reset(token)
-            if lock is self._lock and len(sys.modules) != len(self._complete):
-                self._complete = frozenset(sys.modules)
+            if lock is self._lock and len(sys.modules) != len(self.complete):
+                self.complete = frozenset(sys.modules)
             lock.release()
 
     def _acquire(self, attempt: Attempt) -> "threading.Lock | None":
@@ -212,6 +212,9 @@ def import_one_at_a_time() -> None:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> Any:
+        # pickle comes here for every class in every message, so the plainest case leaves at once.
+        if not level and not fromlist and name in lock.complete and name in sys.modules:
+            return plain_import(name, globals, locals, (), 0)
         package = (globals or {}).get("__package__") if level else None
         absolute = importlib.util.resolve_name("." * level + name, package) if package else name
         try:

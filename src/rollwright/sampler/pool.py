@@ -344,20 +344,20 @@ class SamplerPool:
         self._run_context.workers.retire(worker)
         if replica.folder:
             remove(replica.folder)
-        if pool.kind == "sampler":
-            who, remedy = f"A sampler of the pool {replica.pool!r}", "Its replies go on elsewhere, or when it is back."
-        else:
-            who, remedy = "The model worker", "It starts again."
+        in_pool = pool.kind == "sampler"
+        who = f"A sampler of the pool {replica.pool!r}" if in_pool else "The model worker"
         self._last_loss = f"{who} {cause.rstrip('.')}."
         if not self._run_context.running:
             raise RunError(self._last_loss)
-        if replica.serving:
+        if replica.serving or not in_pool:
             self._losses[replica.pool] += 1
             if (losses := self._losses[replica.pool]) >= _MAX_LOSSES_IN_A_STEP * pool.replicas:
-                raise RunError(f"{self._last_loss}\nThe pool lost {losses} with no step in between, so the run stops.")
+                tally = f"The pool lost {losses}" if in_pool else f"It was lost {losses} times"
+                raise RunError(f"{self._last_loss}\n{tally} with no step in between, so the run stops.")
         else:
             wait = min(2 * self._back_off.get(replica.pool, (_TICK_SECONDS, 0))[0], _LONGEST_BACK_OFF)
             self._back_off[replica.pool] = wait, time.monotonic() + wait
+        remedy = "Its replies go on elsewhere, or when it is back." if in_pool else "It starts again."
         self._run_context.emit(Restarted(f"{self._last_loss} {remedy}"))
         self.drop(worker)
         self._check_asleep()
