@@ -23,8 +23,8 @@ from monitor.journals import (
     TASKS,
     add_step,
     episode,
+    image_bytes,
     new_run,
-    picture,
     run_of,
     seeing,
     viewing,
@@ -197,7 +197,7 @@ def test_episodes_are_filtered_searched_and_coloured(page, show, tmp_path):
 def test_images_stand_in_their_messages(page, show, tmp_path):
     with writing(path := new_run(tmp_path / "run")) as journal:
         example = {"photo": Image.new("RGB", (64, 48), ENVIRONMENT), "path": "/a/photo.png"}
-        files = [picture(SECOND_RUN), picture(LEARNING, kind="TIFF")]
+        files = [image_bytes(SECOND_RUN), image_bytes(LEARNING, kind="TIFF")]
         add_step(journal, 1, [seeing("g1", index, file, example=example) for index, file in enumerate(files)])
     show(path)
     tab(page, "Episodes")
@@ -205,7 +205,7 @@ def test_images_stand_in_their_messages(page, show, tmp_path):
     until(lambda: places_of(SECOND_RUN, first) and places_of(LEARNING, second))
     expect(first.locator("pre")).to_have_text(["look", "the screen", "done"])
     page.get_by_text("Example", exact=True).click()
-    page.locator("details .picture").click()
+    page.locator("details .thumbnail").click()
     until(lambda: len(places_of(ENVIRONMENT, page.locator("dialog"))) > 10 * 64 * 48)
 
 

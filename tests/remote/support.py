@@ -78,7 +78,7 @@ def cases(folder):
 
 
 def score_cases(driver, folder):
-    """One at a time, so that who shares a dying worker plays no part."""
+    """One at a time, so that no case shares a dying worker."""
     (folder / "marker").unlink(missing_ok=True)
     return [each for work in cases(folder) for each in driver.score(work)]
 

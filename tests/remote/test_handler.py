@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import pytest
@@ -51,8 +52,17 @@ def ask(url, method="POST", body=None, headers=BEARER, path="/"):
 
 
 def test_every_kind_of_function_gives_the_local_pools_records(url, tmp_path):
-    with local_driver() as local, url_driver(url) as remote:
-        expected, found = score_cases(local, tmp_path), score_cases(remote, tmp_path)
+    def records(make_driver, folder):
+        folder.mkdir()
+        with make_driver() as driver:
+            episodes = score_cases(driver, folder)
+        episodes[-1].example["marker"] = None  # It names the folder.
+        return episodes
+
+    with ThreadPoolExecutor() as threads:  # Much of the time is waiting.
+        local = threads.submit(records, local_driver, tmp_path / "local")
+        found = records(lambda: url_driver(url), tmp_path / "remote")
+    expected = local.result()
     assert found == expected
     rewards = {each.id: each.reward for each in found if each.status == "ok"}
     assert rewards == {"short": 8, "long": 12, "own": 1 + 1 + 107 + 1 + 1, "verl": 8, "flaky": 1}

@@ -37,12 +37,13 @@ def waits(monkeypatch):
     return asked
 
 
-@contextmanager
-def scripted(*answers, replicas=1):
-    """The last answer is repeated. While `server.held`, none is given."""
-    server = SimpleNamespace(answers=list(answers), posts=0, open=0, most_open=0, held=False)
+@pytest.fixture(scope="module")
+def scripted():
+    """Gives a driver, and a script for the one server. The last answer is repeated. While `held`, none is given."""
+    scripts = []
 
     async def app(scope, receive, send):
+        server = scripts[-1]
         status, headers, body = 200, {}, msgpack.encode({"version": 1, "tasks": {"t": OUTLINE}})
         if scope["method"] == "POST":
             while (await receive()).get("more_body"):
@@ -57,18 +58,25 @@ def scripted(*answers, replicas=1):
         await send({"type": "http.response.start", "status": status, "headers": pairs})
         await send({"type": "http.response.body", "body": body})
 
-    with served(app, lifespan="off") as url, url_driver(f"{url}?code=platform-key", TASKS, replicas) as driver:
-        try:
-            yield driver, server
-        finally:
-            server.held = False
+    @contextmanager
+    def start(*answers, replicas=1):
+        server = SimpleNamespace(answers=list(answers), posts=0, open=0, most_open=0, held=False)
+        scripts.append(server)
+        with url_driver(f"{url}?code=platform-key", TASKS, replicas) as driver:
+            try:
+                yield driver, server
+            finally:
+                server.held = False
+
+    with served(app, lifespan="off") as url:
+        yield start
 
 
 def one(driver, **example):
     return driver.score(Played(episode("t", **example)))[0]
 
 
-def test_retry_after_is_respected_in_seconds_and_as_a_date(waits):
+def test_retry_after_is_respected_in_seconds_and_as_a_date(scripted, waits):
     date = formatdate(time.time() + 100, usegmt=True)
     busy = [(429, {"Retry-After": "7"}, b""), (503, {"Retry-After": date}, b""), (502, {"Retry-After": "soon"}, b"")]
     with scripted(*busy, scores(1.0)) as (driver, _):
@@ -76,12 +84,12 @@ def test_retry_after_is_respected_in_seconds_and_as_a_date(waits):
     assert waits == [7, pytest.approx(70, abs=30), pytest.approx(1, abs=0.25)]
 
 
-def test_a_busy_server_does_not_use_up_the_tries():
+def test_a_busy_server_does_not_use_up_the_tries(scripted):
     with scripted(*[(429, {}, b"")] * 20, scores(1.0)) as (driver, _):
         assert one(driver).reward == 1
 
 
-def test_an_outage_fails_episodes_and_later_ones_fail_at_once_until_it_ends(waits):
+def test_an_outage_fails_episodes_and_later_ones_fail_at_once_until_it_ends(scripted, waits):
     with scripted((503, {}, b"no capacity")) as (driver, server):
         first = one(driver)
         assert (first.status, first.reward, server.posts) == ("failed", None, 9)
@@ -108,7 +116,7 @@ def test_an_outage_fails_episodes_and_later_ones_fail_at_once_until_it_ends(wait
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_answer_that_will_not_improve_fails_the_episode_at_once_and_tells_no_secret(answer, words):
+def test_an_answer_that_will_not_improve_fails_the_episode_at_once_and_tells_no_secret(scripted, answer, words):
     with scripted(answer) as (driver, server):
         failed = one(driver)
     assert (failed.status, failed.reward, server.posts) == ("failed", None, 1)
@@ -117,7 +125,7 @@ def test_an_answer_that_will_not_improve_fails_the_episode_at_once_and_tells_no_
     assert "platform-key" not in failed.reason
 
 
-def test_a_request_over_the_limit_is_not_sent(monkeypatch):
+def test_a_request_over_the_limit_is_not_sent(scripted, monkeypatch):
     monkeypatch.setattr(wire, "MAX_BYTES", 2000)
     with scripted(scores(1.0)) as (driver, server):
         failed = one(driver, image=bytes(2000))
@@ -125,7 +133,7 @@ def test_a_request_over_the_limit_is_not_sent(monkeypatch):
     assert (failed.cause, server.posts) == ("error", 0)  # Long replies can cause it.
 
 
-def test_eight_requests_are_open_for_each_replica_and_no_more():
+def test_eight_requests_are_open_for_each_replica_and_no_more(scripted):
     with scripted(scores(1.0), replicas=2) as (driver, server):
         server.held = True
         for _ in range(60):
@@ -136,14 +144,14 @@ def test_eight_requests_are_open_for_each_replica_and_no_more():
     assert server.most_open == 16
 
 
-def test_a_silent_server_meets_the_deadline(monkeypatch):
+def test_a_silent_server_meets_the_deadline(scripted, monkeypatch):
     monkeypatch.setattr(pool, "_SLACK_SECONDS", 0.1)
     with scripted(scores(1.0)) as (driver, server):
         server.held = True
         assert "was silent or too busy" in one(driver).reason
 
 
-def test_nothing_is_emitted_after_close():
+def test_nothing_is_emitted_after_close(scripted):
     with scripted(scores(1.0)) as (driver, server):
         server.held = True
         driver.pool.submit(Played(episode("t")))

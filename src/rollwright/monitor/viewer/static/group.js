@@ -27,7 +27,7 @@ const COLOURINGS = {
 };
 
 /** A click shows it over the whole page. */
-function picture(run, image) {
+function thumbnail(run, image) {
   const src = imageAddress(run, digestOf(image));
   const alt = image.width ? `Image, ${number(image.width)} × ${number(image.height)}` : "Image";
   const absent = () => h("div.muted", `${alt}: ${EXPORTED ? "not in this file" : "it cannot be read"}`);
@@ -37,7 +37,7 @@ function picture(run, image) {
     document.body.append(dialog);
     dialog.showModal();
   };
-  const button = h("button.picture", { title: alt, onclick: enlarge },
+  const button = h("button.thumbnail", { title: alt, onclick: enlarge },
     h("img", { loading: "lazy", src, alt, onerror: () => button.replaceWith(absent()) }));
   return button;
 }
@@ -53,7 +53,7 @@ function callsAsText(calls) {
 }
 
 function messageBox(run, { role, content, tool_calls: calls }) {
-  const shown = (part) => (digestOf(part) ? picture(run, part) : h("pre", asText(part.type === "text" ? part.text : part)));
+  const shown = (part) => (digestOf(part) ? thumbnail(run, part) : h("pre", asText(part.type === "text" ? part.text : part)));
   return h("div.message", h("div.role", asText(role)), [content, callsAsText(calls)].flat().filter(Boolean).map(shown));
 }
 
@@ -61,8 +61,8 @@ function folded(title, ...children) {
   return h("details", h("summary", title), children);
 }
 
-function notes(title, value, pictures) {
-  return Object.keys(value ?? {}).length > 0 && folded(title, h("div.message", pictures, h("pre", asText(value))));
+function notes(title, value, thumbnails) {
+  return Object.keys(value ?? {}).length > 0 && folded(title, h("div.message", thumbnails, h("pre", asText(value))));
 }
 
 class GroupView {
@@ -87,7 +87,7 @@ class GroupView {
       h("div.bar", h("h2", `Group ${group}`), h("span.muted.grow", `${task} · ${use}`), this.controls),
       this.turns.some((turn) => !turn.tokens) &&
         h("div.muted", "The tokenizer was not found, so replies are plain text. Copy the model's tokenizer.json into the run folder to see tokens."),
-      h("div", notes("Example", example, imagesIn(example).map((image) => picture(run, image))),
+      h("div", notes("Example", example, imagesIn(example).map((image) => thumbnail(run, image))),
         shared.length > 1 && folded(`Earlier in the prompt (${shared.length - 1})`, shared.slice(0, -1).map(this.message)),
         shared.slice(-1).map(this.message)),
       h("div.columns", columns),
