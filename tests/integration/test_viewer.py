@@ -23,8 +23,8 @@ from monitor.journals import (
     TASKS,
     add_step,
     episode,
-    image_bytes,
     new_run,
+    picture,
     run_of,
     seeing,
     viewing,
@@ -197,7 +197,7 @@ def test_episodes_are_filtered_searched_and_coloured(page, show, tmp_path):
 def test_images_stand_in_their_messages(page, show, tmp_path):
     with writing(path := new_run(tmp_path / "run")) as journal:
         example = {"photo": Image.new("RGB", (64, 48), ENVIRONMENT), "path": "/a/photo.png"}
-        files = [image_bytes(SECOND_RUN), image_bytes(LEARNING, kind="TIFF")]
+        files = [picture(SECOND_RUN), picture(LEARNING, kind="TIFF")]
         add_step(journal, 1, [seeing("g1", index, file, example=example) for index, file in enumerate(files)])
     show(path)
     tab(page, "Episodes")

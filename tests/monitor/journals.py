@@ -52,7 +52,7 @@ def episode(group, index, answer="done", task="maths", start=BEGAN, **fields):
     return Episode(id=f"{group}.{index}", group=group, task=task, turns=turns, **fields)
 
 
-def image_bytes(colour, size=(64, 48), kind="PNG"):
+def picture(colour, size=(64, 48), kind="PNG"):
     Image.new("RGB", size, colour).save(file := io.BytesIO(), kind)
     return file.getvalue()
 

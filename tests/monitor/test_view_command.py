@@ -19,7 +19,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from monitor.journals import MARKUP, add_step, episode, image_bytes, new_run, run_of, seeing, viewing, writing
+from monitor.journals import MARKUP, add_step, episode, new_run, picture, run_of, seeing, viewing, writing
 from rollwright.cli.main import app
 from rollwright.monitor.viewer import page as export
 from rollwright.monitor.viewer.server import listen
@@ -127,7 +127,7 @@ def test_an_export_holds_every_step_and_whole_groups_from_all_over_the_run(tmp_p
 
 
 def test_only_raster_images_are_served_and_as_png_or_jpeg(tmp_path):
-    png, tiff, svg = image_bytes("red"), image_bytes("blue", kind="TIFF"), b'<svg xmlns="http://www.w3.org/2000/svg"/>'
+    png, tiff, svg = picture("red"), picture("blue", kind="TIFF"), b'<svg xmlns="http://www.w3.org/2000/svg"/>'
     with writing(path := new_run(tmp_path / "run")) as journal:
         add_step(journal, 1, [seeing("g1", 0, png, tiff, svg)])
     with viewing(path) as address:

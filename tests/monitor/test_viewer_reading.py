@@ -14,8 +14,8 @@ from monitor.journals import (
     TOKENIZER,
     add_step,
     episode,
-    image_bytes,
     new_run,
+    picture,
     run_of,
     seeing,
     writing,
@@ -170,7 +170,7 @@ def test_search_finds_text_in_any_case_and_no_names_of_fields(tmp_path, text, fo
 
 def test_search_reads_the_text_beside_an_image_and_not_its_digest(tmp_path):
     with writing(path := new_run(tmp_path / "run")) as journal:
-        add_step(journal, 1, [shown := seeing("g1", 0, image_bytes("red"))])
+        add_step(journal, 1, [shown := seeing("g1", 0, picture("red"))])
     run, [digest] = read(path), shown.images
     assert [ids(run, text=text) for text in ("the screen", digest[:8], "image", "text")] == [["g1.0"], [], [], []]
 

@@ -165,6 +165,8 @@ def _read_episode(entry: dict[str, Any], written: dict[tuple[int, ...], str]) ->
     checked = msgspec.convert(named, list[_TurnEntry])
     for turn in turns:
         turn.pop("written", None)
+        if any(isinstance(value, tuple | set | frozenset) for value in turn.values()):  # msgspec takes them as lists.
+            raise ValueError("a turn has a tuple or a set where a list belongs")
     episode = episode_from_entry(dict(entry, turns=turns))
     for sent, built in zip(checked, episode.turns, strict=True):
         if (
