@@ -359,11 +359,3 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "image": lambda data: open_header(data).copy(),
     "absent": Absent,
 }
-
-
-# Only tests/store/test_images.py still uses these names.
-read_order, write_order = read_request, write_request
-
-
-def Order(episodes: list[Episode], group: bool, written: dict[tuple[int, ...], str]) -> ScoreGroup:
-    return ScoreGroup(episodes, written)
