@@ -17,7 +17,7 @@ from rollwright.orchestrator.ports import EpisodeScored, GroupScored
 from rollwright.remote.pool import open_remote_pool
 from rollwright.rollout.pools import RewardPool
 from rollwright.types.request import ChatSpec
-from rollwright.workers.jobs import LoadTasks, Played, ScoreGroup
+from rollwright.workers.jobs import REWARD_WORKER, LoadTasks, Played, ScoreGroup
 from rollwright.workers.local import LocalLauncher
 from rollwright.workers.pickling import pack_task
 from rollwright.workers.process import WorkerProcess
@@ -126,7 +126,9 @@ class Driver:
 
 
 def local_driver():
-    return Driver(lambda workers, tasks, emit: RewardPool(workers, partial(WorkerProcess, "reward"), 1, tasks, emit))
+    return Driver(
+        lambda workers, tasks, emit: RewardPool(workers, partial(WorkerProcess, REWARD_WORKER), 1, tasks, emit)
+    )
 
 
 def remote_driver(launcher, tasks):

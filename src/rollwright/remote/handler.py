@@ -31,7 +31,7 @@ from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.request import Endpoint
 from rollwright.utils.checks import brief
 from rollwright.utils.machine import usable_cpus
-from rollwright.workers.jobs import LoadTasks, Played, ScoreGroup
+from rollwright.workers.jobs import REWARD_WORKER, LoadTasks, Played, ScoreGroup
 from rollwright.workers.pickling import pack_task
 from rollwright.workers.process import WorkerProcess
 from rollwright.workers.worker import Launch, Workers
@@ -68,7 +68,7 @@ class ScoringService:
         """Nothing starts before the first call, since the workers may import the module that makes the service."""
         self._pack_tasks = pack_tasks
         self._workers = workers
-        self._launch = partial(WorkerProcess, "reward", memory_limit=memory_limit)
+        self._launch = partial(WorkerProcess, REWARD_WORKER, memory_limit=memory_limit)
         self._pickle_examples = pickle_examples
         self._lock = threading.Lock()
         self._pool: _PoolThread | None = None
