@@ -14,9 +14,11 @@ import sysconfig
 import tempfile
 import textwrap
 import threading
+import time
 import venv
 import zipfile
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import psutil
@@ -29,8 +31,7 @@ from rollwright.orchestrator.ports import Restarted
 from rollwright.rollout.pools import AgentPool, RewardPool
 from rollwright.types.episode import Episode
 from rollwright.workers.jobs import LoadTasks, Played, Ready
-from rollwright.workers.ray import autoscaler, connection, nodes, planning, sources, worker
-from rollwright.workers.ray.bundles import Bundle
+from rollwright.workers.ray import connection, placement, sources
 from rollwright.workers.ray.launcher import RayLauncher
 from rollwright.workers.worker import Died
 from workers.rig import PATIENCE, Rig, chat_spec, job, task, wait_until
@@ -141,8 +142,8 @@ def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tm
 
 @pytest.mark.parametrize(("kind", "gpus", "told"), [("learner", 1, "1"), ("sampler", 0, "0"), ("agent", 1, None)])
 def test_a_model_worker_is_told_how_many_gpus_it_was_dealt(kind, gpus, told):
-    seat = Bundle("p", nodes.Node("id", "127.0.0.1", {}, 4, 2, 4, 2))
-    assert worker._variables(Pool(kind=kind, gpus=gpus), seat, {}).get("ROLLWRIGHT_GPUS") == told
+    launcher = RayLauncher({"p": Pool(kind=kind, gpus=gpus)}, [])
+    assert launcher.runtime_env("p")["env_vars"].get("ROLLWRIGHT_GPUS") == told
 
 
 @pytest.mark.slow
@@ -179,14 +180,14 @@ def test_the_workers_of_a_node_that_ray_declares_dead_end_themselves(ray_cluster
             each.send(LoadTasks([], chat_spec()))
         assert [inbox.get(timeout=PATIENCE) for _ in workers] == [Ready()] * 2
         started = [each for each in ray_cluster.processes("frozen") if "main('agent'" in each.cmdline()[-1]]
-        keeper = next(each for each in started if each.children())
+        reaper = next(each for each in started if each.children())
         hosts = {each.parent() for each in started if each.children()}
         for process in [psutil.Process(ray_cluster.nodes["frozen"]["raylet"]), *hosts]:
             process.suspend()
         workers[0].kill()
         death = inbox.get(timeout=PATIENCE)
         assert death.blameless and death.cause.startswith("was lost with its node") and not death.suspects
-        assert keeper.is_running()
+        assert reaper.is_running()
         for host in hosts:
             host.resume()
         wait_until(lambda: ended(started))
@@ -227,7 +228,7 @@ def test_selectors_mean_what_they_mean_to_ray(ray_cluster):
     with connection.connected():
         for selector in ("a", "!a", "in(a,b)", "in(b, c)", "!in(a,b)"):
             pool = Pool(kind="agent", labels={"name": selector})
-            ours = {node.id for node in nodes.live_nodes() if node.matches(pool)}
+            ours = {node["NodeID"] for node in ray.nodes() if node["Alive"] and placement.matches(node["Labels"], pool)}
             # One bundle more than there are matching nodes would never be placed.
             count = len(ours)
             group = ray.util.placement_group(
@@ -239,31 +240,87 @@ def test_selectors_mean_what_they_mean_to_ray(ray_cluster):
             ray.util.remove_placement_group(group)
 
 
-def test_a_pool_that_could_go_anywhere_leaves_the_labelled_nodes_to_those_that_need_them():
-    cluster = [nodes.Node(name, "", {"card": card}, 8, 2, 8, 2) for name, card in zip("abc", "xyy", strict=True)]
+def planned_nodes(ray_cluster, **pools):
+    """For each pool, the name of each replica's node, in the order in which the workers would start."""
+    names = {node["id"]: name for name, node in ray_cluster.nodes.items()}
+    planner = placement.Placement(pools)
+    try:
+        counts, _ = planner.plan()
+        return {pool: [names[planner.claim_vacant(pool).node] for _ in range(counts[pool])] for pool in pools}
+    finally:
+        planner.close()
+        wait_until(lambda: ray.available_resources().get("CPU") == 12)
+
+
+def test_a_learners_ranks_are_packed_onto_as_few_nodes_as_possible(ray_cluster):
+    with connection.connected():
+        held = ray.util.placement_group([{"memory": 1}])  # Another job's group is left alone.
+        for ranks, cpus, sizes in [(4, 1, [4]), (3, None, [3]), (6, 1, [2, 4]), (4, 2, [2, 2])]:
+            nodes = planned_nodes(ray_cluster, train=Pool(kind="learner", replicas=ranks, cpus=cpus))["train"]
+            assert sorted(len(list(run)) for _, run in groupby(nodes)) == sizes
+        pools = {
+            "train": Pool(kind="learner", replicas=4, cpus=1, labels=WORKERS),
+            "generate": Pool(kind="sampler", replicas=3, cpus=1),
+        }
+        nodes = planned_nodes(ray_cluster, **pools)
+        assert nodes["train"] in (["a"] * 4, ["b"] * 4) and len(set(nodes["generate"])) == 2
+        states = {key: group["state"] for key, group in ray.util.placement_group_table().items()}
+        assert [key for key, state in states.items() if state != "REMOVED"] == [held.id.hex()]
+
+
+def test_a_pool_that_could_go_anywhere_leaves_the_labelled_nodes_to_those_that_need_them(ray_cluster):
     pools = {
-        "learner": Pool(kind="learner", replicas=4, gpus=1),
-        "sampler": Pool(kind="sampler", replicas=2, gpus=1, labels={"card": "x"}),
+        "learner": Pool(kind="learner", replicas=4, cpus=2),
+        "sampler": Pool(kind="sampler", replicas=2, cpus=2, labels={"name": "a"}),
     }
-    layout = planning.lay_out(pools, cluster)
-    assert (sorted(layout["learner"]), layout["sampler"]) == (["b", "b", "c", "c"], ["a", "a"])
+    with connection.connected():
+        nodes = planned_nodes(ray_cluster, **pools)
+    assert (sorted(nodes["learner"]), nodes["sampler"]) == (["b", "b", "head", "head"], ["a", "a"])
+
+
+def test_every_pool_gets_one_replica_before_any_is_left_out_and_replicas_without_cpus_spread(ray_cluster):
+    pools = {
+        "greedy": Pool(kind="sampler", replicas=3, cpus=4),
+        "small": Pool(kind="agent", cpus=1),
+        "free": Pool(kind="reward", replicas=6),
+    }
+    with connection.connected():
+        nodes = planned_nodes(ray_cluster, **pools)
+    assert (len(nodes["greedy"]), len(nodes["small"])) == (2, 1)
+    assert sorted(nodes["free"]) == ["a", "a", "b", "b", "head", "head"]
+
+
+def test_a_missing_sampler_does_not_take_the_room_that_was_counted_for_serve(ray_cluster):
+    pools = {
+        "generate": Pool(kind="sampler", replicas=2, cpus=4, labels=WORKERS),
+        "judge": Pool(kind="reward", backend="serve", cpus=4, labels={"name": "a"}),
+    }
+    with connection.connected():
+        planner = placement.Placement(pools)
+        assert planner.plan()[0] == {"generate": 1, "judge": 1}
+        time.sleep(1.5)  # Ray tries a pending group again at least once a second.
+        assert ray.util.placement_group([{"CPU": 4}], bundle_label_selector=[{"name": "a"}]).wait(10)
 
 
 def test_a_worker_with_no_place_dies_at_the_deadline_and_says_why(ray_cluster, monkeypatch):
-    monkeypatch.setattr(worker, "PLACE_SECONDS", 1.0)
-    pools = {"nowhere": Pool(kind="sampler", gpus=1), "late": Pool(kind="agent", cpus=4, labels={"name": "a"})}
-    with RayLauncher(pools, []) as launcher:
+    monkeypatch.setattr("rollwright.workers.ray.launcher.PLACE_SECONDS", 1.0)
+    with RayLauncher({"nowhere": Pool(kind="agent", gpus=1)}, []) as launcher:
         inbox = queue.SimpleQueue()
-        launcher.launch_for("nowhere", "sampler")(inbox.put)
+        launcher.launch_for("nowhere", "agent")(inbox.put)
         assert "the pool 'nowhere' needs gpus=1" in inbox.get(timeout=PATIENCE).cause
-    with RayLauncher({"late": pools["late"]}, []) as launcher:
-        wait_until(lambda: launcher.has_room("late"))
+
+
+def test_another_job_cannot_take_what_the_plan_has_counted(ray_cluster):
+    with RayLauncher({"late": Pool(kind="agent", cpus=4, labels={"name": "a"})}, []) as launcher:
         launcher.plan()
-        ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"name": "a"}])
-        wait_until(lambda: ray.available_resources()["CPU"] == 11)
-        launcher.launch_for("late", "agent")(inbox.put)
-        death = inbox.get(timeout=PATIENCE)
-        assert isinstance(death, Died) and "another job may have taken cpus=4" in death.cause
+        rival = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"name": "a"}])
+        inbox = queue.SimpleQueue()
+        for _ in range(2):  # Nor between a worker and its replacement.
+            worker = launcher.launch_for("late", "agent")(inbox.put)
+            worker.send(LoadTasks([], chat_spec()))
+            assert inbox.get(timeout=PATIENCE) == Ready()
+            worker.kill()
+        assert ray.util.placement_group_table(rival)["state"] == "PENDING"
 
 
 def test_a_plan_asks_an_autoscaler_and_waits_for_its_node(ray_cluster, monkeypatch, capsys):
@@ -274,13 +331,13 @@ def test_a_plan_asks_an_autoscaler_and_waits_for_its_node(ray_cluster, monkeypat
         ray_cluster.add_node("new", {"role": "new"}, gpus=1)
 
     with RayLauncher({"fast": Pool(kind="sampler", gpus=1, labels={"role": "new"})}, []) as launcher:
-        assert not autoscaler.may_exist()
+        assert not placement.may_autoscale()
         ray_cluster.add_node("managed", variables={"RAY_NODE_TYPE_NAME": "small"})
-        wait_until(autoscaler.may_exist)
-        monkeypatch.setattr(autoscaler, "REACTION_SECONDS", 0.5)
+        wait_until(placement.may_autoscale)
+        monkeypatch.setattr(placement, "REACTION_SECONDS", 0.5)
         with pytest.raises(SettingsError, match="'fast' has no place"):
             launcher.plan()
-        monkeypatch.setattr(autoscaler, "REACTION_SECONDS", PATIENCE)
+        monkeypatch.setattr(placement, "REACTION_SECONDS", PATIENCE)
         (thread := threading.Thread(target=autoscale)).start()
         assert launcher.plan() == ({"fast": 1}, [])
         thread.join()
@@ -317,7 +374,7 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
     monkeypatch.chdir(project)
     scoring = task("patient", reward=["code/shipped_score.py:score", importlib.import_module("shipped_marks").mark])
     code = {"patient": load_code(scoring)}
-    sent = {f"{folder.path}/{name}" for folder in sources.gather([scoring]).folders for name in folder.files}
+    sent = {str(file) for files in sources.gather([scoring]).values() for file in files}
     assert {name for name in files if f"{project}/{name}" in sent} == set(list(files)[:4])
     with RayLauncher({"judge": Pool(kind="reward", labels={"name": "b"})}, [scoring]) as launcher, Rig() as rig:
         setup = LoadTasks([launcher.pack(scoring)], chat_spec())
@@ -436,8 +493,8 @@ def test_a_private_cluster_keeps_to_itself_and_ends_with_its_driver(tmp_path, tm
 
 def test_a_killed_driver_leaves_nothing_on_a_shared_cluster(ray_cluster, tmp_path):
     with driver(tmp_path, dict(os.environ)):
-        keeper = psutil.Process(reports(tmp_path)[0]["pid"]).parent()
-        family = [keeper.parent(), keeper, *keeper.children(recursive=True)]
+        reaper = psutil.Process(reports(tmp_path)[0]["pid"]).parent()
+        family = [reaper.parent(), reaper, *reaper.children(recursive=True)]
         assert len(family) == 4
     wait_until(lambda: ended(family))
 

@@ -16,8 +16,7 @@ from rollwright.remote.handler import uncancellable_future
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import require
 from rollwright.utils.http import Failure
-from rollwright.workers.local import Launcher, memory_limit, thread_limit
-from rollwright.workers.ray.worker import HOST_VARIABLES
+from rollwright.workers.local import Launcher, memory_limit
 
 AUTOSCALING = {
     "target_ongoing_requests": 2,
@@ -44,7 +43,7 @@ class ServeTransport:
         self._ray, self._serve = require("ray", "ray"), require("ray.serve", "ray")
         self.application = f"rollwright-{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{secrets.token_hex(6)}"
         self._name, self._pool = name, launcher.pools[name]
-        self._shipment = launcher.shipment
+        self._runtime_env = launcher.runtime_env(name)
         self._requests_per_replica = requests_per_replica
         self._handle: Any = None
         self._janitor: Any = None
@@ -79,7 +78,7 @@ class ServeTransport:
         deployment = self._serve.deployment(
             serve_actors.Replica,
             name="rewards",
-            ray_actor_options=_placement(self._pool),
+            ray_actor_options=_placement(self._pool, self._runtime_env),
             max_ongoing_requests=self._requests_per_replica,
             # The first replica shows at the start whether the pool can run at all.
             autoscaling_config={"min_replicas": 0, "initial_replicas": 1, "max_replicas": self._pool.replicas}
@@ -102,8 +101,7 @@ class ServeTransport:
             )
             self._janitor = janitor.remote()
             self._janitor.watch.remote(self.application, self._sign_of_life)
-        shipment = self._ray.cloudpickle.dumps(self._ray.get(self._shipment))
-        bound = deployment.bind(shipment, packed_tasks, memory_limit(self._pool))
+        bound = deployment.bind(packed_tasks, memory_limit(self._pool))
         try:
             self._handle = self._serve.run(bound, name=self.application, route_prefix=None)
         except RuntimeError as error:  # It names the deployment, and only that one's status has the cause.
@@ -127,15 +125,12 @@ class ServeTransport:
             self._ray.util.remove_placement_group(self._sign_of_life)
 
 
-def _placement(pool: Pool) -> dict[str, Any]:
-    variables = HOST_VARIABLES | thread_limit(pool)
-    if not pool.gpus:  # Ray would leave it all the node's GPUs, which others have reserved.
-        variables["CUDA_VISIBLE_DEVICES"] = ""
+def _placement(pool: Pool, runtime_env: dict[str, Any]) -> dict[str, Any]:
     return {
         "num_cpus": pool.cpus or 0,
         "num_gpus": pool.gpus,
         "label_selector": pool.labels,
-        "runtime_env": {"env_vars": variables} | ({"pip": pool.packages} if pool.packages else {}),
+        "runtime_env": runtime_env,
     }
 
 

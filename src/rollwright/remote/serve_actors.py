@@ -3,8 +3,6 @@
 This module travels by value, to nodes that may lack Rollwright. So it imports only the standard library at its top.
 """
 
-import pickle
-import sys
 import time
 from contextlib import suppress
 from typing import Any
@@ -15,11 +13,12 @@ _WATCH_SECONDS = 2.0
 class Replica:
     """It has no `__call__`, so only a deployment handle reaches it, even where Serve has an HTTP proxy."""
 
-    async def __init__(self, shipment: bytes, tasks: list[bytes], memory_limit: int | None) -> None:  # type: ignore[misc]
-        _listen_only_where_ray_does()
-        pickle.loads(shipment).install()
+    async def __init__(self, tasks: list[bytes], memory_limit: int | None) -> None:  # type: ignore[misc]
         from rollwright.remote.handler import ScoringService
+        from rollwright.workers.ray import connection, sources
 
+        connection.bind_serve_replica_to_node()
+        sources.install()
         self._service = ScoringService(lambda: tasks, 1, memory_limit=memory_limit, pickle_examples=True)
         await self._service.outline()
 
@@ -32,17 +31,6 @@ class Replica:
     async def check_health(self) -> None:
         """Serve replaces a replica that raises here, as one does whose worker can no longer start."""
         await self._service.outline()
-
-
-def _listen_only_where_ray_does() -> None:
-    """Once a replica is made, Serve opens a gRPC port on every interface, and has no setting for that."""
-    from ray.util import get_node_ip_address
-
-    replica: Any = sys.modules.get("ray.serve._private.replica")
-    if add_port := getattr(replica, "add_port_to_grpc_server", None):
-        host = get_node_ip_address()  # type: ignore[no-untyped-call]
-        own = f"[{host}]:0" if ":" in host else f"{host}:0"
-        replica.add_port_to_grpc_server = lambda server, at: add_port(server, own if at == "[::]:0" else at)
 
 
 class Janitor:

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping
 from itertools import cycle, takewhile
-from typing import Protocol
+from typing import Any, Protocol
 
 from rollwright.config.pools import Pool, learner_pools, with_fallbacks, with_gpus
 from rollwright.config.task import Task
@@ -22,8 +22,6 @@ _QUERY_SECONDS = 60.0
 
 class Launcher(Protocol):
     pools: Mapping[str, Pool]
-    shipment: object
-    """On Ray, a reference to the source code that its nodes need."""
 
     def plan(self) -> tuple[dict[str, int], list[str]]:
         """How many replicas of each pool can be placed together, and notes. Raises if a pool's work has no place."""
@@ -37,6 +35,9 @@ class Launcher(Protocol):
     def has_room(self, name: str) -> bool:
         """Whether one more replica could be placed now."""
 
+    def runtime_env(self, name: str) -> dict[str, Any]:
+        """On Ray, what a process that hosts a worker of this pool needs."""
+
 
 class LocalLauncher:
     """It has every label, so that a cluster's settings also run here. The model's pools are dealt GPUs first."""
@@ -47,7 +48,6 @@ class LocalLauncher:
         self._free: dict[str, list[list[str]]] = {}
         """For each pool that has a place, the GPUs of each replica that is not running."""
         self._threads = 1
-        self.shipment: object = None
 
     def pack(self, task: Task) -> bytes:
         return pack_task(task)
@@ -105,6 +105,9 @@ class LocalLauncher:
     def has_room(self, name: str) -> bool:
         return bool(self._free.get(name))
 
+    def runtime_env(self, name: str) -> dict[str, Any]:
+        return {}
+
     def _size(self, name: str) -> int:
         return self.pools[name].gpus * self.pools[name].replicas
 
@@ -125,14 +128,9 @@ def memory_limit(pool: Pool) -> int | None:
     return int(pool.memory_gb * 1e9) if pool.memory_gb else None
 
 
-def thread_limit(pool: Pool) -> dict[str, str]:
-    """The variable that keeps a worker to its pool's `cpus`, if that is set."""
-    return {"OMP_NUM_THREADS": str(max(1, int(pool.cpus)))} if pool.cpus else {}
-
-
 def pool_variables(pool: Pool) -> dict[str, str]:
     """Tell a worker what it was dealt. A model's worker stops if torch cannot use `ROLLWRIGHT_GPUS` devices."""
-    variables = thread_limit(pool)
+    variables = {"OMP_NUM_THREADS": str(max(1, int(pool.cpus)))} if pool.cpus else {}
     if pool.kind in ("sampler", "learner"):
         variables["ROLLWRIGHT_GPUS"] = str(pool.gpus)
     return variables

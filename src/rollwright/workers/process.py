@@ -36,7 +36,6 @@ MODEL_ENVIRONMENT = {
 _SERVICES = {
     "agent": Service("agent", "rollwright.rollout.service:serve_agents", runs_user_code=True, own_folder=True),
     "reward": Service("reward", "rollwright.rollout.service:serve_rewards", runs_user_code=True, own_folder=True),
-    "remote.reward": Service("reward", "rollwright.remote.reward_worker:serve", runs_user_code=True, own_folder=True),
     "model": Service("model", "rollwright.learner.colocated:serve", all_cores=True),
     "learner": Service("learner", "rollwright.learner.service:serve", own_folder=True),
     "sampler": Service("sampler", "rollwright.sampler.service:serve", own_folder=True),
@@ -80,7 +79,7 @@ class WorkerProcess:
             arguments = (service.name, service.entry, service.runs_user_code, *descriptors)
             code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main{arguments!a}"
             folder = _own_folder(service)
-            variables = {**thread_defaults(), **environment, **os.environ, **overrides, OWN_FOLDER_VARIABLE: folder}
+            variables = {**thread_defaults(), **environment, **_inherited(), **overrides, OWN_FOLDER_VARIABLE: folder}
             self._kept = ReapedProcess([sys.executable, "-c", code], env=variables, pass_fds=descriptors, folder=folder)
         self._channel = Channel(ours.detach())
         self._channel.listen(self._receive, pickled=pickled)
@@ -159,6 +158,11 @@ class WorkerProcess:
 
 def as_service(service: Service | str) -> Service:
     return _SERVICES[service] if isinstance(service, str) else service
+
+
+def _inherited() -> dict[str, str]:
+    """This process's variables. An empty OMP_NUM_THREADS, which a host on Ray may have, counts as unset."""
+    return {name: value for name, value in os.environ.items() if value or name != "OMP_NUM_THREADS"}
 
 
 def _own_folder(service: Service) -> str:

@@ -1,4 +1,8 @@
-"""Messages between our own processes, over sockets that nothing else can reach."""
+"""Messages between our own processes: pickles with a length prefix, over a socket.
+
+A parent and its child share a socket pair. Other processes use `listen` and `connect`, whose TCP socket opens only to
+a caller that has the key.
+"""
 
 import os
 import pickle
@@ -6,18 +10,37 @@ import select
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from secrets import token_bytes
 from typing import TYPE_CHECKING
 
-from rollwright.workers import pickling
+from msgspec import Struct
+
+from rollwright.utils.machine import report_if_out_of_files
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 _LENGTH = struct.Struct("!Q")
+_CONNECT_SECONDS = 10.0
+_HANDSHAKE_SECONDS = 10.0
+_ACCEPT_AGAIN_SECONDS = 0.1
+# A peer that vanishes, as in a network partition, closes nothing. With these, Linux ends its connection in 60 s.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 60_000}
+
+
+class Address(Struct, frozen=True):
+    """Where a process listens, and the key that it asks for."""
+
+    host: str
+    port: int
+    key: bytes
 
 
 class Closed:
@@ -25,9 +48,15 @@ class Closed:
 
 
 class Channel:
+    """One end of a connection. Messages arrive whole and in order."""
+
     def __init__(self, descriptor: int, *, carries_code: bool = True) -> None:
-        """Messages that hold no function or class of the user's are pickled several times faster."""
-        self._dumps: Callable[[object], bytes] = pickling.dumps if carries_code else pickle.dumps
+        """Without `carries_code`, messages hold no function or class of the user's, and pickle several times faster."""
+        self._dumps: Callable[[object], bytes] = pickle.dumps
+        if carries_code:
+            from rollwright.workers import pickling  # slow to import
+
+            self._dumps = pickling.dumps
         self._socket = socket.socket(fileno=descriptor)
         self._socket.setblocking(False)
         self._unsent: deque[memoryview] = deque()
@@ -137,3 +166,74 @@ def unpickle(data: bytes | bytearray) -> object:
 def own_host() -> str:
     """Where this process listens for other workers. On a cluster it is the node's address."""
     return os.environ.get("ROLLWRIGHT_HOST") or "127.0.0.1"  # An empty host would mean every interface.
+
+
+def listen(accept: Callable[[Channel], object]) -> Address:
+    """Calls `accept`, on another thread, for each caller that has the key. Nothing is unpickled before that."""
+    host = own_host()
+    server = socket.create_server((host, 0), backlog=1024)
+    address = Address(host, server.getsockname()[1], token_bytes(32))
+
+    def admit(end: socket.socket) -> None:
+        with suppress(OSError):
+            accept(_shake_hands(end, address.key, deliver_challenge, answer_challenge))
+
+    def serve() -> None:
+        while True:
+            try:
+                threading.Thread(target=admit, args=(server.accept()[0],), daemon=True).start()
+            except (OSError, RuntimeError) as error:  # Descriptors or threads have run out. Callers try again.
+                report_if_out_of_files(error)
+                time.sleep(_ACCEPT_AGAIN_SECONDS)
+
+    threading.Thread(target=serve, daemon=True).start()
+    return address
+
+
+def connect(address: Address, peer: str = "the sampler") -> Channel:
+    """Blocks. Raises ConnectionError if the peer is not there, or does not answer in time."""
+    try:
+        end = socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
+        return _shake_hands(end, address.key, answer_challenge, deliver_challenge)
+    except OSError as error:
+        report_if_out_of_files(error)
+        raise ConnectionError(f"Cannot reach {peer} at {address.host}:{address.port}: {error}") from error
+
+
+def _shake_hands(end: socket.socket, key: bytes, *challenges: Callable[[Connection, bytes], object]) -> Channel:
+    """Raises OSError if it fails."""
+    late = threading.Event()
+
+    def give_up() -> None:
+        late.set()
+        with suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+
+    # `Connection` ignores a socket's timeout, and a timeout on each read would let a peer drip bytes for ever.
+    deadline = threading.Timer(_HANDSHAKE_SECONDS, give_up)
+    deadline.daemon = True
+    with end:
+        _configure(end)
+        deadline.start()
+        try:
+            with Connection(end.dup().detach()) as connection:
+                for challenge in challenges:
+                    challenge(connection, key)
+        except (OSError, EOFError, AuthenticationError, AssertionError) as error:  # Python 3.11 asserts the protocol.
+            if late.is_set():
+                raise TimeoutError(f"the handshake did not end within {_HANDSHAKE_SECONDS:g} s") from None
+            if isinstance(error, OSError):
+                raise
+            raise ConnectionError(f"the handshake failed with {error!r}") from None
+        finally:
+            deadline.cancel()
+        return Channel(end.detach(), carries_code=False)
+
+
+def _configure(end: socket.socket) -> None:
+    end.setblocking(True)
+    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            end.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

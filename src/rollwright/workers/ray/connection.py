@@ -1,4 +1,7 @@
-"""Connects to Ray: to the caller's, to a running cluster, or to a private one that contacts nothing."""
+"""Connects to Ray: to the caller's session, to a running cluster, or to a private one that contacts nothing.
+
+Only this file uses private names of Ray's. Each keeps Ray to loopback and to its token, where Ray has no setting.
+"""
 
 import os
 import secrets
@@ -15,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.utils.checks import require
@@ -45,8 +49,8 @@ def connected() -> Iterator[bool]:
     with ExitStack() as stack:
         # A call that comes after the end would otherwise start a cluster, with all of Ray's defaults.
         stack.enter_context(patch("ray._private.auto_init_hook.enable_auto_connect", False))
-        address = os.environ.get("RAY_ADDRESS") or ray._private.utils.read_ray_address()
-        if ray.util.client.ray.is_connected() or (not ray.is_initialized() and "://" in (address or "")):
+        address = os.environ.get("RAY_ADDRESS") or _started_here() or "local"
+        if ray.util.client.ray.is_connected() or (not ray.is_initialized() and "://" in address):
             raise SettingsError(
                 "A run must start on a node of the Ray cluster, not through Ray Client or the dashboard's address. "
                 "Use `ray job submit`, or set RAY_ADDRESS to the head's host:port."
@@ -54,7 +58,8 @@ def connected() -> Iterator[bool]:
         if ray.is_initialized():
             yield False
             return
-        private, options = address in (None, "", "local"), {}
+        private = address == "local"
+        options = {}
         if private:
             address = stack.enter_context(_private_cluster())
             options["runtime_env"] = {"env_vars": {"HOME": str(Path.home())}}
@@ -63,7 +68,19 @@ def connected() -> Iterator[bool]:
         yield private
 
 
-def join() -> None:
+def node_variables() -> dict[str, str]:
+    """What `join` needs in a child of this process, which is connected to Ray."""
+    ray = load_ray()
+    context = ray.get_runtime_context()
+    return {
+        "RAY_ADDRESS": context.gcs_address,
+        "ROLLWRIGHT_HOST": ray.util.get_node_ip_address(),
+        "ROLLWRIGHT_RAY_NAMESPACE": context.namespace,
+        "ROLLWRIGHT_RAY_FOLDER": context.get_temp_dir(),
+    }
+
+
+def join(**options: object) -> None:
     """Connects a worker to the cluster that hosts it, on its own node and in the driver's namespace."""
     if not load_ray().is_initialized():
         _init(
@@ -72,6 +89,7 @@ def join() -> None:
             _node_ip_address=os.environ["ROLLWRIGHT_HOST"],
             _temp_dir=os.environ["ROLLWRIGHT_RAY_FOLDER"],  # It tells apart the nodes of one machine.
             log_to_driver=False,
+            **options,
         )
 
 
@@ -91,9 +109,25 @@ def loopback_environment(scratch: Path) -> dict[str, str]:
     }
 
 
+def bind_serve_replica_to_node() -> None:
+    """Call it in a replica's `__init__`. Serve then opens a gRPC port, which would be on every interface."""
+    replica: Any = sys.modules.get("ray.serve._private.replica")
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        host = load_ray().util.get_node_ip_address()
+        own = f"[{host}]:0" if ":" in host else f"{host}:0"
+        replica.add_port_to_grpc_server = lambda server, at: add_port(server, own if at == "[::]:0" else at)
+
+
+def _started_here() -> str | None:
+    """The address that `ray start` has left on this machine. `ray.init("auto")` would also take a private cluster."""
+    system_folder = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    file = Path(os.environ.get("RAY_TMPDIR", system_folder), "ray", "ray_current_cluster")
+    return file.read_text().strip() if file.exists() else None
+
+
 @contextmanager
 def _private_cluster() -> Iterator[str]:
-    """Under a keeper, so that Ctrl-C does not reach it and it does not outlive us."""
+    """Gives its address. It runs under a reaper, so that Ctrl-C does not reach it and it does not outlive us."""
     # The folder holds sockets, whose paths must be short.
     with tempfile.TemporaryDirectory(prefix="rw", dir=os.environ.get("RAY_TMPDIR", "/tmp")) as folder:
         scratch = Path(folder)
@@ -120,9 +154,9 @@ def _init(address: str, **options: object) -> None:
     # Ray would replace a loopback address by one that it finds with a socket to a public DNS server.
     with _keeping_signals(), patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
         try:
-            if parts := ray._common.network_utils.parse_address(address):
-                # Ray would keep trying for many minutes.
-                socket.create_connection((parts[0], int(parts[1])), _CONNECT_SECONDS).close()
+            head = urlsplit(f"//{address}")
+            if head.port:  # Ray would keep trying a closed port for many minutes.
+                socket.create_connection((head.hostname, head.port), _CONNECT_SECONDS).close()
             ray.init(address=address, logging_level="warning", **options)
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise RunError(
@@ -137,7 +171,7 @@ def _shut_down() -> None:
 
 
 def _reread_token() -> None:
-    """Ray remembers the first that it has read, which may be another cluster's."""
+    """Ray remembers the first token that it has read, which may be another cluster's."""
     core = load_ray()._raylet
     core.Config.initialize("")
     core.AuthenticationTokenLoader.instance().reset_cache()
@@ -148,7 +182,7 @@ def _keeping_signals() -> Iterator[None]:
     """Ray takes SIGTERM when it connects, and resets it when it disconnects."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with _variables({"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}), patch("ray._private.utils.set_sigterm_handler"):
+        with _variables({"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}):
             yield
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
