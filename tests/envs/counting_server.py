@@ -11,7 +11,7 @@ class Say(Action):
     word: str
 
 
-class Sight(Observation):
+class Seen(Observation):
     text: str
     answer: str
 
@@ -23,23 +23,23 @@ class Counting(Environment):
 
     def reset(self, seed=None, episode_id=None, stride=1):
         self.number, self.stride = seed, stride
-        return self.sight(f"Count on from {seed}.")
+        return self.observe(f"Count on from {seed}.")
 
     def step(self, action):
         if action.word == "crash":
             raise OSError("the simulator died")
         self.number += self.stride
         if action.word != str(self.number):
-            return self.sight("Wrong.", done=True)
-        return self.sight("Next?", reward=0.5)
+            return self.observe("Wrong.", done=True)
+        return self.observe("Next?", reward=0.5)
 
-    def sight(self, text, **result):
-        return Sight(text=text, answer="swordfish", metadata={"oracle": "swordfish"}, **result)
+    def observe(self, text, **result):
+        return Seen(text=text, answer="swordfish", metadata={"oracle": "swordfish"}, **result)
 
     @property
     def state(self):
         return State()
 
 
-app = create_fastapi_app(Counting, Say, Sight, max_concurrent_envs=2)
+app = create_fastapi_app(Counting, Say, Seen, max_concurrent_envs=2)
 uvicorn.Server(uvicorn.Config(app, log_level="critical")).run([socket.socket(fileno=int(sys.argv[1]))])

@@ -44,8 +44,8 @@ CASES = {
     "python": ("gym", dice(lambda: random.random()), ["x"] * 3),
     "imported_by_name": ("gym", dice(lambda: randrange(10**9)), ["x"] * 3),
     "numpy": ("gym", dice(lambda: (np.random.normal(), np.random.sample())), ["x"] * 3),
-    "gem": ("text_games", lambda: envs.gem("game:Minesweeper-v0-hard", max_turns=2), [r"\boxed{reveal 4 4}"] * 2),
-    "textarena": ("text_games", lambda: envs.textarena("Minesweeper-v0", players=1, max_turns=2), ["[4 4]"] * 2),
+    "gem": ("text_envs", lambda: envs.gem("game:Minesweeper-v0-hard", max_turns=2), [r"\boxed{reveal 4 4}"] * 2),
+    "textarena": ("text_envs", lambda: envs.textarena("Minesweeper-v0", players=1, max_turns=2), ["[4 4]"] * 2),
 }
 
 

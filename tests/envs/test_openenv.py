@@ -53,7 +53,7 @@ def test_episodes_queue_for_a_full_server(url):
 
 
 def test_the_wait_for_a_full_server_uses_none_of_the_timeout(url, monkeypatch):
-    ask, refusals = openenv_client._ask, iter(range(6))  # The pauses after them add up to 2.55 s.
+    ask, refusals = openenv_client._ask, iter(range(5))  # The pauses after them add up to 1.55 s.
 
     def ask_when_free(socket, kind, data):
         if next(refusals, None) is not None:
@@ -62,7 +62,7 @@ def test_the_wait_for_a_full_server_uses_none_of_the_timeout(url, monkeypatch):
 
     play_one(envs.openenv(url, view="text", action="word"), ["x"])  # The server has started.
     monkeypatch.setattr(openenv_client, "_ask", ask_when_free)
-    (episode,) = play_together(envs.openenv(url, view="text", action="word"), [{}], ["8", "9", "x"], timeout=2)
+    (episode,) = play_together(envs.openenv(url, view="text", action="word"), [{}], ["8", "9", "x"], timeout=1.2)
     assert (episode.reason, episode.reward) == (None, 1)
 
 
@@ -110,7 +110,7 @@ def test_an_action_that_breaks_its_session_is_the_models_doing(fault, monkeypatc
                 connection.recv()
 
     def action(reply):
-        monkeypatch.setattr(openenv_client, "_PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr(openenv_client, "_TIMEOUT_SECONDS", 0.2)
         return {"word": reply}
 
     with serve(session, "127.0.0.1", 0) as server:

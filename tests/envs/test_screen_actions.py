@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 import rollwright as rw
 from rollwright import envs
-from rollwright.envs.screen_actions import Action, read_action
-from rollwright.envs.tab import Reach, as_url
+from rollwright.envs.screen import Action, Allowlist, as_url, read_action
 from rollwright.envs.web import VERBS
 
 
@@ -54,7 +53,7 @@ def test_only_points_on_the_screen_and_known_words_get_through(name, rest):
 def test_reach_is_by_whole_origins_and_folders(tmp_path):
     (tmp_path / "my site").mkdir()
     folder = as_url(tmp_path / "my site", "allow")
-    outside = Reach(["http://127.0.0.1:800/a?b", "HTTPS://Shop.test:443", folder]).outside()
+    outside = Allowlist(["http://127.0.0.1:800/a?b", "HTTPS://Shop.test:443", folder]).outside()
     within = ["http://127.0.0.1:800/", "https://shop.test/cart", f"{folder}deep/x.js"]
     beyond = ["http://127.0.0.1:8000/", "http://shop.test/", "https://shop.test.other.test/", f"{folder[:-1]}2/x.js"]
     assert [url for url in within + beyond if outside.match(url)] == beyond

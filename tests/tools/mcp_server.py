@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 
 import uvicorn
 
@@ -34,11 +33,6 @@ async def meet() -> str:
 
 
 @server.tool()
-def variable(name: str) -> str:
-    return os.environ.get(name, "unset")
-
-
-@server.tool()
 def die() -> str:
     os._exit(1)
 
@@ -56,12 +50,6 @@ def note(text: str, context: Context) -> str:
 def spawn() -> str:
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"], stdout=subprocess.DEVNULL)
     return f"{os.getpid()} {child.pid}"
-
-
-@server.tool()
-async def freeze() -> str:
-    """Blocks the server's event loop."""
-    time.sleep(60)
 
 
 @server.tool(structured_output=False)

@@ -18,7 +18,7 @@ from rollwright import SettingsError, tools
 from rollwright.rollout.parsing import ToolCall
 from rollwright.rollout.tools import read_tools, run_call
 from rollwright.tools import mcp_client
-from rollwright.tools.local import ToolError
+from rollwright.tools.builtin import ToolError
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 
@@ -43,7 +43,13 @@ def url():
 
 @pytest.fixture(scope="module")
 def stdio():
-    return read_tools(pickle.loads(cloudpickle.dumps(tools.mcp(COMMAND, env={"GIVEN": "yes"}))))
+    return read_tools(pickle.loads(cloudpickle.dumps(tools.mcp(COMMAND))))
+
+
+@pytest.fixture(scope="module")
+def small():
+    command = [sys.executable, "-S", str(Path(__file__).with_name("small_mcp_server.py"))]
+    return read_tools(pickle.loads(cloudpickle.dumps(tools.mcp(command, env={"GIVEN": "yes"}))))
 
 
 @pytest.fixture(scope="module")
@@ -116,9 +122,9 @@ def test_concurrent_calls_share_a_server_that_ends_with_the_episode_as_its_child
         time.sleep(0.02)
 
 
-def test_episodes_wait_for_memory_but_one_that_has_a_server_may_start_a_second(stdio, monkeypatch):
+def test_episodes_wait_for_memory_but_one_that_has_a_server_may_start_a_second(small, monkeypatch):
     """Here each server takes a fifth of the memory, and one starts at a time."""
-    first, holding, most = stdio["add"].function, set(), []
+    first, holding, most = small["add"].function, set(), []
     second = dataclasses.replace(first, server=dataclasses.replace(first.server, env=()))
     budget = mcp_client._MemoryBudget()
     budget._newcomers = asyncio.Semaphore(1)
@@ -145,22 +151,22 @@ def test_a_slow_call_to_a_healthy_server_is_an_error_for_the_model(found):
     assert call(hasty, "meet") == ("Error: ToolError: the call was stopped after 0.2 seconds.", True)
 
 
-def test_a_command_gets_only_the_environment_that_it_is_given(stdio):
+def test_a_command_gets_only_the_environment_that_it_is_given(small):
     async def read():  # One task is one session.
-        return [await stdio["variable"].function(name=name) for name in ("GIVEN", "PYTEST_VERSION")]
+        return [await small["variable"].function(name=name) for name in ("GIVEN", "PYTEST_VERSION")]
 
     assert asyncio.run(read()) == ["yes", "unset"]
 
 
 @pytest.mark.parametrize("name", ["die", "freeze"])
-def test_a_call_that_kills_or_hangs_a_command_is_an_error_for_the_model(stdio, name, monkeypatch):
+def test_a_call_that_kills_or_hangs_a_command_is_an_error_for_the_model(small, name, monkeypatch):
     monkeypatch.setattr(mcp_client, "_PROBE_SECONDS", 0.2)
 
     async def work(_):
-        await stdio["note"].function(text="lost")
+        await small["note"].function(text="lost")
         with pytest.raises(ToolError, match="session was lost"):
-            await dataclasses.replace(stdio[name].function, timeout=0.5)()
-        return await stdio["note"].function(text="new")
+            await dataclasses.replace(small[name].function, timeout=0.5)()
+        return await small["note"].function(text="new")
 
     assert in_episodes(work) == ["new"]
 

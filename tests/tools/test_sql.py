@@ -7,8 +7,8 @@ import cloudpickle
 import pytest
 
 from rollwright import SettingsError, tools
-from rollwright.tools import local
-from rollwright.tools.local import ToolError
+from rollwright.tools import builtin
+from rollwright.tools.builtin import ToolError
 
 ENDLESS = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) "
 
@@ -95,7 +95,7 @@ def test_a_costly_query_is_stopped(database, query, timeout, cause):
 
 
 def test_a_query_that_crashes_its_process_is_an_error_for_the_model(database, monkeypatch):
-    monkeypatch.setattr(local, "_PROGRAM", "import os; os.abort()")
+    monkeypatch.setattr(builtin, "_SQL_PROGRAM", "import os; os.abort()")
     with pytest.raises(ToolError, match="crashed"):
         asyncio.run(tools.sql(database)("SELECT 1"))
 

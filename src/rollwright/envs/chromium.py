@@ -32,6 +32,7 @@ _CLOSING_SECONDS = 10.0
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
 _NO_SANDBOX_VARIABLE = "ROLLWRIGHT_NO_CHROMIUM_SANDBOX"
 _SANDBOX_FAILURE = re.compile("sandboxing failed|No usable sandbox|SUID sandbox|Failed to move to new namespace")
+"""What Chromium says when it cannot start its sandbox."""
 _NO_PROXY_HOST = "nowhere.invalid"
 _SWITCHES = [
     f"--proxy-server=http://{_NO_PROXY_HOST}",
@@ -51,7 +52,7 @@ class _Running:
 
 
 _running: _Running | None = None
-_changing = threading.RLock()
+_lock = threading.RLock()
 
 
 def wait(work: Coroutine[Any, Any, T], what: str, seconds: float | None = None) -> T:
@@ -65,7 +66,7 @@ def wait(work: Coroutine[Any, Any, T], what: str, seconds: float | None = None) 
 
 
 def close(work: Coroutine[Any, Any, Any]) -> None:
-    """What has died cannot be closed, and that error would hide the first."""
+    """Runs a closing call, and ignores its errors: closing a dead browser fails, which would hide why it died."""
     with suppress(Exception):
         wait(work, "close", _CLOSING_SECONDS)
 
@@ -80,7 +81,7 @@ def check_chromium() -> None:
 def new_context(proxy_bypass: str, options: dict[str, Any]) -> "BrowserContext":
     global _running
     options = {**options, "proxy": {"server": f"http://{_NO_PROXY_HOST}", "bypass": proxy_bypass}}
-    with _changing:
+    with _lock:
         if _running:
             with suppress(Exception):  # Trying is the one test that also finds a frozen browser or a dead driver.
                 return wait(_running.browser.new_context(**options), "open a context")
@@ -91,7 +92,7 @@ def new_context(proxy_bypass: str, options: dict[str, Any]) -> "BrowserContext":
 
 def stop() -> None:
     global _running
-    with _changing:
+    with _lock:
         if _running:
             close(_running.playwright.stop())
         _running = None
@@ -114,7 +115,8 @@ async def _start_browser(playwright: "Playwright") -> "Browser":
     from playwright.async_api import Error
 
     sandbox = _wants_sandbox()  # Playwright turns it off unless it is asked for.
-    programs = [None, system] if (system := _system_chromium()) else [None]
+    system = _system_chromium()
+    programs = [None, system] if system else [None]
     errors = []
     for program in programs:
         try:
@@ -138,7 +140,7 @@ async def _start_browser(playwright: "Playwright") -> "Browser":
 
 @contextmanager
 def _temporary_files_end_with_worker() -> Iterator[None]:
-    """A killed driver cannot remove the browser's profile, and takes its place for one only from the environment."""
+    """A killed driver cannot remove the browser's profile. Only TMPDIR can put that in a folder that we remove."""
     usual = os.environ.get("TMPDIR")
     if folder := os.environ.get("ROLLWRIGHT_WORKER_FOLDER"):
         os.environ["TMPDIR"] = folder
@@ -152,7 +154,7 @@ def _temporary_files_end_with_worker() -> Iterator[None]:
 
 
 def _wants_sandbox() -> bool:
-    """Chromium has none for root, and would refuse to start."""
+    """Chromium has no sandbox for root, and would refuse to start."""
     return os.geteuid() != 0 and os.environ.get(_NO_SANDBOX_VARIABLE) != "1"
 
 

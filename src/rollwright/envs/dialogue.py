@@ -1,7 +1,7 @@
-"""The conversation and the loop that all environments with one player share.
+"""What the adapters share: the conversation and the loop for one player, seeds, and the checks of their arguments.
 
 `Dialogue.play` is for agents that are plain functions: each episode has its own thread, and a call that blocks holds up
-no other episode.
+no other episode. The checks run when an adapter is called, in the user's process and before a model is loaded.
 """
 
 import difflib
@@ -72,6 +72,7 @@ class Dialogue:
     def play(
         self, policy: Policy, view: str | View, step: Callable[[str], Outcome], rules: str = "", goal: str = ""
     ) -> None:
+        """Runs one episode from the first `view`. `step` takes the text of a reply."""
         conversation = _Conversation(self, rules=rules, goal=goal)
         shown = view
         for _ in range(self.max_turns):
@@ -99,14 +100,16 @@ class _Conversation:
 
     def __init__(self, dialogue: Dialogue, *, rules: str = "", goal: str = "") -> None:
         self._dialogue = dialogue
-        self._opening = join(rules if dialogue.rules is True else dialogue.rules or "", goal)
+        if dialogue.rules is not True:
+            rules = dialogue.rules or ""
+        self._opening = join(rules, goal)
         self._views: list[View] = []
         self._replies: list[dict[str, Any]] = []
 
     def show(self, view: str | View) -> list[dict[str, Any]]:
         """Adds what the model sees next, and gives the messages for `policy.chat`."""
         self._views.append(View(view) if isinstance(view, str) else view)
-        self._forget()
+        self._trim_history()
         messages = [*system_messages(self._dialogue.system), self._message(self._views[0], self._opening)]
         for reply, later in zip(self._replies, self._views[1:], strict=True):
             messages += [reply, self._message(later)]
@@ -116,24 +119,25 @@ class _Conversation:
         """Adds the model's answer to the last view: a reply's `message`."""
         self._replies.append(message)
 
-    def _forget(self) -> None:
+    def _trim_history(self) -> None:
         history, keep_images = self._dialogue.history, self._dialogue.keep_images
         if history is not None and len(self._replies) > history:
             del self._views[0], self._replies[0]
         if keep_images is not None:
-            for index in [index for index, view in enumerate(self._views) if view.image is not None][:-keep_images]:
+            with_images = [index for index, view in enumerate(self._views) if view.image is not None]
+            for index in with_images[:-keep_images]:
                 view = self._views[index]
-                self._views[index] = View(join(_DROPPED_IMAGE, self._words(view)))
+                self._views[index] = View(join(_DROPPED_IMAGE, self._text(view)))
 
-    def _words(self, view: View) -> str:
+    def _text(self, view: View) -> str:
         return join(view.caption if self._dialogue.captions else "", view.text)
 
     def _message(self, view: View, opening: str = "") -> dict[str, Any]:
         if view.image is None:
-            return {"role": "user", "content": join(opening, self._words(view))}
+            return {"role": "user", "content": join(opening, self._text(view))}
         images = view.image if isinstance(view.image, list) else [view.image]
         parts = [*_text_parts(opening), *({"type": "image", "image": image} for image in images)]
-        parts += _text_parts(self._words(view))
+        parts += _text_parts(self._text(view))
         return {"role": "user", "content": parts}
 
 
@@ -155,10 +159,8 @@ def as_view(text: object) -> str:
     return text
 
 
-# Finds mistakes when an adapter is called, in the user's process and before a model is loaded.
-
-
-def check_env(env: str | Callable[..., Any], options: Mapping[str, Any] | None) -> None:
+def checked_options(env: str | Callable[..., Any], options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Checks that `env` is a name or a factory, and returns the keyword arguments that go with a name."""
     if not isinstance(env, str) and not callable(env):
         raise SettingsError(
             f"Each episode needs an environment of its own, so give its name or a function that makes one, not "
@@ -166,29 +168,31 @@ def check_env(env: str | Callable[..., Any], options: Mapping[str, Any] | None) 
         )
     if options and not isinstance(env, str):
         raise SettingsError("`options` go with an environment's name. Let your function pass them itself.")
+    return dict(options or {})
 
 
-def own_copy(options: Any) -> Any:
-    """An environment may change a list or an array that it is given, such as its map, and no other may see that."""
+def copy_options(options: Any) -> Any:
+    """A copy for one episode, since an environment may change a list or an array that it is given, such as its map."""
     import numpy as np
 
     if type(options) is dict:
-        return {key: own_copy(value) for key, value in options.items()}
+        return {key: copy_options(value) for key, value in options.items()}
     if type(options) in (list, tuple, set):
-        return type(options)(map(own_copy, options))
+        return type(options)(map(copy_options, options))
     return options.copy() if type(options) is np.ndarray else options
 
 
 def check_known(library: str, name: str, known: Iterable[str]) -> None:
-    if name not in (names := list(known)):
+    names = list(known)
+    if name not in names:
         close = difflib.get_close_matches(name, names, n=3, cutoff=0.5)
         hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else f"See {library}'s list of names."
         raise SettingsError(f"{library} has nothing named {name!r}. {hint}")
 
 
 @contextmanager
-def trial(library: str, env: object) -> Iterator[None]:
-    """Whatever goes wrong within this is a mistake in the adapter's arguments."""
+def checking_setup(library: str, env: object) -> Iterator[None]:
+    """For making a sample environment. Reports any error as a mistake in the adapter's arguments."""
     try:
         with borrowed_generators(0):
             yield
@@ -202,6 +206,7 @@ def trial(library: str, env: object) -> Iterator[None]:
 
 
 def action_names(actions: Any) -> list[str] | None:
+    """The names, if `actions` is a list of them."""
     if actions is None or callable(actions):
         return None
     names = list(actions) if isinstance(actions, Sequence) and not isinstance(actions, str) else []
@@ -210,16 +215,13 @@ def action_names(actions: Any) -> list[str] | None:
     return names
 
 
-# Which instance of an environment an episode faces.
-
-
 def seeds(seed: int) -> dict[str, Any]:
     """The `data` or `eval_data` of an environment that makes its own instances: each example is a seed."""
     return {"seed": seed}
 
 
 def instance_seed(policy: Policy, example: dict[str, Any]) -> int:
-    """The same for all episodes of a group."""
+    """The seed of the environment's instance, which is the same for all episodes of a group."""
     seed = example.get("seed")
     if seed is None:
         return policy.info.group_seed

@@ -18,7 +18,7 @@ from rollwright.types.errors import ToolUnavailable
 from rollwright.utils.checks import require
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
-_PATIENCE_SECONDS = 600.0
+_TIMEOUT_SECONDS = 600.0
 _MAX_BYTES = 100 * 2**20
 
 
@@ -57,10 +57,12 @@ def openenv(
         return as_view(observation[view] if isinstance(view, str) else view(observation))
 
     def play(policy: Policy, example: dict[str, Any]) -> None:
-        with _session(address, {"seed": instance_seed(policy, example), **arguments}, policy.notes) as (socket, first):
+        reset = {"seed": instance_seed(policy, example), **arguments}
+        with _session(address, reset, policy.notes) as (socket, first):
 
             def step(reply: str) -> Outcome:
-                if (move := {action: reply} if isinstance(action, str) else action(reply)) is None:
+                move = {action: reply} if isinstance(action, str) else action(reply)
+                if move is None:
                     return INVALID_ACTION
                 result = _step(socket, address, move)
                 done = bool(result.get("done"))
@@ -72,7 +74,7 @@ def openenv(
 
 
 class _ServerFull(RuntimeError):
-    pass
+    """The server has no room for another session."""
 
 
 def _address(url: str) -> str:
@@ -88,7 +90,8 @@ def _session(address: str, reset: dict[str, Any], notes: dict[str, Any]) -> Iter
     """Gives the socket and the result of the reset. A run opens more episodes than most servers take, so it queues."""
     from websockets.exceptions import WebSocketException
 
-    deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.05
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    pause = 0.05
     while True:
         with _connect(address) as socket:
             try:
@@ -163,7 +166,7 @@ def _send(socket: Any, message: dict[str, Any]) -> None:
 
 def _ask(socket: Any, kind: str, data: dict[str, Any]) -> dict[str, Any]:
     _send(socket, {"type": kind, "data": data})
-    answer = json.loads(socket.recv(timeout=_PATIENCE_SECONDS))
+    answer = json.loads(socket.recv(timeout=_TIMEOUT_SECONDS))
     result: dict[str, Any] = answer["data"]
     if answer["type"] == "error":
         error = _ServerFull if result.get("code") == "CAPACITY_REACHED" else RuntimeError

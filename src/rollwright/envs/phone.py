@@ -10,9 +10,22 @@ from typing import Any
 
 from rollwright import Policy, SettingsError
 from rollwright.envs.chromium import check_chromium, close, wait
-from rollwright.envs.dialogue import INVALID_ACTION_TEXT, Agent, Dialogue, Outcome, View, instance_seed, trial
-from rollwright.envs.screen_actions import COMMON_VERBS, Action, Verb, read_action, rules_of
-from rollwright.envs.tab import Place, Reach, Tab, allowed_urls, as_url, caption_of, loading_turn, open_tab
+from rollwright.envs.dialogue import INVALID_ACTION_TEXT, Agent, Dialogue, Outcome, View, checking_setup, instance_seed
+from rollwright.envs.screen import (
+    COMMON_VERBS,
+    Action,
+    Allowlist,
+    Tab,
+    UrlOrPath,
+    Verb,
+    allowed_urls,
+    as_url,
+    caption_of,
+    loading_lock,
+    open_tab,
+    read_action,
+    rules_of,
+)
 
 VERBS = {
     **COMMON_VERBS,
@@ -31,7 +44,7 @@ def mobilegym(
     *,
     task: str | Callable[[dict[str, Any]], str],
     options: Mapping[str, Any] | None = None,
-    allow: Sequence[Place] = (),
+    allow: Sequence[UrlOrPath] = (),
     captions: bool = True,
     rules: bool | str = True,
     keep_images: int | None = None,
@@ -56,7 +69,7 @@ def mobilegym(
     dialogue = Dialogue(
         system=system, history=history, max_turns=max_turns, captions=captions, rules=rules, keep_images=keep_images
     )
-    reach = Reach([as_url(url, "url"), *allowed_urls(allow)])
+    allowlist = Allowlist([as_url(url, "url"), *allowed_urls(allow)])
     if not callable(task) and not isinstance(task, str):
         raise SettingsError(f"`task` must be a task's id or a function of the example, but it is {task!r:.80}.")
     check_chromium()
@@ -65,7 +78,7 @@ def mobilegym(
             "MobileGym's bench_env was not found. Put a clone of Purewhiter/mobilegym on PYTHONPATH, and install its "
             "bench_env/requirements.txt."
         )
-    with trial("MobileGym", task):
+    with checking_setup("MobileGym", task):
         # Our points are always on this scale. Made and not started, an environment opens nothing.
         arguments = {"verbose": False, **(options or {}), "url": url, "coord_space": "norm_0_1000"}
         sample = _module("env.mobile_gym").MobileGymEnv(**arguments)
@@ -76,12 +89,12 @@ def mobilegym(
     def play(policy: Policy, example: dict[str, Any]) -> None:
         seed = instance_seed(policy, example)
         job = _module("task.registry").TaskRegistry().create_task(task(example) if callable(task) else task, _seed=seed)
-        with open_tab(reach, screen, policy.notes) as tab:
+        with open_tab(allowlist, screen, policy.notes) as tab:
             env = _module("env.mobile_gym").MobileGymEnv(**arguments, context=tab.context)
             env.env_seed = seed  # For randomness within the apps. Not every version takes it as an argument.
             try:
                 phone = _Phone(tab, env, job, captions)
-                dialogue.play(policy, phone.look(), phone.step, rules=rules_of(VERBS), goal=job.description)
+                dialogue.play(policy, phone.observe(), phone.step, rules=rules_of(VERBS), goal=job.description)
                 if phone.verdict.judge_error:
                     raise RuntimeError(f"MobileGym's judge failed: {phone.verdict.judge_error}")
                 policy.notes.update(success=bool(phone.verdict.success), clean=bool(phone.verdict.clean))
@@ -98,28 +111,33 @@ class _Phone:
     """Of what MobileGym gives, only screenshots go on to the model: its states and verdicts hold the answers."""
 
     def __init__(self, tab: Tab, env: Any, task: Any, captions: bool) -> None:
-        self._tab, self._env, self._task, self._captions = tab, env, task, captions
+        self._tab = tab
+        self._env = env
+        self._task = task
+        self._captions = captions
         self._progress = 0.0
         self.verdict: Any = None
-        with loading_turn():
+        with loading_lock:
             wait(env.start(), "load MobileGym")
             setup = _module("runner.base").Controller.setup(env, task, eval_mode=_EVAL_MODE)
             self._first = self._latest = wait(setup, "set the task up", _SETUP_SECONDS)[0]
 
-    def look(self) -> View:
+    def observe(self) -> View:
         caption = wait(caption_of(self._env.page), "list what is on the screen") if self._captions else ""
         return self._tab.view(self._latest.get_screenshot_bytes(), caption)
 
     def step(self, reply: str) -> Outcome:
         if (action := read_action(reply, VERBS)) is None:
-            return Outcome(replace(self.look(), text=INVALID_ACTION_TEXT), self._gain(), False)
-        kind, data = _translated(action)
+            return Outcome(replace(self.observe(), text=INVALID_ACTION_TEXT), self._new_progress(), False)
+        kind, data = _to_mobilegym(action)
         base = _module("env.base")
         result = wait(self._env.step(base.Action(base.ActionType(kind), data)), f"finish a `{action.name}`")
-        self._latest, done = result.observation, action.name == "answer"
-        return Outcome("" if done else self.look(), self._gain(), done)
+        self._latest = result.observation
+        done = action.name == "answer"
+        return Outcome("" if done else self.observe(), self._new_progress(), done)
 
-    def _gain(self) -> float:
+    def _new_progress(self) -> float:
+        """Asks the judge, and returns how much the share of met goals has changed."""
         # A step's observation comes without the state.
         state = wait(self._env.get_state(required_apps=list(self._task.apps) or None), "read the phone's state")
         self._tab.check_server()
@@ -135,7 +153,8 @@ class _Phone:
         return self._progress - before
 
 
-def _translated(action: Action) -> tuple[str, dict[str, Any]]:
+def _to_mobilegym(action: Action) -> tuple[str, dict[str, Any]]:
+    """MobileGym's name and data for an action."""
     numbers = [round(number) for number in action.numbers]
     match action.name:
         case "click" | "hold":

@@ -20,9 +20,9 @@ from rollwright.types.errors import ToolUnavailable
 from rollwright.utils.redaction import Secrets, harmless_environment
 
 # Linux refuses to start a program if one variable passes 128 KiB.
-_LONGEST_VARIABLE = 100_000
-_KEPT_OUTPUT = 8192
-_LONGEST_REWARD = 65536
+_MAX_VARIABLE_BYTES = 100_000
+_KEPT_OUTPUT_BYTES = 8192
+_MAX_REWARD_BYTES = 65536
 # Leads the program's process group, and ends it when its input closes: that happens however the worker dies.
 _GUARD = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"; kill -s KILL 0'
 
@@ -90,8 +90,10 @@ class _Command:
         text = json.dumps(example, default=str)
         (folder / "example.json").write_text(text)
         variables = harmless_environment() | self.env
-        direct = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1"]))
-        variables |= dict.fromkeys(["no_proxy", "NO_PROXY"], "*" if direct.startswith("*,") else direct)
+        # The program must reach the policy's endpoint without a proxy.
+        exempt = variables.get("no_proxy") or variables.get("NO_PROXY")
+        direct = f"{exempt},127.0.0.1" if exempt else "127.0.0.1"
+        variables["no_proxy"] = variables["NO_PROXY"] = "*" if direct.startswith("*,") else direct
         variables |= {
             "OPENAI_BASE_URL": policy.base_url,
             "OPENAI_API_BASE": policy.base_url,  # The older name
@@ -101,7 +103,7 @@ class _Command:
             "ROLLWRIGHT_EXAMPLE_FILE": str(folder / "example.json"),
             "ROLLWRIGHT_REWARD_FILE": str(folder / "reward.json"),
         }
-        if len(text) > _LONGEST_VARIABLE:
+        if len(text) > _MAX_VARIABLE_BYTES:
             del variables["ROLLWRIGHT_EXAMPLE"]
         return variables
 
@@ -159,9 +161,9 @@ def _kill_tree(pid: int) -> None:
 
 def _tail(path: Path) -> str:
     with suppress(FileNotFoundError), path.open("rb") as file:
-        start = max(0, path.stat().st_size - _KEPT_OUTPUT)
+        start = max(0, path.stat().st_size - _KEPT_OUTPUT_BYTES)
         file.seek(start)
-        text = file.read(_KEPT_OUTPUT).decode(errors="replace")
+        text = file.read(_KEPT_OUTPUT_BYTES).decode(errors="replace")
         # The cut may fall inside a key, whose rest could not be recognised and hidden.
         return re.sub(r"\A\S{1,512}(?=\s)", "", text) if start else text
     return ""
@@ -171,11 +173,12 @@ def _read_reward(path: Path) -> Any:
     if not path.is_file():  # Opening a pipe would block the worker.
         return None
     with path.open("rb") as file:
-        text = file.read(_LONGEST_REWARD + 1)
+        text = file.read(_MAX_REWARD_BYTES + 1)
     if text.strip() == b"null":
         raise ToolUnavailable("The program wrote null to ROLLWRIGHT_REWARD_FILE: it could not score the episode.")
     with suppress(ValueError, RecursionError):
-        if len(text) <= _LONGEST_REWARD and isinstance(reward := json.loads(text), int | float | dict):
+        reward = json.loads(text) if len(text) <= _MAX_REWARD_BYTES else None
+        if isinstance(reward, int | float | dict):
             return reward
     raise ValueError(
         f"The program wrote {text.decode(errors='replace')!r:.80} to ROLLWRIGHT_REWARD_FILE. Write one JSON number, or "

@@ -8,8 +8,24 @@ from typing import TYPE_CHECKING, Any
 from rollwright import Policy, SettingsError
 from rollwright.envs.chromium import check_chromium, wait
 from rollwright.envs.dialogue import INVALID_ACTION, Dialogue, Outcome, View, instance_seed, join
-from rollwright.envs.screen_actions import COMMON_VERBS, SCALE, Action, Verb, checked_choices, read_action, rules_of
-from rollwright.envs.tab import Place, Reach, Tab, allowed_urls, as_url, caption_of, loading_turn, open_tab, origin
+from rollwright.envs.screen import (
+    COMMON_VERBS,
+    SCALE,
+    Action,
+    Allowlist,
+    Tab,
+    UrlOrPath,
+    Verb,
+    allowed_urls,
+    as_url,
+    caption_of,
+    checked_choices,
+    loading_lock,
+    open_tab,
+    origin,
+    read_action,
+    rules_of,
+)
 from rollwright.types.errors import ToolUnavailable
 from rollwright.utils.checks import check_count
 
@@ -19,20 +35,20 @@ if TYPE_CHECKING:
 _KEYS = {key.lower(): key for key in ("Enter", "Tab", "Backspace", "Escape")}
 _KEYS |= {side.lower(): f"Arrow{side}" for side in ("Up", "Down", "Left", "Right")}
 VERBS = {**COMMON_VERBS, "press": Verb("press this key", words=tuple(_KEYS))}
-_LONGEST_PAUSE_SECONDS = 30
+_MAX_PAUSE_SECONDS = 30
 
 Score = float | Mapping[str, float]
 
 
 def browser(
-    page: Place | Callable[[dict[str, Any]], Place],
+    page: UrlOrPath | Callable[[dict[str, Any]], UrlOrPath],
     *,
     state: str,
     judge: Callable[[Any, str | None, dict[str, Any]], Score],
     goal: str | Callable[[dict[str, Any]], str] = "",
     setup: str | None = None,
     done: str | None = None,
-    allow: Sequence[Place] = (),
+    allow: Sequence[UrlOrPath] = (),
     size: tuple[int, int] = (1024, 768),
     pause: float = 0.2,
     actions: Sequence[str] | None = None,
@@ -72,8 +88,9 @@ def browser(
         rules=rules,
         keep_images=keep_images,
     )
-    site = _Site(state=state, setup=setup, done=done, size=size, pause=pause, captions=captions)
-    start, allowed = page if callable(page) else as_url(page, "page"), allowed_urls(allow)
+    driver = _PageDriver(state=state, setup=setup, done=done, size=size, pause=pause, captions=captions)
+    start = page if callable(page) else as_url(page, "page")
+    allowed = allowed_urls(allow)
     if not callable(judge):
         raise SettingsError(f"`judge` must be a function of the state, the answer and the example, not {judge!r:.80}.")
     if not callable(goal) and not isinstance(goal, str):
@@ -84,12 +101,13 @@ def browser(
         url = start if isinstance(start, str) else as_url(start(example), "page")
         inputs = {"seed": instance_seed(policy, example), "example": example}
         answer: str | None = None
-        with open_tab(Reach([url, *allowed]), {"viewport": {"width": size[0], "height": size[1]}}, policy.notes) as tab:
-            with loading_turn():
-                opened, pages_goal = wait(site.load(tab, url, inputs), "load the start page and run `setup`")
+        screen = {"viewport": {"width": size[0], "height": size[1]}}
+        with open_tab(Allowlist([url, *allowed]), screen, policy.notes) as tab:
+            with loading_lock:
+                opened, pages_goal = wait(driver.load(tab, url, inputs), "load the start page and run `setup`")
 
-            def look() -> View:
-                return tab.view(*wait(site.look(opened), "take a screenshot"))
+            def observe() -> View:
+                return tab.view(*wait(driver.observe(opened), "take a screenshot"))
 
             def step(reply: str) -> Outcome:
                 nonlocal answer
@@ -97,13 +115,13 @@ def browser(
                     return INVALID_ACTION
                 if action.name == "answer":
                     answer = action.text
-                elif not wait(site.act(tab, opened, action), f"finish a `{action.name}`"):
-                    return Outcome(look(), 0.0, False)
+                elif not wait(driver.act(tab, opened, action), f"finish a `{action.name}`"):
+                    return Outcome(observe(), 0.0, False)
                 return Outcome("", 0.0, True)
 
             asked = join(goal(example) if callable(goal) else goal, pages_goal)
-            dialogue.play(policy, look(), step, rules=rules_of(VERBS), goal=asked)
-            final = wait(site.read_state(opened), "evaluate `state`")
+            dialogue.play(policy, observe(), step, rules=rules_of(VERBS), goal=asked)
+            final = wait(driver.read_state(opened), "evaluate `state`")
             tab.check_server()
         policy.notes.update(state=json.loads(final), answer=answer)
         if (score := judge(json.loads(final), answer, example)) is None:
@@ -114,7 +132,7 @@ def browser(
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Site:
+class _PageDriver:
     """What is done in the page. The only scripts are the user's and ours: the model has the mouse and the keyboard."""
 
     state: str
@@ -126,14 +144,16 @@ class _Site:
 
     def __post_init__(self) -> None:
         for name, script in (("state", self.state), ("setup", self.setup), ("done", self.done)):
-            if not (isinstance(script, str) and script.strip()) and (script is not None or name == "state"):
+            if script is None and name != "state":
+                continue
+            if not isinstance(script, str) or not script.strip():
                 raise SettingsError(f"`{name}` must be JavaScript in a string, but it is {script!r:.80}.")
         if not isinstance(self.size, tuple | list) or len(self.size) != 2:
             raise SettingsError(f"`size` must be a width and a height, but it is {self.size!r:.80}.")
         for side in self.size:
             check_count("size", side)
-        if not isinstance(self.pause, int | float) or not 0 <= self.pause <= _LONGEST_PAUSE_SECONDS:
-            raise SettingsError(f"`pause` must be 0 to {_LONGEST_PAUSE_SECONDS} seconds, not {self.pause!r:.80}.")
+        if not isinstance(self.pause, int | float) or not 0 <= self.pause <= _MAX_PAUSE_SECONDS:
+            raise SettingsError(f"`pause` must be 0 to {_MAX_PAUSE_SECONDS} seconds, not {self.pause!r:.80}.")
 
     async def load(self, tab: Tab, url: str, inputs: dict[str, Any]) -> tuple["Page", str]:
         """Gives the page, and the goal that `setup` returned."""
@@ -151,7 +171,7 @@ class _Site:
         await tab.settle(page, self.pause)
         return page, str(result.get("goal") or "") if isinstance(result, dict) else ""
 
-    async def look(self, page: "Page") -> tuple[bytes, str]:
+    async def observe(self, page: "Page") -> tuple[bytes, str]:
         return await page.screenshot(), await caption_of(page) if self.captions else ""
 
     async def act(self, tab: Tab, page: "Page", action: Action) -> bool:

@@ -76,7 +76,7 @@ class Cluster:
     pins: Mapping[str, str] = field(default_factory=dict)
     """The pool of each task that the router is not to place."""
     devices: Literal["apart", "turns", "process"] = "apart"
-    """In "turns" the samplers stop while the learner does its whole step. In "process" it also fills their lulls."""
+    """In "turns" the samplers stop while the learner does its whole step. In "process" it also works when they idle."""
     pulled_weights: bool = True
     """Otherwise the samplers stand still from an update until they have its weights."""
     tree: bool = True

@@ -1,4 +1,11 @@
-"""Built-in rewards. Each scores the model's last reply, and nothing that a tool or a user wrote."""
+"""Built-in rewards. Each scores the model's last reply, and nothing that a tool or a user wrote.
+
+- `text`: `exact` and `regex`, and how every reward reads an example's `target`.
+- `math_reward`: `math` and `majority_vote`. `math_answer` finds the answer in a text, `math_notation` normalises it,
+  and `math_compare` does the algebra, in the child process of `math_process`.
+- `code_reward`: `unit_tests`. `code_source` analyses the tests, and `sandboxed` is the code that runs them.
+- `llm_judge`: `judge`, which asks another model.
+"""
 
 from rollwright.rewards.code_reward import unit_tests
 from rollwright.rewards.llm_judge import judge

@@ -13,8 +13,10 @@ from rollwright.types.episode import Episode, Example
 from rollwright.types.errors import ToolUnavailable
 
 _FENCE = re.compile(r"^([ \t]*+)```++[ \t]*+(\w*+)[^\n`]*+\n(.*?)(?:^[ \t]*+```|\Z)", re.MULTILINE | re.DOTALL)
+"""A Markdown code block, which may be unclosed: its indent, its language and its code."""
 _DEFINED = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
-_LONGEST_SOLUTION = 1_000_000
+"""The name of a top-level function or class."""
+_MAX_SOLUTION_CHARACTERS = 1_000_000
 # In the order in which they import one another
 _SANDBOX_MODULES = ("plain_values", "proxies", "solution", "harness")
 _LOADER = """\
@@ -40,10 +42,11 @@ async def unit_tests(episode: Episode, *, timeout: float = 10.0, unsafe_no_sandb
     except ValueError as error:
         raise ToolUnavailable(str(error)) from None
     solution = _solution(episode.answer, entry_point, tests.source)
-    if len(solution) > _LONGEST_SOLUTION:
+    if len(solution) > _MAX_SOLUTION_CHARACTERS:
         return 0.0
     if solution.lstrip("\r\n").startswith((" ", "\t")):  # It is the body of the function that the prompt began.
-        preamble, solution = "", f"{prompt}\n{solution}" if prompt else textwrap.dedent(solution)
+        preamble = ""
+        solution = f"{prompt}\n{solution}" if prompt else textwrap.dedent(solution)
 
     serving = f"{_loader()}harness.serve_solution({preamble!a}, {solution!a})\n".encode()
     program = f"{_loader()}harness.run_tests({serving!r}, **{vars(tests)!a})\n"
@@ -62,16 +65,18 @@ def _loader() -> str:
     """Source that loads the harness. The sandbox has this same interpreter, so the modules are compiled only once."""
     modules = []
     for name in _SANDBOX_MODULES:
-        source = (files(__package__) / f"{name}.py").read_text(encoding="utf-8")
-        modules.append((f"{__package__}.{name}", compile(source, name, "exec", dont_inherit=True, optimize=2)))
+        source = (files(__package__) / "sandboxed" / f"{name}.py").read_text(encoding="utf-8")
+        code = compile(source, name, "exec", dont_inherit=True, optimize=2)
+        modules.append((f"{__package__}.sandboxed.{name}", code))
     return _LOADER.format(modules=marshal.dumps(modules))
 
 
 def _preamble(example: Example, entry_point: str) -> str:
     """A prompt that is the start of the program, with the imports and helpers that the tests may need."""
     prompt = example.get("prompt")
-    begins_it = entry_point and isinstance(prompt, str) and f"def {entry_point}" in prompt and _completed(prompt)
-    return str(prompt) if begins_it else ""
+    if entry_point and isinstance(prompt, str) and f"def {entry_point}" in prompt and _completed(prompt):
+        return prompt
+    return ""
 
 
 def _completed(source: str) -> str | None:
@@ -93,4 +98,6 @@ def _solution(reply: str, entry_point: str, tests: str) -> str:
         if language.lower() in ("", "py", "python", "python3")
     ]
     wanted = {entry_point} if entry_point else set(re.findall(r"\w+", tests)) - set(_DEFINED.findall(tests))
-    return ([block for block in blocks if wanted.intersection(_DEFINED.findall(block))] or blocks or [reply])[-1]
+    defining = [block for block in blocks if wanted.intersection(_DEFINED.findall(block))]
+    candidates = defining or blocks or [reply]
+    return candidates[-1]

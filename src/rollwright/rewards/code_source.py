@@ -34,6 +34,8 @@ _COMMON_FUNCTIONS = {
     "reduce": "functools",
 }
 _PACKAGES = {"np", "numpy", "pd", "pandas", "pytest", "scipy", "torch"}
+_NAME_IN_STRING = r"^\w+$|[^\W\d]\w*(?=\()"
+"""A string that is one name, or a name that is called within a string."""
 
 
 @dataclass(frozen=True)
@@ -81,29 +83,24 @@ def _read(source: str, entry_point: str, prompt: str) -> Tests:
     imports = _imports(tree)
     top_level = [inner for node in tree.body for inner in (node.body if isinstance(node, ast.If) else [node])]
     defined = [node.name for node in top_level if isinstance(node, _DEFINITION)]
-    if "check" in defined and not any(isinstance(node, ast.Name) and node.id == "check" for node in ast.walk(tree)):
-        if not entry_point.isidentifier():
-            raise ValueError("The tests define `check` and never call it. Name its argument in a column `entry_point`.")
-        source += f"\ncheck({entry_point})"
-    elif not any(map(_runs, tree.body)):
-        raise ValueError("The example's tests check nothing. Write asserts, or `test_` functions without parameters.")
-
+    source = _runnable(source, tree, defined, entry_point)
     helpers, required = _split_prompt(prompt, entry_point)
-    (used, bound), (also_used, also_bound) = _globals(source), _globals(helpers)
-    bound |= also_bound
-    if used & {"eval", "exec", "globals"}:
-        used |= {name for text in _strings(tree) for name in re.findall(r"^\w+$|[^\W\d]\w*(?=\()", text, re.ASCII)}
-    wanted = {name for name in (used | also_used) - bound - _BUILTINS if not name.startswith("__")} | required
+
+    # Whatever the tests and the helpers use and do not define is the solution's, unless it is a standard name.
+    wanted = _free_names(tree, source, helpers) | required
     modules = _module_uses(tree, (wanted - required) & sys.stdlib_module_names)
     if packages := _module_uses(tree, (wanted - required) & _PACKAGES):
         raise ValueError(f"The example's tests use `{min(packages)}`, but the sandbox has only the standard library.")
+    _, helper_names = _globals(helpers)
     known = _STANDARD_NAMES | _COMMON_FUNCTIONS if required else _STANDARD_NAMES
     standard = (wanted - required).intersection(known) - _instantiated(tree)
-    if wanted - standard - modules.keys() or "solution" in imports:
+    uses_solution = wanted - standard - modules.keys() or "solution" in imports
+    if uses_solution:
         wanted -= standard
         helpers += "".join(f"\nfrom {known[name]} import {name}" for name in sorted(standard))
     elif not standard and (name := _builtin_under_test(tree)):
-        wanted, required = wanted | {name}, {name}
+        wanted.add(name)
+        required = {name}
     elif not wanted:
         raise ValueError(
             "The example's tests use nothing of the solution. Name its function in a column `entry_point`."
@@ -111,16 +108,45 @@ def _read(source: str, entry_point: str, prompt: str) -> Tests:
 
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
     if "*" not in _imports(ast.parse(helpers)) | imports:  # Or else a name in `wanted` may be a standard one.
-        _check_bases(classes, wanted)
-    records = [node.name for node in classes if _only_holds_data(node)]
-    trusted = {*defined, *also_bound, *modules, *standard, *_BUILTINS, *sys.stdlib_module_names} - required
-    source = _expected_first(source, trusted)
-    return Tests(source, helpers, defined, sorted(wanted), sorted(required), modules, records, _patched(tree))
+        _validate_bases(classes, wanted)
+    trusted = {*defined, *helper_names, *modules, *standard, *_BUILTINS, *sys.stdlib_module_names} - required
+    return Tests(
+        source=_expected_first(source, trusted),
+        helpers=helpers,
+        defined=defined,
+        wanted=sorted(wanted),
+        required=sorted(required),
+        modules=modules,
+        records=[node.name for node in classes if _only_holds_data(node)],
+        patched=_patched(tree),
+    )
+
+
+def _runnable(source: str, tree: ast.Module, defined: list[str], entry_point: str) -> str:
+    """Adds the call that HumanEval's `check(candidate)` lacks, and refuses tests of which nothing would run."""
+    if "check" in defined and "check" not in _names(tree):
+        if not entry_point.isidentifier():
+            raise ValueError("The tests define `check` and never call it. Name its argument in a column `entry_point`.")
+        return f"{source}\ncheck({entry_point})"
+    if not any(map(_is_run_as_test, tree.body)):
+        raise ValueError("The example's tests check nothing. Write asserts, or `test_` functions without parameters.")
+    return source
+
+
+def _free_names(tree: ast.Module, source: str, helpers: str) -> set[str]:
+    """The global names that the tests or the helpers use, and that neither they nor Python define."""
+    used, bound = _globals(source)
+    used_by_helpers, bound_by_helpers = _globals(helpers)
+    if used & {"eval", "exec", "globals"}:
+        used |= {name for text in _strings(tree) for name in re.findall(_NAME_IN_STRING, text, re.ASCII)}
+    free = (used | used_by_helpers) - bound - bound_by_helpers - _BUILTINS
+    return {name for name in free if not name.startswith("__")}
 
 
 def _split_prompt(prompt: str, entry_point: str) -> tuple[str, set[str]]:
     """The code that the prompt gives whole, and the names that it asks for."""
-    tree, asked = ast.parse(prompt), {entry_point} if entry_point else set()
+    tree = ast.parse(prompt)
+    asked = {entry_point} if entry_point else set()
     for node in tree.body:
         if isinstance(node, _DEFINITION):
             functions = [node] if isinstance(node, _FUNCTION) else node.body
@@ -131,6 +157,7 @@ def _split_prompt(prompt: str, entry_point: str) -> tuple[str, set[str]]:
 
 
 def _is_stub(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Whether its body is only `pass`, a docstring, `...` or `raise NotImplementedError`."""
     return all(
         isinstance(node, ast.Pass)
         or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))
@@ -142,7 +169,9 @@ def _is_stub(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
 def _globals(source: str) -> tuple[set[str], set[str]]:
     """The global names that a program reads, and those that it binds."""
     top = symtable.symtable(source, "tests", "exec")
-    used, bound, tables = set(), set(), [top]
+    used = set()
+    bound = set()
+    tables = [top]
     while tables:
         table = tables.pop()
         tables += table.get_children()
@@ -172,6 +201,7 @@ def _strings(tree: ast.AST) -> list[str]:
 
 
 def _patched(tree: ast.Module) -> list[str]:
+    """The dotted paths in standard modules that the tests assign to, or replace with `mock.patch`."""
     paths = set()
     for node in ast.walk(tree):
         match node:
@@ -206,7 +236,7 @@ def _builtin_under_test(tree: ast.Module) -> str | None:
     return found.pop() if len(found) == 1 and found <= _BUILTINS else None
 
 
-def _check_bases(classes: list[ast.ClassDef], wanted: set[str]) -> None:
+def _validate_bases(classes: list[ast.ClassDef], wanted: set[str]) -> None:
     for node in classes:
         for base in map(ast.unparse, node.bases):
             if base in wanted and not base.endswith(("Error", "Exception")):
@@ -217,38 +247,41 @@ def _check_bases(classes: list[ast.ClassDef], wanted: set[str]) -> None:
 
 
 def _only_holds_data(node: ast.ClassDef) -> bool:
-    """Any other class may be the tests' oracle."""
+    """Whether the class is a mere record. Any other may be the tests' oracle, which the solution must not use."""
     methods = {each.name for each in node.body if isinstance(each, _FUNCTION)}
-    return not _runs(node) and methods <= {"__init__", "__repr__", "__str__", "__eq__", "__lt__", "__hash__"}
+    return not _is_run_as_test(node) and methods <= {"__init__", "__repr__", "__str__", "__eq__", "__lt__", "__hash__"}
 
 
 def _expected_first(source: str, trusted: set[str]) -> str:
     """In `f(xs) == sorted(xs)` this computes the right side first, since `f` would otherwise pass by emptying `xs`."""
-    tree, turned = ast.parse(source), False
+    tree = ast.parse(source)
+    changed = False
     for node in ast.walk(tree):
         if isinstance(body := getattr(node, "body", None), list):
-            turned |= _hoist_expected(body, trusted)
+            changed |= _hoist_expected(body, trusted)
         if isinstance(node, ast.Compare) and [type(each) for each in node.ops] == [ast.Eq]:
             if _is_oracle(node.comparators[0], node.left, trusted):
-                node.left, node.comparators, turned = node.comparators[0], [node.left], True
+                node.left, node.comparators = node.comparators[0], [node.left]
+                changed = True
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _EQUALITY_ASSERTS:
             sides = node.args[:2]
             if len(sides) == 2 and _is_oracle(sides[1], sides[0], trusted):
-                node.args[:2], turned = sides[::-1], True
-    return ast.unparse(tree) if turned else source
+                node.args[:2] = sides[::-1]
+                changed = True
+    return ast.unparse(tree) if changed else source
 
 
 def _hoist_expected(body: list[ast.stmt], trusted: set[str]) -> bool:
     """The same for `result = f(xs)`, followed by `assert result == sorted(xs)`."""
     before = len(body)
-    for place in reversed(range(before - 1)):
-        match body[place : place + 2]:
+    for index in reversed(range(before - 1)):
+        match body[index : index + 2]:
             case [
                 ast.Assign(targets=[ast.Name(id=result)], value=actual),
                 ast.Assert(test=ast.Compare(left=ast.Name(id=left), ops=[ast.Eq()], comparators=[expected]) as test),
             ] if left == result and result not in _names(expected) and _is_oracle(expected, actual, trusted):
                 test.comparators = [ast.Name("__expected__", ast.Load())]
-                body[place:place] = ast.parse(f"__expected__ = {ast.unparse(expected)}").body
+                body[index:index] = ast.parse(f"__expected__ = {ast.unparse(expected)}").body
     return len(body) > before
 
 
@@ -275,7 +308,8 @@ def _names(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _runs(node: ast.stmt) -> bool:
+def _is_run_as_test(node: ast.stmt) -> bool:
+    """Whether the harness would check anything by running this top-level statement."""
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         return node.name.startswith("test") and len(node.args.args) == len(node.args.defaults)
     if isinstance(node, ast.ClassDef):

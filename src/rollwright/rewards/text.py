@@ -1,4 +1,4 @@
-"""Rewards that compare text."""
+"""Rewards that compare text, and how every reward reads the right answers from an example."""
 
 import re
 import reprlib
@@ -10,6 +10,10 @@ from typing import Any
 
 from rollwright.types.episode import Episode, Example
 from rollwright.types.errors import SettingsError, ToolUnavailable
+
+
+class BadTarget(ValueError, ToolUnavailable):
+    """No reply could be scored against this example, so its episodes are not held against the model."""
 
 
 def exact(episode: Episode) -> float:
@@ -49,13 +53,6 @@ def _canonical(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip().replace("\r\n", "\n"))
 
 
-# The right answers that an example holds.
-
-
-class BadTarget(ValueError, ToolUnavailable):
-    """No reply could be scored against this example, so its episodes are not held against the model."""
-
-
 def target_of(example: Example) -> Any:
     if example.get("target") is None:
         raise BadTarget(
@@ -74,7 +71,11 @@ def alternatives(target: Any) -> list[Any]:
 def accepted(target: Any) -> list[str]:
     """The alternatives as text. A target that nothing could match is the data's fault, so it is an error."""
     items = alternatives(target)
-    # NaN, which differs from itself, is how pandas writes an empty cell.
-    if not items or not all(isinstance(x, str | Real | Decimal) and x == x and str(x).strip() for x in items):
+    if not items or not all(map(_is_answer, items)):
         raise BadTarget(f"The target is {reprlib.repr(target)}. It must be some text, a number or a list of them.")
     return [str(item).strip() for item in items]
+
+
+def _is_answer(item: object) -> bool:
+    # NaN, which differs from itself, is how pandas writes an empty cell.
+    return isinstance(item, str | Real | Decimal) and item == item and bool(str(item).strip())

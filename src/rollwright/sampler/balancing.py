@@ -179,8 +179,11 @@ def _non_negative_fit(moments: Array, prior: Array, ridge: Array) -> Array:
     """A ridge regression toward `prior`. With three unknowns, it can try every choice of which are zero."""
     gram = moments[:, :3] + np.diag(ridge)
     target = moments[:, 3] + ridge * prior
+    unconstrained = np.linalg.solve(gram, target)
+    if unconstrained.min() >= 0:
+        return unconstrained.astype(np.float64)
     best = np.zeros(3)
-    for free in (list(free) for count in (3, 2, 1) for free in combinations(range(3), count)):
+    for free in map(list, [*combinations(range(3), 2), *combinations(range(3), 1)]):
         fit = np.zeros(3)
         fit[free] = np.linalg.solve(gram[np.ix_(free, free)], target[free])
         if fit.min() >= 0 and fit @ target > best @ target:

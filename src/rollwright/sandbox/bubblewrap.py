@@ -1,4 +1,4 @@
-"""What the sandbox holds and allows: its limits, bubblewrap's arguments and a system-call filter."""
+"""What the sandbox holds and allows: bubblewrap's arguments, and a system-call filter."""
 
 import errno
 import os
@@ -8,42 +8,58 @@ import site
 import socket
 import struct
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-
-# What goes into a run, and what comes out.
-
-
-class SandboxError(RuntimeError):
-    """The sandbox is missing or broken. This says nothing about the code, which never ran."""
-
-
-@dataclass(frozen=True)
-class Result:
-    stdout: str
-    stderr: str
-    exit_code: int
-    """Never 0 after a timeout. Death by a signal is 128 plus its number."""
-    timed_out: bool
-
-
-@dataclass(frozen=True)
-class Limits:
-    seconds: float
-    memory_bytes: int
-    processes: int
-    scratch_bytes: int
-    output_bytes: int
-
-
-# What the sandbox holds, as arguments of bubblewrap.
-
 
 NOBODY = 65534
 # A virtual environment's own interpreter would bring the user's packages with it.
 INTERPRETER = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 # Not all of /usr: containers keep their application, and so its answers, in /usr/src.
 _SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64", "/etc/ld.so.cache")
+
+_MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
+"""The column in the tables below, and the kernel's AUDIT_ARCH value."""
+# The numbers of system calls, on each of those machines.
+_SOCKET = (41, 198)
+_CLONE = (56, 220)
+_UNSHARE = (272, 97)
+_ABSENT = {
+    # Memory that counts against no limit.
+    "memfd_create": (319, 279),
+    "memfd_secret": (447, 447),
+    "shmget": (29, 194),
+    "semget": (64, 190),
+    "msgget": (68, 186),
+    # The user's keys, which no namespace hides.
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    # Control of bubblewrap's own process, which has no limits.
+    "ptrace": (101, 117),
+    "process_vm_writev": (311, 271),
+    "pidfd_getfd": (438, 438),
+    # A filter cannot read their arguments. The C library falls back on clone.
+    "clone3": (435, 435),
+    "io_uring_setup": (425, 425),
+}
+_X32_CALLS = 0x40000000
+_CLONE_NEWUSER = 0x10000000
+
+# BPF opcodes
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_AT_LEAST = 0x35
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+# Offsets in `struct seccomp_data`
+_NUMBER = 0
+_ARCHITECTURE = 4
+_FIRST_ARGUMENT = 16
+_SECCOMP_RET_ALLOW = 0x7FFF0000
+_SECCOMP_RET_ERRNO = 0x50000
+
+
+class SandboxError(RuntimeError):
+    """The sandbox is missing or broken. This says nothing about the code, which never ran."""
 
 
 def find_bubblewrap() -> str:
@@ -56,6 +72,7 @@ def find_bubblewrap() -> str:
 
 
 def arguments(scratch_bytes: int) -> list[str]:
+    """Bubblewrap's arguments: new namespaces, read-only libraries and an empty scratch folder."""
     words = ["--unshare-all", "--unshare-user", "--die-with-parent", "--cap-drop", "ALL", "--hostname", "sandbox"]
     words += ["--proc", "/proc", "--dev", "/dev"]
     for folder in ("/tmp", "/dev/shm"):  # First, since the interpreter may live in one of them.
@@ -88,62 +105,34 @@ def map_users(pid: int) -> None:
         Path(f"/proc/{pid}/{name}").write_text("".join(f"{id_} {id_} 1\n" for id_ in {own, NOBODY}))
 
 
-# A system-call filter for what namespaces and resource limits leave open.
-
-
-_MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
-"""The column in the tables below, and the kernel's AUDIT_ARCH value."""
-_SOCKET, _CLONE, _UNSHARE = (41, 198), (56, 220), (272, 97)
-_ABSENT = {
-    # Memory that counts against no limit.
-    "memfd_create": (319, 279),
-    "memfd_secret": (447, 447),
-    "shmget": (29, 194),
-    "semget": (64, 190),
-    "msgget": (68, 186),
-    # The user's keys, which no namespace hides.
-    "add_key": (248, 217),
-    "request_key": (249, 218),
-    "keyctl": (250, 219),
-    # Control of bubblewrap's own process, which has no limits.
-    "ptrace": (101, 117),
-    "process_vm_writev": (311, 271),
-    "pidfd_getfd": (438, 438),
-    # A filter cannot read their arguments. The C library falls back on clone.
-    "clone3": (435, 435),
-    "io_uring_setup": (425, 425),
-}
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
-_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16
-_X32_CALLS, _CLONE_NEWUSER = 0x40000000, 0x10000000
-
-
-def program() -> bytes:
-    """Classic BPF, as bubblewrap's --seccomp reads it."""
+def seccomp_filter() -> bytes:
+    """A filter for what namespaces and limits leave open. It is classic BPF, as bubblewrap's --seccomp reads it."""
     if platform.machine() not in _MACHINES:
         raise SandboxError(f"The sandbox runs on {' and '.join(_MACHINES)}, and this machine is {platform.machine()}.")
     column, architecture = _MACHINES[platform.machine()]
-    allow = _step(_RETURN, 0x7FFF0000)
-    absent, refuse = (_step(_RETURN, 0x50000 | code) for code in (errno.ENOSYS, errno.EPERM))
-    argument = _step(_LOAD, _FIRST_ARGUMENT)
+    allow = _instruction(_RETURN, _SECCOMP_RET_ALLOW)
+    absent = _instruction(_RETURN, _SECCOMP_RET_ERRNO | errno.ENOSYS)
+    refuse = _instruction(_RETURN, _SECCOMP_RET_ERRNO | errno.EPERM)
+    argument = _instruction(_LOAD, _FIRST_ARGUMENT)
 
-    steps = [_step(_LOAD, _ARCHITECTURE), _step(_IF_EQUAL, architecture, skip_if_so=1), absent]
-    steps += [_step(_LOAD, _NUMBER), *_when(_IF_AT_LEAST, _X32_CALLS, absent)]
+    program = [_instruction(_LOAD, _ARCHITECTURE), _instruction(_IF_EQUAL, architecture, skip_if_so=1), absent]
+    program += [_instruction(_LOAD, _NUMBER), *_when(_IF_AT_LEAST, _X32_CALLS, absent)]
     for numbers in _ABSENT.values():
-        steps += _when(_IF_EQUAL, numbers[column], absent)
+        program += _when(_IF_EQUAL, numbers[column], absent)
     # In a user namespace of its own, code could mount a scratch folder of any size.
     for numbers in (_CLONE, _UNSHARE):
-        steps += _when(_IF_EQUAL, numbers[column], argument, *_when(_IF_ANY_BIT, _CLONE_NEWUSER, refuse), allow)
-    # Some other families, such as a virtual machine's line to its host, ignore network namespaces.
+        program += _when(_IF_EQUAL, numbers[column], argument, *_when(_IF_ANY_BIT, _CLONE_NEWUSER, refuse), allow)
+    # Some other families, such as a virtual machine's socket to its host, ignore network namespaces.
     families = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
-    known = [step for family in families for step in _when(_IF_EQUAL, family, allow)]
-    steps += _when(_IF_EQUAL, _SOCKET[column], argument, *known, refuse)
-    return b"".join([*steps, allow])
+    known = [each for family in families for each in _when(_IF_EQUAL, family, allow)]
+    program += _when(_IF_EQUAL, _SOCKET[column], argument, *known, refuse)
+    return b"".join([*program, allow])
 
 
 def _when(test: int, value: int, *body: bytes) -> list[bytes]:
-    return [_step(test, value, skip_if_not=len(body)), *body]
+    """Instructions that run `body` only if the loaded word passes the test."""
+    return [_instruction(test, value, skip_if_not=len(body)), *body]
 
 
-def _step(operation: int, value: int, skip_if_so: int = 0, skip_if_not: int = 0) -> bytes:
+def _instruction(operation: int, value: int, skip_if_so: int = 0, skip_if_not: int = 0) -> bytes:
     return struct.pack("=HBBI", operation, skip_if_so, skip_if_not, value)

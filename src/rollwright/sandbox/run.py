@@ -13,105 +13,48 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 from weakref import WeakKeyDictionary
 
 from rollwright.rollout.attempt import Attempt, current
 from rollwright.sandbox import bubblewrap
-from rollwright.sandbox import bubblewrap as seccomp
-from rollwright.sandbox.bubblewrap import Limits, Result, SandboxError
+from rollwright.sandbox.bubblewrap import SandboxError
 from rollwright.utils.machine import usable_cpus
 
-# Starts one run, and leaves nothing of it behind.
-
-
-START_SECONDS = 30.0
+_START_SECONDS = 30.0
 _LAUNCHER = Path(__file__).with_name("launcher.py").read_text(encoding="utf-8")
 # A fixed hash seed makes sets print alike each time. Each malloc arena would take 64 MiB of the address space.
 _ENVIRONMENT = {"PYTHONUTF8": "1", "PYTHONHASHSEED": "0", "MALLOC_ARENA_MAX": "1"}
 
-
-@contextmanager
-def started(
-    code: bytes, limits: Limits, sandboxed: bool
-) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]]:
-    """The process, the code's output, and the pipe on which the launcher says that it is ready."""
-    with ExitStack() as ours, ExitStack() as theirs:
-        (status, status_end), (output, output_end) = _pipe(ours, theirs), _pipe(ours, theirs)
-        passed = [status_end, _file(theirs, code), output_end]
-        for_launcher = [file.fileno() for file in passed]
-        command, user, processes = [], 0, 0
-        if sandboxed:
-            passed.append(_file(theirs, seccomp.program()))
-            command = [bubblewrap.find_bubblewrap(), *bubblewrap.arguments(limits.scratch_bytes)]
-            command += ["--seccomp", str(passed[-1].fileno())]
-            processes = limits.processes + 1  # bubblewrap's own first process counts, unless it is another user's.
-            if bubblewrap.must_change_user():
-                user, processes = bubblewrap.NOBODY, limits.processes
-                (info, info_end), (hold_end, hold) = _pipe(ours, theirs), _pipe(theirs, ours)
-                passed += [info_end, hold_end]
-                command += ["--info-fd", str(info_end.fileno()), "--userns-block-fd", str(hold_end.fileno())]
-                command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]  # Lost with the change of user.
-        home = "/tmp" if sandboxed else ours.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-        numbers = (*for_launcher, user, limits.memory_bytes, limits.scratch_bytes, processes)
-        process = subprocess.Popen(
-            [*command, bubblewrap.INTERPRETER, "-I", "-S", "-c", _LAUNCHER, *map(str, numbers)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            pass_fds=[file.fileno() for file in passed],
-            cwd=home,
-            env={**_ENVIRONMENT, "HOME": home, "TMPDIR": home},
-            # No terminal to type into, and one process group to kill. bubblewrap's --new-session would split that.
-            start_new_session=True,
-        )
-        ours.enter_context(process)
-        ours.callback(kill, process)
-        theirs.close()
-        if user and (report := _read_report(info)):
-            bubblewrap.map_users(json.loads(report)["child-pid"])
-            hold.close()
-        yield process, output, status
-
-
-def kill(process: subprocess.Popen[bytes]) -> None:
-    """The group holds the sandbox's first process, and the kernel ends all the others with that one."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-
-
-def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
-    read, write = os.pipe()
-    return reader.enter_context(open(read, "rb", buffering=0)), writer.enter_context(open(write, "wb", buffering=0))
-
-
-def _file(owner: ExitStack, content: bytes) -> IO[bytes]:
-    file = owner.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    file.write(content)
-    file.seek(0)
-    return file
-
-
-def _read_report(pipe: IO[bytes]) -> bytes:
-    """Reads bubblewrap's one JSON object. The pipe stays open after it, in the child that is waiting for us."""
-    poller, data = select.poll(), b""
-    poller.register(pipe, select.POLLIN)
-    while b"}" not in data and poller.poll(START_SECONDS * 1000) and (chunk := pipe.read(4096)):
-        data += chunk
-    return data if b"}" in data else b""
-
-
-# Runs code within its limits, a few runs at a time.
-
+_POLL_SECONDS = 0.05
+_KILLED = 137
 
 # Up to eight workers share the cores. Were each to fill them all, right code would run out of time.
 CONCURRENCY = max(2, usable_cpus() // 8)
 # Threads, so that one bound holds for every event loop of the process.
 _POOL = ThreadPoolExecutor(CONCURRENCY, thread_name_prefix="sandbox")
 _unfinished: WeakKeyDictionary[Attempt, int] = WeakKeyDictionary()
-_POLL_SECONDS = 0.05
-_KILLED = 137
+"""How many programs each attempt has waiting or running."""
+
+
+@dataclass(frozen=True)
+class Result:
+    stdout: str
+    stderr: str
+    exit_code: int
+    """Never 0 after a timeout. Death by a signal is 128 plus its number."""
+    timed_out: bool
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory_bytes: int
+    processes: int
+    scratch_bytes: int
+    output_bytes: int
 
 
 async def run_python(
@@ -170,7 +113,8 @@ class _Output:
     """Keeps both ends, because a program's result or its traceback comes last."""
 
     def __init__(self, limit: int) -> None:
-        self._head, self._limit = limit // 2, limit
+        self._head = limit // 2
+        self._limit = limit
         self._dropped = 0
         self.data = bytearray()
 
@@ -186,23 +130,27 @@ class _Output:
 
 
 def _run(code: bytes, limits: Limits, sandboxed: bool, cancelled: threading.Event) -> Result:
-    stdout, stderr, status = _Output(limits.output_bytes), _Output(limits.output_bytes), _Output(100)
-    with started(code, limits, sandboxed) as (process, out_pipe, status_pipe), selectors.DefaultSelector() as selector:
+    stdout = _Output(limits.output_bytes)
+    stderr = _Output(limits.output_bytes)
+    status = _Output(100)
+    with _start(code, limits, sandboxed) as (process, out_pipe, status_pipe), selectors.DefaultSelector() as selector:
         for pipe, output in ((out_pipe, stdout), (process.stderr, stderr), (status_pipe, status)):
             assert pipe is not None
             selector.register(pipe, selectors.EVENT_READ, output)
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + _START_SECONDS
         while not cancelled.is_set() and time.monotonic() < deadline:
-            if ended := process.poll() is not None:
-                kill(process)  # Children that it left would keep the pipes open.
-            # The pipes close just before the process ends.
-            events = selector.select(0 if ended else _POLL_SECONDS if selector.get_map() else 0.002)
+            ended = process.poll() is not None
+            pause = _POLL_SECONDS if selector.get_map() else 0.002  # The pipes close just before the process ends.
+            if ended:
+                _kill(process)  # Children that it left would keep the pipes open.
+            events = selector.select(0 if ended else pause)
             if ended and not events:
                 break
             for key, _ in events:
-                if not (chunk := os.read(key.fd, 65_536)):
+                chunk = os.read(key.fd, 65_536)
+                if not chunk:
                     selector.unregister(key.fileobj)
-                elif key.data is status:
+                elif key.data is status:  # The code starts now, and so does its time.
                     deadline = time.monotonic() + limits.seconds
                 key.data.add(chunk)
         exit_code = process.poll()
@@ -215,3 +163,84 @@ def _run(code: bytes, limits: Limits, sandboxed: bool, cancelled: threading.Even
     if exit_code is None:
         return Result(stdout.text(), stderr.text(), _KILLED, timed_out=True)
     return Result(stdout.text(), stderr.text(), exit_code if exit_code >= 0 else 128 - exit_code, timed_out=False)
+
+
+@contextmanager
+def _start(
+    code: bytes, limits: Limits, sandboxed: bool
+) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]]:
+    """Gives the process, the code's output, and the pipe on which the launcher says that it is ready.
+
+    `theirs` holds the child's ends of the pipes, which close once it has started, and `ours` holds all else.
+    """
+    with ExitStack() as ours, ExitStack() as theirs:
+        status, status_end = _pipe(ours, theirs)
+        output, output_end = _pipe(ours, theirs)
+        passed = [status_end, _file(theirs, code), output_end]
+        for_launcher = [file.fileno() for file in passed]
+        command = []
+        user = processes = 0
+        if sandboxed:
+            passed.append(_file(theirs, bubblewrap.seccomp_filter()))
+            command = [bubblewrap.find_bubblewrap(), *bubblewrap.arguments(limits.scratch_bytes)]
+            command += ["--seccomp", str(passed[-1].fileno())]
+            processes = limits.processes + 1  # bubblewrap's own first process counts, unless it is another user's.
+            if bubblewrap.must_change_user():
+                user = bubblewrap.NOBODY
+                processes = limits.processes
+                info, info_end = _pipe(ours, theirs)
+                hold_end, hold = _pipe(theirs, ours)
+                passed += [info_end, hold_end]
+                command += ["--info-fd", str(info_end.fileno()), "--userns-block-fd", str(hold_end.fileno())]
+                command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]  # Lost with the change of user.
+        home = "/tmp" if sandboxed else ours.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        numbers = (*for_launcher, user, limits.memory_bytes, limits.scratch_bytes, processes)
+        process = subprocess.Popen(
+            [*command, bubblewrap.INTERPRETER, "-I", "-S", "-c", _LAUNCHER, *map(str, numbers)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            pass_fds=[file.fileno() for file in passed],
+            cwd=home,
+            env={**_ENVIRONMENT, "HOME": home, "TMPDIR": home},
+            # No terminal to type into, and one process group to kill. bubblewrap's --new-session would split that.
+            start_new_session=True,
+        )
+        ours.enter_context(process)
+        ours.callback(_kill, process)
+        theirs.close()
+        if user and (report := _read_report(info)):
+            bubblewrap.map_users(json.loads(report)["child-pid"])
+            hold.close()
+        yield process, output, status
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """The group holds the sandbox's first process, and the kernel ends all the others with that one."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _pipe(reader: ExitStack, writer: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
+    read, write = os.pipe()
+    return reader.enter_context(open(read, "rb", buffering=0)), writer.enter_context(open(write, "wb", buffering=0))
+
+
+def _file(owner: ExitStack, content: bytes) -> IO[bytes]:
+    file = owner.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    file.write(content)
+    file.seek(0)
+    return file
+
+
+def _read_report(pipe: IO[bytes]) -> bytes:
+    """Reads bubblewrap's one JSON object. The pipe stays open after it, in the child that is waiting for us."""
+    data = b""
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    while b"}" not in data:
+        chunk = pipe.read(4096) if poller.poll(_START_SECONDS * 1000) else b""
+        if not chunk:
+            return b""
+        data += chunk
+    return data

@@ -9,26 +9,57 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rollwright.tools.local import ToolError, described
+from rollwright.tools.builtin import ToolError, described
 from rollwright.types.errors import SettingsError, ToolUnavailable
 from rollwright.utils.checks import check_count
 from rollwright.utils.files import open_text
 from rollwright.utils.user_code import clean
 
-# Reads a corpus into passages.
-
-
 Corpus = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
 _TEXT_FILES = (".txt", ".md", ".rst")
 _FORMS = f"Give a list of texts, a .jsonl file, or a folder of {', '.join(_TEXT_FILES)} files."
 
+_MAX_WORDS = 64
+_MAX_QUERY_CHARACTERS = 2000
+_PASSAGE_CHARACTERS = 800
+_DESCRIPTION = "Searches the documents for keywords and returns the passages that match best."
+
+
+def search(
+    corpus: Corpus,
+    *,
+    name: str = "search",
+    description: str | None = None,
+    results: int = 3,
+) -> Callable[[str], str]:
+    """A tool that returns the passages that best match a query.
+
+    Args:
+        corpus: Strings, or dicts with a "text" and maybe a "title"; a .jsonl file of them; or a folder of text files.
+        name: What the model calls it.
+        description: What the model is told.
+        results: The most passages in a result.
+    """
+    check_count("results", results)
+    index = _SearchIndex(passages(corpus, _PASSAGE_CHARACTERS))
+
+    def run(query: str) -> str:
+        if len(query) > _MAX_QUERY_CHARACTERS:
+            raise ToolError(f"the query is longer than {_MAX_QUERY_CHARACTERS} characters.")
+        found = index.best(query, results)
+        shown = (f"[{rank}] " + (f"{title}\n{text}" if title else text) for rank, (title, text) in enumerate(found, 1))
+        return "\n\n".join(shown) or "[no results]"
+
+    return described(run, name, description or _DESCRIPTION)
+
 
 def passages(corpus: Corpus, size: int) -> list[tuple[str, str]]:
-    """The title and the text of each."""
+    """The corpus as pairs of a title and a text, each of at most `size` characters."""
     rows: list[tuple[str, str]] = []
     for where, document in _documents(corpus):
         fields = document if isinstance(document, Mapping) else {"text": document}
-        if not isinstance(text := fields.get("text"), str):
+        text = fields.get("text")
+        if not isinstance(text, str):
             raise SettingsError(f'{where} must be a string or a dict with a "text", but it is {document!r:.80}.')
         title = clean(str(fields.get("title") or ""))[:size]
         rows += [(title, piece) for piece in _cut(clean(text), size) if piece]
@@ -38,6 +69,7 @@ def passages(corpus: Corpus, size: int) -> list[tuple[str, str]]:
 
 
 def _documents(corpus: Corpus) -> Iterator[tuple[str, Any]]:
+    """Each document, after the words that name it in an error."""
     if not isinstance(corpus, str | os.PathLike):
         if isinstance(corpus, Mapping) or not isinstance(corpus, Iterable):
             raise SettingsError(f"The corpus is {corpus!r:.80}. {_FORMS}")
@@ -45,7 +77,8 @@ def _documents(corpus: Corpus) -> Iterator[tuple[str, Any]]:
     elif os.path.isdir(corpus):
         for path in sorted(Path(corpus).rglob("*")):
             name = path.relative_to(corpus)
-            if path.suffix.lower() in _TEXT_FILES and path.is_file() and not any(p[0] == "." for p in name.parts):
+            is_hidden = any(part.startswith(".") for part in name.parts)
+            if path.suffix.lower() in _TEXT_FILES and path.is_file() and not is_hidden:
                 yield str(path), {"title": name.as_posix(), "text": _read(path)}
     elif os.path.isfile(corpus) and Path(corpus).suffix.lower() == ".jsonl":
         for number, line in enumerate(_read(Path(corpus)).split("\n"), start=1):
@@ -70,51 +103,15 @@ def _cut(text: str, size: int) -> Iterator[str]:
     """Cuts at the end of a paragraph, a line, a sentence or a word, in that order of preference."""
     start = 0
     while len(text) - start > size:
-        places = (text.rfind(mark, start + size // 2, start + size) for mark in ("\n\n", "\n", ". ", " "))
-        end = next((place + 1 for place in places if place >= 0), start + size)
+        positions = (text.rfind(mark, start + size // 2, start + size) for mark in ("\n\n", "\n", ". ", " "))
+        end = next((position + 1 for position in positions if position >= 0), start + size)
         yield text[start:end].strip()
         start = end
     yield text[start:].strip()
 
 
-# Keyword search over a local corpus, ranked by SQLite's BM25.
-
-
-_MAX_WORDS, _LONGEST_QUERY = 64, 2000
-_PASSAGE_CHARACTERS = 800
-_DESCRIPTION = "Searches the documents for keywords and returns the passages that match best."
-
-
-def search(
-    corpus: Corpus,
-    *,
-    name: str = "search",
-    description: str | None = None,
-    results: int = 3,
-) -> Callable[[str], str]:
-    """A tool that returns the passages that best match a query.
-
-    Args:
-        corpus: Strings, or dicts with a "text" and maybe a "title"; a .jsonl file of them; or a folder of text files.
-        name: What the model calls it.
-        description: What the model is told.
-        results: The most passages in a result.
-    """
-    check_count("results", results)
-    index = _Index(passages(corpus, _PASSAGE_CHARACTERS))
-
-    def run(query: str) -> str:
-        if len(query) > _LONGEST_QUERY:
-            raise ToolError(f"the query is longer than {_LONGEST_QUERY} characters.")
-        found = index.best(query, results)
-        shown = (f"[{rank}] " + (f"{title}\n{text}" if title else text) for rank, (title, text) in enumerate(found, 1))
-        return "\n\n".join(shown) or "[no results]"
-
-    return described(run, name, description or _DESCRIPTION)
-
-
-class _Index:
-    """Travels as its passages, and is built in the process that first searches it."""
+class _SearchIndex:
+    """A full-text index. It is pickled as its passages, and built in the process that first searches it."""
 
     def __init__(self, rows: list[tuple[str, str]]) -> None:
         self._rows = rows
@@ -122,11 +119,12 @@ class _Index:
         self._connection: sqlite3.Connection | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Index, (self._rows,)
+        return _SearchIndex, (self._rows,)
 
     def best(self, query: str, count: int) -> list[tuple[str, str]]:
         # Each word is quoted, so that nothing in a query is read as an operator.
-        words = list(dict.fromkeys("".join(map(_space_out, query.lower())).split()))[:_MAX_WORDS]
+        letters = "".join(map(_space_out, query.lower()))
+        words = list(dict.fromkeys(letters.split()))[:_MAX_WORDS]
         if not words:
             return []
         select = "SELECT rowid FROM passages WHERE passages MATCH ? ORDER BY bm25(passages), rowid LIMIT ?"

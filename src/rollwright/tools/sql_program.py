@@ -22,6 +22,7 @@ QUERY_FAULTS = {sqlite3.SQLITE_IOERR_NOMEM, sqlite3.SQLITE_CORRUPT_VTAB}
 
 
 def authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
+    """SQLite's authorizer callback. It allows only what reads."""
     first, second = (first or "").lower(), (second or "").lower()
     allowed = (
         action in READING
@@ -34,13 +35,19 @@ def authorize(action: int, first: str | None, second: str | None, *_: str | None
     return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
 
+def cell(value: object) -> object:
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    return "NULL" if value is None else value
+
+
 def table(cursor: sqlite3.Cursor, max_output: int) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(column[0] for column in cursor.description or ())
     header_end = text.tell()
     for row in cursor:
-        writer.writerow("NULL" if v is None else f"<{len(v)} bytes>" if isinstance(v, bytes) else v for v in row)
+        writer.writerow(map(cell, row))
         if text.tell() > max_output + 1:
             break
     shown = text.getvalue().removesuffix("\n")

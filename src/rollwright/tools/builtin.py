@@ -1,22 +1,68 @@
-"""The tools that run on this machine: Python in the sandbox, and read-only SQL."""
+"""An agent with the usual tool loop, and two tools for it: Python in the sandbox, and read-only SQL."""
 
 import json
 import os
 import re
 import sqlite3
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rollwright.rollout.messages import split_prefill
+from rollwright.rollout.policy import Policy
+from rollwright.rollout.tools import read_tools
 from rollwright.sandbox import SandboxError, find_bubblewrap, run_python
 from rollwright.types.errors import SettingsError, ToolUnavailable
-from rollwright.utils.checks import check_count, check_switch, check_timeout
-
-# What the built-in tools have in common.
-
+from rollwright.utils.checks import check_count, check_switch, check_system, check_timeout
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_PYTHON_DESCRIPTION = (
+    "Runs a Python program and returns what it prints. Only the standard library is available, and nothing is kept "
+    "between calls."
+)
+_SQL_PROGRAM = Path(__file__).with_name("sql_program.py").read_text(encoding="utf-8")
+_MAX_QUERY_CHARACTERS = 100_000
+_LIST_TABLES = r"""SELECT name FROM sqlite_master
+    WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite\_%' ESCAPE '\' ORDER BY name"""
+
+
+def agent(
+    tools: Sequence[Callable[..., Any]], *, system: str | None = None, max_turns: int = 8
+) -> Callable[[Policy, dict[str, Any]], Awaitable[None]]:
+    """An agent that replies to `example["messages"]`, and runs the model's calls until it makes none.
+
+    It gives no reward, so its task needs one.
+
+    Args:
+        tools: Typed functions, or tools from this module.
+        system: The system prompt, for examples that have none.
+        max_turns: The most replies. The calls of the last one are not run.
+    """
+    check_count("max_turns", max_turns)
+    check_system(system)
+    try:
+        found = read_tools(tools)
+    except ValueError as error:
+        raise SettingsError(str(error)) from None
+    if schemas := [name for name, tool in found.items() if tool.function is None]:
+        raise SettingsError(f"The agent cannot run {schemas[0]!r}, which was given as a schema. Pass the function.")
+
+    async def use_tools(policy: Policy, example: dict[str, Any]) -> None:
+        if not example.get("messages"):
+            raise ValueError(f'This agent replies to example["messages"], but the example has only {list(example)}.')
+        messages, prefix = split_prefill(list(example["messages"]))
+        if system and messages[0].get("role") not in ("system", "developer"):
+            messages.insert(0, {"role": "system", "content": system})
+        reply = await policy.chat(messages, tools=tools, prefix=prefix)
+        for _ in range(max_turns - 1):
+            if not reply.tool_calls:
+                break
+            messages += [reply.message, *await reply.run_tools()]
+            reply = await policy.chat(messages, tools=tools)
+
+    return use_tools
 
 
 class ToolError(Exception):
@@ -24,19 +70,11 @@ class ToolError(Exception):
 
 
 def described(function: F, name: str, description: str) -> F:
+    """Gives a tool the name and the description that the model sees."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise SettingsError(f"A tool's `name` must be 1 to 64 letters, digits, - or _, but it is {name!r:.80}.")
     function.__name__, function.__doc__ = name, description
     return function
-
-
-# Python, in the sandbox.
-
-
-_DESCRIPTION = (
-    "Runs a Python program and returns what it prints. Only the standard library is available, and nothing is kept "
-    "between calls."
-)
 
 
 def python(
@@ -80,16 +118,7 @@ def python(
             parts.append(f"[exit code {result.exit_code}]")
         return "\n".join(filter(None, parts)) or "[no output: use print() to see a value]"
 
-    return described(run, name, _DESCRIPTION)
-
-
-# Read-only SQL on a SQLite file.
-
-
-_PROGRAM = Path(__file__).with_name("sql_program.py").read_text(encoding="utf-8")
-_LONGEST_QUERY = 100_000
-_TABLES = r"""SELECT name FROM sqlite_master
-    WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite\_%' ESCAPE '\' ORDER BY name"""
+    return described(run, name, _PYTHON_DESCRIPTION)
 
 
 def sql(
@@ -118,11 +147,11 @@ def sql(
         raise SettingsError(f"Cannot read {database}: {error}. Give the path of a SQLite file.") from None
 
     async def run(query: str) -> str:
-        if len(query) > _LONGEST_QUERY:
-            raise ToolError(f"the query is longer than {_LONGEST_QUERY} characters.")
+        if len(query) > _MAX_QUERY_CHARACTERS:
+            raise ToolError(f"the query is longer than {_MAX_QUERY_CHARACTERS} characters.")
         # SQLite cannot interrupt one slow function or bound one connection's memory, so each query gets a process.
         # That process runs only our code, to which the query is a string.
-        program = f"{_PROGRAM}\nmain({uri!a}, {query!a}, {max_output:d})"
+        program = f"{_SQL_PROGRAM}\nmain({uri!a}, {query!a}, {max_output:d})"
         try:
             result = await run_python(
                 program, timeout=timeout, max_output=12 * max_output + 4096, unsafe_no_sandbox=True
@@ -147,12 +176,13 @@ def sql(
 def _list_tables(uri: str) -> str:
     lines = []
     with closing(sqlite3.connect(uri, uri=True)) as connection:
-        for (table,) in connection.execute(_TABLES).fetchall():
+        for (table,) in connection.execute(_LIST_TABLES).fetchall():
             try:
                 columns = connection.execute("SELECT name, type FROM pragma_table_info(?)", [table]).fetchall()
             except sqlite3.OperationalError:  # A broken view, or a table that needs an extension.
                 continue
-            lines.append(f"{_quote(table)}({', '.join(f'{_quote(name)} {kind}'.strip() for name, kind in columns)})")
+            declarations = [f"{_quote(name)} {kind}".strip() for name, kind in columns]
+            lines.append(f"{_quote(table)}({', '.join(declarations)})")
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""One episode's share of the browser: its page, what that may load, and a description of it in words."""
+"""What the environments with a screen share: the model's actions, and one episode's tab in the shared browser."""
 
 import asyncio
 import io
@@ -6,7 +6,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,90 +17,28 @@ from urllib.request import url2pathname
 from rollwright import SettingsError
 from rollwright.envs import chromium
 from rollwright.envs.dialogue import View, join
-from rollwright.envs.screen_actions import SCALE
 from rollwright.rollout.attempt import SharedLock
 from rollwright.types.errors import ToolUnavailable
 
 if TYPE_CHECKING:
     from playwright.async_api import BrowserContext, Dialog, Page, Request, Response, Route
 
+SCALE = 1000
+"""Points run from 0 to this along each side, so they stay right however a model's processor resizes the image."""
 
-# What the pages of one episode may load: some origins, and the files under some folders.
+_ACTION_LINE = re.compile(r"(?:action:\s*)?([a-z]+)(?::\s*|\s+|(?=\()|$)(.*)", re.IGNORECASE)
+"""A verb and its arguments, as in "click 3 4", "Action: click(3, 4)" or "type: hello"."""
+_COORDINATE = re.compile(r"[0-9]{1,4}(\.[0-9]+)?")
+_MAX_ACTION_CHARACTERS = 1000
 
-
-Place = str | os.PathLike[str]
+UrlOrPath = str | os.PathLike[str]
 _PORTS = {"http": 80, "https": 443}
 # Nothing that Chromium's proxy rules would read as a wildcard or a separator.
 _HOST = re.compile(r"[a-z0-9_][a-z0-9_.-]*|[0-9a-f:]+")
 
-
-@dataclass(frozen=True)
-class Reach:
-    urls: Sequence[str]
-    """Each stands for its origin. A file stands for its folder."""
-
-    def outside(self) -> re.Pattern[str]:
-        """Matches the URLs that are out of reach. It is also valid in JavaScript, where Playwright applies it."""
-        starts = [f"{origin(url)}/" for url in self.urls] + ["data:", "blob:", "about:"]
-        return re.compile(f"^(?!{'|'.join(map(re.escape, starts))})")
-
-    def proxy_bypass(self) -> str:
-        """In Chromium's syntax. The first rule withdraws the exception that it makes for this machine."""
-        rules = ["<-loopback>"]
-        for scheme, host, port in (_server(url) for url in self.urls if not url.startswith("file:")):
-            rules += [f"{scheme}://{host}:{port}", f"{scheme.replace('http', 'ws')}://{host}:{port}"]
-        return ",".join(rules)
-
-
-def as_url(place: object, name: str) -> str:
-    """A URL as it is, or that of a file or folder that exists."""
-    if isinstance(place, str) and re.match(r"https?://", place, re.IGNORECASE):
-        with suppress(ValueError):
-            _server(place)
-            return place
-    elif isinstance(place, str | os.PathLike):
-        parts = urlsplit(place) if isinstance(place, str) and place.startswith("file://") else None
-        path = Path(os.path.abspath(url2pathname(parts.path) if parts else place))
-        if place and os.path.exists(path):
-            url = path.as_uri().rstrip("/") + "/" if path.is_dir() else path.as_uri()
-            return urlsplit(url)._replace(query=parts.query, fragment=parts.fragment).geturl() if parts else url
-    raise SettingsError(
-        f'`{name}` takes a URL such as "http://127.0.0.1:8000", with no wildcard, or a path that exists. '
-        f"{place!r:.200} is neither."
-    )
-
-
-def allowed_urls(allow: Sequence[Place]) -> list[str]:
-    if isinstance(allow, str) or not isinstance(allow, Sequence):
-        raise SettingsError(f"`allow` must be a list of origins and folders, but it is {allow!r:.80}.")
-    return [as_url(place, "allow") for place in allow]
-
-
-def origin(url: str) -> str:
-    """As Chromium spells it. That of a file is its folder."""
-    if url.startswith("file:"):
-        return f"file://{urlsplit(url).path.rpartition('/')[0]}"
-    try:
-        scheme, host, port = _server(url)
-    except ValueError:
-        return url[:100]
-    return f"{scheme}://{host}" if port == _PORTS[scheme] else f"{scheme}://{host}:{port}"
-
-
-def _server(url: str) -> tuple[str, str, int]:
-    parts = urlsplit(url)
-    host = (parts.hostname or "").encode("idna").decode()
-    if parts.scheme not in _PORTS or not _HOST.fullmatch(host):
-        raise ValueError(url)
-    return parts.scheme, f"[{host}]" if ":" in host else host, parts.port or _PORTS[parts.scheme]
-
-
-# A page in words: each control and text that is on the screen, with the point at which to click it.
-
-
-_MAX_LINES, _MAX_CHARACTERS = 100, 200
-
-_LIST_WHAT_SHOWS = """([scale, mostLines, mostCharacters]) => {
+_MAX_CAPTION_LINES = 100
+_MAX_LINE_CHARACTERS = 200
+_CAPTION_SCRIPT = """([scale, maxLines, maxCharacters]) => {
   const CONTROLS = "a[href], button, input, select, textarea, [role=button], [role=link], [role=tab]";
   const lines = [];
   const shows = element => element.checkVisibility({opacityProperty: true, visibilityProperty: true});
@@ -109,7 +47,7 @@ _LIST_WHAT_SHOWS = """([scale, mostLines, mostCharacters]) => {
     const x = (Math.max(box.left, 0) + Math.min(box.right, innerWidth)) / 2;
     const y = (Math.max(box.top, 0) + Math.min(box.bottom, innerHeight)) / 2;
     if (!element.contains(document.elementFromPoint(x, y))) return;  // It is covered, or off the screen.
-    const words = JSON.stringify(text.replace(/\\s+/g, " ").trim().slice(0, mostCharacters).toWellFormed());
+    const words = JSON.stringify(text.replace(/\\s+/g, " ").trim().slice(0, maxCharacters).toWellFormed());
     const point = `${Math.round(x / innerWidth * scale)} ${Math.round(y / innerHeight * scale)}`;
     lines.push(`${kind} ${words}${remark} at ${point}`);
   };
@@ -120,7 +58,7 @@ _LIST_WHAT_SHOWS = """([scale, mostLines, mostCharacters]) => {
     return control.matches("input, textarea") ? control.value : control.innerText ?? "";
   };
   const walker = document.createTreeWalker(document, NodeFilter.SHOW_ELEMENT | NodeFilter.SHOW_TEXT);
-  for (let node; lines.length < mostLines && (node = walker.nextNode()); ) {
+  for (let node; lines.length < maxLines && (node = walker.nextNode()); ) {
     if (node.nodeType === Node.TEXT_NODE) {
       if (!node.data.trim() || node.parentElement.closest(CONTROLS)) continue;
       const range = document.createRange();
@@ -136,38 +74,173 @@ _LIST_WHAT_SHOWS = """([scale, mostLines, mostCharacters]) => {
   return lines.join("\\n");
 }"""
 
-
-async def caption_of(page: "Page") -> str:
-    return str(await page.evaluate(_LIST_WHAT_SHOWS, [SCALE, _MAX_LINES, _MAX_CHARACTERS]))
-
-
-# One episode's share of the browser: a context with one page, which nothing that the page does can hold up.
-
-
-# A run starts hundreds of episodes at once. If all loaded together, all would miss their deadlines together.
-_loading = SharedLock("loading its page", holders=4)
-
 _REQUEST_SECONDS = 5.0
-_MAX_NOTICES, _MAX_BLOCKED = 5, 20
 _PROBE_SECONDS = 10.0
+_MAX_NOTICES = 5
+_MAX_BLOCKED = 20
+# Chromium's errors for a request that did not reach its server, and for one that did and got no answer.
 _NEVER_ARRIVED = re.compile(r"net::ERR_(CONNECTION_(REFUSED|FAILED|TIMED_OUT)|NAME_NOT_RESOLVED|ADDRESS_UNREACHABLE)")
 _NOT_ANSWERED = re.compile(r"net::ERR_(CONNECTION_|EMPTY_RESPONSE|TIMED_OUT)")
 _GATEWAY_ERRORS = (502, 503, 504)
 
+# A run starts hundreds of episodes at once. If all loaded together, all would miss their deadlines together.
+loading_lock = SharedLock("loading its page", holders=4)
+"""Hold this while a page first loads."""
 
-def loading_turn() -> SharedLock:
-    """Hold this while a page first loads."""
-    return _loading
+
+@dataclass(frozen=True)
+class Action:
+    name: str
+    numbers: tuple[float, ...] = ()
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Verb:
+    """A kind of action. It takes `points`, or one of `words`, or else text."""
+
+    meaning: str
+    points: int = 0
+    words: tuple[str, ...] = ()
+    text_is_optional: bool = False
+
+    def usage(self) -> str:
+        if self.points:
+            return " ".join(["X Y"] * self.points)
+        return "|".join(self.words) or "TEXT"
+
+
+COMMON_VERBS = {
+    "click": Verb("click at this point", points=1),
+    "type": Verb("type into the field that was clicked"),
+    "scroll": Verb("scroll by half a screen", words=("up", "down")),
+    "answer": Verb("finish, with your answer if the task asks for one", text_is_optional=True),
+}
+
+
+def rules_of(verbs: Mapping[str, Verb]) -> str:
+    return "\n".join(
+        [
+            "You see a screen. End each reply with one action, on a line of its own:",
+            *(f"{name} {verb.usage()} - {verb.meaning}" for name, verb in verbs.items()),
+            f"X runs from 0 at the left to {SCALE} at the right, and Y from 0 at the top to {SCALE} at the bottom.",
+        ]
+    )
+
+
+def read_action(reply: str, verbs: Mapping[str, Verb]) -> Action | None:
+    """The action on the reply's last line, if there is one. A code fence does not count as a line.
+
+    A reply is only ever read into numbers, known words and text. It is never run.
+    """
+    lines = [line.strip() for line in reply.splitlines() if line.strip("` \t")]
+    found = _ACTION_LINE.fullmatch(lines[-1]) if lines else None
+    if not found:
+        return None
+    name, rest = found[1].lower(), found[2]
+    if name not in verbs or len(rest) > _MAX_ACTION_CHARACTERS:
+        return None
+    verb = verbs[name]
+    if verb.points:
+        pieces = re.sub(r"[(),]", " ", rest).split()
+        on_screen = all(_COORDINATE.fullmatch(piece) and float(piece) <= SCALE for piece in pieces)
+        if len(pieces) != 2 * verb.points or not on_screen:
+            return None
+        return Action(name, tuple(map(float, pieces)))
+    if verb.words:
+        return Action(name, text=rest.lower()) if rest.lower() in verb.words else None
+    return Action(name, text=rest) if rest or verb.text_is_optional else None
+
+
+def checked_choices(choices: Sequence[str] | None, verbs: Mapping[str, Verb]) -> list[str] | None:
+    if choices is None:
+        return None
+    if isinstance(choices, str) or not isinstance(choices, Sequence) or not choices:
+        raise SettingsError(f'`actions` must be a list of actions such as "click 500 500", not {choices!r:.80}.')
+    for choice in choices:
+        if not isinstance(choice, str) or read_action(choice, verbs) is None:
+            usages = ", ".join(f"{name} {verb.usage()}" for name, verb in verbs.items())
+            raise SettingsError(f"{choice!r:.80} in `actions` is not an action. The actions are: {usages}.")
+    return list(choices)
+
+
+@dataclass(frozen=True)
+class Allowlist:
+    """What the pages of one episode may load: some origins, and the files under some folders."""
+
+    urls: Sequence[str]
+    """Each stands for its origin. A file stands for its folder."""
+
+    def outside(self) -> re.Pattern[str]:
+        """Matches the URLs that are not allowed. It is also valid in JavaScript, where Playwright applies it."""
+        starts = [f"{origin(url)}/" for url in self.urls] + ["data:", "blob:", "about:"]
+        return re.compile(f"^(?!{'|'.join(map(re.escape, starts))})")
+
+    def proxy_bypass(self) -> str:
+        """In Chromium's syntax. The first rule withdraws the exception that it makes for this machine."""
+        rules = ["<-loopback>"]
+        for scheme, host, port in (_server(url) for url in self.urls if not url.startswith("file:")):
+            rules += [f"{scheme}://{host}:{port}", f"{scheme.replace('http', 'ws')}://{host}:{port}"]
+        return ",".join(rules)
+
+
+def as_url(location: object, name: str) -> str:
+    """A URL as it is, or that of a file or folder that exists."""
+    if isinstance(location, str) and re.match(r"https?://", location, re.IGNORECASE):
+        with suppress(ValueError):
+            _server(location)
+            return location
+    elif isinstance(location, str | os.PathLike):
+        parts = urlsplit(location) if isinstance(location, str) and location.startswith("file://") else None
+        path = Path(os.path.abspath(url2pathname(parts.path) if parts else location))
+        if location and os.path.exists(path):
+            url = path.as_uri().rstrip("/") + "/" if path.is_dir() else path.as_uri()
+            return urlsplit(url)._replace(query=parts.query, fragment=parts.fragment).geturl() if parts else url
+    raise SettingsError(
+        f'`{name}` takes a URL such as "http://127.0.0.1:8000", with no wildcard, or a path that exists. '
+        f"{location!r:.200} is neither."
+    )
+
+
+def allowed_urls(allow: Sequence[UrlOrPath]) -> list[str]:
+    if isinstance(allow, str) or not isinstance(allow, Sequence):
+        raise SettingsError(f"`allow` must be a list of origins and folders, but it is {allow!r:.80}.")
+    return [as_url(location, "allow") for location in allow]
+
+
+def origin(url: str) -> str:
+    """As Chromium spells it. That of a file is its folder."""
+    if url.startswith("file:"):
+        return f"file://{urlsplit(url).path.rpartition('/')[0]}"
+    try:
+        scheme, host, port = _server(url)
+    except ValueError:
+        return url[:100]
+    return f"{scheme}://{host}" if port == _PORTS[scheme] else f"{scheme}://{host}:{port}"
+
+
+def _server(url: str) -> tuple[str, str, int]:
+    """The scheme, the host and the port."""
+    parts = urlsplit(url)
+    host = (parts.hostname or "").encode("idna").decode()
+    if parts.scheme not in _PORTS or not _HOST.fullmatch(host):
+        raise ValueError(url)
+    return parts.scheme, f"[{host}]" if ":" in host else host, parts.port or _PORTS[parts.scheme]
+
+
+async def caption_of(page: "Page") -> str:
+    """The page in words: each control and text that is on the screen, with the point at which to click it."""
+    return str(await page.evaluate(_CAPTION_SCRIPT, [SCALE, _MAX_CAPTION_LINES, _MAX_LINE_CHARACTERS]))
 
 
 @contextmanager
-def open_tab(reach: Reach, options: dict[str, Any], notes: dict[str, Any]) -> Iterator["Tab"]:
+def open_tab(allowlist: Allowlist, options: dict[str, Any], notes: dict[str, Any]) -> Iterator["Tab"]:
     """`options` are for Playwright's `new_context`. The origins that were refused go into `notes`."""
     try:
-        context = chromium.new_context(reach.proxy_bypass(), {**options, "accept_downloads": False})
+        context = chromium.new_context(allowlist.proxy_bypass(), {**options, "accept_downloads": False})
     except Exception as error:
         raise ToolUnavailable(f"The browser could not be started. {error}") from error
-    tab = Tab(context, reach)
+    tab = Tab(context, allowlist)
     try:
         chromium.wait(tab.watch(), "open a context")
         yield tab
@@ -185,10 +258,12 @@ def open_tab(reach: Reach, options: dict[str, Any], notes: dict[str, Any]) -> It
 
 
 class Tab:
-    def __init__(self, context: "BrowserContext", reach: Reach) -> None:
+    """A browser context with one page. It answers dialogs and closes pop-ups, so that no page can hold it up."""
+
+    def __init__(self, context: "BrowserContext", allowlist: Allowlist) -> None:
         self.context = context
         self.blocked: set[str] = set()
-        self._outside = reach.outside()
+        self._outside = allowlist.outside()
         self._notices: list[str] = []
         self._requests: set[Request] = set()
         self._failure: Exception | None = None
@@ -216,7 +291,7 @@ class Tab:
             await asyncio.sleep(0.02)
         self._requests.clear()  # A stream or a long poll is waited for only once.
         self.check_server()
-        if self._error_page_is_due:  # A redirect has led out of reach.
+        if self._error_page_is_due:  # A redirect has led outside the allowlist.
             while not page.url.startswith("chrome-error:") and time.monotonic() < deadline:
                 await asyncio.sleep(0.02)
             self._error_page_is_due = False
@@ -225,11 +300,12 @@ class Tab:
             await page.go_back()
 
     def check_server(self) -> None:
+        """Raises if a server that the page uses has failed."""
         if self._failure:
             raise self._failure
 
     def view(self, screenshot: bytes, caption: str) -> View:
-        """With what has happened since the last view that a screenshot does not show."""
+        """The screenshot, with notices of what has happened since the last one that it does not show."""
         from PIL import Image
 
         notices, self._notices = self._notices, []

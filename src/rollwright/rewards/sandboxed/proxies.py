@@ -1,9 +1,9 @@
-"""Calls between two processes, a solution's and its tests'. This runs in the sandbox: see `_harness.py`.
+"""Calls between two processes, a solution's and its tests'.
 
 A message is one line of JSON: a request or its answer, the containers that are new or changed, and the containers that
 the sender has dropped. While one side waits for an answer, it serves the other's requests, such as callbacks.
 
-Plain values are copied. Lists, dicts and sets are also kept in step, so that a change in place shows on both sides. An
+Plain values are copied. Lists, dicts and sets are also kept in sync, so that a change in place shows on both sides. An
 exception is rebuilt. Any other object stays where it is, and the other side gets a `Proxy`.
 """
 
@@ -20,7 +20,16 @@ from json import dumps, loads  # By name, since tests may patch the module.
 from types import CoroutineType, GeneratorType, MethodType
 from typing import Any, NoReturn, cast
 
-from rollwright.rewards.plain_values import IMMUTABLE, MUTABLE, as_plain, contents, fill, find_type, name_of, plain_base
+from rollwright.rewards.sandboxed.plain_values import (
+    IMMUTABLE,
+    MUTABLE,
+    as_plain,
+    contents,
+    fill,
+    find_type,
+    name_of,
+    plain_base,
+)
 
 _OPERATORS = (
     "add",
@@ -49,16 +58,19 @@ _SPECIAL = {
     *("__call__", "__getitem__", "__setitem__", "__delitem__", "__contains__", "__next__", "__aiter__", "__enter__"),
     *("__exit__", "__eq__", "__str__", "__repr__", "__format__"),
 }
+"""The special methods that a proxy forwards."""
 _STREAMS = ("sys.stdin", "sys.stdout", "sys.stderr", "builtins.input", "builtins.print")
+"""What tests replace to feed or capture a solution's input and output."""
 _JSON_CONSTANTS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _LARGE_INT = 2**64
 
 
-class Remote:
+class RemoteInfo:
     """What is known of one of the other side's objects or classes."""
 
     def __init__(self, peer: "Peer", local: Any) -> None:
-        self.peer, self.local = peer, local
+        self.peer = peer
+        self.local = local
         self.hash: int | None = None
         self.value: Any = None
         """Of an object whose class extends an immutable plain type: its plain value."""
@@ -66,15 +78,17 @@ class Remote:
         """Of a class: the plain type that it extends."""
         self.overrides: list[str] = []
         """Of a class: the special methods that it does not take from that type."""
-        self.twin: Any = None
-        """Of a class: this side's class of the same name, such as `re.Match`, or a `ListNode` that both define."""
+        self.local_class: Any = None
+        """Of a class: this process's class of the same name, such as `re.Match`, or a `ListNode` that both define."""
 
 
-remotes: dict[int, Remote] = {}
+remotes: dict[int, RemoteInfo] = {}
 """By the id of the local stand-in, which the entry keeps alive."""
 
 
 def _forward(name: str) -> Callable[..., Any]:
+    """A special method that runs on the other side."""
+
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         peer = remotes[id(self)].peer
         return peer.call(self, args, kwargs) if name == "__call__" else peer.operate(self, name, args)
@@ -104,17 +118,17 @@ class Proxy(_RemoteAttributes):
     def __class__(self) -> Any:
         """`isinstance` also looks at this."""
         kind = remotes[id(type(self))]
-        return kind.twin or kind.base or type(self)
+        return kind.local_class or kind.base or type(self)
 
     def __eq__(self, other: object) -> Any:
         peer = remotes[id(self)].peer
         # No request can be made while a message is being read, when a set or a dict may compare its keys.
-        return self is other if peer.coding else peer.equal(self, other)
+        return self is other if peer.serialising else peer.equal(self, other)
 
     def __hash__(self) -> int:
-        if (number := remotes[id(self)].hash) is None:
+        if (hash_value := remotes[id(self)].hash) is None:
             raise TypeError(f"unhashable type: {type(self).__name__!r}")
-        return number
+        return hash_value
 
     def __copy__(self) -> Any:
         return remotes[id(self)].peer.request("copy", self, False)
@@ -149,20 +163,30 @@ class Peer:
 
     def __init__(self, reading: int, writing: int, names: dict[str, Any], sign: int) -> None:
         """`names` are this side's globals. `sign` is 1 on one side and -1 on the other, so that their keys differ."""
-        self._reader, self._writer = os.fdopen(reading, "rb"), os.fdopen(writing, "wb")
+        self._reader = os.fdopen(reading, "rb")
+        self._writer = os.fdopen(writing, "wb")
         self.names = names
-        self.coding = False
+        self.serialising = False
+        """Whether a message is being written or read, during which no request can be made."""
         self.depth = 0
+        """How many requests of this side are waiting for an answer."""
         self._lock = RLock()
-        self._sign, self._count = sign, 0
+        self._sign = sign
+        self._count = 0
         self._keys: dict[int, int] = {}
+        """By `id`, the key under which both sides know an object."""
         self._exported: dict[int, Any] = {}
+        """By key, this side's objects for which the other side has proxies."""
         self._imported: dict[int, Any] = {}
+        """By key, the stand-ins for the other side's objects."""
         self._containers: dict[int, Any] = {}
+        """By key, this side's copies of the containers that are kept in sync."""
         self._last_seen: dict[int, list[Any]] = {}
+        """What each of those held when it was last sent or received."""
         self._unsent: deque[int] = deque()
         self._loop: Any = None
         self._watched: dict[str, tuple[Any, str, Any]] = {}
+        """By dotted path: the module, the attribute's name and its original value."""
         for path in _STREAMS:
             self.watch(path)
 
@@ -193,6 +217,7 @@ class Peer:
         return self.plain(proxy) == other if base_of(proxy) else self.operate(proxy, "__eq__", (other,))
 
     def plain(self, proxy: Any) -> Any:
+        """The plain value of a proxy whose class extends a plain type."""
         base = base_of(proxy)
         value = self.request("plain", proxy) if name_of(base) in MUTABLE else remotes[id(proxy)].value
         if type(value) is not base:
@@ -202,8 +227,9 @@ class Peer:
     # Requests and answers
 
     def request(self, *message: Any) -> Any:
+        """Sends a request, and serves the other side's requests until the answer comes."""
         with self._lock:
-            if self.coding:
+            if self.serialising:
                 raise RuntimeError("A proxy was used while a message was being written or read.")
             self._send(message)
             self.depth += 1
@@ -212,11 +238,14 @@ class Peer:
                     self._send(self._answer(*answer))
             finally:
                 self.depth -= 1
-        if len(answer) != 2 or (answer[0] == "raise" and not issubclass(type(answer[1]), BaseException)):
+        if len(answer) != 2:
             self.give_up()
-        if answer[0] == "raise":
-            raise answer[1]
-        return answer[1]
+        outcome, value = answer
+        if outcome == "return":
+            return value
+        if not issubclass(type(value), BaseException):
+            self.give_up()
+        raise value
 
     def serve(self) -> NoReturn:
         """The lock is free while a request runs, so that threads which it starts can call back."""
@@ -239,6 +268,7 @@ class Peer:
             return "raise", error.with_traceback(None)
 
     def perform(self, action: str, target: Any, *args: Any) -> Any:
+        """Does what the other side has requested."""
         match action:
             case "call":
                 return _call_with_patches(target, *args)
@@ -266,6 +296,7 @@ class Peer:
         raise ValueError(f"There is no request {action!r}.")
 
     def _finish(self, coroutine: Any) -> Any:
+        """Runs a coroutine to its end."""
         import asyncio
 
         try:
@@ -281,7 +312,7 @@ class Peer:
     # Writing
 
     def _send(self, message: tuple[Any, ...]) -> None:
-        self.coding = True
+        self.serialising = True
         try:
             changed, dropped = self._review_containers()
             parts = [self._encode(part) for part in message]
@@ -292,16 +323,20 @@ class Peer:
             self._writer.flush()
         except BaseException:
             self.give_up()
-        self.coding = False
+        self.serialising = False
 
     def room(self) -> float:
-        """How many items the containers may hold that are still kept in step after the next message."""
+        """How many items the containers may hold that are still kept in sync after the next message."""
         return math.inf
 
     def _review_containers(self) -> tuple[list[Any], list[int]]:
-        changed, dropped, room = [], [], self.room()
+        """The containers that have changed since the last message, encoded, and the keys of those to forget."""
+        changed = []
+        dropped = []
+        room = self.room()
         for key in list(self._containers):
-            now, before = contents(type(self._containers[key]), self._containers[key]), self._last_seen[key]
+            now = contents(type(self._containers[key]), self._containers[key])
+            before = self._last_seen[key]
             if len(now) != len(before) or not all(map(operator.is_, now, before)):
                 changed.append(self._encode_container(key))
             size = len(now) + 10  # A container costs about as much to review as ten items.
@@ -323,6 +358,7 @@ class Peer:
         return [key, name_of(type(container)), getattr(container, "maxlen", None), list(map(self._encode, parts))]
 
     def _encode(self, value: Any) -> Any:
+        """JSON's own scalars stay as they are. Any other value becomes a list that begins with a tag."""
         kind = type(value)
         if kind is int:
             return value if -_LARGE_INT < value < _LARGE_INT else ["builtins.int", hex(value)]
@@ -332,7 +368,8 @@ class Peer:
             return ["known", self._keys[id(value)]]
         name = name_of(kind)
         if name in IMMUTABLE:
-            return [name, *map(self._encode, IMMUTABLE[name][0](kind, value))]
+            split, _ = IMMUTABLE[name]
+            return [name, *map(self._encode, split(kind, value))]
         if name in MUTABLE:
             key = self._new_key(value, self._containers)
             self._unsent.append(key)
@@ -354,7 +391,8 @@ class Peer:
     def _encode_class(self, kind: type) -> list[Any]:
         if find_type(name_of(kind)) is kind:
             return ["type", name_of(kind)]
-        bases, base = [self._encode(each) for each in kind.__bases__], plain_base(kind)
+        bases = [self._encode(each) for each in kind.__bases__]
+        base = plain_base(kind)
         definers = {name: each for each in reversed(kind.__mro__) for name in _SPECIAL & vars(each).keys()}
         special = [name for name, each in definers.items() if vars(each)[name] is not None]
         overrides = [name for name in special if base and definers[name] not in base.__mro__]
@@ -368,27 +406,28 @@ class Peer:
         return ["error", key, *head, self._encode(tuple(vars(error).items())), self._encode(error.__cause__)]
 
     def _encode_object(self, value: Any) -> list[Any]:
-        kind, base = self._encode(type(value)), plain_base(type(value))
+        kind = self._encode(type(value))
+        base = plain_base(type(value))
         try:
-            number = hash(value)
+            hash_value = hash(value)
         except TypeError:
-            number = None
+            hash_value = None
         except Exception:  # It looks into a proxy, or at fields that are not yet set.
-            number = id(value)
+            hash_value = id(value)
         plain = self._encode(as_plain(value)) if base and name_of(base) in IMMUTABLE else None
         member = value.name if isinstance(value, enum.Enum) else None
-        return ["object", self._new_key(value, self._exported), kind, number, plain, member]
+        return ["object", self._new_key(value, self._exported), kind, hash_value, plain, member]
 
     # Reading
 
     def _receive(self) -> list[Any]:
         try:
             line = self._reader.readline().decode(errors="surrogatepass")
-            self.coding = True
+            self.serialising = True
             parts, changed, dropped = loads(line, parse_constant=_JSON_CONSTANTS.get)
-            for key, name, longest, _ in changed:  # All are made first, since they may hold one another.
+            for key, name, maxlen, _ in changed:  # All are made first, since they may hold one another.
                 if key not in self._containers:
-                    self._new_container(key, name, longest)
+                    self._new_container(key, name, maxlen)
             # In the order of writing, since a thing is described where it first occurs.
             old = [each for each in changed if each[0] in self._last_seen]
             new = [each for each in changed if each[0] not in self._last_seen]
@@ -401,13 +440,13 @@ class Peer:
                 self.give_up()
         except BaseException:
             self.give_up()
-        self.coding = False
+        self.serialising = False
         return message
 
-    def _new_container(self, key: int, name: str, longest: int | None) -> None:
+    def _new_container(self, key: int, name: str, maxlen: int | None) -> None:
         if name not in MUTABLE or key * self._sign >= 0:
             self.give_up()
-        self._containers[key] = deque(maxlen=longest) if name == "collections.deque" else find_type(name)()
+        self._containers[key] = deque(maxlen=maxlen) if name == "collections.deque" else find_type(name)()
         self._keys[id(self._containers[key])] = key
 
     def _fill(self, changed: list[Any]) -> None:
@@ -427,7 +466,10 @@ class Peer:
                     return self._containers[key]
                 return self._exported[key] if key in self._exported else self._imported[key]
             case "type":
-                return find_type(*parts) or self.give_up()
+                kind = find_type(*parts)
+                if not kind:
+                    self.give_up()
+                return kind
             case "class":
                 return self._decode_class(*parts)
             case "error":
@@ -436,24 +478,28 @@ class Peer:
                 return self._decode_object(*parts)
             case "coroutine":
                 return self._await(*parts)
-        return IMMUTABLE[tag][1](find_type(tag), [self._decode(part) for part in parts])
+        _, build = IMMUTABLE[tag]
+        return build(find_type(tag), [self._decode(part) for part in parts])
 
     async def _await(self, key: int) -> Any:
         handle = object()
         self._register(key, handle)
         return self.request("await", handle)
 
-    def _register(self, key: int, local: Any) -> Remote:
-        self._imported[key], self._keys[id(local)] = local, key
-        remote = remotes[id(local)] = Remote(self, local)
+    def _register(self, key: int, local: Any) -> RemoteInfo:
+        self._imported[key] = local
+        self._keys[id(local)] = key
+        remote = remotes[id(local)] = RemoteInfo(self, local)
         return remote
 
-    def twin_of(self, name: str) -> Any:
+    def local_class_of(self, name: str) -> Any:
+        """This process's class of that name, which `isinstance` is to accept for the other side's objects."""
         if name == "builtins.generator":
             return GeneratorType
         module, _, short = name.rpartition(".")
         # A test that met unittest's SkipTest would pass.
-        if (package := module.partition(".")[0]) in sys.stdlib_module_names and package != "unittest":
+        package = module.partition(".")[0]
+        if package in sys.stdlib_module_names and package != "unittest":
             found = getattr(sys.modules.get(module), short, None)
             return found if isinstance(found, type) and not find_type(name) else None
         found = self.names.get(short)
@@ -462,11 +508,13 @@ class Peer:
     def _decode_class(
         self, key: int, name: str, bases: list[Any], base: str | None, special: list[str], overrides: list[str]
     ) -> type:
-        short, parents, twin = name.rpartition(".")[2], [self._decode(each) for each in bases], self.twin_of(name)
+        short = name.rpartition(".")[2]
+        parents = [self._decode(each) for each in bases]
+        local_class = self.local_class_of(name)
         if errors := tuple(each for each in parents if issubclass(each, BaseException)):
-            if twin and issubclass(twin, BaseException):
-                self._imported[key] = twin
-                return twin  # type: ignore[no-any-return]
+            if local_class and issubclass(local_class, BaseException):
+                self._imported[key] = local_class
+                return local_class  # type: ignore[no-any-return]
             kind = type(short, errors, {"__getattr__": _error_attribute, "__str__": _error_text})
             self._register(key, kind)
             return kind
@@ -478,7 +526,9 @@ class Peer:
         proxies = tuple(each for each in parents if type(each) is ProxyClass)
         kind = ProxyClass(short, proxies or (Proxy,), {**methods, "__slots__": (), "__doc__": _RemoteDoc()})
         remote = self._register(key, kind)
-        remote.twin, remote.base, remote.overrides = twin, base and plain_base(find_type(base)), overrides
+        remote.local_class = local_class
+        remote.base = base and plain_base(find_type(base))
+        remote.overrides = overrides
         return kind
 
     def _decode_error(self, key: int, kind: Any, args: Any, attributes: Any, cause: Any) -> BaseException:
@@ -494,19 +544,20 @@ class Peer:
         error.__cause__ = self._decode(cause)
         return error
 
-    def _decode_object(self, key: int, kind: Any, number: int | None, plain: Any, member: str | None) -> Any:
+    def _decode_object(self, key: int, kind: Any, hash_value: int | None, plain: Any, member: str | None) -> Any:
         kind, plain = self._decode(kind), self._decode(plain)
         if kind is object:  # A sentinel
             return self._register(key, object()).local
         if type(kind) is not ProxyClass:
             self.give_up()
-        twin = remotes[id(kind)].twin
-        members: Mapping[Any, Any] = twin.__members__ if isinstance(twin, enum.EnumType) else {}
+        local_class = remotes[id(kind)].local_class
+        members: Mapping[Any, Any] = local_class.__members__ if isinstance(local_class, enum.EnumType) else {}
         if member in members:
             self._imported[key] = members[member]
             return self._imported[key]
         remote = self._register(key, object.__new__(cast(type[object], kind)))
-        remote.value, remote.hash = plain, number if plain is None or number is None else hash(plain)
+        remote.value = plain
+        remote.hash = hash_value if plain is None or hash_value is None else hash(plain)
         return remote.local
 
 
@@ -547,12 +598,12 @@ def locate(path: str) -> tuple[Any, str]:
 
 
 def _call_with_patches(function: Any, args: Any, kwargs: Any, patches: Any) -> Any:
-    places = [locate(path) for path, _ in patches]
-    before = [getattr(*place) for place in places]
-    for (owner, name), (_, value) in zip(places, patches, strict=True):
+    targets = [locate(path) for path, _ in patches]
+    before = [getattr(*target) for target in targets]
+    for (owner, name), (_, value) in zip(targets, patches, strict=True):
         setattr(owner, name, value)
     try:
         return function(*args, **dict(kwargs))
     finally:
-        for (owner, name), value in zip(places, before, strict=True):
+        for (owner, name), value in zip(targets, before, strict=True):
             setattr(owner, name, value)

@@ -1,27 +1,113 @@
-"""GEM's environments and TextArena's games, which take and give text."""
+"""Environments that take and give text: reasoning-gym's questions, GEM's environments and TextArena's games."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from rollwright import Policy, Reply, SettingsError
+from rollwright import Episode, Policy, Reply, SettingsError
 from rollwright.envs.dialogue import (
     Agent,
     Dialogue,
     Outcome,
-    check_env,
     check_known,
+    checked_options,
+    checking_setup,
+    copy_options,
     instance_seed,
     join,
-    own_copy,
     system_messages,
-    trial,
 )
-from rollwright.envs.global_state import own_generators, setup_turn, shares_setup
-from rollwright.envs.reasoning import evaluates_answers
+from rollwright.envs.global_state import borrowed_generators, own_generators, setup_lock, shares_setup
 from rollwright.utils.checks import check_count, check_system, require
 
-# GEM's environments, which take and give text.
+_REASONING_SYSTEM = "Solve the problem. End with the final answer, and nothing else, between <answer> and </answer>."
+
+# Some of reasoning-gym's scorers hand the answer to `eval`, or to sympy, which does the same.
+_EVALUATORS = {"eval", "exec", "parse_expr", "sympify"}
+# Lists and grids. With no parentheses for a call, and dots only in numbers, they can do nothing.
+_GRID = re.compile(r"""(?:[A-Za-z0-9_\s,'"\[\]-]|\.(?=[0-9]))*""")
+# Formulas. With no quotes there is no string for sympy to evaluate in turn.
+_FORMULA = re.compile(r"[A-Za-z0-9_\s,.()+*/^-]*")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]+")
+_MATHS = re.compile(r"a?(sin|cos|tan|cot|sec|csc)h?|arc(sin|cos|tan)|exp|log|ln|sqrt|pi|[Aa]bs|Rational|[A-Za-z]\d+")
+"""The names that a formula may have: functions, constants and numbered variables."""
+
+
+@dataclass(frozen=True)
+class Questions:
+    """A function of a seed, for a task's `data` and `eval_data`. Its `score` is the task's reward."""
+
+    _name: str
+    _options: Mapping[str, Any]
+    _system: str | None
+
+    def __call__(self, seed: int) -> dict[str, Any]:
+        with borrowed_generators(seed):  # A few generators draw from the global ones, or reseed them.
+            entry = self._dataset(seed)[0]
+        messages = [*system_messages(self._system), {"role": "user", "content": entry["question"]}]
+        return {"messages": messages, "target": entry["answer"], "seed": seed, "entry": entry}
+
+    def score(self, episode: Episode) -> float:
+        """The generator's own score for what is within the reply's last answer tags, or 0 if it has none."""
+        before, closed, _ = episode.answer.rpartition("</answer>")
+        _, opened, answer = before.rpartition("<answer>")
+        if not (opened and closed):
+            return 0.0
+        answer, entry = answer.strip(), episode.example["entry"]
+        dataset = self._dataset(episode.example["seed"])
+        # A composite hands the answer to the generator that made the entry.
+        scorer = dataset.datasets[entry["metadata"]["source_dataset"]] if self._name == "composite" else dataset
+        if _evaluates_answers(scorer) and not _is_harmless(answer):
+            return 0.0
+        return float(dataset.score_answer(answer, entry))
+
+    def _dataset(self, seed: int) -> Any:
+        return require("reasoning_gym", "reasoning-gym").create_dataset(self._name, seed=seed, size=1, **self._options)
+
+
+def reasoning_gym(
+    name: str, *, options: Mapping[str, Any] | None = None, system: str | None = _REASONING_SYSTEM
+) -> Questions:
+    """Endless questions from a reasoning-gym generator: `Task(name, data=questions, reward=questions.score)`.
+
+    Args:
+        name: A generator, such as "chain_sum".
+        options: Its settings, apart from `seed` and `size`.
+        system: The system message. It should ask for the answer between <answer> and </answer>.
+    """
+    check_known("reasoning-gym", name, require("reasoning_gym", "reasoning-gym").factory.DATASETS)
+    check_system(system)
+    if {"seed", "size"} & set(options or ()):
+        raise SettingsError("Leave `seed` and `size` out of `options`: the run gives each question its own seed.")
+    questions = Questions(name, dict(options or {}), system)
+    with checking_setup("reasoning-gym", name):
+        questions(0)
+    return questions
+
+
+def _evaluates_answers(dataset: object) -> bool:
+    """Whether its scorer runs the answer. The scorer's code tells, where a list of names would go stale."""
+    code = getattr(getattr(dataset, "score_answer", None), "__code__", None)
+    return code is not None and not _EVALUATORS.isdisjoint(code.co_names)
+
+
+def holds_evaluating_scorer(env: Any) -> bool:
+    """Whether a GEM or Gym-V environment wraps a reasoning-gym dataset whose scorer runs the answer."""
+    return any(map(_evaluates_answers, vars(env.unwrapped).values()))
+
+
+def is_grid(answer: str) -> bool:
+    """Whether it is at most a list or a grid, which is also quick to evaluate."""
+    return bool(_GRID.fullmatch(answer)) and "for" not in answer  # A comprehension can assign.
+
+
+def _is_harmless(answer: str) -> bool:
+    """Whether evaluating it can only compute a value. That may take long, which the reward's time limit covers."""
+    if _GRID.fullmatch(answer):
+        return is_grid(answer)
+    return bool(_FORMULA.fullmatch(answer)) and all(_MATHS.fullmatch(name) for name in _NAME.findall(answer))
 
 
 def gem(
@@ -42,20 +128,19 @@ def gem(
         max_turns: The episode ends after this many replies.
     """
     library = _import_gem()
-    check_env(env, options)
+    arguments = checked_options(env, options)
     dialogue = Dialogue(system=system, history=history, max_turns=max_turns)
-    arguments = dict(options or {})
 
     def make() -> Any:
-        return _import_gem().make(env, **own_copy(arguments)) if isinstance(env, str) else env()
+        return _import_gem().make(env, **copy_options(arguments)) if isinstance(env, str) else env()
 
     if isinstance(env, str):
         check_known("GEM", env, library.envs.registration.ENV_REGISTRY)
-    with trial("GEM", env):
+    with checking_setup("GEM", env):
         sample = make()
         shared = shares_setup(sample.unwrapped)
-        _close(sample)
-    if any(map(evaluates_answers, vars(sample.unwrapped).values())):
+        _close_gem(sample)
+    if holds_evaluating_scorer(sample):
         raise SettingsError(
             f"GEM's {env!r} would run the model's answer as Python, with no sandbox. "
             "Use rollwright.envs.reasoning_gym, which lets only harmless answers through."
@@ -74,17 +159,17 @@ def gem(
 
         with own_generators(seed):
             try:
-                with setup_turn(shared):
+                with setup_lock(shared):
                     game = make()
                     rules, info = game.reset(seed=seed)
                 dialogue.play(policy, info.get("suffix", ""), step, rules=join(info.get("prefix", ""), rules))
             finally:
-                _close(game)
+                _close_gem(game)
 
     return play
 
 
-def _close(env: Any) -> None:
+def _close_gem(env: Any) -> None:
     if hasattr(env, "close"):  # It is not part of GEM's interface, but environments that hold resources have it.
         env.close()
 
@@ -97,9 +182,6 @@ def _import_gem() -> Any:
         return require("gem", "gem")
     finally:
         root.removeHandler(handler)
-
-
-# TextArena's games, with the policy on every side.
 
 
 def textarena(
@@ -120,21 +202,20 @@ def textarena(
         max_turns: The game ends after this many replies in all. A side with no result then gets 0.
     """
     library = require("textarena", "textarena")
-    check_env(env, options)
+    arguments = checked_options(env, options)
     check_count("players", players)
     check_count("max_turns", max_turns)
     check_system(system)
-    arguments = dict(options or {})
 
     def make() -> Any:
         ta = require("textarena", "textarena")
-        game = ta.make(env, **own_copy(arguments)) if isinstance(env, str) else env()
+        game = ta.make(env, **copy_options(arguments)) if isinstance(env, str) else env()
         gives_text = isinstance(game, ta.Wrapper) and game.is_wrapped_with(ta.ObservationWrapper)
         return game if gives_text else ta.wrappers.LLMObservationWrapper(game)
 
     if isinstance(env, str):
         check_known("TextArena", env, library.envs.registration.ENV_REGISTRY)
-    with trial("TextArena", env):
+    with checking_setup("TextArena", env):
         sample = make()
         sample.reset(num_players=players, seed=0)
         sample.close()
@@ -146,7 +227,7 @@ def textarena(
         seed = instance_seed(policy, example)
         last: dict[int, Reply] = {}
         with own_generators(seed):
-            with setup_turn(shared):
+            with setup_lock(shared):
                 game = make()
                 game.reset(num_players=players, seed=seed)
             try:

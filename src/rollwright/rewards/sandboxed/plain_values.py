@@ -1,4 +1,4 @@
-"""The types that pass by value between a solution and its tests. This runs in the sandbox: see `_harness.py`.
+"""The types that pass by value between a solution and its tests.
 
 The receiver builds each value from its parts with the real type, so no value brings behaviour with it.
 """
@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 Split = Callable[[Any, Any], Iterable[Any]]
+"""From a type and a value to the value's parts."""
 Build = Callable[[Any, list[Any]], Any]
+"""From a type and the parts to a new value."""
 
 
 def _attributes(*names: str) -> tuple[Split, Build]:
+    """For a type whose constructor takes these attributes in order."""
     return lambda kind, value: [getattr(value, name) for name in names], lambda kind, parts: kind(*parts)
 
 
@@ -22,7 +25,8 @@ def _with_fold(*names: str) -> tuple[Split, Build]:
 
 _ITEMS: tuple[Split, Build] = (lambda kind, value: kind.__iter__(value), lambda kind, parts: kind(parts))
 _TEXT: tuple[Split, Build] = (lambda kind, value: [kind.__str__(value)], lambda kind, parts: kind(*parts))
-_DATE, _TIME = ("year", "month", "day"), ("hour", "minute", "second", "microsecond", "tzinfo")
+_DATE = ("year", "month", "day")
+_TIME = ("hour", "minute", "second", "microsecond", "tzinfo")
 
 IMMUTABLE: dict[str, tuple[Split, Build]] = {
     "builtins.int": (lambda _, value: [hex(int.__int__(value))], lambda _, parts: int(parts[0], 16)),
@@ -64,10 +68,25 @@ MUTABLE = {
     "collections.defaultdict",
 }
 _OTHER_TYPES = {"builtins.bool", "builtins.object"}
-# Not unittest's, since raising its SkipTest would pass a test.
+# The modules whose exceptions keep their types. Not unittest, since raising its SkipTest would pass a test.
 _ERROR_MODULES = {
-    *("builtins", "asyncio.exceptions", "binascii", "configparser", "_csv", "dataclasses", "decimal", "graphlib", "io"),
-    *("json.decoder", "queue", "_queue", "re", "sqlite3", "statistics", "struct", "zlib"),
+    "builtins",
+    "asyncio.exceptions",
+    "binascii",
+    "configparser",
+    "_csv",
+    "dataclasses",
+    "decimal",
+    "graphlib",
+    "io",
+    "json.decoder",
+    "queue",
+    "_queue",
+    "re",
+    "sqlite3",
+    "statistics",
+    "struct",
+    "zlib",
 }
 
 

@@ -1,4 +1,4 @@
-"""The solution as its tests see it. This runs in the sandbox, in the tests' process: see `_harness.py`.
+"""The solution as its tests see it. This runs in the tests' process.
 
 The solution's process can send any message at all, so every rule is kept on this side. There are two:
 
@@ -13,7 +13,7 @@ from itertools import islice
 from types import FunctionType, GeneratorType, SimpleNamespace
 from typing import Any
 
-from rollwright.rewards.proxies import (
+from rollwright.rewards.sandboxed.proxies import (
     ARITHMETIC,
     CONVERSIONS,
     ORDER,
@@ -29,14 +29,15 @@ _CONTAINERS = (tuple, list, dict, set, frozenset)
 _DIFFERENCES = {f"__{form}{name}__" for name in ("sub", "xor") for form in ("", "r", "i")}
 _COMPARING_METHODS = {"startswith", "endswith", "issubset", "issuperset", "isdisjoint"}
 _CHANGES = {"__setitem__", "__delitem__", "__enter__", "__exit__", *(name for name in ARITHMETIC if name[2] == "i")}
+"""The special methods that may change an object."""
 _LABELS = {"__name__", "__qualname__", "__doc__"}
 # The modules of standard objects whose public attributes are safe to offer: streams, queues, locks and data.
 _OPEN_MODULES = {
     *("_io", "tempfile", "queue", "_queue", "threading", "_thread", "random", "re", "csv", "_csv", "ipaddress"),
     *("xml.etree.ElementTree", "zoneinfo"),
 }
-# Each message costs a look at every item that is kept in step.
-_MAX_ITEMS_IN_STEP = 5000
+# Each message has to check every item of the containers that are kept in sync.
+_MAX_SYNCED_ITEMS = 5000
 
 
 class Solution(Peer):
@@ -47,7 +48,9 @@ class Solution(Peer):
         self._records = records
         self._environment = dict(os.environ) if "environ" in source else None
         self._variables: dict[str, Any] = {}
+        """The solution's globals that the tests use, other than functions and classes."""
         self._classes: set[int] = set()
+        """The solution's classes that the tests take for classes. These sets hold the `id` of each proxy."""
         self._built: set[int] = set()
         """Objects that the tests made by calling a class. Any other may stand where they expect a plain value."""
         self._differences: set[int] = set()
@@ -68,26 +71,27 @@ class Solution(Peer):
         return True
 
     def room(self) -> float:
-        return math.inf if self.depth else _MAX_ITEMS_IN_STEP
+        return math.inf if self.depth else _MAX_SYNCED_ITEMS
 
-    def twin_of(self, name: str) -> Any:
-        return FunctionType if name == "builtins.function" else super().twin_of(name)
+    def local_class_of(self, name: str) -> Any:
+        return FunctionType if name == "builtins.function" else super().local_class_of(name)
 
     def request(self, *message: Any) -> Any:
-        if message[0] in ("call", "setattr", "delattr") or (message[0] == "special" and message[2] in _CHANGES):
+        action = message[0]
+        special = message[2] if action == "special" else None
+        if action in ("call", "setattr", "delattr") or special in _CHANGES:
             self._lengths.clear()
         try:
             result = super().request(*message)
         except BaseException as error:
             self._check_error(type(error))
             # It would quietly end a `map` over the test's cases.
-            ends_loop = message[0] == "special" and message[2] == "__next__"
-            if isinstance(error, StopIteration) and not ends_loop and not self._expects_stop:
+            if isinstance(error, StopIteration) and special != "__next__" and not self._expects_stop:
                 raise RuntimeError("The solution raised StopIteration.") from None
             raise
         self._check_result(result)
         # Only the tests' name for it can tell, since a solution may define a class where they expect a function.
-        if message[0] == "global" and type(result) is ProxyClass and message[1][0].isupper() and "_" not in message[1]:
+        if action == "global" and type(result) is ProxyClass and message[1][0].isupper() and "_" not in message[1]:
             self._classes.add(id(result))
         return result
 
@@ -125,13 +129,14 @@ class Solution(Peer):
     def attribute(self, proxy: Any, name: str) -> Any:
         if is_proxy(proxy):
             # A method that the prompt or the tests gave the class may be their oracle.
-            twin = remotes[id(type(proxy))].twin
-            for kind in twin.__mro__ if is_own_class(twin) else ():
+            local_class = remotes[id(type(proxy))].local_class
+            for kind in local_class.__mro__ if is_own_class(local_class) else ():
                 if isinstance(vars(kind).get(name), FunctionType | property | staticmethod | classmethod):
-                    return vars(kind)[name].__get__(proxy, twin)
+                    return vars(kind)[name].__get__(proxy, local_class)
         if id(proxy) in self._built:
             return super().attribute(proxy, name)
-        base, compares = base_of(proxy), name in _COMPARING_METHODS
+        base = base_of(proxy)
+        compares = name in _COMPARING_METHODS
         if base and hasattr(base, name) and (compares or base in (str, bytes, int, float)):
             return getattr(self.plain(proxy), name)
         method = super().attribute(proxy, name)
@@ -175,6 +180,7 @@ class Solution(Peer):
             self._comparing.remove(pair)
 
     def operate(self, proxy: Any, name: str, args: tuple[Any, ...]) -> Any:
+        """Runs a special method. Whatever could decide a test is computed here, on plain values."""
         base = base_of(proxy)
         if name in CONVERSIONS:
             self._check_not_a_difference(proxy)
@@ -213,7 +219,8 @@ class Solution(Peer):
 
     def _calculate(self, proxy: Any, name: str, args: tuple[Any, ...]) -> Any:
         """`abs(x - 2) < 1e-6` is a comparison too, and the solution would pass it if it could compute `x - 2`."""
-        base, other = base_of(proxy), args[0]
+        base = base_of(proxy)
+        other = args[0]
         is_difference = id(proxy) in self._differences or id(other) in self._differences
         if is_proxy(other) and not is_difference:
             return super().operate(proxy, name, args)
@@ -256,9 +263,12 @@ def _calculate_plainly(name: str, value: Any, other: Any) -> Any:
 
 
 def _may_read(target: Any, name: str) -> bool:
+    """Whether the solution may read this attribute of one of the tests' objects."""
     kind = type(target)
-    if type(name) is not str or name.startswith("__"):
-        return type(name) is str and name in _LABELS
+    if type(name) is not str:
+        return False
+    if name.startswith("__"):
+        return name in _LABELS
     if is_own_class(target):
         return any(name in vars(each) for each in target.__mro__ if is_own_class(each))
     if is_own_class(kind) or kind is SimpleNamespace:

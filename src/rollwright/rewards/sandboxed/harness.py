@@ -1,9 +1,7 @@
-"""The two programs that test a solution. They run in the sandbox, and are never imported outside it.
+"""The two programs that test a solution.
 
 `run_tests` is the sandbox's first program. It holds the tests and gives the verdict. It starts `serve_solution` in a
-fresh interpreter, which has never held the tests, and reaches the solution only through `_solution.Solution`.
-
-These modules travel into the sandbox as compiled code, so they import only the standard library and one another.
+fresh interpreter, which has never held the tests, and reaches the solution only through `solution.Solution`.
 """
 
 import builtins
@@ -15,11 +13,12 @@ from contextlib import suppress
 from types import CoroutineType, FunctionType, GeneratorType, ModuleType
 from typing import Any, NoReturn
 
-from rollwright.rewards.proxies import Peer, locate
-from rollwright.rewards.solution import Solution
+from rollwright.rewards.sandboxed.proxies import Peer, locate
+from rollwright.rewards.sandboxed.solution import Solution
 
 _PR_SET_DUMPABLE = 4
 _SETTERS = ("random.seed", "os.chdir", "sys.setrecursionlimit")
+"""Functions that set a process's state. When the tests call one, it is called in the solution's process too."""
 
 
 def run_tests(
@@ -34,10 +33,11 @@ def run_tests(
     records: list[str],
     patched: list[str],
 ) -> NoReturn:
-    """`program` runs `serve_solution`. The other arguments are the fields of `_test_source.Tests`."""
+    """`program` runs `serve_solution`. The other arguments are the fields of `code_source.Tests`."""
     _hide()
     # What the tests print must not push the verdict past the cap on output. No child inherits the copy.
-    verdict, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    verdict = os.dup(1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)
     os.write(verdict, b"started")
@@ -76,7 +76,7 @@ def run_tests(
 
 
 def _hide() -> None:
-    """The solution runs as the same user, in the same folder."""
+    """Hides the tests from the solution, which runs as the same user and in the same folder."""
     os.remove("main.py")
     del sys.path[0]  # That folder, where the solution could leave a module for the tests to import
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Not an exception, which a test might catch
@@ -92,7 +92,8 @@ def _start(program: bytes) -> tuple[int, int]:
     """Gives the pipes from and to the solution's process."""
     with open("main.py", "wb") as file:
         file.write(program)
-    (reading, its_writing), (its_reading, writing) = os.pipe(), os.pipe()
+    reading, its_writing = os.pipe()
+    its_reading, writing = os.pipe()
     for end in (its_reading, its_writing):
         os.set_inheritable(end, True)
     command = [sys.executable, "-B", "-s", "main.py", str(its_reading), str(its_writing)]
@@ -157,7 +158,9 @@ def _run_test(name: str, test: object) -> None:
             if method.startswith("test"):
                 case = test()
                 if setup := getattr(case, "setup_method", None):
-                    setup(*[method][: setup.__code__.co_argcount - 1])
+                    takes_method = setup.__code__.co_argcount > 1
+                    arguments = [method] if takes_method else []
+                    setup(*arguments)
                 _finish(getattr(case, method)())
     elif isinstance(test, FunctionType) and name.startswith("test") and not _needs_arguments(test):
         _finish(test())
@@ -168,6 +171,7 @@ def _needs_arguments(function: FunctionType) -> bool:
 
 
 def _finish(result: object) -> None:
+    """Runs the body of a test that is a coroutine or a generator."""
     if isinstance(result, CoroutineType):
         import asyncio
 
@@ -177,6 +181,7 @@ def _finish(result: object) -> None:
 
 
 def serve_solution(*sources: str) -> NoReturn:
+    """Runs `sources` as the module `solution` when asked to, and answers the tests' requests until they end."""
     module = sys.modules["solution"] = ModuleType("solution")
     reading, writing = map(int, sys.argv[1:])
     del sys.argv[1:]
@@ -190,7 +195,8 @@ class _Tests(Peer):
 
     def __init__(self, reading: int, writing: int, module: ModuleType, sources: tuple[str, ...]) -> None:
         super().__init__(reading, writing, vars(module), sign=-1)
-        self._module, self._sources = module, sources
+        self._module = module
+        self._sources = sources
 
     def perform(self, action: str, target: Any, *args: Any) -> Any:
         match action:
