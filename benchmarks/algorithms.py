@@ -23,9 +23,13 @@ from rollwright.types.errors import RunError
 from rollwright.types.values import derive_seed
 from small_runs import SmallRun, stored
 
-SEEDS, LAGS = (0, 1, 2), (0, 1, 4, 16)
+SEEDS = (0, 1, 2)
+LAGS = (0, 1, 4, 16)
 # An odd group, since `mc_grpo` needs one and all get the same episodes to spend.
-STEPS, GROUPS, GROUP_SIZE, EVAL_EVERY = 32, 4, 7, 16
+STEPS = 32
+GROUPS = 4
+GROUP_SIZE = 7
+EVAL_EVERY = 16
 RATES = (4e-3, 8e-3, 16e-3)
 """The best for the default advantage and loss, with no lag, is used for all."""
 

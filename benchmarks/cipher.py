@@ -1,7 +1,7 @@
 """A two-turn task that a tiny model can learn in seconds, and a model that has half learned it.
 
 Each turn shows a word of two or three letters, to be enciphered with that turn's table. The model is pre-trained on
-a sloppy teacher, who knows some letters well and has a wrong habit for others. So examples differ in difficulty, and
+a sloppy solver, who knows some letters well and has a wrong habit for others. So examples differ in difficulty, and
 making the model surer of what it already prefers does not solve the task.
 """
 

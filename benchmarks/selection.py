@@ -30,7 +30,9 @@ from rollwright.types.episode import Episode, EpisodeJob
 from rollwright.types.step import ResumeState
 from small_runs import SmallRun, stored
 
-SEEDS, TARGETS, BUDGET = (0, 1, 2), (0.5, 0.8), 10_000
+SEEDS = (0, 1, 2)
+TARGETS = (0.5, 0.8)
+BUDGET = 10_000
 # Two, because a method that makes more or larger updates gains most where the rate is too low.
 RATES = (4e-3, 8e-3)
 EXAMPLES = [cipher.training_example(seed) for seed in range(256)]

@@ -1,4 +1,4 @@
-"""Trains on the cipher task in one process, with the real teacher and learner and none of the workers."""
+"""Trains on the cipher task in one process, with the real batch builder and learner and none of the workers."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class SmallRun:
     """The caller is the loop: it decides what is played, and when that is learned."""
 
     def __init__(self, policy_model: PolicyModel, **settings: Any) -> None:
-        """Takes the settings of `rollwright.train` that concern the algorithm, and trains a copy of `network`."""
+        """Takes the settings of `rollwright.train` that concern the algorithm, and trains a copy of `policy_model`."""
         task = Task(
             cipher.NAME, data=[], reward=len, max_tokens=cipher.MAX_TOKENS, reward_weights=cipher.REWARD_WEIGHTS
         )

@@ -25,15 +25,15 @@ def algorithm_of(**settings):
 
 def _forward(model, turn):
     """Each token's whole distribution, and the state that it was drawn from."""
-    ids, places = torch.tensor([turn.prompt_ids + turn.token_ids]), slice(len(turn.prompt_ids) - 1, -1)
+    ids, positions = torch.tensor([turn.prompt_ids + turn.token_ids]), slice(len(turn.prompt_ids) - 1, -1)
     output = model(input_ids=ids, use_cache=False, output_hidden_states=True)
-    logits = output.logits[0, places] / turn.temperature
+    logits = output.logits[0, positions] / turn.temperature
     if turn.choice_ids:
         banned = torch.ones_like(logits, dtype=torch.bool)
         for depth in range(len(logits)):
             banned[depth, [ids[depth] for ids in turn.choice_ids if ids[:depth] == turn.token_ids[:depth]]] = False
         logits = logits.masked_fill(banned, -1e9)
-    return logits.log_softmax(-1), output.hidden_states[-1][0, places]
+    return logits.log_softmax(-1), output.hidden_states[-1][0, positions]
 
 
 @torch.no_grad()

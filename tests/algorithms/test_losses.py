@@ -35,7 +35,7 @@ def tokens(
 
 
 def run(name, batch, **options):
-    """Values, slopes and the factor on the learning rate."""
+    """Values, gradients and the factor on the learning rate."""
     values, factor = algorithm_of(loss={"name": name, **options}).objective(batch, None)
     return values.tolist(), torch.autograd.grad(values.sum(), batch.logprobs)[0].tolist(), factor
 
@@ -50,7 +50,7 @@ def weights(name, batch, **options):
 
 
 @pytest.mark.parametrize(
-    ("ratio", "advantage", "options", "value", "slope"),
+    ("ratio", "advantage", "options", "value", "derivative"),
     [
         (1.1, 2, {}, -2.2, -2.2),
         (1.25, 2, {}, -2.4, 0),
@@ -64,9 +64,9 @@ def weights(name, batch, **options):
         (4, 0, {}, 0, 0),
     ],
 )
-def test_ppo_clips_on_the_side_of_the_push_and_bounds_negative_advantages(ratio, advantage, options, value, slope):
-    (got_value,), (got_slope,), _ = run("ppo", tokens([0.1 * ratio], 0.1, advantage), **options)
-    assert (got_value, got_slope) == pytest.approx((value, slope), rel=1e-5)
+def test_ppo_clips_on_the_side_of_the_push_and_bounds_negative_advantages(ratio, advantage, options, value, derivative):
+    (got_value,), (got_derivative,), _ = run("ppo", tokens([0.1 * ratio], 0.1, advantage), **options)
+    assert (got_value, got_derivative) == pytest.approx((value, derivative), rel=1e-5)
 
 
 def test_decoupled_ppo_clips_around_the_start_and_masks_tokens_far_from_the_sampler():
@@ -92,7 +92,7 @@ def test_gspo_keeps_or_drops_an_episode_by_its_geometric_mean():
 
 
 @pytest.mark.parametrize(
-    ("sampled", "now", "advantage", "slope"),
+    ("sampled", "now", "advantage", "derivative"),
     [
         (0.5, 0.6, 2, -2.4),
         (0.5, 0.7, 2, 0),
@@ -102,8 +102,8 @@ def test_gspo_keeps_or_drops_an_episode_by_its_geometric_mean():
         (0.001, 0.1, 1, -10),
     ],
 )
-def test_dppo_masks_only_large_moves_in_the_direction_of_the_push(sampled, now, advantage, slope):
-    assert grad_outputs("dppo", tokens([now], sampled, advantage)) == [slope]
+def test_dppo_masks_only_large_moves_in_the_direction_of_the_push(sampled, now, advantage, derivative):
+    assert grad_outputs("dppo", tokens([now], sampled, advantage)) == [derivative]
 
 
 def test_dppo_kl_is_stricter_near_certainty():
@@ -137,10 +137,10 @@ def test_vcpo_truncates_episode_weights_but_takes_its_step_from_the_whole_ones()
     assert factors == pytest.approx([ess**0.5, (ess / 0.55) ** 0.5, 1], rel=1e-5)
 
 
-@pytest.mark.parametrize(("now", "sampled", "slope"), [(0.9, 0.01, -8), (0.01, 0.9, 0)])
-def test_vcpo_survives_weights_that_no_float_holds(now, sampled, slope):
+@pytest.mark.parametrize(("now", "sampled", "derivative"), [(0.9, 0.01, -8), (0.01, 0.9, 0)])
+def test_vcpo_survives_weights_that_no_float_holds(now, sampled, derivative):
     _, gradient, factor = run("vcpo", tokens([now] * 2000, sampled, episodes=[0] * 1000 + [1] * 1000))
-    assert set(gradient) == {slope} and factor == pytest.approx(1)
+    assert set(gradient) == {derivative} and factor == pytest.approx(1)
 
 
 @pytest.mark.parametrize("name", ["dppo", "dppo_kl", "ppo", "decoupled_ppo", "cispo", "gspo", "minpro", "vcpo"])

@@ -75,7 +75,7 @@ def trainer(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def world(tiny):
-    """Our networks and group, and the same as TRL's padded tensors."""
+    """Our models and group, and the same as TRL's padded tensors."""
     rng, model, reference = random.Random(0), plain_model(tiny()), plain_model(tiny("gentle"))
     prompt, episodes, rows = random_ids(rng, 4), [], []
     for length in (1, 2, 3, 5):

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import cache
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ from rollwright.model.saving import save_model
 from tiny_models import ALL_MODELS, END, TREE_MODELS, UNSHARED_MODELS
 
 
-def learn(policy_model, groups, *, stream=False, **options):
+def learn(policy_model, groups, *, eager=False, **options):
     """The step's metrics, and the gradient as the optimizer saw it with clipping undone."""
     learner = Learner(policy_model, **options)
     seen = {}
@@ -39,7 +40,7 @@ def learn(policy_model, groups, *, stream=False, **options):
     )
     for group in groups:
         learner.add(train_episodes(group))
-        if stream and learner.has_work:
+        if eager and learner.has_work:
             learner.work()
     metrics = learner.finish_step(0.0).metrics
     return metrics, {name: gradient * max(1, metrics["grad_norm"]) for name, gradient in seen.items()}
@@ -49,41 +50,57 @@ def exact(folder, **options):
     return load_policy_model(folder, precision="fp32", **options)
 
 
+# `learn` has a learning rate of 0, so tests that change nothing else about a model can share it.
+shared = cache(exact)
+shared_plain = cache(plain_model)
+
+
+@cache
+def flat_reference_of(folder, prompt_length):
+    return flat_gradients(plain_model(folder), random_groups(1, prompt_length))
+
+
+@cache
+def fp32_gradient(folder, lora):
+    return {name: gradient.cpu() for name, gradient in learn(shared(folder, lora=lora), random_groups(5))[1].items()}
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("name", [*ALL_MODELS, "wide_head"])
 def test_gradients_match_plain_transformers(tiny, name, recompute):
     # The prompt spans more than one attention tile and many windows.
-    groups = random_groups(1, prompt_length=12 if name in UNSHARED_MODELS else 140)
-    policy_model = exact(tiny(name))
+    prompt_length = 12 if name in UNSHARED_MODELS else 140
+    groups = random_groups(1, prompt_length)
+    policy_model = exact(tiny(name)) if recompute else shared(tiny(name))
     assert bool(policy_model.unshared_because) == (name in UNSHARED_MODELS)
     if recompute:
         checkpoint_activations(policy_model.module)
     metrics, gradients = learn(policy_model, groups)
-    loss, reference = flat_gradients(plain_model(tiny(name)), groups)
+    loss, reference = flat_reference_of(tiny(name), prompt_length)
     assert relative_error(gradients, reference) < 1e-4
     assert metrics["loss"] == pytest.approx(loss, rel=1e-4)
     assert metrics["grad_norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(reference.values())), rel=1e-4)
 
 
 @settings(max_examples=25)
-@given(seed=st.integers(0, 10_000), budget=st.integers(1, 80), stream=st.booleans())
-def test_any_cut_into_micro_batches_gives_the_flat_gradient(tiny, seed, budget, stream):
+@given(seed=st.integers(0, 10_000), budget=st.integers(1, 80), eager=st.booleans())
+def test_any_cut_into_micro_batches_gives_the_flat_gradient(tiny, seed, budget, eager):
     groups = random_groups(seed)
-    _, gradients = learn(exact(tiny("gemma3")), groups, stream=stream, micro_batch_tokens=budget)
-    assert relative_error(gradients, flat_gradients(plain_model(tiny("gemma3")), groups)[1]) < 1e-4
+    _, gradients = learn(shared(tiny("gemma3")), groups, eager=eager, micro_batch_tokens=budget)
+    assert relative_error(gradients, flat_gradients(shared_plain(tiny("gemma3")), groups)[1]) < 1e-4
 
 
 @pytest.mark.parametrize("budget", [1, 100])
 def test_the_loss_is_a_mean_over_the_tokens_of_the_whole_step(tiny, budget):
     group = make_group([[make_turn([3], [4])], [make_turn([5], [6, 7, 8])]], [1.0, 0.0])
     four_then_zeros = Component("four", lambda batch: 4.0 * (batch.advantages > 0) + 0 * batch.logprobs)
-    metrics, _ = learn(exact(tiny()), [group], objective=Objective(loss=four_then_zeros), micro_batch_tokens=budget)
+    metrics, _ = learn(shared(tiny()), [group], objective=Objective(loss=four_then_zeros), micro_batch_tokens=budget)
     assert metrics["loss"] == 1.0
 
 
 def test_a_shared_prefix_is_computed_once(tiny):
     group = make_group([[make_turn([3] * 50, [token, 9, END])] for token in (4, 5, 6, 6)], [1.0, 0.0, 0.0, 0.0])
-    metrics, _ = learn(exact(tiny()), [group])
+    metrics, _ = learn(shared(tiny()), [group])
     assert metrics["tokens_computed"] == 50 + 3 * 2
     assert metrics["tokens_trained"] == 12
 
@@ -92,40 +109,40 @@ def test_flat_groups_cost_no_compute_but_count_in_the_mean(tiny):
     groups = random_groups(2)
     for episode in groups[1]:
         episode.reward = 0.5
-    metrics, gradients = learn(exact(tiny()), groups)
+    metrics, gradients = learn(shared(tiny()), groups)
     assert metrics["flat_groups"] == 1
-    assert metrics["tokens_computed"] == learn(exact(tiny()), groups[:1])[0]["tokens_computed"]
-    assert relative_error(gradients, flat_gradients(plain_model(tiny()), groups)[1]) < 1e-4
+    assert metrics["tokens_computed"] == learn(shared(tiny()), groups[:1])[0]["tokens_computed"]
+    assert relative_error(gradients, flat_gradients(shared_plain(tiny()), groups)[1]) < 1e-4
 
 
 def test_choices_are_renormalised_as_they_were_sampled(tiny):
     choices = [[4, 5, END], [4, 6, END], [4, END], [7, END]]
     group = make_group([[make_turn([3, 3], reply, choice_ids=choices)] for reply in choices], [1.0, 0.0, 0.3, 0.1])
-    metrics, gradients = learn(exact(tiny()), [group])
-    assert relative_error(gradients, flat_gradients(plain_model(tiny()), [group])[1]) < 1e-4
+    metrics, gradients = learn(shared(tiny()), [group])
+    assert relative_error(gradients, flat_gradients(shared_plain(tiny()), [group])[1]) < 1e-4
     assert 0 < metrics["entropy"] < math.log(3)
 
 
 def test_an_end_token_that_is_also_the_padding_is_trained(tiny):
     group = make_group([[make_turn([3], [5, 6, END])], [make_turn([3], [7, END])]], [1.0, 0.0])
-    metrics, gradients = learn(exact(tiny()), [group])
+    metrics, gradients = learn(shared(tiny()), [group])
     assert metrics["tokens_trained"] == 5
-    assert relative_error(gradients, flat_gradients(plain_model(tiny()), [group])[1]) < 1e-4
+    assert relative_error(gradients, flat_gradients(shared_plain(tiny()), [group])[1]) < 1e-4
 
 
 def test_untrained_turns_and_unscored_episodes_leave_no_trace(tiny):
     groups = random_groups(3)
-    clean_metrics, clean = learn(exact(tiny()), groups)
+    clean_metrics, clean = learn(shared(tiny()), groups)
     groups[0][0].turns.append(make_turn([3], [4, 5], logprobs=[math.nan, -math.inf], train=False))
     groups[0] += make_group([[make_turn([3], [4], logprobs=[math.nan])]], [None], "failed")
-    metrics, gradients = learn(exact(tiny()), groups)
+    metrics, gradients = learn(shared(tiny()), groups)
     assert metrics | {"learner_seconds": 0} == pytest.approx(clean_metrics | {"learner_seconds": 0})
     assert relative_error(gradients, {name: gradient.cpu() for name, gradient in clean.items()}) < 1e-6
 
 
 @pytest.mark.parametrize("name", ALL_MODELS)
 def test_a_sequence_is_not_affected_by_its_neighbour(tiny, name):
-    policy_model, rng = exact(tiny(name)), random.Random(0)
+    policy_model, rng = shared(tiny(name)), random.Random(0)
     prompt, reply = [40, *random_ids(rng, 9)], random_ids(rng, 5)
     alone = score_samples(policy_model, text_samples([make_turn(prompt, reply)])).logprobs.tolist()
     learner = Learner(policy_model)
@@ -160,7 +177,7 @@ def test_16_bit_compute_gives_nearly_the_fp32_gradient(tiny, name, precision, to
     assert {weight.dtype for weight in policy_model.trainable().values()} == {torch.float32}
     frozen = [weight for weight in policy_model.module.parameters() if not weight.requires_grad and weight.ndim > 1]
     assert {weight.element_size() for weight in frozen} == ({2} if lora else set())
-    reference = {name: gradient.cpu() for name, gradient in learn(exact(tiny(name), lora=lora), groups)[1].items()}
+    reference = fp32_gradient(tiny(name), lora)
     assert 0 < relative_error(learn(policy_model, groups)[1], reference) < tolerance
 
 

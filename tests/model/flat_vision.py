@@ -70,10 +70,10 @@ class Oracle:
         rng = random.Random(seed)
         system, question, reply = (random_ids(rng, count) for count in (4, 2, 2))
         episodes, files = [], {}
-        for pictures in ([WIDE, TALL, WIDE], [OTHER_WIDE, TALL], [WIDE, SQUARE, TALL]):
+        for shown in ([WIDE, TALL, WIDE], [OTHER_WIDE, TALL], [WIDE, SQUARE, TALL]):
             prompt, turns = self.prompt(system), []
-            for number, file in enumerate(pictures):
-                if number == 2 and SQUARE in pictures:
+            for number, file in enumerate(shown):
+                if number == 2 and SQUARE in shown:
                     prompt = self.prompt(system, SQUARE)
                 prompt = self.prompt(file, question, after=prompt)
                 turns.append(prompt.turn(said := reply + random_ids(rng, number), temperature=rng.choice([1.0, 0.7])))

@@ -8,8 +8,7 @@ optimizer    AdamW on a rank's rows, and loss scaling
 guard        when a step is skipped, and when the run stops
 memory       whether a run fits, and offloading
 checkpoint   a learner on disk
-building     a learner from the settings
-export       the weights for the samplers, and the final model
+hosting      a learner from the settings, its weights for the samplers, and the final model
 distributed  how the ranks find each other
 service      the worker that hosts a rank, with its `messages` and its `client`
 colocated    a sampler in the same worker

@@ -173,9 +173,10 @@ class Vision:
     def _rows(self, keys: Tensor, batch_images: BatchImages) -> Tensor:
         """The features [layers, keys, width]. An image whose tokens are all in the key-value cache is not encoded."""
         wanted = keys.cpu()
+        present = set(wanted.tolist())
         known, features = [], []
         for first, image in sorted((first_key(digest), image) for digest, image in batch_images.images.items()):
-            if ((wanted >= first) & (wanted < first + image.tokens)).any():
+            if not present.isdisjoint(range(first, first + image.tokens)):
                 encode = partial(self.encode, image.file)
                 features.append((self.cache.get(image.digest, encode) if self.cache else encode()).to(keys.device))
                 known.append(first + torch.arange(image.tokens))
