@@ -17,10 +17,10 @@ from transformers import AutoModelForCausalLM, StoppingCriteriaList
 import device
 import llama_cpp_rate
 from floor import Flops, matrix_rate, seconds
-from rollwright.learner.forward import checkpoint_activations
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import default_device, load_policy_model, sampling_copy
 from rollwright.model.model import PolicyModel
+from rollwright.model.parallelize import checkpoint_activations
 from rollwright.sampler.engine import Sampler
 from rollwright.types.turn import Turn
 from workloads import MODEL
@@ -135,7 +135,7 @@ def learn(policy_model: PolicyModel, name: str, sizes: Sizes, rate: float, round
     ]
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(policy_model.device)
     if policy_model.device.type == "cuda":
-        checkpoint_activations(policy_model)
+        checkpoint_activations(policy_model.module)
         plain.train().gradient_checkpointing_enable()
     updates = []
 
