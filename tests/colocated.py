@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from rollwright.algorithms.algorithm import Objective
-from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.messages import FinishStep, LoadLearner, RunFacts
 from rollwright.learner.service import LearnerService
 from rollwright.model.arbiter import DeviceArbiter
+from rollwright.model.parallelize import ProcessGroup
 from rollwright.sampler.builtin import BuiltinBackend
 
 

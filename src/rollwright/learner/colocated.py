@@ -11,7 +11,6 @@ from typing import NoReturn
 import torch
 
 from rollwright.config.settings import Settings
-from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.guard import describe
 from rollwright.learner.memory import MemoryLayout, check_fits
 from rollwright.learner.messages import LoadLearner
@@ -20,6 +19,7 @@ from rollwright.model.arbiter import DeviceArbiter
 from rollwright.model.chat_spec import template_notes
 from rollwright.model.loading import load_policy_model
 from rollwright.model.model import PolicyModel
+from rollwright.model.parallelize import ProcessGroup
 from rollwright.model.startup import FILE_SECONDS, check_shared, hide_progress_bars, send_chat_spec, with_model_folder
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.builtin import BuiltinBackend

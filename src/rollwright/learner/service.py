@@ -18,7 +18,6 @@ from msgspec.structs import replace
 from rollwright.learner import distributed
 from rollwright.learner.building import build_learner, trained_chat
 from rollwright.learner.checkpoint import load_learner, save_learner
-from rollwright.learner.distributed import ProcessGroup
 from rollwright.learner.export import export_model, weights_to_publish
 from rollwright.learner.guard import describe
 from rollwright.learner.memory import MemoryLayout, check_fits, is_out_of_memory
@@ -41,6 +40,7 @@ from rollwright.learner.messages import (
 )
 from rollwright.model.arbiter import DeviceArbiter
 from rollwright.model.chat_spec import template_notes
+from rollwright.model.parallelize import ProcessGroup
 from rollwright.model.saving import TrainedChat
 from rollwright.model.startup import (
     FILE_SECONDS,

@@ -59,7 +59,7 @@ class CheckpointExporter:
 
     def __init__(self, model: str, precision: str, lora: int | None) -> None:
         chat = read_chat_spec(model)
-        self._policy_model = read_policy_model(model, precision, narrow=True)
+        self._policy_model = read_policy_model(model, precision, low_precision=True)
         self.source = Path(str(cached_file(model, "config.json"))).parent.absolute()
         self.model_type: str = AutoConfig.from_pretrained(self.source).model_type
         self.context = chat.context
