@@ -2,20 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 SEED ?= 0
 
-.PHONY: install demo test test-integration test-slow vllm lint docs benchmark
+.PHONY: install demo bytecode test test-integration test-slow vllm lint docs benchmark
 
 install: .venv/.installed
 
 demo: .venv/.installed
 	$(BIN)/python examples/lookup.py runs/demo-$$(date +%Y%m%d-%H%M%S) $(SEED)
 
-test: .venv/.dev-installed
+# Where Python may not write bytecode, each of the tests' many workers would compile the source again.
+bytecode: .venv/.dev-installed
+	$(BIN)/python -m compileall -q src
+
+test: bytecode
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-integration: .venv/.dev-installed vllm
+test-integration: bytecode vllm
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/integration
 
-test-slow: .venv/.dev-installed vllm
+test-slow: bytecode vllm
 	$(BIN)/pytest -m slow tests/integration
 
 vllm:
