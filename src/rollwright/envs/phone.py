@@ -117,7 +117,7 @@ class _Phone:
         self._captions = captions
         self._progress = 0.0
         self.verdict: Any = None
-        with loading_lock:
+        with loading_lock():
             wait(env.start(), "load MobileGym")
             setup = _module("runner.base").Controller.setup(env, task, eval_mode=_EVAL_MODE)
             self._first = self._latest = wait(setup, "set the task up", _SETUP_SECONDS)[0]

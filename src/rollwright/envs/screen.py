@@ -84,8 +84,7 @@ _NOT_ANSWERED = re.compile(r"net::ERR_(CONNECTION_|EMPTY_RESPONSE|TIMED_OUT)")
 _GATEWAY_ERRORS = (502, 503, 504)
 
 # A run starts hundreds of episodes at once. If all loaded together, all would miss their deadlines together.
-loading_lock = SharedLock("loading its page", holders=4)
-"""Hold this while a page first loads."""
+_loading_lock = SharedLock("loading its page", holders=4)
 
 
 @dataclass(frozen=True)
@@ -231,6 +230,11 @@ def _server(url: str) -> tuple[str, str, int]:
 async def caption_of(page: "Page") -> str:
     """The page in words: each control and text that is on the screen, with the point at which to click it."""
     return str(await page.evaluate(_CAPTION_SCRIPT, [SCALE, _MAX_CAPTION_LINES, _MAX_LINE_CHARACTERS]))
+
+
+def loading_lock() -> SharedLock:
+    """Hold this while a page first loads. An agent is pickled with the globals that it names, and a lock cannot be."""
+    return _loading_lock
 
 
 @contextmanager

@@ -103,7 +103,7 @@ def browser(
         answer: str | None = None
         screen = {"viewport": {"width": size[0], "height": size[1]}}
         with open_tab(Allowlist([url, *allowed]), screen, policy.notes) as tab:
-            with loading_lock:
+            with loading_lock():
                 opened, pages_goal = wait(driver.load(tab, url, inputs), "load the start page and run `setup`")
 
             def observe() -> View:
