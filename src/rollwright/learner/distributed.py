@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from rollwright.model.loading import default_device
-from rollwright.model.parallelize import ProcessGroup as ProcessGroup
+from rollwright.model.parallelize import ProcessGroup
 from rollwright.types.errors import SettingsError
 
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=30)

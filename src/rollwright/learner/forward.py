@@ -13,7 +13,6 @@ from torch.nn.functional import normalize
 from rollwright.algorithms.algorithm import Objective
 from rollwright.algorithms.losses import TokenBatch
 from rollwright.learner.batching import Batch, Sample, text_samples
-from rollwright.model import parallelize
 from rollwright.model.attention import TreePlan
 from rollwright.model.images import BatchImages
 from rollwright.model.logprobs import token_logprobs
@@ -26,10 +25,6 @@ from rollwright.types.turn import Turn
 
 _VALUE_CLIP = 0.5
 _FILLER = text_samples([Turn(prompt_ids=[0, 0], token_ids=[0], logprobs=[0.0], versions=[0], top_logprobs=[[]])])
-
-
-def checkpoint_activations(policy_model: PolicyModel) -> bool:
-    return parallelize.checkpoint_activations(policy_model.module)
 
 
 class Scores(NamedTuple):

@@ -122,13 +122,11 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if is_vision_model(config) else AutoModelForCausalLM
 
 
-def read_policy_model(
-    model: str, precision: str | None, *, low_precision: bool = False, narrow: bool = False
-) -> PolicyModel:
+def read_policy_model(model: str, precision: str | None, *, low_precision: bool) -> PolicyModel:
     """Into the host's memory. `low_precision` is for frozen weights: 16 bits would round small updates away."""
     _limit_threads()
     dtype = compute_dtype(precision)
-    storage = dtype if low_precision or narrow else torch.float32
+    storage = dtype if low_precision else torch.float32
     try:
         module = read_module(model, storage)
     except (OSError, ValueError) as error:
