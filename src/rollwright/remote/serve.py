@@ -5,18 +5,18 @@ import logging
 import re
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from rollwright.config.pools import Pool
-from rollwright.remote import serve_actors
-from rollwright.remote.handler import uncancellable_future
+from rollwright.remote.handler import ScoringService, uncancellable_future
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import require
 from rollwright.utils.http import Failure
 from rollwright.workers.local import Launcher, memory_limit
+from rollwright.workers.ray import connection, sources
 
 AUTOSCALING = {
     "target_ongoing_requests": 2,
@@ -28,9 +28,51 @@ AUTOSCALING = {
 _START_SECONDS = 1800.0
 """Ray may first have to install the pool's packages."""
 _CLOSE_SECONDS = 30.0
+_WATCH_SECONDS = 2.0
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 _starting = threading.Lock()
 """Serve must not be started by two threads at once."""
+
+
+class Replica:
+    """Hosts the service. With no `__call__`, only a deployment handle reaches it, even if Serve has an HTTP proxy."""
+
+    async def __init__(self, tasks: list[bytes], memory_limit: int | None) -> None:  # type: ignore[misc]
+        connection.bind_serve_replica_to_node()
+        sources.install()
+        self._service = ScoringService(lambda: tasks, 1, memory_limit=memory_limit, pickle_examples=True)
+        await self._service.outline()
+
+    async def outline(self) -> bytes:
+        return await self._service.outline()
+
+    async def score(self, request: bytes) -> bytes:
+        return await self._service.score(request)
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that raises here, as one does whose worker can no longer start."""
+        await self._service.outline()
+
+
+def _janitor_class() -> type:
+    """A local class is pickled by value, so the janitor runs on any node with no `runtime_env`."""
+
+    class Janitor:
+        """Serve's applications belong to the cluster, so one whose driver was killed would stay for ever."""
+
+        def watch(self, application: str, sign_of_life: Any) -> None:
+            """Ray removes the placement group `sign_of_life` when its driver ends, and not when a node does."""
+            import ray
+
+            while ray.util.placement_group_table(sign_of_life)["state"] != "REMOVED":
+                time.sleep(_WATCH_SECONDS)
+            with suppress(Exception):
+                from ray import serve
+
+                serve.delete(application)
+            ray.kill(ray.get_runtime_context().current_actor)
+
+    return Janitor
 
 
 class ServeTransport:
@@ -74,11 +116,15 @@ class ServeTransport:
         deleting.join(_CLOSE_SECONDS)
 
     def _deploy(self, packed_tasks: list[bytes]) -> None:
-        self._ray.cloudpickle.register_pickle_by_value(serve_actors)
         deployment = self._serve.deployment(
-            serve_actors.Replica,
+            Replica,
             name="rewards",
-            ray_actor_options=_placement(self._pool, self._runtime_env),
+            ray_actor_options={
+                "num_cpus": self._pool.cpus or 0,
+                "num_gpus": self._pool.gpus,
+                "label_selector": self._pool.labels,
+                "runtime_env": self._runtime_env,
+            },
             max_ongoing_requests=self._requests_per_replica,
             # The first replica shows at the start whether the pool can run at all.
             autoscaling_config={"min_replicas": 0, "initial_replicas": 1, "max_replicas": self._pool.replicas}
@@ -92,7 +138,7 @@ class ServeTransport:
             # Where Serve is already running, this changes nothing.
             self._serve.start(proxy_location="Disabled", logging_config=_QUIET)
             self._sign_of_life = self._ray.util.placement_group([{"memory": 1}])
-            janitor = self._ray.remote(serve_actors.Janitor).options(
+            janitor = self._ray.remote(_janitor_class()).options(
                 name=f"{self.application}-janitor",
                 lifetime="detached",
                 num_cpus=0,
@@ -123,15 +169,6 @@ class ServeTransport:
             self._serve.delete(self.application)
             self._ray.kill(self._janitor)
             self._ray.util.remove_placement_group(self._sign_of_life)
-
-
-def _placement(pool: Pool, runtime_env: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "num_cpus": pool.cpus or 0,
-        "num_gpus": pool.gpus,
-        "label_selector": pool.labels,
-        "runtime_env": runtime_env,
-    }
 
 
 async def _result(response: Any) -> bytes:
