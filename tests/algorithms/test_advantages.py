@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 import rollwright as rw
 from algorithms.batches import advantages, algorithm, episode, group, near, turn
 from rollwright.algorithms.advantages import ADVANTAGES
+from rollwright.algorithms.components import Component, RunInfo
+from rollwright.types.episode import Episode
+from rollwright.types.turn import Turn
 
 WITHOUT_CRITIC = [*(name for name in ADVANTAGES if name != "gae"), {"name": "reinforce_pp", "baseline": True}]
 HALF = sqrt(0.5)
@@ -98,6 +101,20 @@ def test_rebn_counts_each_turn_once_whatever_its_length():
 )
 def test_mc_grpo_measures_from_the_median_and_leaves_it_out(rewards, expected):
     assert advantages("mc_grpo", group(*rewards)) == near(*expected)
+
+
+def test_no_advantage_reads_the_whole_history_of_a_turn_that_was_told_something(monkeypatch):
+    def played(reward):
+        messages = [{"role": "user", "content": "go"}]
+        turns = [Turn(prompt_ids=[1], messages=messages, token_ids=[2]) for _ in range(3)]
+        return Episode(id="", task="task", example={}, group="", reward=reward, turns=turns)
+
+    episodes = [played(0.0), played(1.0)]
+    as_list = type(vars(Turn)["messages"])  # `prompt_ids` is one too.
+    monkeypatch.setattr(as_list, "__get__", lambda *_: pytest.fail("A whole history was built."))
+    for advantage in ADVANTAGES.values():
+        component = Component("advantage", advantage)
+        assert component.build(RunInfo())([episodes] if component.traits.scope == "batch" else episodes)
 
 
 def test_gdpo_gives_parts_their_weights_whatever_their_scales():

@@ -4,7 +4,9 @@ import socket
 import sys
 
 import uvicorn
-from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+
+sys.modules["gradio"] = None  # OpenEnv's optional web interface is most of its start-up time.
+from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app  # noqa: E402
 
 
 class Say(Action):

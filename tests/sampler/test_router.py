@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollwright.sampler import router as routing
-from rollwright.sampler.balancing import Demand, Placement, PrefixCounter, Speed, Speeds, Work, group_work
+from rollwright.sampler.balancing import Demand, PoolAssignment, PrefixCounter, Speed, Speeds, Work, group_work
 from rollwright.sampler.router import Router
 from rollwright.types.episode import Episode
 from rollwright.types.turn import Turn
@@ -153,7 +153,7 @@ def test_a_pool_that_was_too_slow_to_use_is_tried_again():
 def test_a_large_burst_on_500_samplers_is_balanced_with_few_plans(monkeypatch):
     router, plans = router_with({"compute": 250, "bandwidth": 250}), []
     step(router, BURST * 125)
-    monkeypatch.setattr(routing, "Placement", lambda *arguments: plans.append(1) or Placement(*arguments))
+    monkeypatch.setattr(routing, "PoolAssignment", lambda *arguments: plans.append(1) or PoolAssignment(*arguments))
     loads = Counter(router.assign(str(-index), task, 1) for index, task in enumerate(BURST * 125))
     assert len(loads) == 500 and max(loads.values()) <= 5
     assert len(plans) < 150
@@ -193,7 +193,7 @@ def test_a_placement_is_close_to_the_best_of_all_placements(pools, mean, worst):
             return max(sum(s[at] * c for s, c in zip(splits, cost[p], strict=True)) for at, p in enumerate(names))
 
         splits = [split for split in itertools.product(range(6), repeat=pools) if sum(split) == 5]
-        groups = Placement(demands, speeds, dict.fromkeys(names, 1)).groups
+        groups = PoolAssignment(demands, speeds, dict.fromkeys(names, 1)).groups
         chosen = [tuple(groups[pool][task] for pool in names) for task in demands]
         assert all(split in splits for split in chosen)
         ratios.append(finish(chosen) / min(map(finish, itertools.product(splits, repeat=3))))

@@ -13,7 +13,7 @@ from rollwright.planner.costs import Cluster, SamplerCosts
 from rollwright.planner.devices import Backlog
 from rollwright.planner.inputs import PlanFile, TaskShape
 from rollwright.planner.workload import Script, Shape, attention_pairs
-from rollwright.sampler.balancing import Demand, Placement, Speed, Work
+from rollwright.sampler.balancing import Demand, PoolAssignment, Speed, Work
 
 # A task's sample is drawn in groups, until it has this many turns or episodes.
 _SAMPLED_TURNS = 10_000
@@ -135,7 +135,7 @@ class Estimator:
             costs = pool.costs
             per_token = costs.decode_token_seconds + costs.read_seconds * reads / decode
             speeds[name] = Speed(costs.prefill_token_seconds, per_token, costs.seconds(1, 0))
-        placed = Placement(demands, speeds, {name: pool.replicas for name, pool in cluster.pools.items()}).groups
+        placed = PoolAssignment(demands, speeds, {name: pool.replicas for name, pool in cluster.pools.items()}).groups
         return {
             task: {pool: groups[task] / demand.groups for pool, groups in placed.items() if groups[task]}
             for task, demand in demands.items()

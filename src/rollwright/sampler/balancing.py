@@ -209,7 +209,7 @@ def episode_seconds(work: Work, speed: Speed) -> float:
     return work.prefill_tokens * speed.prefill_token + work.decode_tokens * speed.decode_token
 
 
-class Placement:
+class PoolAssignment:
     """Divides groups among pools so that the last pool finishes soonest.
 
     For two pools, it sorts the tasks by how much better they suit the first, and cuts that list where both finish

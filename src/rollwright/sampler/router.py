@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from rollwright.sampler.balancing import Demand, Placement, Speeds, Work, episode_seconds
+from rollwright.sampler.balancing import Demand, PoolAssignment, Speeds, Work, episode_seconds
 
 # A plan stands until this share of the groups in flight has come or gone.
 _REPLAN_AFTER = 1 / 16
@@ -194,7 +194,7 @@ class Router:
             if groups and allowed and task.work:
                 pool_if_pinned = allowed[0] if name in self._pins else None
                 demands[name] = Demand(groups, task.episodes, task.work, pool_if_pinned)
-        placed = Placement(demands, speeds, sizes).groups
+        placed = PoolAssignment(demands, speeds, sizes).groups
         self._plan = {task: {pool: placed[pool][task] for pool in sizes if placed[pool][task]} for task in demands}
         for sampler in self._samplers.values():
             assigned = sampler.groups.values()
