@@ -3,6 +3,7 @@ import pytest
 import rollwright as rw
 from rollwright.config.pools import pools_of, with_defaults
 from rollwright.config.settings import parse_settings
+from rollwright.sampler.messages import MODEL_WORKER, SAMPLER_WORKER
 from rollwright.workers.local import LocalLauncher
 
 SAMPLER, LEARNER, AGENT = ({"kind": kind} for kind in ("sampler", "learner", "agent"))
@@ -93,7 +94,7 @@ def dealt(monkeypatch, pools, gpus, extra=0):
     launcher = LocalLauncher(settings(pools).pools)
     counts, notes = launcher.plan()
     for name, count in counts.items():
-        launch_one = launcher.launch_for(name, pools[name]["kind"])
+        launch_one = launcher.launch_for(name, SAMPLER_WORKER)
         for _ in range(count + extra):
             launch_one(print)
         assert not launcher.has_room(name)
@@ -154,5 +155,5 @@ def test_a_model_worker_is_told_how_many_gpus_it_was_dealt(monkeypatch, tmp_path
     monkeypatch.setattr("rollwright.workers.local.WorkerProcess", lambda *_, overrides, **__: told.update(overrides))
     launcher = LocalLauncher(settings({"p": pool}).pools)
     launcher.plan()
-    launcher.launch_for("p", "model")(print)
+    launcher.launch_for("p", MODEL_WORKER)(print)
     assert told["ROLLWRIGHT_GPUS"] == gpus

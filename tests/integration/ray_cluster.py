@@ -35,9 +35,9 @@ class RayCluster:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             command = [sys.executable, "-P", __file__, str(theirs.fileno())]
-            self._kept = ReapedProcess(command, env=os.environ | switches, pass_fds=[theirs.fileno()])
+            self._process = ReapedProcess(command, env=os.environ | switches, pass_fds=[theirs.fileno()])
             ours.settimeout(PATIENCE)
-            self._line = ours.makefile("rw")
+            self._connection = ours.makefile("rw")
         try:
             for name, node in nodes.items():
                 self.add_node(name, **node)
@@ -55,8 +55,8 @@ class RayCluster:
         self.close()
 
     def close(self):
-        self._kept.kill()
-        self._line.close()
+        self._process.kill()
+        self._connection.close()
         self._scratch.cleanup()
 
     def add_node(self, name, labels=None, cpus=4, gpus=0, variables=None, python=sys.executable):
@@ -81,13 +81,13 @@ class RayCluster:
             self.add_node(name, **nodes[name])
 
     def _ask(self, *request):
-        print(json.dumps(request), file=self._line, flush=True)
-        answer = self._line.readline()
+        print(json.dumps(request), file=self._connection, flush=True)
+        answer = self._connection.readline()
         assert answer, "The cluster's process has ended. Its error is in the captured output."
         return json.loads(answer)
 
 
-def _serve(line):
+def _serve(connection):
     import ray
     from ray.cluster_utils import Cluster
 
@@ -139,9 +139,9 @@ def _serve(line):
         while any(each["NodeID"] == node.node_id and each["Alive"] for each in cluster.global_state.node_table()):
             time.sleep(0.05)
 
-    for request in line:
+    for request in connection:
         action, *arguments = json.loads(request)
-        print(json.dumps({"add": add_patiently, "kill": kill}[action](*arguments)), file=line, flush=True)
+        print(json.dumps({"add": add_patiently, "kill": kill}[action](*arguments)), file=connection, flush=True)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from rollwright.config.pools import Pool
 from rollwright.orchestrator.ports import Restarted
 from rollwright.rollout.pools import AgentPool, RewardPool
 from rollwright.types.episode import Episode
-from rollwright.workers.jobs import LoadTasks, Played, Ready
+from rollwright.workers.jobs import AGENT_WORKER, REWARD_WORKER, LoadTasks, Played, Ready
 from rollwright.workers.ray import connection, placement, sources
 from rollwright.workers.ray.launcher import RayLauncher
 from rollwright.workers.worker import Died
@@ -79,7 +79,9 @@ def running(pools, *tasks, replicas=None):
     """The agent pool "env" at work."""
     with RayLauncher(pools, tasks) as launcher, Rig() as rig:
         counts, _ = launcher.plan()
-        pool = AgentPool(rig.workers, launcher.launch_for("env", "agent"), replicas or counts["env"], rig.events.append)
+        pool = AgentPool(
+            rig.workers, launcher.launch_for("env", AGENT_WORKER), replicas or counts["env"], rig.events.append
+        )
         pool.load(LoadTasks([launcher.pack(each) for each in tasks], chat_spec()))
         rig.until(lambda: pool.ready)
         yield launcher, rig, pool
@@ -175,7 +177,7 @@ def test_the_workers_of_a_node_that_ray_declares_dead_end_themselves(ray_cluster
     ray_cluster.add_node("frozen", {"role": "frozen"})
     with RayLauncher({"env": Pool(kind="agent", replicas=2, labels={"role": "frozen"})}, []) as launcher:
         inbox = queue.SimpleQueue()
-        workers = [launcher.launch_for("env", "agent")(inbox.put) for _ in range(2)]
+        workers = [launcher.launch_for("env", AGENT_WORKER)(inbox.put) for _ in range(2)]
         for each in workers:
             each.send(LoadTasks([], chat_spec()))
         assert [inbox.get(timeout=PATIENCE) for _ in workers] == [Ready()] * 2
@@ -306,7 +308,7 @@ def test_a_worker_with_no_place_dies_at_the_deadline_and_says_why(ray_cluster, m
     monkeypatch.setattr("rollwright.workers.ray.launcher.PLACE_SECONDS", 1.0)
     with RayLauncher({"nowhere": Pool(kind="agent", gpus=1)}, []) as launcher:
         inbox = queue.SimpleQueue()
-        launcher.launch_for("nowhere", "agent")(inbox.put)
+        launcher.launch_for("nowhere", AGENT_WORKER)(inbox.put)
         assert "the pool 'nowhere' needs gpus=1" in inbox.get(timeout=PATIENCE).cause
 
 
@@ -316,7 +318,7 @@ def test_another_job_cannot_take_what_the_plan_has_counted(ray_cluster):
         rival = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"name": "a"}])
         inbox = queue.SimpleQueue()
         for _ in range(2):  # Nor between a worker and its replacement.
-            worker = launcher.launch_for("late", "agent")(inbox.put)
+            worker = launcher.launch_for("late", AGENT_WORKER)(inbox.put)
             worker.send(LoadTasks([], chat_spec()))
             assert inbox.get(timeout=PATIENCE) == Ready()
             worker.kill()
@@ -380,7 +382,7 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
         setup = LoadTasks([launcher.pack(scoring)], chat_spec())
         monkeypatch.chdir(tmp_path)
         project.rename(tmp_path / "hidden")
-        pool = RewardPool(rig.workers, launcher.launch_for("judge", "reward"), 1, code, rig.events.append)
+        pool = RewardPool(rig.workers, launcher.launch_for("judge", REWARD_WORKER), 1, code, rig.events.append)
         pool.load(setup)
         pool.submit(Played(Episode(id="e", task="patient", example={}, group="g")))
         episode = rig.scored(1)["e"].episode
@@ -392,7 +394,7 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
 def test_the_memory_limit_holds_on_a_node(ray_cluster):
     with RayLauncher({"env": Pool(kind="agent", memory_gb=0.001)}, []) as launcher:
         inbox = queue.SimpleQueue()
-        launcher.launch_for("env", "agent")(inbox.put)
+        launcher.launch_for("env", AGENT_WORKER)(inbox.put)
         death = wait_until(lambda: isinstance(message := inbox.get(timeout=PATIENCE), Died) and message)
         assert "limit of 0.001 GB" in death.cause and not death.blameless
 
@@ -424,7 +426,7 @@ def test_a_pool_has_its_own_packages(ray_cluster, tmp_path):
         "plain": Pool(kind="agent", labels={"role": "own"}),
     }
     with running(pools, needy) as (launcher, rig, pool):
-        plain = AgentPool(rig.workers, launcher.launch_for("plain", "agent"), 1, rig.events.append)
+        plain = AgentPool(rig.workers, launcher.launch_for("plain", AGENT_WORKER), 1, rig.events.append)
         plain.load(LoadTasks([launcher.pack(needy)], chat_spec()))
         pool.play(job("with"), "model")
         plain.play(job("without"), "model")

@@ -52,7 +52,7 @@ def start(out, steps, names, resumed=False, reward=0.5, **values):
     return folder.log_path.read_text()
 
 
-def board(out):
+def shown_in_tensorboard(out):
     """What TensorBoard shows: the steps and values of each tag."""
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray
@@ -79,7 +79,7 @@ def as_dict(items):
 
 def test_a_real_run_reaches_tensorboard_and_ends_with_its_bottleneck(tiny, tmp_path):
     subprocess.run([sys.executable, "-c", SCRIPT, tiny(), tmp_path / "run"], check=True, timeout=300)
-    run, shown = rw.open_run(tmp_path / "run"), board(tmp_path / "run")
+    run, shown = rw.open_run(tmp_path / "run"), shown_in_tensorboard(tmp_path / "run")
     for split, rows in (("train", run.metrics()), ("eval", run.evaluations())):
         for key in {key for row in rows for key in row if row[key] is not None} - {"step"}:
             values = {row["step"]: row[key] for row in rows if row.get(key) is not None}
@@ -96,7 +96,7 @@ def test_a_resume_goes_on_in_the_same_folder_and_run_and_no_secret_is_sent(tmp_p
     start(out, [1, 2], names, pools=pools, lr=0.25)
     assert "The tracker" not in start(out, [3], names, resumed=True, pools=pools, lr=0.125)
 
-    shown = board(out)
+    shown = shown_in_tensorboard(out)
     assert shown["train/reward"] == [(1, 0.5), (2, 0.5), (3, 0.5)] and shown["eval/reward"] == [(2, 1), (3, 1)]
     assert shown.keys() == {"train/reward", "eval/reward", "settings", "environment"}
 
@@ -113,12 +113,12 @@ def test_a_resume_goes_on_in_the_same_folder_and_run_and_no_secret_is_sent(tmp_p
 def test_a_false_start_is_hidden_by_the_run_that_replaces_it(tmp_path):
     start(tmp_path / "run", [1, 2], ["tensorboard"], reward=0.0)
     start(tmp_path / "run", [1], ["tensorboard"])
-    assert board(tmp_path / "run")["train/reward"] == [(1, 0.5)]
+    assert shown_in_tensorboard(tmp_path / "run")["train/reward"] == [(1, 0.5)]
 
 
 def test_a_tracker_that_fails_is_reported_once_and_the_run_goes_on(tmp_path, monkeypatch):
     (tmp_path / "wandb.py").write_text("raise RuntimeError('not logged in')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     log = start(tmp_path / "run", [1, 2, 3], ["wandb"])
     assert log.count("The tracker wandb failed (RuntimeError: not logged in)") == 1 and "step 3/9" in log
 
@@ -130,7 +130,7 @@ def test_a_tracker_that_hangs_holds_up_no_step_and_is_ended(tmp_path, monkeypatc
     with trackers.tracking(tmp_path, setup, 0, notes.append) as [tracker]:
         [process] = set(psutil.Process().children()) - before
         process.suspend()
-        for step in range(5000):  # Far more than a pipe holds.
+        for step in range(5000):  # Far more than a socket holds.
             tracker.log("train", {"step": step, "reward": 0.5})
     assert not process.is_running()
     assert len(notes) == 1 and "did not finish in time" in notes[0]

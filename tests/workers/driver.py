@@ -40,7 +40,7 @@ def command_lines():
 if __name__ == "__main__":
     with Rig() as rig:
         pool = rig.agents(task("patient", agent))
-        if os.fork() == 0:  # It holds the lines to the worker and its keeper open.
+        if os.fork() == 0:  # It holds the sockets to the worker and its reaper open.
             os.close(1)
             sys.stdin.read()
             os._exit(0)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from rollwright.sampler.protocol import connect
 from rollwright.workers import heartbeat
-from rollwright.workers.jobs import Play, Ready
+from rollwright.workers.jobs import AGENT_WORKER, REWARD_WORKER, Play, Ready
 from rollwright.workers.process import WorkerProcess
 from rollwright.workers.reaper import ReapedProcess
 from rollwright.workers.rpc import Channel, Closed, own_host, unpickle
@@ -35,16 +35,16 @@ def alive(process):
 
 @linux_only
 @pytest.mark.parametrize(("ending", "code"), [("exit 5", 5), ("exec sleep 300", -signal.SIGKILL)])
-def test_orphans_in_their_own_session_end_with_a_kept_command(tmp_path, ending, code):
+def test_orphans_in_their_own_session_end_with_a_reaped_command(tmp_path, ending, code):
     script = f"(setsid sleep 300 & echo $!); while [ ! -e '{tmp_path}/go' ]; do sleep 0.02; done; {ending}"
     with open(tmp_path / "out", "w") as out:
-        kept = ReapedProcess(["/bin/sh", "-c", script], stdout=out)
+        reaped = ReapedProcess(["/bin/sh", "-c", script], stdout=out)
     orphan = psutil.Process(int(wait_until((tmp_path / "out").read_text)))
     wait_until(lambda: os.getsid(orphan.pid) == orphan.pid)
-    assert kept.poll() is None
+    assert reaped.poll() is None
     (tmp_path / "go").touch()
-    assert (wait_until(kept.poll) if code > 0 else kept.kill()) == code
-    assert not alive(orphan) and kept.kill() == code
+    assert (wait_until(reaped.poll) if code > 0 else reaped.kill()) == code
+    assert not alive(orphan) and reaped.kill() == code
 
 
 def test_a_command_that_cannot_start_says_so(tmp_path):
@@ -54,10 +54,10 @@ def test_a_command_that_cannot_start_says_so(tmp_path):
 
 
 def test_a_command_ends_if_its_reaper_is_killed():
-    kept = ReapedProcess(["sleep", "300"])
-    command = psutil.Process(kept.pid)
-    os.kill(kept.reaper_pid, signal.SIGKILL)
-    assert wait_until(kept.poll) == -signal.SIGKILL
+    reaped = ReapedProcess(["sleep", "300"])
+    command = psutil.Process(reaped.pid)
+    os.kill(reaped.reaper_pid, signal.SIGKILL)
+    assert wait_until(reaped.poll) == -signal.SIGKILL
     wait_until(lambda: not alive(command))
 
 
@@ -82,7 +82,7 @@ def test_no_descendant_outlives_a_killed_driver_by_ten_seconds(tmp_path):
 
 def test_a_stopped_worker_does_not_block_its_driver_and_is_killed_with_no_culprit(tmp_path):
     inbox = queue.SimpleQueue()
-    worker = WorkerProcess("agent", inbox.put, pickled=True)
+    worker = WorkerProcess(AGENT_WORKER, inbox.put, pickled=True)
     try:
         worker.send(setup(task("patient", lambda policy, example: os.kill(os.getpid(), signal.SIGSTOP), timeout=0.1)))
         assert unpickle(inbox.get(timeout=PATIENCE)) == Ready()
@@ -126,8 +126,8 @@ def test_a_sampler_refuses_a_caller_with_the_wrong_key():
     sampler = Sampler()
     with pytest.raises(ConnectionError, match="Cannot reach the sampler"):
         connect(replace(sampler.address, key=b"of another run"))
-    line = connect(sampler.address)
-    line.send("hello")
+    connection = connect(sampler.address)
+    connection.send("hello")
     assert sampler.next()[1] == "hello" and len(sampler.connections) == 1
 
 
@@ -135,7 +135,7 @@ def test_a_sampler_refuses_a_caller_with_the_wrong_key():
 def test_sigkill_is_put_down_to_memory_only_if_the_kernel_counted_a_kill(monkeypatch, before, after, out_of_memory):
     inbox = queue.SimpleQueue()
     monkeypatch.setattr(heartbeat, "oom_kills", lambda: before)
-    worker = WorkerProcess("reward", inbox.put)
+    worker = WorkerProcess(REWARD_WORKER, inbox.put)
     monkeypatch.setattr(heartbeat, "oom_kills", lambda: after)
     os.kill(worker.pid, signal.SIGKILL)
     death = inbox.get(timeout=PATIENCE)
@@ -159,7 +159,7 @@ def test_a_worker_whose_own_imports_hang_is_killed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(heartbeat, "_START_SECONDS", 1.0)
     inbox = queue.SimpleQueue()
-    worker = WorkerProcess("agent", inbox.put)
+    worker = WorkerProcess(AGENT_WORKER, inbox.put)
     try:
         assert inbox.get(timeout=PATIENCE).stuck
     finally:

@@ -1,18 +1,15 @@
 """Passes what the loop reports to the terminal, the diagnosis and the trackers."""
 
-import json
 import os
-import queue
 import signal
 import subprocess
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from rollwright.monitor import tracker_worker
 from rollwright.monitor.diagnosis import Diagnosis, Finding
 from rollwright.monitor.evidence import number
 from rollwright.monitor.progress import Progress
@@ -22,13 +19,11 @@ from rollwright.store.manifest import read_manifest
 from rollwright.types.episode import Metrics
 from rollwright.types.ids import Split
 from rollwright.utils.checks import check_installed
+from rollwright.workers.rpc import start_helper
 
-# Sends metrics to TensorBoard and W&B. Each library runs in a process of its own, where it can fail or hang alone.
-
-
+_FINISH_SECONDS = 60.0
 # Whoever stops a run with a signal may soon follow it with SIGKILL.
-_FINISH_SECONDS, _STOP_SECONDS = 60.0, 5.0
-_WORKER = Path(__file__).with_name("tracker_worker.py")
+_STOP_SECONDS = 5.0
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -37,25 +32,26 @@ def check_trackers(names: Sequence[str]) -> None:
 
 
 class Tracker:
-    """Only `close` waits, and nothing raises."""
+    """Sends metrics to TensorBoard or W&B, which runs in a process of its own, where it can fail or hang alone.
+
+    Only `close` waits, and nothing raises.
+    """
 
     def __init__(self, name: str, run: Path, setup: Mapping[str, Any], note: Callable[[str], None]) -> None:
-        self._name, self._note, self._output = name, note, run / name / "tracker.log"
-        self._unsent: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._name, self._note = name, note
+        self._output = run / name / "tracker.log"
         self._process: subprocess.Popen[bytes] | None = None
         try:
             self._output.parent.mkdir(exist_ok=True)
             with self._output.open("ab") as output:
                 # In a session of its own, so that it outlives a Ctrl-C for long enough to send the last steps.
-                command = [sys.executable, "-P", str(_WORKER), name, str(self._output.parent)]
-                self._process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+                self._process, self._channel = start_helper(
+                    f"{tracker_worker.__name__}:serve", stdout=output, stderr=output, start_new_session=True
                 )
         except OSError as error:
             note(f"The tracker {name} could not start: {error}. The run goes on without it.")
             return
-        self._unsent.put(setup)
-        threading.Thread(target=self._feed, args=[self._process.stdin], name=f"tracker {name}", daemon=True).start()
+        self._channel.send((name, self._output.parent, setup))
 
     def log(self, split: Split, metrics: Metrics) -> None:
         if not self._process:
@@ -65,11 +61,11 @@ class Tracker:
         else:
             values = {f"{split}/{key}": value for key, value in metrics.items() if number(value) is not None}
             values.pop(f"{split}/step", None)
-            self._unsent.put({"step": metrics["step"], "values": values})
+            self._channel.send((metrics["step"], values))
 
     def end(self, finished: bool) -> None:
-        self._unsent.put({"finished": finished})
-        self._unsent.put(None)
+        if self._process:
+            self._channel.send(finished)
 
     def close(self, deadline: float) -> None:
         if not self._process:
@@ -82,12 +78,6 @@ class Tracker:
         finally:
             self._kill()
 
-    def _feed(self, pipe: IO[bytes]) -> None:
-        with suppress(OSError), pipe:
-            while message := self._unsent.get():
-                pipe.write(json.dumps(message).encode() + b"\n")
-                pipe.flush()
-
     def _failure(self) -> str:
         with suppress(OSError, IndexError):
             return f"failed ({self._output.read_text(errors='replace').strip().splitlines()[-1][:300]})"
@@ -99,7 +89,6 @@ class Tracker:
 
     def _kill(self) -> None:
         process, self._process = self._process, None
-        self._unsent.put(None)
         if process and process.poll() is None:
             with suppress(OSError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -166,7 +155,8 @@ def reporting(folder: RunFolder, steps: int, resumed: bool) -> Iterator[RunRepor
     """For a folder whose run has begun. What earlier starts have found is not said again."""
     manifest = read_manifest(folder.path)
     assert manifest
-    diagnosis, next_step = Diagnosis(manifest["settings"]), int(resumed)
+    diagnosis = Diagnosis(manifest["settings"])
+    next_step = 1 if resumed else 0
     for _, entry in read_entries(folder.journal_path, Kind.STEP) if resumed else ():
         diagnosis.add(entry["metrics"])
         next_step = entry["metrics"]["step"] + 1

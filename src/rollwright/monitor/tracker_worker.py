@@ -1,4 +1,4 @@
-"""The process of one tracker. It reads lines of JSON: the setup, then steps and evaluations, then how the run ended."""
+"""The process of one tracker. It gets the setup, then steps and evaluations, and last whether the run finished."""
 
 import importlib
 import json
@@ -6,11 +6,11 @@ import os
 import queue
 import secrets
 import signal
-import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any
+
+from rollwright.workers.rpc import Channel, Closed
 
 _ORPHAN_SECONDS = 120
 
@@ -68,24 +68,18 @@ class _WandB:
         self._run.finish(exit_code=0 if finished else 1)
 
 
-def _listen(inbox: "queue.Queue[dict[str, Any]]") -> None:
-    # Not sys.stdin, whose lock this thread would hold while a failed process exits.
-    with open(0, closefd=False) as lines:
-        for line in lines:
-            if line.endswith("\n"):
-                inbox.put(json.loads(line))
-    signal.alarm(_ORPHAN_SECONDS)  # If the driver was killed, nobody else would end a library that hangs.
-    inbox.put({"finished": False})
+def serve(driver: Channel) -> None:
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
+    def receive(message: object) -> None:
+        if isinstance(message, Closed):
+            signal.alarm(_ORPHAN_SECONDS)  # If the driver was killed, nobody else would end a library that hangs.
+            message = False
+        inbox.put(message)
 
-def main(name: str, folder: str) -> None:
-    inbox: queue.Queue[dict[str, Any]] = queue.Queue()
-    threading.Thread(target=_listen, args=[inbox], daemon=True).start()
-    tracker = (_TensorBoard if name == "tensorboard" else _WandB)(Path(folder), inbox.get())
-    while "finished" not in (message := inbox.get()):
-        tracker.log(message["step"], message["values"])
-    tracker.close(message["finished"])
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    driver.listen(receive)
+    name, folder, setup = inbox.get()
+    tracker = (_TensorBoard if name == "tensorboard" else _WandB)(folder, setup)
+    while isinstance(message := inbox.get(), tuple):
+        tracker.log(*message)
+    tracker.close(finished=message)

@@ -1,4 +1,8 @@
-"""Shared memory on which a worker says what it is running. It can be read when the worker is stuck or dead."""
+"""How a worker is watched from outside, even when it is stuck or dead.
+
+The worker writes its deadline, a pulse and its running jobs to shared memory. Its parent reads them, measures its
+memory, and can make it dump its stack.
+"""
 
 import faulthandler
 import mmap
@@ -21,26 +25,42 @@ from rollwright.workers.reaper import ReapedProcess
 
 PULSE_SECONDS = 0.2
 _START_SECONDS = 600.0
-_PROMISE = struct.Struct("qdq")
-# The board in 8-byte cells: the promise, the pulse, and a ticket for each listed thread.
-_PULSE, _THREADS, _CELLS = 3, 4, 16384
+_DEADLINE = struct.Struct("qdq")
+# The shared memory, in 8-byte cells: the deadline, the pulse, and a job id for each listed thread.
+_PULSE = 3
+_THREADS = 4
+_CELLS = 16384
 SIZE = 8 * _CELLS
+
+# A longer gap between two checks means that the parent was frozen, and most likely the worker with it.
+_MAX_GAP_SECONDS = 1.0
+_MAX_SILENCE_SECONDS = 5 * PULSE_SECONDS
+_RECOUNT_SECONDS = 2.0
+# A large process that the kernel has killed takes some seconds to release its memory and end.
+_OOM_READING_SECONDS = 5.0
+_OOM_READINGS = 5
+_DUMP_SECONDS = 0.5
+_DUMP_MAIN_THREAD = signal.SIGUSR1
+_DUMP_ALL_THREADS = signal.SIGUSR2
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class Deadline(NamedTuple):
     serial: int
-    """0 until the first promise."""
+    """0 until the worker has set one."""
     seconds: float
     job_id: int
 
 
 class Heartbeat:
+    """The shared memory, as both processes map it."""
+
     def __init__(self, descriptor: int) -> None:
         self.cells = memoryview(mmap.mmap(descriptor, SIZE)).cast("q")
 
     @property
     def deadline(self) -> Deadline:
-        made = Deadline(*_PROMISE.unpack_from(self.cells))
+        made = Deadline(*_DEADLINE.unpack_from(self.cells))
         return made if made.serial else Deadline(0, _START_SECONDS, 0)
 
     @property
@@ -59,7 +79,7 @@ _free_cells: list[int] = []
 
 
 def attach(descriptor: int) -> None:
-    """Makes this process the board's writer. Until then, the functions below do nothing."""
+    """Makes this process the heartbeat's writer. Until then, the functions below do nothing."""
     global _heartbeat
     _heartbeat = Heartbeat(descriptor)
     _free_cells.extend(range(_THREADS, _CELLS))
@@ -72,13 +92,13 @@ def detach() -> None:
 
 
 def set_deadline(seconds: float, job_id: int = 0) -> None:
-    """The worker will promise again within `seconds`, or be killed. It is now running `ticket`, where 0 is none."""
+    """The worker is killed unless it calls this again within `seconds`. It is now running `job_id`, or 0 for none."""
     if _heartbeat:
-        _PROMISE.pack_into(_heartbeat.cells, 0, next(_serials), seconds, job_id)
+        _DEADLINE.pack_into(_heartbeat.cells, 0, next(_serials), seconds, job_id)
 
 
 def list_thread(job_id: int) -> int | None:
-    """Returns what `unlist_thread` needs. On a full board the thread goes unlisted."""
+    """Shows that a thread runs the job, if a cell is free. Returns what `unlist_thread` needs."""
     with suppress(IndexError):
         if _heartbeat:
             cell = _free_cells.pop()
@@ -99,58 +119,58 @@ def _beat(heartbeat: Heartbeat) -> None:
         time.sleep(PULSE_SECONDS)
 
 
-# What can be told about a worker from outside: whether it keeps its promises, its size, and where it is.
-
-
-# A longer gap between two looks means that the watcher was frozen, and most likely the worker with it.
-_LONGEST_GAP_SECONDS = 1.0
-_LONGEST_SILENCE_SECONDS = 5 * PULSE_SECONDS
-_CENSUS_SECONDS = 2.0
-# A large process that the kernel has killed takes some seconds to release its memory and end.
-_OOM_READING_SECONDS, _OOM_READINGS = 5.0, 5
-_DUMP_SECONDS = 0.5
-_MAIN_THREAD, _ALL_THREADS = signal.SIGUSR1, signal.SIGUSR2
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-
-
 class DeadlineWatch:
+    """Times a worker's deadlines on the parent's clock."""
+
     def __init__(self, heartbeat: Heartbeat) -> None:
-        self._heartbeat = heartbeat
-        self._looked = time.monotonic()
-        self._pulse, self._silence, self._age = 0, 0.0, 0.0
         self.latest = heartbeat.deadline
-        self.had_its_chance = True
-        """Whether the main thread was free to run for all of the latest promise, so that a lapse is its own fault."""
+        self.could_run = True
+        """Whether the main thread was free to run since it set `latest`, so that missing it is its own fault."""
+        self._heartbeat = heartbeat
+        self._checked_at = time.monotonic()
+        self._pulse = 0
+        self._silence = 0.0
+        """Seconds since the pulse last moved."""
+        self._age = 0.0
+        """Seconds since `latest` was set."""
 
     def lapsed(self) -> bool:
-        now, deadline, pulse = time.monotonic(), self._heartbeat.deadline, self._heartbeat.pulse
-        gap, self._looked = min(now - self._looked, _LONGEST_GAP_SECONDS), now
+        now = time.monotonic()
+        gap = min(now - self._checked_at, _MAX_GAP_SECONDS)
+        self._checked_at = now
+        deadline, pulse = self._heartbeat.deadline, self._heartbeat.pulse
         self._silence = self._silence + gap if pulse == self._pulse else 0.0
         self._pulse = pulse
         if deadline != self.latest:
-            self.latest, self._age, self.had_its_chance = deadline, 0.0, True
+            self.latest = deadline
+            self._age = 0.0
+            self.could_run = True
             return False
         self._age += gap
-        self.had_its_chance &= self._silence < min(_LONGEST_SILENCE_SECONDS, deadline.seconds / 2)
+        if self._silence >= min(_MAX_SILENCE_SECONDS, deadline.seconds / 2):
+            self.could_run = False
         return self._age > deadline.seconds
 
 
 class MemoryWatch:
-    def __init__(self, kept: ReapedProcess, limit: int) -> None:
-        self._kept, self._limit = kept, limit
+    """Measures the bytes that a worker and its descendants use."""
+
+    def __init__(self, worker: ReapedProcess, limit: int) -> None:
+        self._worker, self._limit = worker, limit
         self._descendants = 0
         self._counted = time.monotonic()
 
     def used(self) -> int:
         with suppress(psutil.Error):
-            if time.monotonic() > self._counted + _CENSUS_SECONDS:  # Finding them reads the whole process table.
-                self._descendants, self._counted = self._count_descendants(), time.monotonic()
-            return self._descendants + _resident(psutil.Process(self._kept.pid))
+            if time.monotonic() > self._counted + _RECOUNT_SECONDS:  # Finding them reads the whole process table.
+                self._descendants = self._count_descendants()
+                self._counted = time.monotonic()
+            return self._descendants + _resident(psutil.Process(self._worker.pid))
         return 0
 
     def _count_descendants(self) -> int:
-        family = psutil.Process(self._kept.reaper_pid).children(recursive=True)
-        others = [process for process in family if process.pid != self._kept.pid]
+        family = psutil.Process(self._worker.reaper_pid).children(recursive=True)
+        others = [process for process in family if process.pid != self._worker.pid]
         rough = sum(map(_resident, others))
         return rough if rough < self._limit / 8 else sum(map(_share, others))
 
@@ -189,14 +209,15 @@ def _share(process: psutil.Process) -> int:
 def offer_stacks(descriptor: int) -> None:
     """In the worker: writes its stack to this file on a crash or a signal, whoever has the interpreter's lock."""
     faulthandler.enable(descriptor, all_threads=False)
-    faulthandler.register(_MAIN_THREAD, descriptor, all_threads=False)
-    faulthandler.register(_ALL_THREADS, descriptor, all_threads=True)
+    faulthandler.register(_DUMP_MAIN_THREAD, descriptor, all_threads=False)
+    faulthandler.register(_DUMP_ALL_THREADS, descriptor, all_threads=True)
 
 
 def ask_where(pid: int, descriptor: int) -> str:
     """The user's frames of a worker that is about to be killed."""
-    for number in (_MAIN_THREAD, _ALL_THREADS):
-        size, deadline = os.fstat(descriptor).st_size, time.monotonic() + _DUMP_SECONDS
+    for number in (_DUMP_MAIN_THREAD, _DUMP_ALL_THREADS):
+        size = os.fstat(descriptor).st_size
+        deadline = time.monotonic() + _DUMP_SECONDS
         with suppress(ProcessLookupError):
             os.kill(pid, number)
         while os.fstat(descriptor).st_size == size and time.monotonic() < deadline:
@@ -208,5 +229,6 @@ def ask_where(pid: int, descriptor: int) -> str:
 
 
 def read_where(descriptor: int, offset: int = 0) -> str:
+    """The user's frames in the stacks that the worker has dumped."""
     stacks = os.pread(descriptor, 1 << 20, offset).decode(errors="replace").split("(most recent call first)")
     return describe([(file, int(line), name) for file, line, name in _FRAME.findall(text)][::-1] for text in stacks)

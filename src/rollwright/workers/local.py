@@ -1,4 +1,4 @@
-"""Where the workers of each pool run: the contract, and this machine as one such place."""
+"""The `Launcher` protocol, by which the driver starts each pool's workers, and the launcher for this machine."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from rollwright.config.task import Task
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.utils.machine import usable_cpus
 from rollwright.workers.pickling import pack_task
-from rollwright.workers.process import WorkerProcess, as_service
+from rollwright.workers.process import WorkerProcess
 from rollwright.workers.worker import Deliver, Launch, Service, Worker
 
 # CUDA ignores this entry of CUDA_VISIBLE_DEVICES and all after it. Slurm sets "NoDevFiles" for a job without GPUs.
@@ -24,9 +24,9 @@ class Launcher(Protocol):
     pools: Mapping[str, Pool]
 
     def plan(self) -> tuple[dict[str, int], list[str]]:
-        """How many replicas of each pool can be placed together, and notes. Raises if a pool's work has no place."""
+        """How many replicas of each pool can be placed together, and notes. Raises if a pool cannot run at all."""
 
-    def launch_for(self, name: str, service: Service | str, environment: Mapping[str, str] = {}) -> Launch:
+    def launch_for(self, name: str, service: Service, environment: Mapping[str, str] = {}) -> Launch:
         """Starts workers that run `service` for the pool `name`."""
 
     def pack(self, task: Task) -> bytes:
@@ -40,37 +40,29 @@ class Launcher(Protocol):
 
 
 class LocalLauncher:
-    """It has every label, so that a cluster's settings also run here. The model's pools are dealt GPUs first."""
+    """It ignores `labels`, so that a cluster's settings also run here. The model's pools are dealt GPUs first."""
 
     def __init__(self, pools: Mapping[str, Pool]) -> None:
         self._gpus = _visible_gpus()
         self.pools: Mapping[str, Pool] = with_gpus(pools, any_gpus=bool(self._gpus))
         self._free: dict[str, list[list[str]]] = {}
-        """For each pool that has a place, the GPUs of each replica that is not running."""
+        """For each pool that fits, the GPUs of each replica that is not running."""
         self._threads = 1
 
     def pack(self, task: Task) -> bytes:
         return pack_task(task)
 
     def plan(self) -> tuple[dict[str, int], list[str]]:
-        learners, notes = learner_pools(self.pools), []
+        learners = learner_pools(self.pools)
         for name in learners:
             if self._deal(name, 0):
                 break
-        sharing, own = 0, sum(self._size(name) for name in self._free)
-        in_order = sorted(self.pools.items(), key=lambda item: (not item[1].takes_turns, not item[1].computes))
-        for name, pool in in_order:
-            if pool.takes_turns and self._deal(name, sharing):
-                sharing += self._size(name)
-                own = max(own, sharing)
-            elif pool.kind != "learner" and not pool.takes_turns and self._deal(name, own):
-                own += self._size(name)
-            elif self._may_share(name, own) and self._deal(name, own - self._size(name)):
-                notes.append(f"No GPU is left for the pool {name!r}, so it shares with the pools before it.")
+        notes = self._deal_to_other_pools()
         for name in [name for name in self.pools if name not in self._free and name not in learners[1:]]:
             lack = f"The pool {name!r} needs {self._size(name)} GPUs, but too few of {len(self._gpus)} are left."
-            if not (stand_in := next((each for each in with_fallbacks(name, self.pools) if each in self._free), None)):
-                if name.startswith("("):
+            stand_in = next((each for each in with_fallbacks(name, self.pools) if each in self._free), None)
+            if not stand_in:
+                if name.startswith("("):  # A default pool, which the user cannot edit.
                     raise SettingsError(
                         f"The pools leave no GPU for the {self.pools[name].kind}. Leave one of the {len(self._gpus)} "
                         "free, or add a vLLM or SGLang pool with `takes_turns`."
@@ -82,15 +74,17 @@ class LocalLauncher:
         self._threads = max(1, usable_cpus() // max(computing, 1))
         return counts, notes
 
-    def launch_for(self, name: str, service: Service | str, environment: Mapping[str, str] = {}) -> Launch:
-        pool, free = self.pools[name], self._free.get(name, [])
-
+    def launch_for(self, name: str, service: Service, environment: Mapping[str, str] = {}) -> Launch:
+        pool = self.pools[name]
+        free = self._free.get(name, [])
         dealt = cycle(list(free))
 
         def launch(deliver: Deliver) -> Worker:
-            gpus, defaults, overrides = free.pop(0) if free else None, dict(environment), pool_variables(pool)
+            gpus = free.pop(0) if free else None
+            defaults = dict(environment)
+            overrides = pool_variables(pool)
             # More busy threads than cores makes all several times slower.
-            if pool.computes and not as_service(service).all_cores and not pool.cpus:
+            if pool.computes and not service.all_cores and not pool.cpus:
                 defaults["OMP_NUM_THREADS"] = str(self._threads)
             if pool.gpus:  # A pool's extra workers share its replicas' GPUs.
                 overrides["CUDA_VISIBLE_DEVICES"] = ",".join(next(dealt) if gpus is None else gpus)
@@ -108,15 +102,32 @@ class LocalLauncher:
     def runtime_env(self, name: str) -> dict[str, Any]:
         return {}
 
+    def _deal_to_other_pools(self) -> list[str]:
+        """Those that take turns start at the first GPU, as the learner does. The rest follow. Gives notes."""
+        notes = []
+        next_shared = 0
+        next_free = sum(self._size(name) for name in self._free)
+        in_order = sorted(self.pools.items(), key=lambda item: (not item[1].takes_turns, not item[1].computes))
+        for name, pool in in_order:
+            if pool.takes_turns and self._deal(name, next_shared):
+                next_shared += self._size(name)
+                next_free = max(next_free, next_shared)
+            elif pool.kind != "learner" and not pool.takes_turns and self._deal(name, next_free):
+                next_free += self._size(name)
+            elif self._may_share(name, next_free) and self._deal(name, next_free - self._size(name)):
+                notes.append(f"No GPU is left for the pool {name!r}, so it shares with the pools before it.")
+        return notes
+
     def _size(self, name: str) -> int:
         return self.pools[name].gpus * self.pools[name].replicas
 
     def _may_share(self, name: str, taken: int) -> bool:
-        """Otherwise a reward model could not run on a machine with one GPU."""
+        """Whether the pool may use GPUs that others have, as a reward model must on a machine with one GPU."""
         pool = self.pools[name]
         return pool.kind in ("agent", "reward") and not pool.fallback and self._size(name) <= taken == len(self._gpus)
 
     def _deal(self, name: str, first: int) -> bool:
+        """Gives the pool the GPUs from index `first` on, if there are enough."""
         pool = self.pools[name]
         if first + self._size(name) > len(self._gpus):
             return False

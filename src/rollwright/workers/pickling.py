@@ -1,4 +1,13 @@
-"""Pickles the user's code for another process: cloudpickle, and what it gets wrong in a training script."""
+"""Pickles the user's code for a worker, so that it behaves there as it does in the user's script.
+
+`dumps` is cloudpickle, with fixes for what that gets wrong in a training script. `pack_task` builds on it.
+
+A worker never runs the script: what a task needs of it travels by value. But multiprocessing pickles a function by its
+name in `__main__`, which neither a worker nor its children could look up. They refer to its index in the packed task
+instead. A forked child has the task already, and a spawned one loads it once from a file.
+
+The source of the user's modules travels too, so that a worker that starts after an edit runs the run's code.
+"""
 
 import functools
 import hashlib
@@ -21,19 +30,27 @@ from typing import Any, NamedTuple, NewType
 from weakref import WeakKeyDictionary
 
 import cloudpickle
+from msgspec import structs
 
 from rollwright.config.importing import import_file, imported_from, imports, module_name, pin_sources, with_imports
 from rollwright.config.task import Task, split_reference
+from rollwright.types.episode import Episode
 from rollwright.types.errors import SettingsError
 from rollwright.workers.worker import OWN_FOLDER_VARIABLE
 
 _CachedFunction = type(functools.cache(len))
 DEFINITIONS = (FunctionType, type, _CachedFunction, NewType)
 """The kinds of object that pickle stores by their module and name."""
+_ADVICE = 'Create that inside the function, or put the function in a file and give "file.py:name".'
+_OFFSET = struct.Struct("<Q")
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        # Turns hold none of the user's code, and plain pickle is three times as fast.
+        if isinstance(value, Episode) and value.turns:
+            bare = structs.replace(value, turns=[], timeline=[])
+            return _with_turns, (bare, pickle.dumps((value.turns, value.timeline)))
         # cloudpickle drops a function's file name, and the user's tracebacks would lose their source lines.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
@@ -51,6 +68,11 @@ def dumps(value: object) -> bytes:
     file = io.BytesIO()
     CodePickler(file).dump(value)
     return file.getvalue()
+
+
+def _with_turns(episode: Episode, data: bytes) -> Episode:
+    episode.turns, episode.timeline = pickle.loads(data)
+    return episode
 
 
 def _importable(value: Any) -> bool:
@@ -77,19 +99,6 @@ def _attributes(value: object, but: str) -> dict[str, Any]:
     return {name: each for name, each in vars(value).items() if name != but}
 
 
-# Packs a task's code for a worker, and unpacks it there so that it behaves as it does in the user's script.
-#
-# A worker never runs that script: what a task needs of it travels by value. But multiprocessing pickles a function by
-# its name in `__main__`, which neither a worker nor its children could look up. They refer to its place in the packed
-# task instead. A forked child has the task already, and a spawned one loads it once from a file.
-#
-# The source of the user's modules travels too, so that a worker that starts after an edit runs the run's code.
-
-
-_ADVICE = 'Create that inside the function, or put the function in a file and give "file.py:name".'
-_OFFSET = struct.Struct("<Q")
-
-
 class _Unpacked(NamedTuple):
     packed: bytes
     definitions: list[Any]
@@ -98,7 +107,7 @@ class _Unpacked(NamedTuple):
 
 _unpacked: dict[str, _Unpacked] = {}
 """By the digest of the packed task."""
-_launcher: dict[int, tuple[str, int]] = {}
+_definition_indices: dict[int, tuple[str, int]] = {}
 """By the `id` of each definition: that digest, and its index."""
 
 
@@ -159,7 +168,7 @@ def pack_task(task: Task) -> bytes:
 
 
 def _named_modules(code: object) -> Iterator[str]:
-    """Those of each "file.py:name"."""
+    """The module of each "file.py:name"."""
     if isinstance(code, Mapping | list | tuple):
         for each in code.values() if isinstance(code, Mapping) else code:
             yield from _named_modules(each)
@@ -181,10 +190,11 @@ def unpack_task(packed: bytes) -> Task:
             "A task's code uses an object of the script that can only be pickled by its name, which a "
             f"worker process cannot look up: {error}. {_ADVICE}"
         ) from error
-    digest, definitions = hashlib.sha256(packed).hexdigest(), unpickler.load()
+    digest = hashlib.sha256(packed).hexdigest()
+    definitions = unpickler.load()
     _unpacked[digest] = _Unpacked(packed, definitions)
     for index, definition in enumerate(definitions):
-        _launcher[id(definition)] = digest, index
+        _definition_indices[id(definition)] = digest, index
         if getattr(definition, "__qualname__", "").isidentifier():  # For plain pickle, as in a cache on disk.
             vars(sys.modules["__main__"]).setdefault(definition.__qualname__, definition)
     _extend_multiprocessing()
@@ -202,8 +212,8 @@ def _extend_multiprocessing() -> None:
 
 def _reduce_for_child(_pickler: ForkingPickler, value: Any) -> Any:
     module = _module_of(value)
-    if id(value) in _launcher:
-        digest, index = _launcher[id(value)]
+    if id(value) in _definition_indices:
+        digest, index = _definition_indices[id(value)]
         return _from_task, (digest, _file_of(digest), index)
     if module == "__main__":  # It came with an example, or was made while the task ran.
         return _from_pickle, (dumps(value),)

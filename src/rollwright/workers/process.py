@@ -1,7 +1,8 @@
-"""Both ends of a worker process's life.
+"""A worker process: `WorkerProcess` starts and supervises it, and `main` runs inside it.
 
 A worker is a fresh interpreter that never imports the user's main script, so scripts need no `__main__` guard. Its
-keeper ends it, and all that it has started, when the driver goes. It is killed if it breaks a promise or grows too big.
+reaper ends it, and all that it has started, when the driver goes. It is killed if it misses a deadline that it has set
+in its heartbeat, or uses too much memory.
 """
 
 import os
@@ -22,7 +23,7 @@ from rollwright.utils.machine import allow_many_open_files, default_memory_limit
 from rollwright.workers import heartbeat
 from rollwright.workers.heartbeat import DeadlineWatch, MemoryWatch, OomKills, ask_where, offer_stacks, read_where
 from rollwright.workers.reaper import ReapedProcess
-from rollwright.workers.rpc import Channel, Closed
+from rollwright.workers.rpc import Channel, Closed, python_command
 from rollwright.workers.worker import OWN_FOLDER_VARIABLE, Deliver, Died, NeedsRecycle, Service
 
 MODEL_ENVIRONMENT = {
@@ -33,21 +34,18 @@ MODEL_ENVIRONMENT = {
     "LRU_CACHE_CAPACITY": "256",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_SERVICES = {
-    "agent": Service("agent", "rollwright.rollout.service:serve_agents", runs_user_code=True, own_folder=True),
-    "reward": Service("reward", "rollwright.rollout.service:serve_rewards", runs_user_code=True, own_folder=True),
-    "model": Service("model", "rollwright.learner.colocated:serve", all_cores=True),
-    "learner": Service("learner", "rollwright.learner.service:serve", own_folder=True),
-    "sampler": Service("sampler", "rollwright.sampler.service:serve", own_folder=True),
-}
+_RECYCLE_SHARE = 0.75
+"""Of its memory limit, above which a worker is replaced as soon as it is idle."""
 _POLL_SECONDS = 0.1
-_LAST_WORDS_SECONDS = 10.0
+_FLUSH_SECONDS = 10.0
 
 
 class WorkerProcess:
+    """A `Worker` that is a child of this process."""
+
     def __init__(
         self,
-        service: Service | str,
+        service: Service,
         deliver: Deliver,
         *,
         environment: Mapping[str, str] = {},
@@ -58,12 +56,12 @@ class WorkerProcess:
         """Runs the service. `deliver` gets its messages, and last `Died` unless it is killed.
 
         `environment` yields to the variables of this process, and `overrides` do not.
-        Agent and reward workers have `default_memory_limit()` unless given another. With `pickled`, the worker's own
-        messages are delivered as bytes, for `channel.unpickle`. `Worn` and `Died` may still come as objects.
+        A service that runs user code has `default_memory_limit()` unless given another. With `pickled`, the
+        worker's own messages are delivered as bytes, for `rpc.unpickle`. `NeedsRecycle` and `Died` may still come as
+        objects.
         """
         allow_many_open_files()
-        self._service = service = as_service(service)
-        self.kind = service.name
+        self._service = service
         self._oom_kills = OomKills()
         self._deliver = deliver
         self._limit = memory_limit or (default_memory_limit() if service.runs_user_code else None)
@@ -75,19 +73,19 @@ class WorkerProcess:
             shared.write(bytes(heartbeat.SIZE))
             self._heartbeat = heartbeat.Heartbeat(shared.fileno())
             descriptors = [theirs.fileno(), shared.fileno(), self._stacks.fileno()]
-            path = [os.fspath(entry) for entry in sys.path]
-            arguments = (service.name, service.entry, service.runs_user_code, *descriptors)
-            code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main{arguments!a}"
+            command = python_command(
+                f"{__name__}:main", service.name, service.entry, service.runs_user_code, *descriptors
+            )
             folder = _own_folder(service)
             variables = {**thread_defaults(), **environment, **_inherited(), **overrides, OWN_FOLDER_VARIABLE: folder}
-            self._kept = ReapedProcess([sys.executable, "-c", code], env=variables, pass_fds=descriptors, folder=folder)
+            self._process = ReapedProcess(command, env=variables, pass_fds=descriptors, folder=folder)
         self._channel = Channel(ours.detach())
         self._channel.listen(self._receive, pickled=pickled)
         threading.Thread(target=self._supervise, daemon=True).start()
 
     @property
     def pid(self) -> int:
-        return self._kept.pid
+        return self._process.pid
 
     def send(self, message: object) -> None:
         self._channel.send(message)
@@ -98,7 +96,7 @@ class WorkerProcess:
     def kill(self) -> None:
         """Returns when the worker and its descendants have ended."""
         self._killed = True
-        self._kept.kill()
+        self._process.kill()
 
     def _receive(self, message: object) -> None:
         if isinstance(message, Closed):
@@ -109,38 +107,40 @@ class WorkerProcess:
     def _supervise(self) -> None:
         with self._stacks:
             death = self._watch() or self._exit_reason()
-        self._kept.kill()
-        if not self._closed.wait(_LAST_WORDS_SECONDS):  # A fork that the keeper could not reach holds the line.
+        self._process.kill()
+        # An orphan that the reaper could not reach may still hold the socket open.
+        if not self._closed.wait(_FLUSH_SECONDS):
             self._channel.close()
-            self._closed.wait(_LAST_WORDS_SECONDS)
+            self._closed.wait(_FLUSH_SECONDS)
         if not self._killed:
             self._deliver(death)
 
     def _watch(self) -> Died | None:
         """Returns when the worker has ended, or with the reason to end it."""
-        promises, worn = DeadlineWatch(self._heartbeat), False
-        memory = MemoryWatch(self._kept, self._limit or 0)
-        while not self._closed.wait(_POLL_SECONDS) and self._kept.poll() is None:
+        deadlines = DeadlineWatch(self._heartbeat)
+        recycle_requested = False
+        memory = MemoryWatch(self._process, self._limit or 0)
+        while not self._closed.wait(_POLL_SECONDS) and self._process.poll() is None:
             self._oom_kills.update()
-            if promises.lapsed():
+            if deadlines.lapsed():
                 return Died(
-                    cause=f"was stuck for {promises.latest.seconds:.0f} s and was killed",
+                    cause=f"was stuck for {deadlines.latest.seconds:.0f} s and was killed",
                     stuck=True,
                     suspects=self._heartbeat.running,
-                    culprit=(promises.latest.job_id or None) if promises.had_its_chance else None,
+                    culprit=(deadlines.latest.job_id or None) if deadlines.could_run else None,
                     where=ask_where(self.pid, self._stacks.fileno()),
                 )
             if self._limit:
                 used = memory.used()
                 if used > self._limit:
                     return Died(cause=f"passed its limit of {self._limit / 1e9:.3g} GB of memory and was killed")
-                if used > 0.75 * self._limit and not worn:
-                    worn = True
+                if used > _RECYCLE_SHARE * self._limit and not recycle_requested:
+                    recycle_requested = True
                     self._deliver(NeedsRecycle())
         return None
 
     def _exit_reason(self) -> Died:
-        code = self._kept.kill()
+        code = self._process.kill()
         cause = f"died with exit code {code}"
         with suppress(ValueError):
             cause += f" ({signal.Signals(-code).name})"
@@ -154,10 +154,6 @@ class WorkerProcess:
         return Died(
             cause=cause, exit_code=code, suspects=self._heartbeat.running, where=read_where(self._stacks.fileno())
         )
-
-
-def as_service(service: Service | str) -> Service:
-    return _SERVICES[service] if isinstance(service, str) else service
 
 
 def _inherited() -> dict[str, str]:
@@ -185,11 +181,19 @@ def _scratch_file() -> IO[bytes]:
 
 
 def listen_to_driver(driver: Channel, deliver: Deliver) -> None:
-    driver.listen(lambda message: os.killpg(0, signal.SIGKILL) if isinstance(message, Closed) else deliver(message))
+    """For a service. The worker's whole process group ends when the driver has gone."""
+
+    def receive(message: object) -> None:
+        if isinstance(message, Closed):
+            os.killpg(0, signal.SIGKILL)
+        deliver(message)
+
+    driver.listen(receive)
 
 
-def main(name: str, entry: str, runs_user_code: bool, line: int, shared: int, stacks: int) -> None:
-    for descriptor in (line, shared, stacks):
+def main(name: str, entry: str, runs_user_code: bool, connection: int, shared: int, stacks: int) -> None:
+    """The worker's entry point. The numbers are the descriptors of its channel, its heartbeat and its stack dumps."""
+    for descriptor in (connection, shared, stacks):
         # A program that the user's code starts must not keep the channel open after we are gone.
         os.set_inheritable(descriptor, False)
     # Workers end by SIGKILL, which would lose what the user's code has printed into a buffer.
@@ -202,7 +206,7 @@ def main(name: str, entry: str, runs_user_code: bool, line: int, shared: int, st
     for number in (signal.SIGINT, signal.SIGTERM):
         usual = signal.signal(number, lambda *_: None)
         os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
-    driver = Channel(line)
+    driver = Channel(connection)
     try:
         pkgutil.resolve_name(entry)(driver)
     except (SettingsError, RunError) as error:
@@ -211,5 +215,5 @@ def main(name: str, entry: str, runs_user_code: bool, line: int, shared: int, st
         cause = f"failed:\n{traceback.format_exc().rstrip()}"
         # An error of the device may well be gone in a new process.
         driver.send(RunError(f"The {name} worker {cause}") if runs_user_code else Died(cause=cause))
-    driver.flush(_LAST_WORDS_SECONDS)
+    driver.flush(_FLUSH_SECONDS)
     os._exit(1)

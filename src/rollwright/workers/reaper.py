@@ -1,6 +1,6 @@
 """Runs a command under a small parent process, which ends it and all that it has started.
 
-The keeper does so when the command ends, when it is asked to, and when its own parent has gone. It runs this file as a
+This reaper does so when the command ends, when it is asked to, and when its own parent has gone. It runs this file as a
 script, so only the standard library may be imported. On Linux it adopts orphans, and so finds every descendant.
 Elsewhere it reaches the command's process group.
 """
@@ -19,7 +19,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 _NUMBER = struct.Struct("i")
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.25
 # Helpers that notice the command's end get this long to remove their files.
 _TIDY_SECONDS = 0.5
@@ -43,8 +44,8 @@ class ReapedProcess:
 
         `folder` is removed once all has ended.
         """
-        self._line, theirs = socket.socketpair()
-        self._line.settimeout(_PATIENCE_SECONDS)
+        self._control, theirs = socket.socketpair()
+        self._control.settimeout(_PATIENCE_SECONDS)
         self._lock = threading.RLock()
         self._pid: int | None = None
         self._code: int | None = None
@@ -64,7 +65,7 @@ class ReapedProcess:
 
     @property
     def pid(self) -> int:
-        """The command's process id, or the keeper's if it could not be started."""
+        """The command's process id, or the reaper's if it could not be started."""
         with self._lock:
             if self._pid is None:
                 self._pid = self._receive() or self.reaper_pid
@@ -74,9 +75,10 @@ class ReapedProcess:
         """The command's exit code, once it and its descendants have ended."""
         with self._lock:
             if self._code is None and self._reaper.poll() is not None:
-                pid, self._code = self.pid, self._receive()
-                self._line.close()
-                if self._code is None:  # The keeper itself was killed.
+                pid = self.pid  # The reaper sends this number first.
+                self._code = self._receive()
+                self._control.close()
+                if self._code is None:  # The reaper itself was killed.
                     _kill_group(pid)
                     self._code = self._reaper.returncode
             return self._code
@@ -84,7 +86,7 @@ class ReapedProcess:
     def kill(self) -> int:
         """Waits for the end. The exit code is the command's own if it had already ended."""
         with self._lock, suppress(OSError):
-            self._line.shutdown(socket.SHUT_WR)
+            self._control.shutdown(socket.SHUT_WR)
         try:
             self._reaper.wait(_PATIENCE_SECONDS)
         except subprocess.TimeoutExpired:  # Something is stuck in the kernel, and will die when it comes back.
@@ -95,12 +97,13 @@ class ReapedProcess:
 
     def _receive(self) -> int | None:
         with suppress(OSError, struct.error):
-            return int(_NUMBER.unpack(self._line.recv(_NUMBER.size))[0])
+            return int(_NUMBER.unpack(self._control.recv(_NUMBER.size))[0])
         return None
 
 
-def _keep(parent: int, descriptors: list[int], argv: list[str]) -> None:
-    line, passed = descriptors[0], descriptors[1:]
+def _supervise(parent: int, descriptors: list[int], argv: list[str]) -> None:
+    """The reaper's life. It writes the command's pid, and last its exit code, to the first descriptor."""
+    control, passed = descriptors[0], descriptors[1:]
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -114,23 +117,24 @@ def _keep(parent: int, descriptors: list[int], argv: list[str]) -> None:
         )
     except OSError as error:
         print(f"Cannot start {argv[0]!r}: {error}", file=sys.stderr)
-        _report(line, 0)
-        return _report(line, 127)
-    _report(line, command.pid)
+        _report(control, 0)
+        _report(control, 127)
+        return
+    _report(control, command.pid)
     for descriptor in passed:
         os.close(descriptor)
     events = select.poll()
-    events.register(line, select.POLLIN)
+    events.register(control, select.POLLIN)
     events.register(woken, select.POLLIN)
-    # A fork of the parent may hold the line open, so its end is not the only sign.
+    # A fork of the parent may hold the socket open, so EOF is not the only sign that the parent has gone.
     while _reap(command) and command.returncode is None and os.getppid() == parent:
         ready = dict(events.poll(_POLL_SECONDS * 1000))
-        if line in ready:
+        if control in ready:
             break
         if woken in ready:
             os.read(woken, 4096)
     _end_all(command)
-    return _report(line, command.returncode)
+    _report(control, command.returncode)
 
 
 def _end_all(command: subprocess.Popen[bytes]) -> None:
@@ -148,14 +152,16 @@ def _end_all(command: subprocess.Popen[bytes]) -> None:
 
 
 def _reap(command: subprocess.Popen[bytes]) -> bool:
-    """Whether any child is left."""
+    """Collects the children that have ended. Returns whether any is left."""
     try:
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == command.pid:
-                command.returncode = os.waitstatus_to_exitcode(ended[1])
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return True
+            if pid == command.pid:
+                command.returncode = os.waitstatus_to_exitcode(status)
     except ChildProcessError:
         return False
-    return True
 
 
 def _children() -> list[int]:
@@ -172,9 +178,9 @@ def _kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _report(line: int, number: int) -> None:
+def _report(control: int, number: int) -> None:
     with suppress(OSError):
-        os.write(line, _NUMBER.pack(number))
+        os.write(control, _NUMBER.pack(number))
 
 
 def _prctl(option: int, value: int) -> None:
@@ -185,7 +191,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]), [int(number) for number in sys.argv[2].split(",")], sys.argv[4:])
+    _supervise(int(sys.argv[1]), [int(number) for number in sys.argv[2].split(",")], sys.argv[4:])
     if sys.argv[3]:
         import shutil
 

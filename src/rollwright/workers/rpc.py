@@ -6,9 +6,12 @@ a caller that has the key.
 
 import os
 import pickle
+import pkgutil
 import select
 import socket
 import struct
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -18,7 +21,7 @@ from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from secrets import token_bytes
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -161,6 +164,34 @@ def unpickle(data: bytes | bytearray) -> object:
         return pickle.loads(data)
     except Exception as error:
         return error
+
+
+def python_command(function: str, *arguments: str | int) -> list[str]:
+    """Calls "module:function" in a fresh interpreter, which has our `sys.path` and never imports the main script."""
+    module, name = function.split(":")
+    path = [os.fspath(entry) for entry in sys.path]
+    return [
+        sys.executable,
+        "-c",
+        f"import sys; sys.path[:] = {path!a}; from {module} import {name}; {name}{arguments!a}",
+    ]
+
+
+def start_helper(entry: str, **options: Any) -> tuple[subprocess.Popen[bytes], Channel]:
+    """Starts a child that calls "module:function" with its end of the channel. `options` are `Popen`'s.
+
+    Unlike a worker, a helper has no reaper and no heartbeat. It decides for itself how to end when it gets `Closed`.
+    """
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        command = python_command(f"{__name__}:_run_helper", entry, theirs.fileno())
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], **options)
+        return child, Channel(ours.detach(), carries_code=False)
+
+
+def _run_helper(entry: str, descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    pkgutil.resolve_name(entry)(Channel(descriptor, carries_code=False))
 
 
 def own_host() -> str:

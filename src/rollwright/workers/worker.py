@@ -33,13 +33,13 @@ class Died(Struct, kw_only=True):
     exit_code: int | None = None
     """None if it was killed for being stuck or too large, or was lost with its machine."""
     suspects: frozenset[int] = frozenset()
-    """The tickets of the work that was running at that moment."""
+    """The ids of the jobs that were running at that moment."""
     culprit: int | None = None
-    """The ticket of the work that is known to have been stuck."""
+    """The id of the job that is known to have been stuck."""
     out_of_memory: bool = False
     """It got SIGKILL just as the kernel counted a kill for lack of memory."""
     stuck: bool = False
-    """It was killed because a promise had lapsed."""
+    """It was killed because it had missed its deadline."""
     where: str = ""
     """The user's frames at which it was stuck or crashed, if they are known."""
     blameless: bool = False
@@ -48,9 +48,6 @@ class Died(Struct, kw_only=True):
 
 class NeedsRecycle(Struct):
     """The worker still works, but should be replaced: it is large, or an ended episode's code runs on in it."""
-
-
-# The driver's view of its workers, wherever they run. Their messages are handled on the driver's own thread.
 
 
 class Worker(Protocol):
@@ -63,11 +60,13 @@ class Worker(Protocol):
 
 Deliver = Callable[[object], object]
 Launch = Callable[[Deliver], Worker]
-"""Starts a worker of one kind, in one place. `Deliver` may be called from any thread."""
+"""Starts a worker of one pool. `Deliver` may be called from any thread."""
 Handler = Callable[[Worker, object], None]
 
 
 class Workers:
+    """The live workers, and one inbox from which `handle_next` runs their handlers and the driver's timers."""
+
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._handlers: dict[Worker, Handler] = {}
@@ -108,7 +107,7 @@ class Workers:
         action()
 
     def close(self) -> None:
-        """On threads, so that it is quick and a second Ctrl-C cannot leave some alive."""
+        """Kills each worker on a thread, so that it is quick and a second Ctrl-C cannot leave some alive."""
         endings = [threading.Thread(target=worker.kill) for worker in self._handlers]
         for ending in endings:
             ending.start()

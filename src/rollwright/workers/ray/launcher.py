@@ -19,7 +19,7 @@ from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import require
 from rollwright.workers import pickling, rpc
 from rollwright.workers.local import memory_limit, pool_variables
-from rollwright.workers.process import WorkerProcess, as_service
+from rollwright.workers.process import WorkerProcess
 from rollwright.workers.ray import placement, sources
 from rollwright.workers.ray.connection import connected, load_ray, node_variables
 from rollwright.workers.ray.placement import Claim, Placement
@@ -87,10 +87,10 @@ class RayLauncher:
         """Call it before the first launch."""
         return self.placement.plan()
 
-    def launch_for(self, name: str, service: Service | str, environment: Mapping[str, str] = {}) -> Launch:
+    def launch_for(self, name: str, service: Service, environment: Mapping[str, str] = {}) -> Launch:
         def launch(deliver: Deliver) -> RayWorker:
             self._workers = [worker for worker in self._workers if worker.thread.is_alive()]
-            self._workers.append(RayWorker(self, name, as_service(service), environment, deliver))
+            self._workers.append(RayWorker(self, name, service, environment, deliver))
             return self._workers[-1]
 
         return launch
