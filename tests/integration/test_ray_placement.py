@@ -270,6 +270,20 @@ def test_a_learners_ranks_are_packed_onto_as_few_nodes_as_possible(ray_cluster):
         assert [key for key, state in states.items() if state != "REMOVED"] == [held.id.hex()]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("labels", "cpus", "kept"), [(WORKERS, 4, 2), ({"name": "c"}, 1, 0)])
+def test_a_learner_keeps_its_room_on_the_nodes_that_live_and_regains_the_rest(ray_cluster, labels, cpus, kept):
+    ray_cluster.add_node("doomed", WORKERS | {"name": "c"})
+    with connection.connected():
+        planner = placement.Placement({"train": Pool(kind="learner", replicas=3, cpus=cpus, labels=labels)})
+        planner.plan()
+        ray_cluster.kill_node("doomed")
+        assert [planner.claim("train") is not None for _ in range(3)].count(True) == kept
+        ray_cluster.add_node("again", WORKERS | {"name": "c"})
+        regained = [wait_until(lambda: planner.claim("train")) for _ in range(3 - kept)]
+        assert {claim.node for claim in regained} == {ray_cluster.nodes["again"]["id"]}
+
+
 def test_a_pool_that_could_go_anywhere_leaves_the_labelled_nodes_to_those_that_need_them(ray_cluster):
     pools = {
         "learner": Pool(kind="learner", replicas=4, cpus=2),
@@ -389,6 +403,23 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
     assert episode.reward == 120, episode.reason
     node = ray_cluster.nodes["b"]
     assert node["id"] in str(episode.rewards) and node["folder"] in str(episode.rewards)
+
+
+def test_a_job_keeps_its_own_runtime_env_and_its_session_and_gets_its_room_back(ray_cluster, tmp_path, monkeypatch):
+    write(tmp_path, {"of_the_job/__init__.py": "N = 7"})
+    of_job = {"py_modules": [str(tmp_path / "of_the_job")], "env_vars": {"OMP_NUM_THREADS": "30"}}
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps({"runtime_env": of_job}))  # As `ray job submit` does.
+
+    def agent(policy, example):
+        return importlib.import_module("of_the_job").N + int(os.environ["OMP_NUM_THREADS"])
+
+    pools = {"env": Pool(kind="agent", labels={"name": "a"})}
+    with connection.connected():
+        with running(pools, task("patient", agent)) as (_, rig, pool):
+            pool.play(job("e"), "model")
+            assert rig.scored(1)["e"].episode.reward == 37
+        assert ray.is_initialized()
+        wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"})
 
 
 def test_the_memory_limit_holds_on_a_node(ray_cluster):

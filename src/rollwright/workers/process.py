@@ -5,6 +5,7 @@ reaper ends it, and all that it has started, when the driver goes. It is killed 
 in its heartbeat, or uses too much memory.
 """
 
+import gc
 import os
 import pkgutil
 import signal
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import IO
@@ -191,6 +192,17 @@ def listen_to_driver(driver: Channel, deliver: Deliver) -> None:
     driver.listen(receive)
 
 
+def _import_service(entry: str) -> Callable[[Channel], object]:
+    """Imports make many objects that live for ever. The garbage collector need not search them, now or later."""
+    gc.disable()
+    try:
+        serve: Callable[[Channel], object] = pkgutil.resolve_name(entry)
+    finally:
+        gc.freeze()
+        gc.enable()
+    return serve
+
+
 def main(name: str, entry: str, runs_user_code: bool, connection: int, shared: int, stacks: int) -> None:
     """The worker's entry point. The numbers are the descriptors of its channel, its heartbeat and its stack dumps."""
     for descriptor in (connection, shared, stacks):
@@ -208,7 +220,7 @@ def main(name: str, entry: str, runs_user_code: bool, connection: int, shared: i
         os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
     driver = Channel(connection)
     try:
-        pkgutil.resolve_name(entry)(driver)
+        _import_service(entry)(driver)
     except (SettingsError, RunError) as error:
         driver.send(type(error)(str(error)))
     except BaseException:
