@@ -20,7 +20,6 @@ from typing import Any
 import psutil
 
 import baselines
-from rollwright.config.code import load_code
 from rollwright.config.settings import Settings, parse_settings
 from rollwright.config.task import Task, TaskData
 from rollwright.data import load_task_data
@@ -29,6 +28,7 @@ from rollwright.driver.startup import start_up
 from rollwright.orchestrator import ports
 from rollwright.orchestrator.learner_sync import LrSchedule
 from rollwright.planner.simulation import Steps
+from rollwright.rollout.task_code import load_code
 from rollwright.store.folder import RunFolder
 from rollwright.store.identity import identify
 from rollwright.store.storage import Storage
@@ -74,9 +74,9 @@ class Reused:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._runtime, name)
 
-    def play(self, jobs: list[EpisodeJob]) -> None:
+    def start_rollouts(self, jobs: list[EpisodeJob]) -> None:
         self._playing.update(job.info.episode_id for job in jobs)
-        self._runtime.play(jobs)
+        self._runtime.start_rollouts(jobs)
 
     def next_event(self, timeout: float) -> ports.Event | None:
         if self._announce:

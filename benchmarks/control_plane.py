@@ -17,10 +17,11 @@ import rollwright as rw
 from rollwright.driver.runtime import WorkerRuntime
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.orchestrator import ports
-from rollwright.sampler.protocol import Routes, Sampled, SampleRequest, listen, read_requests
+from rollwright.sampler.protocol import Routes, Sampled, SampleRequest, read_requests
 from rollwright.types.request import Completion
 from rollwright.types.step import StepResult
 from rollwright.workers import pickling
+from rollwright.workers.rpc import listen
 from workloads import MODEL, load
 
 GROUPS, GROUP_SIZE, TURNS, WARM_UP_STEPS = 32, 8, 4, 2

@@ -23,9 +23,9 @@ class LockstepRuntime(ModelledRuntime):
         self._replied_to: list[tuple[ModelledEpisode, float]] = []
         self._ended: list[ModelledEpisode] = []
 
-    def play(self, jobs: list[EpisodeJob]) -> None:
+    def start_rollouts(self, jobs: list[EpisodeJob]) -> None:
         self._in_step += sum(not job.info.attempt for job in jobs)
-        super().play(jobs)
+        super().start_rollouts(jobs)
 
     def wait_for_environment(self, play: ModelledEpisode, seconds: float) -> None:
         if play.job.info.attempt:

@@ -59,7 +59,7 @@ class InProcess(SmallRun):
         self._jobs: list[EpisodeJob] = []
         self._events: deque[ports.Event] = deque([ports.LearnerStarted(0)])
 
-    def play(self, jobs):
+    def start_rollouts(self, jobs):
         self._jobs += jobs
 
     def score_group(self, episodes):

@@ -40,7 +40,7 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4, "initiali
 _NORMALISED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
-def picture(seed, width=24, height=16):
+def noise_image(seed, width=24, height=16):
     """The bytes of a PNG file of noise."""
     file = io.BytesIO()
     Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)).save(file, "PNG")

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from rollwright.data.examples import load_data
     from rollwright.driver.evaluation import Evaluation, evaluate
     from rollwright.driver.training import train
-    from rollwright.remote.handler import reward_handler
+    from rollwright.remote.service import reward_handler
     from rollwright.rollout.policy import Policy
     from rollwright.rollout.reply import Reply
     from rollwright.store.run import Run, open_run

@@ -8,12 +8,12 @@ from msgspec import structs
 
 from orchestrator.test_resume import killed_at
 from rollwright import Task
-from rollwright.config.code import load_code
+from rollwright.rollout.task_code import load_code
 from rollwright.store.run import Run
 from rollwright.store.segments import SegmentWriter
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.values import pack_memory, read_only_memory, unpack_memory
-from rollwright.workers.jobs import Play
+from rollwright.workers.jobs import StartRollout
 from simulation.calm import calm, logged, task
 from workers import rig
 
@@ -68,10 +68,16 @@ def test_a_worker_is_sent_a_snapshot_only_when_it_has_changed():
         send = workers.processes[0].send
         workers.processes[0].send = lambda message: (orders.append(message), send(message))
         for index, memory in enumerate(memories):
-            pool.play(structs.replace(rig.job(str(index), "t"), memory=pack_memory(memory)), "")
+            pool.start_rollout(structs.replace(rig.job(str(index), "t"), memory=pack_memory(memory)), "")
         events = workers.scored(len(memories))
     assert [events[str(index)].episode.info["saw"] for index in range(5)] == memories
-    assert [bool(order.job.memory) for order in orders if isinstance(order, Play)] == [True, False, True, False, True]
+    assert [bool(order.job.memory) for order in orders if isinstance(order, StartRollout)] == [
+        True,
+        False,
+        True,
+        False,
+        True,
+    ]
 
 
 def test_agents_cannot_change_a_snapshot_but_can_copy_and_print_it():

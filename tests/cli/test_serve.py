@@ -16,7 +16,7 @@ from rollout.clients import HELLO, ask, blocking, post
 from rollout.support import Script, model
 from rollwright.cli.main import serve
 from rollwright.config.settings import parse_settings
-from rollwright.rollout.serving import serving
+from rollwright.rollout.gateway import serving
 from rollwright.store.manifest import write_manifest
 from tiny_models import tokenizer
 

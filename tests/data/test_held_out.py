@@ -9,7 +9,7 @@ import pytest
 import rollwright as rw
 from rollwright.config.settings import parse_settings
 from rollwright.data import load_for_evaluation, load_for_training
-from rollwright.driver.evaluation import play_trial
+from rollwright.driver.evaluation import run_trial
 from rollwright.types.request import Endpoint
 
 SEEN = {"question": "2 + 2?", "answer": "4", "id": 1}
@@ -113,6 +113,6 @@ def test_a_check_is_played_and_scored_as_training_is(always_four):
 
     task = rw.Task("t", agent, data=[NEW], eval_data=[SEEN], group_reward=["majority_vote", evaluating])
     settings = parse_settings({"model": "owner/name", "out": ".", "tasks": task, "group_size": 2})
-    episodes, _ = play_trial(settings, limit=1, endpoint=Endpoint(base_url=always_four, model="m"), as_in_training=True)
+    episodes, _ = run_trial(settings, limit=1, endpoint=Endpoint(base_url=always_four, model="m"), as_in_training=True)
     seen = [(episode.example["target"], episode.info["split"], episode.rewards) for episode in episodes]
     assert seen == [("6", "train", {"majority_vote": 1, "evaluating": 0})] * 2

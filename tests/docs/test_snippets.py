@@ -13,11 +13,11 @@ from docs.pages import PAGES
 from monitor.journals import episode, picture, run_of, seeing
 from rollwright import envs, tools
 from rollwright.config.algorithm import load_algorithm
-from rollwright.config.code import load_code
 from rollwright.config.loading import read_config
 from rollwright.config.settings import parse_settings
 from rollwright.data import load_task_data
 from rollwright.driver import evaluation
+from rollwright.rollout.task_code import load_code
 from rollwright.store.export import export_episodes
 from rollwright.types.images import PlacedImage
 
@@ -111,7 +111,7 @@ def given_on(page, folder):
 def no_model(monkeypatch):
     monkeypatch.setenv("ROLLWRIGHT_REWARD_TOKEN", "0" * 64)
     monkeypatch.setattr(rw, "train", check_training)
-    monkeypatch.setattr(evaluation, "play_trial", play_by_script)
+    monkeypatch.setattr(evaluation, "run_trial", play_by_script)
     results = {"python": lambda *_, **__: new_tool(), "mcp": lambda *_, **__: [new_tool()]}
     for module, name in CANNOT_RUN:
         stand_in = create_autospec(getattr(module, name), return_value=agent, side_effect=results.get(name))

@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 
-from rollwright.config.code import load_code
 from rollwright.orchestrator.ports import GroupScored
 from rollwright.rollout.pools import RewardPool
+from rollwright.rollout.task_code import load_code
 from rollwright.types.episode import Episode
-from rollwright.workers.jobs import REWARD_WORKER, Played, ScoreGroup
+from rollwright.workers.jobs import REWARD_WORKER, RolloutDone, ScoreGroup
 from workers import faults
 from workers.rig import Rig, setup, task
 
@@ -34,7 +34,7 @@ def rig(tmp_path):
 def outcomes(rig, tmp_path, *episodes):
     """The reward of each and how often its function was called, and the reasons."""
     for episode in episodes:
-        rig.pool.submit(Played(episode))
+        rig.pool.submit(RolloutDone(episode))
     events = rig.scored(len(episodes))
     assert not any(event.retryable for event in events.values())
     rewards = {name: (event.episode.reward, len((tmp_path / name).read_text())) for name, event in events.items()}

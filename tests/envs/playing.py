@@ -7,7 +7,7 @@ import cloudpickle
 
 from rollout.support import model
 from rollwright.config.task import TaskCode
-from rollwright.rollout.episode import play
+from rollwright.rollout.episode import run_episode
 from rollwright.rollout.scoring import score
 from rollwright.types.episode import Episode, EpisodeInfo, EpisodeJob
 from rollwright.types.request import Completion, Request
@@ -33,7 +33,7 @@ def play_together(
 
         info = EpisodeInfo(episode_id=str(index), seed=100 + index, group_seed=7, index=index, split="train")
         job = EpisodeJob(info=info, task="t", group="g", example=example, temperature=1.0)
-        return await score(await play(job, code, m.chat, generate), code)
+        return await score(await run_episode(job, code, m.chat, generate), code)
 
     async def everything() -> list[Episode]:
         barrier = asyncio.Barrier(len(examples))

@@ -25,12 +25,12 @@ import psutil
 import pytest
 
 from rollwright import RunError, SettingsError
-from rollwright.config.code import load_code
 from rollwright.config.pools import Pool
 from rollwright.orchestrator.ports import Restarted
 from rollwright.rollout.pools import AgentPool, RewardPool
+from rollwright.rollout.task_code import load_code
 from rollwright.types.episode import Episode
-from rollwright.workers.jobs import AGENT_WORKER, REWARD_WORKER, LoadTasks, Played, Ready
+from rollwright.workers.jobs import AGENT_WORKER, REWARD_WORKER, LoadTasks, Ready, RolloutDone
 from rollwright.workers.ray import connection, placement, sources
 from rollwright.workers.ray.launcher import RayLauncher
 from rollwright.workers.worker import Died
@@ -92,7 +92,7 @@ def test_replicas_spread_over_matching_nodes_and_know_where_they_are(ray_cluster
     with running(pools, reporting()) as (launcher, rig, pool):
         (hold := tmp_path / "hold").touch()
         for name in "xy":
-            pool.play(job(name, to=str(tmp_path / name), hold=str(hold), child=True), "model")
+            pool.start_rollout(job(name, to=str(tmp_path / name), hold=str(hold), child=True), "model")
         rig.until(lambda: len(reports(tmp_path)) == 2)
         seen = reports(tmp_path)
         assert {ray_cluster.node_of(each["ROLLWRIGHT_RAY_FOLDER"]) for each in seen} == {"a", "b"}
@@ -109,7 +109,7 @@ def test_replicas_spread_over_matching_nodes_and_know_where_they_are(ray_cluster
         hold.unlink()
         sizes = {str(at): 3_000_000 if at % 100 == 0 else at for at in range(300)}
         for name, size in sizes.items():
-            pool.play(job(name, text="x" * size), "model")
+            pool.start_rollout(job(name, text="x" * size), "model")
         scored = rig.scored(302)
         assert {name: scored[name].episode.reward for name in sizes} == sizes
         wait_until(lambda: "an agent speaks" in capfd.readouterr().out)
@@ -129,7 +129,7 @@ def test_a_lost_node_is_nobodys_fault_and_the_fallback_stands_in(ray_cluster, tm
     with running(pools, reporting()) as (launcher, rig, pool):
         (hold := tmp_path / "hold").touch()
         # Alone in a new worker, it would be blamed for any other death.
-        pool.play(job("e", to=str(tmp_path / "e"), hold=str(hold)), "model")
+        pool.start_rollout(job("e", to=str(tmp_path / "e"), hold=str(hold)), "model")
         rig.until(lambda: reports(tmp_path))
         ray_cluster.kill_node("doomed")
         hold.unlink()
@@ -153,7 +153,7 @@ def test_a_lost_actor_is_blameless_but_a_crash_is_not_and_extra_workers_share_th
     ray_cluster.add_node("gpu", gpus=2, cpus=1)
     with running({"env": Pool(kind="agent", gpus=1, cpus=1)}, reporting()) as (_, rig, pool):
         (hold := tmp_path / "hold").touch()
-        pool.play(job("e", to=str(tmp_path / "e"), hold=str(hold)), "model")
+        pool.start_rollout(job("e", to=str(tmp_path / "e"), hold=str(hold)), "model")
         (first,) = rig.until(lambda: reports(tmp_path))
         assert first["CUDA_VISIBLE_DEVICES"] in ("0", "1")
         psutil.Process(first["pid"]).parent().parent().kill()
@@ -162,11 +162,11 @@ def test_a_lost_actor_is_blameless_but_a_crash_is_not_and_extra_workers_share_th
         assert rig.scored(1)["e"].episode.status != "failed"
         assert "was lost with its node" in rig.seen(Restarted)[0].cause
         rig.events.clear()
-        pool.play(job("crash", exit=True), "model")
+        pool.start_rollout(job("crash", exit=True), "model")
         assert "exit code 7" in rig.scored(1)["crash"].episode.reason
         rig.events.clear()
         (alone := tmp_path / "alone").mkdir()
-        pool.play(job("crash", to=str(alone / "e")), "model")
+        pool.start_rollout(job("crash", to=str(alone / "e")), "model")
         rig.scored(1)
         assert reports(alone)[0]["CUDA_VISIBLE_DEVICES"] in ("0", "1")
         wait_until(lambda: ray.available_resources().get("GPU") == 1)
@@ -398,7 +398,7 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
         project.rename(tmp_path / "hidden")
         pool = RewardPool(rig.workers, launcher.launch_for("judge", REWARD_WORKER), 1, code, rig.events.append)
         pool.load(setup)
-        pool.submit(Played(Episode(id="e", task="patient", example={}, group="g")))
+        pool.submit(RolloutDone(Episode(id="e", task="patient", example={}, group="g")))
         episode = rig.scored(1)["e"].episode
     assert episode.reward == 120, episode.reason
     node = ray_cluster.nodes["b"]
@@ -416,7 +416,7 @@ def test_a_job_keeps_its_own_runtime_env_and_its_session_and_gets_its_room_back(
     pools = {"env": Pool(kind="agent", labels={"name": "a"})}
     with connection.connected():
         with running(pools, task("patient", agent)) as (_, rig, pool):
-            pool.play(job("e"), "model")
+            pool.start_rollout(job("e"), "model")
             assert rig.scored(1)["e"].episode.reward == 37
         assert ray.is_initialized()
         wait_until(lambda: {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"})
@@ -459,8 +459,8 @@ def test_a_pool_has_its_own_packages(ray_cluster, tmp_path):
     with running(pools, needy) as (launcher, rig, pool):
         plain = AgentPool(rig.workers, launcher.launch_for("plain", AGENT_WORKER), 1, rig.events.append)
         plain.load(LoadTasks([launcher.pack(needy)], chat_spec()))
-        pool.play(job("with"), "model")
-        plain.play(job("without"), "model")
+        pool.start_rollout(job("with"), "model")
+        plain.start_rollout(job("without"), "model")
         scored = rig.scored(2)
     assert scored["with"].episode.reward == 5
     assert "No module named 'only_here'" in scored["without"].episode.reason
@@ -473,12 +473,12 @@ from rollwright.driver.training import stopping_on_signals
 
 stops = []
 with stopping_on_signals(lambda: stops.append(1)), running({"env": Pool(kind="agent")}, reporting()) as (_, rig, pool):
-    pool.play(job("e", to="e", child=True), "model")
+    pool.start_rollout(job("e", to="e", child=True), "model")
     rig.scored(1)
     for count in (1, 2):
         print("waiting", flush=True)
         rig.until(lambda: len(stops) == count)
-        pool.play(job(str(count)), "model")
+        pool.start_rollout(job(str(count)), "model")
         rig.scored(count + 1)
     print("restarts", len(rig.events) - 3, flush=True)
 """

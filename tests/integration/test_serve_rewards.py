@@ -17,7 +17,7 @@ from remote import support
 from remote.support import DEADLINE, TASKS, TOKEN, episode, score_cases, task
 from rollwright.config.pools import Pool
 from rollwright.remote import serve as serving
-from rollwright.workers.jobs import Played
+from rollwright.workers.jobs import RolloutDone
 from rollwright.workers.ray.launcher import RayLauncher
 
 QUICK = {"look_back_period_s": 1.0, "metrics_interval_s": 0.5, "upscale_delay_s": 0.5, "downscale_delay_s": 1.0}
@@ -46,7 +46,7 @@ def inside(folder):
 
 
 def gated(folder, count):
-    return [Played(episode("gated", id=str(n), folder=str(folder), value=n)) for n in range(count)]
+    return [RolloutDone(episode("gated", id=str(n), folder=str(folder), value=n)) for n in range(count)]
 
 
 def replica_of(worker):
@@ -62,7 +62,7 @@ def test_the_local_pool_a_url_and_serve_give_the_same_records(ray_cluster, tmp_p
         assert score_cases(driver, tmp_path) == expected
     with serve_driver() as driver:
         assert score_cases(driver, tmp_path) == expected
-        assert driver.score(Played(episode("reads_object", object=range(3))))[0].reward == 0
+        assert driver.score(RolloutDone(episode("reads_object", object=range(3))))[0].reward == 0
 
 
 @pytest.mark.slow
@@ -102,7 +102,7 @@ def test_a_pool_has_its_own_packages_and_gpus(ray_cluster, tmp_path):
         archive.writestr("only_here-1.0.dist-info/RECORD", "")
     ray_cluster.add_node("gpus", gpus=3)
     with serve_driver([task("t", ["surroundings"])], gpus=2, packages=["--no-index", str(wheel)]) as driver:
-        assert driver.score(Played(episode("t")))[0].rewards == {"package": 5, "gpus": 2}
+        assert driver.score(RolloutDone(episode("t")))[0].rewards == {"package": 5, "gpus": 2}
 
 
 @pytest.mark.slow

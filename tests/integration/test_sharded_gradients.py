@@ -18,7 +18,7 @@ from flat_reference import (
     train_episodes,
 )
 from learner.process_groups import on_ranks
-from rollwright.learner.export import own_share
+from rollwright.learner.hosting import own_share
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.parallelize import checkpoint_activations, local

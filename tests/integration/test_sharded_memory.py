@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config, Qwen3For
 from flat_reference import make_group, make_turn, train_episodes
 from learner.process_groups import on_ranks
 from rollwright.learner.checkpoint import load_learner, moment_files, save_learner
-from rollwright.learner.export import own_share
+from rollwright.learner.hosting import own_share
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model
 from rollwright.model.model import PolicyModel

@@ -12,10 +12,10 @@ from rollwright.learner.messages import FinishStep, LearnerLoaded, Publish, Publ
 from rollwright.orchestrator.ports import Restarted, Serving
 from rollwright.sampler.messages import SamplerLoaded
 from rollwright.sampler.pool import SamplerPool
-from rollwright.sampler.protocol import Address
 from rollwright.types.errors import RunError
 from rollwright.types.step import StepResult
 from rollwright.workers.context import RuntimeContext
+from rollwright.workers.rpc import Address
 from rollwright.workers.worker import Died
 
 

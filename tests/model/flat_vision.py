@@ -15,9 +15,14 @@ from flat_reference import make_group, make_turn, random_ids
 from rollwright.model.vision import Vision
 from rollwright.types.images import PlacedImage
 from rollwright.types.request import Request
-from tiny_vision_models import VISION_MODELS, picture, reference_processor, save_tiny_vision_model
+from tiny_vision_models import VISION_MODELS, noise_image, reference_processor, save_tiny_vision_model
 
-WIDE, OTHER_WIDE, TALL, SQUARE = picture(0, 32, 16), picture(1, 32, 16), picture(2, 16, 40), picture(3, 24, 24)
+WIDE, OTHER_WIDE, TALL, SQUARE = (
+    noise_image(0, 32, 16),
+    noise_image(1, 32, 16),
+    noise_image(2, 16, 40),
+    noise_image(3, 24, 24),
+)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from rollout.support import Model, template
 from rollwright.model.chat_spec import chat_spec
 from rollwright.rollout.chat import ChatFormat
 from rollwright.types.images import VisionSpec
-from tiny_vision_models import picture
+from tiny_vision_models import noise_image
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PAD = "<|image_pad|>"
-ONE, OTHER, TALL = picture(0, 32, 32), picture(1, 32, 32), picture(2, 16, 48)
+ONE, OTHER, TALL = noise_image(0, 32, 32), noise_image(1, 32, 32), noise_image(2, 16, 48)
 TOKENS = {ONE: 16, OTHER: 16, TALL: 12}
 
 

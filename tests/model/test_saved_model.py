@@ -14,8 +14,8 @@ import rollwright as rw
 from flat_reference import plain_model
 from rollwright.cli.main import app
 from rollwright.config.settings import Settings, parse_settings
-from rollwright.learner.building import trained_chat
 from rollwright.learner.checkpoint import save_learner
+from rollwright.learner.hosting import trained_chat
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import DTYPES, load_policy_model
 from rollwright.model.saving import save_model

@@ -12,8 +12,8 @@ from flat_reference import make_group, train_episodes
 from model.flat_vision import TALL, WIDE, Oracle, encodings, oracle  # noqa: F401
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
-from rollwright.learner.building import build_learner
 from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.hosting import build_learner
 from rollwright.learner.learner import Learner
 from rollwright.model import vision
 from rollwright.model.loading import load_policy_model, sampling_copy

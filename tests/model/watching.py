@@ -3,10 +3,10 @@
 import pytest
 
 import rollwright as rw
-from tiny_vision_models import picture
+from tiny_vision_models import noise_image
 
-FRAMES = [picture(10, 32, 16), picture(11, 32, 16), picture(12, 16, 40)]
-ROWS = [{"prompt": "<image>what?", "images": [{"bytes": picture(number)}]} for number in range(2)]
+FRAMES = [noise_image(10, 32, 16), noise_image(11, 32, 16), noise_image(12, 16, 40)]
+ROWS = [{"prompt": "<image>what?", "images": [{"bytes": noise_image(number)}]} for number in range(2)]
 
 
 def watching_task(data):

@@ -8,7 +8,6 @@ from contextlib import closing
 from colocated import Colocated
 from monitor.findings import diagnose
 from rollwright.config.algorithm import load_algorithm
-from rollwright.config.code import load_code
 from rollwright.config.settings import parse_settings
 from rollwright.config.task import Task
 from rollwright.data import load_task_data
@@ -17,8 +16,9 @@ from rollwright.monitor.reporter import reporting
 from rollwright.orchestrator import ports
 from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.rollout.chat import ChatFormat
-from rollwright.rollout.episode import play
+from rollwright.rollout.episode import run_episode
 from rollwright.rollout.scoring import score
+from rollwright.rollout.task_code import load_code
 from rollwright.store.folder import RunFolder
 from rollwright.store.journal import JournalWriter
 from rollwright.store.manifest import read_manifest
@@ -40,7 +40,7 @@ class InProcess:
         self._code = {task.name: load_code(task) for task in settings.tasks}
         self._jobs, self._events = [], deque([ports.LearnerStarted(0)])
 
-    def play(self, jobs):
+    def start_rollouts(self, jobs):
         self._jobs += jobs
 
     def score_group(self, episodes):
@@ -76,7 +76,7 @@ class InProcess:
             return await reply
 
         async def episode(job):
-            return await score(await play(job, self._code[job.task], self._chat, generate), self._code[job.task])
+            return await score(await run_episode(job, self._code[job.task], self._chat, generate), self._code[job.task])
 
         episodes = asyncio.gather(*map(episode, jobs))
         while not episodes.done():
@@ -93,10 +93,10 @@ class Timed(VirtualRuntime):
         super().__init__(machines, script, {task.name: task.timeout for task in settings.tasks}, Disk())
         self._script, self._begun = script, {}
 
-    def play(self, jobs):
+    def start_rollouts(self, jobs):
         for job in jobs:
             self._begun[job.info.episode_id] = self.now(), sum(seconds for _, seconds in self._script(job).turns)
-        super().play(jobs)
+        super().start_rollouts(jobs)
 
     def next_event(self, timeout):
         if isinstance(event := super().next_event(timeout), ports.EpisodeScored):

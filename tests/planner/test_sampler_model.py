@@ -8,7 +8,7 @@ import pytest
 
 from rollwright.planner.costs import SamplerCosts
 from rollwright.planner.devices import Agenda, ModelledCache, ModelledSampler, ModelledSequence
-from rollwright.sampler.cache import PrefixTree
+from rollwright.sampler.cache import RadixCache
 from rollwright.sampler.engine import PassMeter
 
 
@@ -62,7 +62,7 @@ def found_in(tree, tokens):
 
 
 def token_by_token(costs, talks, updates):
-    now, tree, ends = 0.0, PrefixTree(costs.cache_tokens), {}
+    now, tree, ends = 0.0, RadixCache(costs.cache_tokens), {}
     away, waiting, running = list(talks), [], []
     while away or waiting or running:
         for talk in sorted((talk for talk in away if talk.due <= now), key=lambda talk: talk.due):
@@ -70,7 +70,7 @@ def token_by_token(costs, talks, updates):
             waiting.append(talk)
             talk.length, talk.sampled = talk.length + sum(talk.turns[0][:2]), 0
         if updates and updates[0] <= now:
-            updates, tree = [at for at in updates if at > now], PrefixTree(costs.cache_tokens)
+            updates, tree = [at for at in updates if at > now], RadixCache(costs.cache_tokens)
             waiting, running = running + waiting, []
         while waiting and len(running) < costs.max_replies:
             tokens = waiting[0].tokens()

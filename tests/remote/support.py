@@ -11,13 +11,13 @@ import uvicorn
 from tokenizers import Tokenizer, decoders, models
 
 from rollwright import Episode, Task, Turn
-from rollwright.config.code import load_code
 from rollwright.config.pools import Pool
 from rollwright.orchestrator.ports import EpisodeScored, GroupScored
 from rollwright.remote.pool import open_remote_pool
 from rollwright.rollout.pools import RewardPool
+from rollwright.rollout.task_code import load_code
 from rollwright.types.request import ChatSpec
-from rollwright.workers.jobs import REWARD_WORKER, LoadTasks, Played, ScoreGroup
+from rollwright.workers.jobs import REWARD_WORKER, LoadTasks, RolloutDone, ScoreGroup
 from rollwright.workers.local import LocalLauncher
 from rollwright.workers.pickling import pack_task
 from rollwright.workers.process import WorkerProcess
@@ -74,7 +74,7 @@ def cases(folder):
     lost.status, lost.reason = "failed", "The agent raised."
     group = [episode("group", "4", "short"), lost, episode("group", "four", "long")]
     singles = [episode(name) for name in ("own", "verl", "raises", "declines", "hangs", "crashes")]
-    return [ScoreGroup(group), *map(Played, [*singles, episode("flaky", marker=str(folder / "marker"))])]
+    return [ScoreGroup(group), *map(RolloutDone, [*singles, episode("flaky", marker=str(folder / "marker"))])]
 
 
 def score_cases(driver, folder):

@@ -26,7 +26,7 @@ from remote.support import (
     url_driver,
 )
 from rollwright.remote import wire
-from rollwright.workers.jobs import Played
+from rollwright.workers.jobs import RolloutDone
 
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 
@@ -74,7 +74,7 @@ def test_every_kind_of_function_gives_the_local_pools_records(url, tmp_path):
 def test_an_object_that_cannot_travel_stays_with_the_driver_and_fails_only_who_uses_it(url):
     sent = [episode("verl", object=object()), episode("reads_object", object=object())]
     with url_driver(url) as driver:
-        unused, used = (driver.score(Played(each))[0] for each in sent)
+        unused, used = (driver.score(RolloutDone(each))[0] for each in sent)
     assert (unused.reward, unused.example is sent[0].example) == (8, True)
     assert used.reward is None
     assert "cannot be sent to a reward handler" in used.reason
@@ -83,7 +83,7 @@ def test_an_object_that_cannot_travel_stays_with_the_driver_and_fails_only_who_u
 def test_requests_with_the_same_id_get_their_own_scores(url, tmp_path):
     with url_driver(url) as driver:
         for value in range(4):
-            driver.pool.submit(Played(episode("gated", folder=str(tmp_path), value=value)))
+            driver.pool.submit(RolloutDone(episode("gated", folder=str(tmp_path), value=value)))
         driver.until(lambda: list(tmp_path.glob("*.in")))
         (tmp_path / "open").touch()
         assert sorted((each.example["value"], each.reward) for each in driver.results(4)) == [(n, n) for n in range(4)]
@@ -92,7 +92,7 @@ def test_requests_with_the_same_id_get_their_own_scores(url, tmp_path):
 def test_a_full_handler_answers_429_and_the_driver_waits_for_room(url, tmp_path):
     with url_driver(url, replicas=5) as driver:
         for number in range(40):
-            driver.pool.submit(Played(episode("gated", id=str(number), folder=str(tmp_path), value=number)))
+            driver.pool.submit(RolloutDone(episode("gated", id=str(number), folder=str(tmp_path), value=number)))
         driver.until(lambda: len(list(tmp_path.glob("*.in"))) == 32)
         status, headers, _ = ask(url, "GET")
         (tmp_path / "open").touch()

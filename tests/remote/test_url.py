@@ -14,7 +14,7 @@ from remote.support import TOKEN, episode, served, task, url_driver
 from rollwright import SettingsError
 from rollwright.remote import pool, wire
 from rollwright.utils import http
-from rollwright.workers.jobs import Played
+from rollwright.workers.jobs import RolloutDone
 
 TASKS = [task("t", ["plain"], timeout=0.1)]
 OUTLINE = {"rewards": ["plain"], "group_rewards": [], "reward_weights": {}, "timeout": 0.1, "retries": 0}
@@ -73,7 +73,7 @@ def scripted():
 
 
 def one(driver, **example):
-    return driver.score(Played(episode("t", **example)))[0]
+    return driver.score(RolloutDone(episode("t", **example)))[0]
 
 
 def test_retry_after_is_respected_in_seconds_and_as_a_date(scripted, waits):
@@ -137,7 +137,7 @@ def test_eight_requests_are_open_for_each_replica_and_no_more(scripted):
     with scripted(scores(1.0), replicas=2) as (driver, server):
         server.held = True
         for _ in range(60):
-            driver.pool.submit(Played(episode("t")))
+            driver.pool.submit(RolloutDone(episode("t")))
         driver.until(lambda: server.open >= 16)
         server.held = False
         assert [each.reward for each in driver.results(60)] == [1] * 60
@@ -154,7 +154,7 @@ def test_a_silent_server_meets_the_deadline(scripted, monkeypatch):
 def test_nothing_is_emitted_after_close(scripted):
     with scripted(scores(1.0)) as (driver, server):
         server.held = True
-        driver.pool.submit(Played(episode("t")))
+        driver.pool.submit(RolloutDone(episode("t")))
         driver.until(lambda: server.open)
         driver.pool.close()
         server.held = False

@@ -18,7 +18,7 @@ from rollout.support import run, user
 from rollwright.remote.wire import Unreadable, read_request, write_request
 from rollwright.types import tokens
 from rollwright.types.values import pack
-from rollwright.workers.jobs import Played, ScoreGroup
+from rollwright.workers.jobs import RolloutDone, ScoreGroup
 
 KEYS = st.one_of(
     st.none(),
@@ -42,7 +42,7 @@ VALUES = st.recursive(
 
 
 def sent(value):
-    return read_request(write_request(Played(episode("t", value=value)))).episode.example["value"]
+    return read_request(write_request(RolloutDone(episode("t", value=value)))).episode.example["value"]
 
 
 @given(VALUES)
@@ -71,21 +71,21 @@ def test_a_remote_reward_gets_the_turns_images_and_the_examples():
             messages.append((await policy.chat(messages)).message)
 
     shot = Image.open(io.BytesIO(OTHER)).convert("LA")
-    work = Played(run(qwen(), agent, repeat(qwen().says("a")), {"image": shot}))
+    work = RolloutDone(run(qwen(), agent, repeat(qwen().says("a")), {"image": shot}))
     assert [len(turn.images) for turn in work.episode.turns] == [1, 2, 3]
     assert read_request(write_request(work)) == work
 
 
 def test_a_turns_model_and_a_new_column_travel(monkeypatch):
     monkeypatch.setitem(tokens.COLUMNS, "experts", tokens.id_array)
-    work = Played(episode("t"))
+    work = RolloutDone(episode("t"))
     turn = work.episode.turns[1]
     turn.model, turn.reply = "other", turn.reply.with_column("experts", [7, 8, 9])
     assert read_request(write_request(work)) == work
 
 
 def test_a_pickled_example_is_read_only_where_both_sides_have_agreed_to_that():
-    work = Played(episode("t", value=range(3)))
+    work = RolloutDone(episode("t", value=range(3)))
     request = write_request(work, pickle_examples=True)
     assert read_request(request, pickle_examples=True) == work
     with pytest.raises(Unreadable, match="each `example` a map"):
@@ -138,7 +138,7 @@ def cases(level, table):
 
 
 def test_a_malformed_field_is_refused():
-    good, accepted = write_request(Played(episode("t"))), []
+    good, accepted = write_request(RolloutDone(episode("t"))), []
     assert read_request(pack(msgpack.decode(good)))
     for level, name, value in cases("turn", BAD_TURN_FIELDS) + cases("episode", BAD_EPISODE_FIELDS):
         message = msgpack.decode(good)

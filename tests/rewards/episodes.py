@@ -3,8 +3,8 @@
 import asyncio
 
 import rollwright as rw
-from rollwright.config.code import load_code
 from rollwright.rollout.scoring import score, score_group
+from rollwright.rollout.task_code import load_code
 
 QUESTION = [{"role": "user", "content": "What is six times seven?"}]
 

@@ -8,9 +8,9 @@ import pytest
 import rollwright as rw
 from rewards.episodes import QUESTION, episode, rewards, scored, turn
 from rollout import support
-from rollwright.config.code import load_code
 from rollwright.model.chat_spec import chat_spec
 from rollwright.rollout.scoring import decoder, score_group
+from rollwright.rollout.task_code import load_code
 
 VERL_ROW = {"data_source": "sums", "reward_model": {"ground_truth": "42"}, "extra_info": {"index": 3}}
 

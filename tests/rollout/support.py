@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from rollwright.config.task import TaskCode
 from rollwright.model.chat_spec import chat_spec
 from rollwright.rollout.chat import ChatFormat
-from rollwright.rollout.episode import play
+from rollwright.rollout.episode import run_episode
 from rollwright.types.episode import Episode, EpisodeInfo, EpisodeJob
 from rollwright.types.request import Completion, Request
 
@@ -120,7 +120,7 @@ def job(example: dict | None = None, seed: int = 1) -> EpisodeJob:
 
 def run(m: Model, agent: Callable | None, replies: Any = (), example: dict | None = None, **task: Any) -> Episode:
     generate = replies if callable(replies) else Script(replies)
-    playing = play(job(example), TaskCode(name="t", agent=agent, **task), m.chat, generate)
+    playing = run_episode(job(example), TaskCode(name="t", agent=agent, **task), m.chat, generate)
     return asyncio.run(asyncio.wait_for(playing, 30))
 
 

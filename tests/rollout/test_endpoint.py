@@ -14,8 +14,8 @@ from rollout.support import Script, hermes, job, model, search, turns, user
 from rollwright.config.task import TaskCode
 from rollwright.orchestrator.failures import is_models_doing
 from rollwright.rollout import endpoint as endpoint_client
-from rollwright.rollout.endpoint import play_on_endpoint
-from rollwright.rollout.serving import serving
+from rollwright.rollout.endpoint import run_on_endpoint
+from rollwright.rollout.gateway import serving
 from rollwright.types.request import Endpoint
 from rollwright.utils import http
 
@@ -67,7 +67,7 @@ def play_on(answers, agent=forgiving, count=1, **task):
             endpoint = Endpoint(base_url=str(server.make_url("/v1/")), model="big", api_key=KEY)
             code = TaskCode(name="t", agent=agent, **task)
             return await asyncio.gather(
-                *(play_on_endpoint(job({"messages": HELLO}), code, endpoint) for _ in range(count))
+                *(run_on_endpoint(job({"messages": HELLO}), code, endpoint) for _ in range(count))
             )
 
     return *asyncio.run(asyncio.wait_for(main(), 30)), bodies
@@ -90,7 +90,7 @@ def test_a_tool_agent_plays_on_a_served_model_as_it_does_on_a_local_one():
         with socket.create_server(("127.0.0.1", 0)) as listener:
             endpoint = Endpoint(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}/v1", model="m", api_key=KEY)
             async with serving(listener, "m", m.chat, script, KEY):
-                return await play_on_endpoint(job(), TaskCode(name="t", agent=tool_loop), endpoint)
+                return await run_on_endpoint(job(), TaskCode(name="t", agent=tool_loop), endpoint)
 
     def told(turn):
         return turn.text, turn.reasoning, [c["function"] for c in turn.tool_calls], turn.finish_reason, turn.reward
@@ -182,7 +182,7 @@ def test_a_server_that_is_down_is_named(waits):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         endpoint = Endpoint(base_url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1", model="m")
-        episode = asyncio.run(play_on_endpoint(job(), TaskCode(name="t", agent=forgiving), endpoint))
+        episode = asyncio.run(run_on_endpoint(job(), TaskCode(name="t", agent=forgiving), endpoint))
     assert f"{endpoint.base_url}/chat/completions could not be reached" in episode.reason
     assert waits == [0.5, 1, 2, 4]
 

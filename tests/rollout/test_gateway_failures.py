@@ -18,7 +18,7 @@ from rollout.clients import HELLO, ask, awaitable, blocking, post, send
 from rollout.support import Script, job, model, run, turns, user
 from rollwright.config.task import TaskCode
 from rollwright.rollout import gateway
-from rollwright.rollout.episode import play
+from rollwright.rollout.episode import run_episode
 from rollwright.rollout.gateway_api import BODY_LIMIT
 
 LONG = [user("word " * 100)]
@@ -40,7 +40,7 @@ def test_episodes_share_a_loopback_server_and_their_keys_keep_them_apart():
 
     async def together():
         task, script = TaskCode(name="t", agent=agent), Script([m.says("a")] * 20)
-        return await asyncio.gather(*(play(job({"say": str(n)}), task, m.chat, script) for n in range(20)))
+        return await asyncio.gather(*(run_episode(job({"say": str(n)}), task, m.chat, script) for n in range(20)))
 
     for n, episode in enumerate(asyncio.run(together())):
         assert (episode.reason, [turn.messages for turn in episode.turns]) == (None, [[user(str(n))]])
@@ -248,6 +248,6 @@ def test_a_neighbour_that_blocks_the_loop_does_not_fail_an_innocent_episode(monk
 
     async def together():
         tasks = [TaskCode(name="t", agent=agent) for agent in (innocent, rude)]
-        return await asyncio.gather(*(play(job(), task, m.chat, Script([m.says("a")])) for task in tasks))
+        return await asyncio.gather(*(run_episode(job(), task, m.chat, Script([m.says("a")])) for task in tasks))
 
     assert asyncio.run(together())[0].rewards == {"agent": 200}

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 import rollwright as rw
 from rollout.support import Script, job, model
 from rollwright.config.algorithm import load_algorithm
-from rollwright.config.code import load_code
 from rollwright.config.settings import parse_settings
 from rollwright.orchestrator.batch_builder import BatchBuilder
-from rollwright.rollout.episode import play
+from rollwright.rollout.episode import run_episode
 from rollwright.rollout.scoring import score
+from rollwright.rollout.task_code import load_code
 from rollwright.types.values import pack_memory
 
 supo, searcher, retro = (
@@ -28,7 +28,7 @@ RAMBLE = "and so on " * 40
 
 def played(task, example, replies, memory=None, **info):
     async def play_and_score():
-        return await score(await play(order, code, m.chat, Script(map(m.says, replies))), code)
+        return await score(await run_episode(order, code, m.chat, Script(map(m.says, replies))), code)
 
     m, code, order = model("smollm2"), load_code(task), job(example)
     order = replace(order, info=replace(order.info, **info), memory=pack_memory(memory or {}))

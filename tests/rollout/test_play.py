@@ -10,7 +10,7 @@ import pytest
 
 from rollout.support import Script, conversation, hermes, job, model, run, search, turns, user
 from rollwright.config.task import TaskCode
-from rollwright.rollout.episode import play
+from rollwright.rollout.episode import run_episode
 from rollwright.types.errors import ContextFull
 
 
@@ -202,7 +202,7 @@ def test_requests_in_flight_are_aborted_at_the_end(ending):
                 stopped.set()
 
         task = TaskCode(name="t", agent=retrying if "thread" in ending else agent)
-        playing = asyncio.create_task(play(job(), task, model().chat, generate))
+        playing = asyncio.create_task(run_episode(job(), task, model().chat, generate))
         await started.wait()
         if ending != "returns":
             playing.cancel()
@@ -286,7 +286,7 @@ def test_seeds_follow_the_episode_and_the_call():
 
     def seeds(seed):
         script = Script([m.says("a")] * 2)
-        asyncio.run(play(job(seed=seed), TaskCode(name="t", agent=conversation(2)), m.chat, script))
+        asyncio.run(run_episode(job(seed=seed), TaskCode(name="t", agent=conversation(2)), m.chat, script))
         return [request.seed for request in script.requests]
 
     assert seeds(1) == seeds(1)

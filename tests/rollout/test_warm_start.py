@@ -9,9 +9,9 @@ import pytest
 
 import rollwright as rw
 from rollwright.config.algorithm import load_algorithm
-from rollwright.config.code import load_code
 from rollwright.config.settings import parse_settings
 from rollwright.data import load_task_data
+from rollwright.rollout.task_code import load_code
 from rollwright.store.export import EPISODE_WRITERS
 
 ASK, SAY = {"role": "user", "content": "q"}, {"role": "assistant", "content": "4"}

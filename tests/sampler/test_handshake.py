@@ -11,16 +11,17 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from rollwright.sampler import client as sampler_client
-from rollwright.sampler import protocol
-from rollwright.sampler.protocol import Address, Routes, connect
+from rollwright.sampler.protocol import Routes
 from rollwright.types.errors import RunError
 from rollwright.types.request import Request
+from rollwright.workers import rpc
+from rollwright.workers.rpc import Address, connect
 from workers.rig import PATIENCE, Sampler
 
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(protocol, "_HANDSHAKE_SECONDS", 0.2)
+    monkeypatch.setattr(rpc, "_HANDSHAKE_SECONDS", 0.2)
 
 
 def stay_silent(end):

@@ -11,9 +11,9 @@ from rollwright.config.settings import Settings
 from rollwright.orchestrator.ports import Serving
 from rollwright.sampler import messages as say
 from rollwright.sampler import pool as pool_module
-from rollwright.sampler.protocol import Address
 from rollwright.weights.store import WeightStoreSpec
 from rollwright.workers.context import RuntimeContext
+from rollwright.workers.rpc import Address
 from rollwright.workers.worker import Died
 
 POOLS = {"fast": Pool(kind="sampler", replicas=2, fallback="slow"), "slow": Pool(kind="sampler")}

@@ -82,11 +82,11 @@ class FaultyRuntime(VirtualRuntime):
     def vary(self, seconds):
         return seconds * self._rng.expovariate(1) if self._dice.rates else seconds
 
-    def play(self, jobs):
+    def start_rollouts(self, jobs):
         for job in jobs:
             assert job.info.episode_id not in self.playing, f"{job.info.episode_id} is played twice at once"
             self.record("play", job)
-        super().play(jobs)
+        super().start_rollouts(jobs)
 
     def cancel(self, episode_ids):
         for name in episode_ids:
@@ -151,7 +151,7 @@ class FaultyRuntime(VirtualRuntime):
     def _kill_agent_worker(self):
         jobs = [self.stop(name).job for name in list(self.playing) if self._rng.random() < 0.5]
         self.events.append(ports.Restarted("An agent worker died.", len(jobs)))
-        super().play(jobs)
+        super().start_rollouts(jobs)
 
     def _script(self, job):
         scenario, rng = self._scenario, self._rng

@@ -206,7 +206,7 @@ class VirtualRuntime:
         self._reported = self._served = version
         self.learner = VirtualLearner(self.agenda, machines, disk, self._from_learner, self._publish)
 
-    def play(self, jobs: list[EpisodeJob]) -> None:
+    def start_rollouts(self, jobs: list[EpisodeJob]) -> None:
         for job in jobs:
             play = self.playing[job.info.episode_id] = ScriptedEpisode(
                 job, self._workload(job), self._timeouts[job.task]

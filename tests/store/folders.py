@@ -3,10 +3,10 @@
 import pytest
 
 from rollwright.config.algorithm import load_algorithm
-from rollwright.config.code import load_code
 from rollwright.config.settings import parse_settings
 from rollwright.config.task import Task
 from rollwright.data import load_task_data
+from rollwright.rollout.task_code import load_code
 from rollwright.store.folder import RunFolder
 from rollwright.store.identity import code_digests, identify
 from rollwright.store.journal import JournalWriter

@@ -17,7 +17,7 @@ from rollwright.store.entries import ImageIndex, Kind, read_entries
 from rollwright.store.export import export_episodes
 from rollwright.store.journal import JournalWriter
 from rollwright.types.image_files import image_file
-from tiny_vision_models import picture
+from tiny_vision_models import noise_image
 
 
 def played(name, *files, example=None):
@@ -41,7 +41,7 @@ def stored(folder):
 
 
 def test_each_image_is_stored_once_for_turns_and_examples_and_across_a_resume(tmp_path):
-    unseen = picture(9)
+    unseen = noise_image(9)
     example = {"images": [{"bytes": ONE}], "url": data_url(TALL), "answer": unseen, "other": b"bytes"}
     first, second = played("a", ONE, TALL, ONE, example=example), played("b", TALL, OTHER, example=example)
     cancelled = rw.Episode(id="c", task="t", group="g", example=example, status="cancelled")

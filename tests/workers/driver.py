@@ -44,6 +44,6 @@ if __name__ == "__main__":
             os.close(1)
             sys.stdin.read()
             os._exit(0)
-        pool.play(job("e"), "model")
+        pool.start_rollout(job("e"), "model")
         print(rig.scored(1), flush=True)
         time.sleep(1)

@@ -15,7 +15,7 @@ from rollwright.types.request import ChatSpec
 from rollwright.workers.jobs import AGENT_WORKER, LoadTasks
 from rollwright.workers.pickling import pack_task
 from rollwright.workers.process import WorkerProcess
-from rollwright.workers.rpc import Closed
+from rollwright.workers.rpc import Closed, listen
 from rollwright.workers.worker import Workers
 
 PATIENCE = 120
@@ -96,7 +96,7 @@ class Sampler:
     def __init__(self):
         self._inbox = queue.SimpleQueue()
         self.connections = []
-        self.address = protocol.listen(self._accept)
+        self.address = listen(self._accept)
 
     def _accept(self, connection):
         self.connections.append(connection)

@@ -156,7 +156,7 @@ with Rig() as rig:
     played = 0
     for jobs in rounds:
         for each in jobs:
-            agents.play(each, "model")
+            agents.start_rollout(each, "model")
         played += len(jobs)
         events = rig.scored(played)
     print(json.dumps({name: each.episode.reason or each.episode.info["result"] for name, each in events.items()}))

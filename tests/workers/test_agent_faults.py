@@ -11,7 +11,7 @@ from rollwright.orchestrator.ports import Cancelled, Restarted
 from rollwright.sampler.protocol import Abort, Advanced, Routes, Sampled
 from rollwright.types.request import Completion
 from rollwright.types.tokens import Tokens
-from rollwright.workers.jobs import Played
+from rollwright.workers.jobs import RolloutDone
 from workers import faults
 from workers.rig import Rig, Sampler, job, task
 
@@ -48,7 +48,7 @@ def calm(shared):
 
 def play(pool, *jobs):
     for each in jobs:
-        pool.play(each, "model")
+        pool.start_rollout(each, "model")
 
 
 def assert_unharmed(event):
@@ -86,7 +86,7 @@ def test_a_library_that_inspects_its_tasks_still_works(calm):
 def test_an_episode_with_reward_functions_is_handed_on(calm):
     rig, pool = calm
     play(pool, job("e", "rewarded"))
-    assert rig.until(lambda: rig.seen(Played))[0].episode.rewards == {"agent": 1.0}
+    assert rig.until(lambda: rig.seen(RolloutDone))[0].episode.rewards == {"agent": 1.0}
 
 
 def test_a_cancelled_episode_aborts_its_request_and_counts_its_tokens(calm):

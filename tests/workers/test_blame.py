@@ -11,7 +11,7 @@ from rollwright.rollout.pools import AgentPool
 from rollwright.sampler.protocol import Routes
 from rollwright.types.episode import Episode
 from rollwright.workers.isolation import EXTRA_WORKERS
-from rollwright.workers.jobs import Cancel, JobResult, LoadTasks, Play, Ready
+from rollwright.workers.jobs import Cancel, JobResult, LoadTasks, Ready, StartRollout
 from rollwright.workers.worker import Died, NeedsRecycle
 from workers.rig import job
 
@@ -34,7 +34,7 @@ class FakeWorker:
                 self.loaded = True
             case Routes():
                 self.routes = message
-            case Play(job_id, played):
+            case StartRollout(job_id, played):
                 assert self.loaded and self.routes == ROUTES and not self.draining and played.info.attempt == 0
                 self.open[job_id], self.taken = played, self.taken + 1
             case Cancel(job_id):
@@ -107,7 +107,7 @@ def test_every_job_is_answered_once_and_only_killers_are_blamed(seed):
             break
         if unplayed and rng.random() < 0.1:
             for name in [unplayed.pop() for _ in range(rng.randint(1, len(unplayed)))]:
-                pool.play(job(name, kind=kinds[name], number=int(name)), "model")
+                pool.start_rollout(job(name, kind=kinds[name], number=int(name)), "model")
         if rng.random() < 0.05:
             cancelled.add(name := rng.choice(list(kinds)))
             pool.cancel(name)
@@ -128,13 +128,13 @@ def test_every_job_is_answered_once_and_only_killers_are_blamed(seed):
 
 def test_a_job_that_is_lost_again_and_again_gets_away_from_its_neighbours():
     workers, pool, _ = start(1)
-    pool.play(job("long"), "model")
+    pool.start_rollout(job("long"), "model")
     for number in range(3):
         (worker,) = workers.alive
         worker.say(Ready())
-        pool.play(job(str(number)), "model")
+        pool.start_rollout(job(str(number)), "model")
         worker.say(Died(cause="was stuck", culprit=max(worker.open)))
-    pool.play(job("new"), "model")
+    pool.start_rollout(job("new"), "model")
     assert [len(worker.open) for worker in workers.alive] == [1, 1]
 
 

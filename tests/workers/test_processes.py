@@ -15,12 +15,11 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from rollwright.sampler.protocol import connect
 from rollwright.workers import heartbeat
-from rollwright.workers.jobs import AGENT_WORKER, REWARD_WORKER, Play, Ready
+from rollwright.workers.jobs import AGENT_WORKER, REWARD_WORKER, Ready, StartRollout
 from rollwright.workers.process import WorkerProcess
 from rollwright.workers.reaper import ReapedProcess
-from rollwright.workers.rpc import Channel, Closed, own_host, unpickle
+from rollwright.workers.rpc import Channel, Closed, connect, own_host, unpickle
 from rollwright.workers.worker import Died
 from workers.rig import PATIENCE, Sampler, job, setup, task, wait_until
 
@@ -88,7 +87,7 @@ def test_a_stopped_worker_does_not_block_its_driver_and_is_killed_with_no_culpri
         assert unpickle(inbox.get(timeout=PATIENCE)) == Ready()
         process = psutil.Process(worker.pid)
         assert sys.platform != "linux" or Path(f"/proc/{worker.pid}/oom_score_adj").read_text() == "1000\n"
-        worker.send(Play(7, job("e"), "model"))
+        worker.send(StartRollout(7, job("e"), "model"))
         wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
         worker.send(bytes(20_000_000))
         death = inbox.get(timeout=PATIENCE)

@@ -18,10 +18,10 @@ import pytest
 from rollwright import SettingsError
 from rollwright.algorithms.algorithm import Objective
 from rollwright.algorithms.components import Component
-from rollwright.config.code import load_code
 from rollwright.learner.messages import pack_objective, unpack_objective
 from rollwright.rollout import loop_watch
 from rollwright.rollout.attempt import Attempt, current
+from rollwright.rollout.task_code import load_code
 from rollwright.workers.pickling import dumps, pack_task, unpack_task
 from workers.rig import PATIENCE, Rig, chat_spec, job, task
 
@@ -160,7 +160,7 @@ def test_a_slow_import_neither_blocks_the_event_loop_nor_uses_up_a_neighbours_ti
     with Rig() as rig:
         agents = rig.agents(*tasks)
         for each in tasks:
-            agents.play(job(each.name, each.name), "model")
+            agents.start_rollout(job(each.name, each.name), "model")
         assert [event.episode.reason for event in rig.scored(3).values()] == [None] * 3
         assert len(rig.processes) == 1
 
@@ -222,9 +222,9 @@ def test_a_worker_that_starts_after_an_edit_runs_the_code_that_the_run_began_wit
         pool = rig.agents(*tasks)
         for name, text in files.items():
             (tmp_path / name).write_text(text.replace("1", "55"))
-        pool.play(job("crash", "crash"), "")
+        pool.start_rollout(job("crash", "crash"), "")
         rig.scored(1)
         for name in ("file", "module", "script"):
-            pool.play(job(name, name), "")
+            pool.start_rollout(job(name, name), "")
         events = rig.scored(4)
     assert [events[name].episode.reward for name in ("file", "module", "script")] == [111, 1, 1]

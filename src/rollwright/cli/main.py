@@ -162,11 +162,11 @@ def check(
     from rollwright.config.loading import read_config
     from rollwright.config.settings import parse_settings
     from rollwright.config.task import imitates
-    from rollwright.driver.evaluation import play_trial
+    from rollwright.driver.evaluation import run_trial
 
     settings = parse_settings({"out": "."} | read_config(config, overrides or []))
     load_algorithm(settings)  # A trial has no steps or epochs, and so would pass some components that a run refuses.
-    episodes, spec = play_trial(settings, limit=examples, as_in_training=True)
+    episodes, spec = run_trial(settings, limit=examples, as_in_training=True)
     assert spec
     tokenizer = Tokenizer.from_str(spec.tokenizer_json)
     console = Console(soft_wrap=True, markup=False, highlight=False)
@@ -290,7 +290,7 @@ async def _serve(name: str, source: str, listener: socket.socket, api_key: str) 
 
     from rollwright.driver.served_model import served_model
     from rollwright.rollout.chat import ChatFormat
-    from rollwright.rollout.serving import serving
+    from rollwright.rollout.gateway import serving
 
     host, port = listener.getsockname()[:2]
     async with served_model(source) as (spec, generate), serving(listener, name, ChatFormat(spec), generate, api_key):

@@ -122,7 +122,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         if key not in Settings.model_fields:
             raise SettingsError(unknown_key(str(key), Settings.model_fields, _TASK_KEYS))
     if "tasks" in values:
-        values["tasks"] = _parse_tasks(values["tasks"])
+        values["tasks"] = parse_tasks(values["tasks"])
     if isinstance(values.get("model"), str | os.PathLike):
         values["model"] = _locate_model(values["model"])
     if isinstance(values.get("out"), str | os.PathLike):
@@ -139,7 +139,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def _parse_tasks(tasks: object) -> list[Task]:
+def parse_tasks(tasks: object) -> list[Task]:
     if isinstance(tasks, Task | Mapping):
         tasks = [tasks]
     if not isinstance(tasks, Sequence) or isinstance(tasks, str) or not tasks:

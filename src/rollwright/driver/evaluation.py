@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 from msgspec import structs
 
 from rollwright.algorithms.advantages import succeeded
-from rollwright.config.code import load_code
 from rollwright.config.settings import Settings, parse_settings
 from rollwright.config.task import Task
 from rollwright.data import load_for_evaluation
@@ -21,6 +20,7 @@ from rollwright.driver.startup import check_for_endpoint, start_up
 from rollwright.monitor.progress import Progress
 from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.orchestrator.metrics import outcomes
+from rollwright.rollout.task_code import load_code
 from rollwright.types.episode import Episode, EpisodeJob, Metrics
 from rollwright.types.errors import SettingsError
 from rollwright.types.ids import EpisodeId, GroupId, Split
@@ -76,7 +76,7 @@ def evaluate(
     unused = {"model": "endpoint" if endpoint else model, "out": ".", "steps": 1}
     local = {"precision": precision, "image_args": image_args or {}, "runtime": runtime, "pools": pools or {}}
     settings = parse_settings(given | unused | local)
-    episodes, _ = play_trial(settings, limit=limit, endpoint=endpoint)
+    episodes, _ = run_trial(settings, limit=limit, endpoint=endpoint)
     scores = {
         task.name: _scores([episode for episode in episodes if episode.task == task.name], samples, pass_reward)
         for task in settings.tasks
@@ -177,14 +177,14 @@ class _MemoryJournal:
 class _AsInTraining(WorkerRuntime):
     """Hides from agents and rewards that the loop evaluates. `majority_vote`, for one, would read the targets."""
 
-    def play(self, jobs: list[EpisodeJob]) -> None:
-        super().play([structs.replace(job, info=structs.replace(job.info, split="train")) for job in jobs])
+    def start_rollouts(self, jobs: list[EpisodeJob]) -> None:
+        super().start_rollouts([structs.replace(job, info=structs.replace(job.info, split="train")) for job in jobs])
 
     def score_group(self, episodes: list[Episode]) -> None:
         super().score_group([structs.replace(episode, step=None) for episode in episodes])
 
 
-def play_trial(
+def run_trial(
     settings: Settings, *, limit: int | None, endpoint: Endpoint | None = None, as_in_training: bool = False
 ) -> tuple[list[Episode], ChatSpec | None]:
     """Plays the first `limit` of each task's held-out examples or, if it has none, of its training examples."""

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from rollwright.config.algorithm import load_algorithm
-from rollwright.config.code import load_code
 from rollwright.config.settings import parse_settings
 from rollwright.data import load_for_training
 from rollwright.driver.runtime import WorkerRuntime
@@ -19,6 +18,7 @@ from rollwright.orchestrator.groups import step_sizes
 from rollwright.orchestrator.learner_sync import LrSchedule
 from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.rollout.scoring import decoder
+from rollwright.rollout.task_code import load_code
 from rollwright.store.folder import RunFolder
 from rollwright.store.identity import code_digests, identify
 from rollwright.store.journal import JournalWriter

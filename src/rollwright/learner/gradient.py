@@ -21,7 +21,7 @@ from rollwright.learner.memory import is_out_of_memory
 from rollwright.learner.optimizer import LossScale
 from rollwright.model.parallelize import ProcessGroup
 from rollwright.types.errors import RunError
-from rollwright.utils.checks import user_traceback
+from rollwright.utils.user_code import user_traceback
 
 _GradOutputs = list[Tensor | None]
 """The gradient of the loss for one sample's log-probabilities, entropies and values."""

@@ -16,10 +16,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rollwright.learner import distributed
-from rollwright.learner.building import build_learner, trained_chat
 from rollwright.learner.checkpoint import load_learner, save_learner
-from rollwright.learner.export import export_model, weights_to_publish
 from rollwright.learner.guard import describe
+from rollwright.learner.hosting import build_learner, export_model, trained_chat, weights_to_publish
 from rollwright.learner.memory import MemoryLayout, check_fits, is_out_of_memory
 from rollwright.learner.messages import (
     LEARNING,

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollwright.config.code import is_supervised
-from rollwright.monitor.evidence import CHECKS, Evidence, number, span
+from rollwright.config.settings import is_supervised
+from rollwright.monitor.symptoms import CHECKS, Evidence, number, span
 from rollwright.types.episode import Metrics
 
 _SETTLED_STEPS = 10

@@ -11,8 +11,8 @@ from typing import Any
 
 from rollwright.monitor import tracker_worker
 from rollwright.monitor.diagnosis import Diagnosis, Finding
-from rollwright.monitor.evidence import number
 from rollwright.monitor.progress import Progress
+from rollwright.monitor.symptoms import number
 from rollwright.store.entries import Kind, read_entries
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest

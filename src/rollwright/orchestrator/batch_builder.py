@@ -15,7 +15,7 @@ from rollwright.algorithms.shaping import Shaped, with_bonuses
 from rollwright.orchestrator.components import ask, finite, one_each, turn_advantages
 from rollwright.orchestrator.groups import oldest_version
 from rollwright.orchestrator.metrics import charged_to
-from rollwright.types.episode import Episode, Groups, Metrics, TrainEpisode, episode_teaches
+from rollwright.types.episode import Episode, Groups, Metrics, TrainEpisode, is_trainable
 from rollwright.types.errors import RunError
 from rollwright.types.turn import replace_turn
 
@@ -58,7 +58,7 @@ class BatchBuilder:
     def _shape(self, group: Sequence[Episode]) -> list[TrainEpisode]:
         """An episode's `advantages` start as the bonuses that shaping gives."""
         episodes = [
-            TrainEpisode(**asdict(each), advantages=[0.0] * len(each.turns)) for each in group if episode_teaches(each)
+            TrainEpisode(**asdict(each), advantages=[0.0] * len(each.turns)) for each in group if is_trainable(each)
         ]
         unshaped = [episode.reward or 0.0 for episode in episodes]
         for name, shape in self._shaping if episodes else ():

@@ -21,7 +21,7 @@ from rollwright.orchestrator.metrics import charged_to, outcomes
 from rollwright.types.episode import Episode, Example, Metrics, TurnAdvantage
 from rollwright.types.errors import RunError
 from rollwright.types.values import derive_seed
-from rollwright.utils.checks import user_traceback
+from rollwright.utils.user_code import user_traceback
 
 # If one group in twenty is kept, so many rejections in a row happen twice in a million tries.
 _MAX_REJECTIONS = 256

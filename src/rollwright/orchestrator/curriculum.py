@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollwright.algorithms.algorithm import Algorithm
-from rollwright.config.code import load_memory
+from rollwright.config.importing import load_memory
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task, TaskData
 from rollwright.orchestrator.components import Filtering, Selector, ask

@@ -72,7 +72,7 @@ class Runtime(Protocol):
     before the one that the run resumes at. `Serving` announces later ones, each after its `StepResult`.
     """
 
-    def play(self, jobs: list[EpisodeJob]) -> None:
+    def start_rollouts(self, jobs: list[EpisodeJob]) -> None:
         """Plays and scores each episode on its own timeline. Each answers with one `EpisodeScored`."""
 
     def cancel(self, episode_ids: list[str]) -> None:

@@ -168,7 +168,7 @@ class RolloutManager:
         while self._backing_off and self._backing_off[0][0] <= self._runtime.now():
             _, group_id, episode_id = heapq.heappop(self._backing_off)
             if (group := self._running.get(group_id)) and (job := group.playing.get(episode_id)):
-                self._runtime.play([job])
+                self._runtime.start_rollouts([job])
         return self._backing_off[0][0] if self._backing_off else math.inf
 
     @property
@@ -261,7 +261,7 @@ class RolloutManager:
         if group.complete:
             self._score(group)
         else:
-            self._runtime.play(list(group.playing.values()))
+            self._runtime.start_rollouts(list(group.playing.values()))
 
     def _score(self, group: Group) -> None:
         self._cancel(group, "It was a spare, and its group had enough episodes.")

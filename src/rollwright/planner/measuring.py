@@ -10,9 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from rollwright.config.code import is_supervised
 from rollwright.config.loading import assign, parse_override, read_toml
-from rollwright.config.settings import Settings, is_clearly_path
+from rollwright.config.settings import Settings, is_clearly_path, is_supervised
 from rollwright.config.validation import demand_of
 from rollwright.planner.costs import CHUNK_TOKENS, Cluster, LearnerCosts, ModelledPool, SamplerCosts
 from rollwright.planner.inputs import USUAL_CONTEXT, Batching, Hardware, Model, PlanFile, TaskShape, model_size

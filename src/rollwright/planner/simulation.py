@@ -73,7 +73,7 @@ class ModelledRuntime:
         self._reported = dict.fromkeys(self.samplers, (0.0, 0.0, 0, 0))
         """The time of each sampler's last report, and its counters then."""
 
-    def play(self, jobs: list[EpisodeJob]) -> None:
+    def start_rollouts(self, jobs: list[EpisodeJob]) -> None:
         sizes = Counter(job.group for job in jobs)
         for job in jobs:
             script = self._workload(job)

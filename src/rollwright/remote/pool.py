@@ -25,7 +25,7 @@ from rollwright.rollout.service import episodes_of, failure
 from rollwright.types.errors import SettingsError
 from rollwright.utils import http
 from rollwright.utils.redaction import without_secrets
-from rollwright.workers.jobs import LoadTasks, Played, ScoreGroup
+from rollwright.workers.jobs import LoadTasks, RolloutDone, ScoreGroup
 from rollwright.workers.local import Launcher
 from rollwright.workers.worker import Workers
 
@@ -118,7 +118,7 @@ class RemoteRewardPool:
         self._decode = decoder(setup.model)
         self._start(partial(self._load, setup))
 
-    def submit(self, work: Played | ScoreGroup) -> None:
+    def submit(self, work: RolloutDone | ScoreGroup) -> None:
         self._start(partial(self._score, work))
 
     def close(self) -> None:
@@ -179,7 +179,7 @@ class RemoteRewardPool:
         self._loaded.set()
         self._on_driver(partial(setattr, self, "ready", True))
 
-    async def _score(self, work: Played | ScoreGroup) -> None:
+    async def _score(self, work: RolloutDone | ScoreGroup) -> None:
         await self._loaded.wait()
         episodes = episodes_of(work)
         result: EpisodeScored | GroupScored
@@ -195,7 +195,7 @@ class RemoteRewardPool:
                 result = failure(work, reason, "error" if error.status == 413 else "unavailable")
         self._on_driver(partial(self._emit, result))
 
-    def _with_text(self, work: Played | ScoreGroup) -> Played | ScoreGroup:
+    def _with_text(self, work: RolloutDone | ScoreGroup) -> RolloutDone | ScoreGroup:
         """TRL's and verl's functions want each reply as its tokens spell it, and the service has no tokenizer."""
         episodes = episodes_of(work)
         task = self._tasks[episodes[0].task]

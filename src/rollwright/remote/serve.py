@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from rollwright.remote.handler import ScoringService, uncancellable_future
+from rollwright.remote.service import ScoringService, uncancellable_future
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import require
 from rollwright.utils.http import Failure

@@ -31,7 +31,7 @@ from rollwright.types.tokens import COLUMNS, Top
 from rollwright.types.turn import MAIN_MODEL, FinishReason
 from rollwright.types.values import pack, unpack
 from rollwright.workers import pickling
-from rollwright.workers.jobs import Played, ScoreGroup
+from rollwright.workers.jobs import RolloutDone, ScoreGroup
 
 T = TypeVar("T")
 _Count = Annotated[int, Meta(ge=0)]
@@ -124,7 +124,7 @@ class _TurnEntry(Struct, kw_only=True, forbid_unknown_fields=True):
     advantage: float | None = None
 
 
-def write_request(work: Played | ScoreGroup, *, pickle_examples: bool = False) -> bytes:
+def write_request(work: RolloutDone | ScoreGroup, *, pickle_examples: bool = False) -> bytes:
     entries = []
     for episode in episodes_of(work):
         entry = episode_to_entry(episode, lambda column: column.tolist())
@@ -136,7 +136,7 @@ def write_request(work: Played | ScoreGroup, *, pickle_examples: bool = False) -
     return pack({"version": VERSION, "group": isinstance(work, ScoreGroup), "episodes": entries})
 
 
-def read_request(data: bytes, *, pickle_examples: bool = False) -> Played | ScoreGroup:
+def read_request(data: bytes, *, pickle_examples: bool = False) -> RolloutDone | ScoreGroup:
     """Unpickling runs code, so `pickle_examples` must be false for whatever came over HTTP."""
     message = _read(data)
     entries, group = message.get("episodes"), message.get("group")
@@ -152,7 +152,7 @@ def read_request(data: bytes, *, pickle_examples: bool = False) -> Played | Scor
             raise ValueError("the episodes must be of one task, and each `example` a map")
     except (ValueError, TypeError, LookupError, OverflowError) as error:
         raise Unreadable(f"Its episodes are malformed. {type(error).__name__}: {error}") from None
-    return ScoreGroup(episodes, written) if group else Played(episodes[0], written)
+    return ScoreGroup(episodes, written) if group else RolloutDone(episodes[0], written)
 
 
 def _read_episode(entry: dict[str, Any], written: dict[tuple[int, ...], str]) -> Episode:

@@ -1,0 +1,21 @@
+"""One episode: messages to tokens and back.
+
+What an agent sees:
+    policy, reply         `Policy.chat`, and the `Reply` that it returns
+    gateway, gateway_api  The same through OpenAI's API, and `rollwright serve`
+    tools                 Describes functions to the model, and runs its calls
+
+The way of a call:
+    recorder              Makes a call a request, and its completion a turn
+    messages              Checked copies of the messages, each stored once
+    history               Finds the turn that a call continues, and builds the prompt's ids
+    chat                  One model's format, made of its `template` and its `tokenizer`
+    parsing               Splits a reply into reasoning, text and tool calls
+    endpoint              A recorder that asks an OpenAI-compatible server, for evaluation
+
+The way of an episode:
+    task_code             Loads a task's agent and rewards
+    episode, scoring      Runs the agent, and then the reward functions
+    attempt, loop_watch   Its clock, tasks and threads, and whose code blocks a worker's event loop
+    service, pools        Agent and reward workers, and the driver's side of them
+"""

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from rollwright.config.task import TaskCode
-from rollwright.rollout.episode import play_with
+from rollwright.rollout.episode import run_with_recorder
 from rollwright.rollout.messages import Album
 from rollwright.rollout.parsing import ToolCall, before_stop, load_json, split_reasoning
 from rollwright.rollout.recorder import ChatCall, Recorder
@@ -24,7 +24,7 @@ from rollwright.types.turn import Message, Turn
 from rollwright.types.values import derive_seed
 from rollwright.utils import http
 from rollwright.utils.redaction import without_secrets
-from rollwright.utils.user_code import plain
+from rollwright.utils.user_code import json_copy
 
 # vLLM has fields for both, but nothing in an answer shows whether a server obeyed them or passed over them.
 NO_PREFIX = "OpenAI's API cannot make an endpoint continue a reply. Evaluate a local model, or leave the prefix out."
@@ -39,9 +39,9 @@ _OVERFLOW = re.compile(r"context[ _](length|size|window)|maximum model length|pr
 _slots: WeakValueDictionary[tuple[object, str], asyncio.Semaphore] = WeakValueDictionary()
 
 
-async def play_on_endpoint(job: EpisodeJob, task: TaskCode, endpoint: Endpoint) -> Episode:
+async def run_on_endpoint(job: EpisodeJob, task: TaskCode, endpoint: Endpoint) -> Episode:
     """As `play`. A failure of the server fails the episode, whatever the agent catches."""
-    return await play_with(_EndpointRecorder(job, task, endpoint))
+    return await run_with_recorder(_EndpointRecorder(job, task, endpoint))
 
 
 class _EndpointClient:
@@ -180,7 +180,7 @@ class _EndpointRecorder(Recorder):
         body = self._body(call)
         try:
             with self.lifetime.paused(), self.timeline.call():
-                completion = msgspec.convert(plain(await self._client.complete(body), "The reply"), _Completion)
+                completion = msgspec.convert(json_copy(await self._client.complete(body), "The reply"), _Completion)
         except http.Failure as failure:
             # An earlier reply, such as a malformed tool call, can make the server refuse the conversation.
             refused = failure.status in http.BAD_REQUEST_STATUSES

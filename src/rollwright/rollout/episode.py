@@ -22,12 +22,12 @@ from rollwright.types.values import pack, unpack
 from rollwright.utils.user_code import reward_parts, user_traceback
 
 
-async def play(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> Episode:
+async def start_rollout(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> Episode:
     """Cancelling this cancels the agent and its requests. An error from `generate` fails the episode."""
-    return await play_with(TokenRecorder(job, task, chat, generate))
+    return await run_with_recorder(TokenRecorder(job, task, chat, generate))
 
 
-async def play_with(recorder: Recorder) -> Episode:
+async def run_with_recorder(recorder: Recorder) -> Episode:
     job, task = recorder.job, recorder.task
     episode = Episode(id=job.info.episode_id, task=job.task, example=job.example, group=job.group)
     policy, lifetime = Policy(recorder), recorder.lifetime

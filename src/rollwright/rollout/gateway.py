@@ -1,12 +1,19 @@
-"""The server behind `policy.base_url`: one for the process, on its own thread. A key names the episode."""
+"""The servers that offer a model through OpenAI's API.
+
+The one behind `policy.base_url` serves a whole process from its own thread, and a key names the episode. That of
+`rollwright serve` has a model that is not in training, and each request is an episode of its own.
+"""
 
 import asyncio
+import itertools
 import os
+import secrets
 import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import cache, partial
 from typing import Any
 from urllib.request import getproxies_environment
@@ -14,10 +21,23 @@ from weakref import WeakValueDictionary
 
 from aiohttp import web
 
+from rollwright.config.task import TaskCode
 from rollwright.rollout.attempt import Lifetime, background_loop
-from rollwright.rollout.gateway_api import CONTEXT_CODE, ApiError, ChatRequest, Complete, answer, bearer, start_routes
-from rollwright.rollout.recorder import Recorder
+from rollwright.rollout.chat import ChatFormat
+from rollwright.rollout.gateway_api import (
+    CONTEXT_CODE,
+    MAX_CHOICES,
+    ApiError,
+    ChatRequest,
+    Complete,
+    answer,
+    bearer,
+    start_routes,
+)
+from rollwright.rollout.recorder import Recorder, TokenRecorder
 from rollwright.rollout.reply import Reply
+from rollwright.types.episode import EpisodeInfo, EpisodeJob
+from rollwright.types.request import Generate
 from rollwright.utils.machine import allow_many_open_files
 
 _POLL_SECONDS = 0.05
@@ -152,3 +172,46 @@ def _waits_on(thread_id: int, address: object) -> bool:
             if isinstance(value, socket.socket) and value.getblocking() and value.getsockname() == address:
                 return True
     return False
+
+
+@asynccontextmanager
+async def serving(
+    listener: socket.socket, model: str, chat: ChatFormat, generate: Generate, api_key: str
+) -> AsyncIterator[None]:
+    def authorise(http: web.Request) -> Complete:
+        if not secrets.compare_digest(bearer(http).encode(errors="replace"), api_key.encode()):
+            message = (
+                "The API key is wrong. Send the one that `rollwright serve` was given, or the one that it printed."
+            )
+            raise ApiError(401, message, code="invalid_api_key")
+        return partial(_complete, chat, generate)
+
+    runner = await start_routes(listener, model, authorise)
+    try:
+        yield
+    finally:
+        await runner.cleanup()
+
+
+async def _complete(chat: ChatFormat, generate: Generate, request: ChatRequest) -> list[Reply]:
+    if unmet := request.unmet_sampling():
+        message = f"`{unmet[0]}` is not supported: only `temperature` shapes the distribution. Leave it out."
+        raise ApiError(400, message, code="unsupported_parameter", param=unmet[0])
+    seed = secrets.randbits(63) if request.seed is None else request.seed
+    info = EpisodeInfo(episode_id="", seed=seed, group_seed=seed, index=0, split="eval")
+    temperature = 1.0 if request.temperature is None else request.temperature
+    # Dividing by a temperature near 0 overflows the logits, which would stop the sampler for every client.
+    job = EpisodeJob(info=info, task="", group="", example={}, temperature=temperature if temperature >= 1e-4 else 0.0)
+    task = TaskCode(name="", max_tokens=chat.context)
+    recorder = TokenRecorder(job, task, chat, generate)
+    # Tool calls are named after these numbers, and must not share a name within a conversation.
+    recorder.numbers = itertools.count(len(request.messages) * MAX_CHOICES)
+    try:
+        return await answer(recorder, request)
+    except asyncio.CancelledError:
+        if recorder.lifetime.fault:
+            raise ApiError(500, f"The sampler failed: {recorder.lifetime.fault.splitlines()[-1]}") from None
+        raise
+    finally:
+        recorder.lifetime.end()
+        await recorder.lifetime.wait()

@@ -24,7 +24,7 @@ from rollwright.rollout.recorder import ChatCall, Recorder
 from rollwright.rollout.reply import Reply
 from rollwright.rollout.tools import read_tools
 from rollwright.types.errors import ContextFull
-from rollwright.utils.user_code import clean, plain
+from rollwright.utils.user_code import json_copy, valid_text
 
 Json = dict[str, Any]
 Complete = Callable[["ChatRequest"], Awaitable[list[Reply]]]
@@ -253,16 +253,16 @@ def _first_call(recorder: Recorder, request: ChatRequest) -> ChatCall:
     if request.continue_final_message:
         messages, prefix = split_prefill(messages)
     # As in vLLM, the choices are what follows the final message.
-    choices = tuple(dict.fromkeys(prefix + clean(choice) for choice in request.guided_choice or ()))
+    choices = tuple(dict.fromkeys(prefix + valid_text(choice) for choice in request.guided_choice or ()))
     return ChatCall(
         messages=snapshot(messages, recorder.album, paths=False),
         originals=messages,
         tools=read_tools(request.tools),
         max_tokens=request.max_completion_tokens or request.max_tokens,
-        stop=() if choices else tuple(dict.fromkeys(map(clean, request.stop))),
+        stop=() if choices else tuple(dict.fromkeys(map(valid_text, request.stop))),
         choices=choices,
         prefix=prefix,
-        chat_template_kwargs=plain(request.chat_template_kwargs, "chat_template_kwargs"),
+        chat_template_kwargs=json_copy(request.chat_template_kwargs, "chat_template_kwargs"),
         reasoning_effort=request.reasoning_effort,
         parallel_tool_calls=request.parallel_tool_calls,
         player=None,

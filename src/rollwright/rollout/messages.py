@@ -14,7 +14,7 @@ from rollwright.rollout.tokenizer import mark
 from rollwright.types.image_files import BadImage, ImageFile, image_file, is_image_part, read_source, source_of
 from rollwright.types.tokens import common_length
 from rollwright.types.turn import Message
-from rollwright.utils.user_code import plain
+from rollwright.utils.user_code import json_copy
 
 Album = dict[str, ImageFile]
 """The files that checked messages name, by digest."""
@@ -109,7 +109,7 @@ def _checked(message: Any, where: str, album: Album, paths: bool) -> Message:
         message = {**message, "content": [_checked_part(part, where, album, paths) for part in content]}
     elif not isinstance(content, str) and (content is not None or message["role"] != "assistant"):
         raise ValueError(f'The "content" of {where} must be a string or a list of parts, not {content!r:.80}.')
-    copy: Message = plain(message, where)
+    copy: Message = json_copy(message, where)
     for call in copy.get("tool_calls") or ():
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollwright.utils.user_code import plain
+from rollwright.utils.user_code import json_copy
 
 CallStyle = Literal["hermes", "xml", "llama", "mistral"]
 THINK = ("<think>", "</think>")
@@ -73,7 +73,7 @@ def load_json(text: str) -> Any:
     """The value, or None if `text` is not JSON. An escape can spell a lone surrogate, which is replaced here."""
     with suppress(ValueError, RecursionError):
         value = json.loads(text)
-        return plain(value, "The JSON") if "\\ud" in text or "\\uD" in text else value
+        return json_copy(value, "The JSON") if "\\ud" in text or "\\uD" in text else value
     return None
 
 

@@ -11,7 +11,7 @@ from rollwright.rollout.tools import ToolLike, read_tools
 from rollwright.types.episode import EpisodeInfo
 from rollwright.types.turn import Message
 from rollwright.types.values import read_only_memory
-from rollwright.utils.user_code import plain
+from rollwright.utils.user_code import json_copy
 
 
 class Policy:
@@ -85,7 +85,7 @@ class Policy:
             raise ValueError(f"player must be a string, not {player!r}.")
         if prefix is not None and not isinstance(prefix, str):
             raise ValueError(f"prefix must be a string, not {prefix!r:.80}.")
-        start: str = plain(prefix or "", "prefix")
+        start: str = json_copy(prefix or "", "prefix")
         stops = _strings([stop] if isinstance(stop, str) else stop, "stop")
         if "" in stops:
             raise ValueError("A stop string cannot be empty.")
@@ -101,7 +101,7 @@ class Policy:
             stop=() if options else stops,
             choices=choices_after(start, options),
             prefix=start,
-            player=plain(player, "player"),
+            player=json_copy(player, "player"),
             train=bool(train),
             number=next(self._recorder.numbers),
         )
@@ -114,4 +114,4 @@ def _strings(values: Any, name: str) -> tuple[str, ...]:
     items = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else None
     if items is None or not all(isinstance(item, str) for item in items):
         raise ValueError(f"{name} must be a list of strings, not {values!r:.80}.")
-    return tuple(dict.fromkeys(plain(items, name)))
+    return tuple(dict.fromkeys(json_copy(items, name)))

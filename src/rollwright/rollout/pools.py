@@ -15,7 +15,7 @@ from rollwright.types.episode import Episode, EpisodeJob
 from rollwright.types.turn import turn_from_entry
 from rollwright.utils.user_code import it_was_at
 from rollwright.workers.isolation import Job, JobPool, Member
-from rollwright.workers.jobs import Cancel, JobResult, Play, Played, ScoreEpisode, ScoreGroup, TurnPlayed
+from rollwright.workers.jobs import Cancel, JobResult, RolloutDone, ScoreEpisode, ScoreGroup, StartRollout, TurnDone
 from rollwright.workers.worker import Died, Launch, Worker, Workers
 
 _REMEMBERED_OFFENDERS = 4096
@@ -24,7 +24,7 @@ _LONGEST_WAIT_SECONDS = 30.0
 
 AgentWork = tuple[EpisodeJob, str]
 """An episode, and the route to its sampler."""
-RewardWork = Played | ScoreGroup
+RewardWork = RolloutDone | ScoreGroup
 
 
 class AgentPool(JobPool[AgentWork]):
@@ -32,7 +32,9 @@ class AgentPool(JobPool[AgentWork]):
 
     kind = "agent"
 
-    def __init__(self, workers: Workers, launch: Launch, replicas: int, emit: Callable[[Played | Event], None]) -> None:
+    def __init__(
+        self, workers: Workers, launch: Launch, replicas: int, emit: Callable[[RolloutDone | Event], None]
+    ) -> None:
         self._emit = emit
         self._routes = Routes({})
         self._open: dict[str, Job[AgentWork]] = {}
@@ -46,7 +48,7 @@ class AgentPool(JobPool[AgentWork]):
             for worker in self._members:
                 worker.send(self._routes)
 
-    def play(self, job: EpisodeJob, route: str) -> None:
+    def start_rollout(self, job: EpisodeJob, route: str) -> None:
         name = job.info.episode_id
         self._open[name] = Job((job, route), isolation_size=1 if name in self._offenders else None)
         self._add(self._open[name])
@@ -65,14 +67,14 @@ class AgentPool(JobPool[AgentWork]):
         super()._send_setup(worker)
         worker.send(self._routes)
 
-    def _start_message(self, job: Job[AgentWork]) -> Play:
+    def _start_message(self, job: Job[AgentWork]) -> StartRollout:
         work, route = job.work
         if work.memory and job.member:
             key = work.task, work.info.split
             if job.member.memories.get(key) == work.memory:
-                return Play(job.job_id, replace(work, memory=None), route, same_memory=True)
+                return StartRollout(job.job_id, replace(work, memory=None), route, same_memory=True)
             job.member.memories[key] = work.memory
-        return Play(job.job_id, work, route)
+        return StartRollout(job.job_id, work, route)
 
     def _answered(self, job: Job[AgentWork], answer: JobResult) -> None:
         result = answer.result
@@ -95,14 +97,14 @@ class AgentPool(JobPool[AgentWork]):
         if len(self._offenders) > _REMEMBERED_OFFENDERS:
             del self._offenders[next(iter(self._offenders))]
 
-    def _close(self, job: Job[AgentWork], result: Played | Event) -> None:
+    def _close(self, job: Job[AgentWork], result: RolloutDone | Event) -> None:
         name = job.work[0].info.episode_id
         if self._open.get(name) is job:
             del self._open[name]
         self._emit(result)
 
 
-def _failure(job: EpisodeJob, played: list[TurnPlayed], death: Died) -> EpisodeScored:
+def _failure(job: EpisodeJob, played: list[TurnDone], death: Died) -> EpisodeScored:
     reason = f"The agent's worker {death.cause}."
     if death.stuck:
         reason = (

@@ -9,7 +9,7 @@ from rollwright.rollout.parsing import ToolCall
 from rollwright.rollout.tools import Tool, run_call
 from rollwright.types.errors import ToolUnavailable
 from rollwright.types.turn import Message, Turn
-from rollwright.utils.user_code import finite, plain, user_traceback
+from rollwright.utils.user_code import finite, json_copy, user_traceback
 
 
 class Reply:
@@ -20,7 +20,7 @@ class Reply:
         self._calls = calls
         self._tools = tools
         self._lifetime = lifetime
-        self._tool_calls: list[dict[str, Any]] = plain(turn.tool_calls, "tool_calls")
+        self._tool_calls: list[dict[str, Any]] = json_copy(turn.tool_calls, "tool_calls")
         self._message: Message = {"role": "assistant", "content": turn.text}
         if turn.reasoning:
             self._message["reasoning_content"] = turn.reasoning

@@ -14,15 +14,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollwright.config.code import load_code
 from rollwright.config.foreign_arguments import Decode
 from rollwright.config.task import TaskCode
 from rollwright.orchestrator.ports import Cancelled, EpisodeScored, GroupScored
 from rollwright.rollout.attempt import Lifetime, current
 from rollwright.rollout.chat import ChatFormat
-from rollwright.rollout.episode import play
+from rollwright.rollout.episode import run_episode
 from rollwright.rollout.loop_watch import LoopWatch, Watched, import_one_at_a_time
 from rollwright.rollout.scoring import decoder, scorable, score, score_group, unscored
+from rollwright.rollout.task_code import load_code
 from rollwright.sampler.client import SamplerClient
 from rollwright.sampler.protocol import Routes
 from rollwright.types.episode import Cause, Episode, EpisodeJob
@@ -34,13 +34,13 @@ from rollwright.workers.jobs import (
     Cancel,
     JobResult,
     LoadTasks,
-    Play,
-    Played,
     Ready,
     Result,
+    RolloutDone,
     ScoreEpisode,
     ScoreGroup,
-    TurnPlayed,
+    StartRollout,
+    TurnDone,
 )
 from rollwright.workers.pickling import unpack_task
 from rollwright.workers.process import listen_to_driver
@@ -175,9 +175,9 @@ class _Agents:
         self._cancelled: set[int] = set()
         self._memories: dict[tuple[str, str], bytes | None] = {}
 
-    def handle(self, message: Play | Cancel | Routes) -> None:
+    def handle(self, message: StartRollout | Cancel | Routes) -> None:
         match message:
-            case Play(job_id, job):
+            case StartRollout(job_id, job):
                 if message.same_memory:
                     message.job = replace(job, memory=self._memories[job.task, job.info.split])
                 self._memories[job.task, job.info.split] = message.job.memory
@@ -187,7 +187,7 @@ class _Agents:
             case Routes():
                 self._samplers.update(message)
 
-    async def _play(self, order: Play) -> Result:
+    async def _play(self, order: StartRollout) -> Result:
         task, session = self._jobs.tasks[order.job.task], self._samplers.session(order.route, order.job.task)
         if order.job.info.attempt >= task.retries and (attempt := current.get()):
             attempt.save_turn = partial(self._send_turn, order.job_id, [], set())
@@ -201,14 +201,14 @@ class _Agents:
             self._cancelled.discard(order.job_id)
             self._samplers.end(session)
         # Reward functions may block, so they run in other processes than the episodes.
-        return Played(episode) if task.rewards and scorable(episode) else EpisodeScored(await score(episode, task))
+        return RolloutDone(episode) if task.rewards and scorable(episode) else EpisodeScored(await score(episode, task))
 
     def _send_turn(
         self, job_id: int, turns: list[Turn], digests: set[str], turn: Turn, images: dict[str, bytes]
     ) -> None:
         """`turns` and `digests` are what the driver has been sent of this episode."""
         new_images = {digest: images[digest] for digest in images.keys() - digests}
-        self._jobs.driver.send(TurnPlayed(job_id, turn_to_entry(turn, turns), new_images))
+        self._jobs.driver.send(TurnDone(job_id, turn_to_entry(turn, turns), new_images))
         turns.append(turn)
         digests.update(images)
         self._jobs.driver.flush(_FLUSH_SECONDS)
@@ -216,11 +216,11 @@ class _Agents:
 
 def _player(model: ChatSpec | Endpoint) -> Callable[[EpisodeJob, TaskCode, Generate], Awaitable[Episode]]:
     if isinstance(model, Endpoint):
-        from rollwright.rollout.endpoint import play_on_endpoint  # slow to import
+        from rollwright.rollout.endpoint import run_on_endpoint  # slow to import
 
-        return lambda job, task, _: play_on_endpoint(job, task, model)
+        return lambda job, task, _: run_on_endpoint(job, task, model)
     chat = ChatFormat(model)
-    return lambda job, task, generate: play(job, task, chat, generate)
+    return lambda job, task, generate: run_episode(job, task, chat, generate)
 
 
 def serve_rewards(driver: Channel) -> None:
@@ -233,18 +233,18 @@ def serve_rewards(driver: Channel) -> None:
     serve_tasks(driver, make_handler)
 
 
-def episodes_of(work: Played | ScoreGroup) -> list[Episode]:
-    return [work.episode] if isinstance(work, Played) else work.episodes
+def episodes_of(work: RolloutDone | ScoreGroup) -> list[Episode]:
+    return [work.episode] if isinstance(work, RolloutDone) else work.episodes
 
 
-def failure(work: Played | ScoreGroup, reason: str, cause: Cause) -> EpisodeScored | GroupScored:
+def failure(work: RolloutDone | ScoreGroup, reason: str, cause: Cause) -> EpisodeScored | GroupScored:
     failed = unscored(episodes_of(work), reason, cause)
-    return EpisodeScored(failed[0]) if isinstance(work, Played) else GroupScored(failed)
+    return EpisodeScored(failed[0]) if isinstance(work, RolloutDone) else GroupScored(failed)
 
 
-async def score_work(jobs: Jobs, work: Played | ScoreGroup, decode: Decode | None) -> Result:
+async def score_work(jobs: Jobs, work: RolloutDone | ScoreGroup, decode: Decode | None) -> Result:
     task = jobs.tasks[episodes_of(work)[0].task]
-    functions = task.rewards if isinstance(work, Played) else task.group_rewards
+    functions = task.rewards if isinstance(work, RolloutDone) else task.group_rewards
     lifetime = Lifetime(task.timeout * len(functions) + _SLACK_SECONDS)
 
     def look_up(ids: list[int]) -> str:
@@ -255,7 +255,7 @@ async def score_work(jobs: Jobs, work: Played | ScoreGroup, decode: Decode | Non
 
     async def run() -> Result:
         try:
-            if isinstance(work, Played):
+            if isinstance(work, RolloutDone):
                 return EpisodeScored(await score(work.episode, task, decode))
             return GroupScored(await score_group(work.episodes, task, decode))
         except (KeyboardInterrupt, asyncio.CancelledError) as error:

@@ -18,7 +18,7 @@ from rollwright.rollout.parsing import ToolCall
 from rollwright.types.errors import ToolUnavailable
 from rollwright.types.image_files import BadImage, embedded, image_file, is_image_part, is_pil, read_source, source_of
 from rollwright.utils.redaction import without_variables
-from rollwright.utils.user_code import clean, plain
+from rollwright.utils.user_code import json_copy, valid_text
 
 ToolLike = Callable[..., Any] | Mapping[str, Any]
 Content = str | list[dict[str, Any]]
@@ -43,11 +43,11 @@ def read_tools(tools: Sequence[ToolLike] | None) -> dict[str, Tool]:
     found = {}
     for item in tools or ():
         if callable(item) and isinstance(schema := getattr(item, "openai_schema", None), Mapping):
-            tool = Tool(plain(schema, "A tool"), item)
+            tool = Tool(json_copy(schema, "A tool"), item)
         elif callable(item):
             tool = _from_function(item) if isinstance(item, Hashable) else _from_function.__wrapped__(item)
         else:
-            tool = Tool(plain(item, "A tool"))
+            tool = Tool(json_copy(item, "A tool"))
         described = tool.schema.get("function", tool.schema) if isinstance(tool.schema, dict) else None
         if not isinstance(described, dict) or not isinstance(name := described.get("name"), str):
             raise ValueError(f"A tool must be a function or an OpenAI tool schema with a name, not {item!r:.80}.")
@@ -139,7 +139,7 @@ def _read_arguments(call: ToolCall, tool: Tool) -> dict[str, Any]:
 def _content_of(result: Any) -> Content:
     """What a tool returned, as the content of a message. Data becomes JSON, followed by any PIL images in it."""
     if isinstance(result, str):
-        return clean(result)
+        return valid_text(result)
     is_list = isinstance(result, list | tuple)
     items = list(result) if is_list else [result]
     if _are_parts(items, alone=not is_list):
@@ -152,7 +152,7 @@ def _content_of(result: Any) -> Content:
         images.append(_part(value))
         return f"image {len(images)}"
 
-    text = clean(json.dumps(to_jsonable_python(result, fallback=stand_in), ensure_ascii=False))
+    text = valid_text(json.dumps(to_jsonable_python(result, fallback=stand_in), ensure_ascii=False))
     return [_part(text), *images] if images else text
 
 
@@ -185,7 +185,7 @@ def _is_image(item: Any) -> bool:
 
 def _part(item: Any) -> dict[str, Any]:
     if not _is_image(item):
-        return {"type": "text", "text": clean(item if isinstance(item, str) else str(item["text"]))}
+        return {"type": "text", "text": valid_text(item if isinstance(item, str) else str(item["text"]))}
     source = source_of(item)
     try:
         # A string may have come from the model's arguments, or from a page. Only code makes a `Path`.

@@ -27,7 +27,7 @@ class CacheNode:
         self.computed = False
 
 
-class PrefixTree:
+class RadixCache:
     """Says which cache slot holds which token.
 
     Nodes that no sequence holds stay for later turns and prompts, until their slots are needed.

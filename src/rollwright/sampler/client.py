@@ -12,19 +12,10 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from rollwright.sampler.protocol import (
-    Abort,
-    Address,
-    Advanced,
-    Rejected,
-    RequestEncoder,
-    Routes,
-    Sampled,
-    connect,
-)
+from rollwright.sampler.protocol import Abort, Advanced, Rejected, RequestEncoder, Routes, Sampled
 from rollwright.types.errors import RunError
 from rollwright.types.request import Completion, Request
-from rollwright.workers.rpc import Channel, Closed
+from rollwright.workers.rpc import Address, Channel, Closed, connect
 
 # The driver withdraws a dead sampler's address well within this. After it, the fault is in the network.
 _UNREACHABLE_SECONDS = 120.0

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rollwright.model.model import Distribution, PolicyModel
-from rollwright.sampler.cache import CacheNode, CachePlan, KeyValueStore, PrefixTree, QuerySpan
+from rollwright.sampler.cache import CacheNode, CachePlan, KeyValueStore, QuerySpan, RadixCache
 from rollwright.sampler.sequence import DrawnToken, Sequence, certain
 from rollwright.types.errors import RunError
 from rollwright.types.token_tree import Ids
@@ -71,7 +71,7 @@ class SharedDecoder:
         self.clear()
 
     def clear(self) -> None:
-        self._tree = PrefixTree(self.capacity)
+        self._tree = RadixCache(self.capacity)
         self._paths: dict[Sequence, _Path] = {}
         self._reserved = 0
 

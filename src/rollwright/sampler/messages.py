@@ -8,9 +8,9 @@ from msgspec import Struct
 
 from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings
-from rollwright.sampler.protocol import Address
 from rollwright.types.turn import Turn
 from rollwright.weights.store import WeightStoreSpec
+from rollwright.workers.rpc import Address
 from rollwright.workers.worker import Service
 
 SAMPLER_WORKER = Service("sampler", "rollwright.sampler.service:serve", own_folder=True)

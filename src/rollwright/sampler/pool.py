@@ -28,7 +28,7 @@ from rollwright.sampler.messages import (
     Updated,
     Wake,
 )
-from rollwright.sampler.protocol import Address, Routes, route_to
+from rollwright.sampler.protocol import Routes, route_to
 from rollwright.sampler.router import Router
 from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import RunError
@@ -38,6 +38,7 @@ from rollwright.utils.files import remove
 from rollwright.weights.store import WeightStoreSpec
 from rollwright.workers.context import RuntimeContext
 from rollwright.workers.process import MODEL_ENVIRONMENT
+from rollwright.workers.rpc import Address
 from rollwright.workers.worker import Died, Worker
 
 _TICK_SECONDS = 1.0

@@ -1,39 +1,21 @@
-"""The connection from an agent worker to a sampler: its messages, and a socket that opens only to the run's key.
+"""The connection from an agent worker to a sampler: its messages, and both ends of their encoding.
 
 Each prompt token and each image crosses a connection once, although every later turn holds it again.
 """
 
-import socket
-import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from secrets import token_bytes
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from rollwright.types.request import Completion, Request
 from rollwright.types.tokens import Segment, Tokens, TreePath
-from rollwright.utils.machine import report_if_out_of_files
-from rollwright.workers.rpc import Channel, own_host
+from rollwright.workers.rpc import Address, Channel
 
 ADVANCE_SECONDS = 0.05
 """The most sampling that the loss of a sampler can cost."""
-_CONNECT_SECONDS = _HANDSHAKE_SECONDS = 10.0
-_ACCEPT_AGAIN_SECONDS = 0.1
 _MAX_IMAGE_BYTES = 64 * 2**20
-# A peer that vanishes, as in a network partition, closes nothing. With these, Linux ends its connection in 60 s.
-_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 60_000}
-
-
-class Address(Struct, frozen=True):
-    host: str
-    port: int
-    key: bytes
 
 
 class Routes(Struct):
@@ -89,77 +71,6 @@ class Sampled(Struct):
 class Rejected(Struct):
     id: int
     reason: str
-
-
-def listen(accept: Callable[[Channel], object]) -> Address:
-    """Calls `accept`, on another thread, for each caller that has the key. Nothing is unpickled before that."""
-    host = own_host()
-    server = socket.create_server((host, 0), backlog=1024)
-    address = Address(host, server.getsockname()[1], token_bytes(32))
-
-    def admit(end: socket.socket) -> None:
-        with suppress(OSError):
-            accept(_shake_hands(end, address.key, deliver_challenge, answer_challenge))
-
-    def serve() -> None:
-        while True:
-            try:
-                threading.Thread(target=admit, args=(server.accept()[0],), daemon=True).start()
-            except (OSError, RuntimeError) as error:  # Descriptors or threads have run out. Callers try again.
-                report_if_out_of_files(error)
-                time.sleep(_ACCEPT_AGAIN_SECONDS)
-
-    threading.Thread(target=serve, daemon=True).start()
-    return address
-
-
-def connect(address: Address) -> Channel:
-    """Blocks. Raises ConnectionError if the sampler is not there, or does not answer in time."""
-    try:
-        end = socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
-        return _shake_hands(end, address.key, answer_challenge, deliver_challenge)
-    except OSError as error:
-        report_if_out_of_files(error)
-        raise ConnectionError(f"Cannot reach the sampler at {address.host}:{address.port}: {error}") from error
-
-
-def _shake_hands(end: socket.socket, key: bytes, *challenges: Callable[[Connection, bytes], object]) -> Channel:
-    """Raises OSError if it fails."""
-    late = threading.Event()
-
-    def give_up() -> None:
-        late.set()
-        with suppress(OSError):
-            end.shutdown(socket.SHUT_RDWR)
-
-    # `Connection` ignores a socket's timeout, and a timeout on each read would let a peer drip bytes for ever.
-    deadline = threading.Timer(_HANDSHAKE_SECONDS, give_up)
-    deadline.daemon = True
-    with end:
-        _configure(end)
-        deadline.start()
-        try:
-            with Connection(end.dup().detach()) as connection:
-                for challenge in challenges:
-                    challenge(connection, key)
-        except (OSError, EOFError, AuthenticationError, AssertionError) as error:  # Python 3.11 asserts the protocol.
-            if late.is_set():
-                raise TimeoutError(f"the handshake did not end within {_HANDSHAKE_SECONDS:g} s") from None
-            if isinstance(error, OSError):
-                raise
-            raise ConnectionError(f"the handshake failed with {error!r}") from None
-        finally:
-            deadline.cancel()
-        return Channel(end.detach(), carries_code=False)
-
-
-def _configure(end: socket.socket) -> None:
-    end.setblocking(True)
-    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
-            end.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 class RequestEncoder:

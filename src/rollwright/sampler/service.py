@@ -41,7 +41,6 @@ from rollwright.sampler.protocol import (
     Rejected,
     Sampled,
     SampleRequest,
-    listen,
     read_requests,
 )
 from rollwright.types.errors import RunError
@@ -51,7 +50,7 @@ from rollwright.weights.store import WeightStoreSpec, open_weight_store
 from rollwright.weights.sync import Subscriber, Superseded
 from rollwright.workers import heartbeat
 from rollwright.workers.process import listen_to_driver
-from rollwright.workers.rpc import Channel, Closed
+from rollwright.workers.rpc import Channel, Closed, listen
 from rollwright.workers.worker import OWN_FOLDER_VARIABLE, Died
 
 # Past these the worker counts as stuck.

@@ -20,7 +20,7 @@ import xxhash
 from rollwright.algorithms.algorithm import BUILT_INS, Algorithm
 from rollwright.algorithms.components import Component
 from rollwright.config.algorithm import load_algorithm
-from rollwright.config.code import load_memory
+from rollwright.config.importing import load_memory
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task, TaskCode, TaskData
 from rollwright.data.images import by_content, map_paths

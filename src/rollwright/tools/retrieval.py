@@ -13,7 +13,7 @@ from rollwright.tools.builtin import ToolError, described
 from rollwright.types.errors import SettingsError, ToolUnavailable
 from rollwright.utils.checks import check_count
 from rollwright.utils.files import open_text
-from rollwright.utils.user_code import clean
+from rollwright.utils.user_code import valid_text
 
 Corpus = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
 _TEXT_FILES = (".txt", ".md", ".rst")
@@ -61,8 +61,8 @@ def passages(corpus: Corpus, size: int) -> list[tuple[str, str]]:
         text = fields.get("text")
         if not isinstance(text, str):
             raise SettingsError(f'{where} must be a string or a dict with a "text", but it is {document!r:.80}.')
-        title = clean(str(fields.get("title") or ""))[:size]
-        rows += [(title, piece) for piece in _cut(clean(text), size) if piece]
+        title = valid_text(str(fields.get("title") or ""))[:size]
+        rows += [(title, piece) for piece in _cut(valid_text(text), size) if piece]
     if not rows:
         raise SettingsError(f"The corpus {corpus!r:.80} has no text. {_FORMS}")
     return rows

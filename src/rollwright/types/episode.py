@@ -67,14 +67,14 @@ def has_replied(episode: Episode) -> bool:
     return any(turn.train for turn in episode.turns)
 
 
-def episode_teaches(episode: Episode) -> bool:
+def is_trainable(episode: Episode) -> bool:
     """Whether it has a score, and a reply to train on."""
     return episode.reward is not None and has_replied(episode)
 
 
 def episode_completed(episode: Episode) -> bool:
     """Whether it has a reply to train on and did not fail, which shows that its task's code works."""
-    return episode.status != "failed" and episode_teaches(episode)
+    return episode.status != "failed" and is_trainable(episode)
 
 
 def episode_index(episode: Episode) -> int:

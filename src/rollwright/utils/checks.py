@@ -11,7 +11,6 @@ from numbers import Integral, Real
 from typing import Any
 
 from rollwright.types.errors import SettingsError
-from rollwright.utils.user_code import user_traceback as user_traceback
 
 _MIN_LIKENESS = 0.8
 

@@ -32,29 +32,29 @@ _CALLERS = (
 _STANDARD = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen ")
 
 
-def clean(text: str) -> str:
+def valid_text(text: str) -> str:
     """Replaces lone surrogates, which a model can write as JSON escapes and no tokenizer or file accepts."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def plain(value: Any, where: str, keys: tuple[Any, ...] = ()) -> Any:
+def json_copy(value: Any, where: str, keys: tuple[Any, ...] = ()) -> Any:
     """A deep copy made of JSON types and valid text only. Messages, schemas and options pass through here once.
 
     `where` names the argument for an error, and `keys` lead from there to `value`.
     """
     if isinstance(value, str):
-        return clean(str.__str__(value))
+        return valid_text(str.__str__(value))
     if value is None or type(value) in (bool, int, float):
         return value
     if type(value) is dict or isinstance(value, Mapping):
-        return {clean(str(key)): plain(item, where, (*keys, key)) for key, item in value.items()}
+        return {valid_text(str(key)): json_copy(item, where, (*keys, key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item, where, (*keys, index)) for index, item in enumerate(value)]
+        return [json_copy(item, where, (*keys, index)) for index, item in enumerate(value)]
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     for method in ("tolist", "model_dump"):  # numpy values and pydantic models
         if hasattr(value, method):
-            return plain(getattr(value, method)(), where, keys)
+            return json_copy(getattr(value, method)(), where, keys)
     path = "".join(f"[{key!r}]" for key in keys)
     raise ValueError(
         f"{where}{path} is a {type(value).__name__}. Use only strings, numbers, booleans, None, lists and dicts."
@@ -86,7 +86,7 @@ def user_traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(_CALLERS):
         frames = frames.tb_next
-    return clean("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+    return valid_text("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
 def of_thread(frame: FrameType) -> Stack:
@@ -110,7 +110,7 @@ def describe(stacks: Iterable[Stack]) -> str:
     for stack in list(filter(None, distinct))[:_MAX_STACKS]:
         ends = stack[:_FRAMES_AT_EACH_END] + stack[_FRAMES_AT_EACH_END:][-_FRAMES_AT_EACH_END:]
         texts.append("".join(traceback.format_list([traceback.FrameSummary(*entry) for entry in ends])))
-    return clean("and at:\n".join(texts).rstrip())
+    return valid_text("and at:\n".join(texts).rstrip())
 
 
 def it_was_at(where: str) -> str:

@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 from rollwright.types.errors import RunError
 from rollwright.utils.user_code import it_was_at
-from rollwright.workers.jobs import JobResult, LoadTasks, Ready, TurnPlayed
+from rollwright.workers.jobs import JobResult, LoadTasks, Ready, TurnDone
 from rollwright.workers.worker import Died, Launch, NeedsRecycle, Worker, Workers
 
 W = TypeVar("W")
@@ -34,7 +34,7 @@ class Job(Generic[W]):
     cancelled: bool = False
     job_id: int = 0
     member: "Member[W] | None" = None
-    turns: list[TurnPlayed] = field(default_factory=list)
+    turns: list[TurnDone] = field(default_factory=list)
     """Those that its present worker has reported."""
 
 
@@ -160,7 +160,7 @@ class JobPool(ABC, Generic[W]):
                     self._failed_starts = 0
                 member.ready = member.asking = True
                 self.ready = self.ready or all(each.ready for each in self._members.values())
-            case TurnPlayed(job_id) if job_id in member.jobs:
+            case TurnDone(job_id) if job_id in member.jobs:
                 member.jobs[job_id].turns.append(message)
             case JobResult(job_id):
                 job = member.jobs.pop(job_id)

@@ -23,7 +23,7 @@ class Ready(Struct):
     """The worker has loaded the tasks, or its last job has stopped blocking it."""
 
 
-class Play(Struct):
+class StartRollout(Struct):
     job_id: int
     job: EpisodeJob
     route: str
@@ -36,7 +36,7 @@ class Cancel(Struct):
     job_id: int
 
 
-class TurnPlayed(Struct):
+class TurnDone(Struct):
     """A turn of an episode's last attempt. If that kills its worker, the model is still trained against its replies."""
 
     job_id: int
@@ -46,7 +46,7 @@ class TurnPlayed(Struct):
     """The files that no earlier turn has brought."""
 
 
-class Played(Struct):
+class RolloutDone(Struct):
     """An episode that needs its reward functions."""
 
     episode: Episode
@@ -57,15 +57,15 @@ class Played(Struct):
 class ScoreGroup(Struct):
     episodes: list[Episode]
     written: dict[tuple[int, ...], str] = {}
-    """As in `Played`."""
+    """As in `RolloutDone`."""
 
 
 class ScoreEpisode(Struct):
     job_id: int
-    work: Played | ScoreGroup
+    work: RolloutDone | ScoreGroup
 
 
-Result = Played | EpisodeScored | GroupScored | Cancelled
+Result = RolloutDone | EpisodeScored | GroupScored | Cancelled
 
 
 class JobResult(Struct):

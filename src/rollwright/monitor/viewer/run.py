@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Raw, Struct, msgpack
 from tokenizers import Tokenizer
 
-from rollwright.config.code import is_supervised
+from rollwright.config.settings import is_supervised
 from rollwright.monitor.diagnosis import Diagnosis, Finding
 from rollwright.monitor.viewer.episodes import (
     EpisodeIndex,

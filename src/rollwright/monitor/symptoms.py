@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from operator import add
 from typing import Any, Literal, NamedTuple
 
-from rollwright.config.code import is_supervised
+from rollwright.config.settings import is_supervised
 from rollwright.types.episode import Metrics
 
 WINDOW = 8

@@ -1,17 +1,21 @@
-"""Loads the learner that the settings describe, and says what is saved with its weights."""
+"""What a worker calls to host a learner: building it from the settings, and taking its weights out."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+
+from torch import Tensor
 
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
 from rollwright.learner.learner import Learner
 from rollwright.learner.messages import TaskTemplate
 from rollwright.model.chat_spec import PLAIN_TEMPLATE, read_chat_spec
-from rollwright.model.loading import default_device, load_policy_model
-from rollwright.model.parallelize import ProcessGroup
-from rollwright.model.saving import TrainedChat
+from rollwright.model.loading import default_device, load_policy_model, sampling_dtype
+from rollwright.model.model import PolicyModel
+from rollwright.model.parallelize import ProcessGroup, local
+from rollwright.model.saving import TrainedChat, save_model
 from rollwright.model.vision import VisionOptions
 from rollwright.rollout.chat import ChatFormat
 
@@ -63,3 +67,43 @@ def trained_chat(settings: Settings, templates: Sequence[TaskTemplate]) -> Train
         return TrainedChat(end_ids, first.raw_as_jinja() if spec.template == PLAIN_TEMPLATE else None)
     # A template that prints `eos_token` elsewhere would change with it.
     return TrainedChat(end_ids, shared, first.end_token if shared and "eos_token" not in shared else "")
+
+
+def export_model(learner: Learner, source: str, path: Path, adapter_path: Path, chat: TrainedChat | None) -> None:
+    """Writes the final model, unless the run learned nothing."""
+    learner.check_learned()
+    save_model(learner.policy_model, source, path, adapter_path, chat)
+
+
+def weights_to_publish(learner: Learner) -> Iterator[tuple[str, Tensor]]:
+    """This rank's share of the trained weights, as whole tensors in the sampler's precision.
+
+    All ranks call this together. Reading the result needs no other rank.
+    """
+    share = own_share(learner.policy_model)
+    if learner.process_group.size == 1:
+        return share
+    # A rank that stopped to compress a tensor would hold up the others' gathering.
+    waiting = deque((name, tensor.cpu()) for name, tensor in share)
+    return (waiting.popleft() for _ in range(len(waiting)))
+
+
+def own_share(policy_model: PolicyModel) -> Iterator[tuple[str, Tensor]]:
+    """Gathers the share as it is read, so all ranks must read it to its end."""
+    weights, process_group = policy_model.trainable(), policy_model.process_group
+    owner_of = _owners(weights, process_group.size)
+    for name, weight in weights.items():
+        rows = local(weight).to(sampling_dtype(weight, policy_model.dtype))
+        whole = process_group.collect(rows, len(weight), owner_of[name])
+        if whole is not None:
+            yield name, whole
+
+
+def _owners(weights: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
+    """The same at each version, so that a rank's share has deltas. The largest go first, each to the emptiest rank."""
+    loads = [0] * ranks
+    owner_of = {}
+    for name in sorted(weights, key=lambda name: -weights[name].numel()):
+        owner_of[name] = loads.index(min(loads))
+        loads[owner_of[name]] += weights[name].numel()
+    return owner_of

@@ -18,20 +18,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from rollwright.config.code import load_code
 from rollwright.config.loading import read_config
-from rollwright.config.settings import _parse_tasks
+from rollwright.config.settings import parse_tasks
 from rollwright.config.task import Task
 from rollwright.orchestrator.ports import EpisodeScored, Event, GroupScored, Restarted
 from rollwright.remote import wire
 from rollwright.rollout.pools import RewardPool
 from rollwright.rollout.service import episodes_of
+from rollwright.rollout.task_code import load_code
 from rollwright.types.episode import Episode
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.request import Endpoint
 from rollwright.utils.checks import brief
 from rollwright.utils.machine import usable_cpus
-from rollwright.workers.jobs import REWARD_WORKER, LoadTasks, Played, ScoreGroup
+from rollwright.workers.jobs import REWARD_WORKER, LoadTasks, RolloutDone, ScoreGroup
 from rollwright.workers.pickling import pack_task
 from rollwright.workers.process import WorkerProcess
 from rollwright.workers.worker import Launch, Workers
@@ -107,12 +107,12 @@ class _PoolThread:
         self.error: Exception | None = None
         self._workers = Workers()
         self._lock = threading.Lock()
-        self._open: dict[_WorkKey, deque[tuple[Played | ScoreGroup, Future[list[Episode]]]]] = {}
+        self._open: dict[_WorkKey, deque[tuple[RolloutDone | ScoreGroup, Future[list[Episode]]]]] = {}
         """The pool's results are told apart by their episodes' ids, so requests with equal ids queue up."""
         self._thread = threading.Thread(target=self._run, args=(packed_tasks, launch, workers), daemon=True)
         self._thread.start()
 
-    def submit(self, work: Played | ScoreGroup) -> Future[list[Episode]]:
+    def submit(self, work: RolloutDone | ScoreGroup) -> Future[list[Episode]]:
         future: Future[list[Episode]] = uncancellable_future()
         with self._lock:
             if self.error:
@@ -152,7 +152,7 @@ class _PoolThread:
         finally:
             self._workers.close()
 
-    def _start(self, work: Played | ScoreGroup) -> None:
+    def _start(self, work: RolloutDone | ScoreGroup) -> None:
         self._workers.call_soon(lambda: self._pool.submit(work))
 
     def _on_event(self, event: Event) -> None:
@@ -194,7 +194,7 @@ def reward_handler(
     token = wire.read_token(token, "A reward handler")
     if workers is not None and (type(workers) is not int or workers < 1):
         raise SettingsError(f"`workers` must be a whole number of at least 1, but it is {brief(workers)}.")
-    parsed = _parse_tasks(read_config(tasks).get("tasks") if isinstance(tasks, str | os.PathLike) else tasks)
+    parsed = parse_tasks(read_config(tasks).get("tasks") if isinstance(tasks, str | os.PathLike) else tasks)
     rewarded = [task for task in parsed if task.reward or task.group_reward]
     if not rewarded:
         raise SettingsError("None of the reward handler's tasks has a `reward` or a `group_reward`. Give one.")
