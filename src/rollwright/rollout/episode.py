@@ -22,7 +22,7 @@ from rollwright.types.values import pack, unpack
 from rollwright.utils.user_code import reward_parts, user_traceback
 
 
-async def start_rollout(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> Episode:
+async def run_episode(job: EpisodeJob, task: TaskCode, chat: ChatFormat, generate: Generate) -> Episode:
     """Cancelling this cancels the agent and its requests. An error from `generate` fails the episode."""
     return await run_with_recorder(TokenRecorder(job, task, chat, generate))
 
