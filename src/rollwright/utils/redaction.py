@@ -351,7 +351,9 @@ def hide_in_error(error: BaseException | None) -> None:
 
 def public_episode(entry: Mapping[str, Any]) -> dict[str, Any]:
     """For the fields of an episode or of its score. Examples, messages and tokens are training data, and stay."""
-    return _public_entry(entry, _current_replacer(for_notes=True))
+    # Finding the secrets reads the whole environment, and most episodes have no notes to hide them in.
+    has_notes = entry.get("info") or any(turn.get("info") for turn in entry.get("turns", ()))
+    return _public_entry(entry, _current_replacer(for_notes=True) if has_notes else str)
 
 
 def _public_entry(entry: Mapping[str, Any], replace: Callable[[str], str]) -> dict[str, Any]:
