@@ -18,7 +18,7 @@ _HOMES = {
     "evaluate": "driver.evaluation",
     "load_data": "data.examples",
     "open_run": "store.run",
-    "reward_handler": "remote.handler",
+    "reward_handler": "remote.service",
     "train": "driver.training",
 }
 
