@@ -12,7 +12,7 @@ from rollwright.rollout.task_code import load_code
 from rollwright.store.run import Run
 from rollwright.store.segments import SegmentWriter
 from rollwright.types.errors import RunError, SettingsError
-from rollwright.types.values import pack_memory, read_only_memory, unpack_memory
+from rollwright.types.memory import pack_memory, read_only_memory, unpack_memory
 from rollwright.workers.jobs import StartRollout
 from simulation.calm import calm, logged, task
 from workers import rig

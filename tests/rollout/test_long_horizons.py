@@ -17,7 +17,7 @@ from rollwright.orchestrator.batch_builder import BatchBuilder
 from rollwright.rollout.episode import run_episode
 from rollwright.rollout.scoring import score
 from rollwright.rollout.task_code import load_code
-from rollwright.types.values import pack_memory
+from rollwright.types.memory import pack_memory
 
 supo, searcher, retro = (
     SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py")))

@@ -5,7 +5,8 @@ from statistics import fmean
 
 from rollwright.algorithms import Selection
 from rollwright.store.entries import Kind
-from rollwright.types.values import derive_seed, unpack_memory
+from rollwright.types.memory import unpack_memory
+from rollwright.types.values import derive_seed
 from simulation.ledger import is_training
 
 

@@ -21,8 +21,8 @@ from rollwright.orchestrator.ports import Journal
 from rollwright.types.episode import Episode, Example, Metrics
 from rollwright.types.errors import RunError
 from rollwright.types.ids import GroupId, Split
+from rollwright.types.memory import pack_memory
 from rollwright.types.step import ExampleDraw, ResumeState
-from rollwright.types.values import pack_memory
 
 
 class Memories:

@@ -28,7 +28,7 @@ from rollwright.types.errors import SettingsError
 from rollwright.types.image_files import MAX_PIXELS, as_png, is_pil, open_header
 from rollwright.types.images import PlacedImage
 from rollwright.types.tokens import COLUMNS, Top
-from rollwright.types.turn import MAIN_MODEL, FinishReason
+from rollwright.types.turn import MAIN_MODEL, FinishReason, TurnWriter
 from rollwright.types.values import pack, unpack
 from rollwright.workers import pickling
 from rollwright.workers.jobs import RolloutDone, ScoreGroup
@@ -95,7 +95,7 @@ def read_outlines(data: bytes) -> dict[str, TaskOutline]:
 
 
 class _TurnEntry(Struct, kw_only=True, forbid_unknown_fields=True):
-    """The types of what `turn_to_entry` writes. `Turn` itself checks none."""
+    """The types of what `TurnWriter` writes. `Turn` itself checks none."""
 
     shared_ids: _Count
     shared_messages: _Count
@@ -127,7 +127,7 @@ class _TurnEntry(Struct, kw_only=True, forbid_unknown_fields=True):
 def write_request(work: RolloutDone | ScoreGroup, *, pickle_examples: bool = False) -> bytes:
     entries = []
     for episode in episodes_of(work):
-        entry = episode_to_entry(episode, lambda column: column.tolist())
+        entry = episode_to_entry(episode, TurnWriter(lambda column: column.tolist(), any_base=False))
         entry["example"] = pickling.dumps(episode.example) if pickle_examples else _typed(episode.example)
         del entry["cause"]  # Functions are given only the episodes that have none.
         for turn in entry["turns"]:

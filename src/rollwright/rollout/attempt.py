@@ -279,6 +279,7 @@ class Lifetime:
             await asyncio.sleep(0)  # An agent that retries for ever must not starve the loop.
             raise asyncio.CancelledError
         if asyncio.current_task() in self._tasks:  # The end cancels it already, so it needs no task of its own.
+            await asyncio.sleep(0)  # Or else an agent that retries a refused call would never let the loop run.
             return await work()
         return await self.start(work())
 

@@ -36,7 +36,8 @@ class _Prepared(NamedTuple):
     """The messages of a call, and the same in the form that the template understands."""
 
     originals: list[Message]
-    schemas: list[dict[str, Any]] | None
+    described_tools: str
+    """The schemas that the first message describes, for a template that knows no tools."""
     messages: list[Message]
     image_marks: list[str]
 
@@ -48,7 +49,7 @@ class _Prepared(NamedTuple):
         return identical_length(self.originals, messages) == length
 
 
-_NOTHING_PREPARED = _Prepared([], None, [], [])
+_NOTHING_PREPARED = _Prepared([], "", [], [])
 
 
 @dataclass
@@ -207,9 +208,9 @@ class ChatFormat:
         cache = cache or PromptCache()
         schemas = [tool.schema for tool in tools.values()] or None
         earlier = cache.latest
-        if earlier.schemas != schemas or not earlier.begins(messages):
+        described_tools = "" if self._template.call_style else repr(schemas)
+        if earlier.described_tools != described_tools or not earlier.begins(messages):
             earlier = _NOTHING_PREPARED
-        # A template that knows no tools has them described in the first message.
         new = self._adapt(messages[len(earlier.originals) :], None if earlier.originals else schemas, cache)
         swap = self.codec.swap
         prepared = earlier.messages + [self._template.prepare(swap(message)) for message in new]
@@ -225,7 +226,7 @@ class ChatFormat:
                     'them. Use "system", "user", "assistant" or "tool".'
                 )
         if header:
-            cache.latest = _Prepared(messages, schemas, prepared, marks)
+            cache.latest = _Prepared(messages, described_tools, prepared, marks)
         return text
 
     def _adapt(

@@ -19,8 +19,10 @@ from rollwright.rollout.messages import identical_length, normalise
 from rollwright.rollout.parsing import Parsed, load_json, split_calls, split_reasoning
 from rollwright.rollout.tools import Tool
 from rollwright.types.images import PlacedImage
-from rollwright.types.tokens import TreePath, id_array
+from rollwright.types.tokens import Segment, TreePath, id_array
 from rollwright.types.turn import Message, Turn, replace_turn
+
+_END_CHARACTERS = 64
 
 
 @dataclass(kw_only=True)
@@ -36,6 +38,8 @@ class Prompt:
     text_length: int
     text_hash: int
     """In place of the text, which would take memory quadratic in the length of the episode. It ends before a prefix."""
+    text_end: str
+    """Its last characters, which rule most other texts out without a hash of the whole."""
     thinking: bool
     """Whether the template has opened the reply's reasoning."""
     tools: Mapping[str, Tool]
@@ -62,6 +66,9 @@ class History:
         self._cache = PromptCache()
         self._root = Turn()
         """An empty turn, whose paths are the roots of the episode's trees."""
+        self._trees = [self._root.prompt.segments, self._root.conversation.segments, self._root.prompt_images.segments]
+        self._tree_sizes: list[tuple[list[Segment], int]] = []
+        """Before the latest prompt."""
         self._latest: list[Message] = []
         """The messages of the latest call."""
         self._latest_path = self._root.conversation
@@ -83,6 +90,7 @@ class History:
         prefix: str = "",
     ) -> Prompt:
         """`messages` come from `MessageStore.share`, and `originals` are the agent's own. `args` are the template's."""
+        self._tree_sizes = [(tree, len(tree)) for tree in self._trees]
         known = identical_length(messages, self._latest)
         self._read_replies(messages[known:])
         earlier, rendered = self._with_earlier_wording(messages, originals, known)
@@ -101,19 +109,26 @@ class History:
         if known >= len(base.conversation):
             sent = self._latest_path.cut(known).extended(messages[known:])
         else:
-            sent = base.conversation.branched(messages)
+            sent = _branched(base.conversation, messages)
         self._latest, self._latest_path = messages, sent
         return Prompt(
             ids=ids,
             images=base.prompt_images.branched(self._chat.images.placed(text, ids)),
             sent=sent,
-            rendered=earlier.prompt.rendered.branched(rendered) if earlier and rendered is not messages else sent,
+            rendered=_branched(earlier.prompt.rendered, rendered) if earlier and rendered is not messages else sent,
             parent=parent,
             text_length=len(text),
             text_hash=hash(text),
+            text_end=text[-_END_CHARACTERS:],
             thinking=self._chat.opens_reasoning(text),
             tools=tools,
         )
+
+    def forget_latest(self) -> None:
+        """Takes a prompt that was refused out of the trees, which would carry it to the sampler and the driver."""
+        for tree, size in self._tree_sizes:
+            del tree[size:]
+        self._latest, self._latest_path = [], self._root.conversation
 
     def add(self, number: int, prompt: Prompt, turn: Turn, parsed: Parsed, message: Message) -> None:
         entry = _Entry(len(self._entries), number, prompt, turn, parsed, message)
@@ -180,15 +195,20 @@ class History:
         args: Mapping[str, Any],
     ) -> tuple[int, TreePath[int]] | None:
         """The deepest turn that `text` continues, and the new prompt's ids."""
+        shallowest = 0
         for entry in candidates:
             length, turn = entry.prompt.text_length, entry.turn
-            if hash(text[:length]) != entry.prompt.text_hash:
+            if len(entry.prompt.sent) < shallowest:
+                break
+            if not text.endswith(entry.prompt.text_end, 0, length) or hash(text[:length]) != entry.prompt.text_hash:
                 continue
             through = self._chat.through_reply(messages[: len(entry.prompt.sent) + 1], tools, args, self._cache)
             cut = len(through) - length if through and len(through) >= length and text.startswith(through) else None
             added = self._chat.ids_after(entry.parsed, turn.reply.ids, text[length:], cut, self._limit)
             if added is not None:
                 return entry.index, turn.prompt.extended(turn.reply.ids).extended(id_array(added))
+            if entry.prompt.parent is None:  # Its text, with which this one begins, continued no shallower turn.
+                shallowest = len(entry.prompt.sent)
         return None
 
     def _encode(self, text: str) -> list[int]:
@@ -208,3 +228,9 @@ class History:
         calls += [call["function"] for call in message.get("tool_calls", ())]
         reasoning = message.get("reasoning_content", "").strip() + reasoning
         return repr((reasoning, text.strip(), json.dumps(calls, sort_keys=True) if calls else ""))
+
+
+def _branched(path: TreePath[Message], messages: list[Message]) -> TreePath[Message]:
+    """As `TreePath.branched`, but by identity, since == takes 1, 1.0 and True for the same."""
+    shared = identical_length(path.tolist(), messages)
+    return path.cut(shared).extended(messages[shared:])

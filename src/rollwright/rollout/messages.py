@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import compress, count
+from itertools import compress, count, takewhile
 from operator import is_not
 from typing import Any
 
@@ -39,12 +39,14 @@ class MessageStore:
         self._by_text: dict[str, Message] = {}
         self._latest: list[Message] = []
         self._latest_originals: Sequence[Any] = ()
+        self._text_only = 0
+        """How many of `_latest` hold only text. For the others == is too lax, or an image may have been redrawn."""
 
     def snapshot(self, messages: Any) -> list[Message]:
         """As the function `snapshot`, for an agent's messages."""
         unchanged = 0
         if type(messages) is list:
-            same = identical_length(messages, self._latest_originals)
+            same = min(identical_length(messages, self._latest_originals), self._text_only)
             with suppress(ValueError, RuntimeError):  # == raises if a message holds an array or a tensor.
                 unchanged = common_length(self._latest[:same], messages[:same])
         return snapshot(messages, self.album, paths=True, checked=self._latest[:unchanged])
@@ -56,7 +58,10 @@ class MessageStore:
     def share(self, messages: list[Message], originals: Sequence[Any] = ()) -> list[Message]:
         """Puts the stored copy in place of each checked message. `originals` are what they were copied from."""
         new = [self._by_text.setdefault(repr(message), message) for message in self.unseen(messages)]
-        self._latest = messages[: len(messages) - len(new)] + new
+        kept = len(messages) - len(new)
+        if self._text_only >= kept:
+            self._text_only = kept + len(list(takewhile(_holds_only_text, new)))
+        self._latest = messages[:kept] + new
         self._latest_originals = originals
         return self._latest
 
@@ -89,6 +94,12 @@ def digests_in(messages: list[Message]) -> list[str]:
     """Of checked messages."""
     contents = (content for message in messages if isinstance(content := message.get("content"), list))
     return [part["digest"] for content in contents for part in content if part["type"] == "image"]
+
+
+def _holds_only_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_holds_only_text, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, str)
 
 
 def _is_simple(message: Any) -> bool:

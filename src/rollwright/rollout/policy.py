@@ -9,8 +9,8 @@ from typing import Any
 from rollwright.rollout.recorder import ChatCall, Recorder, choices_after
 from rollwright.rollout.tools import ToolLike, read_tools
 from rollwright.types.episode import EpisodeInfo
+from rollwright.types.memory import read_only_memory
 from rollwright.types.turn import Message
-from rollwright.types.values import read_only_memory
 from rollwright.utils.user_code import json_copy
 
 

@@ -200,7 +200,11 @@ class TokenRecorder(Recorder):
             prompt = self.history.prompt(messages, call.originals, call.tools, self._template_args(call), call.prefix)
         except TooManyTokens:
             raise self._context_full(f"far more than {self.context} tokens", "a reply") from None
-        request = self._request(call, prompt)
+        try:
+            request = self._request(call, prompt)
+        except (ContextFull, ValueError):
+            self.history.forget_latest()
+            raise
         completion = self._until_stop(await self._sample(request), call)
 
         ids = completion.token_ids

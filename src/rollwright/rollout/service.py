@@ -27,7 +27,7 @@ from rollwright.sampler.client import SamplerClient
 from rollwright.sampler.protocol import Routes
 from rollwright.types.episode import Cause, Episode, EpisodeJob
 from rollwright.types.request import ChatSpec, Endpoint, Generate
-from rollwright.types.turn import Turn, turn_to_entry
+from rollwright.types.turn import Turn, TurnWriter
 from rollwright.utils.user_code import user_traceback
 from rollwright.workers import heartbeat
 from rollwright.workers.jobs import (
@@ -190,7 +190,7 @@ class _Agents:
     async def _play(self, order: StartRollout) -> Result:
         task, session = self._jobs.tasks[order.job.task], self._samplers.session(order.route, order.job.task)
         if order.job.info.attempt >= task.retries and (attempt := current.get()):
-            attempt.save_turn = partial(self._send_turn, order.job_id, [], set())
+            attempt.save_turn = partial(self._send_turn, order.job_id, TurnWriter(), set())
         try:
             episode = await self._player(order.job, task, session.generate)
         except asyncio.CancelledError:
@@ -204,12 +204,11 @@ class _Agents:
         return RolloutDone(episode) if task.rewards and scorable(episode) else EpisodeScored(await score(episode, task))
 
     def _send_turn(
-        self, job_id: int, turns: list[Turn], digests: set[str], turn: Turn, images: dict[str, bytes]
+        self, job_id: int, writer: TurnWriter, digests: set[str], turn: Turn, images: dict[str, bytes]
     ) -> None:
-        """`turns` and `digests` are what the driver has been sent of this episode."""
+        """`writer` and `digests` know what the driver has been sent of this episode."""
         new_images = {digest: images[digest] for digest in images.keys() - digests}
-        self._jobs.driver.send(TurnDone(job_id, turn_to_entry(turn, turns), new_images))
-        turns.append(turn)
+        self._jobs.driver.send(TurnDone(job_id, writer.entry(turn), new_images))
         digests.update(images)
         self._jobs.driver.flush(_FLUSH_SECONDS)
 

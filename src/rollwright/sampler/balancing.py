@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from rollwright.types.episode import Episode
 from rollwright.types.tokens import TreePath, common_length
+from rollwright.types.turn import BaseFinder
 
 Array = NDArray[np.float64]
 
@@ -68,10 +69,10 @@ class PrefixCounter:
 
     def add(self, episode: Episode) -> None:
         paths: list[TreePath[int]] = []  # Each turn's prompt and reply, in the merged tree.
-        for index, turn in enumerate(episode.turns):
+        bases = BaseFinder()
+        for turn in episode.turns:
             path = self._root
-            if index:
-                base = index - 1 if turn.parent is None else turn.parent
+            if (base := bases.add(turn)) is not None:
                 path = paths[base].cut(turn.prompt.shared_by_tree(episode.turns[base].prompt))
             path, new = self._insert(path, turn.prompt.tolist(len(path)))
             self.prompt_tokens += new

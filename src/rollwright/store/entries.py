@@ -20,8 +20,7 @@ from rollwright.types.episode import Episode, Span
 from rollwright.types.errors import RunError
 from rollwright.types.ids import Split
 from rollwright.types.image_files import BASE64_START, BadImage, fingerprint, image_file, map_embedded
-from rollwright.types.tokens import Column
-from rollwright.types.turn import Turn, turn_from_entry, turn_to_entry
+from rollwright.types.turn import Turn, TurnWriter, turn_from_entry
 from rollwright.types.values import pack, pack_column, unpack
 
 ReadImage = Callable[[str], bytes]
@@ -79,13 +78,10 @@ def read_entries(path: Path, *kinds: Kind) -> Iterator[tuple[Kind, dict[str, Any
             yield Kind(kind), unpack(payload)
 
 
-def episode_to_entry(episode: Episode, encode: Callable[[Column], object] = pack_column) -> dict[str, Any]:
+def episode_to_entry(episode: Episode, writer: TurnWriter | None = None) -> dict[str, Any]:
     """Each turn is its difference from an earlier one, so the size is linear in the turns."""
-    turns: list[dict[str, Any]] = []
-    earlier: list[Turn] = []
-    for turn in episode.turns:
-        turns.append(turn_to_entry(turn, earlier, encode))
-        earlier.append(turn)
+    writer = writer or TurnWriter(pack_column)
+    turns = [writer.entry(turn) for turn in episode.turns]
     return asdict(episode) | {"turns": turns, "timeline": [list(span) for span in episode.timeline]}
 
 

@@ -27,7 +27,8 @@ from rollwright.store.segments import JournalDamaged, read_frames
 from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import SettingsError
 from rollwright.types.ids import Split
-from rollwright.types.values import unpack, unpack_memory
+from rollwright.types.memory import unpack_memory
+from rollwright.types.values import unpack
 
 
 class Run:

@@ -9,6 +9,7 @@ request      What an agent's policy asks of a sampler.
 step         A step's batch and result, and the state that a run resumes from.
 images       Where images lie in a prompt, and how many tokens they take.
 image_files  Opens and checks images.
-values       Msgpack for any value, a task's memory, and seeds.
+memory       A task's memory.
+values       Msgpack for any value, and seeds.
 errors       The errors that users see.
 """

@@ -189,38 +189,75 @@ def turn_fields(turn: Turn) -> dict[str, Any]:
     return {name: getattr(turn, name) for name in _PUBLIC_FIELDS}
 
 
-def turn_to_entry(
-    turn: Turn, earlier: Sequence[Turn], encode: Callable[[Column], object] = lambda column: column
-) -> dict[str, Any]:
-    """A turn as its difference from one of the `earlier` turns of its episode. `encode` is applied to each array."""
-    shared_ids = shared_messages = shared_images = 0
-    if base := _base(turn.parent, earlier):
-        shared_ids = _shared_length(base.prompt, turn.prompt, after=base.reply.ids)
-        # In their stored form, because == on an array in a message would raise.
-        shared_messages = _shared_length(base.conversation, turn.conversation, compared=plain)
-        shared_images = _shared_length(base.prompt_images, turn.prompt_images)
-    new_ids = id_array(())
-    for piece in turn.prompt.pieces(shared_ids):
-        new_ids.extend(piece)
-    entry = {name: getattr(turn, name) for name in _OWN_FIELDS}
-    entry |= {"shared_ids": shared_ids, "prompt_ids": encode(new_ids)}
-    entry |= {"shared_messages": shared_messages, "messages": turn.conversation.tolist(shared_messages)}
-    entry["images"] = [asdict(image) for image in turn.prompt_images.tolist(shared_images)]
-    entry |= {"logprobs": [], "versions": [], "top_logprobs": None}
-    entry |= {name: encode(column) for name, column in turn.reply.columns.items()}
-    if shared_images:
-        entry["shared_images"] = shared_images
-    if turn.model != MAIN_MODEL:
-        entry["model"] = turn.model
-    return entry
+class BaseFinder:
+    """Takes the turns of an episode in order, and finds the earlier one whose prompt each goes on from.
+
+    That is most often its parent. For a branch it may be far back, as when two players take turns.
+    """
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._furthest: dict[tuple[int, int], tuple[int, int]] = {}
+        """For each segment of each tree: the turn whose prompt goes furthest into it, and how far."""
+
+    def add(self, turn: Turn) -> int | None:
+        """The index of that turn or, if none shares a segment with this one, of the turn before. None for the first."""
+        index, self._count = self._count, self._count + 1
+        segments, segment, end = turn.prompt.segments, turn.prompt.last, len(turn.prompt)
+        while segment >= 0:
+            key = id(segments), segment
+            base, reached = self._furthest.get(key, (None, 0))
+            if end > reached:
+                self._furthest[key] = index, end
+            if base is not None:
+                return base
+            segment, end, _ = segments[segment]
+        return index - 1 if index else None
+
+
+class TurnWriter:
+    """Gives each turn of an episode, in order, as its difference from an earlier one."""
+
+    def __init__(self, encode: Callable[[Column], object] = lambda column: column, *, any_base: bool = True) -> None:
+        """`encode` is applied to each array. Without `any_base`, a branch is compared with the turn before it."""
+        self._encode, self._any_base = encode, any_base
+        self._earlier: list[Turn] = []
+        self._bases = BaseFinder()
+
+    def entry(self, turn: Turn) -> dict[str, Any]:
+        entry = {name: getattr(turn, name) for name in _OWN_FIELDS}
+        nearest = self._bases.add(turn)
+        if self._any_base and turn.parent is None and nearest not in (None, len(self._earlier) - 1):
+            entry["base"] = nearest
+        shared_ids = shared_messages = shared_images = 0
+        if base := _base(entry, self._earlier):
+            shared_ids = _shared_length(base.prompt, turn.prompt, after=base.reply.ids)
+            # In their stored form, because == on an array in a message would raise.
+            shared_messages = _shared_length(base.conversation, turn.conversation, compared=plain)
+            shared_images = _shared_length(base.prompt_images, turn.prompt_images)
+        self._earlier.append(turn)
+        new_ids = id_array(())
+        for piece in turn.prompt.pieces(shared_ids):
+            new_ids.extend(piece)
+        entry |= {"shared_ids": shared_ids, "prompt_ids": self._encode(new_ids)}
+        entry |= {"shared_messages": shared_messages, "messages": turn.conversation.tolist(shared_messages)}
+        entry["images"] = [asdict(image) for image in turn.prompt_images.tolist(shared_images)]
+        entry |= {"logprobs": [], "versions": [], "top_logprobs": None}
+        entry |= {name: self._encode(column) for name, column in turn.reply.columns.items()}
+        if shared_images:
+            entry["shared_images"] = shared_images
+        if turn.model != MAIN_MODEL:
+            entry["model"] = turn.model
+        return entry
 
 
 def turn_from_entry(entry: dict[str, Any], earlier: Sequence[Turn]) -> Turn:
-    """Undoes `turn_to_entry`. The turn joins the trees of the `earlier` ones. Its columns may be arrays or lists."""
+    """Undoes `TurnWriter.entry`. The turn joins the trees of the `earlier` ones. Its columns may be arrays or lists."""
     fields = dict(entry)
     shared_ids, shared_messages = fields.pop("shared_ids"), fields.pop("shared_messages")
     shared_images = fields.pop("shared_images", 0)
-    base = _base(fields.get("parent"), earlier) or Turn()
+    fields.pop("base", None)
+    base = _base(entry, earlier) or Turn()
     prompt = base.prompt.extended(base.reply.ids) if shared_ids > len(base.prompt) else base.prompt
     images = [PlacedImage(**image) for image in fields.get("images", ())]
     fields["prompt_ids"] = prompt.cut(shared_ids).extended(id_array(fields["prompt_ids"]))
@@ -229,10 +266,11 @@ def turn_from_entry(entry: dict[str, Any], earlier: Sequence[Turn]) -> Turn:
     return Turn(**fields)
 
 
-def _base(parent: int | None, earlier: Sequence[Turn]) -> Turn | None:
-    """A turn that starts a branch still has much in common with the turn before it."""
-    if parent is not None and 0 <= parent < len(earlier):
-        return earlier[parent]
+def _base(entry: dict[str, Any], earlier: Sequence[Turn]) -> Turn | None:
+    """The turn that an entry is the difference from: the one that it names, its parent, or the turn before it."""
+    index: int | None = entry.get("base", entry.get("parent"))
+    if index is not None and 0 <= index < len(earlier):
+        return earlier[index]
     return earlier[-1] if earlier else None
 
 

@@ -1,4 +1,4 @@
-"""Values as they are stored and sent: msgpack for any value, snapshots of a task's memory, and derived seeds.
+"""Values as they are stored and sent: msgpack for any value, and derived seeds.
 
 Examples and notes are the user's, and nothing in them may end a run.
 """
@@ -6,10 +6,9 @@ Examples and notes are the user's, and nothing in them may end a run.
 import os
 from array import array
 from collections.abc import Mapping
-from functools import lru_cache
 from hashlib import blake2b
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import Any
 
 from msgspec import msgpack
 
@@ -116,45 +115,6 @@ def _read_extension(code: int, data: memoryview) -> Any:
         items = [list(item) for item in zip(*members, strict=True)]
         return [items[start:end] for start, end in pairwise(offsets)]
     return int.from_bytes(data, signed=True) if code == _BIG_INT else bytes(data).decode(errors="surrogatepass")
-
-
-class ReadOnlyDict(dict[Any, Any]):
-    """A dict, so that `json.dumps` takes it. Its copies are ordinary ones."""
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError("policy.memory is read-only. Put it in policy.notes, for the task's `memory` function to keep.")
-
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def pack_memory(memory: dict[Any, Any]) -> bytes:
-    return msgpack.encode(memory, enc_hook=_from_array)
-
-
-def unpack_memory(snapshot: bytes) -> dict[Any, Any]:
-    return msgpack.decode(snapshot, type=dict)
-
-
-@lru_cache(maxsize=8)
-def read_only_memory(snapshot: bytes | None) -> ReadOnlyDict:
-    """The episodes of a worker share it."""
-    memory: ReadOnlyDict = _frozen(unpack_memory(snapshot) if snapshot else {})
-    return memory
-
-
-def _frozen(value: Any) -> Any:
-    if isinstance(value, dict):
-        return ReadOnlyDict({key: _frozen(item) for key, item in value.items()})
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
-def _from_array(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return value.tolist()
 
 
 def _hash64(parts: tuple[int | str, ...]) -> int:

@@ -41,7 +41,7 @@ class TurnDone(Struct):
 
     job_id: int
     turn: dict[str, Any]
-    """From `turn_to_entry`, relative to those that were sent before it."""
+    """From a `TurnWriter`, relative to those that were sent before it."""
     images: dict[str, bytes]
     """The files that no earlier turn has brought."""
 
