@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from flat_reference import plain_model, random_groups, relative_error, train_epi
 from learner.process_groups import on_ranks
 from rollwright.learner.checkpoint import _distributed_state, load_learner, save_learner
 from rollwright.learner.learner import Learner
+from rollwright.model import saving
 from rollwright.model.loading import load_policy_model
 from rollwright.model.parallelize import local
 from rollwright.model.saving import TrainedChat, save_model
@@ -53,7 +55,9 @@ def test_a_run_moves_from_one_process_to_two_ranks_to_three_and_back(tiny, tmp_p
         if process_group.size == 3:
             load_learner(learner, tmp_path / "distributed-2")
             assert learner.version == 2
-        go_on(learner, process_group.size - 1)
+        with patch.object(saving, "read_module", wraps=saving.read_module) as read_whole:
+            go_on(learner, process_group.size - 1)
+        assert read_whole.called == (name == "qwen3_moe"), "only fused experts need more than the rank's rows"
         save_as_released(learner, tmp_path / str(learner.version), tmp_path / f"distributed-{learner.version}")
         return learner.version
 

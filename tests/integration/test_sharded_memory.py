@@ -110,7 +110,8 @@ def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
     print(peaks)
     written = [name for names in (writer.files | moments).values() for name in names]
     assert round(sum(writer.tensors[name.partition("/")[0]].nbytes for name in written) / 1e9) == 393
-    assert peaks["loaded"] == 4.1 and peaks["with moments"] == 12.3 and peaks["checkpointing"] < 16
+    assert peaks["loaded"] == 4.1 and peaks["with moments"] == 12.3
+    assert peaks["checkpointing"] == 15.5  # A file holds whole tensors, and one moment of the embedding has 3.1 GB.
     assert peaks["loading"] < 14 and peaks["publishing"] < 7 and peaks["saving"] < 8
 
 

@@ -145,3 +145,20 @@ def test_groups_that_wait_at_a_resume_are_spread_over_the_replicas(monkeypatch):
         while sampler.inbox:
             sampler.answer()
     assert [sum(world.behind(route) is sampler for route in routes) for sampler in world.samplers] == [4, 4, 0]
+
+
+@pytest.mark.parametrize("out_of_memory", [False, True])
+def test_an_evaluation_that_loses_its_model_worker_five_times_stops_with_any_advice(monkeypatch, out_of_memory):
+    world = World(monkeypatch)
+    world.run_context.launcher.pools = {"model": Pool(kind="learner")}
+    world.run_context.tasks = []
+    pool_module.SamplerPool(world.run_context, {"model": 1}, None)
+    with pytest.raises(rw.RunError) as raised:
+        for _ in range(5):
+            world.tick()
+            worker = world.samplers[-1]
+            worker.handler(worker, Died(cause="died", out_of_memory=out_of_memory))
+    expected = "The model worker died.\nIt was lost 5 times with no step between, so the run stops."
+    if out_of_memory:
+        expected += " Lower `cache_tokens` or a task's `max_context`, add ranks, or in a new run set `lora`."
+    assert str(raised.value) == expected

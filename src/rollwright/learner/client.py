@@ -27,7 +27,7 @@ from rollwright.learner.messages import (
 )
 from rollwright.orchestrator.ports import LearnerStarted, ModelSaved, Restarted, Saved
 from rollwright.sampler.messages import MODEL_WORKER, SamplerLoaded
-from rollwright.sampler.pool import SamplerPool
+from rollwright.sampler.pool import SamplerPool, lost_too_often
 from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import RunError
 from rollwright.types.request import ChatSpec
@@ -40,7 +40,6 @@ from rollwright.workers.worker import Died, Worker
 
 _MAX_DEATHS_IN_A_STEP = 5
 _EXIT_REASON_SECONDS = 5.0
-_MEMORY_ADVICE = " Lower `cache_tokens` or a task's `max_context`, add ranks, or in a new run set `lora`."
 
 
 class LearnerClient:
@@ -183,8 +182,8 @@ class LearnerClient:
         if not self._run_context.running:
             raise RunError(cause)
         if self._deaths == _MAX_DEATHS_IN_A_STEP:
-            advice = _MEMORY_ADVICE if died.out_of_memory or died.exit_code == OUT_OF_MEMORY else ""
-            raise RunError(f"{cause}\nIt was lost {self._deaths} times with no step between, so the run stops.{advice}")
+            out_of_memory = died.out_of_memory or died.exit_code == OUT_OF_MEMORY
+            raise lost_too_often(cause, self._deaths, out_of_memory=out_of_memory)
         remedy = "It starts again."
         # On a CPU, running out of memory brings no error that the learner could catch.
         killed = died.exit_code == -signal.SIGKILL and LEARNING in died.suspects

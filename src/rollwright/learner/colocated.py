@@ -15,12 +15,19 @@ from rollwright.learner.guard import describe
 from rollwright.learner.memory import MemoryLayout, check_fits
 from rollwright.learner.messages import LoadLearner
 from rollwright.learner.service import LearnerService, next_message, open_inbox
-from rollwright.model.arbiter import DeviceArbiter
+from rollwright.model.arbiter import DeviceArbiter, watch_thread
 from rollwright.model.chat_spec import template_notes
 from rollwright.model.loading import load_policy_model
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import ProcessGroup
-from rollwright.model.startup import FILE_SECONDS, check_shared, hide_progress_bars, send_chat_spec, with_model_folder
+from rollwright.model.startup import (
+    FILE_SECONDS,
+    PASS_SECONDS,
+    check_shared,
+    hide_progress_bars,
+    send_chat_spec,
+    with_model_folder,
+)
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.builtin import BuiltinBackend
 from rollwright.sampler.messages import LoadSampler, SamplerLoaded
@@ -28,6 +35,7 @@ from rollwright.sampler.service import SamplerService
 from rollwright.types.errors import RunError
 from rollwright.workers import heartbeat
 from rollwright.workers.rpc import Channel
+from rollwright.workers.worker import Died
 
 
 def serve(driver: Channel) -> None:
@@ -62,7 +70,9 @@ def _serve(driver: Channel) -> NoReturn:
     sampler = loop.run_until_complete(_listen(backend))
     driver.send(SamplerLoaded(sampler.address, backend.context, backend.engine.capacity, notes))
     threading.Thread(target=loop.run_until_complete, args=(sampler.run(driver),), daemon=True).start()
-    arbiter.serve()
+    stuck = Died(cause=f"was stuck for {PASS_SECONDS:.0f} s and was killed", stuck=True)  # The driver kills it.
+    with watch_thread(loop.call_soon_threadsafe, PASS_SECONDS, lambda: driver.send(stuck)):
+        arbiter.serve()
 
 
 def _load_frozen(settings: Settings) -> PolicyModel:

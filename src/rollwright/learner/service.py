@@ -129,8 +129,16 @@ class LearnerService:
         try:
             answer = self.obey(order)
         except (RuntimeError, MemoryError) as error:
-            if learning and is_out_of_memory(error) and not self._sampler:
+            if self._sampler or not is_out_of_memory(error):
+                raise
+            if learning:
                 _exit(self._driver, OUT_OF_MEMORY)
+            if isinstance(order, WriteCheckpoint):
+                raise RunError(
+                    "The learner ran out of memory while writing a checkpoint, for which a rank gathers one layer or "
+                    "one large tensor at a time. Raise its pool's `replicas` or set its `offload`, and the same "
+                    f"command resumes the run. torch says: {error}"
+                ) from None
             raise
         if leads and answer is not None:
             self._driver.send(answer)
@@ -232,7 +240,7 @@ def serve(driver: Channel) -> None:
             # NCCL reports faults of its own in the same way, so the user needs its words.
             driver.send(Died(cause=f"lost the other ranks ({error})", exit_code=PEER_LOST))
             _exit(driver, PEER_LOST)
-        if not is_out_of_memory(error):
+        if isinstance(error, RunError) or not is_out_of_memory(error):
             raise
         raise RunError(
             "The learner ran out of memory for its weights. Raise its pool's `replicas`, set its `offload`, or in a "

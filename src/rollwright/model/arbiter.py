@@ -5,13 +5,18 @@ several times slower. It also means that the sampler cannot run in the middle of
 
 The sampler goes first, since episodes wait for it. The learner fills the gaps, one micro-batch at a time, and has the
 device to itself once its step is complete.
+
+A worker that samples also has an event loop. Whichever of the two runs on the main thread keeps the heartbeat's
+deadline, and `watch_thread` watches the other.
 """
 
 import asyncio
 import queue
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import NoReturn, Protocol, TypeVar
 
 from rollwright.model.startup import PASS_SECONDS
@@ -22,6 +27,7 @@ _IDLE_SECONDS = 0.05
 # Requests come in bursts. A forward pass that leaves without the rest of a burst costs a whole pass more.
 _BURST_GAP_SECONDS = 0.003
 _LONGEST_BURST_SECONDS = 0.05
+_PING_SECONDS = 1.0
 
 Result = TypeVar("Result")
 
@@ -48,7 +54,9 @@ class Learning(Protocol):
 
 
 class DeviceArbiter:
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_deadline: bool = True) -> None:
+        """With `keeps_deadline`, each turn renews the heartbeat's deadline, so a worker stuck in one is killed."""
+        self._keeps_deadline = keeps_deadline
         self.sampler: Sampling | None = None
         self.learner: Learning | None = None
         # Not a SimpleQueue, whose `get` can wait for ever if a short timeout runs out as the wait begins.
@@ -77,9 +85,9 @@ class DeviceArbiter:
         return await asyncio.wrap_future(outcome)
 
     def serve(self) -> NoReturn:
-        """Makes the calling thread the device thread. A worker that is stuck in one turn is killed."""
+        """Makes the calling thread the device thread."""
         while True:
-            heartbeat.set_deadline(PASS_SECONDS)
+            self._renew_deadline()
             called = self._run_calls(self._patience())
             if self.learner and self.learner.urgent:
                 self.learner.work()
@@ -111,6 +119,40 @@ class DeviceArbiter:
             call = self._calls.get(timeout=timeout)
         except queue.Empty:
             return False
-        heartbeat.set_deadline(PASS_SECONDS)
+        self._renew_deadline()
         call()
         return True
+
+    def _renew_deadline(self) -> None:
+        if self._keeps_deadline:
+            heartbeat.set_deadline(PASS_SECONDS)
+
+
+@contextmanager
+def watch_thread(
+    post: Callable[[Callable[[], None]], object], seconds: float, on_stuck: Callable[[], object]
+) -> Iterator[None]:
+    """Pings the thread that runs what `post` is given. Calls `on_stuck`, on another, if a ping waits `seconds`."""
+    answered, ended = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        post(answered.set)
+        waited = 0.0  # Counted, not read from a clock: time for which the whole job was suspended is nobody's fault.
+        while not ended.wait(_PING_SECONDS):
+            if answered.is_set():
+                answered.clear()
+                post(answered.set)
+                waited = 0.0
+                continue
+            waited += _PING_SECONDS
+            if waited >= seconds:
+                on_stuck()
+                return
+
+    watcher = threading.Thread(target=watch, name="watchdog", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()

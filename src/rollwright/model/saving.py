@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
@@ -25,7 +25,16 @@ from rollwright.model.loading import DTYPES, empty_module, read_module, read_pol
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import OwnRows, ProcessGroup, local
 from rollwright.model.vision import write_processor
-from rollwright.model.weight_files import INDEX_FILE, Rounding, SharedFolder, Tensors, WeightWriter, collector, reported
+from rollwright.model.weight_files import (
+    INDEX_FILE,
+    Rounding,
+    SharedFolder,
+    Tensors,
+    WeightWriter,
+    collector,
+    file_keys,
+    reported,
+)
 from rollwright.types.errors import RunError
 from rollwright.utils.files import remove, sync, sync_tree
 from rollwright.utils.hub import PROCESSOR_FILES
@@ -88,11 +97,13 @@ def write_trained(policy_model: PolicyModel, source: str, path: Path, chat: Trai
 @torch.no_grad()
 def read_trained(policy_model: PolicyModel, folder: Path) -> None:
     """Fills this rank's rows of the trained weights, in place, with what `write_trained` wrote."""
+    if policy_model.process_group.size > 1 and not _has_lora(policy_model) and _read_own_rows(policy_model, folder):
+        return
     with OwnRows(policy_model.process_group) as rows:
         if _has_lora(policy_model):
             own, saved = _adapter_weights(policy_model), load_file(folder / _ADAPTER_FILE)
         else:
-            # Only transformers knows how it renamed, split and untied the weights as it saved them.
+            # Only transformers knows how it split and untied the weights as it saved them.
             module = read_module(folder, torch.float32, local_files_only=True)
             own, saved = policy_model.trainable(), module.state_dict(keep_vars=True)
     for name, weight in own.items():
@@ -153,6 +164,22 @@ def _shared_atomic_folder(path: Path, process_group: ProcessGroup) -> Iterator[S
 
 def _has_lora(policy_model: PolicyModel) -> bool:
     return bool(getattr(policy_model.module, "peft_config", None))
+
+
+def _read_own_rows(policy_model: PolicyModel, folder: Path) -> bool:
+    """The files are mapped, so only this rank's rows are read. False unless they hold each trained weight as it is."""
+    own, keys = policy_model.trainable(), file_keys(policy_model.module)
+    if not own.keys() <= keys.keys():
+        return False
+    unread = {keys[name]: weight for name, weight in own.items()}
+    for path in folder.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for key in unread.keys() & file.keys():
+                whole, weight = file.get_tensor(key), unread.pop(key)
+                if whole.shape != weight.shape:
+                    return False
+                local(weight).copy_(whole[policy_model.process_group.rows(len(whole))] if whole.ndim else whole)
+    return not unread
 
 
 def _adapter_weights(policy_model: PolicyModel) -> dict[str, Tensor]:

@@ -129,6 +129,13 @@ def saved_tensors(module: Any) -> Tensors:
     return {name: untied[name] for name in module.state_dict() if name in untied and name not in ignored}
 
 
+def file_keys(module: Any) -> dict[str, str]:
+    """The key in a model's files of each tensor that transformers saves unchanged, or only renamed."""
+    blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in saved_tensors(module).items()}
+    keys = {id(tensor): key for key, tensor in revert_weight_conversion(module, dict(blanks)).items()}
+    return {name: keys[id(blank)] for name, blank in blanks.items() if id(blank) in keys}
+
+
 def model_files(module: Any, process_group: ProcessGroup) -> dict[str, list[str]]:
     """What goes in each file. A layer stays together, as transformers may fuse or split its weights to save them."""
     layers = layers_of(module)

@@ -19,20 +19,19 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from rollwright.model.arbiter import DeviceArbiter
+from rollwright.model.arbiter import DeviceArbiter, watch_thread
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.model import PolicyModel
-from rollwright.model.startup import FILE_SECONDS
+from rollwright.model.startup import PASS_SECONDS
 from rollwright.model.vision import VisionOptions
-from rollwright.sampler.backend import Usage, check_weights, checked_request, probe_requests, probe_turn
+from rollwright.sampler.backend import EngineLost, Usage, check_weights, checked_request, probe_requests, probe_turn
 from rollwright.sampler.engine import Sampler
 from rollwright.sampler.protocol import ADVANCE_SECONDS
 from rollwright.types.errors import RunError
 from rollwright.types.request import ChatSpec, Completion, Request
 from rollwright.types.tokens import Tokens
 from rollwright.types.turn import Turn
-from rollwright.workers import heartbeat
 
 Result = TypeVar("Result")
 
@@ -115,7 +114,6 @@ class BuiltinBackend:
         await _run(self._arbiter, self._wake)
 
     async def watch(self) -> NoReturn:
-        """A pass that is stuck is not seen here: the worker's heartbeat deadline ends it."""
         await self._failed.wait()
         assert self._failure
         raise self._failure
@@ -124,7 +122,7 @@ class BuiltinBackend:
         return self.engine.usage
 
     def fail(self, error: Exception) -> None:
-        """For when the device thread has ended."""
+        """For when the device thread has ended, or is stuck."""
         self._failure = error
         self._failed.set()
         for caller in self._callers:
@@ -202,13 +200,14 @@ async def open_builtin(
     cache_tokens: int | None = None,
     vision: VisionOptions | None = None,
 ) -> AsyncIterator[BuiltinBackend]:
-    """A backend with a model and a device thread of its own."""
-    loop, arbiter, options = asyncio.get_running_loop(), DeviceArbiter(), vision or VisionOptions()
+    """A backend with a model and a device thread of its own. The heartbeat's deadline is the caller's to keep."""
+    loop = asyncio.get_running_loop()
+    arbiter = DeviceArbiter(keeps_deadline=False)
+    options = vision or VisionOptions()
     ended: Future[None] = Future()
     ended.set_running_or_notify_cancel()
 
     def load() -> BuiltinBackend:
-        heartbeat.set_deadline(FILE_SECONDS)
         # Frozen weights are loaded in the sampler's precision, with no fp32 master.
         loaded = load_policy_model(model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=options)
         backend = BuiltinBackend(arbiter, loaded, read_chat_spec(model), cache_tokens)
@@ -227,10 +226,15 @@ async def open_builtin(
             loop.call_soon_threadsafe(backend.fail, _explained(error))
         ended.set_result(None)
 
+    def report_stuck() -> None:
+        error = EngineLost(f"A pass of the model did not end within {PASS_SECONDS:.0f} s.")
+        loop.call_soon_threadsafe(backend.fail, error)
+
     threading.Thread(target=serve, name="device", daemon=True).start()
     try:
         backend = await arbiter.run(load)
-        yield backend
+        with watch_thread(arbiter.post, PASS_SECONDS, report_stuck):
+            yield backend
     finally:
         arbiter.post(sys.exit)
         await asyncio.wrap_future(ended)

@@ -48,6 +48,13 @@ _STRANDED_SECONDS = 600.0
 _MAX_LOSSES_IN_A_STEP = 5
 _MAX_FAILED_PULLS = 3
 _TRANSFER_METRICS = ("weight_bytes", "weight_transfer_seconds", "weight_pause_seconds")
+_MEMORY_ADVICE = " Lower `cache_tokens` or a task's `max_context`, add ranks, or in a new run set `lora`."
+
+
+def lost_too_often(last_loss: str, losses: int, *, out_of_memory: bool) -> RunError:
+    """For the model worker or the learner."""
+    advice = _MEMORY_ADVICE if out_of_memory else ""
+    return RunError(f"{last_loss}\nIt was lost {losses} times with no step between, so the run stops.{advice}")
 
 
 class RouteTable:
@@ -309,7 +316,7 @@ class SamplerPool:
                 replica.asleep = True
                 self._check_asleep()
             case Died(cause=cause):
-                self._lose(worker, cause)
+                self._lose(worker, cause, out_of_memory=message.out_of_memory)
             case Exception() if self._pools[replica.pool].kind != "sampler":
                 raise message
             case Exception() if self._run_context.running and not replica.address:
@@ -339,7 +346,7 @@ class SamplerPool:
                 self._run_context.emit(Restarted(f"A sampler has joined the pool {replica.pool!r}."))
         self._routes.join([(each.name, each.pool, each.address) for each in ready if each.address])
 
-    def _lose(self, worker: Worker, cause: str) -> None:
+    def _lose(self, worker: Worker, cause: str, *, out_of_memory: bool = False) -> None:
         replica = self._replicas[worker]
         pool = self._pools[replica.pool]
         self._run_context.workers.retire(worker)
@@ -353,8 +360,9 @@ class SamplerPool:
         if replica.serving or not in_pool:
             self._losses[replica.pool] += 1
             if (losses := self._losses[replica.pool]) >= _MAX_LOSSES_IN_A_STEP * pool.replicas:
-                tally = f"The pool lost {losses}" if in_pool else f"It was lost {losses} times"
-                raise RunError(f"{self._last_loss}\n{tally} with no step in between, so the run stops.")
+                if not in_pool:
+                    raise lost_too_often(self._last_loss, losses, out_of_memory=out_of_memory)
+                raise RunError(f"{self._last_loss}\nThe pool lost {losses} with no step in between, so the run stops.")
         else:
             wait = min(2 * self._back_off.get(replica.pool, (_TICK_SECONDS, 0))[0], _LONGEST_BACK_OFF)
             self._back_off[replica.pool] = wait, time.monotonic() + wait

@@ -46,7 +46,7 @@ from rollwright.sampler.protocol import (
 from rollwright.types.errors import RunError
 from rollwright.types.request import Request
 from rollwright.types.tokens import Tokens
-from rollwright.weights.store import WeightStoreSpec, open_weight_store
+from rollwright.weights.store import open_weight_store
 from rollwright.weights.sync import Subscriber, Superseded
 from rollwright.workers import heartbeat
 from rollwright.workers.process import listen_to_driver
@@ -179,9 +179,8 @@ class _PoolDuties:
                 case Exception():
                     raise message
 
-    async def follow(self, weight_store: WeightStoreSpec) -> NoReturn:
+    async def follow(self, subscriber: Subscriber) -> NoReturn:
         """Loads new versions. Those that come while one is on its way are skipped, but for the last."""
-        subscriber = Subscriber(open_weight_store(weight_store))
         while True:
             await self._asked.wait()
             self._asked.clear()
@@ -198,10 +197,9 @@ class _PoolDuties:
             await asyncio.wait_for(self._backend.stage(version, weights), _SWAP_SECONDS)
             await self._swap(version, time.monotonic() - started)
 
-    async def report(self, keeps_deadline: bool) -> NoReturn:
+    async def report(self) -> NoReturn:
         while True:
-            if keeps_deadline:
-                heartbeat.set_deadline(_SILENT_SECONDS)
+            heartbeat.set_deadline(_SILENT_SECONDS)
             await asyncio.sleep(_REPORT_SECONDS)
             self._send_report()
 
@@ -253,10 +251,11 @@ async def _serve(driver: Channel) -> None:
         probe = probe_requests(Tokenizer.from_str(chat.tokenizer_json), backend.context, setup.settings.temperature)
         service = SamplerService(backend)
         duties = _PoolDuties(driver, backend, service, probe)
-        # With the built-in engine, the device thread keeps the heartbeat's deadline.
-        jobs = [duties.obey(inbox), duties.report(keeps_deadline=setup.pool.backend in ("vllm", "sglang"))]
-        if setup.weight_store:
-            jobs.append(duties.follow(setup.weight_store))
+        # Before `SamplerLoaded`, so that a replica that cannot open the store is one that could not start.
+        subscriber = Subscriber(open_weight_store(setup.weight_store)) if setup.weight_store else None
+        jobs = [duties.obey(inbox), duties.report()]
+        if subscriber:
+            jobs.append(duties.follow(subscriber))
         driver.send(SamplerLoaded(service.address, backend.context))
         await service.run(driver, *jobs)
 

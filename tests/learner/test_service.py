@@ -1,0 +1,31 @@
+"""What a rank of a learner pool says when it runs out of memory outside a pass."""
+
+import queue
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from rollwright.algorithms.algorithm import Objective
+from rollwright.config.settings import Settings
+from rollwright.learner import service
+from rollwright.learner.messages import LoadLearner, WriteCheckpoint
+from rollwright.model.parallelize import ProcessGroup
+from rollwright.types.errors import RunError
+from rollwright.weights.store import WeightStoreSpec
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate")])
+def test_a_checkpoint_that_does_not_fit_is_not_blamed_on_the_weights(tiny, tmp_path, monkeypatch, error):
+    def exhausted(*_):
+        raise error
+
+    monkeypatch.setattr(service, "unpack_objective", lambda _: Objective())
+    monkeypatch.setattr(service, "save_learner", exhausted)
+    driver, inbox = SimpleNamespace(send=id), queue.SimpleQueue()
+    setup = LoadLearner(Settings.model_construct(model=tiny()), 0, 1, None, WeightStoreSpec("folder", ""))
+    rank = service.LearnerService(driver, inbox, setup, ProcessGroup())
+    monkeypatch.setattr(service, "_serve", lambda _: rank.work())
+    inbox.put(WriteCheckpoint(0, tmp_path))
+    with pytest.raises(RunError, match=r"^The learner ran out of memory while writing a checkpoint"):
+        service.serve(driver)
