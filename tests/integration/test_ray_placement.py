@@ -195,6 +195,34 @@ def test_the_workers_of_a_node_that_ray_declares_dead_end_themselves(ray_cluster
         wait_until(lambda: ended(started))
 
 
+LONE_HOST = """
+import os, sys, types
+from rollwright.workers.ray import launcher
+
+answers = []
+
+def nodes():
+    if sys.argv[1] == "unreachable":
+        raise ConnectionError
+    answers.append(1)
+    if len(answers) == 100:
+        os._exit(0)
+    return [{"NodeID": "here", "Alive": sys.argv[1] == "alive"}]
+
+launcher.load_ray = lambda: types.SimpleNamespace(nodes=nodes)
+launcher._PING_SECONDS = launcher._SILENCE_SECONDS = 0.01
+launcher._CUT_OFF_SECONDS = 0.5
+launcher.Host.stop = lambda self: print("stopped", flush=True)
+launcher.Host()._end_with_node("here")
+"""
+
+
+@pytest.mark.parametrize(("answer", "said"), [("alive", ""), ("dead", "stopped\n"), ("unreachable", "stopped\n")])
+def test_a_host_that_hears_no_driver_ends_unless_the_head_says_that_its_node_lives(answer, said):
+    host = subprocess.run([sys.executable, "-c", LONE_HOST, answer], capture_output=True, text=True, timeout=PATIENCE)
+    assert (host.stdout, host.stderr) == (said, "")
+
+
 def test_a_plan_counts_what_fits_together_and_what_other_jobs_hold(ray_cluster):
     def plan(**pools):
         with RayLauncher(pools, []) as launcher:
@@ -306,6 +334,42 @@ def test_every_pool_gets_one_replica_before_any_is_left_out_and_replicas_without
     assert sorted(nodes["free"]) == ["a", "a", "b", "b", "head", "head"]
 
 
+def test_different_pools_and_their_replacements_keep_away_from_each_other(ray_cluster):
+    pools = {kind: Pool(kind=kind) for kind in ("learner", "sampler", "agent", "reward")}
+    ray_cluster.add_node("c")
+    with connection.connected():
+        planner = placement.Placement(pools)
+        planner.plan()
+        nodes = {planner.claim_vacant(name).node: name for name in pools}
+        assert len(nodes) == 4
+        ray_cluster.add_node("empty")
+        ray_cluster.kill_node("c")
+        (lost,) = nodes.keys() - {node["id"] for node in ray_cluster.nodes.values()}
+        assert planner.claim(nodes[lost]).node == ray_cluster.nodes["empty"]["id"]
+
+
+def test_pools_are_packed_if_they_only_fit_so(ray_cluster):
+    ray_cluster.add_node("large", WORKERS, cpus=8)
+    pools = {
+        "generate": Pool(kind="sampler", replicas=3, cpus=3, labels=WORKERS),
+        "judge": Pool(kind="reward", replicas=3, cpus=2, labels=WORKERS),
+    }
+    with connection.connected():
+        assert placement.Placement(pools).plan() == ({"generate": 3, "judge": 3}, [])
+
+
+def test_a_learner_waits_for_room_on_one_node_that_is_just_being_given_back(ray_cluster, monkeypatch):
+    monkeypatch.setattr(placement, "_SETTLE_SECONDS", 20.0)
+    with connection.connected():
+        selectors = [{"name": "a"}, {"name": "b"}]
+        held = ray.util.placement_group([{"CPU": 2}] * 2, bundle_label_selector=selectors)
+        wait_until(lambda: ray.available_resources()["CPU"] == 8)
+        (timer := threading.Timer(1.0, ray.util.remove_placement_group, [held])).start()
+        nodes = planned_nodes(ray_cluster, train=Pool(kind="learner", replicas=4, cpus=1, labels=WORKERS))
+        timer.join()
+    assert len(set(nodes["train"])) == 1
+
+
 def test_a_missing_sampler_does_not_take_the_room_that_was_counted_for_serve(ray_cluster):
     pools = {
         "generate": Pool(kind="sampler", replicas=2, cpus=4, labels=WORKERS),
@@ -318,16 +382,18 @@ def test_a_missing_sampler_does_not_take_the_room_that_was_counted_for_serve(ray
         assert ray.util.placement_group([{"CPU": 4}], bundle_label_selector=[{"name": "a"}]).wait(10)
 
 
-def test_a_worker_with_no_place_dies_at_the_deadline_and_says_why(ray_cluster, monkeypatch):
+@pytest.mark.parametrize("kind", ["agent", "sampler"])
+def test_a_worker_with_no_place_dies_at_the_deadline_and_says_why(ray_cluster, monkeypatch, kind):
     monkeypatch.setattr("rollwright.workers.ray.launcher.PLACE_SECONDS", 1.0)
-    with RayLauncher({"nowhere": Pool(kind="agent", gpus=1)}, []) as launcher:
+    with RayLauncher({"nowhere": Pool(kind=kind, gpus=1)}, []) as launcher:
         inbox = queue.SimpleQueue()
         launcher.launch_for("nowhere", AGENT_WORKER)(inbox.put)
         assert "the pool 'nowhere' needs gpus=1" in inbox.get(timeout=PATIENCE).cause
 
 
-def test_another_job_cannot_take_what_the_plan_has_counted(ray_cluster):
-    with RayLauncher({"late": Pool(kind="agent", cpus=4, labels={"name": "a"})}, []) as launcher:
+@pytest.mark.parametrize("kind", ["agent", "sampler"])
+def test_another_job_cannot_take_what_the_plan_has_counted(ray_cluster, kind):
+    with RayLauncher({"late": Pool(kind=kind, cpus=4, labels={"name": "a"})}, []) as launcher:
         launcher.plan()
         rival = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"name": "a"}])
         inbox = queue.SimpleQueue()
@@ -403,6 +469,45 @@ def test_code_reaches_workers_that_cannot_see_its_folder(ray_cluster, tmp_path, 
     assert episode.reward == 120, episode.reason
     node = ray_cluster.nodes["b"]
     assert node["id"] in str(episode.rewards) and node["folder"] in str(episode.rewards)
+
+
+def test_a_rollwright_in_a_folder_of_the_users_does_not_hide_the_shipped_one(ray_cluster, tmp_path, monkeypatch):
+    write(tmp_path, {"helper.py": "", "rollwright/__init__.py": "raise ImportError('another Rollwright')"})
+    monkeypatch.syspath_prepend(tmp_path)
+    with RayLauncher({"env": Pool(kind="agent")}, []) as launcher:
+        inbox = queue.SimpleQueue()
+        launcher.launch_for("env", AGENT_WORKER)(inbox.put).send(LoadTasks([], chat_spec()))
+        assert inbox.get(timeout=PATIENCE) == Ready()
+
+
+def test_the_code_stays_in_the_cluster_for_late_nodes_when_its_uploader_dies(ray_cluster, monkeypatch):
+    from ray._private.runtime_env.packaging import package_exists
+
+    def uploaders():
+        jobs = ray._private.state.jobs()
+        return {each["DriverPid"] for each in jobs if not each["IsDead"]} - {os.getpid()}
+
+    monkeypatch.setenv("RAY_RUNTIME_ENV_TEMPORARY_REFERENCE_EXPIRATION_S", "0")  # Ray would keep it for 10 minutes.
+    with RayLauncher({"env": Pool(kind="agent")}, []) as launcher:
+        (first,) = [each for each in psutil.Process().children(recursive=True) if each.pid in uploaders()]
+        first.kill()
+        wait_until(lambda: first.pid not in uploaders())
+        (second,) = wait_until(uploaders)
+        second = psutil.Process(second)
+        assert all(map(package_exists, launcher.runtime_env("env")["py_modules"]))
+    assert ended([second])
+
+
+def test_our_sigterm_handler_stays_while_ray_connects(ray_cluster, monkeypatch):
+    init, seen = ray.init, []
+
+    def watched_init(**options):
+        init(**options)
+        seen.append(signal.getsignal(signal.SIGTERM))
+
+    monkeypatch.setattr(ray, "init", watched_init)
+    with connection.connected():
+        assert seen == [signal.getsignal(signal.SIGTERM)]
 
 
 def test_a_job_keeps_its_own_runtime_env_and_its_session_and_gets_its_room_back(ray_cluster, tmp_path, monkeypatch):
@@ -485,8 +590,8 @@ with stopping_on_signals(lambda: stops.append(1)), running({"env": Pool(kind="ag
 
 
 @contextmanager
-def driver(folder, environment):
-    (folder / "driver.py").write_text(DRIVER)
+def driver(folder, environment, script=DRIVER):
+    (folder / "driver.py").write_text(script)
     path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     options = {"cwd": folder, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen([sys.executable, "driver.py"], env=environment | {"PYTHONPATH": path}, **options) as process:
@@ -530,6 +635,51 @@ def test_a_killed_driver_leaves_nothing_on_a_shared_cluster(ray_cluster, tmp_pat
         family = [reaper.parent(), reaper, *reaper.children(recursive=True)]
         assert len(family) == 4
     wait_until(lambda: ended(family))
+
+
+SUSPENDED_DRIVER = """
+import queue
+from integration.test_ray_placement import PATIENCE, Pool, RayLauncher
+from rollwright.workers import rpc
+from rollwright.workers.ray import launcher
+from rollwright.workers.worker import Service
+
+class HastyHost(launcher.Host):
+    def start(self, *arguments):
+        rpc._KEEPALIVE["TCP_USER_TIMEOUT"] = 1000
+        return super().start(*arguments)
+
+launcher.Host = HastyHost
+with RayLauncher({"env": Pool(kind="agent")}, []) as ray_launcher:
+    inbox = queue.SimpleQueue()
+    ray_launcher.launch_for("env", Service("talker", "talker:talk"))(inbox.put)
+    print(inbox.get(timeout=PATIENCE), flush=True)
+    print("whole:", inbox.get(timeout=PATIENCE) == bytes(50_000_000), flush=True)
+"""
+TALKER = """
+import pathlib, time
+
+def talk(driver):
+    driver.send("waiting")
+    while not pathlib.Path("go").exists():
+        time.sleep(0.05)
+    driver.send(bytes(50_000_000))
+    driver.flush(60)
+    pathlib.Path("sent").touch()
+    time.sleep(300)
+"""
+
+
+@pytest.mark.slow
+def test_a_suspended_driver_keeps_a_worker_that_has_more_to_say_than_the_buffers_hold(ray_cluster, tmp_path):
+    write(tmp_path, {"talker.py": TALKER})
+    with driver(tmp_path, dict(os.environ), SUSPENDED_DRIVER) as process:
+        process.send_signal(signal.SIGSTOP)
+        (tmp_path / "go").touch()
+        wait_until((tmp_path / "sent").exists)
+        time.sleep(7)  # The host has by then missed the pings, and asked the head.
+        process.send_signal(signal.SIGCONT)
+        assert "whole: True\n" in process.stdout
 
 
 def test_addresses_that_cannot_work_are_refused(monkeypatch):

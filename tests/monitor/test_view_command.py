@@ -90,6 +90,38 @@ def test_the_command_serves_until_ctrl_c(tmp_path):
             process.kill()
 
 
+SLOW_VIEWER = """
+import signal, time
+from rollwright.monitor.viewer.server import Viewer
+
+def read_for_ever(*_):
+    print("reading", flush=True)
+    time.sleep(3600)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+Viewer._get = read_for_ever
+with Viewer([], 0) as viewer:
+    print(viewer.address, flush=True)
+    try:
+        viewer.serve_forever()
+    except KeyboardInterrupt:
+        pass
+"""
+
+
+def test_ctrl_c_does_not_wait_for_a_read_of_the_journal():
+    with subprocess.Popen([sys.executable, "-c", SLOW_VIEWER], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            address = urlsplit(process.stdout.readline().strip())
+            with closing(HTTPConnection(address.netloc, timeout=60)) as connection:
+                connection.request("GET", f"{address.path}runs")
+                assert process.stdout.readline() == "reading\n"
+                process.send_signal(signal.SIGINT)
+                assert process.wait(20) == 0
+        finally:
+            process.kill()
+
+
 def test_it_listens_on_loopback():
     with listen([], 0) as server:
         assert server.socket.getsockname()[0] == "127.0.0.1"

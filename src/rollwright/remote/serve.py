@@ -6,15 +6,14 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from rollwright.remote.service import ScoringService, uncancellable_future
+from rollwright.remote.service import ScoringService
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import require
 from rollwright.utils.http import Failure
+from rollwright.utils.threads import in_daemon_thread
 from rollwright.workers.local import Launcher, memory_limit
 from rollwright.workers.ray import connection, sources
 
@@ -96,7 +95,7 @@ class ServeTransport:
         label = f"Ray Serve could not start the reward pool {self._name!r}"
         try:
             async with asyncio.timeout(_START_SECONDS):
-                await _in_thread(lambda: self._deploy(packed_tasks))
+                await in_daemon_thread(lambda: self._deploy(packed_tasks))  # Serve waits without deadlines.
                 return await _result(self._handle.outline.remote())
         except TimeoutError:
             raise SettingsError(
@@ -182,18 +181,3 @@ async def _result(response: Any) -> bytes:
         cause = str(getattr(error, "cause", None) or error).strip()[:2000]
         raise Failure(f"failed in Ray Serve. {type(error).__name__}: {cause}", retry_after=0.0) from None
     return data
-
-
-async def _in_thread(action: Callable[[], None]) -> None:
-    """Serve waits without deadlines, and asyncio's own threads would keep the driver from exiting."""
-    done: Future[None] = uncancellable_future()
-
-    def run() -> None:
-        try:
-            action()
-            done.set_result(None)
-        except Exception as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    await asyncio.wrap_future(done)

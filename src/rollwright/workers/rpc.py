@@ -16,10 +16,12 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.machinery import PathFinder
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from pathlib import Path
 from secrets import token_bytes
 from typing import TYPE_CHECKING, Any
 
@@ -30,11 +32,13 @@ from rollwright.utils.machine import report_if_out_of_files
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+_ROLLWRIGHT = Path(__file__).parents[1]
 _LENGTH = struct.Struct("!Q")
 _CONNECT_SECONDS = 10.0
 _HANDSHAKE_SECONDS = 10.0
 _ACCEPT_AGAIN_SECONDS = 0.1
 # A peer that vanishes, as in a network partition, closes nothing. With these, Linux ends its connection in 60 s.
+# It also ends that of a live peer which has read nothing for as long, once the buffers are full.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 60_000}
 
 
@@ -170,6 +174,9 @@ def python_command(function: str, *arguments: str | int) -> list[str]:
     """Calls "module:function" in a fresh interpreter, which has our `sys.path` and never imports the main script."""
     module, name = function.split(":")
     path = [os.fspath(entry) for entry in sys.path]
+    found = PathFinder.find_spec("rollwright", path)
+    if found and found.origin and Path(found.origin).parent.resolve() != _ROLLWRIGHT.resolve():
+        path.insert(0, str(_ROLLWRIGHT.parent))  # A folder of the user's holds another Rollwright than this one.
     return [
         sys.executable,
         "-c",
@@ -199,15 +206,18 @@ def own_host() -> str:
     return os.environ.get("ROLLWRIGHT_HOST") or "127.0.0.1"  # An empty host would mean every interface.
 
 
-def listen(accept: Callable[[Channel], object]) -> Address:
-    """Calls `accept`, on another thread, for each caller that has the key. Nothing is unpickled before that."""
+def listen(accept: Callable[[Channel], object], *, keepalive: bool = True) -> Address:
+    """Calls `accept`, on another thread, for each caller that has the key. Nothing is unpickled before that.
+
+    Without `keepalive`, a connection outlasts a silent peer, so its owner must find out whether that has vanished.
+    """
     host = own_host()
     server = socket.create_server((host, 0), backlog=1024)
     address = Address(host, server.getsockname()[1], token_bytes(32))
 
     def admit(end: socket.socket) -> None:
         with suppress(OSError):
-            accept(_shake_hands(end, address.key, deliver_challenge, answer_challenge))
+            accept(_shake_hands(end, address.key, (deliver_challenge, answer_challenge), keepalive))
 
     def serve() -> None:
         while True:
@@ -221,17 +231,19 @@ def listen(accept: Callable[[Channel], object]) -> Address:
     return address
 
 
-def connect(address: Address, peer: str = "the sampler") -> Channel:
+def connect(address: Address, peer: str = "the sampler", *, keepalive: bool = True) -> Channel:
     """Blocks. Raises ConnectionError if the peer is not there, or does not answer in time."""
     try:
         end = socket.create_connection((address.host, address.port), _CONNECT_SECONDS)
-        return _shake_hands(end, address.key, answer_challenge, deliver_challenge)
+        return _shake_hands(end, address.key, (answer_challenge, deliver_challenge), keepalive)
     except OSError as error:
         report_if_out_of_files(error)
         raise ConnectionError(f"Cannot reach {peer} at {address.host}:{address.port}: {error}") from error
 
 
-def _shake_hands(end: socket.socket, key: bytes, *challenges: Callable[[Connection, bytes], object]) -> Channel:
+def _shake_hands(
+    end: socket.socket, key: bytes, challenges: Sequence[Callable[[Connection, bytes], object]], keepalive: bool
+) -> Channel:
     """Raises OSError if it fails."""
     late = threading.Event()
 
@@ -244,7 +256,10 @@ def _shake_hands(end: socket.socket, key: bytes, *challenges: Callable[[Connecti
     deadline = threading.Timer(_HANDSHAKE_SECONDS, give_up)
     deadline.daemon = True
     with end:
-        _configure(end)
+        end.setblocking(True)
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if keepalive:
+            _enable_keepalive(end)
         deadline.start()
         try:
             with Connection(end.dup().detach()) as connection:
@@ -261,9 +276,7 @@ def _shake_hands(end: socket.socket, key: bytes, *challenges: Callable[[Connecti
         return Channel(end.detach(), carries_code=False)
 
 
-def _configure(end: socket.socket) -> None:
-    end.setblocking(True)
-    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def _enable_keepalive(end: socket.socket) -> None:
     end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
         if hasattr(socket, name):

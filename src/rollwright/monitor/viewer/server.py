@@ -23,6 +23,7 @@ from rollwright.monitor.viewer.page import content_policy, page, scripts
 from rollwright.monitor.viewer.run import Seen, ViewedRun, Window
 from rollwright.store.export import to_json
 from rollwright.types.errors import RunError, SettingsError
+from rollwright.utils.threads import in_daemon_thread
 
 _DEFAULT_PORT = 8765
 _IDLE_SECONDS = 60.0
@@ -103,8 +104,8 @@ class Viewer:
             redirect.headers["Location"] = f"/{self._token}/"
             return redirect
         try:
-            # On a thread, since reading the journal would hold up the other requests.
-            return await asyncio.to_thread(self._get, path, dict(parse_qsl(query)))
+            # On a thread, since reading the journal would hold up the other requests. Ctrl-C does not wait for it.
+            return await in_daemon_thread(lambda: self._get(path, dict(parse_qsl(query))))
         except msgspec.ValidationError as error:
             return _text(HTTPStatus.BAD_REQUEST, str(error))
         except (OSError, RunError, SettingsError) as error:

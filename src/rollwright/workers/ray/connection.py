@@ -1,6 +1,7 @@
 """Connects to Ray: to the caller's session, to a running cluster, or to a private one that contacts nothing.
 
-Only this file uses private names of Ray's. Each keeps Ray to loopback and to its token, where Ray has no setting.
+Only this file uses private names of Ray's. Each keeps Ray to loopback, to its token or off our signals, where Ray has
+no setting.
 """
 
 import os
@@ -182,7 +183,7 @@ def _keeping_signals() -> Iterator[None]:
     """Ray takes SIGTERM when it connects, and resets it when it disconnects."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with _variables({"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}):
+        with _variables({"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}), patch("ray._private.utils.set_sigterm_handler"):
             yield
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():

@@ -1,7 +1,8 @@
 """Starts workers on a Ray cluster.
 
 Each worker is a `WorkerProcess`, as on one machine. Its parent is a `Host` actor in a bundle of its pool, which passes
-its messages on, still pickled, over a `Channel` to the `RayWorker` in the driver.
+its messages on, still pickled, over a `Channel` to the `RayWorker` in the driver. Pings watch that channel, and not
+TCP's keepalive, which would take a suspended driver for a lost one.
 """
 
 import os
@@ -11,7 +12,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from rollwright.config.pools import Pool, with_gpus
 from rollwright.config.task import Task
@@ -30,6 +31,8 @@ PLACE_SECONDS = 120.0
 _INSTALL_SECONDS = 600.0
 _ANSWER_SECONDS = 120.0
 _PING_SECONDS = 1.0
+_SILENCE_SECONDS = 5.0
+_CUT_OFF_SECONDS = 60.0
 _POLL_SECONDS = 0.25
 _REFRESH_SECONDS = 0.5
 _KILL_SECONDS = 2.0
@@ -137,6 +140,7 @@ class Host:
     def __init__(self) -> None:
         self._driver: Future[Channel] = Future()
         self._process: WorkerProcess | None = None
+        self._heard_at = time.monotonic()
 
     def start(
         self, service: Service, environment: dict[str, str], overrides: dict[str, str], memory_limit: int | None
@@ -147,10 +151,12 @@ class Host:
         self._process = WorkerProcess(
             service, self._to_driver, environment=environment, memory_limit=memory_limit, pickled=True
         )
-        return rpc.listen(self._accept), os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        node = load_ray().get_runtime_context().get_node_id()
+        threading.Thread(target=self._end_with_node, args=(node,), daemon=True).start()
+        return rpc.listen(self._accept, keepalive=False), os.environ.get("CUDA_VISIBLE_DEVICES", "")
 
     def ping(self) -> None:
-        pass
+        self._heard_at = time.monotonic()
 
     def stop(self) -> None:
         if self._process:
@@ -166,8 +172,35 @@ class Host:
     def _to_worker(self, message: object) -> None:
         if isinstance(message, bytes) and self._process:
             self._process.send_pickled(message)
-        else:  # The driver has gone, is cut off, or has given up on this node and runs a replacement elsewhere.
+        else:  # The driver has gone, or has given up on this node and runs a replacement elsewhere.
             self.stop()
+
+    def _end_with_node(self, node: str) -> None:
+        """A node that was frozen or cut off would keep its workers, while their replacements run elsewhere.
+
+        A silent driver may only be busy or suspended, so the head decides.
+        """
+        while True:
+            time.sleep(_PING_SECONDS)
+            if time.monotonic() - self._heard_at > _SILENCE_SECONDS:
+                cut_off = threading.Timer(_CUT_OFF_SECONDS, self._end)
+                cut_off.start()
+                if not _head_counts_alive(node):
+                    self._end()
+                cut_off.cancel()
+                self._heard_at = time.monotonic()
+
+    def _end(self) -> NoReturn:
+        self.stop()
+        os._exit(1)
+
+
+def _head_counts_alive(node: str) -> bool:
+    """Waits until the head answers."""
+    while True:
+        with suppress(Exception):
+            return any(each["NodeID"] == node and each["Alive"] for each in load_ray().nodes())
+        time.sleep(_PING_SECONDS)
 
 
 class _Ended(Exception):
@@ -299,7 +332,7 @@ class RayWorker:
         return address
 
     def _connect(self, address: Address) -> None:
-        channel = rpc.connect(address, "its Ray actor")
+        channel = rpc.connect(address, "its Ray actor", keepalive=False)
         channel.listen(self._receive)
         with self._sending:
             for data in self._unsent:

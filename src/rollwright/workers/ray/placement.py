@@ -1,15 +1,15 @@
 """Reserves room for each pool's replicas in Ray's placement groups, and says why a pool does not fit.
 
-Ray chooses the nodes. A learner's ranks share one group, so that all or none are placed, on few nodes. Every other
-replica has a group of its own, so that a pool can run with some missing. A group that has no node stays pending: Ray
-places it when a node has room, and an autoscaler sees it as demand.
+We rank the nodes, and Ray says which of them have room. A learner's ranks share one group, so that all or none are
+placed, on few nodes. Every other replica has a group of its own, so that a pool can run with some missing. A group that
+has no node stays pending: Ray places it when a node has room, and an autoscaler sees it as demand.
 """
 
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -27,8 +27,14 @@ _SETTLE_SECONDS = 2.0
 """What a job or a group has just given back takes a moment to show as free."""
 _VERDICT_SECONDS = 30.0
 _MAX_KINDS_DESCRIBED = 8
+_ROUNDING_SLACK = 1e-6
 _NODE_ID = "ray.io/node-id"
 _USERS_KINDS = ("agent", "reward")
+
+_Node = Mapping[str, Any]
+"""An entry of `ray.nodes()`."""
+_Rank = Callable[[_Node], tuple[float, ...]]
+"""A node with a lower rank is tried sooner."""
 
 
 @dataclass(eq=False)
@@ -69,6 +75,8 @@ class Placement:
         self._bundles: list[Bundle] = []
         self._planned: dict[str, int] = {}
         self._serve_nodes: set[str] = set()
+        self._used_by_others: dict[str, dict[str, float]] = {}
+        """What other jobs held on each node when the plan began. It only ranks nodes, since it may be out of date."""
         self._settled_at = 0.0
         self._lock = threading.Lock()
         """Guards the bundles' fields. It is never held during a call to Ray."""
@@ -81,6 +89,7 @@ class Placement:
         others = [name for name, pool in self.pools.items() if pool.kind != "learner"]
         choices = [[learner, *others] for learner in learner_pools(self.pools)] or [others]
         with self._reserving:
+            self._used_by_others = _used_resources()
             counts = self._reserve_first_viable(choices)
             lacking = [name for name in choices[0] if counts.get(name, 0) < self.pools[name].replicas]
             if lacking and may_autoscale():
@@ -186,7 +195,10 @@ class Placement:
         return refused[0]
 
     def _reserve_together(self, names: Sequence[str]) -> dict[str, int]:
-        """Starts afresh. The pools that the fewest nodes can host go first, and of those the largest replicas."""
+        """Tries layouts until one has every replica, and otherwise keeps the first of the best.
+
+        The pools that the fewest nodes can host go first, and of those the largest replicas.
+        """
         nodes, pools = _live_nodes(), self.pools
         hosts = {name: sum(_could_host(node, pools[name]) for node in nodes) for name in names}
 
@@ -194,37 +206,80 @@ class Placement:
             pool = pools[name]
             return hosts[name], pool.kind != "learner", -pool.gpus, -(pool.cpus or 0)
 
-        order = sorted(filter(hosts.get, names), key=difficulty)
-        whole_pools = [(name, pools[name].replicas) for name in order]
-        # If that leaves a pool with nothing, each gets one replica before any gets its second.
-        one_each = [(name, 1) for name in sorted(order, key=lambda name: bool(pools[name].fallback))]
-        for steps in (whole_pools, one_each + whole_pools):
+        def reserve(steps: Sequence[tuple[str, int]], packed: bool) -> dict[str, int]:
+            """Starts afresh. Each step brings a pool up to a number of replicas."""
             self._remove(self._bundles)
             self._settled_at = time.monotonic() + _SETTLE_SECONDS
+            full = set()
             for name, replicas in steps:
-                while len(self._placed(name)) < replicas and self._reserve_next(name):
-                    pass
-            if all(map(self._placed, order)):
-                break
-        return {name: len(self._placed(name)) for name in names}
+                while name not in full and len(self._placed(name)) < replicas:
+                    if not self._reserve_next(name, packed_with=order if packed else ()):
+                        full.add(name)
+            return {name: len(self._placed(name)) for name in names}
 
-    def _reserve_next(self, name: str) -> bool:
-        """Places all of a learner's ranks, on one node if it can, or one more replica of another pool, away from the
-        nodes that have the most of them."""
-        if self.pools[name].kind == "learner":
-            return self._try(name, strategy="STRICT_PACK") or self._try(name, patient=True)
-        crowd = Counter(bundle.node for bundle in self._placed(name) if bundle.node)
-        busiest = {node for node, count in crowd.items() if count == max(crowd.values())}
-        for avoid in dict.fromkeys([frozenset(crowd), frozenset(busiest)]):
-            if avoid and self._try(name, avoid=avoid):
+        order = sorted(filter(hosts.get, names), key=difficulty)
+        whole_pools = [(name, pools[name].replicas) for name in order]
+        in_turns = [(name, count + 1) for name in order for count in range(pools[name].replicas)]
+        in_turns.sort(key=lambda step: (step[1], bool(pools[step[0]].fallback)))
+        layouts = [(whole_pools, False)]
+        if sum(_reserves(pools[name]) for name in order) > 1:  # Otherwise no pool can take another's room.
+            layouts += [(in_turns, False), (in_turns, True)]
+        faults = []
+        for layout in layouts:
+            counts = reserve(*layout)
+            missing = sum(pools[name].replicas - counts[name] for name in order)
+            if not missing:
+                return counts
+            faults.append((len(self._stranded(counts)), list(counts.values()).count(0), missing))
+        best = layouts[faults.index(min(faults))]
+        return counts if best is layouts[-1] else reserve(*best)
+
+    def _reserve_next(self, name: str, packed_with: Sequence[str] = ()) -> bool:
+        """Places all of a learner's ranks, on one node if it can, or one more replica of another pool."""
+        pool = self.pools[name]
+        nodes = [self._less_our_bundles(node) for node in _live_nodes()]
+        if pool.kind == "sampler":
+            nodes = [node for node in nodes if node["NodeID"] not in self._serve_nodes]
+        roomy = [node for node in nodes if _could_host(node, pool, _group_size(pool))]
+        rank = self._packing_rank(name, packed_with) if packed_with and _reserves(pool) else self._spreading_rank(name)
+        ids_by_rank = defaultdict(list)
+        for node in roomy:
+            ids_by_rank[rank(node)].append(node["NodeID"])
+        for _, ids in sorted(ids_by_rank.items()):
+            if self._try(name, "STRICT_PACK", pool.labels | {_NODE_ID: f"in({','.join(ids)})"}):
                 return True
-        return self._try(name, patient=True)
+        if _group_size(pool) == 1:
+            return False
+        ranks_that_fit = sum(_could_host(node, pool, count + 1) for node in nodes for count in range(pool.replicas))
+        return ranks_that_fit >= pool.replicas and self._try(name, "PACK", pool.labels)
 
-    def _try(self, name: str, *, strategy: str = "PACK", avoid: Collection[str] = (), patient: bool = False) -> bool:
-        """Keeps a new group only if Ray places it now or, if `patient`, once the cluster's counts have settled."""
-        group = self._new_group(name, strategy, avoid)
+    def _spreading_rank(self, name: str) -> _Rank:
+        """Prefers the nodes with the fewest replicas of this pool, and then of all pools."""
+        of_pool = Counter(bundle.node for bundle in self._placed(name))
+        of_all = Counter(bundle.node for bundle in self._bundles)
+        return lambda node: (of_pool[node["NodeID"]], of_all[node["NodeID"]])
+
+    def _packing_rank(self, name: str, names: Sequence[str]) -> _Rank:
+        """Prefers the nodes that the fewest unfinished pools could use, and then the fullest."""
+        unfinished = [other for other in names if other != name and len(self._placed(other)) < self._size(other)]
+
+        def rank(node: _Node) -> tuple[float, ...]:
+            left = _less(node, self._used_by_others.get(node["NodeID"], {}))
+            rivals = sum(_could_host(left, self.pools[other]) for other in unfinished)
+            return rivals, left["Resources"]["GPU"], left["Resources"]["CPU"]
+
+        return rank
+
+    def _less_our_bundles(self, node: _Node) -> _Node:
+        """Ray's own count of what is free lags behind."""
+        there = [self.pools[bundle.pool] for bundle in self._bundles if bundle.node == node["NodeID"]]
+        return _less(node, {"CPU": sum(pool.cpus or 0 for pool in there), "GPU": sum(pool.gpus for pool in there)})
+
+    def _try(self, name: str, strategy: str, selector: Mapping[str, str]) -> bool:
+        """Keeps a new group only if Ray has placed it by the time that the cluster's counts have settled."""
+        group = self._new_group(name, strategy, selector)
         try:
-            nodes = self._nodes_of(group, patience=self._settled_at - time.monotonic() if patient else 0.0)
+            nodes = self._nodes_of(group, patience=self._settled_at - time.monotonic())
         except BaseException:
             self._ray.util.remove_placement_group(group)
             raise
@@ -237,19 +292,21 @@ class Placement:
     def _request_missing(self, name: str) -> None:
         """Gives the pool a bundle for each replica. Those that Ray cannot place stay pending."""
         with self._reserving:
-            avoid = self._serve_nodes if self.pools[name].kind == "sampler" else ()
+            selector = dict(self.pools[name].labels)
+            if self.pools[name].kind == "sampler" and self._serve_nodes:
+                selector.setdefault(_NODE_ID, f"!in({','.join(self._serve_nodes)})")
+            fits = True
             while sum(bundle.pool == name for bundle in self._bundles) < self._size(name):
-                group = self._new_group(name, "PACK", avoid)
-                self._keep(name, group, self._nodes_of(group))
+                fits = fits and self._reserve_next(name)
+                if not fits:
+                    group = self._new_group(name, "PACK", selector)
+                    self._keep(name, group, self._nodes_of(group))
 
-    def _new_group(self, name: str, strategy: str, avoid: Collection[str]) -> Any:
+    def _new_group(self, name: str, strategy: str, selector: Mapping[str, str]) -> Any:
         pool = self.pools[name]
         # Ray refuses an empty bundle, and a byte of memory costs nothing.
         resources = {key: value for key, value in (("CPU", pool.cpus), ("GPU", pool.gpus)) if value} or {"memory": 1}
-        selector = dict(pool.labels)
-        if avoid:
-            selector.setdefault(_NODE_ID, f"!in({','.join(avoid)})")
-        size = pool.replicas if pool.kind == "learner" else 1
+        size = _group_size(pool)
         return self._ray.util.placement_group([resources] * size, strategy, bundle_label_selector=[selector] * size)
 
     def _nodes_of(self, group: Any, patience: float = 0.0) -> dict[int, str]:
@@ -364,8 +421,7 @@ def describe_needs(pool: Pool) -> str:
 
 def describe_cluster(pool: Pool) -> str:
     """Counts the nodes of each kind, those with the pool's labels first."""
-    status = _cluster_status()
-    used = {node.node_id: node.used_resources() for node in status.active_nodes}
+    used = _used_resources()
     nodes = sorted(_live_nodes(), key=lambda node: not matches(node["Labels"], pool))
     kinds = Counter(_describe_node(node, used.get(node["NodeID"], {}), pool) for node in nodes)
     lines = [f"{count} {'node' if count == 1 else 'nodes'} with {text}" for text, count in kinds.items()]
@@ -385,7 +441,7 @@ def matches(labels: Mapping[str, str], pool: Pool) -> bool:
     return True
 
 
-def _describe_node(node: Mapping[str, Any], used: Mapping[str, float], pool: Pool) -> str:
+def _describe_node(node: _Node, used: Mapping[str, float], pool: Pool) -> str:
     """Of Ray's own labels, it names only those that the pool selects by."""
     amounts = []
     for resource in ("CPU", "GPU"):
@@ -409,10 +465,24 @@ def _reserves(pool: Pool) -> bool:
     return bool(pool.cpus or pool.gpus)
 
 
-def _could_host(node: Mapping[str, Any], pool: Pool) -> bool:
-    """Whether one replica would fit on the node if nothing else ran there."""
-    cpus, gpus = node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0)
-    return matches(node["Labels"], pool) and (pool.cpus or 0) <= cpus and pool.gpus <= gpus
+def _group_size(pool: Pool) -> int:
+    return pool.replicas if pool.kind == "learner" else 1
+
+
+def _could_host(node: _Node, pool: Pool, replicas: int = 1) -> bool:
+    """Whether that many replicas would fit on the node if nothing else ran there."""
+    needs = {"CPU": pool.cpus or 0, "GPU": pool.gpus}
+    fits = all(replicas * need <= node["Resources"].get(key, 0) + _ROUNDING_SLACK for key, need in needs.items())
+    return fits and matches(node["Labels"], pool)
+
+
+def _less(node: _Node, used: Mapping[str, float]) -> _Node:
+    left = {key: max(0, node["Resources"].get(key, 0) - used.get(key, 0)) for key in ("CPU", "GPU")}
+    return {**node, "Resources": left}
+
+
+def _used_resources() -> dict[str, dict[str, float]]:
+    return {node.node_id: node.used_resources() for node in _cluster_status().active_nodes}
 
 
 def _live_nodes() -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ import site
 import sys
 import sysconfig
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -37,6 +38,7 @@ _USERS_PACKAGE = "rollwright_sources"
 _LAYOUT_VARIABLE = "ROLLWRIGHT_SOURCE_LAYOUT"
 _FOUND_VARIABLE = "ROLLWRIGHT_SOURCES"
 _UPLOADER = Service("upload", f"{__name__}:upload")
+_UPLOAD_AGAIN_SECONDS = 2.0
 _CODE_KEYS = ("agent", "reward", "group_reward")
 _ENVIRONMENT_SIGNS = {"pyvenv.cfg", "conda-meta"}
 
@@ -147,19 +149,40 @@ def _uploaded(packages: Sequence[Path]) -> Iterator[list[str]]:
 
     Ray uploads local files only in `ray.init`, which the caller may have called already. So a child process connects
     as a job of its own. It stays until the end, since Ray deletes a job's packages with it, and a node may join late.
+    If it dies, another uploads them again. Their URIs depend only on their content, so those stay the same.
     """
     inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-    uploader = WorkerProcess(_UPLOADER, inbox.put, overrides=node_variables())
+    variables = node_variables()
+    ending = threading.Event()
+
+    def start() -> WorkerProcess:
+        started = WorkerProcess(_UPLOADER, inbox.put, overrides=variables)
+        started.send([str(package) for package in packages])
+        return started
+
+    uploader = start()
+
+    def replace_when_dead() -> None:
+        nonlocal uploader
+        while not ending.is_set():
+            if isinstance(inbox.get(), Died) and not ending.wait(_UPLOAD_AGAIN_SECONDS):
+                uploader = start()
+
+    watcher = threading.Thread(target=replace_when_dead, daemon=True)
     try:
-        uploader.send([str(package) for package in packages])
         match inbox.get():  # The worker's heartbeat is the deadline.
             case list(uris):
+                watcher.start()
                 yield uris
             case Died(cause=cause):
                 raise RunError(f"The run's code could not be sent to the Ray cluster. The upload worker {cause}")
             case error:
                 raise RunError(f"The run's code could not be sent to the Ray cluster. {error}")
     finally:
+        ending.set()
+        inbox.put(None)
+        if watcher.is_alive():
+            watcher.join()
         uploader.kill()
 
 
