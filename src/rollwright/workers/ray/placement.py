@@ -318,6 +318,8 @@ class Placement:
                 if not self.hosts.keys() >= set(table["bundles_to_node_id"].values()):
                     self.hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in _live_nodes()}
                 return dict(table["bundles_to_node_id"])
+            if table.get("state") == "RESCHEDULING":  # It has lost a node. The next `refresh` looks again.
+                break
             verdict = table.get("stats", {}).get("scheduling_state")
             if verdict in ("INFEASIBLE", "REMOVED") or (verdict == "NO_RESOURCES" and waited >= patience):
                 break
