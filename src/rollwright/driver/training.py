@@ -1,5 +1,6 @@
 """Puts a run together: checks first, then workers, then the loop."""
 
+import gc
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from rollwright.store.run import Run, open_run
 from rollwright.store.storage import Storage
 from rollwright.types.step import ResumeState
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -68,7 +70,7 @@ def train(**settings: Any) -> Run:
         stack.callback(workers.close)  # First, so that nothing writes to a draft while it is discarded.
         for note in notes:
             progress.note(note)
-        with stopping_on_signals(runtime.request_stop):
+        with stopping_on_signals(runtime.request_stop), _fewer_collections():
             loop = TrainingLoop(config, data, runtime, journal, progress, history.resume_state, algorithm)
             del history  # It holds the episodes that were waiting.
             if loop.run():
@@ -91,6 +93,18 @@ def _resuming(resume_state: ResumeState, storage: Storage) -> list[str]:
 def _start_of(storage: Storage) -> str:
     start = f"the checkpoint of step {storage.newest.step}" if storage.newest else "the initial weights"
     return f"{start} and the journal"
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Episodes are many small objects with no cycles. By default, the collector keeps walking them in vain."""
+    before = gc.get_threshold()
+    if before[0]:  # 0 turns it off.
+        gc.set_threshold(max(before[0], _OBJECTS_BETWEEN_COLLECTIONS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from rollwright.types.episode import Episode, Metrics
 from rollwright.types.errors import RunError
 from rollwright.types.ids import Split
 from rollwright.types.step import Batch, ExampleDraw
-from rollwright.types.values import pack, unpack
+from rollwright.types.values import pack, prepacked, unpack
 from rollwright.utils.redaction import public_episode
 
 
@@ -114,6 +114,7 @@ class JournalWriter:
     def _entry(self, episode: Episode) -> dict[str, Any]:
         """Writes the images that are new to the journal, so an episode is never there without its own."""
         entry = public_episode(episode_to_entry(episode))
+        entry["turns"] = prepacked(entry["turns"])  # Their messages and notes were made plain in the agent's worker.
         if not self._images:
             return entry
         entry, files = without_files(entry)

@@ -10,7 +10,7 @@ from hashlib import blake2b
 from itertools import pairwise
 from typing import Any
 
-from msgspec import msgpack
+from msgspec import Raw, msgpack
 
 from rollwright.types.tokens import Column, Ragged
 
@@ -23,12 +23,20 @@ _TYPECODES = {code: typecode for typecode, code in _ARRAYS.items()}
 _MAX_DEPTH = 64
 _MAX_ARRAY = 65_536
 _MAX_REPR = 1_000
-_KEPT = frozenset({type(None), float, bool, bytes, msgpack.Ext})
+_KEPT = frozenset({type(None), float, bool, bytes, msgpack.Ext, Raw})
 _MIN_INT, _MAX_INT = -(2**63), 2**64 - 1
 
 
 def pack(value: object) -> bytes:
     return msgpack.encode(plain(value))
+
+
+def prepacked(value: object) -> Raw:
+    """For a value that is nearly always plain already. `pack` takes the result as it is, and is spared the walk."""
+    try:
+        return Raw(msgpack.encode(value))
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return Raw(pack(value))
 
 
 def unpack(data: bytes) -> Any:
