@@ -5,6 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
+pytest.register_assert_rewrite("sampler.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Tiny models gain nothing from threads, and the tests run several processes at once.

@@ -1,7 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("sampler.contract")
-
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):

@@ -5,7 +5,7 @@ Only what is new in a turn is read, so time and memory are linear in an episode'
 
 import gc
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import NamedTuple, TypeVar
@@ -22,7 +22,7 @@ from rollwright.types.errors import RunError
 from rollwright.types.images import PlacedImage, first_key, keyed
 from rollwright.types.token_tree import Prefix, PrefixTree, sort_prefixes
 from rollwright.types.tokens import TreePath, common_length
-from rollwright.types.turn import Turn
+from rollwright.types.turn import BaseFinder, Turn
 
 T = TypeVar("T")
 
@@ -81,20 +81,13 @@ class StepTree:
 
     def add_episode(self, samples: Iterable[Sample], files: Mapping[str, bytes]) -> None:
         """Each turn goes on from an earlier one that shares a segment of its prompt, or else from the one before."""
-        added = _AddedTurn(Turn(), self._prefixes.root, TreePath())
-        # For each segment, the turn whose prompt goes furthest into it, and how far.
-        furthest: dict[tuple[int, int], tuple[_AddedTurn, int]] = {}
+        root = _AddedTurn(Turn(), self._prefixes.root, TreePath())
+        added: list[_AddedTurn] = []
+        bases = BaseFinder()
         for sample in samples:
-            base, further = added, []
-            for segment, end in _segments_backwards(sample.turn.prompt):
-                base, reached = furthest.get(segment, (base, 0))
-                if end > reached:
-                    further.append((segment, end))
-                if reached:
-                    break
-            added = self._add_turn(sample.turn, base, files)
-            furthest.update((segment, (added, end)) for segment, end in further)
-            sample.inputs, sample.images = added.inputs, self._images
+            base = bases.add(sample.turn)
+            added.append(self._add_turn(sample.turn, root if base is None else added[base], files))
+            sample.inputs, sample.images = added[-1].inputs, self._images
 
     def _add_turn(self, turn: Turn, base: _AddedTurn, files: Mapping[str, bytes]) -> _AddedTurn:
         known, known_images = _shared_with(base, turn)
@@ -125,14 +118,6 @@ def text_samples(turns: Iterable[Turn]) -> list[Sample]:
     samples = [Sample(turn, 0.0) for turn in turns]
     StepTree().add_episode(samples, {})
     return samples
-
-
-def _segments_backwards(path: TreePath[int]) -> Iterator[tuple[tuple[int, int], int]]:
-    """Each segment's identity, and the position at which the path leaves it."""
-    index, end = path.last, len(path)
-    while index >= 0:
-        yield (id(path.segments), index), end
-        index, end, _ = path.segments[index]
 
 
 def _shared_with(base: _AddedTurn, turn: Turn) -> tuple[int, int]:

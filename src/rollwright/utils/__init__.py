@@ -7,5 +7,6 @@
 - `http`: the HTTP client.
 - `hub`: pins a Hugging Face model to a commit.
 - `machine`: the CPUs, memory and open files that this process may use.
+- `threads`: a blocking call on a thread that does not keep the process alive.
 - `stopwatch`: the intervals in which a worker was busy.
 """
