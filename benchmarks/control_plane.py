@@ -39,11 +39,14 @@ class InstantModel:
         self.address = listen(lambda connection: read_requests(connection, self._answer))
         run_context.emit(ports.LearnerStarted(0))
 
-    def _answer(self, connection, message) -> None:
-        if isinstance(message, SampleRequest):
-            ids = [*(1000 + (message.request.seed + place) % 5000 for place in range(15)), self._end]
-            reply = Completion(token_ids=ids, logprobs=[-1.0] * 16, versions=[self._version] * 16, finish_reason="stop")
-            connection.send(Sampled(message.id, reply))
+    def _answer(self, connection, batch: list) -> None:
+        """Replies that end together go as one batch, as those of a real decoding step do."""
+        connection.send([self._reply(message) for message in batch if isinstance(message, SampleRequest)])
+
+    def _reply(self, message: SampleRequest) -> Sampled:
+        ids = [*(1000 + (message.request.seed + place) % 5000 for place in range(15)), self._end]
+        reply = Completion(token_ids=ids, logprobs=[-1.0] * 16, versions=[self._version] * 16, finish_reason="stop")
+        return Sampled(message.id, reply)
 
     def learn(self, groups) -> None:
         for group in pickle.loads(pickling.dumps(groups)):

@@ -170,11 +170,11 @@ def test_a_new_column_reaches_the_journal_with_no_other_change(monkeypatch):
 def test_a_sampler_gets_whole_prompts_although_each_segment_is_sent_once():
     ours, theirs = (Channel(end.detach()) for end in socket.socketpair())
     inbox, encoder = SimpleQueue(), RequestEncoder()
-    read_requests(theirs, lambda _, message: inbox.put(message))
+    read_requests(theirs, lambda _, batch: inbox.put(*batch))
 
     def segments_sent(path, session):
         message = encoder.encode(0, Request(prompt_ids=path, max_tokens=1), "t", session)
-        ours.send(message)
+        ours.send([message])
         assert inbox.get(timeout=30).request.prompt_ids == path.tolist()
         return [list(items) for _, _, items in message.prompt.segments], list(message.ended)
 

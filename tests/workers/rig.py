@@ -100,9 +100,12 @@ class Sampler:
 
     def _accept(self, connection):
         self.connections.append(connection)
-        protocol.read_requests(
-            connection, lambda _, message: isinstance(message, Closed) or self._inbox.put((connection, message))
-        )
+        protocol.read_requests(connection, self._receive)
+
+    def _receive(self, connection, batch):
+        for message in batch:
+            if not isinstance(message, Closed):
+                self._inbox.put((connection, message))
 
     def next(self):
         return self._inbox.get(timeout=PATIENCE)

@@ -103,6 +103,7 @@ class ChatFormat:
             reserved = self.end_ids | spec.task_end_ids | ({spec.vision.placeholder_id} if spec.vision else set())
             codec = Codec(tokenizer or Tokenizer.from_str(spec.tokenizer_json), reserved)
         self.codec: Codec = codec
+        self._think_openers = (THINK[0], codec.as_special(THINK[0], MARKUP))
         self.images = ImageTokens(spec.vision, self.codec)
         ends = [re.escape(alias) for id_, alias in self.codec.aliases.items() if id_ in self.end_ids]
         self._any_end = re.compile("|".join(ends) or "(?!)")
@@ -174,10 +175,12 @@ class ChatFormat:
         return has_header(text) or any(opening in text for opening in self._template.openings)
 
     def opens_reasoning(self, text: str) -> bool:
-        return text.rstrip().endswith((THINK[0], self.codec.as_special(THINK[0], MARKUP)))
+        return text.rstrip().endswith(self._think_openers)
 
     def prefix_text(self, text: str, prefix: str) -> str:
         """What follows the prompt `text`, so that the reply begins with `prefix`."""
+        if not prefix:
+            return ""
         if self.opens_reasoning(text) and prefix.lstrip().startswith(THINK[0]):
             prefix = prefix.lstrip().removeprefix(THINK[0])
             prefix = prefix.lstrip() if text[-1].isspace() else prefix

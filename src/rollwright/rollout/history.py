@@ -77,6 +77,8 @@ class History:
         """The entries by where their reply stands in a later call's messages, and by its gist."""
         self._gists: dict[int, str] = {}
         """Of the assistant's messages, by their `id`."""
+        self._reply_gists: dict[str, str] = {}
+        """Of the replies as the agent got them, by their `repr`. Most come back unchanged."""
         self._longest_reply = 0
         self._may_quote_template = False
         """Whether the model has written a template's marks, or has called a tool that may have."""
@@ -111,9 +113,10 @@ class History:
         else:
             sent = _branched(base.conversation, messages)
         self._latest, self._latest_path = messages, sent
+        placed = self._chat.images.placed(text, ids)
         return Prompt(
             ids=ids,
-            images=base.prompt_images.branched(self._chat.images.placed(text, ids)),
+            images=base.prompt_images.branched(placed) if placed else self._root.prompt_images,
             sent=sent,
             rendered=_branched(earlier.prompt.rendered, rendered) if earlier and rendered is not messages else sent,
             parent=parent,
@@ -133,8 +136,10 @@ class History:
     def add(self, number: int, prompt: Prompt, turn: Turn, parsed: Parsed, message: Message) -> None:
         entry = _Entry(len(self._entries), number, prompt, turn, parsed, message)
         self._entries.append(entry)
-        self._replies[len(prompt.sent), self._gist(message)].append(entry)
-        self._longest_reply = max(self._longest_reply, len(repr(message)))
+        text = repr(message)
+        self._reply_gists[text] = self._gist(message)
+        self._replies[len(prompt.sent), self._reply_gists[text]].append(entry)
+        self._longest_reply = max(self._longest_reply, len(text))
         if parsed.calls or self._chat.has_template_marks(parsed.reasoning + parsed.text):
             self._may_quote_template = True
         for call, written in zip(turn.tool_calls, parsed.calls, strict=True):
@@ -160,8 +165,10 @@ class History:
         """Parses no message that is far too long to be one of the episode's replies, however it was re-serialised."""
         longest = 16 * self._longest_reply + 2**16
         for message in messages:
-            if message["role"] == "assistant" and id(message) not in self._gists and len(repr(message)) <= longest:
-                self._gists[id(message)] = self._gist(message)
+            if message["role"] == "assistant" and id(message) not in self._gists:
+                text = repr(message)
+                if len(text) <= longest:
+                    self._gists[id(message)] = self._reply_gists.get(text) or self._gist(message)
 
     def _candidates(self, messages: list[Message], originals: list[Any]) -> Iterator[_Entry]:
         """The turns whose reply is in its place among `messages`, deepest first."""

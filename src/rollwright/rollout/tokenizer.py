@@ -72,6 +72,8 @@ class Codec:
     def swap(self, value: Any) -> Any:
         if isinstance(value, str):
             parts = self._swappable.split(value)
+            if len(parts) == 1:
+                return value
             parts[1::2] = map(self._swaps.__getitem__, parts[1::2])
             return "".join(parts)
         if isinstance(value, dict):
@@ -81,7 +83,8 @@ class Codec:
     def as_special(self, text: str, spellings: Collection[str]) -> str:
         """Lets `text` write these special tokens, and no others."""
         for spelling in spellings:
-            text = text.replace(spelling, self._swaps.get(spelling, spelling))
+            if spelling in text:
+                text = text.replace(spelling, self._swaps.get(spelling, spelling))
         return text
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:

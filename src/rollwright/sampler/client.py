@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from rollwright.sampler.protocol import Abort, Advanced, Rejected, RequestEncoder, Routes, Sampled
+from rollwright.sampler.protocol import Abort, Advanced, Outbox, Rejected, RequestEncoder, Routes, Sampled, unbatched
 from rollwright.types.errors import RunError
 from rollwright.types.request import Completion, Request
 from rollwright.workers.rpc import Address, Channel, Closed, connect
@@ -41,6 +41,7 @@ class SamplerClient:
         self._connections: dict[Address, Channel | None] = {}
         """None while it is being connected."""
         self._encoders: WeakKeyDictionary[Channel, RequestEncoder] = WeakKeyDictionary()
+        self._outbox = Outbox()
         self._calls: dict[int, _Call] = {}
         self._error: Exception | None = None
 
@@ -77,7 +78,7 @@ class SamplerClient:
         except asyncio.CancelledError:
             session.tokens += len(begun)
             if call.connection:
-                call.connection.send(Abort(number))
+                self._outbox.send(call.connection, Abort(number))
             raise
         finally:
             del self._calls[number]
@@ -96,11 +97,12 @@ class SamplerClient:
         connection = self._connections[address] if address else None
         if connection is not call.connection and not call.done.done():
             if call.connection:
-                call.connection.send(Abort(number))
+                self._outbox.send(call.connection, Abort(number))
             call.connection = connection
             if connection:
-                connection.send(
-                    self._encoders[connection].encode(number, call.request, call.session.task, call.session.id)
+                self._outbox.send(
+                    connection,
+                    self._encoders[connection].encode(number, call.request, call.session.task, call.session.id),
                 )
 
     def _connect(self, address: Address) -> None:
@@ -122,12 +124,16 @@ class SamplerClient:
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(self._receive, address, connection, message, context=self._context)
 
+    def _receive_batch(self, address: Address, connection: Channel, batch: object) -> None:
+        for message in unbatched(batch):
+            self._receive(address, connection, message)
+
     def _receive(self, address: Address, connection: Channel | None, message: object) -> None:
         match message:
             case None if connection:
                 if self._connections.get(address, connection) is None:
                     self._connections[address], self._encoders[connection] = connection, RequestEncoder()
-                    connection.listen_on(self._loop, partial(self._receive, address, connection))
+                    connection.listen_on(self._loop, partial(self._receive_batch, address, connection))
                     self._place_all()
                 else:
                     connection.close()

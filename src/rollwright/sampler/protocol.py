@@ -3,6 +3,8 @@
 Each prompt token and each image crosses a connection once, although every later turn holds it again.
 """
 
+import asyncio
+import contextvars
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
@@ -15,6 +17,8 @@ from rollwright.workers.rpc import Address, Channel
 
 ADVANCE_SECONDS = 0.05
 """The most sampling that the loss of a sampler can cost."""
+# So that the peer can begin while the rest of a long round is prepared.
+_MAX_BATCH = 32
 _MAX_IMAGE_BYTES = 64 * 2**20
 
 
@@ -73,6 +77,32 @@ class Rejected(Struct):
     reason: str
 
 
+class Outbox:
+    """Sends what one round of the running event loop has for a connection as one batch, which wakes the peer once."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._batches: dict[Channel, list[object]] = {}
+
+    def send(self, connection: Channel, message: object) -> None:
+        if not self._batches:
+            self._loop.call_soon(self._flush, context=contextvars.Context())  # It belongs to no episode.
+        batch = self._batches.setdefault(connection, [])
+        batch.append(message)
+        if len(batch) == _MAX_BATCH:
+            connection.send(self._batches.pop(connection))
+
+    def _flush(self) -> None:
+        batches, self._batches = self._batches, {}
+        for connection, batch in batches.items():
+            connection.send(batch)
+
+
+def unbatched(received: object) -> list[object]:
+    """The messages of a batch. `Closed` comes alone."""
+    return received if isinstance(received, list) else [received]
+
+
 class RequestEncoder:
     """The agent worker's end of one connection. It leaves out of each request what the sampler already has."""
 
@@ -102,25 +132,25 @@ class RequestEncoder:
             self._ended.append(session)
 
 
-def read_requests(connection: Channel, deliver: Callable[[Channel, object], object]) -> None:
-    """The sampler's end of one connection. It delivers each message on another thread, and requests whole again."""
+def read_requests(connection: Channel, deliver: Callable[[Channel, list[object]], object]) -> None:
+    """The sampler's end of one connection. It delivers each batch on another thread, with its requests whole again."""
     images = ConnectionImages()
     trees: dict[int, list[Segment]] = {}
 
-    def receive(message: object) -> None:
-        if isinstance(message, SampleRequest):
-            for session in message.ended:
-                del trees[session]
-            request = images.received(message.request)
-            if update := message.prompt:
-                if not update.known:
-                    trees[update.session] = []
-                trees[update.session] += map(Segment._make, update.segments)
-                request = replace(request, prompt_ids=TreePath(trees[update.session], update.last, update.length))
-            message = SampleRequest(message.id, request, message.task)
-        deliver(connection, message)
+    def decoded(message: object) -> object:
+        if not isinstance(message, SampleRequest):
+            return message
+        for session in message.ended:
+            del trees[session]
+        request = images.received(message.request)
+        if update := message.prompt:
+            if not update.known:
+                trees[update.session] = []
+            trees[update.session] += map(Segment._make, update.segments)
+            request = replace(request, prompt_ids=TreePath(trees[update.session], update.last, update.length))
+        return SampleRequest(message.id, request, message.task)
 
-    connection.listen(receive)
+    connection.listen(lambda batch: deliver(connection, [decoded(message) for message in unbatched(batch)]))
 
 
 class ConnectionImages:

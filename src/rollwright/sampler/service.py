@@ -38,6 +38,7 @@ from rollwright.sampler.protocol import (
     ADVANCE_SECONDS,
     Abort,
     Advanced,
+    Outbox,
     Rejected,
     Sampled,
     SampleRequest,
@@ -68,6 +69,7 @@ class SamplerService:
         """Called when the last open request has been answered."""
         self._loop = asyncio.get_running_loop()
         self._backend = backend
+        self._outbox = Outbox()
         self._open: dict[tuple[Channel, int], asyncio.Task[None]] = {}
         self._gained: defaultdict[Channel, dict[int, Tokens]] = defaultdict(dict)
         self._any_gained = asyncio.Event()
@@ -89,9 +91,13 @@ class SamplerService:
         counts, self._counts = self._counts, Counter()
         return dict(counts)
 
-    def _deliver(self, connection: Channel, message: object) -> None:
+    def _deliver(self, connection: Channel, batch: list[object]) -> None:
+        def receive_all() -> None:
+            for message in batch:
+                self._receive(connection, message)
+
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._receive, connection, message)
+            self._loop.call_soon_threadsafe(receive_all)
 
     def _receive(self, connection: Channel, message: object) -> None:
         match message:
@@ -133,7 +139,7 @@ class SamplerService:
         self._gained[connection].pop(sample.id, None)
         if not self._open:
             self.on_idle()
-        connection.send(answer)
+        self._outbox.send(connection, answer)
 
     async def _send_progress(self) -> NoReturn:
         """Passes on the tokens of unfinished replies, so that they outlive this sampler."""
@@ -144,7 +150,7 @@ class SamplerService:
             gained, self._gained = self._gained, defaultdict(dict)
             for connection, replies in gained.items():
                 if replies:
-                    connection.send(Advanced(replies))
+                    self._outbox.send(connection, Advanced(replies))
             if any(gained.values()):
                 await asyncio.sleep(ADVANCE_SECONDS)
 

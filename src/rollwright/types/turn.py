@@ -278,6 +278,8 @@ def _shared_length(
     base: TreePath[T], path: TreePath[T], after: Sequence[T] = (), compared: Callable[[list[T]], Any] = list
 ) -> int:
     """The common prefix of `path` and of `base` followed by `after`. Only what the tree does not share is read."""
+    if not path.length:
+        return 0
     known = path.shared_by_tree(base)
     if rest := [*base.tolist(known), *after]:
         return known + common_length(compared(rest), compared(path.cut(known + len(rest)).tolist(known)))

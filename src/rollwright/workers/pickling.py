@@ -30,7 +30,7 @@ from typing import Any, NamedTuple, NewType
 from weakref import WeakKeyDictionary
 
 import cloudpickle
-from msgspec import structs
+from msgspec import Struct, structs
 
 from rollwright.config.importing import import_file, imported_from, imports, module_name, pin_sources, with_imports
 from rollwright.config.task import Task, split_reference
@@ -51,6 +51,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Episode) and value.turns:
             bare = structs.replace(value, turns=[], timeline=[])
             return _with_turns, (bare, pickle.dumps((value.turns, value.timeline)))
+        # Our messages and their classes need none of the checks below, which would be most of the time.
+        kind = value if isinstance(value, type) else type(value)
+        if issubclass(kind, Struct) and kind.__module__.startswith("rollwright."):
+            return NotImplemented
         # cloudpickle drops a function's file name, and the user's tracebacks would lose their source lines.
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
