@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -12,6 +13,12 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell starts a background job with SIGINT ignored, and the runs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# With torch and every test module loaded, each full collection walks millions of objects.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
