@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,10 +21,8 @@ from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import RunError
 from rollwright.types.images import PlacedImage, first_key, keyed
 from rollwright.types.token_tree import Prefix, PrefixTree, sort_prefixes
-from rollwright.types.tokens import TreePath, common_length
-from rollwright.types.turn import BaseFinder, Turn
-
-T = TypeVar("T")
+from rollwright.types.tokens import TreePath
+from rollwright.types.turn import BaseFinder, Turn, shared_length
 
 
 @dataclass(eq=False)
@@ -122,20 +120,14 @@ def text_samples(turns: Iterable[Turn]) -> list[Sample]:
 
 def _shared_with(base: _AddedTurn, turn: Turn) -> tuple[int, int]:
     """How many leading tokens and images two prompts share. Equal placeholders may stand for different images."""
-    tokens = _common_length(base.turn.prompt, turn.prompt)
-    images = _common_length(base.turn.prompt_images, turn.prompt_images)
+    tokens = shared_length(base.turn.prompt, turn.prompt)
+    images = shared_length(base.turn.prompt_images, turn.prompt_images)
     while images and base.image_ends[images - 1] > tokens:
         images -= 1
     for placed in (base.turn.prompt_images, turn.prompt_images):
         if images < len(placed):
             tokens = min(tokens, placed[images].start)
     return tokens, images
-
-
-def _common_length(first: TreePath[T], second: TreePath[T]) -> int:
-    """What their tree shares is not read."""
-    known, shorter = first.shared_by_tree(second), min(len(first), len(second))
-    return known + common_length(first[known:shorter], second[known:shorter])
 
 
 class _SortedSamples:

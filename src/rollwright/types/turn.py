@@ -231,10 +231,10 @@ class TurnWriter:
             entry["base"] = nearest
         shared_ids = shared_messages = shared_images = 0
         if base := _base(entry, self._earlier):
-            shared_ids = _shared_length(base.prompt, turn.prompt, after=base.reply.ids)
+            shared_ids = shared_length(base.prompt, turn.prompt, after=base.reply.ids)
             # In their stored form, because == on an array in a message would raise.
-            shared_messages = _shared_length(base.conversation, turn.conversation, compared=plain)
-            shared_images = _shared_length(base.prompt_images, turn.prompt_images)
+            shared_messages = shared_length(base.conversation, turn.conversation, compared=plain)
+            shared_images = shared_length(base.prompt_images, turn.prompt_images)
         self._earlier.append(turn)
         new_ids = id_array(())
         for piece in turn.prompt.pieces(shared_ids):
@@ -274,13 +274,13 @@ def _base(entry: dict[str, Any], earlier: Sequence[Turn]) -> Turn | None:
     return earlier[-1] if earlier else None
 
 
-def _shared_length(
+def shared_length(
     base: TreePath[T], path: TreePath[T], after: Sequence[T] = (), compared: Callable[[list[T]], Any] = list
 ) -> int:
     """The common prefix of `path` and of `base` followed by `after`. Only what the tree does not share is read."""
     if not path.length:
         return 0
     known = path.shared_by_tree(base)
-    if rest := [*base.tolist(known), *after]:
+    if rest := [*base.cut(len(path)).tolist(known), *after]:
         return known + common_length(compared(rest), compared(path.cut(known + len(rest)).tolist(known)))
     return known
