@@ -12,6 +12,7 @@ from rollwright.orchestrator.ports import Serving
 from rollwright.sampler import messages as say
 from rollwright.sampler import pool as pool_module
 from rollwright.weights.store import WeightStoreSpec
+from rollwright.workers import replica_set
 from rollwright.workers.context import RuntimeContext
 from rollwright.workers.rpc import Address
 from rollwright.workers.worker import Died
@@ -41,7 +42,8 @@ class World:
     def __init__(self, monkeypatch, storage=None):
         self.now, self.samplers, self.served, self.routes, self.ports = 0.0, [], 0, None, iter(range(10**6))
         self.room = True
-        monkeypatch.setattr(pool_module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        for module in (pool_module, replica_set):
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         launcher = SimpleNamespace(pools=POOLS, launch_for=lambda name, *_: name, has_room=lambda _: self.room)
         parts = {"workers": self, "launcher": launcher, "emit": self.emit, "route": self.route, "tasks": TASKS}
         self.run_context = RuntimeContext(settings=Settings.model_construct(), storage=storage, notes=[], **parts)
@@ -125,6 +127,38 @@ def test_a_task_with_no_sampler_stops_the_run_with_the_cause(monkeypatch):
     world.now += 2
     with pytest.raises(rw.RunError, match=r"Task 'b' has had no sampler.*'slow' was lost with its node"):
         world.tick()
+
+
+def test_a_pool_whose_sampler_cannot_start_waits_and_never_stops_the_run(monkeypatch):
+    world = World(monkeypatch)
+    slow = world.samplers[-1]
+    slow.handler(slow, Died(cause="died"))
+    for _ in range(10):
+        world.now += 60
+        world.tick()
+        slow = world.samplers[2]
+        slow.handler(slow, RuntimeError("no device"))
+        world.tick()
+        assert [sampler.pool for sampler in world.samplers] == ["fast", "fast"]
+
+
+def test_a_pool_stops_the_run_at_five_losses_for_each_replica_within_one_step(monkeypatch):
+    world = World(monkeypatch)
+
+    def lose_and_replace(times):
+        for _ in range(times):
+            fast = next(sampler for sampler in world.samplers if sampler.pool == "fast")
+            fast.handler(fast, Died(cause="died"))
+            world.tick()
+            for sampler in world.samplers:
+                while sampler.inbox:
+                    sampler.answer()
+
+    lose_and_replace(8)
+    world.sampler_pool.update(1, 0)
+    lose_and_replace(10)  # The step is served just after the first of these.
+    with pytest.raises(rw.RunError, match=r"'fast' died\.\nThe pool lost 10 with no step in between"):
+        lose_and_replace(1)
 
 
 def test_a_version_that_cannot_be_read_is_published_again_and_then_stops_the_run(monkeypatch):

@@ -36,9 +36,10 @@ from rollwright.types.tokens import TreePath
 from rollwright.types.turn import Message, Turn, replace_turn
 from rollwright.workers.context import RuntimeContext
 from rollwright.workers.process import MODEL_ENVIRONMENT
-from rollwright.workers.worker import Died, Worker
+from rollwright.workers.replica_set import Replica, ReplicaSet, RestartPolicy
+from rollwright.workers.worker import Died
 
-_MAX_DEATHS_IN_A_STEP = 5
+_RESTART_POLICY = RestartPolicy(max_losses=5, together=True)
 _EXIT_REASON_SECONDS = 5.0
 
 
@@ -51,11 +52,11 @@ class LearnerClient:
         self._pool_name, self._pool = pool, run_context.launcher.pools[pool]
         self._colocated = sampler_pool.weight_store is None
         self._service = MODEL_WORKER if self._colocated else LEARNER_WORKER
-        self._launch = run_context.launcher.launch_for(pool, self._service, MODEL_ENVIRONMENT)
+        launch = run_context.launcher.launch_for(pool, self._service, MODEL_ENVIRONMENT)
+        self._ranks = ReplicaSet(run_context.workers, launch, _RESTART_POLICY, Replica, self._receive)
         self._version = run_context.storage.resumes_at if run_context.storage else 0
         """The newest that there has been. Older weights are on their way back to it, and must not sample."""
-        self._deaths = self._micro_batch_tokens = 0
-        self._ranks: list[Worker] = []
+        self._micro_batch_tokens = 0
         self._at_newest = False
         """Whether the learner holds `_version`, and has not been told to make the next."""
         self._wants_full_copy = self._copying = False
@@ -80,7 +81,7 @@ class LearnerClient:
 
     def _send(self, message: object) -> None:
         if self.loaded:
-            self._ranks[0].send(message)
+            self._ranks[0].worker.send(message)
 
     def _start(self) -> None:
         run_context, storage = self._run_context, self._run_context.storage
@@ -91,8 +92,8 @@ class LearnerClient:
             templates=run_context.templates,
             disk=storage.disk_plan(self._settings.checkpoint_every) if storage and not run_context.running else None,
         )
-        self._ranks = [run_context.workers.spawn(self._launch, self._receive) for _ in range(self._pool.replicas)]
-        for rank, worker in enumerate(self._ranks):
+        self._ranks.fill(self._pool.replicas)
+        for rank, replica in enumerate(self._ranks):
             setup = LoadLearner(
                 settings=self._sampler_pool.settings_for(self._pool_name, self._settings),
                 rank=rank,
@@ -105,19 +106,19 @@ class LearnerClient:
                 objective=run_context.objective,
                 facts=facts,
             )
-            worker.send(setup)
+            replica.worker.send(setup)
         if self._colocated:
-            self._sampler_pool.adopt(self._ranks[0], self._pool_name)
+            self._sampler_pool.adopt(self._ranks[0].worker, self._pool_name)
 
-    def _receive(self, worker: Worker, message: object) -> None:
+    def _receive(self, replica: Replica, message: object) -> None:
         match message:
             case ChatSpec():
                 self._run_context.chat = message
             case Rendezvous():
-                for other in self._ranks[1:]:
-                    other.send(message)
+                for other in list(self._ranks)[1:]:
+                    other.worker.send(message)
             case SamplerLoaded():
-                self._sampler_pool.receive(worker, message)
+                self._sampler_pool.adopted_loaded(message)
             case LearnerLoaded(micro_batch_tokens, notes):
                 self.loaded, self._micro_batch_tokens = True, micro_batch_tokens
                 if not self._run_context.running:
@@ -138,17 +139,16 @@ class LearnerClient:
                 self._run_context.emit(message)
             case Died() if message.exit_code == PEER_LOST:
                 # The rank that it lost knows the cause, and its message may come a little later.
-                self._run_context.workers.call_later(
-                    _EXIT_REASON_SECONDS, lambda: self._restart_if_current(worker, message)
-                )
+                self._run_context.workers.call_later(_EXIT_REASON_SECONDS, lambda: self._restart(replica, message))
             case Died():
-                self._restart(message)
+                self._restart(replica, message)
             case Exception():
                 raise message
 
     def _reach(self, version: int) -> None:
         if version > self._version:
-            self._version, self._deaths = version, 0
+            self._version = version
+            self._ranks.mark_progress()
         if version == self._version:
             self._at_newest = True
             self._publish()
@@ -167,23 +167,19 @@ class LearnerClient:
         if self._wants_full_copy and self._at_newest:
             self._publish()
 
-    def _restart_if_current(self, worker: Worker, died: Died) -> None:
-        if worker in self._ranks:
-            self._restart(died)
-
-    def _restart(self, died: Died) -> None:
-        for worker in self._ranks:
-            self._run_context.workers.retire(worker)
+    def _restart(self, replica: Replica, died: Died) -> None:
+        if replica not in self._ranks:  # Another rank's death has ended it already.
+            return
+        self._ranks.lose(replica)
         if self._colocated:
-            self._sampler_pool.drop(self._ranks[0])
+            self._sampler_pool.drop_adopted()
         self._wants_full_copy = self._copying = self._at_newest = False
-        self._deaths += 1
         cause = f"The {self._service.name} worker {died.cause.rstrip('.')}."
         if not self._run_context.running:
             raise RunError(cause)
-        if self._deaths == _MAX_DEATHS_IN_A_STEP:
+        if self._ranks.gave_up:
             out_of_memory = died.out_of_memory or died.exit_code == OUT_OF_MEMORY
-            raise lost_too_often(cause, self._deaths, out_of_memory=out_of_memory)
+            raise lost_too_often(cause, self._ranks.losses, out_of_memory=out_of_memory)
         remedy = "It starts again."
         # On a CPU, running out of memory brings no error that the learner could catch.
         killed = died.exit_code == -signal.SIGKILL and LEARNING in died.suspects
@@ -211,7 +207,6 @@ class TurnTakingClient(LearnerClient):
         super().__init__(run_context, pool, sampler_pool)
 
     def _start(self) -> None:
-        self._ranks = []
         self._held = []
         self._unanswered = 1  # `LearnerLoaded` is to come.
         self._resting = False
@@ -233,8 +228,8 @@ class TurnTakingClient(LearnerClient):
         for message in held:
             super()._send(message)
 
-    def _receive(self, worker: Worker, message: object) -> None:
-        super()._receive(worker, message)
+    def _receive(self, replica: Replica, message: object) -> None:
+        super()._receive(replica, message)
         if isinstance(message, Resting):
             self._resting = False
             if self._unanswered:

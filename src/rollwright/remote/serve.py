@@ -33,7 +33,7 @@ _starting = threading.Lock()
 """Serve must not be started by two threads at once."""
 
 
-class Replica:
+class ServeReplica:
     """Hosts the service. With no `__call__`, only a deployment handle reaches it, even if Serve has an HTTP proxy."""
 
     async def __init__(self, tasks: list[bytes], memory_limit: int | None) -> None:  # type: ignore[misc]
@@ -116,7 +116,7 @@ class ServeTransport:
 
     def _deploy(self, packed_tasks: list[bytes]) -> None:
         deployment = self._serve.deployment(
-            Replica,
+            ServeReplica,
             name="rewards",
             ray_actor_options={
                 "num_cpus": self._pool.cpus or 0,

@@ -45,8 +45,8 @@ class AgentPool(JobPool[AgentWork]):
     def route(self, routes: Routes) -> None:
         self._routes = Routes(dict(routes.addresses))
         if self._setup:
-            for worker in self._members:
-                worker.send(self._routes)
+            for member in self._members:
+                member.worker.send(self._routes)
 
     def start_rollout(self, job: EpisodeJob, route: str) -> None:
         name = job.info.episode_id

@@ -7,7 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
 
 from rollwright.config.pools import Pool, pinned
@@ -38,11 +39,11 @@ from rollwright.utils.files import remove
 from rollwright.weights.store import WeightStoreSpec
 from rollwright.workers.context import RuntimeContext
 from rollwright.workers.process import MODEL_ENVIRONMENT
+from rollwright.workers.replica_set import Replica, ReplicaSet, RestartPolicy
 from rollwright.workers.rpc import Address
 from rollwright.workers.worker import Died, Worker
 
 _TICK_SECONDS = 1.0
-_LONGEST_BACK_OFF = 60.0
 _GATHER_SECONDS = 30.0
 _STRANDED_SECONDS = 600.0
 _MAX_LOSSES_IN_A_STEP = 5
@@ -124,8 +125,10 @@ class RouteTable:
         self._route(Routes(routes))
 
 
-@dataclass
-class _Replica:
+@dataclass(eq=False, kw_only=True)
+class _SamplerReplica(Replica):
+    """It is ready, and so is given requests, once it has loaded and has caught up with the served version."""
+
     name: str
     pool: str
     late: bool = False
@@ -133,7 +136,6 @@ class _Replica:
     address: Address | None = None
     folder: Path | None = None
     version: int = 0
-    serving: bool = False
     asleep: bool = False
     failed_pulls: int = 0
 
@@ -154,21 +156,13 @@ class SamplerPool:
         self._run_context = run_context
         self._first = counts
         self._pools = {name: run_context.launcher.pools[name] for name in counts}
-        self._launchers = {
-            name: run_context.launcher.launch_for(
-                name, SAMPLER_WORKER if pool.kind == "sampler" else MODEL_WORKER, MODEL_ENVIRONMENT
-            )
-            for name, pool in self._pools.items()
-        }
+        self._sets = {name: self._replica_set(name, pool) for name, pool in self._pools.items()}
+        self._adopted: list[_SamplerReplica] = []
         self._routes = RouteTable(run_context.launcher.pools, run_context.tasks, run_context.route)
-        self._replicas: dict[Worker, _Replica] = {}
         self._numbers = count()
         self._published = 0
         self._served = run_context.storage.resumes_at if run_context.storage else 0
-        self._losses: Counter[str] = Counter()
         self._last_loss = ""
-        self._back_off: dict[str, tuple[float, float]] = {}
-        """For a pool whose last replica could not start: how long it waits, and until when."""
         self._context = 0
         self._gather_until = 0.0
         self._cache_tokens: dict[str, int] = {}
@@ -183,7 +177,7 @@ class SamplerPool:
     @property
     def context(self) -> int | None:
         """Known once the first replicas have all loaded."""
-        loaded = sum(replica.address is not None for replica in self._replicas.values())
+        loaded = sum(replica.address is not None for replica in self._replicas())
         return self._context if self._run_context.running or loaded >= sum(self._first.values()) else None
 
     def assign(self, group: str, task: str, episodes: int) -> str:
@@ -208,21 +202,22 @@ class SamplerPool:
         return settings.model_copy(update={"cache_tokens": self._cache_tokens[pool]})
 
     def adopt(self, worker: Worker, pool: str) -> None:
-        """Routes to a worker that the caller supervises. The caller passes on its `SamplerLoaded` to `receive`."""
-        self._replicas[worker] = _Replica(str(next(self._numbers)), pool)
+        """Routes to a worker that the caller supervises. The caller reports when it has loaded, and when it is gone."""
+        self._adopted.append(_SamplerReplica(worker, name=str(next(self._numbers)), pool=pool))
 
-    def drop(self, worker: Worker) -> None:
-        """The worker is gone."""
-        self._routes.leave(self._replicas.pop(worker).name)
-        self._advance()
+    def adopted_loaded(self, message: SamplerLoaded) -> None:
+        self._receive(self._adopted[0], message)
+
+    def drop_adopted(self) -> None:
+        self._drop(self._adopted.pop())
 
     def update(self, version: int, size: int) -> None:
         """The version is in the weight store or, if there is none, in the model worker's sampler already."""
         self._published = version
         self._transfers["weight_bytes"] += size
-        for worker, replica in self._replicas.items():
+        for replica in self._replicas():
             if self.weight_store:
-                worker.send(Update(version))
+                replica.worker.send(Update(version))
             else:
                 replica.version = version
         self._advance()
@@ -231,22 +226,33 @@ class SamplerPool:
         """Calls `then` once the replicas that take turns have left their GPUs. A later call replaces it."""
         if not self._lent:
             self._lent = True
-            for worker in self._turn_takers():
-                worker.send(Sleep())
+            for replica in self._turn_takers():
+                replica.worker.send(Sleep())
         self._when_asleep = then
         self._check_asleep()
 
     def wake(self) -> None:
         self._lent = False
-        for worker, replica in self._turn_takers().items():
+        for replica in self._turn_takers():
             replica.asleep = False
-            worker.send(Wake())
+            replica.worker.send(Wake())
         self._fill()
+
+    def _replica_set(self, name: str, pool: Pool) -> ReplicaSet[_SamplerReplica]:
+        in_pool = pool.kind == "sampler"
+        service = SAMPLER_WORKER if in_pool else MODEL_WORKER
+        launch = self._run_context.launcher.launch_for(name, service, MODEL_ENVIRONMENT)
+        # Other samplers may carry the run while a pool cannot start. Nothing stands in for the model worker.
+        policy = RestartPolicy(max_losses=_MAX_LOSSES_IN_A_STEP * pool.replicas, back_off=in_pool)
+        return ReplicaSet(self._run_context.workers, launch, policy, partial(self._set_up, name), self._receive)
+
+    def _replicas(self) -> list[_SamplerReplica]:
+        return list(chain(self._adopted, *self._sets.values()))
 
     def _tick(self) -> None:
         self._advance()
         self._fill()
-        starting = any(not replica.serving for replica in self._replicas.values())
+        starting = any(not replica.ready for replica in self._replicas())
         if (task := self._routes.stranded_task(_STRANDED_SECONDS)) and not starting and not self._lent:
             raise RunError(
                 f"Task {task!r} has had no sampler for {_STRANDED_SECONDS:.0f} s. Bring a node for its pool back, or "
@@ -256,39 +262,36 @@ class SamplerPool:
 
     def _fill(self) -> None:
         """Replicas that were lost, or that had no room, start when there is some."""
-        running = Counter(replica.pool for replica in self._replicas.values())
-        for name, pool in self._pools.items():
-            if (pool.takes_turns and self._lent) or time.monotonic() < self._back_off.get(name, (0, 0))[1]:
+        for name, replicas in self._sets.items():
+            pool = self._pools[name]
+            if pool.takes_turns and self._lent:
                 continue
             if not self._run_context.running:
-                for _ in range(self._first[name] - running[name]):
-                    self._spawn(name)
-            elif running[name] < pool.replicas and self._run_context.launcher.has_room(name):
-                self._spawn(name)
+                replicas.fill(self._first[name])
+            elif replicas.missing(pool.replicas) and self._run_context.launcher.has_room(name):
+                replicas.start()
 
-    def _spawn(self, name: str) -> None:
+    def _set_up(self, name: str, worker: Worker) -> _SamplerReplica:
         run_context, pool, number = self._run_context, self._pools[name], next(self._numbers)
-        worker = run_context.workers.spawn(self._launchers[name], self.receive)
         shares_files = pool.url or (self.weight_store and self.weight_store.kind == "folder")
         shared = run_context.scratch if shares_files else None
         folder = shared / f"sampler-{number}" if shared and pool.url else None
         late = run_context.running and pool.kind == "sampler"
-        self._replicas[worker] = _Replica(str(number), name, late, folder=folder)
         settings = self.settings_for(name, run_context.settings)
         worker.send(
             LoadSampler(settings, pool, self.weight_store, folder, shared, run_context.scratch, run_context.templates)
         )
         if self._published:
             worker.send(Update(self._published))
+        return _SamplerReplica(worker, name=str(number), pool=name, late=late, folder=folder)
 
-    def receive(self, worker: Worker, message: object) -> None:
-        replica = self._replicas[worker]
+    def _receive(self, replica: _SamplerReplica, message: object) -> None:
         match message:
             case ChatSpec():
                 self._run_context.chat = message
             case SamplerLoaded(_, context) if self._run_context.running and context < self._context:
                 self._cache_tokens[replica.pool] = self._context
-                self._lose(worker, f"holds only {context} tokens, where the run's context is {self._context}")
+                self._lose(replica, f"holds only {context} tokens, where the run's context is {self._context}")
             case SamplerLoaded(address, context, cache_tokens, notes):
                 replica.address = address
                 if cache_tokens:
@@ -300,7 +303,7 @@ class SamplerPool:
             case Updated():
                 replica.version, replica.failed_pulls = message.version, 0
                 self._probe = message.version, message.probe
-                if replica.serving:
+                if replica.ready:
                     self._transfers["weight_transfer_seconds"] += message.transfer_seconds
                     self._transfers["weight_pause_seconds"] += message.pause_seconds
                 self._advance()
@@ -316,22 +319,23 @@ class SamplerPool:
                 replica.asleep = True
                 self._check_asleep()
             case Died(cause=cause):
-                self._lose(worker, cause, out_of_memory=message.out_of_memory)
+                self._lose(replica, cause, out_of_memory=message.out_of_memory)
             case Exception() if self._pools[replica.pool].kind != "sampler":
                 raise message
             case Exception() if self._run_context.running and not replica.address:
-                self._lose(worker, f"could not start: {message}")
+                self._lose(replica, f"could not start: {message}")
             case Exception():
                 raise type(message)(f"The pool {replica.pool!r}: {message}")
 
     def _advance(self) -> None:
         """Announces the version that all serving replicas have, and lets those that have caught up serve."""
-        serving = [replica.version for replica in self._replicas.values() if replica.serving]
+        serving = [replica.version for replica in self._replicas() if replica.ready]
         if (oldest := min(serving, default=self._published)) > self._served:
             self._served = oldest
-            self._losses.clear()
+            for replicas in self._sets.values():
+                replicas.mark_progress()
             self._run_context.emit(Serving(oldest))
-        outside = [each for each in self._replicas.values() if each.address and not each.serving]
+        outside = [each for each in self._replicas() if each.address and not each.ready]
         if not (ready := [each for each in outside if each.version >= self._served]):
             return
         # After a resume, the first to be ready would get every waiting group, and keep it.
@@ -340,41 +344,42 @@ class SamplerPool:
             return
         self._gather_until = 0.0
         for replica in ready:
-            replica.serving = True
-            self._back_off.pop(replica.pool, None)
+            if replica in self._adopted:
+                replica.ready = True
+            else:
+                self._sets[replica.pool].mark_ready(replica)
             if replica.late:
                 self._run_context.emit(Restarted(f"A sampler has joined the pool {replica.pool!r}."))
         self._routes.join([(each.name, each.pool, each.address) for each in ready if each.address])
 
-    def _lose(self, worker: Worker, cause: str, *, out_of_memory: bool = False) -> None:
-        replica = self._replicas[worker]
-        pool = self._pools[replica.pool]
-        self._run_context.workers.retire(worker)
+    def _lose(self, replica: _SamplerReplica, cause: str, *, out_of_memory: bool = False) -> None:
+        replicas = self._sets[replica.pool]
+        replicas.lose(replica)
         if replica.folder:
             remove(replica.folder)
-        in_pool = pool.kind == "sampler"
+        in_pool = self._pools[replica.pool].kind == "sampler"
         who = f"A sampler of the pool {replica.pool!r}" if in_pool else "The model worker"
         self._last_loss = f"{who} {cause.rstrip('.')}."
         if not self._run_context.running:
             raise RunError(self._last_loss)
-        if replica.serving or not in_pool:
-            self._losses[replica.pool] += 1
-            if (losses := self._losses[replica.pool]) >= _MAX_LOSSES_IN_A_STEP * pool.replicas:
-                if not in_pool:
-                    raise lost_too_often(self._last_loss, losses, out_of_memory=out_of_memory)
-                raise RunError(f"{self._last_loss}\nThe pool lost {losses} with no step in between, so the run stops.")
-        else:
-            wait = min(2 * self._back_off.get(replica.pool, (_TICK_SECONDS, 0))[0], _LONGEST_BACK_OFF)
-            self._back_off[replica.pool] = wait, time.monotonic() + wait
+        if replicas.gave_up:
+            losses = replicas.losses
+            if not in_pool:
+                raise lost_too_often(self._last_loss, losses, out_of_memory=out_of_memory)
+            raise RunError(f"{self._last_loss}\nThe pool lost {losses} with no step in between, so the run stops.")
         remedy = "Its replies go on elsewhere, or when it is back." if in_pool else "It starts again."
         self._run_context.emit(Restarted(f"{self._last_loss} {remedy}"))
-        self.drop(worker)
+        self._drop(replica)
         self._check_asleep()
 
-    def _turn_takers(self) -> dict[Worker, _Replica]:
-        return {worker: replica for worker, replica in self._replicas.items() if self._pools[replica.pool].takes_turns}
+    def _drop(self, replica: _SamplerReplica) -> None:
+        self._routes.leave(replica.name)
+        self._advance()
+
+    def _turn_takers(self) -> list[_SamplerReplica]:
+        return [replica for replica in self._replicas() if self._pools[replica.pool].takes_turns]
 
     def _check_asleep(self) -> None:
-        if self._when_asleep and all(replica.asleep for replica in self._turn_takers().values()):
+        if self._when_asleep and all(replica.asleep for replica in self._turn_takers()):
             then, self._when_asleep = self._when_asleep, None
             then()

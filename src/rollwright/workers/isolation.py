@@ -14,6 +14,7 @@ from typing import Generic, TypeVar
 from rollwright.types.errors import RunError
 from rollwright.utils.user_code import it_was_at
 from rollwright.workers.jobs import JobResult, LoadTasks, Ready, TurnDone
+from rollwright.workers.replica_set import Replica, ReplicaSet, RestartPolicy
 from rollwright.workers.worker import Died, Launch, NeedsRecycle, Worker, Workers
 
 W = TypeVar("W")
@@ -39,15 +40,13 @@ class Job(Generic[W]):
 
 
 @dataclass(eq=False)
-class Member(Generic[W]):
-    """A worker of the pool."""
+class Member(Replica, Generic[W]):
+    """A worker of the pool. It is ready once it has loaded the tasks."""
 
-    worker: Worker
-    isolation_size: int | None
+    isolation_size: int | None = None
     jobs: dict[int, Job[W]] = field(default_factory=dict)
     taken: int = 0
     """How many jobs it has ever been given."""
-    ready: bool = False
     asking: bool = False
     """It has said `Ready` since its last job."""
     draining: bool = False
@@ -64,21 +63,22 @@ class JobPool(ABC, Generic[W]):
     def __init__(self, workers: Workers, launch: Launch, replicas: int) -> None:
         self.ready = False
         """Whether all the first workers have loaded the tasks. It stays true."""
-        self._workers, self._launch, self._replicas = workers, launch, replicas
+        self._workers, self._replicas = workers, replicas
         self._max_extra = max(EXTRA_WORKERS, replicas)
-        self._members: dict[Worker, Member[W]] = {}
+        # Only a failure to start is a loss. A later death is put down to the jobs, whose retries are bounded.
+        policy = RestartPolicy(max_losses=_TRIES_TO_START * replicas)
+        self._members: ReplicaSet[Member[W]] = ReplicaSet(workers, launch, policy, self._set_up, self._receive)
         self._regular: deque[Job[W]] = deque()
         self._isolated: deque[Job[W]] = deque()
         self._setup: LoadTasks | None = None
         self._job_ids = count(1)
-        self._failed_starts = 0
         self._dispatch()
 
     def load(self, setup: LoadTasks) -> None:
         self._setup = setup
         self.ready = not self._members
-        for worker in self._members:
-            self._send_setup(worker)
+        for member in self._members:
+            self._send_setup(member.worker)
         self._dispatch()
 
     @abstractmethod
@@ -108,10 +108,9 @@ class JobPool(ABC, Generic[W]):
 
     def _dispatch(self) -> None:
         """Replaces missing workers, and hands out the jobs that wait."""
-        regular = [member for member in self._members.values() if not member.isolation_size]
-        fresh = sum(not member.draining for member in regular)
-        for _ in range(min(self._replicas - fresh, self._replicas + self._max_extra - len(regular))):
-            self._spawn(None)
+        extra = sum(bool(member.isolation_size) for member in self._members)
+        draining = sum(member.draining and not member.isolation_size for member in self._members)
+        self._members.fill(self._replicas + extra + min(draining, self._max_extra))
         for queue, choose in ((self._regular, self._regular_worker), (self._isolated, self._extra_worker)):
             while queue and self._setup:
                 job = queue[0]
@@ -129,37 +128,31 @@ class JobPool(ABC, Generic[W]):
                 queue.popleft()
 
     def _regular_worker(self, job: Job[W]) -> Member[W] | None:
-        regular = [member for member in self._members.values() if not member.isolation_size]
+        regular = [member for member in self._members if not member.isolation_size]
         free = [member for member in regular if not member.draining and self._may_take(member)]
         return min(free, key=lambda member: (not member.ready, len(member.jobs)), default=None)
 
     def _extra_worker(self, job: Job[W]) -> Member[W] | None:
-        extra = [member for member in self._members.values() if member.isolation_size]
+        extra = [member for member in self._members if member.isolation_size]
         for member in sorted(extra, key=lambda member: -len(member.jobs)):
             has_room = member.isolation_size == job.isolation_size and len(member.jobs) < (job.isolation_size or 0)
             if not member.draining and (has_room or not member.jobs):
                 return member
-        return self._spawn(job.isolation_size) if len(extra) < self._max_extra else None
+        return self._members.start() if len(extra) < self._max_extra else None
 
-    def _spawn(self, isolation_size: int | None) -> Member[W]:
-        worker = self._workers.spawn(self._launch, self._receive)
-        self._members[worker] = Member(worker, isolation_size)
+    def _set_up(self, worker: Worker) -> Member[W]:
         if self._setup:
             self._send_setup(worker)
-        return self._members[worker]
+        return Member(worker)
 
-    def _retire(self, member: Member[W]) -> None:
-        del self._members[member.worker]
-        self._workers.retire(member.worker)
-
-    def _receive(self, worker: Worker, message: object) -> None:
-        member = self._members[worker]
+    def _receive(self, member: Member[W], message: object) -> None:
         match message:
             case Ready():
                 if not member.ready:
-                    self._failed_starts = 0
-                member.ready = member.asking = True
-                self.ready = self.ready or all(each.ready for each in self._members.values())
+                    self._members.mark_ready(member)
+                    self._members.mark_progress()
+                member.asking = True
+                self.ready = self.ready or all(each.ready for each in self._members)
             case TurnDone(job_id) if job_id in member.jobs:
                 member.jobs[job_id].turns.append(message)
             case JobResult(job_id):
@@ -180,22 +173,21 @@ class JobPool(ABC, Generic[W]):
 
     def _retire_if_idle(self, member: Member[W]) -> None:
         if member.draining and not member.jobs:
-            self._retire(member)
+            self._members.retire(member)
         elif member.isolation_size and not member.jobs and not member.timed:
             member.timed = True
             self._workers.call_later(_IDLE_SECONDS, partial(self._end_if_unused, member, member.taken))
 
     def _end_if_unused(self, member: Member[W], taken: int) -> None:
         member.timed = False
-        if member.worker in self._members:
+        if member in self._members:
             member.draining |= member.taken == taken
             self._retire_if_idle(member)
 
     def _failed_to_start(self, member: Member[W], cause: Died | Exception) -> None:
-        self._retire(member)
-        self._failed_starts += 1
+        self._members.lose(member)
         blameless = isinstance(cause, Died) and cause.blameless
-        if not (self.ready or blameless) or self._failed_starts >= _TRIES_TO_START * self._replicas:
+        if not (self.ready or blameless) or self._members.gave_up:
             if isinstance(cause, Exception):
                 raise cause
             hint = " An import hung: move slow work into the task's functions." if cause.stuck else ""
@@ -206,7 +198,7 @@ class JobPool(ABC, Generic[W]):
         self._start_again(death, None, list(member.jobs.values()))
 
     def _on_death(self, member: Member[W], death: Died) -> None:
-        self._retire(member)
+        self._members.retire(member)
         if death.blameless:
             self._start_again(death, None, list(member.jobs.values()))
             return
