@@ -77,6 +77,7 @@ def chat_spec(tokenizer: Any, end_ids: set[int], context: int, vision: VisionSpe
         tokenizer_json=backend.to_str(),
         template=templates["default"],
         tool_template=templates.get("tool_use"),
+        response_template=getattr(tokenizer, "response_template", None),
         template_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         end_ids=frozenset(end_ids | _ids(tokenizer.eos_token_id)),
         context=context,

@@ -65,6 +65,8 @@ class ChatSpec(Struct, frozen=True, kw_only=True):
     template: str
     tool_template: str | None = None
     """Some models keep a second template for calls with tools."""
+    response_template: dict[str, Any] | None = None
+    """The tokenizer's own description of a reply's parts, for transformers' response parsing."""
     template_tokens: dict[str, str]
     """The variables that templates expect, such as `bos_token`."""
     end_ids: frozenset[int]
