@@ -93,7 +93,7 @@ def test_a_refused_prompt_is_not_kept():
     assert [turn.parent for turn in recorded] == [None, 0, 1]
     assert last.prompt_ids == m.expected(last.messages)
     for path in (last.prompt, last.conversation):
-        assert sum(len(segment.items) for segment in path.segments) == len(path)
+        assert sum(len(items) for _, _, items in path.segments) == len(path)
 
 
 def test_an_agent_that_retries_a_refused_call_for_ever_times_out():

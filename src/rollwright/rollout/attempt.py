@@ -72,6 +72,11 @@ class Attempt:
         self._queued_for = 0.0
         self._queue_lock = threading.Lock()
 
+    @property
+    def still_runs(self) -> bool:
+        """Whether any of its tasks or threads has yet to end. A task stays in `tasks` for one round after its end."""
+        return bool(self.threads) or not all(task.done() for task in self.tasks)
+
     def end(self, fault: str) -> None:
         if self.lifetime:
             self.lifetime.end(fault)
@@ -208,6 +213,8 @@ class Lifetime:
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._tasks: set[asyncio.Future[Any]] = set()
+        self._has_waited = True
+        """Whether the agent has begun, or has waited for the policy, since its last call began."""
         self._clock = Clock(self.attempt, timeout, self._time_out)
         self.attempt.clock, self.attempt.lifetime = self._clock, self
 
@@ -234,10 +241,11 @@ class Lifetime:
         finally:
             self.end()
             self._clock.stop()
-            for task in self._tasks:
+            running = [task for task in self._tasks if not task.done()]
+            for task in running:
                 task.cancel()
-            if self._tasks:  # Bounded, because an agent can ignore its cancellation.
-                await asyncio.wait(self._tasks, timeout=_CLEAN_UP_SECONDS)
+            if running:  # Bounded, because an agent can ignore its cancellation.
+                await asyncio.wait(running, timeout=_CLEAN_UP_SECONDS)
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         context = contextvars.copy_context()
@@ -264,6 +272,7 @@ class Lifetime:
         """Stops the clock, for as long as any caller is inside."""
         if self._clock.left <= 0:  # The agent has blocked the loop, so the alarm could not ring.
             self._time_out()
+        self._has_waited = True
         return self.attempt.queueing()
 
     def _time_out(self) -> None:
@@ -279,7 +288,9 @@ class Lifetime:
             await asyncio.sleep(0)  # An agent that retries for ever must not starve the loop.
             raise asyncio.CancelledError
         if asyncio.current_task() in self._tasks:  # The end cancels it already, so it needs no task of its own.
-            await asyncio.sleep(0)  # Or else an agent that retries a refused call would never let the loop run.
+            if not self._has_waited:  # An agent that retries a refused call would never let the loop run.
+                await asyncio.sleep(0)
+            self._has_waited = False
             return await work()
         return await self.start(work())
 

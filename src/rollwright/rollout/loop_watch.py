@@ -107,7 +107,8 @@ class Watched(Attempt):
         """For how long it may hold the loop. Cleaning up after its end gets a whole timeout."""
         if self.clock is None:
             return _IDLE_SECONDS
-        return self.clock.left if self.clock.left > 0 and not self.answered else self.clock.seconds
+        left = self.clock.left
+        return left if left > 0 and not self.answered else self.clock.seconds
 
     def add_thread(self, thread: threading.Thread) -> None:
         super().add_thread(thread)

@@ -97,7 +97,7 @@ class Jobs:
             os._exit(1)
         del self._open[attempt.job_id]
         attempt.answered = True
-        if attempt.clock and (attempt.tasks or attempt.threads):
+        if attempt.clock and attempt.still_runs:
             deadline = time.monotonic() + max(attempt.clock.left, 0)
             asyncio.get_running_loop().call_later(_WIND_DOWN_SECONDS, self._check_ended, attempt, deadline)
 
@@ -106,7 +106,7 @@ class Jobs:
 
         It checks often, since one timer for the deadline would keep every episode in memory until then.
         """
-        if self._needs_recycle or not (attempt.tasks or attempt.threads):
+        if self._needs_recycle or not attempt.still_runs:
             return
         if time.monotonic() < deadline:
             asyncio.get_running_loop().call_later(_WIND_DOWN_SECONDS, self._check_ended, attempt, deadline)

@@ -92,8 +92,9 @@ class PrefixCounter:
                     self._branches[key] = len(segments)
                     return path.extended(ids[done:]), len(ids) - done
                 last = self._branches[key]
-            offset = len(path) - segments[last].start
-            known = segments[last].items[offset : offset + len(ids) - done]
+            _, start, items = segments[last]
+            offset = len(path) - start
+            known = items[offset : offset + len(ids) - done]
             same = common_length(known, ids[done : done + len(known)])
             path = TreePath(segments, last, len(path) + same)
             done += same

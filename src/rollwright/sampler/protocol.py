@@ -42,7 +42,7 @@ class PromptUpdate(Struct):
     session: int
     known: int
     """How many segments the sampler has. 0 starts a new tree."""
-    segments: list[tuple[int, int, Sequence[int]]]
+    segments: list[Segment]
     last: int
     length: int
 
@@ -119,9 +119,7 @@ class RequestEncoder:
             if tree is not path.segments:
                 known = 0
             self._sent[session] = path.segments, len(path.segments)
-            # Plain tuples pickle several times faster than named ones.
-            segments = [(parent, start, items) for parent, start, items in path.segments[known:]]
-            update = PromptUpdate(session, known, segments, path.last, path.length)
+            update = PromptUpdate(session, known, path.segments[known:], path.last, path.length)
             request = replace(request, prompt_ids=())
         ended, self._ended = self._ended, []
         return SampleRequest(number, request, task, update, ended)
@@ -146,7 +144,7 @@ def read_requests(connection: Channel, deliver: Callable[[Channel, list[object]]
         if update := message.prompt:
             if not update.known:
                 trees[update.session] = []
-            trees[update.session] += map(Segment._make, update.segments)
+            trees[update.session] += update.segments
             request = replace(request, prompt_ids=TreePath(trees[update.session], update.last, update.length))
         return SampleRequest(message.id, request, message.task)
 

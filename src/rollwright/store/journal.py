@@ -115,6 +115,7 @@ class JournalWriter:
         """Writes the images that are new to the journal, so an episode is never there without its own."""
         entry = public_episode(episode_to_entry(episode))
         entry["turns"] = prepacked(entry["turns"])  # Their messages and notes were made plain in the agent's worker.
+        entry["timeline"] = prepacked(entry["timeline"])
         if not self._images:
             return entry
         entry, files = without_files(entry)

@@ -7,7 +7,7 @@ the driver and the journal to every rank of the learner.
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, overload
 
 T = TypeVar("T")
 
@@ -163,13 +163,9 @@ class Tokens:
         return self.columns[name]
 
 
-class Segment(NamedTuple):
-    """A node of a tree: `items` follow the first `start` items of the path that ends with the segment `parent`."""
-
-    parent: int
-    """-1 at a root."""
-    start: int
-    items: Sequence[Any]
+Segment = tuple[int, int, Sequence[Any]]
+"""A node of a tree, as `(parent, start, items)`: the items follow the first `start` of the path that ends with the
+segment `parent`, which is -1 at a root. It is a plain tuple because a named one pickles several times more slowly."""
 
 
 class TreePath(Sequence[T], Generic[T]):
@@ -193,7 +189,7 @@ class TreePath(Sequence[T], Generic[T]):
         """This path and then `items`, which the tree takes over without a copy."""
         if not len(items):
             return self
-        self.segments.append(Segment(self.last, self.length, items))
+        self.segments.append((self.last, self.length, items))
         return type(self)(self.segments, len(self.segments) - 1, self.length + len(items))
 
     def cut(self, length: int) -> Self:
@@ -201,8 +197,11 @@ class TreePath(Sequence[T], Generic[T]):
         if length >= self.length:
             return self
         last = self.last
-        while last >= 0 and self.segments[last].start >= length:
-            last = self.segments[last].parent
+        while last >= 0:
+            parent, start, _ = self.segments[last]
+            if start < length:
+                break
+            last = parent
         return type(self)(self.segments, last, max(length, 0))
 
     def branched(self, items: list[T], store: Callable[[list[T]], Sequence[T]] = list) -> Self:
@@ -233,8 +232,8 @@ class TreePath(Sequence[T], Generic[T]):
             return 0
         ours, theirs, length = self.last, other.last, min(self.length, other.length)
         while ours != theirs:
-            deeper = self.segments[max(ours, theirs)]
-            ours, theirs, length = min(ours, theirs), deeper.parent, min(length, deeper.start)
+            parent, start, _ = self.segments[max(ours, theirs)]
+            ours, theirs, length = min(ours, theirs), parent, min(length, start)
         return length
 
     def __len__(self) -> int:

@@ -239,11 +239,14 @@ class TurnWriter:
         new_ids = id_array(())
         for piece in turn.prompt.pieces(shared_ids):
             new_ids.extend(piece)
-        entry |= {"shared_ids": shared_ids, "prompt_ids": self._encode(new_ids)}
-        entry |= {"shared_messages": shared_messages, "messages": turn.conversation.tolist(shared_messages)}
+        entry["shared_ids"] = shared_ids
+        entry["prompt_ids"] = self._encode(new_ids)
+        entry["shared_messages"] = shared_messages
+        entry["messages"] = turn.conversation.tolist(shared_messages)
         entry["images"] = [asdict(image) for image in turn.prompt_images.tolist(shared_images)]
-        entry |= {"logprobs": [], "versions": [], "top_logprobs": None}
-        entry |= {name: self._encode(column) for name, column in turn.reply.columns.items()}
+        entry.update(logprobs=[], versions=[], top_logprobs=None)
+        for name, column in turn.reply.columns.items():
+            entry[name] = self._encode(column)
         if shared_images:
             entry["shared_images"] = shared_images
         if turn.model != MAIN_MODEL:
@@ -281,6 +284,8 @@ def shared_length(
     if not path.length:
         return 0
     known = path.shared_by_tree(base)
+    if known == base.length and not after:
+        return known
     if rest := [*base.cut(len(path)).tolist(known), *after]:
         return known + common_length(compared(rest), compared(path.cut(known + len(rest)).tolist(known)))
     return known

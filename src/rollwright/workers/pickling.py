@@ -34,7 +34,7 @@ from msgspec import Struct, structs
 
 from rollwright.config.importing import import_file, imported_from, imports, module_name, pin_sources, with_imports
 from rollwright.config.task import Task, split_reference
-from rollwright.types.episode import Episode
+from rollwright.types.episode import Episode, Span
 from rollwright.types.errors import SettingsError
 from rollwright.workers.worker import OWN_FOLDER_VARIABLE
 
@@ -50,10 +50,11 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Turns hold none of the user's code, and plain pickle is three times as fast.
         if isinstance(value, Episode) and value.turns:
             bare = structs.replace(value, turns=[], timeline=[])
-            return _with_turns, (bare, pickle.dumps((value.turns, value.timeline)))
+            spans = list(map(tuple, value.timeline))  # Named tuples pickle several times more slowly.
+            return _with_turns, (bare, pickle.dumps((value.turns, spans)))
         # Our messages and their classes need none of the checks below, which would be most of the time.
         kind = value if isinstance(value, type) else type(value)
-        if issubclass(kind, Struct) and kind.__module__.startswith("rollwright."):
+        if value is _with_turns or (issubclass(kind, Struct) and kind.__module__.startswith("rollwright.")):
             return NotImplemented
         # cloudpickle drops a function's file name, and the user's tracebacks would lose their source lines.
         if isinstance(value, CodeType):
@@ -75,7 +76,8 @@ def dumps(value: object) -> bytes:
 
 
 def _with_turns(episode: Episode, data: bytes) -> Episode:
-    episode.turns, episode.timeline = pickle.loads(data)
+    episode.turns, spans = pickle.loads(data)
+    episode.timeline = list(map(Span._make, spans))
     return episode
 
 
