@@ -24,6 +24,7 @@ from rollwright.types.episode import Cause
 from rollwright.types.errors import ToolUnavailable
 from rollwright.types.turn import Turn
 from rollwright.utils import user_code
+from rollwright.utils.threads import daemon_thread
 from rollwright.utils.user_code import it_was_at
 
 T = TypeVar("T")
@@ -338,23 +339,16 @@ class ThreadEach(ThreadPoolExecutor):
 
 
 def _start(work: Callable[[], T]) -> Future[T]:
+    """Runs it on a thread that counts as the current attempt's."""
     attempt = current.get() or Attempt()
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
 
-    def run() -> None:
+    def run() -> T:
         try:
-            try:
-                result = work()
-            finally:
-                attempt.remove_thread(thread)
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+            return work()
+        finally:
+            attempt.remove_thread(thread)
 
-    # A thread cannot be stopped. In a pool, one that hangs would take a slot for good and keep the process alive.
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
+    thread, future = daemon_thread(run)
     attempt.add_thread(thread)
     try:
         thread.start()
