@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollwright.sampler import router as routing
-from rollwright.sampler.balancing import Demand, PoolAssignment, PrefixCounter, Speed, Speeds, Work, group_work
+from rollwright.sampler.balancing import Demand, PoolAssignment, Speed, Speeds, Work, distinct_tokens, group_work
 from rollwright.sampler.router import Router
 from rollwright.types.episode import Episode
 from rollwright.types.turn import Turn
@@ -219,7 +219,7 @@ def test_the_work_of_a_group_counts_each_prefix_once(seed):
 
 @given(st.integers())
 def test_prefixes_are_counted_once_however_turns_share_their_trees(seed):
-    draw, counter, prefixes = random.Random(seed), PrefixCounter(), set()
+    draw, episodes, prefixes = random.Random(seed), [], set()
     for index in range(3):
         turns = []
         for _ in range(draw.randrange(8)):
@@ -229,8 +229,8 @@ def test_prefixes_are_counted_once_however_turns_share_their_trees(seed):
             turns.append(Turn(prompt_ids=prompt, token_ids=draw.choices([0, 1], k=draw.randrange(3))))
             ids = turns[-1].prompt_ids + turns[-1].token_ids
             prefixes |= {tuple(ids[: end + 1]) for end in range(len(ids))}
-        counter.add(Episode(id=str(index), task="task", example={}, group="group", turns=turns))
-    assert counter.tokens == len(prefixes)
+        episodes.append(Episode(id=str(index), task="task", example={}, group="group", turns=turns))
+    assert sum(distinct_tokens(episodes)) == len(prefixes)
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from rollwright.config.validation import demand_of
 from rollwright.planner.costs import CHUNK_TOKENS, Cluster, LearnerCosts, ModelledPool, SamplerCosts
 from rollwright.planner.inputs import USUAL_CONTEXT, Batching, Hardware, Model, PlanFile, TaskShape, model_size
 from rollwright.planner.workload import MAX_TURNS
-from rollwright.sampler.balancing import PrefixCounter
+from rollwright.sampler.balancing import distinct_tokens
 from rollwright.store.entries import Kind, episode_from_entry, read_entries
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
@@ -125,8 +125,8 @@ def _shape(groups: Sequence[_TrainedGroup]) -> tuple[dict[str, Any], float]:
         prompt = round(fmean(len(episode.turns[0].prompt) for episode in episodes))
         first_prompts.append(episodes[0].turns[0].prompt_ids)
         seen["prompt_tokens"].append(prompt)
-        distinct = _distinct_tokens(episodes)
-        own = [max(_distinct_tokens([episode]) - prompt, 0) for episode in episodes]
+        distinct = sum(distinct_tokens(episodes))
+        own = [max(sum(distinct_tokens([episode])) - prompt, 0) for episode in episodes]
         repeated += prompt + sum(own) - distinct
         repeatable += sum(own) - fmean(own)
         if not is_flat:
@@ -168,13 +168,6 @@ def _shared_tokens(earlier: Turn, turn: Turn) -> int:
     """How much of the earlier turn's prompt and reply begins this turn's prompt."""
     known = turn.prompt.shared_by_tree(earlier.prompt)
     return known + common_length(earlier.prompt.tolist(known) + earlier.token_ids, turn.prompt.tolist(known))
-
-
-def _distinct_tokens(episodes: Sequence[Episode]) -> int:
-    prefixes = PrefixCounter()
-    for episode in episodes:
-        prefixes.add(episode)
-    return prefixes.tokens
 
 
 def _quantiles(values: list[float]) -> list[float]:

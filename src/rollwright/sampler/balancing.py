@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollwright.types.episode import Episode
-from rollwright.types.tokens import TreePath, common_length
+from rollwright.types.token_tree import Prefix, PrefixTree
 from rollwright.types.turn import BaseFinder
 
 Array = NDArray[np.float64]
@@ -49,70 +49,45 @@ class Speed(NamedTuple):
     step: float
 
 
-class PrefixCounter:
-    """Counts the distinct prefixes of episodes, which are the tokens that a perfect prefix cache would compute.
+def distinct_tokens(episodes: Sequence[Episode]) -> tuple[int, int]:
+    """The tokens that a perfect prefix cache would compute: those first seen in a prompt, and those in a reply."""
+    tree = PrefixTree()
+    turns = [ends for episode in episodes for ends in _add_turns(tree, episode)]
+    # Counted only now, because a later turn may split a node that an earlier one has added.
+    seen = {tree.root}
+    in_prompts = in_replies = 0
+    for prompt, with_reply in turns:
+        in_prompts += _visit(prompt, seen)
+        in_replies += _visit(with_reply, seen)
+    return in_prompts, in_replies
 
-    It merges their turns into one tree, and reads only what a turn does not share with an earlier one.
-    """
 
-    def __init__(self) -> None:
-        self.prompt_tokens = 0
-        """Those that first appeared in a prompt."""
-        self.reply_tokens = 0
-        self._root = TreePath[int]()
-        self._branches: dict[tuple[int, int, int], int] = {}
-        """Each segment of the tree, by its parent segment, its start and its first id."""
+def _add_turns(tree: PrefixTree, episode: Episode) -> list[tuple[Prefix, Prefix]]:
+    """Each turn's prompt, and that with its reply. Only what a turn does not share with an earlier one is read."""
+    added: list[tuple[Prefix, Prefix]] = []
+    bases = BaseFinder()
+    for turn in episode.turns:
+        known = tree.root
+        if (base := bases.add(turn)) is not None:
+            known = tree.cut(added[base][0], turn.prompt.shared_by_tree(episode.turns[base].prompt))
+        prompt = tree.extend(known, np.array(turn.prompt.tolist(known.length), dtype=np.int64))
+        added.append((prompt, tree.extend(prompt, np.array(turn.reply.ids, dtype=np.int64))))
+    return added
 
-    @property
-    def tokens(self) -> int:
-        return self.prompt_tokens + self.reply_tokens
 
-    def add(self, episode: Episode) -> None:
-        paths: list[TreePath[int]] = []  # Each turn's prompt and reply, in the merged tree.
-        bases = BaseFinder()
-        for turn in episode.turns:
-            path = self._root
-            if (base := bases.add(turn)) is not None:
-                path = paths[base].cut(turn.prompt.shared_by_tree(episode.turns[base].prompt))
-            path, new = self._insert(path, turn.prompt.tolist(len(path)))
-            self.prompt_tokens += new
-            path, new = self._insert(path, turn.token_ids)
-            self.reply_tokens += new
-            paths.append(path)
-
-    def _insert(self, path: TreePath[int], ids: list[int]) -> tuple[TreePath[int], int]:
-        """`path` followed by `ids`, and how many of those the tree did not have yet."""
-        segments = self._root.segments
-        done = 0
-        while done < len(ids):
-            last = path.last
-            if last < 0 or not self._continues(path, ids[done]):
-                key = (last, len(path), ids[done])
-                if key not in self._branches:
-                    self._branches[key] = len(segments)
-                    return path.extended(ids[done:]), len(ids) - done
-                last = self._branches[key]
-            _, start, items = segments[last]
-            offset = len(path) - start
-            known = items[offset : offset + len(ids) - done]
-            same = common_length(known, ids[done : done + len(known)])
-            path = TreePath(segments, last, len(path) + same)
-            done += same
-        return path, 0
-
-    @staticmethod
-    def _continues(path: TreePath[int], token: int) -> bool:
-        """Whether the segment in which `path` ends goes on with `token`."""
-        _, start, items = path.segments[path.last]
-        return len(path) - start < len(items) and items[len(path) - start] == token
+def _visit(prefix: Prefix, seen: set[Prefix]) -> int:
+    """Adds the prefix and its ancestors to `seen`, and returns how many tokens were not yet there."""
+    node = prefix
+    while node.parent and node not in seen:
+        seen.add(node)
+        node = node.parent
+    return prefix.length - node.length
 
 
 def group_work(episodes: Sequence[Episode]) -> Work:
     """Each distinct prefix is computed once, and a token that was decoded needs no prefill in a later turn."""
-    prefixes = PrefixCounter()
-    for episode in episodes:
-        prefixes.add(episode)
-    return Work(prefixes.prompt_tokens, sum(len(turn.reply) for episode in episodes for turn in episode.turns))
+    in_prompts, _ = distinct_tokens(episodes)
+    return Work(in_prompts, sum(len(turn.reply) for episode in episodes for turn in episode.turns))
 
 
 class Speeds:
