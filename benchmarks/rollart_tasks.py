@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from random import Random
 
 from rollwright.planner.workload import Exchange, Script
-from rollwright.types.episode import EpisodeJob
-from rollwright.types.ids import GroupId
+from rollwright.types.episode import EpisodeJob, GroupId
 
 GROUPS, GROUP_SIZE, CONTEXT = 64, 8, 32768
 _LENGTH_SIGMA, _LATENCY_SIGMA, _LONGEST_WAIT = 0.8, 1.2, 20

@@ -22,7 +22,7 @@ import math
 from random import Random
 from typing import Any
 
-from rollwright.types.ids import EpisodeId, GroupId
+from rollwright.types.episode import EpisodeId, GroupId
 
 GROUP_SIZE, TURNS, MEAN_SECONDS = 8, 3, 0.8
 SPREADS = {"sd-10": 0.1, "sd-50": 0.5, "sd-100": 1.0}

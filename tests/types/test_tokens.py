@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollwright.types.ids import EpisodeId, GroupId
+from rollwright.types.episode import EpisodeId, GroupId
 from rollwright.types.tokens import Tokens, TreePath, common_length, id_array
 from rollwright.types.turn import Turn, replace_turn
 from rollwright.types.values import pack, pack_column, unpack

@@ -21,9 +21,8 @@ from rollwright.monitor.progress import Progress
 from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.orchestrator.metrics import outcomes
 from rollwright.rollout.task_code import load_code
-from rollwright.types.episode import Episode, EpisodeJob, Metrics
+from rollwright.types.episode import Episode, EpisodeId, EpisodeJob, GroupId, Metrics, Split
 from rollwright.types.errors import SettingsError
-from rollwright.types.ids import EpisodeId, GroupId, Split
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, ResumeState
 from rollwright.utils.hub import pin_model

@@ -25,8 +25,7 @@ from rollwright.sampler.pool import SamplerPool
 from rollwright.sampler.protocol import Routes
 from rollwright.store.manifest import secrets_of
 from rollwright.store.storage import Storage
-from rollwright.types.episode import Episode, EpisodeJob, Span, TrainEpisode
-from rollwright.types.ids import EpisodeId
+from rollwright.types.episode import Episode, EpisodeId, EpisodeJob, Span, TrainEpisode
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, Position, StepResult
 from rollwright.utils.redaction import hide_in_error, without_secrets

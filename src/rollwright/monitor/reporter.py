@@ -16,8 +16,7 @@ from rollwright.monitor.symptoms import number
 from rollwright.store.entries import Kind, read_entries
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
-from rollwright.types.episode import Metrics
-from rollwright.types.ids import Split
+from rollwright.types.episode import Metrics, Split
 from rollwright.utils.checks import check_installed
 from rollwright.workers.rpc import start_helper
 

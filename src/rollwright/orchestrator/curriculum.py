@@ -18,9 +18,8 @@ from rollwright.orchestrator.components import Filtering, Selector, ask
 from rollwright.orchestrator.groups import Group, TrainingExamples, example_of
 from rollwright.orchestrator.metrics import charged_to
 from rollwright.orchestrator.ports import Journal
-from rollwright.types.episode import Episode, Example, Metrics
+from rollwright.types.episode import Episode, Example, GroupId, Metrics, Split
 from rollwright.types.errors import RunError
-from rollwright.types.ids import GroupId, Split
 from rollwright.types.memory import pack_memory
 from rollwright.types.step import ExampleDraw, ResumeState
 

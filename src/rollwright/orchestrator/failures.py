@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from rollwright.config.task import Task
-from rollwright.types.episode import MAX_REWARD, Episode, episode_completed, has_replied
+from rollwright.types.episode import MAX_REWARD, Episode, Split, episode_completed, has_replied
 from rollwright.types.errors import RunError
-from rollwright.types.ids import Split
 from rollwright.types.step import RewardsSeen
 
 if TYPE_CHECKING:

@@ -10,8 +10,7 @@ from rollwright.config.settings import Settings
 from rollwright.config.task import TaskData
 from rollwright.data.tasks import GENERATED_HELD_OUT, listed
 from rollwright.orchestrator.failures import is_models_doing
-from rollwright.types.episode import Episode, EpisodeInfo, EpisodeJob, Example
-from rollwright.types.ids import EpisodeId, GroupId, Split
+from rollwright.types.episode import Episode, EpisodeId, EpisodeInfo, EpisodeJob, Example, GroupId, Split
 from rollwright.types.step import Position
 from rollwright.types.values import derive_seed
 

@@ -13,9 +13,8 @@ from rollwright.orchestrator.groups import Group, held_out_examples
 from rollwright.orchestrator.learner_sync import LearnerSync, LrSchedule
 from rollwright.orchestrator.metrics import Wait, Waits, outcomes, symptoms, trained_tokens
 from rollwright.orchestrator.rollouts import RolloutManager
-from rollwright.types.episode import Episode, Example
+from rollwright.types.episode import Episode, Example, split_of
 from rollwright.types.errors import RunError
-from rollwright.types.ids import split_of
 from rollwright.types.step import Batch, ResumeState, StepResult
 
 _LONG_WAIT_SECONDS = 120.0

@@ -5,8 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from rollwright.types.episode import Episode, EpisodeJob, Metrics, TrainEpisode
-from rollwright.types.ids import Split
+from rollwright.types.episode import Episode, EpisodeJob, Metrics, Split, TrainEpisode
 from rollwright.types.step import Batch, ExampleDraw, Position, StepResult
 
 

@@ -16,8 +16,7 @@ from rollwright.orchestrator.groups import Group, oldest_version, step_sizes
 from rollwright.orchestrator.metrics import Waste, sampled_tokens
 from rollwright.orchestrator.ports import Journal, Runtime
 from rollwright.orchestrator.scheduler import Scheduler
-from rollwright.types.episode import Episode, Metrics, episode_completed, episode_index
-from rollwright.types.ids import GroupId, split_of
+from rollwright.types.episode import Episode, GroupId, Metrics, episode_completed, episode_index, split_of
 from rollwright.types.step import ResumeState, Waiting
 from rollwright.types.values import derive_uniform
 

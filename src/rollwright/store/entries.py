@@ -16,9 +16,8 @@ from msgspec import Struct, msgpack
 from msgspec.structs import asdict
 
 from rollwright.store.segments import Frame, JournalDamaged, SegmentReader, read_frames
-from rollwright.types.episode import Episode, Span
+from rollwright.types.episode import Episode, Span, Split
 from rollwright.types.errors import RunError
-from rollwright.types.ids import Split
 from rollwright.types.image_files import BASE64_START, BadImage, fingerprint, image_file, map_embedded
 from rollwright.types.turn import Turn, TurnWriter, turn_from_entry
 from rollwright.types.values import pack, pack_column, unpack

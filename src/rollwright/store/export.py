@@ -13,9 +13,8 @@ from msgspec.structs import asdict
 
 from rollwright.store.folder import RunFolder
 from rollwright.store.run import Run, read_episodes
-from rollwright.types.episode import Episode
+from rollwright.types.episode import Episode, Split
 from rollwright.types.errors import RunError, SettingsError
-from rollwright.types.ids import Split
 from rollwright.types.turn import sequence_length, turn_fields
 
 # A row group of Parquet ends at either of these.

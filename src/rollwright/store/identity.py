@@ -27,9 +27,8 @@ from rollwright.data.images import by_content, map_paths
 from rollwright.store.digests import code_digest, value_digest
 from rollwright.store.entries import EPISODE_KINDS, Kind, read_entries
 from rollwright.store.segments import JournalDamaged
-from rollwright.types.episode import Example
+from rollwright.types.episode import Example, Split
 from rollwright.types.errors import SettingsError
-from rollwright.types.ids import Split
 from rollwright.types.image_files import fingerprint, is_pil
 from rollwright.types.values import plain, unpack
 from rollwright.utils.hub import weight_files

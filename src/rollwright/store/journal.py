@@ -21,9 +21,8 @@ from rollwright.store.entries import (
 )
 from rollwright.store.resume import read_batches, read_replay_log
 from rollwright.store.segments import SegmentWriter
-from rollwright.types.episode import Episode, Metrics
+from rollwright.types.episode import Episode, Metrics, Split
 from rollwright.types.errors import RunError
-from rollwright.types.ids import Split
 from rollwright.types.step import Batch, ExampleDraw
 from rollwright.types.values import pack, prepacked, unpack
 from rollwright.utils.redaction import public_episode

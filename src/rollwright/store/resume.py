@@ -22,9 +22,8 @@ from rollwright.store.entries import (
     with_score,
 )
 from rollwright.store.segments import JournalDamaged, list_segments, read_frames, surviving_kinds
-from rollwright.types.episode import MAX_REWARD, Episode, episode_completed
+from rollwright.types.episode import MAX_REWARD, Episode, episode_completed, split_of
 from rollwright.types.errors import RunError
-from rollwright.types.ids import split_of
 from rollwright.types.step import Batch, ExampleDraw, Position, ResumeState, RewardsSeen, Waiting
 from rollwright.types.values import unpack
 from rollwright.utils.files import sync, sync_tree

@@ -24,9 +24,8 @@ from rollwright.store.entries import (
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
 from rollwright.store.segments import JournalDamaged, read_frames
-from rollwright.types.episode import Episode, Metrics
+from rollwright.types.episode import Episode, Metrics, Split
 from rollwright.types.errors import SettingsError
-from rollwright.types.ids import Split
 from rollwright.types.memory import unpack_memory
 from rollwright.types.values import unpack
 

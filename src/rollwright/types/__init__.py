@@ -1,10 +1,9 @@
 """The nouns that all other packages share.
 
-episode      `Episode`, the job that starts one, and `TrainEpisode`.
+episode      `Episode`, its id and its group's, the job that starts one, and `TrainEpisode`.
 turn         `Turn`, and its form as a difference from an earlier turn.
 tokens       Per-token columns, and paths in a tree of segments.
 token_tree   A batch's sequences, merged into one tree for a pass of the model.
-ids          The ids of groups and episodes.
 request      What an agent's policy asks of a sampler.
 step         A step's batch and result, and the state that a run resumes from.
 images       Where images lie in a prompt, and how many tokens they take.

@@ -1,20 +1,74 @@
-"""What happened in an episode, down to the token."""
+"""An episode: its id, the job that starts it, and what happened in it, down to the token."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from rollwright.types.ids import EpisodeId, Split
 from rollwright.types.turn import Message, Turn
 
 Example = dict[str, Any]
 Metrics = dict[str, Any]
+Split = Literal["train", "eval"]
 Status = Literal["ok", "truncated", "filtered", "failed", "cancelled"]
 Cause = Literal["error", "timeout", "exit", "max_calls", "overflow", "unavailable", "no_reward"]
 """Why an episode has no score of its own. Workers report it, and `orchestrator.failures` decides what it counts as."""
 MAX_REWARD = 1e30
 """The greatest magnitude of a reward. Sums and squares of larger ones overflow in the statistics and in the learner."""
+
+_GROUP = re.compile(r"(?:g|eval(?P<evaluates>\d+)-)(?P<number>\d+)(?:r(?P<round>\d+))?")
+
+
+class GroupId(NamedTuple):
+    """Users and the journal see it as text, such as "g12r1" or "eval40-7"."""
+
+    number: int
+    """Its slot in the stream of training examples, or among the held-out ones."""
+    evaluates: int | None = None
+    """The step, for a held-out example."""
+    round: int = 0
+    """How many earlier groups in this slot were given up or rejected."""
+
+    @staticmethod
+    def parse(text: str) -> "GroupId":
+        match = _GROUP.fullmatch(text)
+        assert match, text
+        evaluates = None if match["evaluates"] is None else int(match["evaluates"])
+        return GroupId(int(match["number"]), evaluates, int(match["round"] or 0))
+
+    @property
+    def split(self) -> Split:
+        return "train" if self.evaluates is None else "eval"
+
+    @property
+    def slot(self) -> "GroupId":
+        """What all rounds in the slot have in common."""
+        return self._replace(round=0)
+
+    def __str__(self) -> str:
+        slot = f"g{self.number}" if self.evaluates is None else f"eval{self.evaluates}-{self.number}"
+        return f"{slot}r{self.round}" if self.round else slot
+
+
+class EpisodeId(NamedTuple):
+    """As text, such as "g12r1.3"."""
+
+    group: str
+    place: int
+    """In its group."""
+
+    @staticmethod
+    def parse(text: str) -> "EpisodeId":
+        group, _, place = text.rpartition(".")
+        return EpisodeId(group, int(place))
+
+    def __str__(self) -> str:
+        return f"{self.group}.{self.place}"
+
+
+def split_of(group: str) -> Split:
+    return GroupId.parse(group).split
 
 
 class Span(NamedTuple):
