@@ -122,7 +122,18 @@ class OwnRows(ExitStack):
             return rows
         return weight.detach()[self._process_group.rows(len(weight))] if weight.ndim else weight
 
-    def _cut(self, _module: torch.nn.Module, _name: str, weight: Tensor) -> None:
+    @contextmanager
+    def opened(self, weights: Sequence[Tensor]) -> Iterator[None]:
+        """Lets loaded weights be changed. In the block they are whole, but only this rank's rows are right."""
+        were_cut = [weight for weight in weights if weight in self._rows]
+        for weight in were_cut:
+            weight.data = weight.new_ones(weight.shape)
+            weight.data[self._process_group.rows(len(weight))] = self._rows.pop(weight)
+        yield
+        for weight in were_cut:
+            self._cut(None, "", weight)
+
+    def _cut(self, _module: torch.nn.Module | None, _name: str, weight: Tensor) -> None:
         # A weight without this mark was not in the files, and transformers is about to initialise it.
         if getattr(weight, "_is_hf_initialized", False) and weight.ndim > 1 and weight not in self._rows:
             self._rows[weight] = self.take(weight).clone()
