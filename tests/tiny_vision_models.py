@@ -36,6 +36,20 @@ _TEXT = {
     "eos_token_id": END,
     "pad_token_id": END,
 }
+_HYBRID = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+_MIXTURE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4, "initializer_range": 0.15}
 _NORMALISED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
@@ -69,7 +83,7 @@ def reference_processor(folder):
     from transformers.models.qwen2_5_vl.processing_qwen2_5_vl import Qwen2_5_VLProcessor
     from transformers.models.qwen3_vl.processing_qwen3_vl import Qwen3VLProcessor
 
-    class WithoutVideo(Qwen3VLProcessor if kind == "qwen3_vl" else Qwen2_5_VLProcessor):
+    class WithoutVideo(Qwen3VLProcessor if kind.startswith("qwen3") else Qwen2_5_VLProcessor):
         def check_argument_for_proper_class(self, name, argument):
             pass
 
@@ -98,7 +112,11 @@ def _idefics(text):
 def _qwen(name, text):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
     tower = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": 32, "spatial_merge_size": 2}
-    if name == "qwen3_vl":
+    if name.startswith("qwen3_5"):
+        text = text | _HYBRID | (_MIXTURE if name.endswith("moe") else {})
+        rope |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+        tower |= {"num_position_embeddings": 16}
+    elif name == "qwen3_vl":
         text, rope = text | {"head_dim": 16}, rope | {"mrope_interleaved": True}
         tower |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
     else:
@@ -110,13 +128,13 @@ def _qwen(name, text):
     options |= {name: PLACEHOLDER + offset for offset, name in enumerate(names, 1)}
     images = _NORMALISED | {
         "image_processor_type": "Qwen2VLImageProcessor",
-        "processor_class": "Qwen3VLProcessor" if name == "qwen3_vl" else "Qwen2_5_VLProcessor",
+        "processor_class": "Qwen3VLProcessor" if name.startswith("qwen3") else "Qwen2_5_VLProcessor",
         "patch_size": 4,
         "merge_size": 2,
         "temporal_patch_size": 2,
     }
     sizes = {"size": {"shortest_edge": 128, "longest_edge": 2048}}
-    images |= sizes if name == "qwen3_vl" else {"min_pixels": 128, "max_pixels": 2048}
+    images |= sizes if name.startswith("qwen3") else {"min_pixels": 128, "max_pixels": 2048}
     return options, "<|vision_start|><|image_pad|><|vision_end|>", {"preprocessor_config.json": images}
 
 

@@ -17,7 +17,7 @@ from integration.mock_hub import NAME, serving
 from rollwright.config.settings import Settings, parse_settings
 from rollwright.store.folder import RunFolder
 from rollwright.types.errors import SettingsError
-from rollwright.utils.hub import pin_model
+from rollwright.utils.model_source import pin_model
 from store.folders import TASK, attempt
 from tiny_vision_models import save_tiny_vision_model
 

@@ -158,7 +158,7 @@ def test_a_lora_is_merged_into_the_base_as_the_run_had_rounded_it(tiny, tmp_path
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
 def test_a_large_model_is_saved_in_several_files_with_the_same_tensors(tiny, tmp_path, monkeypatch, name, lora):
     whole = load_file(save(tiny(name), tmp_path / "one", lora=lora, precision="bf16") / "model.safetensors")
-    monkeypatch.setattr("rollwright.model.weight_files._MODEL_FILE_BYTES", 40_000)
+    monkeypatch.setattr("rollwright.model.weight_files._MODEL_FILE_BYTES", 20_000)
     folder = save(tiny(name), tmp_path / "several", lora=lora, precision="bf16")
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == whole.keys() and len(set(index["weight_map"].values())) > 1

@@ -24,6 +24,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="key=value", help="Settings to change: steps=10 tasks.NAME.max_tokens=64"),
 ]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let Python code that comes with the model run.")
+]
 
 # `export` refuses these suffixes: whoever types one expects a file, and would get a folder.
 _OTHER_FILES = {".bin", ".csv", ".gguf", ".gz", ".json", ".pt", ".safetensors", ".tar", ".tsv", ".txt", ".zip"}
@@ -129,6 +132,7 @@ def evaluate(
         pass_reward=pass_reward,
         seed=settings.seed,
         precision=settings.precision,
+        trust_remote_code=settings.trust_remote_code,
         image_args=settings.image_args,
         runtime=settings.runtime,
         pools=settings.pools,
@@ -236,6 +240,7 @@ def serve(
             help="The key that clients must send. Unset: a random one, which is printed.",
         ),
     ] = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Serve a model to OpenAI clients."""
     import asyncio
@@ -245,7 +250,7 @@ def serve(
         if api_key is None:  # Every user of the machine can reach loopback, and so can any page in a browser.
             api_key = f"rw-{secrets.token_urlsafe(24)}"
             print(f"Clients must send the API key {api_key}", file=sys.stderr)
-        asyncio.run(_serve(model, source, listener, api_key))
+        asyncio.run(_serve(model, source, listener, api_key, trust_remote_code))
 
 
 def _model_source(model: str) -> str:
@@ -284,7 +289,7 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-async def _serve(name: str, source: str, listener: socket.socket, api_key: str) -> None:
+async def _serve(name: str, source: str, listener: socket.socket, api_key: str, trust_remote_code: bool) -> None:
     import asyncio
     import signal
 
@@ -293,7 +298,10 @@ async def _serve(name: str, source: str, listener: socket.socket, api_key: str) 
     from rollwright.rollout.gateway import serving
 
     host, port = listener.getsockname()[:2]
-    async with served_model(source) as (spec, generate), serving(listener, name, ChatFormat(spec), generate, api_key):
+    async with (
+        served_model(source, trust_remote_code=trust_remote_code) as (spec, generate),
+        serving(listener, name, ChatFormat(spec), generate, api_key),
+    ):
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -374,6 +382,7 @@ def export(
         typer.Option(help="The type of the weights. 16 bits are rounded stochastically, which keeps small updates."),
     ] = None,
     split: Annotated[_Split | None, typer.Option(help="Which episodes to export. The default is train.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Export a run's model, or its episodes."""
     from rollwright.store.export import EPISODE_WRITERS, export_episodes, export_model
@@ -396,7 +405,8 @@ def export(
         if dtype:
             from rollwright.model.saving import copy_in_precision  # slow to import
 
-            export_model(opened, dest, adapter=adapter, copy=partial(copy_in_precision, precision=dtype.value))
+            copy = partial(copy_in_precision, precision=dtype.value, trust_remote_code=trust_remote_code)
+            export_model(opened, dest, adapter=adapter, copy=copy)
         else:
             export_model(opened, dest, adapter=adapter)
         print(f"Wrote the {'adapter' if adapter else 'model'} to {dest}")

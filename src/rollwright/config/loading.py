@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.algorithms.algorithm import BUILT_INS
-from rollwright.config.settings import is_clearly_path
 from rollwright.config.task import hub_name, split_reference
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief, suggest
 from rollwright.utils.files import open_text
+from rollwright.utils.hub import is_clearly_path
 
 # out=2024 names a folder, not a number.
 _TEXT_KEYS = ("model", "out", "name", "pool")

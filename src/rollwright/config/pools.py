@@ -101,6 +101,13 @@ def learner_pools(pools: Mapping[str, Pool]) -> list[str]:
     return max(chains, key=len, default=[])
 
 
+def carry_images(pools: Mapping[str, Pool]) -> bool:
+    """Images reach neither vLLM, SGLang nor a learner of several ranks."""
+    served = any(pool.kind == "sampler" and pool.backend for pool in pools.values())
+    sharded = any(pool.kind == "learner" and pool.replicas > 1 for pool in pools.values())
+    return not served and not sharded
+
+
 def pools_of(tasks: Sequence[Task], pools: Mapping[str, Pool], kind: Kind) -> dict[str, list[str]]:
     """The pools of this kind that each task may use. One that is not pinned uses those that no task is pinned to."""
     shared = _unpinned(pools, tasks, kind)

@@ -10,11 +10,13 @@ from typing import Any, Literal
 from pydantic import Field, InstanceOf, ValidationError
 
 from rollwright.algorithms.components import Aggregation
-from rollwright.config.pools import Pool, check_pools
+from rollwright.config.pools import Pool, carry_images, check_pools
 from rollwright.config.task import Task, imitates, is_function
 from rollwright.config.validation import Table, explain, unknown_key
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief
+from rollwright.utils.hub import is_clearly_path
+from rollwright.utils.model_source import ModelSource, pin_model
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -24,7 +26,10 @@ _TASK_KEYS = [field.name for field in dataclasses.fields(Task)]
 class Settings(Table):
     """Each description goes into error messages and docs/settings.md, where what follows "Unset:" is the default."""
 
-    model: str = Field(min_length=1, description="A folder written by save_pretrained, or a Hugging Face model name.")
+    model: str = Field(
+        min_length=1,
+        description="A model or LoRA adapter: a folder written by save_pretrained, or a Hugging Face name.",
+    )
     tasks: list[InstanceOf[Task]] = Field(min_length=1, description="What to learn: one or more tasks.")
     out: Path = Field(description="The run's folder: new, empty, or that of a run to resume.")
     steps: int | None = Field(
@@ -72,6 +77,7 @@ class Settings(Table):
     precision: Precision | None = Field(
         default=None, description="The type of the arithmetic. Unset: fp32 on a CPU, bf16 on CUDA."
     )
+    trust_remote_code: bool = Field(default=False, description="Whether Python code that comes with `model` may run.")
     image_args: dict[str, Any] = Field(
         default_factory=dict,
         description="Settings of a vision model's image processor, such as `do_image_splitting` or `max_pixels`.",
@@ -175,9 +181,11 @@ def is_supervised(loss: object) -> bool:
     return (loss.get("name") if isinstance(loss, Mapping) else loss) == "supervised"
 
 
-def is_clearly_path(model: str) -> bool:
-    """Whether it cannot be a Hugging Face name, which is "name" or "owner/name"."""
-    return model.startswith(("/", ".", "~")) or model.endswith("/") or model.count("/") > 1
+def model_source(settings: Settings) -> ModelSource:
+    """`model`, with what the other settings say of how it is loaded. Every worker of a run gets the same."""
+    source = pin_model(settings.model)
+    text_only = source.text_only or not carry_images(settings.pools)
+    return source.with_fields(trust_remote_code=settings.trust_remote_code, text_only=text_only)
 
 
 def _locate_model(model: str | os.PathLike[str]) -> str:

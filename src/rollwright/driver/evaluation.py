@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from msgspec import structs
 
 from rollwright.algorithms.advantages import succeeded
-from rollwright.config.settings import Settings, parse_settings
+from rollwright.config.settings import Settings, model_source, parse_settings
 from rollwright.config.task import Task
 from rollwright.data import load_for_evaluation
 from rollwright.driver.runtime import WorkerRuntime
@@ -25,7 +25,6 @@ from rollwright.types.episode import Episode, EpisodeId, EpisodeJob, GroupId, Me
 from rollwright.types.errors import SettingsError
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, ResumeState
-from rollwright.utils.hub import pin_model
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -50,6 +49,7 @@ def evaluate(
     pass_reward: float = 1.0,
     seed: int = 0,
     precision: str | None = None,
+    trust_remote_code: bool = False,
     image_args: Mapping[str, Any] | None = None,
     runtime: str = "local",
     pools: Mapping[str, Any] | None = None,
@@ -59,7 +59,8 @@ def evaluate(
     """Plays `samples` episodes on each task's `eval_data` or, if it has none, on its `data`.
 
     Args:
-        model: A local folder or a Hugging Face name. With `base_url`, the model's name on that server.
+        model: A model, an adapter or a checkpoint: a folder or a Hugging Face name. With `base_url`, the model's name
+            on that server.
         limit: Takes only the first so many examples of each task.
         pass_reward: The reward from which an episode counts as a pass.
         base_url: An OpenAI-compatible server, such as "http://127.0.0.1:8000/v1".
@@ -74,7 +75,7 @@ def evaluate(
     # An endpoint's model name is no path, and nothing is written.
     unused = {"model": "endpoint" if endpoint else model, "out": ".", "steps": 1}
     local = {"precision": precision, "image_args": image_args or {}, "runtime": runtime, "pools": pools or {}}
-    settings = parse_settings(given | unused | local)
+    settings = parse_settings(given | unused | local | {"trust_remote_code": trust_remote_code})
     episodes, _ = run_trial(settings, limit=limit, endpoint=endpoint)
     scores = {
         task.name: _scores([episode for episode in episodes if episode.task == task.name], samples, pass_reward)
@@ -195,7 +196,7 @@ def run_trial(
     code = [load_code(task) for task in settings.tasks]
     data = load_for_evaluation(settings.tasks, limit)
     if not endpoint:
-        settings = settings.model_copy(update={"model": pin_model(settings.model)})
+        settings = settings.model_copy(update={"model": model_source(settings)})
     journal, spec, notes = _MemoryJournal(), None, [note for each in data for note in each.notes]
     runtime_class = _AsInTraining if as_in_training else WorkerRuntime
     with runtime_class(settings, code, with_model=not endpoint) as runtime:

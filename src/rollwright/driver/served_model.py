@@ -14,15 +14,17 @@ from rollwright.sampler.messages import MODEL_WORKER, LoadSampler, SamplerLoaded
 from rollwright.sampler.protocol import Routes
 from rollwright.types.errors import RunError
 from rollwright.types.request import ChatSpec, Generate
+from rollwright.utils.model_source import pin_model
 from rollwright.workers.local import LocalLauncher
 from rollwright.workers.process import MODEL_ENVIRONMENT
 from rollwright.workers.worker import Died
 
 
 @asynccontextmanager
-async def served_model(model: str) -> AsyncIterator[tuple[ChatSpec, Generate]]:
+async def served_model(model: str, *, trust_remote_code: bool = False) -> AsyncIterator[tuple[ChatSpec, Generate]]:
     """If the model is lost, its requests fail, and the block is cancelled and raises the cause."""
     loop = asyncio.get_running_loop()
+    values: dict[str, Any] = {"model": pin_model(model), "tasks": [], "trust_remote_code": trust_remote_code}
     failure: asyncio.Future[Exception] = loop.create_future()
     inbox: asyncio.Queue[object] = asyncio.Queue()
 
@@ -42,7 +44,6 @@ async def served_model(model: str) -> AsyncIterator[tuple[ChatSpec, Generate]]:
     launcher.plan()
     worker = launcher.launch_for("model", MODEL_WORKER, MODEL_ENVIRONMENT)(deliver)
     try:
-        values: dict[str, Any] = {"model": model, "tasks": []}
         worker.send(LoadSampler(Settings.model_construct(None, **values), launcher.pools["model"]))
         if not isinstance(spec := await inbox.get(), ChatSpec):
             raise _failure(spec)

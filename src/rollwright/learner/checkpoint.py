@@ -18,9 +18,10 @@ from torch import Tensor
 
 from rollwright.learner.learner import Learner
 from rollwright.learner.memory import is_out_of_memory
+from rollwright.model.architectures import whole_name
 from rollwright.model.model import MODULUS, checksum
 from rollwright.model.parallelize import local
-from rollwright.model.saving import TrainedChat, read_trained, write_trained
+from rollwright.model.saving import TrainedChat, read_trained, write_checkpoint
 from rollwright.model.weight_files import Collect, SharedFolder, pack_files
 from rollwright.types.errors import RunError
 from rollwright.utils.files import remove, sync_tree
@@ -64,7 +65,7 @@ def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat 
     try:
         with inner.writing():
             inner.path.mkdir(parents=True, exist_ok=True)
-        write_trained(learner.policy_model, source, folder, chat)
+        write_checkpoint(learner.policy_model, source, folder, chat)
         inner.write_files(files, collect)
         with inner.writing():
             if process_group.leads:
@@ -110,7 +111,8 @@ def load_learner(learner: Learner, folder: Path) -> None:
             learner.critic.restore(load_file(folder / "learner" / _CRITIC_FILE))
     checksums = _bit_sums(learner) if state.format == 1 else _checksums(learner) | _critic_checksums(learner)
     with _reading(folder):
-        if changed := checksums.items() ^ (state.checksums | state.critic_checksums).items():
+        saved = {_own_key(learner, key): value for key, value in state.checksums.items()} | state.critic_checksums
+        if changed := checksums.items() ^ saved.items():
             raise ValueError(f"{min(changed)[0]} is not what was saved")
     learner.version = state.version
     learner.scale.value, learner.scale.good_steps = state.loss_scale, state.good_steps
@@ -123,7 +125,12 @@ def _read_moments(learner: Learner, path: Path) -> None:
         for key in file.keys():  # noqa: SIM118 (it is no mapping)
             whole = file.get_tensor(key)
             rows = whole[learner.process_group.rows(len(whole))] if whole.ndim else whole
-            learner.optimizer.new_moment(key).copy_(rows)
+            learner.optimizer.new_moment(_own_key(learner, key)).copy_(rows)
+
+
+def _own_key(learner: Learner, key: str) -> str:
+    """Rollwright 0.1.0 loaded only the text model of a checkpoint such as Qwen3.5, and saved under its names."""
+    return whole_name(learner.policy_model.module, key)
 
 
 def _weight_name(key: str) -> str:
@@ -184,12 +191,15 @@ def _read_distributed(learner: Learner, folder: Path, keys: Iterable[str]) -> No
     from torch.distributed import checkpoint  # slow to import
 
     weights = learner.policy_model.trainable()
-    for key in keys:
+    own_keys = {key: _own_key(learner, key) for key in keys}
+    for key in own_keys.values():
         if key not in weights:
             learner.optimizer.new_moment(key)
+    live = _distributed_state(learner)
+    state = {key: live[own_key] for key, own_key in own_keys.items()}
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it loads in a single process
-            checkpoint.state_dict_loader.load(_distributed_state(learner), checkpoint_id=folder, no_dist=True)
+            checkpoint.state_dict_loader.load(state, checkpoint_id=folder, no_dist=True)
     except checkpoint.api.CheckpointException as failure:
         error, _ = next(iter(failure.failures.values()))
         cause = error.__context__ if isinstance(error.__context__, OSError) else error

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from rollwright.model.architectures import has_towers
 from rollwright.model.model import PolicyModel
 from rollwright.types.errors import RunError
 
@@ -101,6 +102,8 @@ def describe(policy_model: PolicyModel, ranks: int = 1) -> list[str]:
     action = f"Training {trained:,} weights of" if trained else "Running"
     place = policy_model.device if ranks == 1 else f"{ranks} {policy_model.device.type} ranks"
     notes = [f"{action} {type(policy_model.module).__name__} on {place} in {precision}."]
+    if has_towers(policy_model.module) and not policy_model.vision:
+        notes.append("The model takes no images in this run. Its towers stay as they are, and are saved with it.")
     if policy_model.unshared_because:
         notes.append(
             f"This model cannot run on a token tree: {policy_model.unshared_because}. "

@@ -15,7 +15,7 @@ import psutil
 import torch
 from torch import Tensor, UntypedStorage
 
-from rollwright.config.settings import Settings
+from rollwright.config.settings import Settings, model_source
 from rollwright.model.loading import add_lora, compute_dtype, default_device, empty_module
 from rollwright.model.parallelize import local
 from rollwright.types.errors import SettingsError
@@ -96,12 +96,13 @@ def check_fits(
 
 
 def count_weights(settings: Settings, *, training: bool = True) -> Footprint | None:
-    """None if the config does not tell: loading then says what is wrong with it, or the weights are quantised."""
+    """None if the config does not tell: loading then says what is wrong with it.
+
+    Quantised weights count as what they become, and an adapter as the base that it is merged into.
+    """
     try:
-        module = empty_module(settings.model)
+        module = empty_module(model_source(settings))
     except (OSError, ValueError):
-        return None
-    if getattr(module.config, "quantization_config", None):
         return None
     base = _count(module.parameters())
     if settings.lora and training:

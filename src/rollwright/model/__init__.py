@@ -5,6 +5,12 @@ attention      attention by a plan, and the plan for a token tree
 logprobs       log-probabilities and entropies, a few rows of logits at a time
 compatibility  the trial at start that decides whether a model can run on a tree
 loading        a model from its files, LoRA, and the sampler's copy
+files          the config and the tokenizer, downloads, and whether a model's own code may run
+architectures  the class that holds a checkpoint, and the towers of a multimodal one
+quantization   FP8 and MXFP4 weights, dequantised as they load
+adapters       an adapter that is given as `model`, merged into its base
+joined_adapter that adapter and the run's own LoRA, saved as one
+distributed_checkpoint  weights in torch's distributed format
 parallelize    the mesh of one or more ranks: sharding and activation checkpointing
 saving         a model or an adapter as a folder that transformers loads
 weight_files   the safetensors files of such a folder, and rounding to 16 bits
@@ -12,5 +18,5 @@ chat_spec      the tokenizer, the template and the limits, without the weights
 vision         the vision tower and the cache of its features
 images         the images of a sequence or a pass, and their positions
 arbiter        which of a sampler and a learner has the device that they share
-startup        downloads and checks in a worker that holds the model
+startup        the first steps of a worker that holds the model
 """

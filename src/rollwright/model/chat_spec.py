@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-
+from rollwright.model.files import read_config, read_generation_config, read_tokenizer
 from rollwright.model.images import vision_spec
-from rollwright.model.vision import image_processor, is_vision_model, processor_template
+from rollwright.model.vision import image_processor, processor_template, why_blind
 from rollwright.types.errors import SettingsError
 from rollwright.types.images import PLACEHOLDERS, VisionSpec
 from rollwright.types.request import ChatSpec
@@ -22,22 +21,11 @@ PLAIN_TEMPLATE = (
 
 
 def read_chat_spec(model: str, image_args: Mapping[str, Any] = {}) -> ChatSpec:
-    try:
-        whole = AutoConfig.from_pretrained(model)
-        config = whole.get_text_config()
-        tokenizer = AutoTokenizer.from_pretrained(model)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise SettingsError(
-            f"Cannot load the model {model!r}. Set `model` to a folder written by save_pretrained, with its tokenizer, "
-            f"or to a Hugging Face name that you can download. transformers says: {cause}"
-        ) from error
-    try:
-        generation_ends = GenerationConfig.from_pretrained(model).eos_token_id
-    except OSError:
-        generation_ends = None
+    whole, tokenizer = read_config(model), read_tokenizer(model)
+    config = whole.get_text_config()
+    generation_ends = getattr(read_generation_config(model), "eos_token_id", None)
     ends = _ids(generation_ends) | _ids(getattr(config, "eos_token_id", None))
-    if not is_vision_model(whole):
+    if why_blind(model):
         return chat_spec(tokenizer, ends, _context(config))
     vision = vision_spec(whole, image_processor(model, image_args))
     if tokenizer.get_added_vocab().get(placeholder := PLACEHOLDERS[vision.family]) != vision.placeholder_id:

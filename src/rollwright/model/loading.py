@@ -8,27 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from rollwright.model.adapters import GivenAdapter, name_base, new_lora_config
+from rollwright.model.architectures import auto_class, on_meta_device, tower_weights, train_language_model, whole_name
 from rollwright.model.compatibility import enable_tree_attention
+from rollwright.model.files import (
+    explaining_code,
+    first_line,
+    local_model,
+    read_config,
+    read_generation_config,
+    read_tokenizer,
+)
+from rollwright.model.joined_adapter import check_joinable, not_joinable
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import ONE_PROCESS, OwnRows, ProcessGroup, keep_activations, parallelize
-from rollwright.model.vision import (
-    FeatureCache,
-    VisionOptions,
-    is_vision_model,
-    lora_targets,
-    open_vision,
-    refuse_vision_model,
-)
+from rollwright.model.quantization import ask_to_dequantize, check_scales_used, quantization_of
+from rollwright.model.vision import FeatureCache, VisionOptions, open_vision, refuse_vision_model
+from rollwright.model.weight_files import Rounding
 from rollwright.types.errors import SettingsError
-from rollwright.utils.hub import HubModel, snapshot_origin
 from rollwright.utils.machine import cpu_name, usable_cpus
+from rollwright.utils.model_source import ModelSource, replaces_base
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# A fixed alpha keeps the best learning rate nearly the same at every rank.
-_LORA_ALPHA = 32
 
 
 def load_policy_model(
@@ -45,14 +51,19 @@ def load_policy_model(
     """Loads this rank's rows of the model onto its device. All ranks call this together."""
     sharded, low_precision = process_group.size > 1, bool(lora or frozen)
     with process_group.together(), OwnRows(process_group) as rows:
-        device = default_device()
+        device, source = default_device(), local_model(model, weights=True)
         if sharded:
             refuse_vision_model(
-                model, "a learner of several ranks cannot train one. Set the learner's `replicas` to 1."
+                source, "a learner of several ranks cannot train one. Set the learner's `replicas` to 1."
             )
-        policy_model = read_policy_model(model, precision, low_precision=low_precision)
-    module = policy_model.module.requires_grad_(not frozen)
-    policy_model.vision = open_vision(module, model, vision or VisionOptions(), lora=bool(lora))
+            source = source.with_fields(text_only=True)
+        if lora and source.base:
+            _check_takes_lora(source)
+        policy_model = read_policy_model(source, precision, low_precision=low_precision, rows=rows)
+    module = policy_model.module
+    if frozen:
+        module.requires_grad_(False)
+    policy_model.vision = open_vision(module, source, vision or VisionOptions(), lora=bool(lora), frozen=frozen)
     if lora:
         add_lora(module, lora, seed)
     if sharded and policy_model.dtype != torch.float32 and not low_precision:
@@ -99,45 +110,107 @@ def compute_dtype(precision: str | None) -> torch.dtype:
     return DTYPES[precision or ("bf16" if default_device().type == "cuda" else "fp32")]
 
 
-def read_module(model: str | Path, dtype: torch.dtype, *, local_files_only: bool = False) -> Any:
-    kind = _auto_class(AutoConfig.from_pretrained(model, local_files_only=local_files_only))
-    # Unless it is told not to, transformers may fetch kernels from the Hub and put them in the model.
-    module, report = kind.from_pretrained(
-        model, dtype=dtype, local_files_only=local_files_only, use_kernels=False, output_loading_info=True
-    )
+def read_module(model: str | Path, dtype: torch.dtype) -> Any:
+    """A whole model or, of an adapter, the base. Quantised weights are dequantised."""
+    source = local_model(model, weights=True).whole
+    try:
+        with explaining_code(source):
+            return _read_checked(source, dtype)
+    except SettingsError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise SettingsError(
+            f"Cannot load the weights of {source!r}: {first_line(error).rstrip('.')}. `model` must name a causal "
+            "language model, with all its files."
+        ) from error
+
+
+def _read_checked(source: ModelSource, dtype: torch.dtype) -> Any:
+    config = read_config(source)
+    module, report = _from_pretrained(auto_class(config, source), source, dtype)
+    towers = tower_weights(module).keys()
+    if towers and towers <= set(report["missing_keys"]) and config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        del module  # The checkpoint was stripped of its towers, and kept its config.
+        module, report = _from_pretrained(AutoModelForCausalLM, source, dtype)
     # Each load would fill these in with other random numbers: in the samplers, after a resume, and under a LoRA.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
+    check_scales_used(report["unexpected_keys"])
+    if quantization_of(config):
+        with torch.device("meta"):
+            plain = type(module)(copy.deepcopy(module.config))
+        if module.state_dict().keys() != plain.state_dict().keys():
+            raise ValueError("transformers gives it other modules when it is quantised, which it could not load again")
     return module
+
+
+def _from_pretrained(kind: Any, source: ModelSource, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+    ask_to_dequantize(config := read_config(source))
+    try:
+        # Unless it is told not to, transformers may fetch kernels from the Hub and put them in the model.
+        module, report = kind.from_pretrained(
+            source,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=source.trust_remote_code,
+            use_kernels=False,
+            output_loading_info=True,
+        )
+    except RuntimeError as error:
+        if "report" not in str(error):  # Such as a lack of memory.
+            raise
+        raise ValueError("some do not fit its config or cannot be converted, as transformers reports above") from error
+    return module, report
 
 
 def empty_module(model: str | Path) -> Any:
     """The model on the meta device: its weights' names and shapes, from the config alone."""
-    config = AutoConfig.from_pretrained(model, revision=model.commit if isinstance(model, HubModel) else None)
-    with torch.device("meta"):
-        return _auto_class(config).from_config(config)
+    return on_meta_device(read_config(model), local_model(model).whole)
 
 
-def _auto_class(config: Any) -> Any:
-    return AutoModelForImageTextToText if is_vision_model(config) else AutoModelForCausalLM
+def read_policy_model(
+    model: str, precision: str | None, *, low_precision: bool, rows: OwnRows | None = None
+) -> PolicyModel:
+    """Into the host's memory. `low_precision` is for frozen weights: 16 bits would round small updates away.
 
-
-def read_policy_model(model: str, precision: str | None, *, low_precision: bool) -> PolicyModel:
-    """Into the host's memory. `low_precision` is for frozen weights: 16 bits would round small updates away."""
+    `rows` is what it is being loaded under, on several ranks.
+    """
     _limit_threads()
-    dtype = compute_dtype(precision)
+    dtype, source = compute_dtype(precision), local_model(model, weights=True)
     storage = dtype if low_precision else torch.float32
-    try:
-        module = read_module(model, storage)
-    except (OSError, ValueError) as error:
-        raise SettingsError(
-            f"Cannot load the weights of {model!r}. `model` must name a causal language model. "
-            f"transformers says: {str(error).strip().splitlines()[0]}"
-        ) from error
+    module = read_module(source, storage)
+    if source.base:
+        _apply_changes(module, source, dtype, rows or OwnRows(ONE_PROCESS))
+    train_language_model(module)
     if storage != torch.float32:
         _keep_residuals_in_fp32(module)
-    vocabulary = max(AutoTokenizer.from_pretrained(model).get_vocab().values()) + 1
+    vocabulary = max(read_tokenizer(source).get_vocab().values()) + 1
     return PolicyModel(module.eval(), min(vocabulary, len(module.get_output_embeddings().weight)), dtype)
+
+
+def _apply_changes(module: Any, source: ModelSource, dtype: torch.dtype, rows: OwnRows) -> None:
+    """Turns a base into the model `source`.
+
+    An adapter is rounded to `dtype` even in fp32 weights, since autocast and the sampler would round its update away.
+    """
+    if replaces_base(source):
+        from rollwright.model.distributed_checkpoint import distributed_weights  # slow to import
+
+        for name, trained in distributed_weights(source):
+            weight = dict(module.named_parameters()).get(whole_name(module, name))
+            if weight is None or weight.shape != trained.shape:
+                raise SettingsError(f"The checkpoint {source!r} does not fit its base, {source.whole!r}, at {name}.")
+            with rows.opened([weight]):
+                weight.data = trained.to(weight.dtype)
+    else:
+        GivenAdapter(source, module).merge_into(module, Rounding(module, dtype), rows)
+    module.generation_config = read_generation_config(source) or module.generation_config
+
+
+def _check_takes_lora(source: ModelSource) -> None:
+    if replaces_base(source):
+        raise not_joinable(source, "it changes all weights, and is in a format that peft cannot load")
+    check_joinable(source, empty_module(source))
 
 
 def sampling_copy(policy_model: PolicyModel) -> PolicyModel:
@@ -180,15 +253,11 @@ def _keep_residuals_in_fp32(module: Any) -> None:
 
 
 def add_lora(module: Any, rank: int, seed: int) -> None:
-    from peft import LoraConfig, get_peft_model  # slow to import
+    from peft import get_peft_model  # slow to import
 
     torch.manual_seed(seed)
-    config = LoraConfig(r=rank, lora_alpha=_LORA_ALPHA, target_modules=lora_targets(module), task_type="CAUSAL_LM")
-    config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
-    get_peft_model(module, config).eval()
-    # A saved adapter names its base, which must load on other machines and after a push to the Hub.
-    if base := snapshot_origin(module.name_or_path):
-        config.base_model_name_or_path, config.revision = str(base), base.commit
+    get_peft_model(module, config := new_lora_config(module, rank)).eval()
+    name_base(config, module.name_or_path)
 
 
 def _speed_up_few_rows(module: torch.nn.Module) -> None:

@@ -17,11 +17,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
-from transformers.utils.hub import cached_file
+from transformers.dynamic_module_utils import custom_object_save
 
+from rollwright.model.adapters import PREFIX, GivenAdapter
+from rollwright.model.architectures import whole_name
 from rollwright.model.chat_spec import PLAIN_TEMPLATE
-from rollwright.model.loading import DTYPES, empty_module, read_module, read_policy_model
+from rollwright.model.files import folder_with, local_model, read_config, read_tokenizer
+from rollwright.model.joined_adapter import write_joined
+from rollwright.model.loading import DTYPES, empty_module, read_module
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import OwnRows, ProcessGroup, local
 from rollwright.model.vision import write_processor
@@ -37,9 +40,12 @@ from rollwright.model.weight_files import (
 )
 from rollwright.types.errors import RunError
 from rollwright.utils.files import remove, sync, sync_tree
-from rollwright.utils.hub import PROCESSOR_FILES
+from rollwright.utils.hub import ADAPTER_FILES, PROCESSOR_FILES
+from rollwright.utils.model_source import ModelSource
 
-_ADAPTER_FILE = "adapter_model.safetensors"
+_ADAPTER_FILE = ADAPTER_FILES[0]
+# In a checkpoint whose adapter is joined with the one that the run began from: the run's own part, for a resume.
+_OWN_ADAPTER_FILE = "learner/lora.safetensors"
 
 
 @dataclass(frozen=True)
@@ -70,50 +76,67 @@ def save_model(
     rounding = Rounding(module, policy_model.dtype)
     if _has_lora(policy_model):
         with _shared_atomic_folder(adapter_path or path, process_group) as folder:
-            _write_adapter(policy_model, folder)
-            with folder.writing():
-                if process_group.leads:
-                    _write_chat(module, source, folder.path, chat)
+            _write_adapter_for_peft(policy_model, source, folder, chat)
         if not adapter_path:
             return
     with _shared_atomic_folder(path, process_group) as folder:
         if adapter_path and _has_lora(policy_model):
-            _write_merged(source, adapter_path, folder, rounding)
+            config = _write_merged(source, adapter_path, folder, rounding)
         else:
+            config = module.config
             WeightWriter(module, process_group).write(folder, rounding.stochastic_all)
-        _write_all_but_weights(policy_model, source, folder, rounding.dtype, chat)
+        _write_all_but_weights(policy_model, config, source, folder, rounding.dtype, chat)
 
 
 def write_trained(policy_model: PolicyModel, source: str, path: Path, chat: TrainedChat | None = None) -> None:
-    """The whole model or, of a LoRA, the adapter, with the weights exactly as they are."""
+    """The whole model or, of a LoRA, the run's own adapter, with the weights exactly as they are."""
     folder = SharedFolder(path, policy_model.process_group)
     if _has_lora(policy_model):
         _write_adapter(policy_model, folder)
     else:
-        WeightWriter(policy_model.module, policy_model.process_group).write(folder)
-        _write_all_but_weights(policy_model, source, folder, policy_model.module.dtype, chat)
+        module = policy_model.module
+        WeightWriter(module, policy_model.process_group).write(folder)
+        _write_all_but_weights(policy_model, module.config, source, folder, module.dtype, chat)
+
+
+@torch.no_grad()
+def write_checkpoint(policy_model: PolicyModel, source: str, path: Path, chat: TrainedChat | None) -> None:
+    """What `read_trained` reads exactly, and what also loads by itself: as `model`, or in transformers or peft."""
+    if not _has_lora(policy_model):
+        write_trained(policy_model, source, path, chat)
+        return
+    folder = SharedFolder(path, policy_model.process_group)
+    _write_adapter_for_peft(policy_model, source, folder, chat)
+    if local_model(source).base:
+        weights = _adapter_weights(policy_model)
+        folder.write_files({_OWN_ADAPTER_FILE: list(weights)}, collector(weights, folder.process_group))
 
 
 @torch.no_grad()
 def read_trained(policy_model: PolicyModel, folder: Path) -> None:
-    """Fills this rank's rows of the trained weights, in place, with what `write_trained` wrote."""
+    """Fills this rank's rows of the trained weights, in place, with what `write_checkpoint` wrote."""
     if policy_model.process_group.size > 1 and not _has_lora(policy_model) and _read_own_rows(policy_model, folder):
         return
+    module = policy_model.module
     with OwnRows(policy_model.process_group) as rows:
         if _has_lora(policy_model):
-            own, saved = _adapter_weights(policy_model), load_file(folder / _ADAPTER_FILE)
+            file = _OWN_ADAPTER_FILE if (folder / _OWN_ADAPTER_FILE).exists() else _ADAPTER_FILE
+            own = {name.removeprefix(PREFIX): weight for name, weight in _adapter_weights(policy_model).items()}
+            saved = {name.removeprefix(PREFIX): weight for name, weight in load_file(folder / file).items()}
         else:
             # Only transformers knows how it split and untied the weights as it saved them.
-            module = read_module(folder, torch.float32, local_files_only=True)
-            own, saved = policy_model.trainable(), module.state_dict(keep_vars=True)
+            source = ModelSource(folder).with_fields(trust_remote_code=module.is_remote_code())
+            own, saved = policy_model.trainable(), read_module(source, torch.float32).state_dict(keep_vars=True)
+    saved = {whole_name(module, name): weight for name, weight in saved.items()}
     for name, weight in own.items():
         local(weight).copy_(rows.take(saved[name]))
 
 
-def copy_in_precision(source: Path, folder: Path, precision: str) -> None:
+def copy_in_precision(source: Path, folder: Path, precision: str, *, trust_remote_code: bool = False) -> None:
     """Copies a saved model or adapter to a new folder, one file of weights at a time."""
     is_model = not (source / _ADAPTER_FILE).exists()
-    rounding = Rounding(empty_module(source) if is_model else None, DTYPES[precision])
+    model = ModelSource(source).with_fields(trust_remote_code=trust_remote_code)
+    rounding = Rounding(empty_module(model) if is_model else None, DTYPES[precision])
     size = 0
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     for file in source.glob("*.safetensors"):
@@ -124,7 +147,7 @@ def copy_in_precision(source: Path, folder: Path, precision: str) -> None:
             raise RunError(f"Cannot convert {file}: {error}") from error
         size += sum(tensor.nbytes for tensor in tensors.values())
     if is_model:
-        _write_config(AutoConfig.from_pretrained(source), rounding.dtype, folder)
+        _write_config(read_config(model), rounding.dtype, folder)
     if (folder / INDEX_FILE).exists():
         index = json.loads((folder / INDEX_FILE).read_bytes())
         index["metadata"]["total_size"] = size
@@ -190,7 +213,7 @@ def _adapter_weights(policy_model: PolicyModel) -> dict[str, Tensor]:
     weights = list(policy_model.trainable().items())
     indices = {name: torch.tensor(index) for index, (name, _) in enumerate(weights)}
     renamed = get_peft_model_state_dict(policy_model.module, indices, save_embedding_layers=False)
-    return {f"base_model.model.{name}": weights[int(index)][1] for name, index in renamed.items()}
+    return {PREFIX + name: weights[int(index)][1] for name, index in renamed.items()}
 
 
 def _write_adapter(policy_model: PolicyModel, folder: SharedFolder) -> None:
@@ -201,59 +224,71 @@ def _write_adapter(policy_model: PolicyModel, folder: SharedFolder) -> None:
             policy_model.module.peft_config["default"].save_pretrained(folder.path)
 
 
-def _write_merged(source: str, adapter_path: Path, folder: SharedFolder, rounding: Rounding) -> None:
-    """Merges one file at a time into a fresh base in fp32 on the CPU. The live base may be shared with a sampler."""
-    from peft import PeftModel  # slow to import
-    from peft.tuners.lora import LoraLayer
+def _write_adapter_for_peft(
+    policy_model: PolicyModel, source: str, folder: SharedFolder, chat: TrainedChat | None
+) -> None:
+    """All that the run's model differs by from a whole model, which the adapter names as its base."""
+    if (model := local_model(source)).base:
+        write_joined(policy_model.module, model, folder)
+    else:
+        _write_adapter(policy_model, folder)
+    with folder.writing():
+        if folder.process_group.leads:
+            _write_inputs(policy_model, source, folder.path, chat)
 
+
+def _write_merged(source: str, adapter_path: Path, folder: SharedFolder, rounding: Rounding) -> Any:
+    """Merges one file at a time into a fresh base on the CPU, since the live one may be shared with a sampler.
+
+    Returns the config of the result.
+    """
+    model = local_model(source)
     with folder.process_group.together(), OwnRows(folder.process_group) as rows:
-        base = read_policy_model(source, "fp32", low_precision=False).module
-    writer = WeightWriter(base, folder.process_group, rows.take)  # Before peft changes the weights' names.
-    adapted = PeftModel.from_pretrained(base, adapter_path, torch_device="cpu")
-    layers = [layer for layer in adapted.modules() if isinstance(layer, LoraLayer)]
+        base = read_module(model, rounding.dtype)
+        adapter = GivenAdapter(model.with_fields(str(adapter_path), base=model.whole), base)
+        adapter.prepare(base, rows)
+    writer = WeightWriter(base, folder.process_group, rows.take)
 
     def merge(whole: Tensors) -> Tensors:
-        weights = {name: writer.tensors[name] for name in whole}
-        for name, weight in weights.items():
-            weight.data = rounding.as_loaded(name, whole.pop(name))
-        filled = set(weights.values())
-        for layer in layers:
-            if not filled.isdisjoint(layer.get_base_layer().parameters()):
-                layer.merge()
-        merged = {}
-        for name, weight in weights.items():
-            merged[name] = rounding.stochastic(name, weight)
-            weight.data = weight.new_zeros(()).expand(weight.shape)  # Frees it.
-        return merged
+        for name in whole:
+            weight = writer.tensors[name]
+            weight.data = weight.new_zeros(()).expand(weight.shape)  # Frees it, once it is merged.
+        return adapter.merged(whole, rounding)
 
     writer.write(folder, merge)
+    return base.config
 
 
 def _write_all_but_weights(
-    policy_model: PolicyModel, source: str, folder: SharedFolder, dtype: torch.dtype, chat: TrainedChat | None
+    policy_model: PolicyModel,
+    config: Any,
+    source: str,
+    folder: SharedFolder,
+    dtype: torch.dtype,
+    chat: TrainedChat | None,
 ) -> None:
     module = policy_model.module
     with folder.writing():
         if not folder.process_group.leads:
             return
-        config = copy.deepcopy(module.config)
+        config = copy.deepcopy(config)
         config.architectures = [type(module).__name__]
+        vars(config).pop("auto_map", None)  # It names the code that was trained, if any, and none that is not saved.
+        if module.is_remote_code():
+            custom_object_save(module, folder.path, config=config)
         _write_config(config, dtype, folder.path)
-        _write_chat(module, source, folder.path, chat)
-        if hasattr(config, "vision_config"):  # Such a model needs them even if only its text side was trained.
-            _copy_processor_files(source, folder.path)
-        if policy_model.vision:
-            write_processor(policy_model.vision, source, folder.path, chat.template if chat else None)
+        _write_inputs(policy_model, source, folder.path, chat)
 
 
-def _copy_processor_files(source: str, folder: Path) -> None:
-    for name in PROCESSOR_FILES:
-        try:
-            original = cached_file(source, name)
-        except OSError:
-            continue
-        if original:
-            shutil.copyfile(original, folder / name)
+def _write_inputs(policy_model: PolicyModel, source: str, folder: Path, chat: TrainedChat | None) -> None:
+    """What turns messages into the model's inputs."""
+    _write_chat(policy_model.module, source, folder, chat)
+    if hasattr(policy_model.module.config, "vision_config"):  # It needs them even if only its text side was trained.
+        for name in PROCESSOR_FILES:
+            if (original := Path(folder_with(source, name), name)).is_file():
+                shutil.copyfile(original, folder / name)
+    if policy_model.vision:
+        write_processor(policy_model.vision, source, folder, chat.template if chat else None)
 
 
 def _write_chat(module: Any, source: str, folder: Path, chat: TrainedChat | None) -> None:
@@ -266,7 +301,7 @@ def _write_chat(module: Any, source: str, folder: Path, chat: TrainedChat | None
         generation.eos_token_id = own_ends + learned
     # `save_pretrained` refuses sampling options that greedy decoding ignores, although many models ship them.
     generation.to_json_file(folder / "generation_config.json")
-    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer = read_tokenizer(source)
     tokenizer.chat_template = chat.template or tokenizer.chat_template or PLAIN_TEMPLATE
     tokenizer.eos_token = chat.end_token or tokenizer.eos_token
     tokenizer.save_pretrained(folder)

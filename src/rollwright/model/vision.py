@@ -15,8 +15,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
-from transformers import AutoConfig
 
+from rollwright.model.architectures import has_towers
+from rollwright.model.files import TEMPLATE_FILES, folder_with, local_model, read_config, read_tokenizer
 from rollwright.model.images import (
     BatchImages,
     ImageInput,
@@ -27,14 +28,17 @@ from rollwright.model.images import (
 )
 from rollwright.types.errors import SettingsError
 from rollwright.types.image_files import open_image
-from rollwright.types.images import PlacedImage, VisionSpec, first_key, layout
+from rollwright.types.images import PLACEHOLDERS, PlacedImage, VisionSpec, first_key, layout
 from rollwright.types.token_tree import Ids
+from rollwright.utils.hub import PROCESSOR_FILES
 
 if TYPE_CHECKING:
     from rollwright.config.settings import Settings
 
 
 _MODEL_TYPES = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl")
+# These are text models as much as vision models, so where they cannot see they still run.
+_OPTIONAL_TYPES = ("qwen3_5", "qwen3_5_moe")
 _MEMORY_BYTES = 2 << 30
 _DISK_BYTES = 4 << 30
 _MAX_LAYOUTS = 4096
@@ -218,32 +222,42 @@ class VisionOptions:
         return cls(settings.image_args, settings.train_vision, scratch)
 
 
-def is_vision_model(config: Any) -> bool:
-    """Other models with a vision side load as language models, or not at all."""
-    return config.model_type in _MODEL_TYPES
+def why_blind(model: str) -> str | None:
+    """None if the model takes images. Otherwise it runs as a text model, and any towers that it has are only kept."""
+    source, config = local_model(model), read_config(model)
+    if config.model_type in _MODEL_TYPES:
+        return None
+    if config.model_type not in _OPTIONAL_TYPES:
+        return "is not a supported vision model"
+    if source.text_only:
+        return "takes no images on vLLM or SGLang, on a learner of several ranks, or in a run that began without them"
+    if not any(Path(folder_with(source, name), name).is_file() for name in PROCESSOR_FILES[:2]):
+        return "has no preprocessor_config.json, and so takes no images"
+    if read_tokenizer(source).get_added_vocab().get(PLACEHOLDERS["qwen_vl"]) != config.image_token_id:
+        return "has no image token in its tokenizer, and so takes no images"
+    return None
 
 
 def refuse_vision_model(model: str, reason: str) -> None:
-    try:
-        config = AutoConfig.from_pretrained(model)
-    except (OSError, ValueError):
-        return  # Loading the model says what is wrong with it.
-    if is_vision_model(config):
+    """For where there are no images. A model that is as much a text model passes."""
+    if read_config(model).model_type in _MODEL_TYPES:
         raise SettingsError(f"{model!r} is a vision model, and {reason}")
 
 
-def open_vision(module: Any, model: str, options: VisionOptions, *, lora: bool) -> Vision | None:
-    """Freezes the tower, unless it is to be trained."""
-    if not is_vision_model(module.config):
+def open_vision(module: Any, model: str, options: VisionOptions, *, lora: bool, frozen: bool) -> Vision | None:
+    """The tower stays frozen, unless it is to be trained."""
+    cause = why_blind(model)
+    if not cause and not has_towers(module):
+        cause = "has no weights for its vision tower"
+    if cause:
         if options.train or options.image_args:
             name = "train_vision" if options.train else "image_args"
-            raise SettingsError(f"`{name}` is set, but {model!r} is not a supported vision model. Remove it.")
+            raise SettingsError(f"`{name}` is set, but {model!r} {cause}. Remove it.")
         return None
     if options.train and lora:
         raise SettingsError("A LoRA goes on the language model only. Remove `lora` or `train_vision`.")
     vision = Vision(module, image_processor(model, options.image_args), None)
-    if not options.train:
-        vision.tower.requires_grad_(False)
+    vision.tower.requires_grad_(options.train and not frozen)
     if not vision.trained:
         vision.cache = FeatureCache(options.scratch / "features" if options.scratch and not options.train else None)
     return vision
@@ -255,8 +269,13 @@ def image_processor(model: str, image_args: Mapping[str, Any]) -> Any:
 
     # Qwen2.5-VL's files have these older names, which would win over the user's `size`.
     older: dict[str, Any] = dict.fromkeys(("min_pixels", "max_pixels")) if "size" in image_args else {}
+    folder, trusted = folder_with(model, *PROCESSOR_FILES), local_model(model).trust_remote_code
+    if "trust_remote_code" in image_args:
+        raise SettingsError("`trust_remote_code` is a setting of the run. Move it out of `image_args`.")
     try:
-        processor = AutoImageProcessor.from_pretrained(model, backend="pil", **(older | dict(image_args)))
+        processor = AutoImageProcessor.from_pretrained(
+            folder, backend="pil", trust_remote_code=trusted, **(older | dict(image_args))
+        )
     except (OSError, ValueError, TypeError) as error:
         raise SettingsError(
             f"Cannot load the image processor of {model!r}. Check `image_args`, and that the folder has the "
@@ -272,14 +291,7 @@ def processor_template(model: str) -> Any:
     """The tokenizer's may be that of a text model, which knows no images."""
     from transformers import ProcessorMixin  # slow to import
 
-    return ProcessorMixin.get_processor_dict(model)[0].get("chat_template")
-
-
-def lora_targets(module: Any) -> str:
-    if not is_vision_model(module.config):
-        return "all-linear"
-    name = next(name for name, child in module.named_modules() if child is module.get_decoder())
-    return rf"{name}\.layers\..*_proj"
+    return ProcessorMixin.get_processor_dict(folder_with(model, *TEMPLATE_FILES))[0].get("chat_template")
 
 
 def write_processor(vision: Vision, source: str, folder: Path, template: str | None) -> None:

@@ -189,7 +189,7 @@ class Rounding:
         self._buffers = {name for name, _ in module.named_buffers()} if module else set()
 
     def as_loaded(self, name: str, tensor: Tensor) -> Tensor:
-        """In fp32, the values that a frozen weight had in a run of this precision."""
+        """The values that a frozen weight has in a run of this precision."""
         return tensor.to(self._dtype_of(name, tensor)).to(tensor.dtype)
 
     def stochastic(self, name: str, tensor: Tensor) -> Tensor:

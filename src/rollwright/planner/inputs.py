@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -13,6 +14,8 @@ from pydantic import Field, PlainValidator
 
 from rollwright.config.validation import Table
 from rollwright.types.errors import SettingsError
+from rollwright.utils.hub import ADAPTER_CONFIG
+from rollwright.utils.model_source import named_base
 
 _MAX_AMOUNT = 1e7
 
@@ -148,18 +151,26 @@ def model_size(model: str) -> dict[str, Any]:
 
 
 def _config_path(model: str) -> Path:
+    """Of the model or, for an adapter, of its base."""
     path = Path(model)
-    if path.is_absolute():
-        return path if path.suffix == ".json" else path / "config.json"
+    if path.is_absolute() and path.suffix == ".json":
+        return path
+    folder = _folder(model)
+    if base := named_base(folder):
+        folder = _folder(base.name, base.revision)
+    return folder / "config.json"
+
+
+def _folder(model: str, revision: str | None = None) -> Path:
+    if Path(model).is_absolute():
+        return Path(model)
     from huggingface_hub import try_to_load_from_cache
 
-    try:
-        cached = try_to_load_from_cache(model, "config.json")
-    except (ValueError, OSError):
-        cached = None
-    if not isinstance(cached, str):
-        raise SettingsError(f"The model {model!r} is neither a folder nor one that has been downloaded. {_FIX}")
-    return Path(cached)
+    for file in ("config.json", ADAPTER_CONFIG):
+        with suppress(ValueError, OSError):
+            if isinstance(cached := try_to_load_from_cache(model, file, revision=revision), str):
+                return Path(cached).parent
+    raise SettingsError(f"The model {model!r} is neither a folder nor one that has been downloaded. {_FIX}")
 
 
 def _size(config: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from rollwright.config.loading import assign, parse_override, read_toml
-from rollwright.config.settings import Settings, is_clearly_path, is_supervised
+from rollwright.config.settings import Settings, is_supervised
 from rollwright.config.validation import demand_of
 from rollwright.planner.costs import CHUNK_TOKENS, Cluster, LearnerCosts, ModelledPool, SamplerCosts
 from rollwright.planner.inputs import USUAL_CONTEXT, Batching, Hardware, Model, PlanFile, TaskShape, model_size
@@ -26,6 +26,7 @@ from rollwright.types.errors import SettingsError
 from rollwright.types.tokens import common_length
 from rollwright.types.turn import Turn, sequence_length
 from rollwright.utils.checks import brief, suggest
+from rollwright.utils.hub import is_clearly_path
 
 # Only the end of a run is measured: so many groups of each task, and so many steps.
 MAX_GROUPS = 100

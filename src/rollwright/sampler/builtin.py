@@ -20,6 +20,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from rollwright.model.arbiter import DeviceArbiter, watch_thread
+from rollwright.model.architectures import train_language_model
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.model import PolicyModel
@@ -213,7 +214,7 @@ async def open_builtin(
         backend = BuiltinBackend(arbiter, loaded, read_chat_spec(model), cache_tokens)
         sampling = backend.engine.policy_model
         if not lora:
-            sampling.module.requires_grad_(True)  # This is what names the weights that an update brings.
+            train_language_model(sampling.module)  # This is what names the weights that an update brings.
         if sampling.vision:
             sampling.vision.tower.requires_grad_(options.train)
         return backend

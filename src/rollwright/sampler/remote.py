@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 from urllib.parse import urlsplit
@@ -21,6 +22,7 @@ from urllib.parse import urlsplit
 import torch
 from torch import Tensor
 
+from rollwright.model.files import local_model
 from rollwright.model.vision import refuse_vision_model
 from rollwright.sampler.backend import Backend, EngineLost, Usage, checked_request
 from rollwright.sampler.remote_api import UNIX, Connection, Refused, ReplyChunk, Requirements, ServerApi, ServerRequest
@@ -32,6 +34,7 @@ from rollwright.sampler.vllm import Vllm
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.request import Completion, Request
 from rollwright.types.tokens import Tokens
+from rollwright.utils.hub import snapshot_origin
 from rollwright.utils.machine import allow_many_open_files
 
 _SERVERS: dict[str, type[ServerApi]] = {"vllm": Vllm, "sglang": Sglang}
@@ -271,8 +274,13 @@ async def open_engine(
     precision = precision or ("bf16" if gpus or torch.cuda.is_available() else "fp32")
     dtype = _DTYPES[precision]
     exporter = await asyncio.to_thread(CheckpointExporter, model, precision, lora)
+    if url:
+        _check_attachable(kind, model, exporter, read_only=read_only)
+    whole = local_model(model).whole
+    hub_name, _ = snapshot_origin(whole) or (None, None)
     needs = Requirements(
-        model_name=os.path.basename(os.path.abspath(model)),
+        model_name=os.path.basename(hub_name or os.path.abspath(whole)),
+        trust_remote_code=whole.trust_remote_code,
         model_type=exporter.model_type,
         dtype=dtype,
         lora=lora,
@@ -285,13 +293,17 @@ async def open_engine(
     checkpoints.mkdir(parents=True)
     async with AsyncExitStack() as stack:
         stack.callback(shutil.rmtree, checkpoints, ignore_errors=True)
-        process = lease = None
+        process = lease = base = None
         if url:
             connection = Connection(kind.name, url, *map(os.environ.get, kind.key_variables))
         else:
             keys = {variable: secrets.token_hex(16) for variable in kind.key_variables}
             key, admin_key = (keys[variable] for variable in kind.key_variables)
-            command = kind.command(exporter.source, needs, gpus, key, admin_key)
+            files = exporter.source
+            if exporter.converts:  # The server keeps this folder as that of its model, so no update may discard it.
+                files = checkpoints / "start" / needs.model_name
+                base = replace(await asyncio.to_thread(exporter.base, files), folder=None)
+            command = kind.command(files, needs, gpus, key, admin_key)
             private = stack.enter_context(private_folder(folder))
             process = ServerProcess(kind, command, options, python or sys.executable, folder / "server.log", private)
             stack.push_async_callback(asyncio.to_thread, process.stop)
@@ -308,7 +320,7 @@ async def open_engine(
                 lease = await stack.enter_async_context(take(server, connection.where, folder))
             # A server that a run takes may be asleep, and hold weights that no probe can tell from the base model's.
             overwrites = bool(url) and not read_only
-            base = await asyncio.to_thread(exporter.base, checkpoints / "0" if overwrites else None)
+            base = base or await asyncio.to_thread(exporter.base, checkpoints / "0" if overwrites else None)
             if lease and overwrites:
                 await lease.check()
                 await server.wake()
@@ -321,6 +333,16 @@ async def open_engine(
         yield RemoteBackend(
             server, connection, exporter, sync, context=context, sleeps=sleeps, process=process, lease=lease
         )
+
+
+def _check_attachable(kind: type[ServerApi], model: str, exporter: CheckpointExporter, *, read_only: bool) -> None:
+    if read_only and exporter.converts:
+        cause = "is merged or dequantised as it loads, and a check or an evaluation never changes a server's weights"
+    elif exporter.reshapes:
+        cause = "has another vocabulary or head than its base, so its weights do not fit a server of that base"
+    else:
+        return
+    raise SettingsError(f"{model!r} {cause}. Remove the pool's `url`, so that {kind.name} is launched with them.")
 
 
 def _explain(

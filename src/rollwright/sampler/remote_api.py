@@ -127,6 +127,7 @@ class Requirements:
     sleeps: bool
     surplus_ids: range
     """Rows of the model's head that no token of its tokenizer has."""
+    trust_remote_code: bool = False
 
     def bans(self) -> dict[str, float]:
         return {str(token): _BAN for token in self.surplus_ids}

@@ -54,6 +54,8 @@ def normalise_options(kind: type[ServerApi], engine_args: Mapping[str, Any]) -> 
 
 
 def _conflict(kind: type[ServerApi], name: str) -> SettingsError:
+    if name == "trust-remote-code":
+        return SettingsError("`trust_remote_code` is a setting of the run. Move it out of `engine_args`.")
     return SettingsError(
         f"Remove {name!r} from `engine_args`. Either the run decides it, or with it {kind.name} would not sample "
         "from exactly the distribution that is trained."

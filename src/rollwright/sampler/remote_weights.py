@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 from uuid import uuid4
 
 import torch
@@ -19,12 +20,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import AutoConfig
-from transformers.utils.hub import cached_file
 
 from rollwright.model.chat_spec import read_chat_spec
+from rollwright.model.files import local_model, read_config
 from rollwright.model.loading import add_lora, read_policy_model
 from rollwright.model.model import checksum
+from rollwright.model.quantization import quantization_of
 from rollwright.model.saving import atomic_folder, write_trained
 from rollwright.sampler.backend import EngineLost, check_weights
 from rollwright.sampler.remote_api import ServerApi, ServerRequest
@@ -58,10 +59,15 @@ class CheckpointExporter:
     """The model on this process's CPU. It writes checkpoints for a server, and says what that should then sample."""
 
     def __init__(self, model: str, precision: str, lora: int | None) -> None:
-        chat = read_chat_spec(model)
-        self._policy_model = read_policy_model(model, precision, low_precision=True)
-        self.source = Path(str(cached_file(model, "config.json"))).parent.absolute()
-        self.model_type: str = AutoConfig.from_pretrained(self.source).model_type
+        self._model = local_model(model, weights=True).with_fields(text_only=True)
+        chat, config = read_chat_spec(self._model), read_config(self._model)
+        self._policy_model = read_policy_model(self._model, precision, low_precision=True)
+        self.source = Path(self._model).absolute()
+        self.converts = bool(self._model.base or quantization_of(config))
+        """Whether the weights are merged or dequantised, so that a server cannot get them from `source`."""
+        self.reshapes = _shape_of(config) != _shape_of(self._policy_model.module.config)
+        """Whether an adapter gave the model other tensors than its base has."""
+        self.model_type: str = config.model_type
         self.context = chat.context
         self._tokenizer = Tokenizer.from_str(chat.tokenizer_json)
         self.probe_ids: list[int] = self._tokenizer.encode(_PROBE_TEXT).ids[:_PROBE_TOKENS]
@@ -105,7 +111,7 @@ class CheckpointExporter:
     def _save(self, folder: Path) -> None:
         # transformers stores a tied head once, and gives tensors the names and layout of the published model.
         with atomic_folder(folder) as partial:
-            write_trained(self._policy_model, str(self.source), partial)
+            write_trained(self._policy_model, self._model, partial)
             for path in partial.glob("*.safetensors"):
                 with safe_open(path, "pt"):  # Fails on a file that is cut short, which would end the engine.
                     pass
@@ -114,6 +120,11 @@ class CheckpointExporter:
         """Between updates only frozen weights are held."""
         for weight in self._policy_model.trainable().values():
             weight.data = weight.new_empty(0)
+
+
+def _shape_of(config: Any) -> tuple[int, bool]:
+    text = config.get_text_config()
+    return text.vocab_size, getattr(config, "tie_word_embeddings", False) or getattr(text, "tie_word_embeddings", False)
 
 
 def write_decoy(source: Path, folder: Path) -> None:

@@ -54,6 +54,7 @@ class Sglang(ServerApi):
             "tp-size": max(gpus, 1),
             "sampling-defaults": "openai",
             "incremental-streaming-output": True,
+            "trust-remote-code": needs.trust_remote_code,
         }
         if needs.lora:
             options |= {"enable-lora": True, "max-lora-rank": needs.lora, "lora-target-modules": "all"}

@@ -52,6 +52,7 @@ class Vllm(ServerApi):
             "logprobs-mode": "processed_logprobs",
             "generation-config": "vllm",
             "enable-prompt-tokens-details": True,
+            "trust-remote-code": needs.trust_remote_code,
         }
         if needs.lora:
             options |= {"enable-lora": True, "max-lora-rank": min(rank for rank in _LORA_RANKS if rank >= needs.lora)}

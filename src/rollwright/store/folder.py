@@ -10,7 +10,7 @@ from secrets import token_hex
 from typing import Any
 
 from rollwright.algorithms.algorithm import BUILT_INS
-from rollwright.config.settings import Settings
+from rollwright.config.settings import Settings, model_source
 from rollwright.config.task import TaskData
 from rollwright.store.entries import ImageIndex
 from rollwright.store.identity import CodeDigests, Identity, Starts, changes, upgrade_identity
@@ -22,7 +22,7 @@ from rollwright.types.errors import SettingsError
 from rollwright.types.step import ResumeState
 from rollwright.utils.checks import brief
 from rollwright.utils.files import remove, write_failure
-from rollwright.utils.hub import HubModel, pin_model
+from rollwright.utils.model_source import ModelSource, pin_model
 from rollwright.utils.redaction import public_identity
 
 _SCRATCH_PREFIX = ".rollwright.scratch-"
@@ -132,16 +132,23 @@ class RunFolder:
         return operational
 
     def pin_model(self, settings: Settings) -> Settings:
-        """After `resume`. Fixes a Hub model at the run's commit or, for a new run, at its newest."""
-        if self._resumes and (commit := self._recorded_identity.get("model_commit")):
-            return settings.model_copy(update={"model": HubModel(settings.model, commit)})
-        # A run of format 1 has recorded no commit. The one that it used is most likely still the cache's.
-        return settings.model_copy(update={"model": pin_model(settings.model, prefer_cache=self._resumes)})
+        """After `resume`. Fixes a Hub model, and a Hub base, at the run's commit or, for a new run, at its newest."""
+        recorded = self._recorded_identity if self._resumes else {}
+        commit = recorded.get("model_commit")
+        if commit and "base_commit" not in recorded:
+            source = ModelSource(settings.model).with_fields(commit=commit)
+        else:
+            # A run of format 1 has recorded no commit. The one that it used is most likely still the cache's.
+            base_commit = recorded.get("base_commit")
+            source = pin_model(settings.model, revision=commit, base_revision=base_commit, prefer_cache=self._resumes)
+        # A model that sees cannot sample an image's placeholder, so it could not learn from a reply that has one.
+        source = source.with_fields(text_only=self._resumes and recorded.get("text_only", True))
+        return settings.model_copy(update={"model": model_source(settings.model_copy(update={"model": source}))})
 
     def begin(self, settings: Settings, identity: Identity) -> None:
         """Claims the folder until `close`, or until this process ends."""
-        if isinstance(settings.model, HubModel):
-            identity = identity | {"model_commit": settings.model.commit}
+        if isinstance(settings.model, ModelSource):
+            identity = identity | _pins(settings.model)
         if self._lock.held:
             self._remove_old_scratch()
         if self._resumes:
@@ -261,6 +268,16 @@ def _setting_changes(recorded: Mapping[str, Any], settings: Settings) -> tuple[l
         found = operational if key in _OPERATIONAL else material
         found.append(f"`{label}` {values}")
     return material, operational
+
+
+def _pins(source: ModelSource) -> Identity:
+    """What a resume must load the model with."""
+    pins: Identity = {"text_only": source.text_only}
+    if source.commit:
+        pins["model_commit"] = source.commit
+    if source.base:
+        pins["base_commit"] = source.base.commit
+    return pins
 
 
 def _pairs(recorded: Mapping[str, Any], settings: Settings) -> Iterator[tuple[str, str, Any, Any]]:

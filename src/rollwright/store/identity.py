@@ -31,7 +31,8 @@ from rollwright.types.episode import Example, Split
 from rollwright.types.errors import SettingsError
 from rollwright.types.image_files import fingerprint, is_pil
 from rollwright.types.values import plain, unpack
-from rollwright.utils.hub import weight_files
+from rollwright.utils.hub import ADAPTER_CONFIG, ADAPTER_FILES, weight_files
+from rollwright.utils.model_source import named_base, read_json
 from rollwright.utils.redaction import public_identity
 
 _FIXED_SETTINGS = ("seed", "groups_per_step", "group_size", "minibatches", "passes", "lora", "eval_samples")
@@ -101,12 +102,23 @@ def _describe(component: Component) -> str:
 
 
 def _model(model: str) -> str:
-    """A folder is known by its weights, so that it may move."""
-    if not Path(model).is_absolute():
+    """A folder is known by its weights, so that it may move. So is an adapter's base."""
+    folder = Path(model)
+    if not folder.is_absolute():
         return str(model)
+    if not (base := named_base(folder)):
+        return f"a folder with the weights {_files_digest(weight_files(folder))}"
+    files = [folder / name for name in ADAPTER_FILES if (folder / name).exists()] or sorted(folder.glob("*/*.distcp"))
+    config = read_json(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).exists() else {}
+    options = {key: value for key, value in config.items() if key not in ("base_model_name_or_path", "revision")}
+    digest = _files_digest(files, json.dumps(options, sort_keys=True).encode())
+    on = f"a folder with the weights {_files_digest(weight_files(Path(base.name)))}" if os.path.isabs(base.name) else ""
+    return f"the adapter {digest} on {on or base.name}"
+
+
+def _files_digest(paths: Sequence[Path], more: bytes = b"") -> str:
     with ThreadPoolExecutor(_READERS) as readers:
-        digests = b"".join(readers.map(_file_digest, weight_files(Path(model))))
-    return f"a folder with the weights {xxhash.xxh3_64_hexdigest(digests)}"
+        return xxhash.xxh3_64_hexdigest(b"".join(readers.map(_file_digest, paths)) + more)
 
 
 def _file_digest(path: Path) -> bytes:

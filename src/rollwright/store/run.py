@@ -49,6 +49,11 @@ class Run:
         """The folder of the trained model, for `from_pretrained`. It exists once the run has finished."""
         return self._folder.model_path
 
+    @property
+    def adapter_path(self) -> Path:
+        """The folder of the trained adapter, for peft. It exists once a run with `lora` has finished."""
+        return self._folder.adapter_path
+
     def metrics(self) -> list[Metrics]:
         """One dict for each training step."""
         return [entry["metrics"] for _, entry in _whole_entries(self._folder, Kind.STEP)]

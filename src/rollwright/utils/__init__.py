@@ -5,7 +5,8 @@
 - `redaction`: keeps secrets out of logs and files.
 - `files`: durable writes, and text files in the encodings that people save.
 - `http`: the HTTP client.
-- `hub`: pins a Hugging Face model to a commit.
+- `hub`: finds the commit of a Hugging Face model.
+- `model_source`: what `model` names, with its base and their commits.
 - `machine`: the CPUs, memory and open files that this process may use.
 - `threads`: a blocking call on a thread that does not keep the process alive.
 - `stopwatch`: the intervals in which a worker was busy.
