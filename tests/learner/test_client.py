@@ -8,7 +8,16 @@ import pytest
 from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings
 from rollwright.learner.client import LearnerClient, TurnTakingClient
-from rollwright.learner.messages import FinishStep, LearnerLoaded, Publish, Published, Rest, Resting
+from rollwright.learner.messages import (
+    OUT_OF_MEMORY,
+    PEER_LOST,
+    FinishStep,
+    LearnerLoaded,
+    Publish,
+    Published,
+    Rest,
+    Resting,
+)
 from rollwright.orchestrator.ports import Restarted, Serving
 from rollwright.sampler.messages import SamplerLoaded
 from rollwright.sampler.pool import SamplerPool
@@ -41,6 +50,30 @@ def test_failed_pulls_during_an_update_bring_one_full_copy_and_the_samplers_wake
     answer(Published(1, 10), Resting())
     assert sent[1:] == [Rest(), FinishStep(0.1, []), Publish(1, afresh=True), Rest()]
     assert sampler_pool.wake.call_count == 2
+
+
+def test_all_ranks_start_again_once_and_the_cause_is_that_of_the_rank_that_died_first():
+    ranks, events, workers = [], [], Mock()
+
+    def spawn(_launch, handler):
+        ranks.append(Mock(say=lambda message: handler(None, message)))
+        return ranks[-1]
+
+    workers.spawn.side_effect = spawn
+    launcher = Mock(pools={"train": Pool(kind="learner", replicas=2)})
+    parts = {"workers": workers, "launcher": launcher, "emit": events.append, "route": Mock(), "running": True}
+    context = RuntimeContext(settings=Settings.model_construct(), storage=None, notes=[], **parts)
+    LearnerClient(context, "train", Mock(settings_for=lambda _, settings: settings))
+    ranks[0].say(LearnerLoaded(512, []))
+    ranks[0].say(Died(cause="lost its peer", exit_code=PEER_LOST))
+    ranks[1].say(Died(cause="ran out of memory", exit_code=OUT_OF_MEMORY))
+    workers.call_later.call_args.args[1]()
+    assert [call.args[0] for call in workers.retire.call_args_list] == ranks[:2]
+    assert events[1:] == [
+        Restarted("The learner worker ran out of memory. It starts again, with micro-batches of 256 tokens.")
+    ]
+    setups = [rank.send.call_args.args[0] for rank in ranks[2:]]
+    assert [(each.rank, each.ranks, each.settings.micro_batch_tokens) for each in setups] == [(0, 2, 256), (1, 2, 256)]
 
 
 class ModelWorker:
