@@ -214,8 +214,6 @@ class Lifetime:
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._tasks: set[asyncio.Future[Any]] = set()
-        self._has_waited = True
-        """Whether the agent has begun, or has waited for the policy, since its last call began."""
         self._clock = Clock(self.attempt, timeout, self._time_out)
         self.attempt.clock, self.attempt.lifetime = self._clock, self
 
@@ -273,7 +271,6 @@ class Lifetime:
         """Stops the clock, for as long as any caller is inside."""
         if self._clock.left <= 0:  # The agent has blocked the loop, so the alarm could not ring.
             self._time_out()
-        self._has_waited = True
         return self.attempt.queueing()
 
     def _time_out(self) -> None:
@@ -289,9 +286,7 @@ class Lifetime:
             await asyncio.sleep(0)  # An agent that retries for ever must not starve the loop.
             raise asyncio.CancelledError
         if asyncio.current_task() in self._tasks:  # The end cancels it already, so it needs no task of its own.
-            if not self._has_waited:  # An agent that retries a refused call would never let the loop run.
-                await asyncio.sleep(0)
-            self._has_waited = False
+            await asyncio.sleep(0)  # Or else an agent that retries a refused call would never let the loop run.
             return await work()
         return await self.start(work())
 
