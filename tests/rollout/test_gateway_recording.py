@@ -21,7 +21,7 @@ def seeded(m, tools):
         draws = random.Random(repr((request.seed, request.prompt_ids, request.temperature, request.max_tokens)))
         word = "".join(draws.choices("abcdefgh", k=6))
         call = json.dumps({"name": "search", "parameters": {"name": word}}, separators=(",", ":"))
-        call = call if m.chat.call_style == "llama" else hermes(call.replace("parameters", "arguments"))
+        call = call if m.chat.format.syntax.name == "llama" else hermes(call.replace("parameters", "arguments"))
         ids = m.says(call) if tools else m.spells(word)
         logprobs = [-draws.random() for _ in ids]
         return Completion(token_ids=ids, logprobs=logprobs, versions=[1] * len(ids), finish_reason="stop")

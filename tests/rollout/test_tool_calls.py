@@ -190,7 +190,7 @@ def test_llama_calls_are_told_from_answers_in_json(text, expected):
     assert results(m, m.says(text), [search])[1] == expected
 
 
-@pytest.mark.parametrize("family", ["smollm2", "gemma", "llama3", "mistral", "mistral_v2", "mistral_v3", "glm4moe"])
+@pytest.mark.parametrize("family", ["smollm2", "gemma", "llama3", "mistral", "mistral_v2", "mistral_v3"])
 def test_other_templates_get_tools_as_text(family):
     m = model(family)
     second = turns(m, conversation(2, tools=[search]), [m.says(hermes())] * 2)[1]

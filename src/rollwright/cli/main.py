@@ -296,11 +296,19 @@ async def _serve(name: str, source: str, listener: socket.socket, api_key: str, 
     from rollwright.driver.served_model import served_model
     from rollwright.rollout.chat import ChatFormat
     from rollwright.rollout.gateway import serving
+    from rollwright.types.request import ChatSpec
 
     host, port = listener.getsockname()[:2]
+
+    def chat_format(spec: ChatSpec) -> ChatFormat:
+        try:
+            return ChatFormat(spec)
+        except ValueError as error:
+            raise SettingsError(f"{name} cannot be served. {error}") from None
+
     async with (
         served_model(source, trust_remote_code=trust_remote_code) as (spec, generate),
-        serving(listener, name, ChatFormat(spec), generate, api_key),
+        serving(listener, name, chat_format(spec), generate, api_key),
     ):
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -20,6 +20,8 @@ class IdDecoder:
 
     reply: Decode
     verbatim: Decode
+    keeps_reasoning_apart: Callable[[], bool] = lambda: True
+    """False for a format such as gpt-oss's, whose reasoning runs into its answer once the special tokens are gone."""
 
     def __call__(self, ids: list[int]) -> str:
         return self.reply(ids)
@@ -115,7 +117,7 @@ def _own_turns(episode: Episode) -> list[Turn]:
 
 def _written(turn: Turn, decode: Decode | None) -> str:
     """The reply with its reasoning. Format rewards count white space, which only the tokens have kept."""
-    if decode and len(turn.reply):
+    if decode and len(turn.reply) and (not isinstance(decode, IdDecoder) or decode.keeps_reasoning_apart()):
         sampled = decode(turn.token_ids)
         # SentencePiece drops a leading space, which after a prefix separates two words.
         spaced = turn.prefix and not sampled.startswith(" ") and turn.text.startswith(f"{turn.prefix} ")

@@ -10,8 +10,15 @@ The way of a call:
     messages              Checked copies of the messages, each stored once
     history               Finds the turn that a call continues, and builds the prompt's ids
     chat                  One model's format, made of its `template` and its `tokenizer`
-    parsing               Splits a reply into reasoning, text and tool calls
+    adapter               Rewrites what a template does not know or would refuse
     endpoint              A recorder that asks an OpenAI-compatible server, for evaluation
+
+Reading a reply:
+    reply_format          Finds a model's format, by reading back what its template writes
+    parsing               Splits a reply into reasoning, text and tool calls, in any format
+    layouts, call_syntax  The published ways to set reasoning apart, and to write a call
+    arguments             Values that are not JSON: literals, and text that a schema gives its type
+    response_template     The format that a tokenizer describes itself, through transformers
 
 The way of an episode:
     task_code             Loads a task's agent and rewards

@@ -1,7 +1,8 @@
 """One model's way from messages to tokens and back."""
 
+import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -9,25 +10,33 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from rollwright.rollout.adapter import MessageAdapter
 from rollwright.rollout.messages import (
     content_with_calls,
     digests_in,
     identical_length,
     inline_reasoning,
-    inline_tools,
     normalise,
     snapshot,
-    with_mistral_ids,
-    without_bad_arguments,
+    without_reasoning,
 )
-from rollwright.rollout.parsing import MARKUP, THINK, CallStyle, Parsed, before_stop, split_calls, split_reasoning
+from rollwright.rollout.parsing import (
+    MARKUP,
+    THINK,
+    THINK_FRAME,
+    Parsed,
+    ToolCall,
+    before_stop,
+    read_reply,
+    split_reasoning,
+)
+from rollwright.rollout.reply_format import ReplyFormat
 from rollwright.rollout.template import Template, has_header, in_a_known_format, in_format
-from rollwright.rollout.tokenizer import MARK, Codec, ImageTokens, TooManyTokens, added_tokens
+from rollwright.rollout.tokenizer import DEFUSER, MARK, Codec, ImageTokens, TooManyTokens, added_tokens
 from rollwright.rollout.tools import Tool, ToolLike, read_tools
 from rollwright.types.request import RAW_TEMPLATE, ChatSpec
 from rollwright.types.turn import Message
 
-_LAST_THINK_TAGS = re.compile(r"(</?think>\s*)+\Z")
 # Other roles carry what the model or a tool wrote.
 _USER_ROLES = ("system", "developer", "user")
 
@@ -76,37 +85,42 @@ class ChatFormat:
         self._for_tasks: dict[tuple[str, str], ChatFormat] = {}
         self._replaced = chat_template is not None
         self._raw = chat_template == "raw" or RAW_TEMPLATE in (chat_template or spec.template)
-        if chat_template is None:
-            self._template = Template(spec)
-        elif chat_template == "raw":
-            self._template = _template_behind_raw(spec)
-        else:
-            self._template = _task_template(spec, chat_template, args)
+        tokenizer = None
         if codec is None:
             tokenizer = Tokenizer.from_str(spec.tokenizer_json)
             added = added_tokens(tokenizer)
+            special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
         else:
-            tokenizer, added = None, codec.added
-        closer = max(filter(self._template.after_reply.lstrip().startswith, added), key=len, default=None)
-        self._closer: int | None = added[closer] if closer else None
-        self.end_token = closer or ""
+            added = codec.added
+            special = {token for token, id_ in added.items() if id_ in codec.aliases}
+        named_ends = {token: id_ for token, id_ in added.items() if id_ in spec.end_ids}
+        self._template, self.format = _template_and_format(spec, chat_template, args, added, special, named_ends)
+        self._closer: int | None = added.get(self.format.closer)
+        self.end_token = self.format.closer
         """The token that the template writes after a reply, if any."""
         self._eos: int | None = added.get(spec.template_tokens.get("eos_token", ""), min(spec.end_ids, default=None))
         # Llama 3 ends a tool call with this in place of its usual token.
         self._end_of_call: int | None = added.get("<|eom_id|>")
 
         self.context: int = spec.context
-        self.end_ids: frozenset[int] = spec.end_ids | ({added[closer]} if closer else set())
-        self.call_style: CallStyle = self._template.call_style or "hermes"
-        self.think_tags = self._template.think_tags
-        if codec is None or (closer and added[closer] not in codec.aliases):
+        ends = {added[token] for token in self.format.ends}
+        self.end_ids: frozenset[int] = spec.end_ids.difference(named_ends.values()) | ends
+        if codec is None or not ends <= codec.aliases.keys():
             reserved = self.end_ids | spec.task_end_ids | ({spec.vision.placeholder_id} if spec.vision else set())
             codec = Codec(tokenizer or Tokenizer.from_str(spec.tokenizer_json), reserved)
         self.codec: Codec = codec
-        self._think_openers = (THINK[0], codec.as_special(THINK[0], MARKUP))
+        self._adapter = MessageAdapter(self._template, self.format, codec)
+        self._markup = self.format.markup
+        self._exact_tags = [tag for tag in self._markup if tag in special and tag not in MARKUP]
+        """Those that count only as the special token, and not where a reply spells them."""
+        self._frame = self.format.layout.frame
+        self._opener, self._closing_tag = (codec.as_special(tag, self._markup) for tag in self._frame.tags)
+        self._inline_frame = THINK_FRAME if self.format.layout.has_channels else self._frame
+        self.think_tags = self._inline_frame.tags
+        """Those of reasoning inside a message's content."""
         self.images = ImageTokens(spec.vision, self.codec)
-        ends = [re.escape(alias) for id_, alias in self.codec.aliases.items() if id_ in self.end_ids]
-        self._any_end = re.compile("|".join(ends) or "(?!)")
+        aliases = [re.escape(alias) for id_, alias in self.codec.aliases.items() if id_ in self.end_ids]
+        self._any_end = re.compile("|".join(aliases) or "(?!)")
 
     def for_task(self, chat_template: str | None, args: Mapping[str, Any]) -> "ChatFormat":
         """The format under a task's `chat_template`. Raises ValueError if that is broken."""
@@ -175,14 +189,26 @@ class ChatFormat:
         return has_header(text) or any(opening in text for opening in self._template.openings)
 
     def opens_reasoning(self, text: str) -> bool:
-        return text.rstrip().endswith(self._think_openers)
+        return text.rstrip().endswith((self._frame.tags[0], self._opener))
+
+    def in_own_format(self, start: str) -> str:
+        """A prefix or a choice as the model would write it: with its own tags for `<think>`, and in its channels."""
+        frame = self._frame
+        if self._raw or not start or (frame.tags == THINK and not frame.before_answer):
+            return start
+        if start.lstrip().startswith(THINK[0]):
+            reasoning, closed, answer = start.lstrip().removeprefix(THINK[0]).lstrip().partition(THINK[1])
+            rest = frame.after_reasoning.lstrip() + frame.before_answer + answer.lstrip() if closed else ""
+            return frame.before_reasoning + reasoning + rest
+        return start if any(tag in start for tag in self.format.layout.tags) else frame.before_answer + start
 
     def prefix_text(self, text: str, prefix: str) -> str:
         """What follows the prompt `text`, so that the reply begins with `prefix`."""
         if not prefix:
             return ""
-        if self.opens_reasoning(text) and prefix.lstrip().startswith(THINK[0]):
-            prefix = prefix.lstrip().removeprefix(THINK[0])
+        prefix, opener = self.in_own_format(prefix), self._frame.tags[0]
+        if self.opens_reasoning(text) and prefix.lstrip().startswith(opener):
+            prefix = prefix.lstrip().removeprefix(opener)
             prefix = prefix.lstrip() if text[-1].isspace() else prefix
         return self._as_reply(prefix)
 
@@ -211,16 +237,14 @@ class ChatFormat:
         cache = cache or PromptCache()
         schemas = [tool.schema for tool in tools.values()] or None
         earlier = cache.latest
-        described_tools = "" if self._template.call_style else repr(schemas)
+        described_tools = "" if self._adapter.passes_tools else repr(schemas)
         if earlier.described_tools != described_tools or not earlier.begins(messages):
             earlier = _NOTHING_PREPARED
-        new = self._adapt(messages[len(earlier.originals) :], None if earlier.originals else schemas, cache)
+        new = self._adapter.adapt(messages[len(earlier.originals) :], earlier.messages, schemas, cache.written_ids)
         swap = self.codec.swap
         prepared = earlier.messages + [self._template.prepare(swap(message)) for message in new]
         marks = earlier.image_marks + self.images.marks_in(new)
-        text = self._template.render_prepared(
-            prepared, swap(schemas) if self._template.call_style else None, args, header
-        )
+        text = self._template.render_prepared(prepared, swap(self._adapter.tools(schemas)), args, header)
         text = self.images.marked(swap(text), marks)
         for role in {message["role"]: None for message in new}:
             if self._template.drops(role):
@@ -232,32 +256,9 @@ class ChatFormat:
             cache.latest = _Prepared(messages, described_tools, prepared, marks)
         return text
 
-    def _adapt(
-        self, messages: list[Message], schemas: list[dict[str, Any]] | None, cache: PromptCache
-    ) -> list[Message]:
-        """Rewrites what this template does not know: roles, reasoning, tools and their calls."""
-        messages = [normalise(message) for message in messages]
-        if not self._template.reads("developer"):  # OpenAI's newer name for the system role
-            messages = [
-                message | {"role": "system"} if message["role"] == "developer" else message for message in messages
-            ]
-        if not self._template.reads_reasoning:
-            messages = [inline_reasoning(message) for message in messages]
-        if self._template.call_style is None:
-            messages = inline_tools(messages, schemas)
-        elif self.call_style == "mistral":
-            messages = [with_mistral_ids(message, cache.written_ids) for message in messages]
-        elif self.call_style == "xml":
-            messages = [without_bad_arguments(message) for message in messages]
-        if self._template.refuses_empty_reply:  # A model can end its turn at once, and the episode must go on.
-            for message in messages:
-                if message["role"] == "assistant" and not message["content"] and "tool_calls" not in message:
-                    message["content"] = " "
-        return messages
-
     def _joined(self, messages: list[Message]) -> str:
         """The raw format. Only the user's own messages can write special tokens."""
-        messages = [inline_reasoning(normalise(message)) for message in messages]
+        messages = [inline_reasoning(normalise(message), self._inline_frame) for message in messages]
         marks, swap = self.images.marks_in(messages), self.codec.swap
         text = "".join(
             swap(message["content"]) if message["role"] in _USER_ROLES else content_with_calls(message)
@@ -272,33 +273,46 @@ class ChatFormat:
         if digests_in([reply]):
             raise ValueError("A reply to imitate holds an image, and a model can write only text.")
         prompt, whole = self.render(messages, tools, args), self.render([*messages, reply], tools, args, header=False)
+        if not self._raw and not whole.startswith(prompt):
+            # Some templates drop earlier reasoning as soon as this reply follows it, which does not change the reply.
+            bare = [without_reasoning(message) for message in messages]
+            prompt, whole = self.render(bare, tools, args), self.render([*bare, reply], tools, args, header=False)
         if self._raw:
             text = self._raw_reply(whole[len(prompt) :])
         elif whole.startswith(prompt):
             text = whole[len(prompt) :]
-        elif (tags := _LAST_THINK_TAGS.search(prompt)) and whole.startswith(prompt[: tags.start()]):
-            # The header opens or skips the reasoning in a way that the template's finished replies do not show.
-            shown, text = split_reasoning(whole[tags.start() :].lstrip().removeprefix(THINK[1]))
-            if THINK[1] not in tags[0]:
-                given = normalise(reply)
-                reasoning = shown or given.get("reasoning_content") or split_reasoning(given["content"])[0]
-                text = f"{reasoning}\n{THINK[1]}\n\n{text}"
         else:
+            text = self._after_other_header(prompt, whole, reply)
+        end = self._any_end.search(text)
+        ids = self.codec.encode_continuation(text[: end.end()] if end else text, limit)
+        if reply.get("tool_calls") and self.format.call_end and not self._raw:
+            return [*(ids[:-1] if end else ids), self.codec.added[self.format.call_end]]
+        return ids if end else [*ids, self._end_after(self.encode(prompt) if self._raw else [])]
+
+    def _after_other_header(self, prompt: str, whole: str, reply: Message) -> str:
+        """For a header that opens or skips the reasoning in a way that the template's finished replies do not show."""
+        opener, closer = self._opener, self._closing_tag
+        header = prompt.rstrip()
+        while header.endswith((opener, closer)):
+            header = header.removesuffix(closer if header.endswith(closer) else opener).rstrip()
+        if header == prompt.rstrip() or not whole.startswith(header):
             raise ValueError(
                 "The chat template does not write this reply as a continuation of its prompt, so there is "
                 "no telling what the model should sample. Check `template_args`, or use another template."
             )
-        if end := self._any_end.search(text):
-            return self.codec.encode_continuation(text[: end.end()], limit)
-        ids = self.codec.encode_continuation(text, limit)
-        return [*ids, self._end_after(self.encode(prompt) if self._raw else [])]
+        shown, text = split_reasoning(whole[len(header) :].lstrip().removeprefix(closer), (opener, closer))
+        if closer in prompt[len(header) :]:
+            return text
+        given = normalise(reply)
+        reasoning = shown or given.get("reasoning_content") or split_reasoning(given["content"])[0]
+        return reasoning + self.codec.as_special(self._frame.after_reasoning, self._markup) + text
 
     def _raw_reply(self, text: str) -> str:
         """A reply that was rendered along with its prompt already spells its end token."""
         for spelling, id_ in self.codec.added.items():
             if id_ in self.end_ids and text.rstrip().endswith(spelling):
                 text = text.rstrip().removesuffix(spelling) + self.codec.aliases[id_]
-        return self.codec.as_special(text, MARKUP)
+        return self.codec.as_special(text, self._markup)
 
     def through_reply(
         self,
@@ -323,6 +337,8 @@ class ChatFormat:
 
         `rest` is a later prompt's text, from where the reply begins. `cut` is where the reply ends in it, if known.
         """
+        if self._ends_otherwise(reply, reply_ids):
+            return None
         if cut is None:
             if end := self._any_end.search(rest):  # Data cannot spell an end token, so the first one closes the reply.
                 cut = end.start()
@@ -331,27 +347,47 @@ class ChatFormat:
             else:
                 return None
         shown = "".join(rest[:cut].split())
-        written = (reply.reasoning, reply.text, "</think>" if reply.closed_reasoning else "")
-        if not all("".join(part.split()) in shown for part in written):
+        if not all("".join(part.split()) in shown for part in (reply.reasoning, reply.text)):
+            return None
+        closers = (self._closing_tag, self._frame.tags[1])
+        if reply.closed_reasoning and not any("".join(closer.split()) in shown for closer in closers):
             return None
         ids = self.codec.encode_continuation(self.images.expanded(rest[cut:]), limit)
         closed = self._any_end.match(rest, cut) and reply_ids and reply_ids[-1] in (ids[0], self._end_of_call)
         return ids[1:] if closed else ids
 
+    def _ends_otherwise(self, reply: Parsed, reply_ids: Sequence[int]) -> bool:
+        """Whether later prompts end this reply with another token, as gpt-oss has `<|end|>` for `<|return|>`."""
+        if self._raw or not self.format.rewrites_closer:
+            return False
+        no_end_shows = self.format.layout.has_channels and not self.format.turn_end and not reply.calls
+        return no_end_shows or (len(reply_ids) > 0 and reply_ids[-1] == self._closer)
+
     def choice_ids(self, choice: str, prefix: str = "", prompt_ids: Sequence[int] = ()) -> list[int]:
         """What the model has to sample after the prompt, which ends with `prefix`, for the reply to be `choice`."""
-        text = self.codec.as_special(choice.removeprefix(prefix), MARKUP) if prefix else self._as_reply(choice)
-        return [*self.codec.encode_continuation(text, self.context), self._end_after(prompt_ids)]
+        whole = self.in_own_format(choice)
+        if not self._raw and not whole.endswith(self._frame.after_answer):
+            whole += self._frame.after_answer
+        if prefix:
+            text = self.codec.as_special(whole.removeprefix(self.in_own_format(prefix)), self._markup)
+        else:
+            text = self._as_reply(whole)
+        end = self._end_after(prompt_ids)
+        if self.format.call_end and not self._raw and self.format.syntax.opener.search(whole):
+            end = self.codec.added[self.format.call_end]
+        return [*self.codec.encode_continuation(text, self.context), end]
 
     def _as_reply(self, text: str) -> str:
         """The start of a reply as the model would write it."""
         spaced = self._template.spaces_reply and not self._raw and text[:1].strip()
-        return self.codec.as_special(f" {text}" if spaced else text, MARKUP)
+        return self.codec.as_special(f" {text}" if spaced else text, self._markup)
 
     def _end_after(self, prompt_ids: Sequence[int]) -> int:
         """Raw text ends as a document does, unless it was rendered by the model's template."""
         if self._closer is not None and (not self._raw or self._closer in prompt_ids or self._eos is None):
             return self._closer
+        if self.format.turn_end and self._closer is None and not self._raw:
+            return self.codec.added[self.format.turn_end]
         if self._eos is None:
             raise ValueError(
                 "`choices` and given replies need an end token, and this model has none. Set its tokenizer's eos_token."
@@ -360,17 +396,35 @@ class ChatFormat:
 
     def written(self, ids: list[int], stop: Sequence[str] = (), prefix: str = "") -> tuple[str, bool]:
         """The whole of a sampled reply up to any stop string, and whether there was one."""
-        decode = self.codec.decode_continuation if prefix else self.codec.decode
-        whole = prefix + decode(ids[:-1] if ids and ids[-1] in self.end_ids else ids, keep=(*MARKUP, *stop))
+        prefix = self.in_own_format(prefix)
+        ids = ids[:-1] if ids and ids[-1] in self.end_ids else ids
+        exact = [tag for tag in self._exact_tags if not any(tag in each for each in stop)]
+        whole = prefix + self.codec.decode_exactly(ids, (*self._markup, *stop), exact, follows_text=bool(prefix))
         text = before_stop(whole, stop, len(prefix))
         return text, text != whole
 
     def parse(self, written: str, *, thinking: bool, tools: Mapping[str, Tool], cut_off: bool = False) -> Parsed:
         """`thinking` says that the reply's prompt opened the reasoning."""
-        reasoning, text = split_reasoning(written, thinking, self.think_tags)
-        schemas = {name: tool.schema for name, tool in tools.items()}
-        text, calls = split_calls(text, self.call_style, cut_off, schemas) if tools else (text, ())
-        return Parsed(text, reasoning, calls, closed_reasoning=text != written and "</think>" in written)
+        schemas = {name: tool.schema for name, tool in tools.items()} or None
+        parsed = read_reply(
+            written, self.format.layout, self.format.syntax, schemas, thinking=thinking, cut_off=cut_off
+        )
+        if self.format.one_call and len(parsed.calls) > 1:
+            parsed = dataclasses.replace(parsed, calls=parsed.calls[:1])
+        return _without_defusers(parsed) if self._exact_tags and DEFUSER in written else parsed
+
+    def parse_choice(self, choice: str, *, thinking: bool, tools: Mapping[str, Tool]) -> Parsed:
+        """A plain choice is the answer, even if the template has opened the reasoning."""
+        written = self.in_own_format(choice)
+        return self.parse(written, thinking=thinking and self._frame.tags[1] in written, tools=tools)
+
+
+def _without_defusers(parsed: Parsed) -> Parsed:
+    def plain(text: str) -> str:
+        return text.replace(DEFUSER, "")
+
+    calls = tuple(ToolCall(plain(call.name), plain(call.arguments), call.error, call.id) for call in parsed.calls)
+    return Parsed(plain(parsed.text), plain(parsed.reasoning), calls, parsed.closed_reasoning)
 
 
 def _text_of(content: Any) -> str:
@@ -380,12 +434,26 @@ def _text_of(content: Any) -> str:
     return content if isinstance(content, str) else ""
 
 
-def _template_behind_raw(spec: ChatSpec) -> Template:
-    """Raw text is most often rendered by the model's template, which still says how a reply ends and calls tools."""
+def _template_and_format(
+    spec: ChatSpec,
+    source: str | None,
+    args: Mapping[str, Any],
+    added: Collection[str],
+    special: Collection[str],
+    named_ends: Collection[str],
+) -> tuple[Template, ReplyFormat]:
+    def with_format(template: Template, is_own: bool) -> tuple[Template, ReplyFormat]:
+        return template, ReplyFormat(template, added, special, named_ends, spec.response_template, is_own)
+
+    if source is None:
+        return with_format(Template(spec), True)
+    if source != "raw":
+        return with_format(_task_template(spec, source, args), False)
+    # Raw text is most often rendered by the model's template, which still says how a reply ends and calls tools.
     try:
-        return Template(spec)
+        return with_format(Template(spec), True)
     except ValueError:
-        return Template(replace(spec, template=RAW_TEMPLATE, tool_template=None))
+        return with_format(Template(replace(spec, template=RAW_TEMPLATE, tool_template=None)), True)
 
 
 def _task_template(spec: ChatSpec, source: str, args: Mapping[str, Any]) -> Template:

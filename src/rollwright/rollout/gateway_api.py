@@ -19,7 +19,6 @@ from aiohttp.typedefs import Handler
 from pydantic import Field
 
 from rollwright.rollout.messages import snapshot, split_prefill
-from rollwright.rollout.parsing import split_reasoning
 from rollwright.rollout.recorder import ChatCall, Recorder
 from rollwright.rollout.reply import Reply
 from rollwright.rollout.tools import read_tools
@@ -146,9 +145,9 @@ class ChatRequest(pydantic.BaseModel, extra="allow", strict=True):
     echo: bool = False
     guided_choice: Annotated[list[str], Field(min_length=1, max_length=4096)] | None = None
 
-    def known_start(self) -> str:
-        """The start of each reply that the answer leaves out: as in vLLM, the final message unless `echo` is set."""
-        return split_prefill(self.messages)[1] if self.continue_final_message and not self.echo else ""
+    def omits_start(self) -> bool:
+        """Whether the answer leaves out the final message, which each reply begins with. vLLM does, unless `echo`."""
+        return self.continue_final_message and not self.echo
 
     def unmet_sampling(self) -> list[str]:
         """The sampling settings that it asks for, and that the sampler does not have."""
@@ -290,8 +289,8 @@ async def start_routes(
         replies = await complete(request)
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model or model}
         if not request.stream:
-            return web.json_response(head | _completion(replies, request.known_start()))
-        chunks = _chunks(replies, request.known_start(), bool(request.stream_options.include_usage))
+            return web.json_response(head | _completion(replies, request.omits_start()))
+        chunks = _chunks(replies, request.omits_start(), bool(request.stream_options.include_usage))
         events = [*(json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks), "[DONE]"]
         return web.Response(text="".join(f"data: {event}\n\n" for event in events), content_type="text/event-stream")
 
@@ -336,18 +335,18 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     return web.json_response(body, status=error.status, reason=error.code)
 
 
-def _completion(replies: list[Reply], known: str) -> Json:
+def _completion(replies: list[Reply], omit_start: bool) -> Json:
     choices = [
-        {"index": index, "message": _message(reply, known), "logprobs": None, "finish_reason": reply.finish_reason}
+        {"index": index, "message": _message(reply, omit_start), "logprobs": None, "finish_reason": reply.finish_reason}
         for index, reply in enumerate(replies)
     ]
     return {"object": "chat.completion", "choices": choices, "usage": _usage(replies)}
 
 
-def _chunks(replies: list[Reply], known: str, with_usage: bool) -> Iterator[Json]:
+def _chunks(replies: list[Reply], omit_start: bool, with_usage: bool) -> Iterator[Json]:
     """Each reply comes whole, because the sampler gives it whole."""
     for index, reply in enumerate(replies):
-        delta = _message(reply, known)
+        delta = _message(reply, omit_start)
         if reply.tool_calls:
             delta["tool_calls"] = [{"index": number, **call} for number, call in enumerate(reply.tool_calls)]
         yield {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
@@ -356,11 +355,11 @@ def _chunks(replies: list[Reply], known: str, with_usage: bool) -> Iterator[Json
         yield {"choices": [], "usage": _usage(replies)}
 
 
-def _message(reply: Reply, known: str) -> Json:
-    """Leaves out the `known` start of the reply, which lies in its reasoning, its text or both."""
+def _message(reply: Reply, omit_start: bool) -> Json:
+    """The start of the reply that is left out lies in its reasoning, its text or both."""
     message, text = dict(reply.message), reply.text
-    if known:
-        reasoning, begun = split_reasoning(known, opened=bool(reply.reasoning))
+    if omit_start:
+        reasoning, begun = reply._start.reasoning, reply._start.text
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning.removeprefix(reasoning)
         text = "" if begun.startswith(text) else text.removeprefix(begun)

@@ -228,8 +228,8 @@ class History:
     def _gist(self, message: Message) -> str:
         """What a reply says, apart from outer white space and from how its reasoning and its calls are written."""
         message = normalise(message)
-        reasoning, text = split_reasoning(message["content"], tags=self._chat.think_tags)
-        text, inline = split_calls(text, self._chat.call_style)
+        reasoning, text = split_reasoning(message["content"], self._chat.think_tags)
+        text, inline = split_calls(text, self._chat.format.syntax)
         calls = [{"name": call.name, "arguments": load_json(call.arguments)} for call in inline if not call.error]
         calls += [{"name": call.name, "arguments": call.arguments} for call in inline if call.error]
         calls += [call["function"] for call in message.get("tool_calls", ())]

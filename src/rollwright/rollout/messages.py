@@ -3,13 +3,13 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress, count, takewhile
 from operator import is_not
 from typing import Any
 
-from rollwright.rollout.parsing import load_json
+from rollwright.rollout.parsing import THINK_FRAME, ReplyFrame, load_json, split_reasoning
 from rollwright.rollout.tokenizer import mark
 from rollwright.types.image_files import BadImage, ImageFile, image_file, is_image_part, read_source, source_of
 from rollwright.types.tokens import common_length
@@ -19,13 +19,8 @@ from rollwright.utils.user_code import json_copy
 Album = dict[str, ImageFile]
 """The files that checked messages name, by digest."""
 
-_TOOL_GUIDE = """You can call these tools:
-{tools}
-
-To call one, reply with:
-<tool_call>
-{{"name": <tool name>, "arguments": <JSON object>}}
-</tool_call>"""
+_TOOL_GUIDE = "You can call these tools:\n{tools}\n\nTo call one, reply with:\n{example}"
+_HERMES_EXAMPLE = '<tool_call>\n{"name": <tool name>, "arguments": <JSON object>}\n</tool_call>'
 
 
 class MessageStore:
@@ -152,10 +147,15 @@ def normalise(message: Message) -> Message:
         content = "".join(mark(part) if part["type"] == "image" else part["text"] for part in content)
     result["content"] = content
     if reasoning := result.get("reasoning_content") or result.get("thinking") or result.get("reasoning"):
-        result["reasoning_content"] = result["thinking"] = str(reasoning)
+        result |= _reasoning_fields(str(reasoning))
     if "tool_calls" in result:
         result["tool_calls"] = [_normalise_call(call) for call in result["tool_calls"]]
     return result
+
+
+def _reasoning_fields(reasoning: str) -> dict[str, str]:
+    """Under each name by which a template may look for it."""
+    return {"reasoning_content": reasoning, "thinking": reasoning, "reasoning": reasoning}
 
 
 def _normalise_call(call: dict[str, Any]) -> dict[str, Any]:
@@ -178,19 +178,99 @@ def with_mistral_ids(message: Message, written: Mapping[str, str]) -> Message:
     return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
 
 
-def without_bad_arguments(message: Message) -> Message:
-    """For a template that loops over the arguments, and so would refuse those of a malformed call."""
-    for call in message.get("tool_calls", ()):
-        if not isinstance(call["function"]["arguments"], dict):
-            call["function"]["arguments"] = {}
-    return message
+def with_named_ids(messages: list[Message], written: Mapping[str, str], count: int) -> list[Message]:
+    """Kimi's templates print the id in place of the name, as `functions.search:0`. `count` calls came before these."""
+    ids: dict[Any, str] = {}
+    result = []
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            given, start = str(call.get("id")), f"functions.{call['function']['name']}:"
+            own = written.get(given, given)
+            ids[given] = own if own.startswith(start) else f"{start}{count}"
+            calls.append(call | {"id": ids[given]})
+            count += 1
+        if calls:
+            message = message | {"tool_calls": calls}
+        elif str(message.get("tool_call_id")) in ids:
+            message = message | {"tool_call_id": ids[str(message.get("tool_call_id"))]}
+        result.append(message)
+    return result
 
 
-def inline_reasoning(message: Message) -> Message:
-    """For a template that knows only `content`, and would lose the reasoning without meaning to."""
-    if not message.get("reasoning_content"):
+def without_bad_calls(message: Message) -> Message:
+    """For a template that would refuse a malformed call, as one does that loops over the arguments."""
+
+    def mended(name: str, arguments: Any) -> dict[str, Any]:
+        return {"name": name or "unknown", "arguments": arguments if isinstance(arguments, dict) else {}}
+
+    return _with_functions(message, mended)
+
+
+def with_text_arguments(message: Message) -> Message:
+    """For a template that joins the arguments to its own text."""
+
+    def as_text(name: str, arguments: Any) -> dict[str, Any]:
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return {"name": name, "arguments": text}
+
+    return _with_functions(message, as_text)
+
+
+def _with_functions(message: Message, change: Callable[[str, Any], dict[str, Any]]) -> Message:
+    calls = [
+        call | {"function": change(call["function"]["name"], call["function"]["arguments"])}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def with_text_as_reasoning(message: Message) -> Message:
+    """For a template that refuses text beside calls, or would write it after their results and end the turn there."""
+    if "tool_calls" not in message or not message["content"]:
         return message
-    return message | {"content": f"<think>\n{message['reasoning_content']}\n</think>\n\n{message['content']}"}
+    reasoning = "\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+    return message | {"content": ""} | _reasoning_fields(reasoning)
+
+
+def with_reasoning_apart(message: Message, tags: tuple[str, str]) -> Message:
+    """Moves a leading block of reasoning out of a reply's content, where it would be taken for the answer."""
+    content = message["content"]
+    if message["role"] != "assistant" or "reasoning_content" in message or tags[1] not in content:
+        return message
+    reasoning, rest = split_reasoning(content, tags)
+    return message | {"content": rest} | (_reasoning_fields(reasoning) if reasoning else {})
+
+
+def without_reasoning(message: Message) -> Message:
+    """Text beside calls goes too, since a template may count it as reasoning."""
+    if message["role"] != "assistant":
+        return message
+    bare = {key: value for key, value in message.items() if key not in _reasoning_fields("")}
+    return bare | {"content": ""} if message.get("tool_calls") else bare
+
+
+def inline_reasoning(message: Message, frame: ReplyFrame = THINK_FRAME) -> Message:
+    """For a template that knows only `content`, and would lose the reasoning without meaning to."""
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    return message | {"content": f"{frame.before_reasoning}{reasoning}{frame.after_reasoning}{message['content']}"}
+
+
+def inline_python_calls(message: Message, opener: str, closer: str) -> Message:
+    """For a template that leaves calls to the message's text, and whose model writes them as Python."""
+    calls = []
+    for call in without_bad_calls(message).get("tool_calls", ()):
+        arguments = ", ".join(f"{key}={_as_python(value)}" for key, value in call["function"]["arguments"].items())
+        calls.append(f"{call['function']['name']}({arguments})")
+    if not calls:
+        return message
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": f"{message['content']}{opener}[{', '.join(calls)}]{closer}"}
+
+
+def _as_python(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
 def content_with_calls(message: Message) -> str:
@@ -218,8 +298,8 @@ def split_prefill(messages: Any) -> tuple[Any, str]:
     return messages[:-1], inline_reasoning(prefill)["content"]
 
 
-def inline_tools(messages: list[Message], tools: list[dict[str, Any]] | None) -> list[Message]:
-    """For a template with no tools: descriptions, calls and results all become the text of ordinary messages."""
+def inline_tools(messages: list[Message]) -> list[Message]:
+    """For a template with no tools: calls and results become the text of ordinary messages."""
     result: list[Message] = []
     previous_role = None
     for message in messages:
@@ -232,9 +312,20 @@ def inline_tools(messages: list[Message], tools: list[dict[str, Any]] | None) ->
             result.append(message | {"role": "user" if role == "tool" else role, "content": content})
             result[-1].pop("tool_calls", None)
         previous_role = role
-    if tools:
-        lines = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
-        guide, first = _TOOL_GUIDE.format(tools="\n".join(lines)), result[0]
-        parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
-        first["content"] = "\n\n".join(parts)
     return result
+
+
+def with_tool_guide(first: Message, tools: list[dict[str, Any]], example: str | None) -> Message:
+    """For a template that does not describe tools. `example` shows a call, if not in the Hermes format."""
+    lines = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
+    guide = _TOOL_GUIDE.format(tools="\n".join(lines), example=example or _HERMES_EXAMPLE)
+    parts = (first["content"], guide) if first["role"] == "system" else (guide, first["content"])
+    return first | {"content": "\n\n".join(parts)}
+
+
+def in_full(tool: dict[str, Any]) -> dict[str, Any]:
+    """A schema with the parts that OpenAI's API lets one leave out, for a template that insists on them."""
+    function = tool.get("function", tool)
+    missing = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    filled = function | {key: value for key, value in missing.items() if function.get(key) is None}
+    return {"type": "function", "function": filled}

@@ -1,28 +1,25 @@
 """Splits what a model wrote into reasoning, text and tool calls.
 
-A malformed call is kept, with an error for the model to read, beside the calls that are well formed. transformers'
-`parse_response` raises for the whole reply instead, and also at a closing tag inside a JSON string.
+A format has the shape of transformers' response templates: patterns that open and close each part of a reply. The scan
+over them is ours, because `parse_response` raises for the whole reply at one malformed or cut-off call. Here a
+malformed call is kept, with an error for the model to read, beside those that are well formed.
 """
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rollwright.utils.user_code import json_copy
 
-CallStyle = Literal["hermes", "xml", "llama", "mistral"]
 THINK = ("<think>", "</think>")
-MISTRAL_THINK = ("[THINK]", "[/THINK]")
-MARKUP = (*THINK, *MISTRAL_THINK, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
-"""The tags that we parse. They stay in a decoded reply even where they are special tokens."""
+MARKUP = (*THINK, "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+"""Tags that stay in the decoded reply of any model, even where they are special tokens."""
 
-_XML_CALL = re.compile(r"<function=([^<>]*)>(.*)</function>", re.DOTALL)
-_XML_PARAMETER = re.compile(r"\s*<parameter=([^<>]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_LLAMA_CALL = re.compile(r'\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:')
+Schemas = Mapping[str, Any]
+"""The tools' OpenAI schemas, by name."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class ToolCall:
     """A JSON object, unless there is an error."""
     error: str | None = None
     id: str | None = None
-    """The id that the model wrote, as some of Mistral's do."""
+    """The id that the model wrote, as Kimi and some of Mistral's do."""
 
 
 @dataclass(frozen=True)
@@ -41,32 +38,192 @@ class Parsed:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     closed_reasoning: bool = False
-    """Whether it wrote `</think>`, even after no reasoning."""
+    """Whether it wrote the tag that closes a leading block of reasoning, even after no reasoning."""
 
 
-def before_stop(text: str, stops: Iterable[str], given: int = 0) -> str:
-    """A stop string counts only if it ends after the first `given` characters, which the model did not write."""
-    starts = (text.find(stop, max(given - len(stop) + 1, 0)) for stop in stops)
-    return text[: min((start for start in starts if start >= 0), default=None)]
+CallReader = Callable[[str, re.Match[str], bool, Schemas], tuple[list[ToolCall], int] | None]
+"""Takes the reply, the opener's match, whether the length limit cut the reply off, and the schemas.
+
+Gives the calls and where they end, or None if the rest of the reply is text.
+"""
 
 
-def split_reasoning(text: str, opened: bool = False, tags: tuple[str, str] = THINK) -> tuple[str, str]:
-    """The reasoning and the rest. `opened` says that the prompt ended with `<think>`."""
-    if not opened and not text.lstrip().startswith(tags[0]):
+@dataclass(frozen=True)
+class CallSyntax:
+    """One way to write tool calls."""
+
+    name: str
+    opener: re.Pattern[str]
+    read: CallReader
+    tags: tuple[str, ...] = ()
+    """The tokens that it is written with."""
+    wrappers: tuple[str, ...] = ()
+    """Tags around a run of calls, which are no part of the text."""
+
+
+class Section(NamedTuple):
+    kind: Literal["reasoning", "text"]
+    opener: re.Pattern[str]
+    closer: re.Pattern[str]
+
+
+class ReplyFrame(NamedTuple):
+    """What a model writes around its reasoning and around its answer."""
+
+    before_reasoning: str
+    after_reasoning: str
+    before_answer: str = ""
+    after_answer: str = ""
+
+    @property
+    def tags(self) -> tuple[str, str]:
+        return self.before_reasoning.strip(), self.after_reasoning.strip()
+
+
+THINK_FRAME = ReplyFrame("<think>\n", "\n</think>\n\n")
+
+
+@dataclass(frozen=True)
+class ReplyLayout:
+    """One way to tell reasoning from the answer."""
+
+    name: str
+    sections: tuple[Section, ...]
+    frame: ReplyFrame
+    tags: tuple[str, ...]
+    """The tokens that it is written with."""
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether the answer has a section of its own. Otherwise it is all that follows the leading reasoning."""
+        return any(section.kind == "text" for section in self.sections)
+
+
+def read_reply(
+    text: str,
+    layout: ReplyLayout,
+    syntax: CallSyntax | None,
+    schemas: Schemas | None,
+    *,
+    thinking: bool = False,
+    cut_off: bool = False,
+) -> Parsed:
+    """`thinking` says that the prompt opened the reasoning. Calls stay text if `schemas` is None."""
+    if layout.has_channels:
+        return _read_channels(text, layout, syntax, schemas, thinking, cut_off)
+    reasoning, rest, closed = leading_reasoning(text, layout, thinking)
+    rest, calls = split_calls(rest, syntax, cut_off, schemas) if syntax and schemas is not None else (rest, ())
+    return Parsed(rest, reasoning, calls, closed)
+
+
+def leading_reasoning(text: str, layout: ReplyLayout, thinking: bool = False) -> tuple[str, str, bool]:
+    """The reasoning, the rest, and whether the reasoning was closed. A tag further on is part of the answer."""
+    start = len(text) - len(text.lstrip())
+    for section in layout.sections:
+        opened = section.opener.match(text, start)
+        if opened or thinking:
+            start = opened.end() if opened else start
+            if closed := section.closer.search(text, start):
+                return text[start : closed.start()].strip(), text[closed.end() :].lstrip(), True
+            return text[start:].strip(), "", False
+    return "", text, False
+
+
+def split_reasoning(text: str, tags: tuple[str, str] = THINK) -> tuple[str, str]:
+    """For the content of a message, which may begin with its reasoning between `tags`."""
+    if not text.lstrip().startswith(tags[0]):
         return "", text
     reasoning, _, rest = text.lstrip().removeprefix(tags[0]).partition(tags[1])
     return reasoning.strip(), rest.lstrip()
 
 
 def split_calls(
-    text: str, style: CallStyle, cut_off: bool = False, schemas: Mapping[str, Any] = {}
+    text: str, syntax: CallSyntax, cut_off: bool = False, schemas: Mapping[str, Any] = {}
 ) -> tuple[str, tuple[ToolCall, ...]]:
     """The text around the calls, and the calls. One that a length limit `cut_off` stays text: it is no mistake."""
-    if style == "llama":
-        return _split_llama(text, cut_off)
-    if style == "mistral":
-        return _split_mistral(text, cut_off)
-    return _split_tagged(text, cut_off, _read_call if style == "hermes" else lambda body: _read_xml(body, schemas))
+    calls: list[ToolCall] = []
+    around = []
+    position = 0
+    while opened := syntax.opener.search(text, position):
+        found = syntax.read(text, opened, cut_off, schemas)
+        if found is None or found[1] <= position:
+            break
+        around.append(text[position : opened.start()])
+        calls += found[0]
+        position = found[1]
+    if not position:
+        return text, ()
+    rest = "".join(around) + text[position:]
+    for wrapper in syntax.wrappers:
+        rest = rest.replace(wrapper, "")
+    return rest.strip(), tuple(calls)
+
+
+def _read_channels(
+    text: str, layout: ReplyLayout, syntax: CallSyntax | None, schemas: Schemas | None, thinking: bool, cut_off: bool
+) -> Parsed:
+    """What stands between the sections is their headers, and is left out."""
+    reasonings: list[str] = []
+    texts: list[str] = []
+    calls: list[ToolCall] = []
+    sections: list[Section | None] = [None] if syntax else []
+    sections += layout.sections
+    openers = _Openers(text, ([syntax.opener] if syntax else []) + [section.opener for section in layout.sections])
+    position = 0
+    if thinking and (first := next((each for each in layout.sections if each.kind == "reasoning"), None)):
+        body, position = _body(text, 0, first)
+        reasonings.append(body.strip())
+    while position < len(text) and (found := openers.first_from(position)):
+        section, opened = sections[found[0]], found[1]
+        if section is None:
+            assert syntax
+            made, end = syntax.read(text, opened, cut_off, schemas or {}) or ([], len(text))
+            if made and schemas is not None:
+                calls += made
+            else:
+                texts.append(text[opened.start() : end])
+        else:
+            body, end = _body(text, opened.end(), section)
+            if section.kind == "reasoning":
+                reasonings.append(body.strip())
+            elif syntax and schemas is not None:
+                body, inside = split_calls(body, syntax, cut_off and end == len(text), schemas)
+                texts.append(body)
+                calls += inside
+            else:
+                texts.append(body)
+        position = max(end, position + 1)
+    if not position and not any(tag in text for tag in layout.tags):
+        return Parsed(text)  # A reply with no markup at all is an answer.
+    return Parsed("\n".join(filter(None, texts)), "\n".join(filter(None, reasonings)), tuple(calls))
+
+
+def _body(text: str, start: int, section: Section) -> tuple[str, int]:
+    """What a section holds, and where it ends. The last one may be left open."""
+    closed = section.closer.search(text, start)
+    return (text[start : closed.start()], closed.end()) if closed else (text[start:], len(text))
+
+
+class _Openers:
+    """Remembers each pattern's next match, so that a reply of many sections is not searched again for each."""
+
+    def __init__(self, text: str, patterns: Sequence[re.Pattern[str]]) -> None:
+        self._text = text
+        self._matches = [pattern.search(text) for pattern in patterns]
+
+    def first_from(self, position: int) -> tuple[int, re.Match[str]] | None:
+        """The earliest match and its pattern's index. Of two in the same place, the first pattern's."""
+        for index, match in enumerate(self._matches):
+            if match and match.start() < position:
+                self._matches[index] = match.re.search(self._text, position)
+        found = [(index, match) for index, match in enumerate(self._matches) if match]
+        return min(found, key=lambda each: each[1].start(), default=None)
+
+
+def before_stop(text: str, stops: Iterable[str], given: int = 0) -> str:
+    """A stop string counts only if it ends after the first `given` characters, which the model did not write."""
+    starts = (text.find(stop, max(given - len(stop) + 1, 0)) for stop in stops)
+    return text[: min((start for start in starts if start >= 0), default=None)]
 
 
 def load_json(text: str) -> Any:
@@ -77,122 +234,5 @@ def load_json(text: str) -> Any:
     return None
 
 
-def _split_tagged(text: str, cut_off: bool, read: Callable[[str], ToolCall]) -> tuple[str, tuple[ToolCall, ...]]:
-    """Each call stands between `<tool_call>` and `</tool_call>`."""
-    calls = []
-    around, rest = "", text
-    while "<tool_call>" in rest:
-        before, _, inside = rest.partition("<tool_call>")
-        end = inside.find("</tool_call>", _json_length(inside))
-        if end < 0:
-            if cut_off:
-                break
-            end = len(inside)
-        calls.append(read(inside[:end].strip()))
-        around += before
-        rest = inside[end:].removeprefix("</tool_call>")
-    return ((around + rest).strip() if calls else text), tuple(calls)
-
-
-def _split_llama(text: str, cut_off: bool) -> tuple[str, tuple[ToolCall, ...]]:
-    """A call is a bare JSON object, which has to be told from an answer in JSON."""
-    value = load_json(text)
-    if isinstance(value, dict):
-        is_call = "parameters" in value or ("name" in value and value.keys() <= {"type", "name", "arguments"})
-    else:
-        is_call = not cut_off and _LLAMA_CALL.match(text) is not None
-    return ("", (_read_call(text.strip()),)) if is_call else (text, ())
-
-
-def _split_mistral(text: str, cut_off: bool) -> tuple[str, tuple[ToolCall, ...]]:
-    """After `[TOOL_CALLS]` comes `name[ARGS]{...}`, or in the older format a JSON list of calls. Nothing closes it."""
-    around, marker, rest = text.partition("[TOOL_CALLS]")
-    calls: list[ToolCall] = []
-    while marker:
-        head, named, tail = rest.partition("[ARGS]")
-        if not named or "[TOOL_CALLS]" in head or "{" in head:
-            head, named, tail = "", "", rest
-        length = _json_length(tail)
-        if cut_off and not length and marker not in tail:
-            around += marker + rest
-            break
-        after, marker, rest = tail[length:].partition(marker)
-        if length:
-            source = tail[:length].strip()
-            around += after
-        else:
-            source = after.strip()
-        value = load_json(source)
-        if named:
-            name, _, id_ = (part.strip() for part in head.partition("[CALL_ID]"))
-            if length:
-                calls.append(_call({"name": name, "arguments": value, "id": id_}, source))
-            else:
-                calls.append(ToolCall(name, source, "the arguments are not valid JSON."))
-        elif value and isinstance(value, list):
-            calls += [_call(item, json.dumps(item, ensure_ascii=False)) for item in value]
-        else:
-            calls.append(_call(value, source))
-    return (around.strip() if calls else text), tuple(calls)
-
-
-def _read_xml(source: str, schemas: Mapping[str, Any]) -> ToolCall:
-    """`<function=name><parameter=key>value</parameter></function>`, in which only the schema tells 1 from "1"."""
-    if source.startswith("{"):
-        return _read_call(source)
-    if not (match := _XML_CALL.fullmatch(source)):
-        return ToolCall("", source, "the tool call is not one whole <function=name>...</function> block.")
-    name, body = match[1].strip(), match[2].rstrip()
-    described = schemas.get(name, {})
-    properties = (described.get("function", described).get("parameters") or {}).get("properties") or {}
-    arguments = {}
-    position = 0
-    while position < len(body):
-        if not (parameter := _XML_PARAMETER.match(body, position)):
-            return ToolCall(name, source, "each argument must be one whole <parameter=name>...</parameter> block.")
-        key = parameter[1].strip()
-        arguments[key] = _typed(parameter[2], _types(properties.get(key)))
-        position = parameter.end()
-    return _call({"name": name, "arguments": arguments}, source)
-
-
-def _types(schema: Any) -> list[Any]:
-    """The JSON types that a parameter's schema allows."""
-    if not isinstance(schema, dict):
-        return []
-    own = schema.get("type")
-    types = list(own) if isinstance(own, list) else [own]
-    for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
-        types += _types(option)
-    return types
-
-
-def _typed(text: str, types: list[Any]) -> Any:
-    word = text.strip().lower()  # The templates print Python's True and None.
-    if "string" in types:
-        return None if "null" in types and word in ("null", "none") else text
-    value = load_json(text)
-    return _WORDS.get(word, text) if value is None else value
-
-
-def _json_length(text: str) -> int:
-    """Where the leading JSON value ends, so that a closing tag inside one of its strings is passed over."""
-    with suppress(ValueError, RecursionError):
-        return json.JSONDecoder().raw_decode(text, len(text) - len(text.lstrip()))[1]
-    return 0
-
-
-def _read_call(source: str) -> ToolCall:
-    return _call(load_json(source), source)
-
-
-def _call(value: Any, source: str) -> ToolCall:
-    if not isinstance(value, dict):
-        return ToolCall("", source, "the tool call is not one valid JSON object.")
-    name = value.get("name")
-    if not isinstance(name, str) or not name:
-        return ToolCall("", source, 'the tool call has no "name".')
-    arguments = value.get("arguments", value.get("parameters", {}))
-    error = None if isinstance(arguments, dict) else "the arguments must be a JSON object."
-    id_ = value.get("id") if isinstance(value.get("id"), str) else None
-    return ToolCall(name, json.dumps(arguments, ensure_ascii=False), error, id_ or None)
+def literal(text: str) -> re.Pattern[str]:
+    return re.compile(re.escape(text))

@@ -14,7 +14,7 @@ from rollwright.rollout.attempt import Lifetime
 from rollwright.rollout.chat import ChatFormat
 from rollwright.rollout.history import History, Prompt
 from rollwright.rollout.messages import MessageStore, digests_in, split_prefill
-from rollwright.rollout.parsing import THINK, Parsed
+from rollwright.rollout.parsing import Parsed
 from rollwright.rollout.reply import Reply
 from rollwright.rollout.tokenizer import TooManyTokens
 from rollwright.rollout.tools import Tool
@@ -210,12 +210,11 @@ class TokenRecorder(Recorder):
         ids = completion.token_ids
         cut_off = completion.finish_reason == "length" and self.chat.end_ids.isdisjoint(ids[-1:])
         if request.choice_ids and ids in request.choice_ids:
-            written = call.choices[request.choice_ids.index(ids)]
-            # A plain choice is the answer, even if the template has opened the reasoning.
-            thinking = prompt.thinking and THINK[1] in written
+            choice = call.choices[request.choice_ids.index(ids)]
+            parsed = self.chat.parse_choice(choice, thinking=prompt.thinking, tools=call.tools)
         else:
-            written, thinking = self.chat.written(ids, call.stop, call.prefix)[0], prompt.thinking
-        parsed = self.chat.parse(written, thinking=thinking, tools=call.tools, cut_off=cut_off)
+            written = self.chat.written(ids, call.stop, call.prefix)[0]
+            parsed = self.chat.parse(written, thinking=prompt.thinking, tools=call.tools, cut_off=cut_off)
         if not call.parallel_tool_calls:
             parsed = replace(parsed, calls=parsed.calls[:1])
         finish: Literal["stop", "tool_calls"] = "tool_calls" if parsed.calls else "stop"
@@ -236,6 +235,9 @@ class TokenRecorder(Recorder):
             player=call.player,
         )
         reply = Reply(turn, parsed.calls, call.tools, self.lifetime)
+        if call.prefix:
+            start = self.chat.in_own_format(call.prefix)
+            reply._start = self.chat.parse(start, thinking=prompt.thinking and bool(parsed.reasoning), tools={})
         self.history.add(call.number, prompt, turn, parsed, reply.message)
         return reply
 

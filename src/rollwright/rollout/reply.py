@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from rollwright.rollout.attempt import Lifetime
-from rollwright.rollout.parsing import ToolCall
+from rollwright.rollout.parsing import Parsed, ToolCall
 from rollwright.rollout.tools import Tool, run_call
 from rollwright.types.errors import ToolUnavailable
 from rollwright.types.turn import Message, Turn
@@ -20,6 +20,8 @@ class Reply:
         self._calls = calls
         self._tools = tools
         self._lifetime = lifetime
+        self._start = Parsed("")
+        """The parts of its prefix."""
         self._tool_calls: list[dict[str, Any]] = json_copy(turn.tool_calls, "tool_calls")
         self._message: Message = {"role": "assistant", "content": turn.text}
         if turn.reasoning:
@@ -34,7 +36,7 @@ class Reply:
 
     @property
     def reasoning(self) -> str:
-        """What it wrote between `<think>` and `</think>`."""
+        """What it wrote before its answer: between `<think>` and `</think>`, or as its own format has it."""
         return self._turn.reasoning
 
     @property

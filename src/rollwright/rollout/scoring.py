@@ -37,6 +37,7 @@ def decoder(model: ChatSpec | Endpoint) -> Decode | None:
     return IdDecoder(
         reply=lambda ids: chat().codec.decode(ids, keep=MARKUP),
         verbatim=lambda ids: chat().codec.decode(ids, keep=chat().codec.added),
+        keeps_reasoning_apart=lambda: set(chat().format.layout.tags) <= set(MARKUP),
     )
 
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
 from types import BuiltinMethodType
 from typing import Any, NoReturn
 
@@ -19,7 +20,6 @@ from jinja2.runtime import Context, LoopContext, Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from rollwright.rollout.parsing import MISTRAL_THINK, THINK, CallStyle, split_calls
 from rollwright.rollout.tokenizer import MARK, as_parts
 from rollwright.types.images import IMAGE_TEXTS, PLACEHOLDERS
 from rollwright.types.request import ChatSpec
@@ -39,7 +39,6 @@ _PROBE = "probe_4f1c"
 _QUESTION = {"role": "user", "content": "question"}
 _SYSTEM = {"role": "system", "content": "system"}
 _CALL = {"id": "call00000", "type": "function", "function": {"name": _PROBE, "arguments": {"x": 1}}}
-_OPENERS: dict[CallStyle, str] = {"hermes": "<tool_call>", "xml": "<tool_call>", "mistral": "[TOOL_CALLS]"}
 
 # The marks of published chat formats. A header's role is inside a tag, as in `<|user|>`, or follows one, as in
 # `<|im_start|>user`.
@@ -129,6 +128,7 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+@lru_cache(maxsize=8)
 def compile_template(source: str) -> jinja2.Template:
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
@@ -157,19 +157,17 @@ class Template:
         self._for_tools = compile_template(spec.tool_template) if spec.tool_template else self._default
         # Templates of vision models print nothing for content that is not a list of parts.
         self._wants_parts = False
-        if _PROBE not in self._try([{"role": "user", "content": _PROBE}]):
-            self._wants_parts = _PROBE in self._try([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
+        if _PROBE not in self.attempt([{"role": "user", "content": _PROBE}]):
+            self._wants_parts = _PROBE in self.attempt(
+                [{"role": "user", "content": [{"type": "text", "text": _PROBE}]}]
+            )
         self.image_text = IMAGE_TEXTS[spec.vision.family] if spec.vision else ""
         self._roles_with_images = self._roles_that_show(PLACEHOLDERS[spec.vision.family]) if spec.vision else set()
-        answered = self._try([_QUESTION, {"role": "assistant", "content": _PROBE}])
+        answered = self.attempt([_QUESTION, {"role": "assistant", "content": _PROBE}])
         before_reply, _, self.after_reply = answered.partition(_PROBE)
-        self.spaces_reply = before_reply == f"{self._try([_QUESTION], header=True)} "
+        self.spaces_reply = before_reply == f"{self.attempt([_QUESTION], header=True)} "
         """Whether a reply begins with a space that the header leaves to the model, as after "Assistant:"."""
-        self.reads_reasoning = self.reads("reasoning_content")
-        self.think_tags = MISTRAL_THINK if self.reads_reasoning and MISTRAL_THINK[0] in spec.template else THINK
-        self.refuses_empty_reply = not self._try([_QUESTION, {"role": "assistant", "content": ""}, _QUESTION])
-        self.call_style = self._call_style()
-        """None if the template has no tools, or writes calls in a form that we cannot read."""
+        self.refuses_empty_reply = not self.attempt([_QUESTION, {"role": "assistant", "content": ""}, _QUESTION])
         self.openings, self.closing = self._frame()
         """What it may write before the first message, and what it writes between a question and its reply."""
 
@@ -183,12 +181,12 @@ class Template:
             return False
         message = {"role": role, "content": _PROBE}
         trials = ([message, _QUESTION], [_QUESTION, {"role": "assistant", "content": "answer"}, message])
-        return not any(_PROBE in self._try(trial) for trial in trials)
+        return not any(_PROBE in self.attempt(trial) for trial in trials)
 
     def check(self) -> None:
         """Raises ValueError if the model would never see a question."""
         question = [{"role": "user", "content": _PROBE}]
-        if _PROBE not in self._try(question, header=True):
+        if _PROBE not in self.attempt(question, header=True):
             self.render(question, None, {})  # The template's own error says most, if there is one.
             raise ValueError(
                 "The chat template does not show the messages. It should loop over `messages`, and print the "
@@ -225,16 +223,22 @@ class Template:
             content = MARK.sub(self.image_text, content)  # The template would drop the part, so it gets text.
         return [{"type": "text", "text": content}] if self._wants_parts else content
 
-    def _try(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, header: bool = False) -> str:
+    def attempt(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        header: bool = False,
+        args: Mapping[str, Any] = {},
+    ) -> str:
         """The rendered text, or nothing if the template refuses the messages."""
         for trial in (messages, [_SYSTEM, *messages]):  # Some templates insist on a system message.
             with suppress(ValueError):
-                return self.render(trial, tools, {}, header)
+                return self.render(trial, tools, args, header)
         return ""
 
     def _frame(self) -> tuple[list[str], str]:
-        alone = self._try([{"role": "user", "content": _PROBE}], header=True)
-        after_system = self._try([{"role": "system", "content": _PROBE}, _QUESTION], header=True)
+        alone = self.attempt([{"role": "user", "content": _PROBE}], header=True)
+        after_system = self.attempt([{"role": "system", "content": _PROBE}, _QUESTION], header=True)
         openings = [text.partition(_PROBE)[0].strip() for text in (alone, after_system) if _PROBE in text]
         openings += [opening.removeprefix(self._tokens.get("bos_token") or "").strip() for opening in openings]
         return [opening for opening in openings if opening], alone.partition(_PROBE)[2].strip()
@@ -248,20 +252,8 @@ class Template:
             "assistant": [_QUESTION, {"role": "assistant", "content": content}],
             "tool": [_QUESTION, call, {"role": "tool", "tool_call_id": _CALL["id"], "content": content}],
         }
-        texts = {role: self._try(messages) for role, messages in trials.items()}
+        texts = {role: self.attempt(messages) for role, messages in trials.items()}
         return {role for role, text in texts.items() if text.count(placeholder) == 1 and "caption" in text}
-
-    def _call_style(self) -> CallStyle | None:
-        parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
-        tools = [{"type": "function", "function": {"name": _PROBE, "description": "x", "parameters": parameters}}]
-        if _PROBE not in self._try([_QUESTION], tools):
-            return None
-        text = self._try([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], tools)
-        for style, opener in _OPENERS.items():
-            calls = split_calls(text[text.rfind(opener) :], style)[1]
-            if any(found.name == _PROBE and found.arguments == '{"x": 1}' for found in calls):
-                return style
-        return "llama" if f'{{"name": "{_PROBE}", "parameters": {{"x": 1}}}}' in text else None
 
 
 def in_a_known_format(text: str) -> bool:

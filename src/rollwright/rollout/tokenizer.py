@@ -28,6 +28,8 @@ _USUAL_CHARACTERS_PER_TOKEN = 4
 _SECRET = secrets.randbits(96)
 MARK = re.compile(rf"<{_SECRET}:\w+:\d+:\d+>")
 """An image in a prompt's text, until that is encoded. It holds the digest, so equal texts have the same images."""
+DEFUSER = "\ufdd2"
+"""One of the code points that Unicode keeps for a program's own use."""
 
 
 class TooManyTokens(Exception):
@@ -144,14 +146,27 @@ class Codec:
 
     def decode(self, ids: list[int], keep: Collection[str] = ()) -> str:
         """Leaves out special tokens, but for those in `keep`, and ids from a head that is wider than the vocabulary."""
-        return str(self._tokenizer.decode(self._shown(ids, keep), skip_special_tokens=False))
+        return self._decoded(self._shown(ids, keep), follows_text=False)
 
-    def decode_continuation(self, ids: list[int], keep: Collection[str] = ()) -> str:
-        """Decodes ids that follow other text: SentencePiece would drop a space from the start of a text."""
+    def decode_exactly(self, ids: list[int], keep: Collection[str], exact: Collection[str], follows_text: bool) -> str:
+        """As `decode`, but where ordinary tokens spell one of the special tokens in `exact`, `DEFUSER` breaks it up."""
+        text = self._decoded(self._shown(ids, keep), follows_text)
+        spelled = [tag for tag in exact if tag in text and text.count(tag) > ids.count(self.added[tag])]
+        if not spelled:
+            return text
+        # An alias shows where the real token stands.
+        stand_ins = {id_: alias for alias, id_ in self._real_ids.items() if alias and self._spellings[id_] in spelled}
+        text = self._decoded([stand_ins.get(id_, id_) for id_ in self._shown(ids, keep)], follows_text)
+        for tag in spelled:
+            text = text.replace(tag, tag[0] + DEFUSER + tag[1:]).replace(self._swaps[tag], tag)
+        return text
+
+    def _decoded(self, ids: list[int], follows_text: bool) -> str:
+        """SentencePiece drops a space from the start of a text, which is wrong for ids that follow other text."""
         anchor = self._tokenizer.token_to_id(self._anchor)
         assert anchor is not None
-        anchored = [anchor, *self._shown(ids, keep)]
-        return str(self._tokenizer.decode(anchored, skip_special_tokens=False)).removeprefix(self._anchor)
+        text = str(self._tokenizer.decode([anchor, *ids] if follows_text else ids, skip_special_tokens=False))
+        return text.removeprefix(self._anchor)
 
     def _shown(self, ids: list[int], keep: Collection[str]) -> list[int]:
         return [
