@@ -225,6 +225,12 @@ def test_a_think_block_in_a_demonstration_becomes_the_models_own_tokens(name):
     assert turn.token_ids == m.ids(written(m, reply([], PLAN, "4")).rstrip())
 
 
+def test_a_think_block_is_reasoning_also_for_a_model_with_tags_of_its_own():
+    m = trl_model("gemma4_v5")
+    (turn,) = turns(m, conversation(1), m.sampler(f"<think>{PLAN}</think>4<turn|>"))
+    assert (turn.reasoning, turn.text) == (PLAN, "4")
+
+
 def test_a_special_think_token_that_the_template_does_not_know_is_kept_across_turns():
     m = byte_model(template("qwen2_5"), ["<think>", "</think>"])
     text = f"<think>\n{PLAN}\n</think>\n\n4<|im_end|>"
@@ -374,6 +380,16 @@ def test_a_response_template_tells_reasoning_that_the_chat_template_never_writes
     m = byte_model(made_up(CONTENT, header="<|ponder|>"), ["<|pondered|>"], response_template=ODD)
     played = turns(m, conversation(2), m.sampler("Hm<|pondered|>4<|done|>", "Unfinished"))
     assert [(turn.reasoning, turn.text) for turn in played] == [("Hm", "4"), ("Unfinished", "")]
+
+
+@pytest.mark.parametrize(("name", "described"), [("glm4moe", "glm4moe"), ("nemotron_3_nano", "nemotron_3")])
+def test_unfinished_reasoning_is_no_answer_even_if_the_response_template_says_so(name, described):
+    from trl import chat_template_utils
+
+    m = byte_model(template(name), response_template=getattr(chat_template_utils, f"{described}_template"))
+    assert m.chat.format.layout.name == "response_template"
+    (turn,) = turns(m, conversation(1), m.sampler("\n<think>It is 4"))
+    assert (turn.reasoning, turn.text) == ("It is 4", "")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gptoss"])

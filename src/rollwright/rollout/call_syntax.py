@@ -312,8 +312,10 @@ def _kimi() -> CallSyntax:
 
 _DSML = "｜DSML｜"  # noqa: RUF001
 _LFM2_TAGS = ("<|tool_call_start|>", "<|tool_call_end|>")
+# The recipient may stand before the channel or after it.
 _HARMONY_CALL = re.compile(
-    rf"(?:<\|channel\|>{HARMONY_HEADER}?)?to=(?P<name>[^\s<]{{0,200}}+){HARMONY_HEADER}<\|message\|>"
+    r"(?:<\|channel\|>[^<]{0,40}?(?:<\|constrain\|>[^<]{0,40}?)?)?"
+    rf"to=(?P<name>[^\s<]{{0,200}}+){HARMONY_HEADER}<\|message\|>"
 )
 
 HERMES = CallSyntax("hermes", literal(_TOOL_CALL[0]), _until(_TOOL_CALL[1], _json_object), _TOOL_CALL)

@@ -2,18 +2,18 @@
 
 import re
 
-from rollwright.rollout.parsing import THINK_FRAME, ReplyFrame, ReplyLayout, Section, literal
+from rollwright.rollout.parsing import THINK, THINK_FRAME, ReplyFrame, ReplyLayout, Section, literal
 
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]|◁/?\w{1,20}▷")
-HARMONY_HEADER = r"(?:[^<]|<\|(?:channel|constrain)\|>){0,80}"
+HARMONY_HEADER = r"[^<]{0,80}+(?:<\|(?:channel|constrain)\|>[^<]{0,80}+){0,2}"
 """More of a message's header. It is bounded, so that a search takes linear time."""
 
 
 def leading(name: str, frame: ReplyFrame) -> ReplyLayout:
-    """Reasoning between two tags, before the answer."""
-    opener, closer = frame.tags
-    section = Section("reasoning", literal(opener), literal(closer))
-    return ReplyLayout(name, (section,), frame, tuple(TAG.findall(opener + closer)))
+    """Reasoning between two tags, before the answer. A prompt can ask any model for `<think>`, so that counts too."""
+    pairs = dict.fromkeys([frame.tags, THINK])
+    sections = tuple(Section("reasoning", literal(opener), literal(closer)) for opener, closer in pairs)
+    return ReplyLayout(name, sections, frame, tuple(TAG.findall("".join(frame.tags))))
 
 
 def _harmony() -> ReplyLayout:

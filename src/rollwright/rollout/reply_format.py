@@ -1,7 +1,7 @@
 """Finds how a model writes its replies: what sets reasoning apart, how tools are called, and which tokens end it.
 
 The chat template writes a few replies, and a format is chosen by reading them back, never by the model's name. The
-tokenizer's own response template comes first, and is passed over only for a format that reads more of them.
+tokenizer's own response template comes first, and is passed over only for a format that reads them better.
 """
 
 import json
@@ -16,7 +16,7 @@ from rollwright.rollout import layouts
 from rollwright.rollout.call_syntax import HERMES, LFM2, SYNTAXES, json_end, tagged_json
 from rollwright.rollout.layouts import TAG, first_tag
 from rollwright.rollout.messages import normalise, with_named_ids, with_text_arguments
-from rollwright.rollout.parsing import MARKUP, CallSyntax, ReplyFrame, ReplyLayout, Parsed, load_json, read_reply
+from rollwright.rollout.parsing import MARKUP, CallSyntax, Parsed, ReplyFrame, ReplyLayout, load_json, read_reply
 from rollwright.rollout.template import Template
 from rollwright.types.turn import Message
 
@@ -235,28 +235,28 @@ class ReplyFormat:
         reasoned: _Written | None,
         planned: _Written | None,
     ) -> ReplyLayout:
-        def score(layout: ReplyLayout) -> tuple[bool, ...]:
+        def score(layout: ReplyLayout) -> tuple[bool, bool, bool]:
+            """Whether each of the three replies is read back exactly."""
             read = self._read(reasoned, layout) if reasoned else Parsed(_ANSWER, _REASONING)
-            apart = _REASONING in read.reasoning and _ANSWER in read.text and _REASONING not in read.text
             return (
                 (read.reasoning, read.text.strip()) == (_REASONING, _ANSWER),
-                apart and layout in known,
                 not planned or self._read(planned, layout).reasoning == _REASONING,
                 self._read(plain, layout).text.strip() == _ANSWER,
             )
 
         known = self._known_layouts()
         candidates = [*known, *layouts.CHANNELS, *self._derived_layouts(plain, reasoned or planned)]
+        theirs = own.layout(each.frame for each in sorted(candidates, key=score, reverse=True)) if own else None
+        if theirs and (is_own or reasoned):
+            candidates.insert(0, theirs)
         best = max(candidates, key=score)
-        if own and (theirs := own.layout(each.frame for each in [best, *candidates])):
-            known.append(theirs)
-            exact, _, *rest = score(theirs)
-            proven = is_own or bool(reasoned)
-            if proven and (exact, *rest) >= (score(best)[0], *score(best)[2:]) and any(score(theirs)[:2]):
-                best = theirs
-        if reasoned and not any(score(best)[:2]):
-            shown = self._cut(reasoned.text).replace(_REASONING, "REASONING").replace(_ANSWER, "ANSWER")
-            raise ValueError(f"The chat template writes a reply as {shown!r:.200}, in no known format. {_FIX}")
+        if reasoned and not score(best)[0]:
+            # Known tags still set the reasoning apart, whatever else the template writes around the answer.
+            apart = [each for each in known if self._read(reasoned, each).reasoning == _REASONING]
+            if not apart:
+                shown = self._cut(reasoned.text).replace(_REASONING, "REASONING").replace(_ANSWER, "ANSWER")
+                raise ValueError(f"The chat template writes a reply as {shown!r:.200}, in no known format. {_FIX}")
+            best = apart[0]
         self._check_header(best)
         return best
 
@@ -319,7 +319,21 @@ class ReplyFormat:
         if len(able) < 2:
             return able[0] if able else None
         trials = [(calls, self._write(_reply("", "", calls))) for calls in _AWKWARD]
-        return max(able, key=lambda syntax: sum(reads(syntax, calls, written) for calls, written in trials))
+
+        def score(syntax: CallSyntax) -> tuple[int, int]:
+            """How many awkward calls it reads, and how many broken ones it answers with an error."""
+            broken = (self._read(written, self.layout, syntax).calls for written in _broken(simple))
+            errors = sum(any(call.error for call in calls) for calls in broken)
+            return sum(reads(syntax, calls, written) for calls, written in trials), errors
+
+        return max(able, key=score)
+
+
+def _broken(simple: _Written) -> list[_Written]:
+    """The simple call without its head, and without the first tag after its argument."""
+    before, _, after = simple.text.partition(_VALUE)
+    headless = before.rpartition(_SIMPLE[0])[0][:-1] + after
+    return [_Written(simple.header, text) for text in (headless, before + _VALUE + TAG.sub("", after, count=1))]
 
 
 def _derived_syntax(text: str) -> Iterator[CallSyntax]:

@@ -7,6 +7,7 @@ agent worker's start, so this file is imported only for a model that has such a 
 import json
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from transformers.utils.chat_parsing.content_parsers import process_field
@@ -14,6 +15,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from rollwright.rollout.arguments import typed_arguments
 from rollwright.rollout.call_syntax import NOT_JSON, Found, as_call, json_end
+from rollwright.rollout.layouts import TAG
 from rollwright.rollout.parsing import (
     THINK_FRAME,
     CallSyntax,
@@ -22,6 +24,7 @@ from rollwright.rollout.parsing import (
     Schemas,
     Section,
     ToolCall,
+    literal,
     read_reply,
 )
 
@@ -51,19 +54,16 @@ class OwnTemplate:
             for name, field in self._fields.items()
             if name in _REASONING_FIELDS
         ]
-        frames = [*frames, *(ReplyFrame(_spelling(each.opener), _spelling(each.closer)) for each in sections)]
+        spelled = [ReplyFrame(_spelling(each.opener), _spelling(each.closer)) for each in sections]
         if (content := self._fields.get("content")) and content.open_re:
             sections.append(Section("text", content.open_re, content.close_re or _NEVER))
-            frames += [frame._replace(before_answer=_spelling(content.open_re)) for frame in frames]
+            spelled = [frame._replace(before_answer=_spelling(content.open_re)) for frame in spelled]
         if not sections:
             return None
-        for frame in frames:
-            layout = ReplyLayout(NAME, tuple(sections), frame, self._tags)
-            reply = f"{frame.before_reasoning}1{frame.after_reasoning}{frame.before_answer}2{frame.after_answer}"
-            parsed = read_reply(reply, layout, None, None)
-            if all(frame.tags) and (parsed.reasoning, parsed.text.strip()) == ("1", "2"):
-                return layout
-        return ReplyLayout(NAME, tuple(sections), THINK_FRAME, self._tags)
+        bare = ReplyLayout(NAME, tuple(sections), THINK_FRAME, self._tags)
+        own = [frame for frame in spelled if _reads_back(replace(bare, frame=frame))]
+        framed = (_with_opener(replace(bare, frame=frame)) for frame in (*frames, *own))
+        return next(filter(_reads_back, framed), bare) if spelled else bare
 
     def syntax(self, end_token: str) -> CallSyntax | None:
         """`end_token` ends a reply that makes calls. A closer may include it, and replies are read without it."""
@@ -85,6 +85,20 @@ class OwnTemplate:
             return calls, min(closed.end(), len(text)) if closed else len(text)
 
         return CallSyntax(NAME, field.open_re, read, self._tags)
+
+
+def _reads_back(layout: ReplyLayout) -> bool:
+    frame = layout.frame
+    reply = f"{frame.before_reasoning}1{frame.after_reasoning}{frame.before_answer}2{frame.after_answer}"
+    parsed = read_reply(reply, layout, None, None)
+    return all(frame.tags) and (parsed.reasoning, parsed.text.strip()) == ("1", "2")
+
+
+def _with_opener(layout: ReplyLayout) -> ReplyLayout:
+    """Some templates open the reasoning only if its closer follows, and so take unfinished reasoning for an answer."""
+    opener = layout.frame.tags[0]
+    first = layout.sections[0]._replace(opener=literal(opener))
+    return replace(layout, sections=(first, *layout.sections), tags=(*layout.tags, *TAG.findall(opener)))
 
 
 def _calls(body: str, field: Any, captures: dict[str, str], schemas: Schemas) -> list[ToolCall]:
