@@ -37,16 +37,20 @@ TREE_MODELS = {
     "gpt2": ("gpt2", {}),
 }
 _LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-UNSHARED_MODELS = {
+RECURRENT_MODELS = {
     "qwen3_5": ("qwen3_5_text", _GATED | _LINEAR | {"layer_types": ["linear_attention", "full_attention"]}),
     "mamba": ("mamba", {"state_size": 4}),
 }
+OWN_CACHE_MODELS = {"bloom": ("bloom", {})}
+UNSHARED_MODELS = {"openai_gpt": ("openai-gpt", {})}
 _VARIANTS = {
+    "roberta": ("roberta", {"intermediate_size": 48, "is_decoder": True}),
     "wide_head": ("llama", _GATED | {"vocab_size": 4 * len(VOCABULARY)}),
     "gentle": ("llama", _GATED | {"initializer_range": 0.05}),
-    "capped_attention": ("gemma2", _GATED | _MIXED_WINDOWS),
+    "capped_attention": ("gemma2", _GATED | _MIXED_WINDOWS | {"attn_logit_softcapping": 0.5}),
+    "sinks": ("gpt_oss", _GATED | _MIXED_WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2}),
 }
-ALL_MODELS = [*TREE_MODELS, *UNSHARED_MODELS]
+ALL_MODELS = TREE_MODELS | RECURRENT_MODELS | OWN_CACHE_MODELS | UNSHARED_MODELS
 
 
 def tokenizer():
@@ -68,7 +72,7 @@ def detokenize(ids):
 
 
 def save_tiny_model(name, folder):
-    kind, options = (TREE_MODELS | UNSHARED_MODELS | _VARIANTS)[name]
+    kind, options = (ALL_MODELS | _VARIANTS)[name]
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **_COMMON | options)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

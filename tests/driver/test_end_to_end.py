@@ -63,7 +63,7 @@ def test_a_whole_run_equals_flat_training_on_its_episodes(tiny, tmp_path, name):
     options = {"epochs": 1, "groups_per_step": 2, "temperature": 0.8, "precision": "fp32", "checkpoint_every": 2}
     options["keep_checkpoints"] = kept = 2 if name == "llama" else 1
     run = rw.train(model=tiny(name), tasks=[vowel_task()], out=tmp_path, lr=1e-3, warmup_steps=2, **options)
-    assert ("unshared sequences" in (tmp_path / "train.log").read_text()) == (name == "qwen3_5")
+    assert "exact but slow" not in (tmp_path / "train.log").read_text()
     assert sorted(episode.example["n"] for episode in run.episodes()) == sorted(list(range(5)) * 8)
     model = plain_model(tiny(name))
     start = {name: weight.detach().clone() for name, weight in model.named_parameters()}

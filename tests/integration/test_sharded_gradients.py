@@ -23,23 +23,23 @@ from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.parallelize import checkpoint_activations, local
 from rollwright.model.saving import save_model
-from tiny_models import ALL_MODELS, UNSHARED_MODELS
+from tiny_models import ALL_MODELS, OWN_CACHE_MODELS
 
 
 def learn(learner, groups, lr=0.0):
-    """The step's metrics, its whole gradient, and the number of samples in each of this rank's micro-batches."""
-    sizes, score = [], learner._forward.score
-    learner._forward.score = lambda model, batch, **more: sizes.append(len(batch)) or score(model, batch, **more)
+    """The step's metrics, its whole gradient, and the number of tokens in each of this rank's micro-batches."""
+    sizes, before = [], learner._fits
+    learner._fits = lambda run, batch: sizes.append(batch.tokens) or before(run, batch)
     for group in groups:
         learner.add(train_episodes(group))
         if learner.worth_starting:
-            learner.work()
+            learner.work(more_to_come=group is not groups[-1])
     while learner.has_work:
         learner.work()
     weights = learner.policy_model.trainable().items()
     sums = {name: weight.grad.full_tensor() for name, weight in weights if weight.grad is not None}
     metrics = learner.finish_step(lr).metrics | {"learner_seconds": 0}
-    learner._forward.score = score
+    del learner._fits
     return metrics, {name: total / metrics["tokens_trained"] for name, total in sums.items()}, sizes
 
 
@@ -55,16 +55,20 @@ def whole_weights(policy_model):
     return {name: weight.detach().full_tensor() for name, weight in policy_model.trainable().items()}
 
 
-@pytest.mark.parametrize("name", [*ALL_MODELS, "wide_head", "capped_attention"])
+@pytest.mark.parametrize(
+    "name",
+    [*(name for name in ALL_MODELS if name != "openai_gpt"), "roberta", "wide_head", "capped_attention", "sinks"],
+)
 def test_three_ranks_learn_and_save_every_architecture(tiny, name, tmp_path):
     folder, first, second = tiny(name), random_groups(1), random_groups(2)
 
     def work(process_group):
         learner = Learner(load_policy_model(folder, process_group=process_group), micro_batch_tokens=40)
-        assert bool(learner.policy_model.unshared_because) == (name in [*UNSHARED_MODELS, "capped_attention"])
+        assert bool(learner.policy_model.unshared_because) == (name == "roberta")
         before = learn(learner, first, lr=0.01)
         save_model(learner.policy_model, folder, tmp_path / "model", tmp_path / "adapter")
-        checkpoint_activations(learner.policy_model.module)
+        if name not in OWN_CACHE_MODELS:
+            checkpoint_activations(learner.policy_model.module)
         return before, learn(learner, second), whole_weights(learner.policy_model)
 
     before, after, weights = on_ranks(3, work)[0]
@@ -89,12 +93,12 @@ def test_uneven_work_an_idle_rank_and_an_empty_step(tiny):
     steps = [rows(1, 30), rows(3, 9, 2, 5, 7), lone, flat, [], *(random_groups(seed) for seed in range(4))]
 
     def work(process_group):
-        learner = Learner(load_policy_model(folder, process_group=process_group), micro_batch_tokens=1)
+        learner = Learner(load_policy_model(folder, process_group=process_group), micro_batch_tokens=16)
         return [learn(learner, groups) for groups in steps]
 
     first, second = on_ranks(2, work)
-    assert (first[1][2], second[1][2]) == ([1, 1, 1], [1, 1, 0])
-    assert (first[2][2], second[2][2]) == ([2], [0])
+    assert (first[0][2], second[0][2]) == ([6, 0, 0], [16, 16, 3])
+    assert (first[2][2], second[2][2]) == ([13], [0])
     for number, (groups, ours, theirs) in enumerate(zip(steps, first, second, strict=True), 1):
         assert ours[0] == theirs[0] and ours[0]["step"] == number
         if groups and groups is not flat:

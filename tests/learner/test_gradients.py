@@ -26,9 +26,8 @@ from rollwright.learner.batching import text_samples
 from rollwright.learner.forward import score_samples
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model
-from rollwright.model.parallelize import checkpoint_activations
 from rollwright.model.saving import save_model
-from tiny_models import ALL_MODELS, END, TREE_MODELS, UNSHARED_MODELS
+from tiny_models import ALL_MODELS, END, OWN_CACHE_MODELS, TREE_MODELS, UNSHARED_MODELS
 
 
 def learn(policy_model, groups, *, eager=False, **options):
@@ -40,8 +39,8 @@ def learn(policy_model, groups, *, eager=False, **options):
     )
     for group in groups:
         learner.add(train_episodes(group))
-        if eager and learner.has_work:
-            learner.work()
+        while eager and learner.worth_starting:
+            learner.work(more_to_come=True)
     metrics = learner.finish_step(0.0).metrics
     return metrics, {name: gradient * max(1, metrics["grad_norm"]) for name, gradient in seen.items()}
 
@@ -69,25 +68,52 @@ def fp32_gradient(folder, lora):
 @pytest.mark.parametrize("name", [*ALL_MODELS, "wide_head"])
 def test_gradients_match_plain_transformers(tiny, name, recompute):
     # The prompt spans more than one attention tile and many windows.
-    prompt_length = 12 if name in UNSHARED_MODELS else 140
+    prompt_length = 12 if name == "mamba" else 140
     groups = random_groups(1, prompt_length)
-    policy_model = exact(tiny(name)) if recompute else shared(tiny(name))
+    policy_model = exact(tiny(name), activation_checkpointing=True) if recompute else shared(tiny(name))
     assert bool(policy_model.unshared_because) == (name in UNSHARED_MODELS)
-    if recompute:
-        checkpoint_activations(policy_model.module)
-    metrics, gradients = learn(policy_model, groups)
+    assert bool(policy_model.own_cache_because) == (name in OWN_CACHE_MODELS | UNSHARED_MODELS)
+    metrics, gradients = learn(policy_model, groups, micro_batch_tokens=prompt_length // 2 if recompute else None)
     loss, reference = flat_reference_of(tiny(name), prompt_length)
     assert relative_error(gradients, reference) < 1e-4
     assert metrics["loss"] == pytest.approx(loss, rel=1e-4)
     assert metrics["grad_norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(reference.values())), rel=1e-4)
 
 
-@settings(max_examples=25)
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "bloom"])
+@settings(max_examples=12)
 @given(seed=st.integers(0, 10_000), budget=st.integers(1, 80), eager=st.booleans())
-def test_any_cut_into_micro_batches_gives_the_flat_gradient(tiny, seed, budget, eager):
+def test_any_cut_into_micro_batches_gives_the_flat_gradient(tiny, name, seed, budget, eager):
     groups = random_groups(seed)
-    _, gradients = learn(shared(tiny("gemma3")), groups, eager=eager, micro_batch_tokens=budget)
-    assert relative_error(gradients, flat_gradients(shared_plain(tiny("gemma3")), groups)[1]) < 1e-4
+    _, gradients = learn(shared(tiny(name)), groups, eager=eager, micro_batch_tokens=budget)
+    assert relative_error(gradients, flat_gradients(shared_plain(tiny(name)), groups)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "bloom"])
+def test_with_a_tenth_of_the_tree_at_a_time_each_token_goes_through_the_backward_pass_once(tiny, name, eager):
+    groups = random_groups(1, 140)
+    rows = [turn.prompt_ids + turn.token_ids[:-1] for group in groups for each in group for turn in each.turns]
+    distinct = len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+    policy_model, passes = shared(tiny(name)), {True: [], False: []}
+    embedding = policy_model.module.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, ids: passes[torch.is_grad_enabled()].append(ids[0].numel())):
+        metrics, gradients = learn(policy_model, groups, eager=eager, micro_batch_tokens=distinct // 10)
+    assert metrics["tokens_computed"] == distinct
+    assert max(passes[True] + passes[False]) <= distinct // 10 or name == "bloom"
+    assert sum(passes[True]) == distinct or name == "bloom"  # Its branches are padded to run as a batch.
+    assert sum(passes[False]) < (2 if eager else 1) * distinct
+    assert relative_error(gradients, flat_reference_of(tiny(name), 140)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["capped_attention", "sinks"])
+def test_caps_and_sinks_give_the_flat_gradient_in_a_tree_that_keeps_no_masks(tiny, monkeypatch, name):
+    monkeypatch.setattr("rollwright.model.attention._SMALL_TREE", 0)
+    policy_model = shared(tiny(name))
+    assert not policy_model.own_cache_because
+    _, gradients = learn(policy_model, random_groups(1, 140), micro_batch_tokens=150)
+    _, reference = flat_reference_of(tiny(name), 140)
+    assert all(relative_error({key: gradients[key]}, {key: reference[key]}) < 1e-3 for key in reference)
 
 
 @pytest.mark.parametrize("budget", [1, 100])
@@ -169,17 +195,13 @@ def test_lora_gradients_match_peft_and_the_saved_model_is_the_trained_one(tiny, 
 
 @pytest.mark.parametrize("lora", [None, 4])
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.3), ("fp16", 0.05)])
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "qwen3_moe", "qwen3_5"])
 def test_16_bit_compute_gives_nearly_the_fp32_gradient(tiny, name, precision, tolerance, lora):
     groups = random_groups(5)
     policy_model = load_policy_model(tiny(name), precision=precision, lora=lora)
-    assert not policy_model.unshared_because
+    assert not policy_model.own_cache_because
     assert {weight.dtype for weight in policy_model.trainable().values()} == {torch.float32}
     frozen = [weight for weight in policy_model.module.parameters() if not weight.requires_grad and weight.ndim > 1]
     assert {weight.element_size() for weight in frozen} == ({2} if lora else set())
     reference = fp32_gradient(tiny(name), lora)
     assert 0 < relative_error(learn(policy_model, groups)[1], reference) < tolerance
-
-
-def test_attention_that_the_tree_cannot_express_falls_back(tiny):
-    assert "capped" in exact(tiny("capped_attention")).unshared_because

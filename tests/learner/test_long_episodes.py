@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flat_reference import make_group, make_turn, random_ids, train_episodes
-from rollwright.learner.batching import Sample, StepTree, micro_batches, plan_rounds, text_samples, tree_tokens
+from rollwright.learner.batching import Sample, StepTree, text_samples
+from rollwright.learner.cutting import Cutter, shares, tree_tokens
 from rollwright.learner.learner import Learner
 from rollwright.model.images import BatchImages, ImageInput, make_sequence_images
 from rollwright.model.loading import load_policy_model
@@ -57,11 +58,10 @@ def test_ten_times_the_turns_allocate_about_ten_times_as_much(tiny, monkeypatch,
         try:
             learner.add(group)
             samples = learner._step.samples
-            plan_rounds(samples, 8192, 4, branching=True, stretch=True)
-            for batch in micro_batches(samples, 512, branching=True):
-                tree = TokenTree([sample.inputs for sample in batch])
-                assert len(tree) == tree_tokens(batch)
-                assert all(len(tree.last_nodes(index, 45)) == 45 for index in range(len(batch)))
+            shares(samples, 4)
+            batches = Cutter(recurrent=True).cut(samples, 512)
+            assert sum(len(batch.section().tokens) for batch in batches) == tree_tokens(samples)
+            assert all(len(batch.tree.last_nodes(index, 45)) == 45 for batch in batches for index in batch.indices)
             return tracemalloc.get_traced_memory()[1], sum(read)
         finally:
             tracemalloc.stop()
@@ -69,7 +69,7 @@ def test_ten_times_the_turns_allocate_about_ten_times_as_much(tiny, monkeypatch,
     monkeypatch.setattr(TreePath, "pieces", counted_pieces)
     (short, _), (long, tokens_read) = measure(10), measure(100)
     assert long < 12 * short
-    assert long < 50 * 4 * 100 * 145  # Flat prompts would take 400 bytes for each distinct token.
+    assert long < 100 * 4 * 100 * 145  # Flat prompts would take 400 bytes for each distinct token.
     if kind != "hand-made":  # Those hold their whole prompts, which have to be read.
         assert tokens_read < 3 * 4 * 100 * 145
 

@@ -41,7 +41,7 @@ def inject(learner, where, when, fail=cuda_failure):
     def hook(_module, _inputs, output):
         if where == "forward":
             check(output)
-        else:
+        elif output.requires_grad:
             output.register_hook(check)
 
     learner.policy_model.module.model.layers[0].mlp.register_forward_hook(hook)
@@ -72,16 +72,16 @@ def test_running_out_of_memory_halves_the_micro_batch_for_good_and_keeps_the_gra
     assert later.metrics["micro_batch_tokens"] == result.metrics["micro_batch_tokens"] and not later.notes
 
 
-def test_batches_stretched_over_a_long_prefix_shrink_to_single_sequences(tiny):
+def test_a_sequence_that_does_not_fit_is_cut(tiny):
     groups = random_groups(1, prompt_length=100)
-    longest = max(len(t.prompt_ids + t.token_ids) - 1 for group in groups for e in group for t in e.turns)
-    learner = make_learner(tiny(), groups, micro_batch_tokens=8)
-    inject(learner, "backward", lambda size: size > longest)
-    assert len(finish_with_flat_gradient(learner, tiny(), groups).notes) == 1
+    learner = make_learner(tiny(), groups)
+    inject(learner, "backward", lambda size: size > 90)
+    (note,) = finish_with_flat_gradient(learner, tiny(), groups).notes
+    assert "`micro_batch_tokens`" in note
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
-def test_a_single_sequence_that_does_not_fit_turns_on_activation_checkpointing(tiny, name):
+def test_a_small_micro_batch_that_does_not_fit_turns_on_activation_checkpointing(tiny, name):
     groups = random_groups(1)
     learner = make_learner(tiny(name), groups)
     layer = learner.policy_model.module.model.layers[0]

@@ -1,7 +1,9 @@
 """Batches in, weights out, on one rank or on several.
 
 learner      `Learner`: groups arrive, micro-batches run, and a step makes the next version
-batching     a step's turns as one tree, cut into micro-batches and rounds
+batching     a step's turns as one tree
+cutting      that tree as micro-batches, for each rank
+path_store   the keys, values and states that later micro-batches need, and their gradients
 forward      the forward pass of a micro-batch, and the value head
 gradient     the passes that accumulate one update's gradient
 optimizer    AdamW on a rank's rows, and loss scaling

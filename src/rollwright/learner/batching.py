@@ -1,26 +1,21 @@
-"""Merges a step's turns into one tree of tokens, and cuts it into micro-batches that keep shared prefixes together.
+"""Merges a step's turns into one tree of tokens.
 
 Only what is new in a turn is read, so time and memory are linear in an episode's length.
 """
 
-import gc
-from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from rollwright.model.images import ImageInput, ImageMismatch
 from rollwright.model.model import PolicyModel
-from rollwright.model.parallelize import checkpoint_activations
 from rollwright.types.episode import TrainEpisode
-from rollwright.types.errors import RunError
 from rollwright.types.images import PlacedImage, first_key, keyed
-from rollwright.types.token_tree import Prefix, PrefixTree, sort_prefixes
+from rollwright.types.token_tree import Prefix, PrefixTree
 from rollwright.types.tokens import TreePath
 from rollwright.types.turn import BaseFinder, Turn, shared_length
 
@@ -45,6 +40,8 @@ class Sample:
     targets: list[float] = field(default_factory=list)
     inputs: Prefix = field(init=False, repr=False)
     """Set by `StepTree`: the prompt, with a key for each image token, and the reply without its last token."""
+    prefixes: PrefixTree = field(init=False, repr=False)
+    """Set by `StepTree`: the tree that `inputs` is in."""
     images: Mapping[int, ImageInput] = field(init=False, repr=False)
     """Set by `StepTree`: the images of the whole step, by the key of their first token."""
 
@@ -85,7 +82,7 @@ class StepTree:
         for sample in samples:
             base = bases.add(sample.turn)
             added.append(self._add_turn(sample.turn, root if base is None else added[base], files))
-            sample.inputs, sample.images = added[-1].inputs, self._images
+            sample.inputs, sample.prefixes, sample.images = added[-1].inputs, self._prefixes, self._images
 
     def _add_turn(self, turn: Turn, base: _AddedTurn, files: Mapping[str, bytes]) -> _AddedTurn:
         known, known_images = _shared_with(base, turn)
@@ -128,119 +125,3 @@ def _shared_with(base: _AddedTurn, turn: Turn) -> tuple[int, int]:
         if images < len(placed):
             tokens = min(tokens, placed[images].start)
     return tokens, images
-
-
-class _SortedSamples:
-    """Samples in depth-first order. A micro-batch is a range of them, so cutting needs their lengths only."""
-
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        order, self._shared = sort_prefixes([sample.inputs for sample in samples])
-        self.samples = [samples[index] for index in order]
-        self._lengths = [sample.inputs.length for sample in self.samples]
-
-    def tree_tokens(self, batch: slice) -> int:
-        return sum(self._lengths[batch]) - sum(self._shared[batch][1:])
-
-    def cut(self, budget: int, *, branching: bool, stretch: bool) -> list[slice]:
-        lengths, shared = self._lengths, self._shared
-        batches, start = [], 0
-        while start < len(lengths):
-            size, stop = lengths[start], start + 1
-            while stop < len(lengths):
-                size += lengths[stop] - shared[stop]
-                limit = max(budget, 2 * shared[stop]) if stretch else budget
-                is_one_sequence = size == lengths[stop]
-                if not is_one_sequence and not (branching and size <= limit):
-                    if branching:
-                        stop = min(range(stop, (start + stop) // 2, -1), key=shared.__getitem__)
-                    break
-                stop += 1
-            batches.append(slice(start, stop))
-            start = stop
-        return batches
-
-
-def tree_tokens(batch: Batch) -> int:
-    return _SortedSamples(batch).tree_tokens(slice(None))
-
-
-def micro_batches(samples: Batch, budget: int, *, branching: bool, stretch: bool = True) -> list[list[Sample]]:
-    """Each batch is a tree of at most `budget` tokens or, without `branching`, one plain sequence.
-
-    A cut computes the prefix at that point again. So a batch may grow along one sequence or, with `stretch`, to twice
-    that prefix, and is then cut where the prefix is shortest in its second half.
-    """
-    ordered = _SortedSamples(samples)
-    return [ordered.samples[batch] for batch in ordered.cut(budget, branching=branching, stretch=stretch)]
-
-
-def plan_rounds(samples: Batch, budget: int, ranks: int, *, branching: bool, stretch: bool) -> list[list[list[Sample]]]:
-    """The fewest rounds that the budget allows. A round has a micro-batch for each rank, which may be empty.
-
-    All ranks wait at every layer for the slowest, so batches of like size go together.
-    """
-    if ranks == 1:
-        return [[batch] for batch in micro_batches(samples, budget, branching=branching, stretch=stretch)]
-    ordered = _SortedSamples(samples)
-
-    def cut(tokens: int) -> list[slice]:
-        return ordered.cut(tokens, branching=branching, stretch=stretch)
-
-    slots = -(-len(cut(budget)) // ranks) * ranks
-    # The smallest batches that need no further round leave the fewest ranks idle.
-    smallest = bisect_left(range(budget), True, lo=1, key=lambda tokens: len(cut(tokens)) <= slots)
-    batches = [ordered.samples[batch] for batch in sorted(cut(smallest), key=ordered.tree_tokens, reverse=True)]
-    while len(batches) % ranks:
-        batches.append([])
-    return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
-
-
-class Budget:
-    """How many tokens go through the model at once, and what gives way when they do not fit."""
-
-    def __init__(self, policy_model: PolicyModel, tokens: int | None) -> None:
-        self.tokens = tokens or (512 if policy_model.device.type == "cpu" else 8192)
-        self._policy_model, self._process_group = policy_model, policy_model.process_group
-        # Ranks that ran out of memory start again with a given size, which stretching would undo.
-        self._stretch = tokens is None or self._process_group.size == 1
-
-    def split(self, samples: Batch) -> list[list[Sample]]:
-        """This rank's micro-batch of each round."""
-        ranks = self._process_group.size
-        rounds = plan_rounds(samples, self.tokens, ranks, branching=self._branching, stretch=self._stretch)
-        return [batches[self._process_group.rank] for batches in rounds]
-
-    def fills_a_round(self, samples: Batch) -> bool:
-        if self._process_group.size == 1:
-            return bool(samples)
-        batches = micro_batches(samples, self.tokens, branching=self._branching, stretch=self._stretch)
-        return len(batches) >= self._process_group.size
-
-    def shrink(self, failed: Batch) -> str:
-        """Makes sure that the batch that did not fit is never tried again as it was, and says how."""
-        size = tree_tokens(failed)
-        if self._process_group.size > 1:  # The other ranks are halfway through the same pass, and cannot go back.
-            raise MemoryError(f"{size} tokens did not fit")
-        gc.collect()
-        torch.cuda.empty_cache()
-        if size > max(sample.inputs.length for sample in failed):
-            self.tokens = max(1, min(self.tokens, size) // 2)
-            self._stretch = False
-            return (
-                f"The learner ran out of memory on {size} tokens, and goes on with `micro_batch_tokens` at "
-                f"{self.tokens}. The gradient is the same."
-            )
-        if checkpoint_activations(self._policy_model.module):
-            return (
-                f"The learner ran out of memory on one sequence of {size} tokens, and goes on with "
-                "`activation_checkpointing`. The gradient is the same."
-            )
-        raise RunError(
-            f"The learner ran out of memory on one sequence of {size} tokens, which cannot be split. Lower "
-            "`cache_tokens`, or use a device with more memory, and the same command resumes the run. In a new run, "
-            "lower the task's `max_context`, set `lora`, or choose a smaller model."
-        )
-
-    @property
-    def _branching(self) -> bool:
-        return not self._policy_model.unshared_because

@@ -62,7 +62,7 @@ def _serve(driver: Channel) -> NoReturn:
         # After the learner, so that the cache is not given the memory of a reference model.
         backend = BuiltinBackend(arbiter, service.learner.policy_model, chat, setup.settings.cache_tokens)
         service.start(template_notes(chat, setup.facts.templates), backend)
-        notes = []
+        notes = backend.engine.notes
     else:
         backend = BuiltinBackend(arbiter, _load_frozen(setup.settings), chat, setup.settings.cache_tokens)
         notes = describe(backend.engine.policy_model) + template_notes(chat, setup.templates)

@@ -3,28 +3,30 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from rollwright.algorithms.algorithm import Objective
 from rollwright.algorithms.losses import TokenBatch
-from rollwright.learner.batching import Batch, Sample, text_samples
+from rollwright.learner.batching import Batch, Sample
+from rollwright.learner.cutting import MicroBatch, Prefill, filler, whole
+from rollwright.learner.path_store import MicroBatchPlan, PathPlan, PathStore, PrefillPlan
 from rollwright.model.attention import TreePlan
-from rollwright.model.images import BatchImages
 from rollwright.model.logprobs import token_logprobs
 from rollwright.model.model import Distribution, PolicyModel
 from rollwright.model.parallelize import ProcessGroup
 from rollwright.types.errors import RunError
 from rollwright.types.request import allowed_next
-from rollwright.types.token_tree import TokenTree
+from rollwright.types.token_tree import Section
 from rollwright.types.turn import Turn
 
 _VALUE_CLIP = 0.5
-_FILLER = text_samples([Turn(prompt_ids=[0, 0], token_ids=[0], logprobs=[0.0], versions=[0], top_logprobs=[[]])])
 
 
 class Scores(NamedTuple):
@@ -32,50 +34,75 @@ class Scores(NamedTuple):
 
     logprobs: Tensor
     entropies: Tensor
-    tokens_computed: int
     top_logprobs: Tensor | None = None
     """[tokens, k], of the ids that `top_tokens` gives."""
     states: Tensor | None = None
     """[tokens, width]: the last hidden state from which the token was drawn."""
 
 
-def score_samples(policy_model: PolicyModel, samples: Batch, *, top_k: int = 0, states: bool = False) -> Scores:
-    """A rank with no samples still has to lend its rows to the others. It scores a filler, and keeps none of it."""
-    scores = policy_model.gathered(lambda: _score_tree(policy_model, samples or _FILLER, top_k, states))
-    if samples:
-        return scores
-    return Scores(
-        logprobs=scores.logprobs[:0],
-        entropies=scores.entropies[:0],
-        tokens_computed=0,
-        top_logprobs=None if scores.top_logprobs is None else scores.top_logprobs[:0],
-        states=None if scores.states is None else scores.states[:0],
-    )
+def score_samples(policy_model: PolicyModel, samples: Batch) -> Scores:
+    """In one pass, however many there are."""
+    return score(policy_model, whole(samples), PathStore())
 
 
-def _score_tree(policy_model: PolicyModel, samples: Batch, top_k: int, states: bool) -> Scores:
-    device = policy_model.device
-    tree = TokenTree([sample.inputs for sample in samples])
+def score(
+    policy_model: PolicyModel, batch: MicroBatch, store: PathStore, *, top_k: int = 0, states: bool = False
+) -> Scores:
+    """`store` has this model's path, as the micro-batch before left it."""
+    popped = store.pop(batch.kept)
+    with torch.no_grad():
+        for prefill in batch.prefills:
+            policy_model.gathered(partial(_prefill, policy_model, batch, store, prefill))
+        for _ in range(batch.idle_prefills):
+            policy_model.gathered(partial(policy_model.hidden, TreePlan(filler().section(), policy_model.device)))
+    section = batch.section()
+    plan = MicroBatchPlan(section, policy_model.device, store, popped, batch.kept)
+    return policy_model.gathered(lambda: _score_section(policy_model, batch, section, plan, top_k, states))
+
+
+def _prefill(policy_model: PolicyModel, batch: MicroBatch, store: PathStore, prefill: Prefill) -> None:
+    section = batch.tree.section(batch.tree.ancestors(batch.start)[: prefill.stop], prefill.start)
+    rows = {length: length - prefill.start - 1 for length in prefill.saves} if policy_model.recurrent else {}
+    plan = PrefillPlan(section, policy_model.device, store, list(rows.values()))
+    _hidden(policy_model, batch, section, plan)
+    for length, row in rows.items():
+        store.save_state(length, plan.segments.states[row])
+
+
+def _hidden(policy_model: PolicyModel, batch: MicroBatch, section: Section, plan: PathPlan) -> Tensor:
+    """Of the ancestors too, since a reply may start before its micro-batch does."""
+    images = batch.tree.images_of(section) if policy_model.vision else None
+    return plan.with_path("hidden", policy_model.hidden(plan, images))
+
+
+def _score_section(
+    policy_model: PolicyModel, batch: MicroBatch, section: Section, plan: PathPlan, top_k: int, states: bool
+) -> Scores:
+    device, samples = policy_model.device, batch.samples
     # Replies that share a node also share its row of logits.
     row_of: dict[tuple[int, Distribution], int] = {}
     token_rows = []
-    for index, sample in enumerate(samples):
-        nodes = tree.last_nodes(index, len(sample.turn.reply)).tolist()
+    for index, sample in zip(batch.indices, samples, strict=True):
+        nodes = np.searchsorted(section.nodes, batch.tree.last_nodes(index, len(sample.turn.reply))).tolist()
         for key in zip(nodes, _distributions(sample.turn), strict=True):
             token_rows.append(row_of.setdefault(key, len(row_of)))
-    rows = torch.tensor(token_rows, device=device)
-    tokens = torch.tensor([token for sample in samples for token in sample.turn.reply.ids], device=device)[:, None]
-    if top_k:
-        tokens = torch.cat([tokens, top_tokens(samples, top_k)[0].to(device)], dim=1)
-    plan = TreePlan(tree, device)
-    batch_images = BatchImages.of_tree(tree, samples[0].images) if policy_model.vision else None
-    hidden = policy_model.hidden(plan.tokens, plan.positions, plan, batch_images)[[node for node, _ in row_of]]
+    if samples:
+        tokens = torch.tensor([token for sample in samples for token in sample.turn.reply.ids], device=device)[:, None]
+        if top_k:
+            tokens = torch.cat([tokens, top_tokens(samples, top_k)[0].to(device)], dim=1)
+    else:  # The backward pass must still go through the head and every layer, so one token is scored and dropped.
+        row_of[section.depth, Distribution()] = 0
+        tokens = torch.zeros(1, 1 + top_k, dtype=torch.long, device=device)
+    rows = torch.tensor(token_rows or [0], device=device)
+    hidden = _hidden(policy_model, batch, section, plan)[[node for node, _ in row_of]]
     distributions = [distribution for _, distribution in row_of]
     flat = token_logprobs(policy_model, hidden, distributions, rows.repeat_interleave(1 + top_k), tokens.flatten())
-    logprobs, entropies = (values.view_as(tokens) for values in flat)
+    logprobs, entropies = (values.view_as(tokens)[: len(token_rows)] for values in flat)
     top = logprobs[:, 1:].detach() if top_k else None
     # FSDP warns if a pass returns a view.
-    return Scores(logprobs[:, 0].clone(), entropies[:, 0].clone(), len(tree), top, hidden[rows] if states else None)
+    return Scores(
+        logprobs[:, 0].clone(), entropies[:, 0].clone(), top, hidden[rows[: len(token_rows)]] if states else None
+    )
 
 
 def _distributions(turn: Turn) -> list[Distribution]:
@@ -237,19 +264,16 @@ class Forward:
         self.critic = critic
         self.tokens_computed = 0
 
-    def __call__(self, batch: Batch, *, with_reference: bool = True) -> ForwardOutput:
+    def __call__(self, batch: MicroBatch, *, with_reference: bool = True) -> ForwardOutput:
         reference = None
         if self._reference and with_reference:
             with torch.no_grad(), _without_adapter(self._reference):
-                reference = self.score(self._reference, batch).logprobs
-        scores = self.score(self._policy_model, batch, top_k=self._top_k, states=bool(self.critic))
+                reference = score(self._reference, batch, batch.stores["reference"]).logprobs
+            self.tokens_computed += batch.tokens
+        scores = score(self._policy_model, batch, batch.stores["policy"], top_k=self._top_k, states=bool(self.critic))
+        self.tokens_computed += batch.tokens
         values = self.critic.values(scores.states) if self.critic and scores.states is not None else None
         return ForwardOutput(scores.logprobs, scores.entropies, values, reference, scores.top_logprobs)
-
-    def score(self, policy_model: PolicyModel, batch: Batch, *, top_k: int = 0, states: bool = False) -> Scores:
-        scores = score_samples(policy_model, batch, top_k=top_k, states=states)
-        self.tokens_computed += scores.tokens_computed
-        return scores
 
 
 @contextmanager

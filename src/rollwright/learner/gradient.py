@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from rollwright.algorithms.algorithm import Objective
-from rollwright.learner.batching import Batch, Budget, Sample
+from rollwright.learner.batching import Batch, Sample
+from rollwright.learner.cutting import Budget, MicroBatch
 from rollwright.learner.forward import Forward, ForwardOutput, per_token, token_batch
 from rollwright.learner.guard import Gap
 from rollwright.learner.memory import is_out_of_memory
@@ -68,38 +69,43 @@ class Gradient:
         self.step_scale = 1.0
         self._planned = 0
         """How many of the samples have been cut into passes."""
-        self._passes: deque[tuple[Callable[[Batch], None], Batch]] = deque()
+        self._passes: deque[tuple[Callable[[MicroBatch], None], MicroBatch]] = deque()
+        self._cutter = self._budget.new_cutter()
+        self._holding = False
+        """Whether some rank has held a prefix back for the samples to come."""
 
     @property
     def has_work(self) -> bool:
-        return bool(self._passes) or self._planned < len(self.samples)
+        return bool(self._passes) or self._planned < len(self.samples) or self._holding
 
     @property
     def fills_a_round(self) -> bool:
         """Whether a round is planned, or there are samples enough to give every rank a micro-batch."""
         return bool(self._passes) or self._budget.fills_a_round(self.samples[self._planned :])
 
-    def next_pass(self) -> tuple[Callable[[Batch], None], Batch]:
+    def next_pass(self, *, more_to_come: bool) -> tuple[Callable[[MicroBatch], None], MicroBatch]:
         if not self._passes:
-            self._plan(self.samples[self._planned :])
+            self._plan(self.samples[self._planned :], more_to_come)
             self._planned = len(self.samples)
         return self._passes.popleft()
 
-    def _plan(self, samples: list[Sample]) -> None:
+    def _plan(self, samples: list[Sample], more_to_come: bool) -> None:
         scope = self._objective.scope
-        batches = self._budget.split(samples)
         one_turn_each = len({sample.train_episode for sample in samples}) == len(samples)
-        if scope == "token" or (scope == "episode" and one_turn_each):
+        if scope == "token" or (scope == "episode" and one_turn_each) or not samples:
+            batches = self._budget.split(samples, self._cutter, more_to_come=more_to_come and bool(samples))
             self._passes.extend((self._forward_backward, batch) for batch in batches)
+            self._holding = any(self._process_group.gather(self._cutter.holds))
         else:
             outputs: dict[int, ForwardOutput] = {}
+            batches = self._budget.split(samples)
             self._passes.extend((partial(forward_no_grad, self._forward, outputs), batch) for batch in batches)
-            self._passes.append((partial(self._find_grad_outputs, outputs), samples))
+            self._passes.append((lambda _: self._find_grad_outputs(outputs, samples), batches[-1]))
 
-    def _forward_backward(self, batch: Batch) -> None:
+    def _forward_backward(self, batch: MicroBatch) -> None:
         output = self._forward(batch)
-        # A rank with no batch must still go through the backward pass, and so must one whose loss is a constant.
-        loss = output.logprobs[:0].sum() + (self._loss(batch, output, self.sums) if batch else 0.0)
+        # A batch with no samples must still go through the backward pass, and so must one whose loss is a constant.
+        loss = output.logprobs[:0].sum() + (self._loss(batch.samples, output, self.sums) if batch.indices else 0.0)
         (loss * self._scale.value).backward()
 
     def _find_grad_outputs(self, own: dict[int, ForwardOutput], samples: Batch) -> None:
@@ -117,10 +123,11 @@ class Gradient:
             (partial(self._backpropagate, grad_outputs), batch) for batch in self._budget.split(with_gradient)
         )
 
-    def _backpropagate(self, grad_outputs: dict[Sample, _GradOutputs], batch: Batch) -> None:
+    def _backpropagate(self, grad_outputs: dict[Sample, _GradOutputs], batch: MicroBatch) -> None:
         output = self._forward(batch, with_reference=False)
         total = output.logprobs[:0].sum()
-        for values, column in zip(output, zip(*(grad_outputs[sample] for sample in batch), strict=True), strict=False):
+        columns = zip(*(grad_outputs[sample] for sample in batch.samples), strict=True)
+        for values, column in zip(output, columns, strict=False):
             if values is not None and column[0] is not None:
                 gradient = torch.cat(column).to(values.device)
                 total = total + values.masked_fill(gradient == 0, 0.0) @ gradient
@@ -168,12 +175,13 @@ def measure_gap(samples: Batch, drift: Tensor, chosen: list[bool] | slice = slic
 
 @torch.no_grad()
 def forward_no_grad(
-    forward: Forward, outputs: dict[int, ForwardOutput], batch: Batch, *, with_reference: bool = True
+    forward: Forward, outputs: dict[int, ForwardOutput], batch: MicroBatch, *, with_reference: bool = True
 ) -> None:
     """Puts each sample's output into `outputs`, under its number."""
-    views = forward(batch, with_reference=with_reference).map(Tensor.cpu).split(batch)
+    samples = batch.samples
+    views = forward(batch, with_reference=with_reference).map(Tensor.cpu).split(samples)
     # A view that is sent to the other ranks would take the whole batch's tensor with it.
-    outputs.update((sample.number, view.map(Tensor.clone)) for sample, view in zip(batch, views, strict=False))
+    outputs.update((sample.number, view.map(Tensor.clone)) for sample, view in zip(samples, views, strict=False))
 
 
 def gather_outputs(own: dict[int, ForwardOutput], samples: Batch, process_group: ProcessGroup) -> list[ForwardOutput]:

@@ -109,4 +109,9 @@ def describe(policy_model: PolicyModel, ranks: int = 1) -> list[str]:
             f"This model cannot run on a token tree: {policy_model.unshared_because}. "
             "It is sampled and trained on unshared sequences, which is exact but slower."
         )
+    elif policy_model.own_cache_because:
+        notes.append(
+            f"One pass of this model cannot hold a whole token tree: {policy_model.own_cache_because}. It shares "
+            "prefixes through copies of its own cache, which is exact but slower."
+        )
     return notes

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 
 from rollwright.algorithms.algorithm import Objective
-from rollwright.learner.batching import Batch, Budget, Sample, StepTree, text_samples
-from rollwright.learner.forward import Critic, Forward, ForwardOutput, per_token, score_samples
+from rollwright.learner.batching import Sample, StepTree, text_samples
+from rollwright.learner.cutting import Budget, MicroBatch
+from rollwright.learner.forward import Critic, Forward, ForwardOutput, per_token, score
 from rollwright.learner.gradient import Gradient, Sums, forward_no_grad, gather_outputs, measure_gap
 from rollwright.learner.guard import Gap, Guard
 from rollwright.learner.memory import OffloadedTensors, is_out_of_memory
@@ -156,10 +157,13 @@ class Learner:
         """Whether to `work` before the step's last group is in."""
         return bool(self._gradient and self._gradient.fills_a_round)
 
-    def work(self) -> None:
-        """Runs one micro-batch or, if memory runs out, starts the update over with less at a time."""
+    def work(self, *, more_to_come: bool = False) -> None:
+        """Runs one micro-batch or, if memory runs out, starts the update over with less at a time.
+
+        With `more_to_come`, a prefix that the step's next group is likely to share waits for it.
+        """
         assert self._gradient
-        if not self._fits(*self._gradient.next_pass()):
+        if not self._fits(*self._gradient.next_pass(more_to_come=more_to_come)):
             self._start_over()  # Half a backward pass may have been added to the gradient.
 
     @property
@@ -244,9 +248,9 @@ class Learner:
     def _measure_gap(self, turns: Sequence[Turn]) -> Gap:
         gaps = [Gap(0.0, 0.0, 0)]
         for batch in self._budget.split(text_samples(turns)):
-            logprobs = score_samples(self.policy_model, batch).logprobs
-            sampled = per_token(batch, lambda sample: sample.turn.reply.column("logprobs"), logprobs)
-            gaps.append(measure_gap(batch, logprobs - sampled))
+            logprobs = score(self.policy_model, batch, batch.stores["policy"]).logprobs
+            sampled = per_token(batch.samples, lambda sample: sample.turn.reply.column("logprobs"), logprobs)
+            gaps.append(measure_gap(batch.samples, logprobs - sampled))
         return Gap(*self.process_group.sum([sum(column) for column in zip(*gaps, strict=True)]))
 
     def _new_gradient(self, number: int) -> Gradient:
@@ -300,7 +304,7 @@ class Learner:
         if self.critic:
             self.critic.estimate(samples)
 
-    def _fits(self, run: Callable[[Batch], None], batch: Batch) -> bool:
+    def _fits(self, run: Callable[[MicroBatch], None], batch: MicroBatch) -> bool:
         self.before_pass()
         try:
             with self._stopwatch.running():

@@ -71,6 +71,8 @@ Inbox = queue.SimpleQueue[object]
 class _MicroBatch(Struct):
     """The order to run one micro-batch on each rank."""
 
+    more_to_come: bool
+
 
 class LearnerService:
     def __init__(self, driver: Channel, inbox: Inbox, setup: LoadLearner, process_group: ProcessGroup) -> None:
@@ -156,8 +158,8 @@ class LearnerService:
             case Learn(groups):
                 for group in groups:
                     learner.add(group)
-            case _MicroBatch():
-                learner.work()
+            case _MicroBatch(more_to_come):
+                learner.work(more_to_come=more_to_come)
             case FinishStep(lr) if self._sampler:
                 return self._finish_and_sync(lr, self._sampler)
             case FinishStep(lr, probe):
@@ -179,7 +181,7 @@ class LearnerService:
         while not self._inbox.empty():
             self._orders.append(self._inbox.get())
         if not self._orders:
-            return _MicroBatch() if self.has_work else None
+            return _MicroBatch(more_to_come=True) if self.has_work else None
         version = self.learner.version
         if isinstance(self._orders[0], FinishStep):
             # A checkpoint on a signal, or a sampler that needs weights, must not wait for the whole step.
@@ -187,7 +189,7 @@ class LearnerService:
                 if _version_of(order) == version:
                     return self._orders.pop(index)
             if self.learner.has_work:
-                return _MicroBatch()
+                return _MicroBatch(more_to_come=False)
         if isinstance(order := self._orders.pop(0), Exception):
             raise order
         return order if _version_of(order) in (None, version) else None

@@ -1,9 +1,12 @@
 """transformers' models on a token tree, for the sampler and the learner. No model is defined here.
 
 model          `PolicyModel`: hidden states, and the one function that gives the distribution
+plan           what a forward pass knows of how its tokens are related
 attention      attention by a plan, and the plan for a token tree
+recurrence     recurrent layers on a tree: segments, and the states between them
+mixers         finding those layers in a model, and giving them a cache
 logprobs       log-probabilities and entropies, a few rows of logits at a time
-compatibility  the trial at start that decides whether a model can run on a tree
+compatibility  the trial at start that decides how a model can run on a tree
 loading        a model from its files, LoRA, and the sampler's copy
 files          the config and the tokenizer, downloads, and whether a model's own code may run
 architectures  the class that holds a checkpoint, and the towers of a multimodal one

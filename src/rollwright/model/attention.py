@@ -1,46 +1,39 @@
-"""Our implementation of transformers' attention interface.
+"""Our implementation of transformers' attention interface, and the plan for a token tree."""
 
-A forward pass sees one row of tokens in any order. The plan that travels with it says which keys each token sees.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
 
-from rollwright.types.token_tree import TokenTree
+from rollwright.model.plan import UNLIMITED, Layer, Reach, current
+from rollwright.model.recurrence import Segments, State, Step
+from rollwright.types.token_tree import Section
 
 IMPLEMENTATION = "rollwright"
 # Up to this many tokens, a tree keeps its masks for the backward pass.
 _SMALL_TREE = 1024
+# With no fused kernel the scores are in memory, so fewer queries go at once.
+_UNFUSED_QUERIES = 128
+# Any other tensor that a layer passes, such as a bias or a sparse layer's indices, would change the result.
+_HARMLESS_OPTIONS = frozenset({"position_ids", "cache_position"})
 
 
-@dataclass(frozen=True)
-class Layer:
-    index: int
-    scale: float | None
-    window: int | None
-
-
-class AttentionPlan(Protocol):
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Every tensor, the result too, is [tokens, heads, head size]."""
-
-
-def additive_mask(visible: Tensor, query_at: Tensor, key_at: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-    """Limits `visible` [queries, keys] to a sliding window over the tokens' positions."""
-    if window is not None:
-        visible = visible & (key_at > query_at[:, None] - window)
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
     """The mask is [queries, keys]. The other tensors and the result are [tokens, heads, head size]."""
+    if not _is_fused(layer):
+        parts = zip(query.split(_UNFUSED_QUERIES), mask.split(_UNFUSED_QUERIES), strict=True)
+        return torch.cat([unfused_attention(queries, key, value, rows, layer) for queries, rows in parts])
     query, key, value = query[None].transpose(1, 2), key[None].transpose(1, 2), value[None].transpose(1, 2)
     if query.is_cuda:
         # The memory-efficient kernel needs a key head for each query head, and they must be real copies. Given heads
@@ -50,10 +43,28 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sc
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
         # cuDNN's kernel would plan again for each new shape, and ours change at every call.
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+            output = scaled_dot_product_attention(query, key, value, mask, scale=layer.scale)
     else:
-        output = scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+        output = scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=True)
     return output.squeeze(0).transpose(0, 1)
+
+
+def _is_fused(layer: Layer) -> bool:
+    return layer.softcap is None and layer.sinks is None
+
+
+def unfused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+    """Attention by its formula. Scores are [key heads, query heads of each, queries, keys]."""
+    grouped = query.unflatten(1, (key.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key).float() * (layer.scale or query.shape[2] ** -0.5)
+    if layer.softcap is not None:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
+    scores = scores + mask
+    if layer.sinks is not None:
+        sinks = layer.sinks.float().view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    shares = scores.softmax(-1)[..., : len(key)].to(value.dtype)
+    return torch.einsum("hgqk,khd->qhgd", shares, value).flatten(1, 2)
 
 
 def _planned_attention(
@@ -61,98 +72,135 @@ def _planned_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: object,
     *,
-    attention_plan: AttentionPlan,
     scaling: float | None = None,
-    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
-        raise NotImplementedError("its attention scores are capped, biased or have sinks")
-    if sliding_window is None:
-        sliding_window = _configured_window(module)
+    if not (running := current()):
+        raise RuntimeError("This model runs on a token tree, so it must be called through its `PolicyModel`.")
+    if not isinstance(attention_mask, Reach):
+        raise NotImplementedError("its attention makes its own mask")
+    for name, option in options.items():
+        if isinstance(option, Tensor) and name not in _HARMLESS_OPTIONS:
+            raise NotImplementedError(f"its attention takes `{name}`")
     # Rotary embeddings leave queries and keys in fp32 under autocast.
     if query.dtype != value.dtype or key.dtype != value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
     # Unlike indexing, squeezing needs no copy in the backward pass.
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attention_plan.attend(Layer(module.layer_idx, scaling, sliding_window), query, key, value)[None], None
+    layer = Layer(running.next_index(), scaling, attention_mask, softcap, s_aux)
+    return running.plan.attend(layer, query, key, value)[None].contiguous(), None
 
 
-def _configured_window(module: Any) -> int | None:
-    """Some models put their window only into the mask, which transformers does not build for us."""
-    kinds = getattr(module.config, "layer_types", None)
-    if kinds and kinds[module.layer_idx] != "sliding_attention":
-        return None
-    return getattr(module.config, "sliding_window", None) or None
+def _reach(*, mask_function: Any, **_: Any) -> Reach:
+    """Takes the place of a mask, and so comes to each layer of its kind."""
+    return UNLIMITED if mask_function is causal_mask_function else Reach(mask_function)
 
 
 AttentionInterface.register(IMPLEMENTATION, _planned_attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _reach)
 
 
 class TreePlan:
-    """Attention over a token tree, with gradients, in memory linear in its tokens.
+    """A pass over a section of a token tree, with gradients, in memory linear in its tokens.
 
     Queries go in tiles of consecutive nodes. Whatever a tile sees outside itself is an ancestor of its first node, so
     it gathers only those keys. In a large tree, the backward pass works each tile out again and keeps no masks, scores
     or gathered keys, which would grow with the square of its depth.
     """
 
-    def __init__(self, tree: TokenTree, device: torch.device) -> None:
-        self.tokens = torch.as_tensor(tree.tokens, device=device)
-        self.positions = torch.as_tensor(tree.positions, device=device)
-        self._ends = torch.as_tensor(tree.ends, device=device)
+    def __init__(
+        self,
+        section: Section,
+        device: torch.device,
+        states: Mapping[int, State] | None = None,
+        ends: Sequence[int] = (),
+    ) -> None:
+        """`states` are the recurrent states after so many of the ancestors. `ends` are the rows that leave one."""
+        self._section, self._states, self._state_ends = section, states or {}, ends
+        self.tokens = torch.as_tensor(section.tokens, device=device)
+        self._all_positions = torch.as_tensor(section.positions, device=device)
+        self.positions = self._all_positions[section.depth :]
+        self._ends = torch.as_tensor(section.ends, device=device)
         self._tile = 128 if device.type == "cpu" else 2048
-        self._kept_tiles: dict[int | None, list[tuple[slice, Tensor, Tensor]]] = {}
+        self._kept_tiles: dict[tuple[Reach, bool], list[tuple[slice, Tensor, Tensor]]] = {}
+
+    @cached_property
+    def segments(self) -> Segments:
+        section = self._section
+        parents = (section.parents - section.depth).tolist()
+        positions = section.positions[section.depth :].tolist()
+        starts = {row: self._states.get(positions[row]) for row, parent in enumerate(parents) if parent < 0}
+        return Segments(parents, positions, starts, self._state_ends)
+
+    def scan(self, index: int, step: Step, inputs: Tensor) -> Any:
+        return self.segments.run(index, step, inputs)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if len(self.tokens) > _SMALL_TREE:
-            output: Tensor = _TiledAttention.apply(query, key, value, self, layer)  # type: ignore[no-untyped-call]
+        """`key` and `value` have the rows of the section's ancestors first."""
+        if len(key) > _SMALL_TREE:
+            output: Tensor = _TiledAttention.apply(query, key, value, layer.sinks, self, layer)  # type: ignore[no-untyped-call]
             return output
-        if layer.window not in self._kept_tiles:
-            self._kept_tiles[layer.window] = list(self.tiles(layer.window, query.dtype))
-        tiles = zip(query.split(self._tile), self._kept_tiles[layer.window], strict=True)
+        kind = layer.reach, _is_fused(layer)
+        if kind not in self._kept_tiles:
+            self._kept_tiles[kind] = list(self.tiles(layer, query.dtype))
+        tiles = zip(query.split(self._tile_size(layer)), self._kept_tiles[kind], strict=True)
         return torch.cat([_attend(part, key, value, keys, mask, layer) for part, (_, keys, mask) in tiles])
 
-    def tiles(self, window: int | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def tiles(self, layer: Layer, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each tile's queries, the indices of its keys, and the mask between them."""
-        for start in range(0, len(self.tokens), self._tile):
-            stop = min(start + self._tile, len(self.tokens))
-            queries = torch.arange(start, stop, device=self.tokens.device)[:, None]
+        depth, size, positions = self._section.depth, self._tile_size(layer), self._all_positions
+        for start in range(depth, len(positions), size):
+            stop = min(start + size, len(positions))
+            queries = torch.arange(start, stop, device=positions.device)[:, None]
             keys = torch.nonzero(self._ends[:stop] > start)[:, 0]
             visible = (keys <= queries) & (queries < self._ends[keys])
-            mask = additive_mask(visible, self.positions[start:stop], self.positions[keys], window, dtype)
-            yield slice(start, stop), keys, mask
+            if layer.reach is not UNLIMITED:
+                visible = layer.reach.limit(visible, positions[start:stop], positions[keys])
+                seen = visible.any(0)
+                keys, visible = keys[seen], visible[:, seen]
+            yield slice(start - depth, stop - depth), keys, additive_mask(visible, dtype)
+
+    def _tile_size(self, layer: Layer) -> int:
+        return self._tile if _is_fused(layer) else _UNFUSED_QUERIES
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, mask: Tensor, layer: Layer) -> Tensor:
-    return masked_attention(query, key.index_select(0, keys), value.index_select(0, keys), mask, layer.scale)
+    return masked_attention(query, key.index_select(0, keys), value.index_select(0, keys), mask, layer)
 
 
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: TreePlan, layer: Layer) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, plan: TreePlan, layer: Layer
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value, sinks)
         ctx.plan, ctx.layer = plan, layer
-        tiles = plan.tiles(layer.window, query.dtype)
+        tiles = plan.tiles(layer, query.dtype)
         return torch.cat([_attend(query[rows], key, value, keys, mask, layer) for rows, keys, mask in tiles])
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, sinks = ctx.saved_tensors
+        if sinks is not None:
+            sinks = sinks.detach().float().requires_grad_()
+        layer = replace(ctx.layer, sinks=sinks)
         query_grad = torch.empty_like(query)
         # A shared key collects gradient from many tiles, which 16 bits would round away.
         key_grad, value_grad = (torch.zeros(x.shape, device=x.device) for x in (key, value))
-        for rows, keys, mask in ctx.plan.tiles(ctx.layer.window, query.dtype):
+        for rows, keys, mask in ctx.plan.tiles(layer, query.dtype):
             q, k, v = (
                 x.detach().requires_grad_()
                 for x in (query[rows], key.index_select(0, keys), value.index_select(0, keys))
             )
             with torch.enable_grad():
-                output = masked_attention(q, k, v, mask, ctx.layer.scale)
-            dq, dk, dv = torch.autograd.grad(output, (q, k, v), grad_outputs[0][rows])
-            query_grad[rows] = dq
-            key_grad.index_add_(0, keys, dk.float())
-            value_grad.index_add_(0, keys, dv.float())
-        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None
+                output = masked_attention(q, k, v, mask, layer)
+            output.backward(grad_outputs[0][rows])
+            query_grad[rows] = q.grad
+            key_grad.index_add_(0, keys, k.grad.float())
+            value_grad.index_add_(0, keys, v.grad.float())
+        sinks_grad = None if sinks is None else sinks.grad
+        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), sinks_grad, None, None

@@ -5,16 +5,17 @@ The sampler and the learner both get their distribution from `PolicyModel.logits
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from rollwright.model.attention import AttentionPlan
 from rollwright.model.images import TEXT_ONLY, BatchImages, ImageMismatch, SequenceImages
+from rollwright.model.mixers import cache_name, differentiable_decoding
 from rollwright.model.parallelize import ONE_PROCESS, ProcessGroup
+from rollwright.model.plan import Plan, PositionsOnly, RunningPlan, running
+from rollwright.model.recurrence import WHOLE_MODEL, token_by_token
 from rollwright.model.vision import Vision
 from rollwright.types.images import PlacedImage
 
@@ -40,12 +41,24 @@ class PolicyModel:
     """The head may be wider than the tokenizer. Ids from here on are never sampled."""
     dtype: torch.dtype
     """The precision of matrix products."""
-    unshared_because: str | None = None
-    """Why the model cannot run on a token tree, if it cannot."""
     vision: Vision | None = None
     process_group: ProcessGroup = ONE_PROCESS
     """The ranks over which the weights are cut by rows."""
     fsdp_root: Any = None
+    # The trial at start sets the rest.
+    plain_attention: str = "eager"
+    """The implementation with which transformers loaded it."""
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    """What some families do after their head."""
+    recurrent: bool = False
+    """Whether a pass leaves a state that later tokens need: in its mixers, or in the model's own cache."""
+    stepwise: bool = False
+    """Whether it goes on from such a state only one token at a time."""
+    own_cache_because: str | None = None
+    """Why one pass cannot hold a whole tree, if it cannot. The model is then called for each segment."""
+    unshared_because: str | None = None
+    """Why its own cache will not do either, if it will not. Every sequence is then computed from its start."""
 
     @property
     def device(self) -> torch.device:
@@ -85,18 +98,64 @@ class PolicyModel:
             raise ImageMismatch("A prompt holds an image, but `model` is not a supported vision model.")
         return self.vision.sequence_images(ids, images, files) if self.vision else TEXT_ONLY
 
-    def hidden(
-        self, tokens: Tensor, positions: Tensor, plan: AttentionPlan, batch_images: BatchImages | None = None
-    ) -> Tensor:
-        """The last hidden states [tokens, width]. On an unshared model the tokens must be one plain sequence."""
-        options = {} if self.unshared_because else {"position_ids": positions[None], "attention_plan": plan}
-        with self.autocast():
+    def hidden(self, plan: Plan, batch_images: BatchImages | None = None) -> Tensor:
+        """What goes into the head [tokens, width]."""
+        if self.own_cache_because:
+            return self._hidden_by_segments(plan)
+        with running(RunningPlan(plan)), self.autocast():
+            options: dict[str, Any] = {"use_cache": False}
+            options[cache_name(self.module) or "past_key_values"] = PositionsOnly(plan.positions)
             if self.vision:
-                body, inputs = self.vision.language_model, self.vision.inputs(tokens, positions, batch_images)
-            else:
-                body, inputs = self.module.base_model, {"input_ids": tokens[None]}
-            states: Tensor = body(**options | inputs, use_cache=False)[0][0]
-        return states
+                inputs = self.vision.inputs(plan.tokens, plan.positions, batch_images)
+                states: Tensor = self.vision.language_model(**options | inputs)[0][0]
+                return states
+            if not self.recurrent:  # Older models would make one from the cache's length. Mixers would read it.
+                options["attention_mask"] = torch.ones_like(plan.tokens[None])
+            return self.call(input_ids=plan.tokens[None], position_ids=plan.positions[None], **options)[0][0]
+
+    def call(self, head_output: Tensor | None = None, **inputs: Any) -> tuple[Tensor, Any]:
+        """Runs the module with no head. Returns what the head was given [batch, tokens, width], and the output.
+
+        Families put all kinds of things between their last layer and the head, so the body alone would not do.
+        """
+        given = []
+
+        def no_head(hidden: Tensor) -> Tensor:
+            given.append(hidden)
+            return hidden.new_empty(len(hidden), 0, len(head.weight)) if head_output is None else head_output
+
+        head = self.head
+        vars(head)["forward"] = no_head
+        try:
+            with self.autocast():
+                output = self.module(**inputs)
+        finally:
+            del vars(head)["forward"]
+        return given[0], output
+
+    def step_on_own_cache(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """The whole model as a recurrent layer. An unshared model's state is the tokens, which it reads again."""
+        if self.unshared_because:
+            whole = tokens if state is None else torch.cat([state, tokens], dim=1)
+            return self.call(input_ids=whole, use_cache=False)[0][:, -tokens.shape[1] :], whole
+        name = cache_name(self.module)
+        if name is None:
+            raise NotImplementedError("it takes no cache")
+        with differentiable_decoding(self.module):
+            hidden, output = self.call(input_ids=tokens, use_cache=True, **{name: state})
+        if output.get(name) is None:
+            raise NotImplementedError("it returns no cache")
+        return hidden, output[name]
+
+    def _hidden_by_segments(self, plan: Plan) -> Tensor:
+        step = token_by_token(self.step_on_own_cache) if self.stepwise else self.step_on_own_cache
+        # Ranks gather each layer together, so all have to call the model equally often.
+        calls = plan.segments.calls_of_whole_model(stepwise=self.stepwise)
+        idle_calls = max(self.process_group.gather(calls)) - calls
+        hidden: Tensor = plan.scan(WHOLE_MODEL, step, plan.tokens)
+        for _ in range(idle_calls):
+            hidden = hidden + self.call(input_ids=plan.tokens[None, :1], use_cache=False)[0][0, :0].sum()
+        return hidden
 
     def log_distribution(self, head_output: Tensor, distributions: Sequence[Distribution]) -> Tensor:
         """Log-probabilities [rows, vocabulary] in fp32."""
@@ -120,20 +179,11 @@ class PolicyModel:
             logits = logits.masked_fill(banned, -torch.inf)
         return logits
 
-    @cached_property
-    def _logit_shaping(self) -> list[float | None]:
-        config = self.module.config.get_text_config()
-        return [getattr(config, name, None) for name in ("logit_scale", "logits_scaling", "final_logit_softcapping")]
-
     def _shape_logits(self, logits: Tensor) -> Tensor:
-        """What some families do after their head. Loading checks the result against the model's own logits."""
-        scale, divisor, cap = self._logit_shaping
-        if scale:
-            logits = logits * scale
-        if divisor:
-            logits = logits / divisor
-        if cap:
-            logits = torch.tanh(logits / cap) * cap
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        if self.logit_cap:
+            logits = torch.tanh(logits / self.logit_cap) * self.logit_cap
         return logits
 
 

@@ -6,9 +6,10 @@ more than its rows and one layer.
 Invariant: all ranks call the functions that talk to the others in the same order.
 """
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -21,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollwright.model.plan import current, running
 from rollwright.types.errors import RunError, SettingsError
 
 T = TypeVar("T")
@@ -177,8 +179,13 @@ def checkpoint_activations(module: torch.nn.Module) -> bool:
     layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
     plain = [layer for layer in layers if not _is_checkpointed(layer)]
     for layer in plain:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=_same_plan_again)
     return bool(plain)
+
+
+def _same_plan_again() -> tuple[Any, Any]:
+    """Contexts for a layer's forward pass and for its repetition, which must find the plan where it was."""
+    return nullcontext(), running(copy.copy(current()))
 
 
 def keep_activations(module: torch.nn.Module) -> None:

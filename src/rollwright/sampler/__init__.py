@@ -9,6 +9,7 @@ The built-in engine:
     builtin            The engine as a backend, on the device thread
     engine             Continuous batching, and loading weights
     decode, cache      One decoding step; the prefix cache
+    trial              The cached path against whole sequences, at start
 
 vLLM and SGLang:
     remote             A server as a backend

@@ -1,15 +1,19 @@
-"""The prefix cache: a trie with one slot for each distinct prefix, and attention over those slots."""
+"""The prefix cache: a trie with one slot for each distinct prefix, recurrent states on it, and a pass over both."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright.model.attention import Layer, additive_mask, masked_attention
+from rollwright.model.attention import additive_mask, masked_attention
 from rollwright.model.images import TEXT_ONLY, BatchImages, SequenceImages
+from rollwright.model.plan import Layer, Reach
+from rollwright.model.recurrence import Segments, State, Step
 from rollwright.types.token_tree import Ids, depth_first_order, shared_prefix
 
 # Costs in units of one query meeting one key: launching a tile, and gathering one key for it.
@@ -101,6 +105,31 @@ class KeyValueStore:
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
 
 
+class StateCache:
+    """Recurrent states after some of the trie's nodes, from which later requests go on. The least recently used go."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._states: OrderedDict[CacheNode, tuple[State, int]] = OrderedDict()
+
+    def __contains__(self, node: CacheNode) -> bool:
+        return node in self._states
+
+    def get(self, node: CacheNode) -> State:
+        self._states.move_to_end(node)
+        return self._states[node][0]
+
+    def put(self, node: CacheNode, state: State) -> None:
+        if node not in self._states:
+            self._states[node] = state.copy(), state.nbytes
+            self.nbytes += self._states[node][1]
+        self._states.move_to_end(node)
+
+    def shrink_to(self, nbytes: int) -> None:
+        while self._states and self.nbytes > nbytes:
+            self.nbytes -= self._states.popitem(last=False)[1][1]
+
+
 @dataclass(frozen=True)
 class QuerySpan:
     """New tokens at the end of a path."""
@@ -109,6 +138,8 @@ class QuerySpan:
     slots: Ids
     """The slots of the whole path, from its first token to the last new one."""
     sequence_images: SequenceImages = TEXT_ONLY
+    state: State | None = None
+    """The recurrent state before the new tokens, unless there is none or this same pass computes it."""
 
 
 class CachePlan:
@@ -117,13 +148,44 @@ class CachePlan:
     Sequences that share a prefix go into one tile, which reads that prefix once. A mask keeps their own tokens apart.
     """
 
-    def __init__(self, store: KeyValueStore, spans: Sequence[QuerySpan], device: torch.device) -> None:
+    def __init__(
+        self, store: KeyValueStore, spans: Sequence[QuerySpan], device: torch.device, ends: Collection[int] = ()
+    ) -> None:
+        """`ends` are the slots after which the recurrent state is wanted."""
         spans = [spans[index] for index in depth_first_order([span.slots for span in spans])]
-        self._store, self._spans = store, spans
-        self._tiles = [_Tile(group, device) for group in _group(spans, _TILE_COST[device.type])]
+        self._store, self._spans, self._ends, self._device = store, spans, ends, device
         self.tokens = torch.tensor([token for span in spans for token in span.tokens], device=device)
-        self.positions = torch.cat([tile.query_at for tile in self._tiles])
+        self.positions = torch.as_tensor(_new_positions(spans), device=device)
         self.slots = torch.as_tensor(np.concatenate([span.slots[-len(span.tokens) :] for span in spans]), device=device)
+
+    @cached_property
+    def _tiles(self) -> list["_Tile"]:
+        return [_Tile(group, self._device) for group in _group(self._spans, _TILE_COST[self._device.type])]
+
+    @cached_property
+    def _rows(self) -> dict[int, int]:
+        """By slot."""
+        slots = (slot for span in self._spans for slot in span.slots[-len(span.tokens) :].tolist())
+        return {slot: row for row, slot in enumerate(slots)}
+
+    @cached_property
+    def segments(self) -> Segments:
+        parents: list[int] = []
+        starts = {}
+        for span in self._spans:
+            first, before = len(parents), len(span.slots) - len(span.tokens)
+            parents.append(self._rows[span.slots[before - 1]] if before and not span.state else -1)
+            parents += range(first, first + len(span.tokens) - 1)
+            if parents[first] < 0:
+                starts[first] = span.state
+        ends = [self._rows[slot] for slot in self._ends]
+        return Segments(parents, _new_positions(self._spans).tolist(), starts, ends)
+
+    def scan(self, index: int, step: Step, inputs: Tensor) -> Any:
+        return self.segments.run(index, step, inputs)
+
+    def state_after(self, slot: int) -> State:
+        return self.segments.states[self._rows[slot]]
 
     def batch_images(self) -> BatchImages:
         spans = self._spans
@@ -139,6 +201,10 @@ class CachePlan:
         return torch.cat(
             [tile.attend(layer, part, keys, values) for tile, part in zip(self._tiles, queries, strict=True)]
         )
+
+
+def _new_positions(spans: Sequence[QuerySpan]) -> Ids:
+    return np.concatenate([np.arange(len(span.slots) - len(span.tokens), len(span.slots)) for span in spans])
 
 
 def _group(spans: Sequence[QuerySpan], tile_cost: int) -> Iterator[list[QuerySpan]]:
@@ -166,16 +232,16 @@ class _Tile:
             columns = np.searchsorted(slots, span.slots)
             key_at[columns] = np.arange(len(span.slots))
             on_path[row, columns] = True
-        query_at = np.concatenate([np.arange(len(span.slots) - len(span.tokens), len(span.slots)) for span in spans])
+        query_at = _new_positions(spans)
         visible = np.repeat(on_path, [len(span.tokens) for span in spans], axis=0) & (key_at <= query_at[:, None])
         self.query_at, self._key_at, self._slots, self._visible = (
             torch.as_tensor(array, device=device) for array in (query_at, key_at, slots, visible)
         )
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[Reach, Tensor] = {}
 
     def attend(self, layer: Layer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        window = layer.window
-        if window not in self._masks:
-            self._masks[window] = additive_mask(self._visible, self.query_at, self._key_at, window, query.dtype)
+        reach = layer.reach
+        if reach not in self._masks:
+            self._masks[reach] = additive_mask(reach.limit(self._visible, self.query_at, self._key_at), query.dtype)
         key, value = keys.index_select(0, self._slots), values.index_select(0, self._slots)
-        return masked_attention(query, key, value, self._masks[window], layer.scale)
+        return masked_attention(query, key, value, self._masks[reach], layer)

@@ -1,17 +1,16 @@
 """One decoding step: runs the model for every sequence, and draws each one's next token."""
 
-import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollwright.model.model import Distribution, PolicyModel
-from rollwright.sampler.cache import CacheNode, CachePlan, KeyValueStore, QuerySpan, RadixCache
+from rollwright.model.recurrence import State
+from rollwright.sampler.cache import CacheNode, CachePlan, KeyValueStore, QuerySpan, RadixCache, StateCache
 from rollwright.sampler.sequence import DrawnToken, Sequence, certain
 from rollwright.types.errors import RunError
 from rollwright.types.token_tree import Ids
@@ -22,28 +21,8 @@ from rollwright.utils.machine import available_memory
 # Long prompts go in chunks of this size, so that replies in flight keep moving and masks stay small.
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _MAX_SLOTS = 1 << 21
-_UNSHARED_CAPACITY = 32_768
-# transformers' name for the cache depends on its version and on the model.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _BLOCK = 256
 _BELOW_ONE = 1 - 2.0**-52
-
-
-class Decoder(Protocol):
-    capacity: int
-    """The most tokens that the cache holds."""
-    tokens_computed: int
-
-    def admit(self, sequence: Sequence) -> bool:
-        """Reserves room for the whole reply, so that a sequence that has started always finishes. False if none."""
-
-    def release(self, sequence: Sequence) -> None: ...
-
-    def clear(self) -> None:
-        """Releases every sequence and forgets all that was computed."""
-
-    def advance(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
-        """Runs the model once. Returns the row of each sequence that is ready, and hidden states [rows, width]."""
 
 
 @dataclass
@@ -53,72 +32,161 @@ class _Path:
     slots: Ids
     nodes: list[CacheNode] = field(default_factory=list)
     computed: int = 0
+    state: State | None = None
+    state_at: int = 0
+    """After how many tokens the recurrent `state` is."""
 
 
-class SharedDecoder:
+@dataclass
+class _Pass:
+    """What the next forward pass computes."""
+
+    spans: list[QuerySpan] = field(default_factory=list)
+    nodes: set[CacheNode] = field(default_factory=set)
+    stops: dict[Sequence, int] = field(default_factory=dict)
+    """How far it takes each sequence that has a span."""
+    ends: set[CacheNode] = field(default_factory=set)
+    """The nodes after which it leaves a recurrent state."""
+    shared_ends: list[CacheNode] = field(default_factory=list)
+    """Those of the `ends` from which other requests may go on."""
+
+
+class Decoder:
     """Runs all sequences in one forward pass, on a cache in which each distinct prefix is stored and computed once.
 
     The cache keeps each token's last hidden state too, so a prompt that is wholly cached needs no forward pass at all.
+
+    A recurrent state is as large as the keys and values of many tokens, so it is kept only in a prompt, at a branch
+    point and after a reply. A request that leaves the tree anywhere else goes back to the last state before that.
     """
 
     def __init__(self, policy_model: PolicyModel, capacity: int | None) -> None:
+        """`capacity` is in tokens. Recurrent states get as much memory as the tokens do."""
         self._policy_model = policy_model
         width = policy_model.head.weight.shape[1]
-        self.capacity = capacity or min(_free_bytes(policy_model) // 4 // self._slot_bytes(width), _MAX_SLOTS)
+        slot_bytes, self._fixed_state_bytes, self._token_state_bytes = _measure(policy_model, width)
+        state_share = slot_bytes + self._token_state_bytes if policy_model.recurrent else 0
+        self.capacity = capacity or min(_free_bytes(policy_model) // 4 // (slot_bytes + state_share), _MAX_SLOTS)
+        self.state_budget = self.capacity * state_share
         self.tokens_computed = 0
         self._store = KeyValueStore(self.capacity)
         self._hidden = torch.empty(self.capacity, width, device=policy_model.device)
         self.clear()
 
     def clear(self) -> None:
+        """Releases every sequence and forgets all that was computed."""
         self._tree = RadixCache(self.capacity)
+        self._states = StateCache()
         self._paths: dict[Sequence, _Path] = {}
-        self._reserved = 0
+        self._reserved = self._reserved_state_bytes = 0
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the cached recurrent states, and of those that running sequences can come to hold."""
+        return self._states.nbytes + self._reserved_state_bytes
 
     def admit(self, sequence: Sequence) -> bool:
+        """Reserves room for the whole reply, so that a sequence that has started always finishes. False if none."""
         needed = sequence.most_cached - self._tree.already_held(sequence.tokens)
         if self._tree.held + self._reserved + needed > self.capacity:
             return False
+        # Half of the states' memory is for those that are cached, and for a pass's new ones beside the old.
+        if self._paths and self._reserved_state_bytes + self._most_state_bytes(sequence) > self.state_budget // 2:
+            return False
         self._paths[sequence] = _Path(np.empty(sequence.most_cached, dtype=np.int64))
         self._reserved += sequence.most_cached
+        self._reserved_state_bytes += self._most_state_bytes(sequence)
+        self._evict_states()
         self._hold_new_tokens(sequence)
         return True
 
     def release(self, sequence: Sequence) -> None:
         path = self._paths.pop(sequence)
         self._reserved -= sequence.most_cached - len(path.nodes)
+        self._reserved_state_bytes -= self._most_state_bytes(sequence)
+        if path.state:  # The episode's next turn goes on from here.
+            self._keep_state(path.nodes[path.state_at - 1], path.state)
         self._tree.release(path.nodes)
 
     def advance(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
-        device = self._policy_model.device
-        budget = _PREFILL_TOKENS[device.type]
-        spans, ready = [], {}
+        """Runs the model once. Returns the row of each sequence that is ready, and hidden states [rows, width]."""
+        budget = _PREFILL_TOKENS[self._policy_model.device.type]
+        work, ready = _Pass(), {}
         row_of_slot: dict[int, int] = {}
         for sequence in sequences:
             path = self._hold_new_tokens(sequence)
-            start = path.computed
-            while start < len(path.nodes) and path.nodes[start].computed:
-                start += 1
-            missing = len(path.nodes) - start
-            count = missing if missing <= 1 else min(missing, budget)
-            budget -= count if missing > 1 else 0
-            path.computed = start + count
-            if count:
-                # Marked now, so that a later sequence in this same pass builds on these nodes.
-                for node in path.nodes[start : path.computed]:
-                    node.computed = True
-                new_tokens = sequence.tokens[start : path.computed]
-                spans.append(QuerySpan(new_tokens, path.slots[: path.computed], sequence.sequence_images))
-            if count == missing:
+            while path.computed < len(path.nodes) and path.nodes[path.computed].computed:
+                path.computed += 1
+            if path.computed < len(path.nodes):
+                start = self._resume(path, work) if self._policy_model.recurrent else path.computed
+                count = len(path.nodes) - start
+                if count > 1:
+                    count = min(count, budget)
+                    budget -= count
+                if count:
+                    self._add_span(work, sequence, start, start + count)
+            if path.computed == len(path.nodes):
                 ready[sequence] = row_of_slot.setdefault(path.nodes[-1].slot, len(row_of_slot))
-        if spans:
-            plan = CachePlan(self._store, spans, device)
-            batch_images = plan.batch_images() if self._policy_model.vision else None
-            self._hidden[plan.slots] = self._policy_model.hidden(
-                plan.tokens, plan.positions, plan, batch_images
-            ).float()
-            self.tokens_computed += len(plan.tokens)
+        if work.spans:
+            self._run(work, sequences)
         return ready, self._hidden[list(row_of_slot)]
+
+    def _resume(self, path: _Path, work: _Pass) -> int:
+        """The longest part of the path after which there is a recurrent state, or this pass makes one."""
+        for length in range(path.computed, path.state_at, -1):
+            node = path.nodes[length - 1]
+            if node in work.nodes:
+                return length
+            if node in self._states:
+                path.state, path.state_at = self._states.get(node), length
+                break
+        return path.state_at
+
+    def _add_span(self, work: _Pass, sequence: Sequence, start: int, stop: int) -> None:
+        path = self._paths[sequence]
+        nodes = path.nodes[start:stop]
+        for node in nodes:  # Marked now, so that a later sequence in this same pass builds on them.
+            node.computed = True
+        path.computed = max(path.computed, stop)
+        state = path.state if path.state_at == start else None
+        work.spans.append(QuerySpan(sequence.tokens[start:stop], path.slots[:stop], sequence.sequence_images, state))
+        if self._policy_model.recurrent:
+            shared = [node for node in nodes if len(node.children) > 1]
+            if stop <= len(sequence.request.prompt_ids):
+                shared.append(nodes[-1])
+            work.nodes.update(nodes)
+            work.ends.update([*shared, nodes[-1]])
+            work.shared_ends += shared
+            work.stops[sequence] = stop
+
+    def _run(self, work: _Pass, sequences: list[Sequence]) -> None:
+        policy_model = self._policy_model
+        plan = CachePlan(self._store, work.spans, policy_model.device, [node.slot for node in work.ends])
+        batch_images = plan.batch_images() if policy_model.vision else None
+        self._hidden[plan.slots] = policy_model.hidden(plan, batch_images).float()
+        unshared = policy_model.unshared_because
+        self.tokens_computed += sum(len(span.slots if unshared else span.tokens) for span in work.spans)
+        if not policy_model.recurrent:
+            return
+        for node in work.shared_ends:
+            self._keep_state(node, plan.state_after(node.slot))
+        for sequence in sequences:
+            path = self._paths[sequence]
+            length = work.stops.get(sequence, path.computed)
+            if length and path.nodes[length - 1] in work.ends:
+                path.state, path.state_at = plan.state_after(path.nodes[length - 1].slot), length
+            elif path.state and path.state.batch.size > 1:  # It would keep an old pass's whole batch alive.
+                path.state = path.state.copy()
+
+    def _keep_state(self, node: CacheNode, state: State) -> None:
+        self._states.put(node, state)
+        self._evict_states()
+
+    def _evict_states(self) -> None:
+        self._states.shrink_to(self.state_budget - 2 * self._reserved_state_bytes)
+
+    def _most_state_bytes(self, sequence: Sequence) -> int:
+        return self._fixed_state_bytes + self._token_state_bytes * sequence.most_cached
 
     def _hold_new_tokens(self, sequence: Sequence) -> _Path:
         path = self._paths[sequence]
@@ -128,13 +196,22 @@ class SharedDecoder:
         self._reserved -= len(path.nodes) - held
         return path
 
-    @torch.no_grad()
-    def _slot_bytes(self, width: int) -> int:
-        """Measured with one token, since configurations name their head counts and sizes in many ways."""
-        store = KeyValueStore(1)
-        plan = CachePlan(store, [QuerySpan([0], np.zeros(1, dtype=np.int64))], self._policy_model.device)
-        self._policy_model.hidden(plan.tokens, plan.positions, plan)
-        return 4 * width + sum(key.nbytes + value.nbytes for key, value in store.layers.values())
+
+@torch.no_grad()
+def _measure(policy_model: PolicyModel, width: int) -> tuple[int, int, int]:
+    """The bytes of a slot, of a recurrent state, and of what each token adds to such a state.
+
+    They are measured, since configurations name their head counts and sizes in many ways.
+    """
+    length = 2 if policy_model.own_cache_because else 1
+    store = KeyValueStore(length)
+    plan = CachePlan(store, [QuerySpan([0] * length, np.arange(length))], policy_model.device, range(length))
+    policy_model.hidden(plan)
+    slot_bytes = 4 * width + sum(key[0].nbytes + value[0].nbytes for key, value in store.layers.values())
+    if not policy_model.recurrent:
+        return slot_bytes, 0, 0
+    first, last = plan.state_after(0).nbytes, plan.state_after(length - 1).nbytes
+    return slot_bytes, first, last - first
 
 
 def _free_bytes(policy_model: PolicyModel) -> int:
@@ -142,52 +219,6 @@ def _free_bytes(policy_model: PolicyModel) -> int:
     device = policy_model.device
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
     return max(free // 16, free - 12 * sum(weight.numel() for weight in policy_model.trainable().values()))
-
-
-class UnsharedDecoder:
-    """Runs each sequence by itself on the model's own cache, for models that a token tree cannot serve."""
-
-    def __init__(self, policy_model: PolicyModel, capacity: int | None) -> None:
-        self._policy_model = policy_model
-        self.capacity = capacity or _UNSHARED_CAPACITY
-        self.tokens_computed = 0
-        parameters = inspect.signature(policy_model.module.base_model.forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
-        self._states: dict[Sequence, tuple[Any, int]] = {}
-        """Each sequence's cache, and how many tokens are in it."""
-
-    def admit(self, sequence: Sequence) -> bool:
-        if sum(other.most_cached for other in self._states) + sequence.most_cached > self.capacity:
-            return False
-        self._states[sequence] = (None, 0)
-        return True
-
-    def release(self, sequence: Sequence) -> None:
-        del self._states[sequence]
-
-    def clear(self) -> None:
-        self._states.clear()
-
-    def advance(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
-        rows = {sequence: row for row, sequence in enumerate(sequences)}
-        return rows, torch.stack([self._last_hidden(sequence) for sequence in sequences])
-
-    def _last_hidden(self, sequence: Sequence) -> Tensor:
-        cache, cached = self._states[sequence]
-        while True:
-            # Recurrent layers resume from their state only one token at a time.
-            tokens = sequence.tokens if cache is None else sequence.tokens[cached : cached + 1]
-            options = {} if self._cache_name is None else {self._cache_name: cache, "use_cache": True}
-            with self._policy_model.autocast():
-                inputs = torch.tensor([tokens], device=self._policy_model.device)
-                output = self._policy_model.module.base_model(input_ids=inputs, **options)
-            self.tokens_computed += len(tokens)
-            cached = len(tokens) if cache is None else cached + 1
-            cache = output.get(self._cache_name)
-            if cached == len(sequence.tokens):
-                self._states[sequence] = (cache, cached)
-                hidden: Tensor = output[0][0, -1].float()
-                return hidden
 
 
 def draw(policy_model: PolicyModel, hidden: Tensor, sequences: Mapping[Sequence, int]) -> list[DrawnToken]:

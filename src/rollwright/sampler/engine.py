@@ -10,8 +10,9 @@ from torch import Tensor
 from rollwright.model.model import PolicyModel
 from rollwright.model.vision import FeatureCache
 from rollwright.sampler.backend import Usage
-from rollwright.sampler.decode import Decoder, SharedDecoder, UnsharedDecoder, draw
+from rollwright.sampler.decode import Decoder, draw
 from rollwright.sampler.sequence import Detokenize, Sequence, flattened
+from rollwright.sampler.trial import prove_cached_path
 from rollwright.types.episode import Metrics
 from rollwright.types.errors import RunError
 from rollwright.types.request import Completion, Request
@@ -24,8 +25,6 @@ _MAX_SEQUENCES = 256
 class Sampler:
     """The built-in engine. It belongs to one thread, but `usage` may be read from any."""
 
-    decoder: Decoder
-
     def __init__(self, policy_model: PolicyModel, detokenize: Detokenize, *, cache_tokens: int | None = None) -> None:
         self.policy_model = policy_model
         self.version = 0
@@ -37,6 +36,7 @@ class Sampler:
         self._running: dict[Hashable, Sequence] = {}
         self._decoding: set[Sequence] = set()
         """Those that drew a token in the last step, and feed it back in the next."""
+        self.notes = prove_cached_path(policy_model)
         self._allocate_cache(cache_tokens)
 
     @property
@@ -145,8 +145,7 @@ class Sampler:
         self._allocate_cache(self.capacity)
 
     def _allocate_cache(self, tokens: int | None) -> None:
-        kind = UnsharedDecoder if self.policy_model.unshared_because else SharedDecoder
-        self.decoder = kind(self.policy_model, tokens)
+        self.decoder = Decoder(self.policy_model, tokens)
         self.capacity = self.decoder.capacity
 
     def _requeue(self) -> None:

@@ -22,7 +22,7 @@ from rollwright.model.images import ImageMismatch
 from rollwright.model.startup import FILE_SECONDS, check_shared, hide_progress_bars, send_chat_spec, with_model_folder
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.backend import Backend, EngineLost, Usage, probe_requests, probe_turn
-from rollwright.sampler.builtin import open_builtin
+from rollwright.sampler.builtin import BuiltinBackend, open_builtin
 from rollwright.sampler.messages import (
     Asleep,
     LoadSampler,
@@ -262,7 +262,8 @@ async def _serve(driver: Channel) -> None:
         jobs = [duties.obey(inbox), duties.report()]
         if subscriber:
             jobs.append(duties.follow(subscriber))
-        driver.send(SamplerLoaded(service.address, backend.context))
+        notes = backend.engine.notes if isinstance(backend, BuiltinBackend) else []
+        driver.send(SamplerLoaded(service.address, backend.context, notes=notes))
         await service.run(driver, *jobs)
 
 

@@ -1,11 +1,14 @@
 """Token sequences merged by value, so that each distinct prefix is held once.
 
-A `PrefixTree` grows as a step's turns arrive. A `TokenTree` lays some of its sequences out for one forward pass.
+A `PrefixTree` grows as a step's turns arrive. A `TokenTree` numbers the tokens of some of its sequences, and a
+`Section` of that is one forward pass.
 """
 
+import math
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,7 +93,11 @@ def sort_prefixes(prefixes: Sequence[Prefix]) -> tuple[list[int], list[int]]:
     return order, shared
 
 
-def _depth_first(prefixes: Sequence[Prefix]) -> Iterator[Prefix]:
+def _first_token(prefix: Prefix) -> bytes:
+    return prefix.tail[:1].tobytes()
+
+
+def _depth_first(prefixes: Sequence[Prefix], key: Callable[[Prefix], Any] = _first_token) -> Iterator[Prefix]:
     """The prefixes and their ancestors, each once and before its children. No other part of their tree is visited."""
     children: defaultdict[Prefix | None, list[Prefix]] = defaultdict(list)
     seen = set()
@@ -103,7 +110,7 @@ def _depth_first(prefixes: Sequence[Prefix]) -> Iterator[Prefix]:
     stack = children[None]
     while stack:
         yield (visited := stack.pop())
-        stack += sorted(children[visited], key=lambda child: child.tail[:1].tobytes(), reverse=True)
+        stack += sorted(children[visited], key=key, reverse=True)
 
 
 class _Chain(NamedTuple):
@@ -114,24 +121,49 @@ class _Chain(NamedTuple):
     stop: int
 
 
+class Section(NamedTuple):
+    """Consecutive nodes of a tree, after the ancestors of the first. Whatever else they see is among those.
+
+    Ancestors and nodes are numbered together, as a tree of their own.
+    """
+
+    nodes: Ids
+    """The number of each in the whole tree."""
+    depth: int
+    """How many are ancestors."""
+    positions: Ids
+    ends: Ids
+    tokens: Ids
+    """Without the ancestors, as is `parents`."""
+    parents: Ids
+
+
 class TokenTree:
     """One node for each distinct token.
 
-    Nodes are numbered depth first, so node `k` is `q` or an ancestor of `q` exactly when `k <= q < ends[k]`.
+    Nodes are numbered depth first, so node `k` is `q` or an ancestor of `q` exactly when `k <= q < ends[k]`. Larger
+    subtrees come later, so a side branch follows its branch point closely.
     """
 
-    def __init__(self, sequences: Sequence[Prefix | Ids]) -> None:
-        """`sequences` are all arrays, or all prefixes of one tree."""
+    def __init__(self, sequences: Sequence[Prefix | Ids], *, last: Prefix | None = None) -> None:
+        """`sequences` are all arrays, or all prefixes of one tree. `last` is one more, whose path goes last."""
         tree = PrefixTree()
         prefixes = [each if isinstance(each, Prefix) else tree.extend(tree.root, each) for each in sequences]
+        if last:
+            prefixes.append(last)
         chains: dict[Prefix, _Chain] = {}
         size = 0
-        for prefix in _depth_first(prefixes):
+        for prefix in _depth_first(prefixes, key=_subtree_sizes(prefixes, last).__getitem__):
             chains[prefix] = _Chain(chains[prefix.parent] if prefix.parent else None, size, size + len(prefix.tail))
             size += len(prefix.tail)
         self._last_chains = [chains[prefix] for prefix in prefixes]
+        self._chains = [chain for chain in chains.values() if chain.stop > chain.start]
         self.tokens: Ids = np.concatenate([_NO_IDS, *(prefix.tail for prefix in chains)])
         self.positions: Ids = np.concatenate([_NO_IDS, *(np.arange(prefix.start, prefix.length) for prefix in chains)])
+        self.parents: Ids = np.arange(-1, size - 1)
+        """-1 for a first token."""
+        for chain in self._chains:
+            self.parents[chain.start] = chain.parent.stop - 1 if chain.parent else -1
         self.ends: Ids = np.empty(size, dtype=np.int64)
         ends: dict[Prefix | None, int] = {}
         for prefix, chain in reversed(chains.items()):  # A prefix ends where its last child does.
@@ -141,12 +173,22 @@ class TokenTree:
 
     def last_nodes(self, index: int, count: int) -> Ids:
         """The nodes of the last `count` tokens of one of the sequences."""
-        pieces = [_NO_IDS]
-        chain: _Chain | None = self._last_chains[index]
-        while chain and count:
-            pieces.append(np.arange(max(chain.start, chain.stop - count), chain.stop))
-            chain, count = chain.parent, count - len(pieces[-1])
-        return np.concatenate(pieces[::-1])
+        return _last_nodes(self._last_chains[index], count)
+
+    def ancestors(self, node: int) -> Ids:
+        chain = self._chains[bisect_right(self._chains, node, key=lambda chain: chain.start) - 1]
+        return _last_nodes(chain._replace(stop=node), int(self.positions[node]))
+
+    def section(self, nodes: Ids, depth: int) -> Section:
+        """`nodes` are ascending. The first `depth` are a path from the root, with all parents that the rest lack."""
+        own = nodes[depth:]
+        parents = np.where(self.parents[own] < 0, -1, np.searchsorted(nodes, self.parents[own]))
+        ends = np.searchsorted(nodes, self.ends[nodes])
+        return Section(nodes, depth, self.positions[nodes], ends, self.tokens[own], parents)
+
+    @property
+    def whole(self) -> Section:
+        return self.section(np.arange(len(self)), 0)
 
     @property
     def paths(self) -> list[Ids]:
@@ -155,3 +197,22 @@ class TokenTree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+
+def _subtree_sizes(prefixes: Sequence[Prefix], last: Prefix | None) -> dict[Prefix | None, float]:
+    """The tokens in and below each prefix. Those on the path of `last` count as endless."""
+    sizes: defaultdict[Prefix | None, float] = defaultdict(float)
+    if last:
+        sizes[last] = math.inf
+    for prefix in reversed(list(_depth_first(prefixes))):
+        sizes[prefix] += len(prefix.tail)
+        sizes[prefix.parent] += sizes[prefix]
+    return sizes
+
+
+def _last_nodes(chain: _Chain | None, count: int) -> Ids:
+    pieces = [_NO_IDS]
+    while chain and count:
+        pieces.append(np.arange(max(chain.start, chain.stop - count), chain.stop))
+        chain, count = chain.parent, count - len(pieces[-1])
+    return np.concatenate(pieces[::-1])
