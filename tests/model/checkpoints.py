@@ -155,6 +155,16 @@ pathlib.Path({witness!r}).touch()
 class OwnConfig(LlamaConfig):
     model_type = {model_type!r}
 """
+_TOKENIZATION = """
+import pathlib
+from transformers import PreTrainedTokenizerFast
+
+pathlib.Path({witness!r}).touch()
+
+
+class OwnTokenizer(PreTrainedTokenizerFast):
+    pass
+"""
 _MODELING = """
 from transformers import LlamaForCausalLM
 
@@ -179,5 +189,8 @@ def save_with_code(llama, folder, model_type):
     (folder / "modeling_own.py").write_text(_MODELING)
     (folder / "layers_own.py").write_text("def double(module, inputs, output):\n    return 2 * output\n")
     auto_map = {"AutoConfig": "configuration_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
+    auto_map["AutoModel"] = auto_map["AutoModelForCausalLM"]
+    (folder / "tokenization_own.py").write_text(_TOKENIZATION.format(witness=str(witness)))
+    edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "tokenization_own.OwnTokenizer"]})
     edit(folder / "config.json", model_type=model_type, auto_map=auto_map, architectures=["OwnForCausalLM"])
     return witness

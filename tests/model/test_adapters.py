@@ -1,5 +1,7 @@
 """An adapter as `model`, against peft."""
 
+import json
+import pickle
 import shutil
 
 import pytest
@@ -79,6 +81,21 @@ def test_an_adapter_brings_its_added_tokens(tiny, tmp_path, options):
     save_model(trained(policy_model).policy_model, str(adapter), tmp_path / "model", tmp_path / "adapter")
     assert gap(policy_model, plain_model(tmp_path / "model")) < 1e-4
     assert gap(policy_model, AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")) < 1e-4
+
+
+def test_an_older_adapter_with_a_lora_on_each_expert_in_a_16_bit_pickle(tiny, tmp_path):
+    weights, adapter = load_file(f"{tiny('qwen3_moe')}/model.safetensors"), {}
+    for name, weight in weights.items():
+        if ".experts." in name:
+            a, b = (0.1 * torch.randn(shape).bfloat16() for shape in ((2, weight.shape[1]), (len(weight), 2)))
+            weight += 3 * b.float() @ a.float()
+            stem = f"base_model.model.{name.removesuffix('.weight')}"
+            adapter |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+    save_file(weights, shutil.copytree(tiny("qwen3_moe"), tmp_path / "merged") / "model.safetensors")
+    torch.save(adapter, tmp_path / "adapter_model.bin")
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "target_modules": ["gate_proj", "up_proj", "down_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": tiny("qwen3_moe")}))
+    assert gap(load_policy_model(str(tmp_path)), plain_model(tmp_path / "merged")) < 1e-4
 
 
 def test_each_file_of_the_chat_is_the_adapters_or_else_the_bases(tiny, tmp_path):
@@ -189,3 +206,18 @@ def test_an_adapter_that_cannot_be_used_says_why(tiny, tmp_path):
     assert "has no adapter_model.safetensors" in refusal(lambda file: file.unlink())
     assert "its files are whole" in refusal(lambda file: file.write_bytes(b"damaged"))
     assert "holds both" in refusal(lambda file: shutil.copy(f"{tiny()}/model.safetensors", file.parent))
+
+
+def test_a_distributed_checkpoint_needs_its_run_and_its_index_runs_no_code(tiny, tmp_path):
+    class Opens:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (step := tmp_path / "checkpoints/step-000001").joinpath("learner").mkdir(parents=True)
+    (step / "learner/.metadata").write_bytes(pickle.dumps(Opens()))
+    with pytest.raises(SettingsError, match="Put it back in checkpoints/ of its run"):
+        load_policy_model(str(step))
+    (tmp_path / "run.json").write_text(json.dumps({"settings": {"model": tiny()}}))
+    with pytest.raises(SettingsError, match=r"Cannot read the checkpoint.*its index names"):
+        load_policy_model(str(step))
+    assert not (tmp_path / "ran").exists()

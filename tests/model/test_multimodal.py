@@ -17,7 +17,10 @@ from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import save_model
 from rollwright.model.vision import VisionOptions
+from rollwright.sampler.builtin import open_builtin
+from rollwright.sampler.remote_weights import CheckpointExporter
 from rollwright.types.errors import SettingsError
+from sampler.contract import in_loop
 
 
 def on_vllm(folder):
@@ -74,6 +77,17 @@ def test_a_checkpoint_of_the_text_model_resumes_in_the_whole(qwen, tmp_path, lor
     load_learner(resumed := Learner(load_policy_model(on_vllm(qwen), lora=lora)), step)
     save_model(trained(unbroken).policy_model, str(text), tmp_path / "model", tmp_path / "adapter")
     assert gap(trained(resumed).policy_model, plain_model(tmp_path / "model")) < 1e-4
+
+
+@in_loop
+async def test_every_kind_of_sampler_takes_the_weights_that_the_learner_trains(qwen, tmp_path):
+    weights = load_policy_model(on_vllm(qwen)).trainable()
+    exporter = CheckpointExporter(qwen, "fp32", None)
+    exporter.base(None)
+    exporter.write(1, weights, tmp_path / "served")
+    assert load_file(tmp_path / "served/model.safetensors").keys() == load_file(f"{qwen}/model.safetensors").keys()
+    async with open_builtin(model=on_vllm(qwen), cache_tokens=64) as backend:
+        await backend.stage(1, weights)
 
 
 def test_qwen_sees_only_where_images_can_go_and_says_why_not(qwen, tmp_path):

@@ -81,6 +81,14 @@ def test_quantised_weights_train_as_the_values_that_they_stand_for_and_are_saved
     assert gap(policy_model, plain_model(tmp_path / "model")) < 1e-4 < gap(policy_model, exact)
 
 
+def test_the_scales_of_a_layer_that_is_not_loaded_are_no_fault(tiny, tmp_path):
+    """As those of DeepSeek's layer for multi-token prediction."""
+    exact = save_fp8(tiny("qwen3_moe"), tmp_path / "model")
+    for folder in (exact, tmp_path / "model"):
+        edit(folder / "config.json", num_hidden_layers=1)
+    assert gap(load_policy_model(str(tmp_path / "model")), plain_model(exact)) < 1e-4
+
+
 def test_an_adapter_on_a_quantised_base_loads_in_16_bits_and_is_saved_merged(tiny, tmp_path):
     exact = save_fp8(tiny(), tmp_path / "base")
     saved = {}

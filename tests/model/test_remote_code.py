@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from flat_reference import plain_model
 from model.checkpoints import gap, save_adapter, save_with_code, trained
@@ -48,6 +48,7 @@ def test_by_default_none_of_it_runs_and_the_error_names_the_setting(tiny, tmp_pa
 def test_by_default_an_architecture_that_transformers_has_runs_on_its_code_and_is_saved_as_that(tiny, tmp_path):
     witness = save_with_code(tiny(), folder := tmp_path / "model", "llama")
     save_model(policy_model := load_policy_model(str(folder)), str(folder), tmp_path / "saved")
+    AutoTokenizer.from_pretrained(tmp_path / "saved", trust_remote_code=True)
     assert gap(policy_model, with_its_code(tmp_path / "saved")) < 1e-4 and not witness.exists()
 
 
@@ -63,6 +64,8 @@ def test_once_trusted_it_trains_resumes_and_is_saved_with_its_code(tiny, tmp_pat
     save_model(resumed.policy_model, model, tmp_path / "saved", tmp_path / "adapter")
     copy_in_precision(tmp_path / "saved", tmp_path / "exported", "fp32", trust_remote_code=True)
     reference = with_its_code(tmp_path / "exported")
+    for auto_class in (AutoModel, AutoTokenizer):
+        assert "Own" in type(auto_class.from_pretrained(tmp_path / "exported", trust_remote_code=True)).__name__
     assert gap(policy_model, reference) < 1e-4 and gap(load_policy_model(trusted(step)), reference) < 1e-4
 
 

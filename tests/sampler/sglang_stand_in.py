@@ -73,6 +73,7 @@ def parse(arguments):
         parser.add_argument(f"--{name}", action="store_true")
     for name, default in {"port": 30000, "tp-size": 1, "max-lora-rank": None, "context-length": None}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--json-model-override-args", default="{}")
     parser.add_argument("--host", default="127.0.0.1")

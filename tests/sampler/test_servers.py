@@ -17,6 +17,8 @@ from aiohttp.test_utils import TestServer as Serving
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from model.checkpoints import peft_model, save_adapter, save_fp8
+from rollwright.config.settings import Settings, model_source
 from rollwright.model.saving import write_trained
 from rollwright.sampler import remote
 from rollwright.sampler.backend import EngineLost
@@ -261,6 +263,48 @@ async def test_a_launched_server_serves_and_its_death_is_reported_with_its_log(m
         psutil.Process(int(pid)).kill()
         with pytest.raises(EngineLost, match=f"{pid} -m sglang"):
             await backend.watch()
+
+
+@in_loop
+async def test_a_server_is_launched_with_the_learners_weights_of_an_adapter_on_a_quantised_base(model, tmp_path):
+    oracle = Oracle(exact := save_fp8(model, tmp_path / "fp8"))
+    save_adapter(tmp_path / "fp8", tmp_path / "adapter", Oracle(exact).module)
+    peft_model(oracle.module, tmp_path / "adapter").merge_and_unload().save_pretrained(tmp_path / "merged")
+    oracle = Oracle(tmp_path / "merged", RANK)
+    python = program(tmp_path / "python", 'echo "$@ --admin-api-key $SGLANG_ADMIN_API_KEY"; exec sleep 600')
+    options = {"model": str(tmp_path / "adapter"), "precision": "fp32", "folder": tmp_path, "lora": RANK}
+    launch, log = open_engine("sglang", python=python, **options), tmp_path / "server.log"
+    async with AsyncExitStack() as stack:
+        start = asyncio.create_task(stack.enter_async_context(launch))
+        await until(lambda: log.exists() and log.read_text())
+        server = StandIn(parse(log.read_text().split()[2:]))
+        await stack.enter_async_context(server.serving(server.options.port))
+        backend = await start
+        for version in (1, 2):
+            reply = await sample(backend, ask())
+            assert reply.logprobs == close(oracle.logprobs(ask(), reply.token_ids))
+            await backend.stage(version, oracle.update())
+            await backend.swap()
+        assert "quant" not in Path(server.options.model_path, "config.json").read_text()
+        assert "never changes a server" in await refusal(
+            open_engine("sglang", url=server.url, read_only=True, **options)
+        )
+
+
+@in_loop
+async def test_an_attached_server_is_not_given_a_head_that_its_model_lacks(attached, model, tmp_path):
+    save_adapter(model, tmp_path / "adapter", target_modules=["lm_head"])
+    assert "another vocabulary or head" in await refusal(attached(stand_in(model), model=str(tmp_path / "adapter")))
+
+
+@pytest.mark.parametrize("backend", ["vllm", "sglang"])
+@in_loop
+async def test_a_server_runs_a_models_code_only_by_the_runs_setting(model, tmp_path, backend):
+    options = {"folder": tmp_path, "python": program(tmp_path / "python", 'echo "$@"; exit 3')}
+    trusted = model_source(Settings.model_construct(model=model, trust_remote_code=True))
+    assert " --trust-remote-code" in await refusal(open_engine(backend, model=trusted, **options))
+    options["engine_args"] = {"trust_remote_code": True}
+    assert "a setting of the run" in await refusal(open_engine(backend, model=model, **options))
 
 
 @in_loop

@@ -53,7 +53,11 @@ def local_model(model: str | Path, *, weights: bool = False) -> ModelSource:
 def folder_with(model: str, *files: str) -> str:
     """The model's own folder if it has one of these files, and else its base's."""
     source = local_model(model)
-    return str(source if any(Path(source, file).is_file() for file in files) else source.whole)
+    return str(source if _has(source, *files) else source.whole)
+
+
+def _has(folder: str, *files: str) -> bool:
+    return any(Path(folder, file).is_file() for file in files)
 
 
 def read_config(model: str | Path) -> Any:
@@ -74,7 +78,7 @@ def read_tokenizer(model: str) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(folder, **options)
         if folder != source and (template := Path(source, TEMPLATE_FILES[0])).is_file():
             tokenizer.chat_template = template.read_text(encoding="utf-8")
-        elif folder != source.whole and not tokenizer.chat_template:
+        elif folder != source.whole and not tokenizer.chat_template and _has(source.whole, *_VOCABULARY_FILES):
             tokenizer.chat_template = AutoTokenizer.from_pretrained(source.whole, **options).chat_template
     return tokenizer
 

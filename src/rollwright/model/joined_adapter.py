@@ -52,12 +52,14 @@ def not_joinable(source: str, cause: str) -> SettingsError:
 
 
 def _is_low_rank(change: ModuleChange) -> bool:
-    if change.replaced:
+    return not change.replaced and all(map(_is_plain_lora, change.layers))
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """Not on an embedding or a convolution, and with no bias or norm of its own."""
+    if not getattr(layer, "lora_A", None) or layer.lora_variant or layer.lora_bias["default"]:
         return False
-    return all(
-        getattr(layer, "lora_A", None) and not layer.lora_variant and not layer.lora_bias["default"]
-        for layer in change.layers
-    )
+    return _matrices(layer)[0].ndim == 2
 
 
 def write_joined(module: Any, source: ModelSource, folder: SharedFolder) -> None:

@@ -32,7 +32,7 @@ from rollwright.model.vision import FeatureCache, VisionOptions, open_vision, re
 from rollwright.model.weight_files import Rounding
 from rollwright.types.errors import SettingsError
 from rollwright.utils.machine import cpu_name, usable_cpus
-from rollwright.utils.model_source import ModelSource, replaces_base
+from rollwright.utils.model_source import ModelSource, check_unmixed, replaces_base
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -126,6 +126,7 @@ def read_module(model: str | Path, dtype: torch.dtype) -> Any:
 
 
 def _read_checked(source: ModelSource, dtype: torch.dtype) -> Any:
+    check_unmixed(Path(source))  # Another program may have put an adapter into the cache's folder.
     config = read_config(source)
     module, report = _from_pretrained(auto_class(config, source), source, dtype)
     towers = tower_weights(module).keys()

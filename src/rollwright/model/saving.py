@@ -273,11 +273,21 @@ def _write_all_but_weights(
             return
         config = copy.deepcopy(config)
         config.architectures = [type(module).__name__]
-        vars(config).pop("auto_map", None)  # It names the code that was trained, if any, and none that is not saved.
-        if module.is_remote_code():
-            custom_object_save(module, folder.path, config=config)
+        _write_code(module, config, folder.path)
         _write_config(config, dtype, folder.path)
         _write_inputs(policy_model, source, folder.path, chat)
+
+
+def _write_code(module: Any, config: Any, folder: Path) -> None:
+    """The model's own code, if that is what was trained. The config then names no code that the folder lacks."""
+    references = vars(config).pop("auto_map", None) or {}
+    if not module.is_remote_code():
+        return
+    custom_object_save(module, folder, config=config)
+    for auto_class, reference in references.items():
+        own = str(reference).rpartition("--")[2]  # Without the repository that it came from.
+        if (folder / f"{own.rpartition('.')[0]}.py").exists():
+            config.auto_map.setdefault(auto_class, own)
 
 
 def _write_inputs(policy_model: PolicyModel, source: str, folder: Path, chat: TrainedChat | None) -> None:
@@ -304,6 +314,8 @@ def _write_chat(module: Any, source: str, folder: Path, chat: TrainedChat | None
     tokenizer = read_tokenizer(source)
     tokenizer.chat_template = chat.template or tokenizer.chat_template or PLAIN_TEMPLATE
     tokenizer.eos_token = chat.end_token or tokenizer.eos_token
+    if not tokenizer._auto_class:  # Its own code did not run, and is not saved.
+        tokenizer.init_kwargs.pop("auto_map", None)
     tokenizer.save_pretrained(folder)
 
 

@@ -86,17 +86,22 @@ def _pin_base(model: str, base: NamedBase, revision: str | None, prefer_cache: b
 def named_base(folder: Path) -> NamedBase | None:
     """None if the folder is a whole model. Nothing is downloaded."""
     if (folder / ADAPTER_CONFIG).is_file():
-        if any((folder / name).exists() for name in WEIGHT_FILES):
-            raise SettingsError(
-                f"{folder} holds both a model's weights and an adapter, which may or may not be merged into them. "
-                f"Move {ADAPTER_CONFIG} and the adapter's weights to a folder of their own, and name either folder."
-            )
+        check_unmixed(folder)
         return _adapters_base(folder / ADAPTER_CONFIG)
     if is_distributed_checkpoint(folder):
         path, manifest = run_manifest(folder)
         name, commit = manifest["settings"]["model"], manifest.get("identity", {}).get("model_commit")
         return _located(NamedBase(name, commit, path))
     return None
+
+
+def check_unmixed(folder: Path) -> None:
+    """transformers would put an adapter on top of the weights beside it."""
+    if (folder / ADAPTER_CONFIG).is_file() and any((folder / name).exists() for name in WEIGHT_FILES):
+        raise SettingsError(
+            f"{folder} holds both a model's weights and an adapter, which may or may not be merged into them. "
+            f"Move {ADAPTER_CONFIG} and the adapter's weights to a folder of their own, and name either folder."
+        )
 
 
 def is_distributed_checkpoint(folder: Path) -> bool:
