@@ -1,4 +1,4 @@
-"""A Hugging Face Hub on loopback, with one repository. It answers the calls that huggingface_hub makes to download."""
+"""A Hugging Face Hub on loopback, which answers the calls that huggingface_hub makes to download."""
 
 import hashlib
 import json
@@ -15,12 +15,16 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.main, self.downloads = {}, None, []
+        self.commits, self.heads, self.downloads = {}, {}, []
 
-    def push(self, folder):
-        self.main = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
-        self.commits[self.main] = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-        return self.main
+    @property
+    def main(self):
+        return self.heads[NAME]
+
+    def push(self, folder, name=NAME):
+        commit = self.heads[name] = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        self.commits[commit] = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        return commit
 
 
 @contextmanager
@@ -34,10 +38,10 @@ def serving():
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, hub = unquote(urlsplit(self.path).path), self.server
-        if NAME not in path:
+        if not (name := next((name for name in hub.heads if name in path), None)):
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
-        action, revision, file = [*path.partition(NAME)[2].split("/", 3)[1:], "", "", ""][:3]
-        commit = hub.main if revision in ("", "main") else revision
+        action, revision, file = [*path.partition(name)[2].split("/", 3)[1:], "", "", ""][:3]
+        commit = hub.heads[name] if revision in ("", "main") else revision
         if commit not in hub.commits:
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
         files, headers = hub.commits[commit], {"X-Repo-Commit": commit}
@@ -48,10 +52,10 @@ class _Handler(BaseHTTPRequestHandler):
         if file:
             return self._send(404, headers | {"X-Error-Code": "EntryNotFound"})
         tree = [
-            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-            for name, data in files.items()
+            {"type": "file", "path": each, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for each, data in files.items()
         ]
-        info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        info = {"id": name, "sha": commit, "siblings": [{"rfilename": each} for each in files]}
         return self._send(200, {}, json.dumps(tree if action == "tree" else info).encode())
 
     do_HEAD = do_GET

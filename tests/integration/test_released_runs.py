@@ -16,6 +16,7 @@ import pytest
 
 import rollwright as rw
 from flat_reference import flat_logprobs, plain_model
+from model.checkpoints import save_multimodal, whole_model
 
 RELEASES = ["e71cb31"]
 EXAMPLES, GROUP_SIZE, STEPS, KILLED_AFTER = 10, 4, 5, 3
@@ -179,3 +180,40 @@ def test_a_killed_run_of_a_release_opens_whole_and_resumes(release, lora, tiny, 
     turn = next(episode for episode in reversed(after["eval"]) if episode["status"] == "ok")["turns"][-1]
     expected = flat_logprobs(plain_model(tmp_path / "out/model"), turn["prompt_ids"], turn["token_ids"])
     assert turn["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+SHORT = """
+import json, sys, rollwright as rw
+
+def vowels(episode):
+    return sum(letter in "aeiou" for letter in episode.answer) + int(episode.id[-1]) / 10
+
+task = rw.Task("t", data=[{"prompt": "say a"}], eval_data=[{"prompt": "say b"}], reward=vowels, max_tokens=4)
+rw.train(tasks=[task], out="out", groups_per_step=1, group_size=2, lr=1e-2, **json.loads(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "lora"),
+    [(2, None), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(2, 2), (1, None), (1, 2)])],
+)
+def test_a_releases_checkpoint_of_a_multimodal_model_is_evaluated_and_resumed_whole(release, ranks, lora, tmp_path):
+    """The release loaded only the text model, and on several ranks wrote torch's distributed format."""
+    settings = {"model": save_multimodal("qwen3_5", tmp_path / "base"), "lora": lora}
+    pools = {"learner": {"kind": "learner", "replicas": ranks}} if ranks > 1 else {}
+    python(tmp_path, "-c", SHORT, json.dumps(settings | {"steps": 1, "pools": pools}), PYTHONPATH=str(release))
+    run, released = rw.open_run(tmp_path / "out"), plain_model(tmp_path / "out/model")
+    # Without its processor the base takes no images, so that no token is kept from being sampled.
+    (tmp_path / "base/preprocessor_config.json").rename(tmp_path / "processor")
+    task = rw.Task("t", data=[{"prompt": "say b"}], reward=lambda episode: 0.0, max_tokens=4)
+    (episode,) = rw.evaluate(model=run.path / "checkpoints/step-000001", tasks=[task]).episodes
+    (tmp_path / "processor").rename(tmp_path / "base/preprocessor_config.json")
+
+    python(tmp_path, "-c", SHORT, json.dumps(settings | {"steps": 2}))
+    assert "from the checkpoint of step 1" in (run.path / "train.log").read_text()
+    assert run.metrics()[1]["logprob_gap"] < 1e-4
+    whole = whole_model(run.model_path)
+    assert whole.model.visual.pos_embed.weight.equal(whole_model(settings["model"]).model.visual.pos_embed.weight)
+    for turn, model in ((episode.turns[0], released), (run.episodes("eval")[-1].turns[0], whole)):
+        expected = flat_logprobs(model, turn.prompt_ids, turn.token_ids, vocabulary=None)
+        assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

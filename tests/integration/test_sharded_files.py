@@ -86,7 +86,7 @@ def test_all_ranks_name_a_fault_that_one_of_them_meets(tiny, tmp_path):
     folder = tiny()
 
     def work(process_group):
-        with pytest.raises(SettingsError, match="Cannot load the weights"):
+        with pytest.raises(SettingsError, match="Cannot load the model"):
             load_policy_model(folder if process_group.leads else str(tmp_path / "out"), process_group=process_group)
 
         learner = step(Learner(load_policy_model(folder, process_group=process_group)))

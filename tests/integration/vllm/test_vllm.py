@@ -13,6 +13,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from integration.vllm.cpu_vllm import cpu_vllm
+from model.checkpoints import save_adapter, save_fp8
 from rollwright.sampler.backend import EngineLost
 from rollwright.sampler.remote import open_engine
 from rollwright.sampler.remote_api import Connection
@@ -167,3 +168,19 @@ async def test_a_real_model_is_launched_updated_in_mid_reply_and_watched(tmp_pat
             with pytest.raises(EngineLost):
                 await waiting
     assert not psutil.wait_procs(processes, timeout=60)[1]
+
+
+@pytest.mark.slow
+@FULL_AND_LORA
+@in_loop
+async def test_it_is_launched_with_an_adapter_on_a_quantised_base_and_takes_updates(model, tmp_path, monkeypatch, lora):
+    exact = save_fp8(model, tmp_path / "fp8")
+    adapted = save_adapter(tmp_path / "fp8", tmp_path / "adapter", Oracle(exact).module, modules_to_save=["lm_head"])
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    oracle, options = Oracle(tmp_path / "merged", lora), {"precision": "fp32", "lora": lora} | cpu_vllm(monkeypatch)
+    async with open_engine("vllm", model=str(tmp_path / "adapter"), folder=tmp_path, **options) as backend:
+        for version in (1, 2):
+            reply = await sample(backend, ask())
+            assert reply.logprobs == close(oracle.logprobs(ask(), reply.token_ids))
+            await backend.stage(version, oracle.update())
+            await backend.swap()
