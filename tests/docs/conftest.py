@@ -35,6 +35,7 @@ def readers_folder(empty_folder):
         (empty_folder / name).write_text(text)
     for name in ("train.parquet", "test.parquet"):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([QUESTION]), empty_folder / name)
-    (empty_folder / "runs" / "qa" / "model").mkdir(parents=True)
+    for name in ("model", "adapter", "checkpoints/step-000012"):
+        (empty_folder / "runs" / "qa" / name).mkdir(parents=True)
     Image.new("RGB", (8, 8)).save(empty_folder / "dots.png")
     return empty_folder
