@@ -126,9 +126,10 @@ def _run_backward(policy_model: PolicyModel) -> None:
 
 
 def leave_tree_attention(policy_model: PolicyModel, obstacle: str) -> None:
-    if policy_model.vision:
+    if policy_model.vision and not policy_model.vision.is_optional:
         raise SettingsError(f"A vision model must run on a token tree, but {obstacle}.")
     _set_attention(policy_model, policy_model.plain_attention)
+    policy_model.vision = None  # Its `banned_ids` stay, since another process may still see.
     policy_model.own_cache_because, policy_model.recurrent = obstacle, True
 
 
@@ -204,7 +205,7 @@ def _measure_head(policy_model: PolicyModel, tokens: Tensor) -> Tensor:
     policy_model.logit_scale = 1.0 if abs(small / _SMALL - 1) < 1e-6 else small / _SMALL
     policy_model.logit_cap = huge if huge == twice else None
     policy_model.vocabulary = min(policy_model.vocabulary, logits.shape[1])
-    ours = replace(policy_model, vision=None).logits(known.flatten(0, 1), [Distribution()] * len(hidden))
+    ours = replace(policy_model, banned_ids=()).logits(known.flatten(0, 1), [Distribution()] * len(hidden))
     with policy_model.autocast():
         is_linear = agree(policy_model, head(hidden), linear(hidden, head.weight, head.bias))
     if not (is_linear and agree(policy_model, ours[1:], logits[1:, : policy_model.vocabulary])):

@@ -64,6 +64,8 @@ def load_policy_model(
     if frozen:
         module.requires_grad_(False)
     policy_model.vision = open_vision(module, source, vision or VisionOptions(), lora=bool(lora), frozen=frozen)
+    if policy_model.vision:
+        policy_model.banned_ids = tuple(policy_model.vision.placeholder_ids)
     if lora:
         add_lora(module, lora, seed)
     if sharded and policy_model.dtype != torch.float32 and not low_precision:

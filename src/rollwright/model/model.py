@@ -42,6 +42,8 @@ class PolicyModel:
     dtype: torch.dtype
     """The precision of matrix products."""
     vision: Vision | None = None
+    banned_ids: tuple[int, ...] = ()
+    """Never sampled: an image's placeholders, which would stand for no image."""
     process_group: ProcessGroup = ONE_PROCESS
     """The ranks over which the weights are cut by rows."""
     fsdp_root: Any = None
@@ -168,10 +170,9 @@ class PolicyModel:
         temperatures = [distribution.temperature for distribution in distributions]
         if any(temperature != 1 for temperature in temperatures):
             logits = logits / torch.tensor(temperatures, device=logits.device)[:, None]
-        if self.vision or any(distribution.allowed for distribution in distributions):
+        if self.banned_ids or any(distribution.allowed for distribution in distributions):
             banned = torch.zeros_like(logits, dtype=torch.bool)
-            if self.vision:  # A sampled placeholder would stand for no image.
-                banned[:, self.vision.placeholder_ids] = True
+            banned[:, list(self.banned_ids)] = True
             for row, distribution in enumerate(distributions):
                 if distribution.allowed:
                     banned[row] = True

@@ -124,6 +124,11 @@ class Vision:
         return next(self.tower.parameters()).requires_grad
 
     @property
+    def is_optional(self) -> bool:
+        """Whether the model runs on as a text model where it cannot see."""
+        return self.module.config.model_type in _OPTIONAL_TYPES and not self.trained
+
+    @property
     def placeholder_ids(self) -> list[int]:
         ids = (getattr(self.module.config, name, None) for name in ("image_token_id", "video_token_id"))
         return [id_ for id_ in ids if id_ is not None]
