@@ -8,18 +8,22 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from flat_reference import plain_model
-from model.checkpoints import gap, peft_model, save_adapter, save_multimodal, trained, whole_model
+from model.checkpoints import PROMPT, gap, peft_model, save_adapter, save_multimodal, trained, whole_model
 from rollwright.config.pools import Pool
 from rollwright.config.settings import Settings, model_source
 from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.guard import describe
 from rollwright.learner.learner import Learner
 from rollwright.model.chat_spec import read_chat_spec
+from rollwright.model.compatibility import leave_tree_attention
 from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import save_model
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.builtin import open_builtin
+from rollwright.sampler.engine import Sampler
 from rollwright.sampler.remote_weights import CheckpointExporter
 from rollwright.types.errors import SettingsError
+from rollwright.types.request import Request
 from sampler.contract import in_loop
 
 
@@ -33,7 +37,7 @@ def qwen(tmp_path_factory):
 
 
 @pytest.mark.parametrize("lora", [None, 2])
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3"])
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "llama4", "mistral3"])
 def test_the_saved_model_has_the_architecture_the_names_and_the_towers_that_it_came_with(tmp_path, name, lora):
     source = save_multimodal(name, tmp_path / "source")
     policy_model = trained(load_policy_model(on_vllm(source), lora=lora)).policy_model
@@ -97,6 +101,18 @@ def test_qwen_sees_only_where_images_can_go_and_says_why_not(qwen, tmp_path):
     folder = shutil.copytree(qwen, tmp_path / "model", ignore=shutil.ignore_patterns("preprocessor*"))
     with pytest.raises(SettingsError, match=r"`image_args` is set.*no preprocessor_config"):
         load_policy_model(str(folder), vision=VisionOptions({"max_pixels": 256}))
+
+
+def test_off_the_tree_qwen_runs_on_as_a_text_model_unless_its_tower_is_trained(qwen):
+    leave_tree_attention(policy_model := load_policy_model(qwen), "it failed the trial")
+    seeing, blind = (
+        Sampler(each, str, cache_tokens=64).run_now([Request(prompt_ids=PROMPT, max_tokens=4)])[0]
+        for each in (load_policy_model(qwen), policy_model)
+    )
+    assert blind.logprobs == pytest.approx(seeing.logprobs, abs=1e-4)
+    assert any("takes no images" in note for note in describe(policy_model))
+    with pytest.raises(SettingsError, match="must run on a token tree"):
+        leave_tree_attention(load_policy_model(qwen, vision=VisionOptions(train=True)), "it failed the trial")
 
 
 def test_a_checkpoint_that_was_stripped_of_its_tower_runs_as_the_text_model(qwen, tmp_path):

@@ -90,6 +90,11 @@ def test_the_sampler_agrees_with_the_learner_and_transformers_across_an_update(o
     assert first_replies[0] != pytest.approx(first_replies[1], abs=1e-3)
 
 
+@pytest.mark.parametrize(("oracle", "mode"), [("qwen3_5_moe", "lora")], indirect=["oracle"])
+def test_so_does_that_of_a_model_with_linear_attention(oracle, mode, monkeypatch):
+    test_the_sampler_agrees_with_the_learner_and_transformers_across_an_update(oracle, mode, monkeypatch)
+
+
 def test_only_equal_images_share_a_prefix(oracle):
     policy_model = load_policy_model(oracle.folder)
     one, other = (oracle.prompt([5, 6], file, [7]) for file in (WIDE, OTHER_WIDE))
