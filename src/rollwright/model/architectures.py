@@ -1,5 +1,6 @@
 """Which of transformers' classes holds a checkpoint, and where the language model is within a multimodal one."""
 
+import copy
 from typing import Any
 
 import torch
@@ -17,9 +18,21 @@ def auto_class(config: Any, source: ModelSource) -> Any:
     """A multimodal checkpoint loads whole. `AutoModelForCausalLM` would drop the towers of some, such as Qwen3.5."""
     has_own_code = source.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     is_multimodal = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    if is_multimodal and not has_own_code and not getattr(config, "is_encoder_decoder", False):
-        return AutoModelForImageTextToText
-    return AutoModelForCausalLM
+    if not is_multimodal or has_own_code or getattr(config, "is_encoder_decoder", False):
+        return AutoModelForCausalLM
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not _describes_towers(config):
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText
+
+
+def _describes_towers(config: Any) -> bool:
+    """A text model may come with the whole's kind of config, but without what its towers need."""
+    try:
+        with torch.device("meta"):
+            AutoModelForImageTextToText.from_config(copy.deepcopy(config), trust_remote_code=False)
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
 def on_meta_device(config: Any, source: ModelSource) -> Any:
