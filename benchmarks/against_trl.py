@@ -5,6 +5,7 @@ Leave the machine idle meanwhile: one other busy process can double the time of 
 
 import argparse
 import json
+import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from measure import measure
 from timing import Job
 
 WORKLOADS = ("maths", "agent", "agent-scattered", "vision")
+HYBRID_WORKLOADS = ("hybrid", "hybrid-scattered")
 WARM_UP_STEPS = 1
 
 
@@ -67,7 +69,7 @@ def print_floors(comparisons: report.Comparisons, models: dict[str, str]) -> Non
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, help="default: all")
+    parser.add_argument("--workload", choices=WORKLOADS + HYBRID_WORKLOADS, nargs="+", default=WORKLOADS)
     parser.add_argument("--lagged", action="store_true", help="also time Rollwright at max_lag=1")
     parser.add_argument("--steps", type=int, default=3, metavar="N", help="timed steps (default: 3)")
     parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="GSM8K as JSONL (default: built-in word problems)")
@@ -88,15 +90,18 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    if any(name in HYBRID_WORKLOADS and not Path(workloads.load(name).model).is_dir() for name in arguments.workload):
+        subprocess.run([sys.executable, Path(__file__).with_name("hybrid_model.py")], check=True)
     machine, trainers = report.machine(), [trainer for trainer in TRAINERS if arguments.lagged or not trainer.max_lag]
     comparisons = {
         workload: [time_trainer(trainer, workload, arguments.steps, arguments.gsm8k) for trainer in trainers]
-        for workload in ([arguments.workload] if arguments.workload else WORKLOADS)
+        for workload in arguments.workload
     }
     models = {workload: workloads.load(workload).model for workload in comparisons}
     objections = report.objections(comparisons)
     print(report.table(comparisons), end="\n\n")
-    print_floors(comparisons, models)
+    if plain := {workload: rows for workload, rows in comparisons.items() if workload not in HYBRID_WORKLOADS}:
+        print_floors(plain, models)
     names = " and ".join(dict.fromkeys(models.values()))
     print(f"- {names} in fp32. Seconds and tokens are means per step; timed steps: {arguments.steps}.")
     print("- With a lag, that number is rounded to whole cycles of max_lag + 1 steps.")

@@ -14,7 +14,7 @@ from workloads import GROUP_SIZE, LR, Message, VisionWorkload, Workload, reward
 
 # The fastest that were measured on two cores. Smaller micro-batches need less memory. Eager attention, a static cache
 # and continuous batching gained nothing. Only 4 was tried on vision, whose sequences are like those of maths.
-MICRO_BATCH = {"maths": 4, "agent": 16, "agent-scattered": 16, "vision": 4}
+MICRO_BATCH = {"maths": 4, "agent": 16, "agent-scattered": 16, "vision": 4, "hybrid": 16, "hybrid-scattered": 16}
 LOADING = {"dtype": torch.float32, "attn_implementation": "sdpa"}
 
 

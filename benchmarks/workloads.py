@@ -3,7 +3,7 @@
 import json
 import random
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from PIL import Image, ImageDraw
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HYBRID_MODELS = Path(__file__).resolve().parents[1] / "runs" / "hybrid-models"
+"""Made by `hybrid_model.py`."""
 LR = 1e-6
 GROUP_SIZE = 8
 
@@ -68,6 +70,8 @@ def load(name: str, gsm8k: Path | None = None) -> Workload:
         return VisionWorkload(
             name, groups_per_step=1, max_tokens=16, examples=examples, model=VISION_MODEL, image_args=one_tile
         )
+    if name.startswith("hybrid"):
+        return replace(load("agent"), name=name, model=str(HYBRID_MODELS / name))
     if name in _LOOKUP_WORDING:
         return Workload(name, groups_per_step=4, max_tokens=8, examples=_lookups(*_LOOKUP_WORDING[name]))
     questions = _typical_questions(gsm8k) if gsm8k else _WORD_PROBLEMS
