@@ -24,7 +24,7 @@ from rollwright.model.images import BatchImages
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import checkpoint_activations
 from rollwright.types.errors import RunError
-from rollwright.types.token_tree import Ids, Prefix, Section, TokenTree, shared_prefix, sort_prefixes
+from rollwright.types.token_tree import Ids, Prefix, TokenTree, TreeSection, shared_prefix, sort_prefixes
 from rollwright.types.turn import Turn
 
 # A shared prefix that is less than this share of a group's tokens costs less to repeat than to keep for the next group.
@@ -43,7 +43,7 @@ class SampleTree(TokenTree):
     def _batch_images(self) -> BatchImages:
         return BatchImages.of_tree(self, self._images)
 
-    def images_of(self, section: Section) -> BatchImages:
+    def images_of(self, section: TreeSection) -> BatchImages:
         return BatchImages(self._batch_images.images, self._batch_images.shifts[:, section.nodes[section.depth :]])
 
 
@@ -80,7 +80,7 @@ class MicroBatch:
     def tokens(self) -> int:
         return 0 if self.is_filler else self.stop - self.start
 
-    def section(self) -> Section:
+    def section(self) -> TreeSection:
         path = self.tree.ancestors(self.start)
         return self.tree.section(np.concatenate([path, np.arange(self.start, self.stop)]), len(path))
 

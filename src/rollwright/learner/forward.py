@@ -23,7 +23,7 @@ from rollwright.model.model import Distribution, PolicyModel
 from rollwright.model.parallelize import ProcessGroup
 from rollwright.types.errors import RunError
 from rollwright.types.request import allowed_next
-from rollwright.types.token_tree import Section
+from rollwright.types.token_tree import TreeSection
 from rollwright.types.turn import Turn
 
 _VALUE_CLIP = 0.5
@@ -69,14 +69,14 @@ def _prefill(policy_model: PolicyModel, batch: MicroBatch, store: PathStore, pre
         store.save_state(length, plan.segments.states[row])
 
 
-def _hidden(policy_model: PolicyModel, batch: MicroBatch, section: Section, plan: PathPlan) -> Tensor:
+def _hidden(policy_model: PolicyModel, batch: MicroBatch, section: TreeSection, plan: PathPlan) -> Tensor:
     """Of the ancestors too, since a reply may start before its micro-batch does."""
     images = batch.tree.images_of(section) if policy_model.vision else None
     return plan.with_path("hidden", policy_model.hidden(plan, images))
 
 
 def _score_section(
-    policy_model: PolicyModel, batch: MicroBatch, section: Section, plan: PathPlan, top_k: int, states: bool
+    policy_model: PolicyModel, batch: MicroBatch, section: TreeSection, plan: PathPlan, top_k: int, states: bool
 ) -> Scores:
     device, samples = policy_model.device, batch.samples
     # Replies that share a node also share its row of logits.

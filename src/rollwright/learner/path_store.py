@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from rollwright.model.attention import TreePlan
 from rollwright.model.plan import Layer
 from rollwright.model.recurrence import State, Step, tensors_of
-from rollwright.types.token_tree import Section
+from rollwright.types.token_tree import TreeSection
 
 
 @dataclass
@@ -56,7 +56,7 @@ class PathStore:
 class PathPlan(TreePlan):
     """A pass over a section whose ancestors are in a store."""
 
-    def __init__(self, section: Section, device: torch.device, store: PathStore, ends: list[int]) -> None:
+    def __init__(self, section: TreeSection, device: torch.device, store: PathStore, ends: list[int]) -> None:
         super().__init__(section, device, store.states, ends)
         self._store, self._depth = store, section.depth
 
@@ -85,7 +85,9 @@ class MicroBatchPlan(PathPlan):
     Both happen inside the layer concerned, so activation checkpointing and FSDP see nothing unusual.
     """
 
-    def __init__(self, section: Section, device: torch.device, store: PathStore, popped: PathStore, kept: int) -> None:
+    def __init__(
+        self, section: TreeSection, device: torch.device, store: PathStore, popped: PathStore, kept: int
+    ) -> None:
         """`popped` came from cutting the path to `kept` tokens. That path led to the section's last subtree."""
         own = slice(section.depth, None)
         # The rows from which later nodes go on, from the shallowest down.

@@ -14,7 +14,7 @@ from transformers.masking_utils import causal_mask_function
 
 from rollwright.model.plan import UNLIMITED, Layer, Reach, current
 from rollwright.model.recurrence import Segments, State, Step
-from rollwright.types.token_tree import Section
+from rollwright.types.token_tree import TreeSection
 
 IMPLEMENTATION = "rollwright"
 # Up to this many tokens, a tree keeps its masks for the backward pass.
@@ -114,7 +114,7 @@ class TreePlan:
 
     def __init__(
         self,
-        section: Section,
+        section: TreeSection,
         device: torch.device,
         states: Mapping[int, State] | None = None,
         ends: Sequence[int] = (),

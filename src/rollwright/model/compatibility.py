@@ -25,7 +25,7 @@ from rollwright.model.parallelize import keep_activations, local
 from rollwright.model.plan import Layer
 from rollwright.model.recurrence import WHOLE_MODEL, Step, token_by_token
 from rollwright.types.errors import SettingsError
-from rollwright.types.token_tree import Section, TokenTree
+from rollwright.types.token_tree import TokenTree, TreeSection
 
 # Kernels work on blocks of 32, 64 or 128 queries, and treat a last block of one query specially.
 _AWKWARD_SIZES = (33, 65, 129)
@@ -41,7 +41,7 @@ _Differs = Callable[[TreePlan], str | None]
 class RecordingPlan(TreePlan):
     """Keeps one token's query, key and value for each kind of attention layer that the model has."""
 
-    def __init__(self, section: Section, device: torch.device, ends: Sequence[int] = ()) -> None:
+    def __init__(self, section: TreeSection, device: torch.device, ends: Sequence[int] = ()) -> None:
         super().__init__(section, device, ends=ends)
         self.kinds: dict[object, tuple[Layer, list[Tensor]]] = {}
 

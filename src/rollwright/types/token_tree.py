@@ -1,7 +1,7 @@
 """Token sequences merged by value, so that each distinct prefix is held once.
 
 A `PrefixTree` grows as a step's turns arrive. A `TokenTree` numbers the tokens of some of its sequences, and a
-`Section` of that is one forward pass.
+`TreeSection` of that is one forward pass.
 """
 
 import math
@@ -121,7 +121,7 @@ class _Chain(NamedTuple):
     stop: int
 
 
-class Section(NamedTuple):
+class TreeSection(NamedTuple):
     """Consecutive nodes of a tree, after the ancestors of the first. Whatever else they see is among those.
 
     Ancestors and nodes are numbered together, as a tree of their own.
@@ -179,15 +179,15 @@ class TokenTree:
         chain = self._chains[bisect_right(self._chains, node, key=lambda chain: chain.start) - 1]
         return _last_nodes(chain._replace(stop=node), int(self.positions[node]))
 
-    def section(self, nodes: Ids, depth: int) -> Section:
+    def section(self, nodes: Ids, depth: int) -> TreeSection:
         """`nodes` are ascending. The first `depth` are a path from the root, with all parents that the rest lack."""
         own = nodes[depth:]
         parents = np.where(self.parents[own] < 0, -1, np.searchsorted(nodes, self.parents[own]))
         ends = np.searchsorted(nodes, self.ends[nodes])
-        return Section(nodes, depth, self.positions[nodes], ends, self.tokens[own], parents)
+        return TreeSection(nodes, depth, self.positions[nodes], ends, self.tokens[own], parents)
 
     @property
-    def whole(self) -> Section:
+    def whole(self) -> TreeSection:
         return self.section(np.arange(len(self)), 0)
 
     @property
