@@ -87,7 +87,7 @@ def fp8_blocks(block, suffix="_scale_inv"):
         scales = torch.nn.functional.max_pool2d(weight.abs()[None], sides, ceil_mode=True)[0] / 448
         each = scales.repeat_interleave(sides[0], 0).repeat_interleave(sides[1], 1)[: len(weight), : weight.shape[1]]
         codes = (weight / each).to(torch.float8_e4m3fn)
-        return {name: codes, name + suffix: scales}, codes.float() * each
+        return {name: codes, name + suffix: scales if any(block) else scales.squeeze()}, codes.float() * each
 
     return convert
 

@@ -54,8 +54,17 @@ def compressed(**weights):
     }
 
 
-def save_by_channel(source, folder):
-    return quantize(source, folder, compressed(), fp8_blocks((1, None), "_scale"))
+def with_weight_scale(quantization, block):
+    return lambda source, folder: quantize(source, folder, quantization, fp8_blocks(block, "_scale"))
+
+
+def save_with_plain_experts(source, folder):
+    def convert(name, weight):
+        if "experts" in name:
+            return {name: weight.bfloat16()}, weight.bfloat16().float()
+        return fp8_blocks((16, 16))(name, weight)
+
+    return quantize(source, folder, {"quant_method": "fp8", "weight_block_size": [16, 16]}, convert)
 
 
 FORMATS = {
@@ -63,8 +72,15 @@ FORMATS = {
     "fp8 experts": ("qwen3_moe", save_fp8),
     # 48 rows in blocks of 32 have two scales, as blocks of 24 would.
     "fp8 with partial blocks": ("llama", lambda source, folder: save_fp8(source, folder, (32, 20))),
-    "compressed-tensors": ("llama", save_by_channel),
-    "compressed-tensors experts": ("qwen3_moe", save_by_channel),
+    "fp8 beside bf16 experts": ("qwen3_moe", save_with_plain_experts),
+    "fp8 by tensor": ("qwen3_moe", with_weight_scale({"quant_method": "fp8"}, (None, None))),
+    "fbgemm": ("llama", with_weight_scale({"quant_method": "fbgemm_fp8"}, (1, None))),
+    "modelopt": ("llama", with_weight_scale({"quant_method": "modelopt", "quant_algo": "FP8"}, (None, None))),
+    "compressed-tensors": ("qwen3_moe", with_weight_scale(compressed(), (1, None))),
+    "compressed-tensors by block": (
+        "qwen3_moe",
+        with_weight_scale(compressed(strategy="block", block_structure=[12, 20]), (12, 20)),
+    ),
     "mxfp4": ("llama", save_mxfp4),
 }
 
@@ -120,6 +136,9 @@ def test_a_multimodal_mixture_whose_text_config_names_the_quantisation(tmp_path)
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({"group_size": 64, "bits": 4}, "a method that its config does not name"),
         (compressed(num_bits=4, type="int"), "compressed-tensors' int4"),
+        (compressed(symmetric=False), "compressed-tensors' zero points or reordered groups"),
+        (compressed() | {"format": "dense"}, "compressed-tensors' dense format"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt's NVFP4"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "compressed-tensors' transforms"),
     ],
 )
@@ -130,9 +149,9 @@ def test_other_quantisations_are_refused_by_name_before_any_weight_is_read(tiny,
         read_chat_spec(str(folder))
 
 
-@pytest.mark.parametrize("quantization", [None, {"quant_method": "fp8"}])
+@pytest.mark.parametrize(("quantization", "suffix"), [(None, "_scale"), ({"quant_method": "fp8"}, "_scales")])
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
-def test_weights_are_never_loaded_without_their_scales(tiny, tmp_path, name, quantization):
-    quantize(tiny(name), tmp_path / "model", quantization, fp8_blocks((None, None), "_scale"))
+def test_weights_are_never_loaded_without_their_scales(tiny, tmp_path, name, quantization, suffix):
+    quantize(tiny(name), tmp_path / "model", quantization, fp8_blocks((None, None), suffix))
     with pytest.raises(SettingsError, match=r"cannot be dequantised|cannot be converted"):
         load_policy_model(str(tmp_path / "model"))

@@ -27,7 +27,7 @@ from rollwright.model.files import (
 from rollwright.model.joined_adapter import check_joinable, not_joinable
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import ONE_PROCESS, OwnRows, ProcessGroup, keep_activations, parallelize
-from rollwright.model.quantization import ask_to_dequantize, check_scales_used, quantization_of
+from rollwright.model.quantization import ask_to_dequantize, check_scales_used
 from rollwright.model.vision import FeatureCache, VisionOptions, open_vision, refuse_vision_model
 from rollwright.model.weight_files import Rounding
 from rollwright.types.errors import SettingsError
@@ -139,11 +139,6 @@ def _read_checked(source: ModelSource, dtype: torch.dtype) -> Any:
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"its files lack {len(missing)} of its weights, such as {missing[0]}")
     check_scales_used(report["unexpected_keys"])
-    if quantization_of(config):
-        with torch.device("meta"):
-            plain = type(module)(copy.deepcopy(module.config))
-        if module.state_dict().keys() != plain.state_dict().keys():
-            raise ValueError("transformers gives it other modules when it is quantised, which it could not load again")
     return module
 
 
