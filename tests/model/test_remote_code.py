@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from flat_reference import plain_model
-from model.checkpoints import gap, save_adapter, save_with_code, trained
+from model.checkpoints import edit, gap, save_adapter, save_multimodal, save_with_code, trained
 from rollwright.config.settings import Settings, model_source
 from rollwright.learner.checkpoint import load_learner, save_learner
 from rollwright.learner.learner import Learner
@@ -74,3 +74,12 @@ def test_code_that_lacks_a_package_says_so(tiny, tmp_path):
     (folder / "modeling_own.py").write_text("import a_package_that_nobody_has\n")
     with pytest.raises(SettingsError, match=r"cannot be imported.*a_package_that_nobody_has"):
         load_policy_model(trusted(folder))
+
+
+def test_a_kernel_that_the_config_names_is_not_fetched(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail("Fetched."))
+    reference = plain_model(folder := save_multimodal("qwen3_5_moe", tmp_path))
+    (tmp_path / "preprocessor_config.json").unlink()
+    attention = {"": "sdpa", "text_config": "kernels-community/flash-attn2"}
+    edit(tmp_path / "config.json", attn_implementation=attention, experts_implementation="sonicmoe")
+    assert gap(load_policy_model(folder), reference) < 1e-4

@@ -27,6 +27,11 @@ TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 _GENERATION_FILE = "generation_config.json"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CODE_SECONDS = 1800.0
+# If a config names another, transformers may download it from the Hub and run it, even without `trust_remote_code`.
+_BUILT_IN_KERNELS = {
+    "_attn_implementation": ("eager", "sdpa"),
+    "_experts_implementation": ("eager", "grouped_mm", "batched_mm"),
+}
 
 _pin_name = cache(pin_model)
 
@@ -67,6 +72,8 @@ def read_config(model: str | Path) -> Any:
         if source.trust_remote_code:
             _fetch_model_code(config, str(source))
     check_quantization(config, source)
+    for name, built_in in _BUILT_IN_KERNELS.items():  # This sets the sub-configs' too.
+        setattr(config, name, getattr(config, name) if getattr(config, name) in built_in else None)
     return config
 
 

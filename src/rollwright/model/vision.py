@@ -300,7 +300,7 @@ def processor_template(model: str) -> Any:
 
 
 def write_processor(vision: Vision, source: str, folder: Path, template: str | None) -> None:
-    """So that the saved model sees images as it did in training. A `template` repositions the model's."""
+    """So that the saved model sees images as it did in training. A `template` replaces the model's."""
     vision.processor.save_pretrained(folder)
     if (path := folder / "processor_config.json").exists():
         whole = json.loads(path.read_text())
