@@ -1,7 +1,7 @@
 """Adapters, quantised weights and multimodal models load into shards as into one process, and are saved alike."""
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from flat_reference import plain_model
 from learner.process_groups import on_ranks
@@ -38,6 +38,8 @@ def test_each_rank_gets_its_rows_of_the_same_weights_in_16_bits(tiny, tmp_path):
 def test_two_ranks_train_resume_and_save_as_one_process_does(tiny, tmp_path):
     save_adapter(tiny("qwen3_moe"), tmp_path / "given", modules_to_save=["lm_head"])
     qwen = save_multimodal("qwen3_5", tmp_path / "qwen")
+    file = f"{qwen}/model.safetensors"
+    save_file(load_file(file) | {"mtp.fc.weight": torch.ones(2, 2)}, file)
     cases = {"joined": (str(tmp_path / "given"), 2), "whole": (qwen, None), "whole with lora": (qwen, 2)}
 
     def work(process_group):

@@ -92,7 +92,8 @@ def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
             assert len(list(own_share(policy_model))) > 0
             peaks["publishing"] = tally.gigabytes()
             writer = WeightWriter(module, process_group)
-            for _, tensors in files_in_turns(writer.files, writer.collect, process_group):
+            files = {str(number): names for number, names in enumerate(writer.files)}
+            for _, tensors in files_in_turns(files, writer.collect, process_group):
                 tensors.clear()
             peaks["saving"] = tally.gigabytes()
             learner = Learner(policy_model)
@@ -108,7 +109,7 @@ def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
     finally:
         dist.destroy_process_group()
     print(peaks)
-    written = [name for names in (writer.files | moments).values() for name in names]
+    written = [name for names in (files | moments).values() for name in names]
     assert round(sum(writer.tensors[name.partition("/")[0]].nbytes for name in written) / 1e9) == 393
     assert peaks["loaded"] == 4.1 and peaks["with moments"] == 12.3
     assert peaks["checkpointing"] == 15.5  # A file holds whole tensors, and one moment of the embedding has 3.1 GB.

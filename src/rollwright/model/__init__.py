@@ -16,6 +16,7 @@ joined_adapter that adapter and the run's own LoRA, saved as one
 distributed_checkpoint  weights in torch's distributed format
 parallelize    the mesh of one or more ranks: sharding and activation checkpointing
 saving         a model or an adapter as a folder that transformers loads
+unused_weights those of the source that transformers does not load, kept for inference servers
 weight_files   the safetensors files of such a folder, and rounding to 16 bits
 chat_spec      the tokenizer, the template and the limits, without the weights
 vision         the vision tower and the cache of its features

@@ -84,7 +84,7 @@ def save_model(
             config = _write_merged(source, adapter_path, folder, rounding)
         else:
             config = module.config
-            WeightWriter(module, process_group).write(folder, rounding.stochastic_all)
+            WeightWriter(module, process_group).write(folder, source, rounding.stochastic_all)
         _write_all_but_weights(policy_model, config, source, folder, rounding.dtype, chat)
 
 
@@ -95,7 +95,7 @@ def write_trained(policy_model: PolicyModel, source: str, path: Path, chat: Trai
         _write_adapter(policy_model, folder)
     else:
         module = policy_model.module
-        WeightWriter(module, policy_model.process_group).write(folder)
+        WeightWriter(module, policy_model.process_group).write(folder, source)
         _write_all_but_weights(policy_model, module.config, source, folder, module.dtype, chat)
 
 
@@ -255,7 +255,7 @@ def _write_merged(source: str, adapter_path: Path, folder: SharedFolder, roundin
             weight.data = weight.new_zeros(()).expand(weight.shape)  # Frees it, once it is merged.
         return adapter.merged(whole, rounding)
 
-    writer.write(folder, merge)
+    writer.write(folder, model, merge)
     return base.config
 
 

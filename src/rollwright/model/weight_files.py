@@ -19,6 +19,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollwright.model.parallelize import ProcessGroup, layers_of, local
+from rollwright.model.unused_weights import UnusedWeights
 from rollwright.types.errors import RunError
 from rollwright.utils.files import sync, write_failure
 
@@ -136,18 +137,21 @@ def file_keys(module: Any) -> dict[str, str]:
     return {name: keys[id(blank)] for name, blank in blanks.items() if id(blank) in keys}
 
 
-def model_files(module: Any, process_group: ProcessGroup) -> dict[str, list[str]]:
-    """What goes in each file. A layer stays together, as transformers may fuse or split its weights to save them."""
+def _names_by_file(module: Any, process_group: ProcessGroup) -> list[list[str]]:
+    """A layer stays together, as transformers may fuse or split its weights to save them."""
     layers = layers_of(module)
     groups: dict[str, dict[str, int]] = {}
     for name, tensor in saved_tensors(module).items():
         block = next((layer for layer in layers if name.startswith(f"{layer}.")), name.rpartition(".")[0])
         groups.setdefault(block, {})[name] = tensor.nbytes
     # Several ranks write one layer to a file, since gathering it takes memory on the device.
-    files = pack_files(groups.values(), _MODEL_FILE_BYTES if process_group.size == 1 else 0)
-    if len(files) == 1:
-        return {"model.safetensors": files[0]}
-    return {f"model-{number:05d}-of-{len(files):05d}.safetensors": names for number, names in enumerate(files, 1)}
+    return pack_files(groups.values(), _MODEL_FILE_BYTES if process_group.size == 1 else 0)
+
+
+def _file_names(count: int) -> list[str]:
+    if count == 1:
+        return ["model.safetensors"]
+    return [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
 
 
 class WeightWriter:
@@ -156,16 +160,25 @@ class WeightWriter:
     def __init__(self, module: Any, process_group: ProcessGroup, rows_of: Callable[[Tensor], Tensor] = local) -> None:
         self._module = module
         self.tensors = saved_tensors(module)
-        self.files = model_files(module, process_group)
+        self.files = _names_by_file(module, process_group)
         self.collect = collector(self.tensors, process_group, rows_of)
 
-    def write(self, folder: SharedFolder, convert: Callable[[Tensors], Tensors] = dict) -> None:
+    def write(self, folder: SharedFolder, source: str, convert: Callable[[Tensors], Tensors] = dict) -> None:
         """`convert` is given the whole tensors of one file, by the names that they have in the module."""
+        with folder.writing():
+            unused = UnusedWeights(self._module, source)
+        names = _file_names(len(self.files) + len(unused.files))
         written = folder.write_files(
-            self.files, self.collect, lambda tensors: revert_weight_conversion(self._module, convert(tensors))
+            dict(zip(names, self.files, strict=False)),
+            self.collect,
+            lambda tensors: revert_weight_conversion(self._module, convert(tensors)),
         )
         with folder.writing():
-            if folder.process_group.leads and len(written) > 1:
+            if not folder.process_group.leads:
+                return
+            for file, keys in zip(names[len(self.files) :], unused.files, strict=True):
+                written[file] = _write_file(folder.path / file, {key: unused.read(key) for key in keys})
+            if len(written) > 1:
                 weight_map = {name: file for file, sizes in written.items() for name in sizes}
                 total_size = sum(sum(sizes.values()) for sizes in written.values())
                 index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
