@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,7 +28,8 @@ from rollwright.types.request import ChatSpec, Completion
 
 _TOKEN = re.compile(r"<[|｜][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:think|tool_call|assistant)>|｜DSML｜|<\w+_of_\w+>")  # noqa: RUF001
 _VARIABLES = {"bos_token": "<|bos|>", "eos_token": "<|eos|>"}
-_ORDINARY = ("<tool_call>", "</tool_call>")
+# These are ordinary added tokens wherever they are published, and so may stand in an argument.
+_HERMES = ("<tool_call>", "</tool_call>")
 PLAN = "I have a plan."
 
 
@@ -110,15 +111,16 @@ class ByteModel:
         return generate
 
 
-def byte_model(source: str, tokens: Iterable[str] = (), ends: Iterable[str] = (), **fields: Any) -> ByteModel:
+def byte_model(
+    source: str, tokens: Iterable[str] = (), ends: Iterable[str] = (), ordinary: Container[str] = _HERMES, **fields: Any
+) -> ByteModel:
     """Its configuration names no end token but `<|eos|>` and `ends`, so the others have to be found in the template."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: id_ for id_, letter in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     special = dict.fromkeys([*_VARIABLES.values(), *_TOKEN.findall(source), *tokens])
-    # Hermes' tags are ordinary added tokens wherever they are published, and so may stand in an argument.
-    tokenizer.add_tokens([AddedToken(tag, special=tag not in _ORDINARY, normalized=False) for tag in special])
+    tokenizer.add_tokens([AddedToken(tag, special=tag not in ordinary, normalized=False) for tag in special])
     spec = ChatSpec(
         tokenizer_json=tokenizer.to_str(),
         template=source,

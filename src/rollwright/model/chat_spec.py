@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from transformers.utils.chat_parsing.response_templates import load_response_template
+
 from rollwright.model.files import read_config, read_generation_config, read_tokenizer
 from rollwright.model.images import vision_spec
 from rollwright.model.vision import image_processor, processor_template, why_blind
@@ -39,10 +41,15 @@ def read_chat_spec(model: str, image_args: Mapping[str, Any] = {}) -> ChatSpec:
 
 def template_notes(spec: ChatSpec, templates: Sequence[tuple[str | None, object]] = ()) -> list[str]:
     """`templates` has each task's `chat_template`, with its arguments."""
-    if templates and all(template is not None for template, _ in templates):
-        return []
-    plain = 'The model has no chat template, so turns are written as "User: ..." and "Assistant: ...".'
-    return [plain] if spec.template == PLAIN_TEMPLATE else []
+    notes = []
+    if spec.template == PLAIN_TEMPLATE and not (templates and all(template is not None for template, _ in templates)):
+        notes.append('The model has no chat template, so turns are written as "User: ..." and "Assistant: ...".')
+    if spec.response_template:
+        try:
+            load_response_template(dict(spec.response_template))
+        except ValueError as error:
+            notes.append(f"The tokenizer's `response_template` is not used, since transformers refuses it: {error}")
+    return notes
 
 
 def _context(config: Any) -> int:

@@ -66,6 +66,8 @@ class MessageAdapter:
     def _with_reasoning(self, message: Message) -> Message:
         for tags in self._blocks:
             message = forms.with_reasoning_apart(message, tags)
+        if message["role"] == "assistant":  # The template writes the answer's channel itself.
+            message["content"] = message["content"].removeprefix(self._format.layout.frame.before_answer.strip())
         if self._format.misplaces_text:
             message = forms.with_text_as_reasoning(message)
         if self._format.reads_reasoning or self._format.layout.has_channels:

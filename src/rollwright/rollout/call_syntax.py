@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from rollwright.rollout.arguments import PYTHON_STRING, LiteralReader, typed_arguments
-from rollwright.rollout.layouts import HARMONY_HEADER
 from rollwright.rollout.parsing import CallReader, CallSyntax, Schemas, ToolCall, literal, load_json
 
 BodyReader = Callable[[str, re.Match[str], Schemas], list[ToolCall]]
@@ -83,7 +82,8 @@ def _named(name: str, source: str, id_: str = "") -> ToolCall:
 
 
 def _harmony_call(body: str, opened: re.Match[str], schemas: Schemas) -> list[ToolCall]:
-    return [_named(opened["name"].removeprefix("functions."), body)]
+    name = opened["name"].removeprefix("functions.")
+    return [_named(name, body) if opened["message"] else ToolCall(name, body, "the tool call has no message.")]
 
 
 def _deepseek_call(body: str, opened: re.Match[str], schemas: Schemas) -> list[ToolCall]:
@@ -203,10 +203,11 @@ class _Elements:
         return [as_call({"name": name, "arguments": typed_arguments(arguments, schemas.get(name)) | strings}, source)]
 
 
-def _functions(name: str, opener: str, closer: str) -> CallSyntax:
+def _functions(name: str, opener: str, closer: str, padding: str) -> CallSyntax:
+    """`padding` matches what the format writes on each side of a value."""
     elements = _Elements(
         r"<function=(?P<name>[^<>]*)>(?P<body>.*)</function>",
-        r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>.*?)\n?",
+        rf"<parameter=(?P<key>[^<>]+)>{padding}(?P<value>.*?){padding}",
         (opener, closer),
         ("<parameter=", "</parameter>"),
         ("<function=name>...</function>", "<parameter=name>...</parameter>"),
@@ -246,7 +247,7 @@ def _invokes(name: str, prefix: str, *blocks: str) -> CallSyntax:
 _GEMMA_QUOTE = '<|"|>'
 _GEMMA_HEAD = re.compile(r"call:([^{]*+)(?=\{)")
 _PYTHON_NAME = re.compile(r"\s*+([^\s=(),\[\]'\"]++)")
-_UNESCAPED_STRING = re.compile(r"""\s*+(['"])(.*?)\1(?=, [\w.-]++=|\)(?:, [\w.-]++\(|\]?\Z))""", re.DOTALL)
+_UNESCAPED_STRING = re.compile(r"""\s*+(['"])(.*?)\1(?=, ?[\w.-]++=|\)(?:, ?[\w.-]++\(|\]?\Z))""", re.DOTALL)
 
 
 def _gemma_call(body: str, opened: re.Match[str], schemas: Schemas) -> list[ToolCall]:
@@ -258,14 +259,18 @@ def _gemma_call(body: str, opened: re.Match[str], schemas: Schemas) -> list[Tool
         return [ToolCall(name, body, "the tool call is not one whole call:name{key:value,...}.")]
 
 
-def _python_calls(body: str, opened: re.Match[str], schemas: Schemas, escapes: bool = True) -> list[ToolCall]:
-    """`name(key=value)`, in a list or one to a line. Without `escapes`, a string ends where the syntax can go on."""
+def _python_calls(body: str, opened: re.Match[str], schemas: Schemas, raw_quote: str) -> list[ToolCall]:
+    """`name(key=value)`, in a list or one to a line.
+
+    Some templates write strings with no escapes, so one in `raw_quote` ends where the syntax can go on. A string in
+    the other quote is the model's own Python, and has escapes.
+    """
     reader = LiteralReader(body)
 
     def argument() -> tuple[str, Any]:
         key = reader.match(_PYTHON_NAME)[1]
         reader.expect("=")
-        if not escapes and body.startswith(("'", '"'), reader.position):
+        if raw_quote and body.startswith(raw_quote, reader.position):
             return key, reader.match(_UNESCAPED_STRING)[2]
         return key, reader.value()
 
@@ -287,9 +292,9 @@ def _python_calls(body: str, opened: re.Match[str], schemas: Schemas, escapes: b
             return calls
 
 
-def _python(name: str, opener: str, closer: str, escapes: bool = True) -> CallSyntax:
-    pass_over = partial(_end_of, _PYTHON_TOKENS) if escapes else _nothing_quoted
-    read = _until(closer, partial(_python_calls, escapes=escapes), pass_over)
+def _python(name: str, opener: str, closer: str, raw_quote: str = "") -> CallSyntax:
+    pass_over = _nothing_quoted if raw_quote else partial(_end_of, _PYTHON_TOKENS)
+    read = _until(closer, partial(_python_calls, raw_quote=raw_quote), pass_over)
     return CallSyntax(name, literal(opener), read, (opener, closer))
 
 
@@ -312,18 +317,19 @@ def _kimi() -> CallSyntax:
 
 _DSML = "｜DSML｜"  # noqa: RUF001
 _LFM2_TAGS = ("<|tool_call_start|>", "<|tool_call_end|>")
-# The recipient may stand before the channel or after it.
+# The recipient stands after the channel or before it. Each part is bounded, so that a search takes linear time.
 _HARMONY_CALL = re.compile(
-    r"(?:<\|channel\|>[^<]{0,40}?(?:<\|constrain\|>[^<]{0,40}?)?)?"
-    rf"to=(?P<name>[^\s<]{{0,200}}+){HARMONY_HEADER}<\|message\|>"
+    r"(?P<channel><\|channel\|>[^<]{0,40}?(?:<\|constrain\|>[^<]{0,40}?)?)?"
+    r"to=(?!(?:assistant|user)[\s<])(?P<name>[^\s<]{0,200}+)(?(channel)|(?=[^<]{0,80}+<\|(?:channel|constrain|message)\|>))"
+    r"(?P<message>[^<]{0,80}+(?:<\|(?:channel|constrain)\|>[^<]{0,80}+){0,2}<\|message\|>)?"
 )
 
 HERMES = CallSyntax("hermes", literal(_TOOL_CALL[0]), _until(_TOOL_CALL[1], _json_object), _TOOL_CALL)
 LFM2 = _python("lfm2", *_LFM2_TAGS)
 SYNTAXES = (
     HERMES,
-    _functions("xml", *_TOOL_CALL),
-    _functions("seed", "<seed:tool_call>", "</seed:tool_call>"),
+    _functions("xml", *_TOOL_CALL, padding=r"\n?"),
+    _functions("seed", "<seed:tool_call>", "</seed:tool_call>", padding=""),
     _glm(),
     CallSyntax("mistral", literal("[TOOL_CALLS]"), _read_mistral, ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")),
     CallSyntax("harmony", _HARMONY_CALL, _until("<|end|>", _harmony_call), ("<|channel|>", "<|message|>", "<|end|>")),
@@ -340,7 +346,8 @@ SYNTAXES = (
     _invokes("minimax", "", "minimax:tool_call"),
     _kimi(),
     LFM2,
-    _python("lfm2-unescaped", *_LFM2_TAGS, escapes=False),
+    _python("lfm2-unescaped", *_LFM2_TAGS, raw_quote="'"),
+    _python("lfm2-unescaped", *_LFM2_TAGS, raw_quote='"'),
     _python("olmo", "<function_calls>", "</function_calls>"),
     CallSyntax("llama", re.compile(r"\A(?=\s*\{)"), _read_llama),
 )

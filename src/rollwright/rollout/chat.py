@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from rollwright.rollout.adapter import MessageAdapter
+from rollwright.rollout.layouts import TAG
 from rollwright.rollout.messages import (
     content_with_calls,
     digests_in,
@@ -105,8 +106,9 @@ class ChatFormat:
         self.context: int = spec.context
         ends = {added[token] for token in self.format.ends}
         self.end_ids: frozenset[int] = spec.end_ids.difference(named_ends.values()) | ends
-        if codec is None or not ends <= codec.aliases.keys():
-            reserved = self.end_ids | spec.task_end_ids | ({spec.vision.placeholder_id} if spec.vision else set())
+        reserved = ends | {added[token] for token in self.format.turn_marks}
+        if codec is None or not reserved <= codec.aliases.keys():
+            reserved |= self.end_ids | spec.task_end_ids | ({spec.vision.placeholder_id} if spec.vision else set())
             codec = Codec(tokenizer or Tokenizer.from_str(spec.tokenizer_json), reserved)
         self.codec: Codec = codec
         self._adapter = MessageAdapter(self._template, self.format, codec)
@@ -342,6 +344,8 @@ class ChatFormat:
         if cut is None:
             if end := self._any_end.search(rest):  # Data cannot spell an end token, so the first one closes the reply.
                 cut = end.start()
+                if not reply.calls and not self._ends_with(rest[:cut], reply):
+                    return None
             elif not reply.calls and rest.lstrip().startswith(reply.text.strip()):
                 cut = rest.index(reply.text.strip()) + len(reply.text.strip())
             else:
@@ -355,6 +359,15 @@ class ChatFormat:
         ids = self.codec.encode_continuation(self.images.expanded(rest[cut:]), limit)
         closed = self._any_end.match(rest, cut) and reply_ids and reply_ids[-1] in (ids[0], self._end_of_call)
         return ids[1:] if closed else ids
+
+    def _ends_with(self, shown: str, reply: Parsed) -> bool:
+        """Some templates leave a reply open, as Seed-OSS's does one with no text. `shown` then has the next message."""
+
+        def words(text: str) -> str:
+            return "".join(TAG.sub("", text).split())
+
+        thought = reply.reasoning and reply.reasoning + self._frame.after_reasoning + self._frame.before_answer
+        return words(shown).endswith(words(reply.text or thought))
 
     def _ends_otherwise(self, reply: Parsed, reply_ids: Sequence[int]) -> bool:
         """Whether later prompts end this reply with another token, as gpt-oss has `<|end|>` for `<|return|>`."""

@@ -5,8 +5,6 @@ import re
 from rollwright.rollout.parsing import THINK, THINK_FRAME, ReplyFrame, ReplyLayout, Section, literal
 
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]|◁/?\w{1,20}▷")
-HARMONY_HEADER = r"[^<]{0,80}+(?:<\|(?:channel|constrain)\|>[^<]{0,80}+){0,2}"
-"""More of a message's header. It is bounded, so that a search takes linear time."""
 
 
 def leading(name: str, frame: ReplyFrame) -> ReplyLayout:
@@ -18,12 +16,20 @@ def leading(name: str, frame: ReplyFrame) -> ReplyLayout:
 
 def _harmony() -> ReplyLayout:
     """gpt-oss. Only `final` and `commentary` are meant for the user, so any other channel counts as reasoning."""
+
+    def header(channel: str) -> re.Pattern[str]:
+        """The model may write a stray channel before the real one, so a match never spans two."""
+        more = r"[^<]{0,80}+"  # bounded, so that a search takes linear time
+        return re.compile(rf"<\|channel\|>{channel}{more}(?:<\|constrain\|>{more}){{0,2}}<\|message\|>")
+
     closer = re.compile(r"<\|end\|>|(?=<\|(?:start|channel)\|>)")
-    text = re.compile(rf"<\|channel\|>(?:final|commentary){HARMONY_HEADER}<\|message\|>")
-    reasoning = re.compile(rf"<\|channel\|>{HARMONY_HEADER}<\|message\|>")
     return ReplyLayout(
         "harmony",
-        (Section("text", text, closer), Section("reasoning", reasoning, closer)),
+        (
+            Section("text", header("final"), closer),
+            Section("preamble", header("commentary"), closer),
+            Section("reasoning", header(""), closer),
+        ),
         ReplyFrame("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
         ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     )
@@ -57,12 +63,12 @@ def first_tag(text: str) -> str:
     return found[0] if found else text.strip()
 
 
-THINK_LAYOUT = leading("think", THINK_FRAME)
 LEADING = (
-    THINK_LAYOUT,
+    leading("think", THINK_FRAME),
     leading("mistral", ReplyFrame("[THINK]", "[/THINK]")),
     leading("gemma", ReplyFrame("<|channel>thought\n", "\n<channel|>")),
     leading("cohere", ReplyFrame("<|START_THINKING|>", "<|END_THINKING|>")),
     leading("kimi-vl", ReplyFrame("◁think▷", "◁/think▷")),
 )
-CHANNELS = (_harmony(), _recipients())
+HARMONY = _harmony()
+CHANNELS = (HARMONY, _recipients())

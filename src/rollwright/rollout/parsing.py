@@ -62,7 +62,8 @@ class CallSyntax:
 
 
 class Section(NamedTuple):
-    kind: Literal["reasoning", "text"]
+    kind: Literal["reasoning", "text", "preamble"]
+    """A preamble is text, unless an answer follows it. Then it was only the way there, and counts as reasoning."""
     opener: re.Pattern[str]
     closer: re.Pattern[str]
 
@@ -111,22 +112,30 @@ def read_reply(
     """`thinking` says that the prompt opened the reasoning. Calls stay text if `schemas` is None."""
     if layout.has_channels:
         return _read_channels(text, layout, syntax, schemas, thinking, cut_off)
-    reasoning, rest, closed = leading_reasoning(text, layout, thinking)
+    reasoning, rest, closed = _leading_reasoning(text, layout, thinking)
     rest, calls = split_calls(rest, syntax, cut_off, schemas) if syntax and schemas is not None else (rest, ())
     return Parsed(rest, reasoning, calls, closed)
 
 
-def leading_reasoning(text: str, layout: ReplyLayout, thinking: bool = False) -> tuple[str, str, bool]:
-    """The reasoning, the rest, and whether the reasoning was closed. A tag further on is part of the answer."""
+def _leading_reasoning(text: str, layout: ReplyLayout, thinking: bool) -> tuple[str, str, bool]:
+    """The reasoning, the rest, and whether the reasoning was closed. A tag after some answer is part of the answer."""
     start = len(text) - len(text.lstrip())
-    for section in layout.sections:
-        opened = section.opener.match(text, start)
-        if opened or thinking:
-            start = opened.end() if opened else start
-            if closed := section.closer.search(text, start):
-                return text[start : closed.start()].strip(), text[closed.end() :].lstrip(), True
-            return text[start:].strip(), "", False
-    return "", text, False
+    section = next((each for each in layout.sections if thinking or each.opener.match(text, start)), None)
+    if section is None:
+        return "", text, False
+    opened = section.opener.match(text, start)
+    reasonings, again = [], re.compile(rf"\s*{re.escape(layout.frame.tags[0])}")
+    while True:
+        start = opened.end() if opened else start
+        closed = section.closer.search(text, start)
+        reasonings.append(text[start : closed.start() if closed else None].strip())
+        if not closed or not (opened := again.match(text, closed.end())):
+            return _joined(reasonings), text[closed.end() :].lstrip() if closed else "", bool(closed)
+        section = layout.sections[0]
+
+
+def _joined(parts: list[str]) -> str:
+    return "\n".join(filter(None, parts))
 
 
 def split_reasoning(text: str, tags: tuple[str, str] = THINK) -> tuple[str, str]:
@@ -163,8 +172,7 @@ def _read_channels(
     text: str, layout: ReplyLayout, syntax: CallSyntax | None, schemas: Schemas | None, thinking: bool, cut_off: bool
 ) -> Parsed:
     """What stands between the sections is their headers, and is left out."""
-    reasonings: list[str] = []
-    texts: list[str] = []
+    parts: list[tuple[str, str]] = []
     calls: list[ToolCall] = []
     sections: list[Section | None] = [None] if syntax else []
     sections += layout.sections
@@ -172,7 +180,7 @@ def _read_channels(
     position = 0
     if thinking and (first := next((each for each in layout.sections if each.kind == "reasoning"), None)):
         body, position = _body(text, 0, first)
-        reasonings.append(body.strip())
+        parts.append(("reasoning", body))
     while position < len(text) and (found := openers.first_from(position)):
         section, opened = sections[found[0]], found[1]
         if section is None:
@@ -180,22 +188,26 @@ def _read_channels(
             made, end = syntax.read(text, opened, cut_off, schemas or {}) or ([], len(text))
             if made and schemas is not None:
                 calls += made
-            else:
-                texts.append(text[opened.start() : end])
+            else:  # It stays where its header puts it: gpt-oss calls Python from its reasoning, even with no tools.
+                kinds = (each.kind for each in layout.sections if each.opener.search(opened[0]))
+                parts.append((next(kinds, "preamble"), text[opened.start() : end]))
         else:
             body, end = _body(text, opened.end(), section)
-            if section.kind == "reasoning":
-                reasonings.append(body.strip())
-            elif syntax and schemas is not None:
+            if section.kind != "reasoning" and syntax and schemas is not None:
                 body, inside = split_calls(body, syntax, cut_off and end == len(text), schemas)
-                texts.append(body)
                 calls += inside
-            else:
-                texts.append(body)
+            parts.append((section.kind, body))
         position = max(end, position + 1)
     if not position and not any(tag in text for tag in layout.tags):
         return Parsed(text)  # A reply with no markup at all is an answer.
-    return Parsed("\n".join(filter(None, texts)), "\n".join(filter(None, reasonings)), tuple(calls))
+    answer = max((place for place, (kind, _) in enumerate(parts) if kind == "text"), default=0)
+    reasonings, texts = [], []
+    for place, (kind, body) in enumerate(parts):
+        if kind == "reasoning" or (kind == "preamble" and place < answer):
+            reasonings.append(body.strip())
+        else:
+            texts.append(body)
+    return Parsed(_joined(texts), _joined(reasonings), tuple(calls))
 
 
 def _body(text: str, start: int, section: Section) -> tuple[str, int]:

@@ -35,6 +35,11 @@ _AWKWARD: tuple[list[Call], ...] = (
     [(_SIMPLE[0], {"text": "12", "a-list": [True, None, {"key": "it's"}]})],
     [_SIMPLE, _OTHER],
 )
+# So does the simple call as a model writes it, where that differs from its template.
+_AS_SAMPLED = {
+    "harmony": '<|channel|>commentary to=functions.tool_4f1c <|constrain|>json<|message|>{"number": 7391}',
+    "llama": '{"type": "function", "name": "tool_4f1c", "parameters": {"number": 7391}}',
+}
 _PROPERTIES = {
     name: {"type": kind, "description": "x"}
     for name, kind in (("number", "integer"), ("text", "string"), ("a-list", "array"))
@@ -45,6 +50,7 @@ _SCHEMAS = {
     for name in (_SIMPLE[0], _OTHER[0])
 }
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
+_CONTROL = re.compile(r"<[|｜].+[|｜]>")  # noqa: RUF001
 _NAMES_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 _SWITCHES_OFF = re.compile(r"/|end|stop|off|no[nt]?[_-]?(?:think|reason)", re.IGNORECASE)
 _FIX = (
@@ -122,6 +128,9 @@ class ReplyFormat:
         self.ends |= {self.call_end} - {""}
         self.markup = tuple(dict.fromkeys((*MARKUP, *self.layout.tags, *self.syntax.tags)))
         """The tokens that a decoded reply keeps."""
+        turns = history + self._render(_answered(_reply("", "", [_SIMPLE])), header=True)
+        self.turn_marks = set(filter(_CONTROL.fullmatch, self._tokens_in(turns))) - set(self.markup)
+        """The tokens around turns and results. DeepSeek's are not marked as special, so data could forge a turn."""
         self._find_limits()
 
     def example_call(self) -> str:
@@ -244,6 +253,8 @@ class ReplyFormat:
                 self._read(plain, layout).text.strip() == _ANSWER,
             )
 
+        if reasoned and all(score(layouts.HARMONY)):
+            return layouts.HARMONY  # gpt-oss writes more headers than its template, or a response template for it, has.
         known = self._known_layouts()
         candidates = [*known, *layouts.CHANNELS, *self._derived_layouts(plain, reasoned or planned)]
         theirs = own.layout(each.frame for each in sorted(candidates, key=score, reverse=True)) if own else None
@@ -319,6 +330,7 @@ class ReplyFormat:
         if len(able) < 2:
             return able[0] if able else None
         trials = [(calls, self._write(_reply("", "", calls))) for calls in _AWKWARD]
+        trials += [([_SIMPLE], _Written("", _AS_SAMPLED[each.name])) for each in able if each.name in _AS_SAMPLED]
 
         def score(syntax: CallSyntax) -> tuple[int, int]:
             """How many awkward calls it reads, and how many broken ones it answers with an error."""
