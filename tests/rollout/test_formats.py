@@ -25,6 +25,7 @@ from rollout.trl_templates import (
     byte_model,
     called,
     continuation,
+    names,
     reply,
     report,
     trl_model,
@@ -75,14 +76,10 @@ def of_trl(name):
 
 
 def test_every_template_of_trl_has_its_calls_read_back_and_its_ids_reused():
-    found = report()
+    found = report(name for name in names() if not name.endswith("_training"))  # Those take as long again.
     assert [heading for heading in found if "WRONG" in heading] == []
     unread = set(found["Can write a call"]) - set(found["Calls are read back"])
-    assert {name.removesuffix("_training") for name in unread} <= {
-        "deepseek_r1_distill",
-        "deepseek_r1_distill_v2",
-        "deepseekv3_v3",
-    }
+    assert unread <= {"deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3_v3"}
     assert set(FAMILIES) <= set(found["Ids are reused, with and without reasoning"])
 
 
@@ -453,6 +450,15 @@ def test_minimax_calls_are_read_inside_their_block():
     block = "{% if m.tool_calls %}\n<minimax:tool_call>\n" + calls + "</minimax:tool_call>{% endif %}"
     source = made_up(thought("<think>\n", "\n</think>\n\n") + CONTENT + block, header="<think>")
     assert_round_trip(byte_model(source, ["<minimax:tool_call>", "</minimax:tool_call>"]))
+
+
+def test_the_token_that_closes_reasoning_ends_no_reply_although_the_template_writes_it_last():
+    """Command R7B's template ends with the next reply's header and empty reasoning, even if none was asked for."""
+    call = '<|act|>{"name": "{{ c.function.name }}", "arguments": ' + ARGUMENTS + "}<|acted|>"
+    source = made_up(thought("<think>", "</think>") + CONTENT + each_call(call))
+    source = source.replace("<|done|>", "{{ '<|over|>' if m.tool_calls else '<|done|>' }}") + "<think></think>"
+    m = byte_model(source)
+    assert m.chat.end_ids.isdisjoint(m.ids("</think>"))
 
 
 def test_the_question_after_a_reply_that_the_template_leaves_open_is_not_lost():

@@ -224,10 +224,10 @@ def exceptions(name: str) -> list[str] | None:
     return [*found, *_play(m, several, PLAN, as_text), *_play(m, [BOOK], "", as_text)]
 
 
-def report() -> dict[str, list[str]]:
+def report(templates: Iterable[str]) -> dict[str, list[str]]:
     """The templates under each heading."""
     headings = defaultdict(list)
-    for name in names():
+    for name in templates:
         headings["Templates"].append(name)
         if (found := exceptions(name)) is None:
             continue
@@ -242,5 +242,5 @@ def report() -> dict[str, list[str]]:
 
 
 if __name__ == "__main__":
-    for heading, listed in sorted(report().items(), key=lambda item: item[0].startswith("Exception")):
+    for heading, listed in sorted(report(names()).items(), key=lambda item: item[0].startswith("Exception")):
         print(f"{len(listed):4} {heading}" + (f": {' '.join(listed)}" if heading.startswith("Exception") else ""))

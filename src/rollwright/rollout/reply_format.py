@@ -211,7 +211,7 @@ class ReplyFormat:
             return ends[0]
         between_calls = _between(self._render([_reply("", "", [_SIMPLE, _OTHER])]), _VALUE, _OTHER[0])
         last = max(filter(alone.rstrip().endswith, self._added), key=len, default="")
-        if last and last not in between_calls:
+        if last and last not in between_calls and last != self.layout.frame.tags[1]:
             return last
         return self._first_token(answered.removeprefix(alone)) if answered.startswith(alone) else ""
 
