@@ -534,12 +534,6 @@ def test_a_response_template_that_misreads_the_chat_template_is_passed_over(desc
     assert ("transformers refuses it" in "".join(template_notes(m.spec))) == (described == {"fields": "broken"})
 
 
-def test_a_llama_call_is_read_as_the_model_writes_it_whatever_the_response_template_knows():
-    m = byte_model(template("llama3_1"), response_template=of_trl("llama3_template"))
-    call = '<|python_tag|>{"type": "function", "name": "search", "parameters": {"name": "Ada"}}<|eot_id|>'
-    assert called(turns(m, conversation(1, tools=[search]), m.sampler(call))[0]) == [("search", {"name": "Ada"})]
-
-
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -35,11 +35,8 @@ _AWKWARD: tuple[list[Call], ...] = (
     [(_SIMPLE[0], {"text": "12", "a-list": [True, None, {"key": "it's"}]})],
     [_SIMPLE, _OTHER],
 )
-# So does the simple call as a model writes it, where that differs from its template.
-_AS_SAMPLED = {
-    "harmony": '<|channel|>commentary to=functions.tool_4f1c <|constrain|>json<|message|>{"number": 7391}',
-    "llama": '{"type": "function", "name": "tool_4f1c", "parameters": {"number": 7391}}',
-}
+# So does the simple call as gpt-oss writes it, which is not as its template does.
+_AS_SAMPLED = f"<|channel|>commentary to=functions.{_SIMPLE[0]} <|constrain|>json<|message|>{json.dumps(_SIMPLE[1])}"
 _PROPERTIES = {
     name: {"type": kind, "description": "x"}
     for name, kind in (("number", "integer"), ("text", "string"), ("a-list", "array"))
@@ -330,7 +327,7 @@ class ReplyFormat:
         if len(able) < 2:
             return able[0] if able else None
         trials = [(calls, self._write(_reply("", "", calls))) for calls in _AWKWARD]
-        trials += [([_SIMPLE], _Written("", _AS_SAMPLED[each.name])) for each in able if each.name in _AS_SAMPLED]
+        trials.append(([_SIMPLE], _Written("", _AS_SAMPLED)))
 
         def score(syntax: CallSyntax) -> tuple[int, int]:
             """How many awkward calls it reads, and how many broken ones it answers with an error."""
