@@ -30,15 +30,15 @@ def become_like_a_worker() -> None:
         os.execve(sys.executable, sys.orig_argv, MODEL_ENVIRONMENT | dict(os.environ))
 
 
-def save_random_model(folder: Path, **shape: object) -> str:
-    """A Qwen3 with random weights, and a tokenizer that says only how large the vocabulary is."""
+def save_random_model(folder: Path, kind: str = "qwen3", **shape: object) -> str:
+    """A model with random weights, and a tokenizer that says only how large the vocabulary is."""
     import torch
     from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     torch.manual_seed(0)
-    config = Qwen3Config(**shape)
-    Qwen3ForCausalLM(config).save_pretrained(folder)
+    config = AutoConfig.for_model(kind, **shape)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     words = models.WordLevel({f"t{id_}": id_ for id_ in range(config.vocab_size)}, unk_token="t0")
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
     return str(folder)

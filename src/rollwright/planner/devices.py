@@ -331,7 +331,7 @@ class Backlog:
 
     def round_tokens(self, costs: LearnerCosts) -> float:
         """A round is one micro-batch on every rank."""
-        return costs.ranks * max(costs.micro_batch_tokens, self.longest)
+        return costs.ranks * costs.micro_batch_tokens
 
     def rounds(self, costs: LearnerCosts) -> int:
         return math.ceil(self.tokens / self.round_tokens(costs))
