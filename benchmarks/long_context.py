@@ -18,7 +18,12 @@ from scaling import SHAPE
 
 TURNS, OBSERVATION, REPLY = 100, 288, 32
 MICRO_BATCH_TOKENS = 2048
-LINEAR = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
+LINEAR = {
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 4,
+}
 MODELS = {"qwen3": SHAPE, "qwen3_5_text": SHAPE | LINEAR}
 CASES = ("Rollwright", "transformers", "transformers, gradient checkpointing")
 
@@ -97,7 +102,11 @@ def main() -> None:
     if child := parser.parse_args().child:
         print(json.dumps(run(*child)))
         return
-    print("| Model | Trainer | Peak, MB | Added by the episode | Seconds | Gradient's distance |\n|---|---" + "|--:" * 4 + "|")
+    print(
+        "| Model | Trainer | Peak, MB | Added by the episode | Seconds | Gradient's distance |\n|---|---"
+        + "|--:" * 4
+        + "|"
+    )
     errors = []
     for kind, shape in MODELS.items():
         with tempfile.TemporaryDirectory(prefix="rollwright-benchmark-") as folder:

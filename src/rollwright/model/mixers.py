@@ -1,10 +1,11 @@
 """Finds a model's mixers, the modules that keep a convolution's or a recurrence's state, and has a plan run them."""
 
 import inspect
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +19,8 @@ from rollwright.model.plan import current
 # transformers' name for the cache depends on its version and on the model.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _DECODING_KERNEL = re.compile(r"_update$|^(torch_)?recurrent_")
+_CHUNKED_KERNEL = re.compile(r"^(torch_chunk_gated_delta_rule|chunk_kimi_delta_attention|mamba2_chunk_scan)$")
+_DEFAULT_CHUNK = 64
 
 
 @cache
@@ -96,7 +99,8 @@ def _planned_forward(
 
     def step(inputs: Tensor, state: Any) -> tuple[Any, Any]:
         own = new_cache(state)
-        with differentiable_decoding(mixer) if own.stepwise or inputs.shape[1] == 1 else nullcontext():
+        decodes = own.stepwise or inputs.shape[1] == 1
+        with differentiable_decoding(mixer) if decodes else nullcontext(), _fitted_chunks(mixer, inputs):
             return forward(inputs, **options | {str(cache_name(mixer)): own}), own.layer
 
     outputs = running.plan.scan(running.next_index(), step, hidden_states[0])
@@ -113,12 +117,40 @@ def differentiable_decoding(module: torch.nn.Module) -> Iterator[None]:
     if not torch.is_grad_enabled():
         yield
         return
+    with (
+        _kernels_replaced(module, _DECODING_KERNEL, inspect.unwrap),
+        torch.autograd.graph.saved_tensors_hooks(_copy_unless_weight, lambda saved: saved),
+    ):
+        yield
+
+
+def _fitted_chunks(mixer: torch.nn.Module, inputs: Tensor) -> AbstractContextManager[None]:
+    """transformers' scans pad a sequence to whole chunks of 64 to 256 tokens, and most segments are far shorter.
+
+    The kernels for a GPU take only some sizes, so there nothing changes.
+    """
+    length = inputs.shape[1]
+
+    def fitted(kernel: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            chunks = math.ceil(length / (kwargs.get("chunk_size") or _DEFAULT_CHUNK))
+            return kernel(*args, **kwargs | {"chunk_size": math.ceil(length / chunks)})
+
+        return call
+
+    return _kernels_replaced(mixer, _CHUNKED_KERNEL, fitted) if inputs.is_cpu and length > 1 else nullcontext()
+
+
+@contextmanager
+def _kernels_replaced(
+    module: torch.nn.Module, pattern: re.Pattern[str], change: Callable[[Any], Any]
+) -> Iterator[None]:
+    """A model's kernels are functions in the file that defines it."""
     names = vars(sys.modules[type(module).__module__])
-    kernels = {name: item for name, item in names.items() if _DECODING_KERNEL.search(name)}
-    names.update({name: inspect.unwrap(kernel) for name, kernel in kernels.items()})
+    kernels = {name: item for name, item in names.items() if pattern.search(name)}
+    names.update({name: change(kernel) for name, kernel in kernels.items()})
     try:
-        with torch.autograd.graph.saved_tensors_hooks(_copy_unless_weight, lambda saved: saved):
-            yield
+        yield
     finally:
         names.update(kernels)
 
