@@ -39,6 +39,7 @@ def reply_starts(turns: int) -> range:
 def with_rollwright(folder: str):
     from rollwright.algorithms.algorithm import Objective
     from rollwright.algorithms.components import Component
+    from rollwright.algorithms.losses import supervised
     from rollwright.learner.learner import Learner
     from rollwright.model.loading import load_policy_model
     from rollwright.types.tokens import TreePath, id_array
@@ -50,7 +51,7 @@ def with_rollwright(folder: str):
         for start in reply_starts(count):
             path = path.extended(id_array(ids[len(path) : start]))
             turns.append(device.made_up_turn(path, ids[start : start + REPLY]))
-        objective = Objective(loss=Component("likelihood", lambda batch: -batch.logprobs))
+        objective = Objective(loss=Component("supervised", supervised))
         learner = Learner(policy_model, objective=objective, micro_batch_tokens=MICRO_BATCH_TOKENS)
         learner.add(device.train_episodes([turns]))
         while learner.has_work:

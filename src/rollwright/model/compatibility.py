@@ -108,13 +108,14 @@ def _choose(policy_model: PolicyModel) -> None:
         if not obstacle:
             return
     policy_model.unshared_because, policy_model.stepwise = obstacle, False
+    if fault := attempt(policy_model, lambda: _run_backward(policy_model)):
+        raise SettingsError(f"{name} has no backward pass with dropout off: {fault}. Choose another `model`.")
+    # Last, since some models keep tensors of their last pass, which must then be in no graph.
     if attempt(policy_model, lambda: differs(TreePlan(tree.whole, policy_model.device, ends=_SEGMENT_ENDS))):
         raise SettingsError(
             f"{name} is not causal as it is configured: its output for a token depends on the tokens that follow, so "
             "it cannot be trained exactly. Choose another `model`."
         )
-    if fault := attempt(policy_model, lambda: _run_backward(policy_model)):
-        raise SettingsError(f"{name} has no backward pass with dropout off: {fault}. Choose another `model`.")
 
 
 @torch.enable_grad()
