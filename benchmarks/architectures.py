@@ -1,7 +1,8 @@
 """Every causal language model that the installed transformers registers, as a tiny random model.
 
 Each samples two turns, learns from them and samples again, beside plain transformers. It fails if one crashes or is
-more than 1e-4 away. Windows and chunks are longer than the trial at start can see, as in real models.
+more than 1e-4 away. Windows and chunks are longer than the trial at start can see, as in real models. A model
+that shares its prefix must do so in the same way in bf16 with a LoRA.
 
     python benchmarks/architectures.py [MODEL_TYPE ...]
 """
@@ -20,7 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from rollwright.types.errors import SettingsError
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from exactness import compare
+from exactness import compare, way_in_bf16
 from flat_reference import plain_model
 from tiny_architectures import save_tiny_architecture
 
@@ -51,6 +52,14 @@ def outcome(kind, folder):
         return "WRONG", f"{figures}; {model.own_cache_because}"
     if reason := model.unshared_because or "".join(result.sampler_notes):
         return "exact and unshared", f"{figures}; {reason}"
+    try:
+        other = way_in_bf16(folder)
+    except SettingsError as error:
+        other, figures = None, f"{figures}; refused in bf16: {error}"
+    except Exception:
+        return "CRASHED", traceback.format_exc()[-600:]
+    if other and other != (bool(model.own_cache_because), model.stepwise, ""):
+        return "WRONG", f"{figures}; in bf16 with a LoRA it takes another way: {other}"
     if max(result.sampler_tokens, result.learner_tokens) > 1.05 * result.distinct_tokens:
         return "WRONG", f"{figures}; it is said to share its prefix"
     return (

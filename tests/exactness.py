@@ -38,7 +38,7 @@ class Comparison:
 
 def compare(folder, prompt_length=12, micro_batch_tokens=16):
     policy_model, plain = load_policy_model(folder, precision="fp32"), plain_model(folder)
-    sampler = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=20_000)
+    sampler = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=200_000)
     learner = Learner(policy_model, micro_batch_tokens=micro_batch_tokens)
     prompt = random_ids(random.Random(0), prompt_length)
     episodes = two_turns(sampler, prompt)
@@ -64,6 +64,13 @@ def compare(folder, prompt_length=12, micro_batch_tokens=16):
     distinct = len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
     error = max(before, after)
     return Comparison(policy_model, error, gradient_error, distinct, learner_tokens, sampler_tokens, sampler.notes)
+
+
+def way_in_bf16(folder):
+    """Whether it runs on its own cache, whether token by token, and why it is unshared if it is."""
+    sampler = Sampler(sampling_copy(load_policy_model(folder, precision="bf16", lora=2)), detokenize, cache_tokens=64)
+    model = sampler.policy_model
+    return bool(model.own_cache_because), model.stepwise, model.unshared_because or ""
 
 
 def two_turns(sampler, prompt):

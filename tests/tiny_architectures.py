@@ -76,6 +76,7 @@ _OWN = {
     "reformer": {"axial_pos_embds_dim": [16, 16], "axial_pos_shape": [16, 32]},
     "roc_bert": {"pronunciation_embed_dim": 8, "shape_embed_dim": 8},
     "rwkv": {"rescale_every": 2},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }

@@ -37,8 +37,9 @@ TREE_MODELS = {
     "gpt2": ("gpt2", {}),
 }
 _LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_HYBRID = ["linear_attention", "full_attention", "linear_attention"]
 RECURRENT_MODELS = {
-    "qwen3_5": ("qwen3_5_text", _GATED | _LINEAR | {"layer_types": ["linear_attention", "full_attention"]}),
+    "qwen3_5": ("qwen3_5_text", _GATED | _LINEAR | {"num_hidden_layers": 3, "layer_types": _HYBRID}),
     "mamba": ("mamba", {"state_size": 4}),
 }
 OWN_CACHE_MODELS = {"bloom": ("bloom", {})}

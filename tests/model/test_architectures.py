@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from exactness import compare, largest_gap, two_turns
+from exactness import compare, largest_gap, two_turns, way_in_bf16
 from flat_reference import plain_model, random_ids
 from rollwright.model import mixers
 from rollwright.model.loading import load_policy_model, sampling_copy
@@ -52,6 +52,12 @@ def test_a_model_that_cannot_be_trained_exactly_is_refused_by_name(tmp_path, kin
         load_policy_model(str(tmp_path))
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "kimi_linear", "llama4_text", "nemotron_h", "zamba"])
+def test_rounding_and_a_lora_do_not_change_how_a_model_runs(tmp_path, kind):
+    save_tiny_architecture(kind, tmp_path, reach=12)
+    assert way_in_bf16(str(tmp_path)) == (kind == "zamba", kind == "zamba", "")
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_trial_finds_a_mixer_that_drops_its_state_even_in_16_bits(tiny, precision):
     assert load_policy_model(tiny("mamba"), precision=precision).stepwise
@@ -87,7 +93,7 @@ def test_a_sampler_whose_cache_is_wrong_says_so_and_samples_without_it(tiny, mon
     else:
         attend = CachePlan.attend
         monkeypatch.setattr(CachePlan, "attend", lambda plan, *tensors: attend(plan, *tensors).roll(1, 0))
-    sampler = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=200)
+    sampler = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=2000)
     monkeypatch.undo()
     (note,) = sampler.notes
     assert "cannot use its cache" in note and not policy_model.own_cache_because

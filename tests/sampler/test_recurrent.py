@@ -79,3 +79,19 @@ def test_any_arrivals_are_exact_within_the_budget(tiny, name, seed, capacity, pr
                 break
     assert not waiting
     assert largest_gap(plain_model(tiny(name)), [turns]) < 1e-4
+
+
+def test_episodes_keep_their_states_between_turns_when_the_sampler_is_full(tiny):
+    sampler, rng = Sampler(sampling_model(tiny("qwen3_5")), detokenize, cache_tokens=2000), random.Random(0)
+    assert not sampler.notes
+    decoder = sampler.decoder
+    decoder.state_budget = 27 * decoder._fixed_state_bytes
+    prompts = [[3 + index, *random_ids(rng, 5)] for index in range(decoder.most_running)]
+    for _ in range(4):
+        prompts = [[*prompt, *reply, 3] for prompt, reply in zip(prompts, sample(sampler, prompts), strict=True)]
+    assert decoder.tokens_computed == sum(len(prompt) - 2 for prompt in prompts)
+
+
+def test_the_user_is_told_when_few_replies_fit(tiny):
+    (note,) = Sampler(sampling_model(tiny("qwen3_5")), detokenize, cache_tokens=200).notes
+    assert "replies at a time" in note and "`cache_tokens`" in note

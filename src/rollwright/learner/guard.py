@@ -112,6 +112,7 @@ def describe(policy_model: PolicyModel, ranks: int = 1) -> list[str]:
     elif policy_model.own_cache_because:
         notes.append(
             f"One pass of this model cannot hold a whole token tree: {policy_model.own_cache_because}. It shares "
-            "prefixes through copies of its own cache, which is exact but slower."
+            "prefixes through copies of its own cache, which is exact but slower, and rules out "
+            "`activation_checkpointing`."
         )
     return notes

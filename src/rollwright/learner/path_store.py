@@ -42,8 +42,11 @@ class PathStore:
         return rest
 
     def save_state(self, length: int, state: State) -> None:
+        earlier = [tensors_of(self.states[each].batch.layers) for each in sorted(self.states) if each < length]
         self.states[length] = state.copy()
-        for tensor in tensors_of(self.states[length].batch.layers):
+        tensors = tensors_of(self.states[length].batch.layers)
+        for number, tensor in enumerate(tensors):
+            _share_memory(tensor, [each[number] for each in earlier if len(each) == len(tensors)])
             tensor.requires_grad_(tensor.is_floating_point())
 
     def add_gradient(self, name: Hashable, gradient: Tensor) -> None:
@@ -51,6 +54,19 @@ class PathStore:
         if name in self.gradients:
             total[: len(self.gradients[name])] += self.gradients[name]
         self.gradients[name] = total
+
+
+def _share_memory(grown: Tensor, earlier: list[Tensor]) -> None:
+    """A model's own cache has all keys so far. Those of earlier states become views, so that memory stays linear."""
+
+    def start_like(tensor: Tensor) -> Tensor:
+        return grown[tuple(slice(size) for size in tensor.shape)]
+
+    if not earlier or earlier[-1].ndim != grown.ndim or earlier[-1].numel() >= grown.numel():
+        return
+    if earlier[-1].equal(start_like(earlier[-1])):
+        for tensor in [each for each in earlier if each.data_ptr() == earlier[-1].data_ptr()]:
+            tensor.data = start_like(tensor)
 
 
 class PathPlan(TreePlan):
@@ -111,7 +127,13 @@ class MicroBatchPlan(PathPlan):
         return own if owed is None else own.index_add(0, self._popped_rows[: len(owed)], owed.to(own.dtype))
 
     def scan(self, index: int, step: Step, inputs: Tensor) -> Any:
-        outputs = super().scan(index, step, inputs)
+        try:
+            return self._with_popped_states(index, super().scan(index, step, inputs))
+        finally:
+            # The graph holds this plan, so a state that the plan held would keep the graph alive for good.
+            self.segments.forget(index)
+
+    def _with_popped_states(self, index: int, outputs: Any) -> Any:
         states, gradients = [], []
         for row, saved in self._popped_states.items():
             pairs = zip(

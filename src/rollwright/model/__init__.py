@@ -7,6 +7,7 @@ recurrence     recurrent layers on a tree: segments, and the states between them
 mixers         finding those layers in a model, and giving them a cache
 logprobs       log-probabilities and entropies, a few rows of logits at a time
 compatibility  the trial at start that decides how a model can run on a tree
+comparisons    how that trial tells a fault from rounding
 loading        a model from its files, LoRA, and the sampler's copy
 files          the config and the tokenizer, downloads, and whether a model's own code may run
 architectures  the class that holds a checkpoint, and the towers of a multimodal one

@@ -21,6 +21,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _DECODING_KERNEL = re.compile(r"_update$|^(torch_)?recurrent_")
 _CHUNKED_KERNEL = re.compile(r"^(torch_chunk_gated_delta_rule|chunk_kimi_delta_attention|mamba2_chunk_scan)$")
 _DEFAULT_CHUNK = 64
+ANY_KERNEL = re.compile(r"^(causal_conv1d_(fn|update)|mamba2?_\w+(scan|update)|(torch_)?(chunk|recurrent)_\w+)$")
 
 
 @cache
@@ -103,8 +104,20 @@ def _planned_forward(
         with differentiable_decoding(mixer) if decodes else nullcontext(), _fitted_chunks(mixer, inputs):
             return forward(inputs, **options | {str(cache_name(mixer)): own}), own.layer
 
-    outputs = running.plan.scan(running.next_index(), step, hidden_states[0])
+    with _keeping_casts(hidden_states.device.type):
+        outputs = running.plan.scan(running.next_index(), step, hidden_states[0])
     return tree_map_only(Tensor, lambda output: output[None], outputs)
+
+
+@contextmanager
+def _keeping_casts(device: str) -> Iterator[None]:
+    """All waves share one 16-bit copy of each weight, where each would save its own for the backward pass."""
+    dtype, is_on = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    try:
+        with torch.autocast(device, dtype, enabled=is_on, cache_enabled=True):
+            yield
+    finally:
+        torch.clear_autocast_cache()  # torch does so only when the outermost autocast ends.
 
 
 @contextmanager
@@ -118,7 +131,7 @@ def differentiable_decoding(module: torch.nn.Module) -> Iterator[None]:
         yield
         return
     with (
-        _kernels_replaced(module, _DECODING_KERNEL, inspect.unwrap),
+        kernels_replaced(module, _DECODING_KERNEL, inspect.unwrap),
         torch.autograd.graph.saved_tensors_hooks(_copy_unless_weight, lambda saved: saved),
     ):
         yield
@@ -138,13 +151,11 @@ def _fitted_chunks(mixer: torch.nn.Module, inputs: Tensor) -> AbstractContextMan
 
         return call
 
-    return _kernels_replaced(mixer, _CHUNKED_KERNEL, fitted) if inputs.is_cpu and length > 1 else nullcontext()
+    return kernels_replaced(mixer, _CHUNKED_KERNEL, fitted) if inputs.is_cpu and length > 1 else nullcontext()
 
 
 @contextmanager
-def _kernels_replaced(
-    module: torch.nn.Module, pattern: re.Pattern[str], change: Callable[[Any], Any]
-) -> Iterator[None]:
+def kernels_replaced(module: torch.nn.Module, pattern: re.Pattern[str], change: Callable[[Any], Any]) -> Iterator[None]:
     """A model's kernels are functions in the file that defines it."""
     names = vars(sys.modules[type(module).__module__])
     kernels = {name: item for name, item in names.items() if pattern.search(name)}
@@ -156,5 +167,8 @@ def _kernels_replaced(
 
 
 def _copy_unless_weight(tensor: Tensor) -> Tensor:
-    is_weight = isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+    whole = tensor if tensor._base is None else tensor._base
+    if whole.grad_fn and whole.grad_fn.name() == "ToCopyBackward0":  # autocast's copy, perhaps of a weight.
+        whole = getattr(whole.grad_fn.next_functions[0][0], "variable", whole)
+    is_weight = isinstance(whole, torch.nn.Parameter)
     return tensor.detach() if is_weight else tensor.detach().clone()

@@ -4,6 +4,7 @@ The sampler and the learner both get their distribution from `PolicyModel.logits
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -72,9 +73,12 @@ class PolicyModel:
         head: torch.nn.Linear = self.module.get_output_embeddings()
         return head
 
-    def autocast(self) -> torch.autocast:
-        # The cache would keep a 16-bit copy of every layer, even of those that a rank has given back.
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False)
+    def autocast(self, *, keep_casts: bool = False) -> AbstractContextManager[Any]:
+        """Kept casts are a 16-bit copy of every layer, even of those that a rank has given back."""
+        if torch.is_autocast_enabled(self.device.type):
+            return nullcontext()
+        is_on = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype, enabled=is_on, cache_enabled=keep_casts)
 
     def gathered(self, work: Callable[[], T]) -> T:
         """Runs `work`, on all ranks, with the embedding and the head whole, and each layer while it is called.
@@ -154,7 +158,8 @@ class PolicyModel:
         # Ranks gather each layer together, so all have to call the model equally often.
         calls = plan.segments.calls_of_whole_model(stepwise=self.stepwise)
         idle_calls = max(self.process_group.gather(calls)) - calls
-        hidden: Tensor = plan.scan(WHOLE_MODEL, step, plan.tokens)
+        with self.autocast(keep_casts=True):  # Else each call would save its own for the backward pass.
+            hidden: Tensor = plan.scan(WHOLE_MODEL, step, plan.tokens)
         for _ in range(idle_calls):
             hidden = hidden + self.call(input_ids=plan.tokens[None, :1], use_cache=False)[0][0, :0].sum()
         return hidden

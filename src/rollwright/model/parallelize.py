@@ -188,10 +188,12 @@ def _same_plan_again() -> tuple[Any, Any]:
     return nullcontext(), running(copy.copy(current()))
 
 
-def keep_activations(module: torch.nn.Module) -> None:
-    """Undoes `checkpoint_activations`."""
-    for layer in filter(_is_checkpointed, module.modules()):
+def keep_activations(module: torch.nn.Module) -> bool:
+    """Undoes `checkpoint_activations`. False if that changes nothing."""
+    layers = list(filter(_is_checkpointed, module.modules()))
+    for layer in layers:
         del layer.forward
+    return bool(layers)
 
 
 def _is_checkpointed(layer: torch.nn.Module) -> bool:

@@ -120,17 +120,17 @@ class _Wave:
             (batch, torch.tensor([state.row for state in states]))
             for batch, states in groupby(starts, key=lambda state: state.batch)
         ]
-        self._after = StateBatch(len(segments)) if leaves_state else None
-        if self._after:
+        self.after = StateBatch(len(segments)) if leaves_state else None
+        if self.after:
             for row, segment in enumerate(segments):
-                segment.after = State(self._after, row)
+                segment.after = State(self.after, row)
 
     def run(self, index: int, step: Step, inputs: Tensor) -> Any:
         parts = [map_tensors(partial(_select, rows), batch.layers[index]) for batch, rows in self.sources]
         state = map_tensors(_stack, *parts) if len(parts) > 1 else next(iter(parts), None)
         outputs, state = step(inputs, state)
-        if self._after:
-            self._after.layers[index] = state
+        if self.after:
+            self.after.layers[index] = state
         return outputs
 
 
@@ -143,6 +143,7 @@ class Segments:
         """`starts` has the state before each row whose parent is not in the pass. `ends` are rows that leave one."""
         self._parents, self._positions, self._starts, self._ends = parents, positions, starts, set(ends)
         self._whole_model = False
+        """Set by the first call, which also cuts the waves: a pass is of one kind or of the other."""
         self.states: dict[int, State] = {}
         """The state after each of the `ends`, once the pass is over."""
 
@@ -165,6 +166,12 @@ class Segments:
             return torch.cat(flat).index_select(0, scatter) if flat else None
 
         return tree_map(in_row_order, *outputs)
+
+    def forget(self, index: int) -> None:
+        """Drops the states that one layer has left."""
+        for wave in self._waves:
+            if wave.after:
+                wave.after.layers.pop(index, None)
 
     @cached_property
     def _layout(self) -> tuple[Tensor, Tensor]:

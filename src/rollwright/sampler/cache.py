@@ -106,7 +106,7 @@ class KeyValueStore:
 
 
 class StateCache:
-    """Recurrent states after some of the trie's nodes, from which later requests go on. The least recently used go."""
+    """Recurrent states after some of the trie's nodes, from which later requests go on."""
 
     def __init__(self) -> None:
         self.nbytes = 0
@@ -126,8 +126,13 @@ class StateCache:
         self._states.move_to_end(node)
 
     def shrink_to(self, nbytes: int) -> None:
-        while self._states and self.nbytes > nbytes:
-            self.nbytes -= self._states.popitem(last=False)[1][1]
+        """The least recently used go, first of those that the trie only runs through: their episodes have moved on."""
+        if self.nbytes <= nbytes:
+            return
+        for node in sorted(self._states, key=lambda node: len(node.children) != 1):
+            self.nbytes -= self._states.pop(node)[1]
+            if self.nbytes <= nbytes:
+                return
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from rollwright.types.tokens import Tokens
 
 # Bounds the logits of one step.
 _MAX_SEQUENCES = 256
+_FEW_SEQUENCES = 16
 
 
 class Sampler:
@@ -38,6 +39,11 @@ class Sampler:
         """Those that drew a token in the last step, and feed it back in the next."""
         self.notes = prove_cached_path(policy_model)
         self._allocate_cache(cache_tokens)
+        if (most := self.decoder.most_running) and most < _FEW_SEQUENCES:
+            self.notes.append(
+                f"The sampler has room for the recurrent states of {most} replies at a time. Raise `cache_tokens` from "
+                f"{self.capacity} for more."
+            )
 
     @property
     def busy(self) -> bool:

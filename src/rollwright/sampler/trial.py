@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright.model.compatibility import RecordingPlan, agree, attempt, kernel_fault, leave_tree_attention
+from rollwright.model.comparisons import RecordingPlan, attention_fault, in_each_precision, outputs_agree
+from rollwright.model.compatibility import attempt, leave_tree_attention
 from rollwright.model.model import PolicyModel
 from rollwright.model.plan import Layer
 from rollwright.sampler.cache import CachePlan, KeyValueStore, QuerySpan
@@ -18,7 +19,7 @@ from rollwright.types.token_tree import TokenTree
 _CAPACITY = 128
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def prove_cached_path(policy_model: PolicyModel) -> list[str]:
     """If it differs, the model is sampled with no cache from here on. Returns what the user should know."""
     if policy_model.unshared_because or not (fault := attempt(policy_model, lambda: _fault(policy_model))):
@@ -29,7 +30,17 @@ def prove_cached_path(policy_model: PolicyModel) -> list[str]:
 
 
 def _fault(policy_model: PolicyModel) -> str | None:
-    """Two turns: a prompt of 33 tokens, replies that decode together, and prompts that leave them in several places."""
+    cached, whole, plans = zip(*in_each_precision(policy_model, lambda: _two_turns(policy_model)), strict=True)
+    if not outputs_agree(policy_model, cached, whole):
+        return "its outputs from the cache differ from those of whole sequences"
+    return attention_fault(policy_model, plans[-1], _attend_on_cache)
+
+
+def _two_turns(policy_model: PolicyModel) -> tuple[Tensor, Tensor, RecordingPlan]:
+    """Hidden states from the cache, those from whole sequences, and the plan of the latter.
+
+    There is a prompt of 33 tokens, replies that decode together, and prompts that leave them in several places.
+    """
     ids = (np.arange(3, 60) % policy_model.vocabulary).tolist()
     first = [ids[:33], ids[:33], [*ids[:5], ids[40]]]
     replies = [ids[33:35], ids[41:43], ids[43:45]]
@@ -40,9 +51,7 @@ def _fault(policy_model: PolicyModel) -> str | None:
     tree = TokenTree([np.array(tokens) for tokens in seen])
     plan = RecordingPlan(tree.whole, policy_model.device)
     expected = policy_model.hidden(plan)[[path[-1] for path in tree.paths]]
-    if not agree(policy_model, torch.stack(list(seen.values())), expected):
-        return "its outputs from the cache differ from those of whole sequences"
-    return kernel_fault(policy_model, plan, _attend_on_cache)
+    return torch.stack(list(seen.values())), expected, plan
 
 
 def _decode(decoder: Decoder, prompts: list[list[int]], replies: list[list[int]]) -> dict[tuple[int, ...], Tensor]:
