@@ -87,9 +87,9 @@ def run(case: str, folder: str, gradient_file: str) -> dict[str, float]:
         module, learn = with_transformers(folder, checkpointing=case == CASES[2])
     learn(1)
     module.zero_grad()
-    idle, started = psutil.Process().memory_info().rss, time.perf_counter()
+    idle, started = psutil.Process().memory_info().rss, time.process_time()
     learn(TURNS)
-    seconds, peak = time.perf_counter() - started, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, peak = time.process_time() - started, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     gradient = torch.cat([weight.grad.flatten() for weight in module.parameters()])
     if not Path(gradient_file).exists():
         torch.save(gradient, gradient_file)
@@ -104,7 +104,7 @@ def main() -> None:
         print(json.dumps(run(*child)))
         return
     print(
-        "| Model | Trainer | Peak, MB | Added by the episode | Seconds | Gradient's distance |\n|---|---"
+        "| Model | Trainer | Peak, MB | Added by the episode | CPU seconds | Gradient's distance |\n|---|---"
         + "|--:" * 4
         + "|"
     )

@@ -37,10 +37,8 @@ def test_two_ranks_give_the_flat_gradient_also_when_one_is_idle(tiny):
             learner = Learner(policy_model, objective=algorithm.objective, micro_batch_tokens=24, **more)
             if learner.critic:
                 learner.critic.head.data = torch.linspace(-1, 1, len(learner.critic.head))
-            sizes, score = [], learner._forward.score
-            learner._forward.score = lambda model, batch, sizes=sizes, score=score, **more: (
-                sizes.append(len(batch)) or score(model, batch, **more)
-            )
+            sizes, fits = [], learner._fits
+            learner._fits = lambda run, batch, sizes=sizes, fits=fits: sizes.append(batch.tokens) or fits(run, batch)
             outcomes.append((learn(learner, algorithm, step, lr=1e-3), sum(sizes)))
         return outcomes
 

@@ -119,7 +119,7 @@ class PolicyModel:
                 options["attention_mask"] = torch.ones_like(plan.tokens[None])
             return self.call(input_ids=plan.tokens[None], position_ids=plan.positions[None], **options)[0][0]
 
-    def call(self, head_output: Tensor | None = None, **inputs: Any) -> tuple[Tensor, Any]:
+    def call(self, head_output: Tensor | None = None, /, **inputs: Any) -> tuple[Tensor, Any]:
         """Runs the module with no head. Returns what the head was given [batch, tokens, width], and the output.
 
         Families put all kinds of things between their last layer and the head, so the body alone would not do.
