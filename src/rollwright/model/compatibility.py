@@ -28,6 +28,7 @@ from rollwright.model.comparisons import (
     scan_agrees,
     segment_ends,
 )
+from rollwright.model.files import first_line
 from rollwright.model.mixers import cache_name, find_mixers, plan_mixers
 from rollwright.model.model import Distribution, PolicyModel
 from rollwright.model.parallelize import checkpoint_activations, keep_activations, local
@@ -183,9 +184,7 @@ def attempt(policy_model: PolicyModel, find_fault: Callable[[], str | None]) -> 
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            return (
-                str(error) if isinstance(error, NotImplementedError) else f"in a trial it raised {_first_line(error)}"
-            )
+            return str(error) if isinstance(error, NotImplementedError) else f"in a trial it raised {_named(error)}"
 
     fault = policy_model.gathered(caught)
     if fault and policy_model.fsdp_root is not None:
@@ -198,9 +197,8 @@ def attempt(policy_model: PolicyModel, find_fault: Callable[[], str | None]) -> 
     return fault
 
 
-def _first_line(error: Exception) -> str:
-    line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {line.rstrip('.')}"
+def _named(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error).rstrip('.')}"
 
 
 def _attending(policy_model: PolicyModel) -> Any:
@@ -234,7 +232,7 @@ def _run_plainly(policy_model: PolicyModel, tokens: Tensor) -> list[Tensor]:
         other = "" if policy_model.dtype == torch.float32 else ', or `precision = "fp32"`'
         raise SettingsError(
             f"{name} does not turn token ids into logits as a language model does. Choose another `model`{other}. "
-            f"It raised {_first_line(error)}."
+            f"It raised {_named(error)}."
         ) from error
     if not all(local(weight)[:1].equal(row) for weight, row in zip(matrices, first_rows, strict=True)):
         raise SettingsError(f"{name} changes its weights as it runs, so it cannot be trained. Choose another `model`.")
