@@ -50,9 +50,13 @@ class PathStore:
             tensor.requires_grad_(tensor.is_floating_point())
 
     def add_gradient(self, name: Hashable, gradient: Tensor) -> None:
+        known = self.gradients.get(name)
+        if known is not None and len(known) == len(gradient):
+            known += gradient
+            return
         total = gradient.to(torch.float32, copy=True)
-        if name in self.gradients:
-            total[: len(self.gradients[name])] += self.gradients[name]
+        if known is not None:
+            total[: len(known)] += known
         self.gradients[name] = total
 
 

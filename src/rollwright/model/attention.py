@@ -125,7 +125,8 @@ class TreePlan:
         self._all_positions = torch.as_tensor(section.positions, device=device)
         self.positions = self._all_positions[section.depth :]
         self._ends = torch.as_tensor(section.ends, device=device)
-        self._tile = 128 if device.type == "cpu" else 2048
+        # A larger tile gathers a long path's keys less often, and wastes more on pairs in different branches.
+        self._tile = min(max(128, section.depth // 8), 512) if device.type == "cpu" else 2048
         self._kept_tiles: dict[tuple[Reach, bool], list[tuple[slice, Tensor, Tensor]]] = {}
 
     @cached_property
