@@ -11,6 +11,7 @@ from algorithms.tree_world import tree_world
 from flat_reference import make_group, make_turn, plain_model, relative_error
 from rollwright.algorithms import needs
 from rollwright.algorithms.algorithm import BUILT_INS
+from rollwright.learner import forward
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import save_model
@@ -23,18 +24,18 @@ def world(tiny):
 
 
 @pytest.mark.parametrize("name", ["gspo", "vcpo", "value_head_in_two_passes"])
-def test_running_out_of_memory_in_the_second_pass_changes_nothing(world, name):
+def test_running_out_of_memory_in_the_second_pass_changes_nothing(world, monkeypatch, name):
     (step, flat, groups), failures = world, [torch.OutOfMemoryError("out of memory")]
 
     def prepare(learner):
-        score = learner._forward.score
+        score = forward.score
 
         def failing(*arguments, **options):
             if failures and torch.is_grad_enabled() and learner.policy_model.head.weight.grad is not None:
                 raise failures.pop()
             return score(*arguments, **options)
 
-        learner._forward.score = failing
+        monkeypatch.setattr(forward, "score", failing)
 
     outcome = step(CASES[name], groups, 40, prepare=prepare)
     assert not failures
