@@ -233,6 +233,8 @@ class Budget:
         return length if length >= _WORTH_KEEPING * ordered.tokens else 0
 
     def fills_a_round(self, samples: Batch) -> bool:
+        if self._process_group.size == 1:  # Asked between the sampler's steps, so it should not sort the samples.
+            return bool(samples)
         return tree_tokens(samples) > (self._process_group.size - 1) * self.tokens
 
     def shrink(self, failed: MicroBatch) -> str:

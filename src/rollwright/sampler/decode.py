@@ -86,17 +86,21 @@ class Decoder:
         return self._states.nbytes + self._reserved_state_bytes
 
     @property
+    def _running_budget(self) -> int:
+        """A third of the states' memory is for running sequences, a third for a pass's new states, the rest a cache."""
+        return self.state_budget // 3
+
+    @property
     def most_running(self) -> int | None:
         """How many short sequences have room for their recurrent states."""
-        return max(1, self.state_budget // 3 // self._fixed_state_bytes) if self._fixed_state_bytes else None
+        return max(1, self._running_budget // self._fixed_state_bytes) if self._fixed_state_bytes else None
 
     def admit(self, sequence: Sequence) -> bool:
         """Reserves room for the whole reply, so that a sequence that has started always finishes. False if none."""
         needed = sequence.most_cached - self._tree.already_held(sequence.tokens)
         if self._tree.held + self._reserved + needed > self.capacity:
             return False
-        # A third of the states' memory is for running sequences, a third for a pass's new states, and the rest a cache.
-        if self._paths and self._reserved_state_bytes + self._most_state_bytes(sequence) > self.state_budget // 3:
+        if self._paths and self._reserved_state_bytes + self._most_state_bytes(sequence) > self._running_budget:
             return False
         self._paths[sequence] = _Path(np.empty(sequence.most_cached, dtype=np.int64))
         self._reserved += sequence.most_cached
