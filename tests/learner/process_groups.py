@@ -1,5 +1,6 @@
 """Runs a function on each rank of a real gloo group. The ranks fork from a process that has made the slow imports."""
 
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -38,7 +39,8 @@ def on_ranks(size, work):
         while waiting := [ours for ours, _ in pipes if ours not in results]:
             ready = wait(waiting, DEADLINE)
             assert ready, "the ranks hang"
-            failure, results[ready[0]] = cloudpickle.loads(ready[0].recv_bytes())
+            rank = [ours for ours, _ in pipes].index(ready[0])
+            failure, results[ready[0]] = _outcome(processes[rank], ready[0])
             assert not failure, failure
     finally:
         for process in processes:
@@ -49,7 +51,16 @@ def on_ranks(size, work):
     return [results[ours] for ours, _ in pipes]
 
 
+def _outcome(process, pipe):
+    try:
+        return cloudpickle.loads(pipe.recv_bytes())
+    except EOFError:
+        process.join()
+        return f"a rank died with exit code {process.exitcode}", None
+
+
 def _rank(rank, size, place, work, pipe):
+    faulthandler.enable()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import transformers
 
