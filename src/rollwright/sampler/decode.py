@@ -60,17 +60,23 @@ class Decoder:
     point and after a reply. A request that leaves the tree anywhere else goes back to the last state before that.
     """
 
-    def __init__(self, policy_model: PolicyModel, capacity: int | None) -> None:
-        """`capacity` is in tokens. Recurrent states get as much memory as the tokens do."""
+    def __init__(self, policy_model: PolicyModel, capacity: int | None, nbytes: int | None = None) -> None:
+        """`capacity` is in tokens, or else follows from `nbytes`. Recurrent states get as much memory as the tokens."""
         self._policy_model = policy_model
         width = policy_model.head.weight.shape[1]
         slot_bytes, self._fixed_state_bytes, self._token_state_bytes = _measure(policy_model, width)
         state_share = slot_bytes + self._token_state_bytes if policy_model.recurrent else 0
-        self.capacity = capacity or min(_free_bytes(policy_model) // 4 // (slot_bytes + state_share), _MAX_SLOTS)
+        nbytes = nbytes or _free_bytes(policy_model) // 4
+        self.capacity = capacity or min(nbytes // (slot_bytes + state_share), _MAX_SLOTS)
         self.state_budget = self.capacity * state_share
         self.tokens_computed = 0
+        self.release_memory()
+
+    def release_memory(self) -> None:
         self._store = KeyValueStore(self.capacity)
-        self._hidden = torch.empty(self.capacity, width, device=policy_model.device)
+        self._hidden = torch.empty(
+            self.capacity, self._policy_model.head.weight.shape[1], device=self._policy_model.device
+        )
         self.clear()
 
     def clear(self) -> None:

@@ -26,7 +26,14 @@ _FEW_SEQUENCES = 16
 class Sampler:
     """The built-in engine. It belongs to one thread, but `usage` may be read from any."""
 
-    def __init__(self, policy_model: PolicyModel, detokenize: Detokenize, *, cache_tokens: int | None = None) -> None:
+    def __init__(
+        self,
+        policy_model: PolicyModel,
+        detokenize: Detokenize,
+        *,
+        cache_tokens: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
         self.policy_model = policy_model
         self.version = 0
         self.usage = Usage()
@@ -38,7 +45,8 @@ class Sampler:
         self._decoding: set[Sequence] = set()
         """Those that drew a token in the last step, and feed it back in the next."""
         self.notes = prove_cached_path(policy_model)
-        self._allocate_cache(cache_tokens)
+        self.decoder = Decoder(policy_model, cache_tokens, cache_bytes)
+        self.capacity = self.decoder.capacity
         if (most := self.decoder.most_running) and most < _FEW_SEQUENCES:
             self.notes.append(
                 f"The sampler has room for the recurrent states of {most} replies at a time. Raise `cache_tokens` from "
@@ -139,20 +147,19 @@ class Sampler:
         self._waiting = postponed
         return [finished[index] for index in range(len(requests))]
 
+    def release_cache(self) -> None:
+        """Gives the cache's memory back until the next step. Replies in flight keep their tokens."""
+        self._requeue()
+        self.decoder.release_memory()
+
     def offload(self) -> None:
         """Frees the cache and moves the weights to the host. Until `wake`, requests can only be added and aborted."""
-        self._requeue()
-        del self.decoder
+        self.release_cache()
         self.policy_model.module.to("cpu")
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
         self.policy_model.module.to(self._device)
-        self._allocate_cache(self.capacity)
-
-    def _allocate_cache(self, tokens: int | None) -> None:
-        self.decoder = Decoder(self.policy_model, tokens)
-        self.capacity = self.decoder.capacity
 
     def _requeue(self) -> None:
         self.decoder.clear()
