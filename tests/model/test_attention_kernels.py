@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rollwright.model import attention
 from rollwright.model.attention import TreePlan
+from rollwright.model.interface import IMPLEMENTATION
 from rollwright.model.loading import load_policy_model
 from rollwright.model.plan import Layer
 from rollwright.types.token_tree import TokenTree
@@ -60,4 +61,4 @@ def test_the_trial_at_start_finds_one_wrong_token_and_takes_the_plain_path(tiny,
     monkeypatch.setattr(attention, "scaled_dot_product_attention", faulty_kernel(block, lambda *_: True))
     policy_model = load_policy_model(tiny(name), precision=precision)
     assert f"wrongly for {block + 1} tokens" in policy_model.own_cache_because
-    assert policy_model.module.config._attn_implementation != attention.IMPLEMENTATION
+    assert policy_model.module.config._attn_implementation != IMPLEMENTATION

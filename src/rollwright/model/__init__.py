@@ -2,7 +2,8 @@
 
 model          `PolicyModel`: hidden states, and the one function that gives the distribution
 plan           what a forward pass knows of how its tokens are related
-attention      attention by a plan, and the plan for a token tree
+interface      transformers' attention interface, which asks that plan
+attention      attention under a mask, and the plan for a token tree
 recurrence     recurrent layers on a tree: segments, and the states between them
 mixers         finding those layers in a model, and giving them a cache
 logprobs       log-probabilities and entropies, a few rows of logits at a time

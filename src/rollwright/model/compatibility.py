@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from rollwright.model.attention import IMPLEMENTATION, TreePlan
+from rollwright.model.attention import TreePlan
 from rollwright.model.comparisons import (
     BRANCHES,
     RecordingPlan,
@@ -29,6 +29,7 @@ from rollwright.model.comparisons import (
     segment_ends,
 )
 from rollwright.model.files import first_line
+from rollwright.model.interface import IMPLEMENTATION
 from rollwright.model.mixers import cache_name, find_mixers, plan_mixers
 from rollwright.model.model import Distribution, PolicyModel
 from rollwright.model.parallelize import checkpoint_activations, keep_activations, local

@@ -5,7 +5,7 @@ The sampler and the learner both get their distribution from `PolicyModel.logits
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -62,6 +62,10 @@ class PolicyModel:
     """Why one pass cannot hold a whole tree, if it cannot. The model is then called for each segment."""
     unshared_because: str | None = None
     """Why its own cache will not do either, if it will not. Every sequence is then computed from its start."""
+    flex: bool = False
+    """Whether `flex_attention` has proved itself for its trees."""
+    notes: list[str] = field(default_factory=list)
+    """The fast paths that gave way to plain ones, and why, until the user has been told."""
 
     @property
     def device(self) -> torch.device:
@@ -108,7 +112,7 @@ class PolicyModel:
         """What goes into the head [tokens, width]."""
         if self.own_cache_because:
             return self._hidden_by_segments(plan)
-        with running(RunningPlan(plan)), self.autocast():
+        with running(RunningPlan(plan, self.flex)), self.autocast():
             options: dict[str, Any] = {"use_cache": False}
             options[cache_name(self.module) or "past_key_values"] = PositionsOnly(plan.positions)
             if self.vision:

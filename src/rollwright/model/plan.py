@@ -50,6 +50,8 @@ class Layer:
     softcap: float | None = None
     sinks: Tensor | None = None
     """A logit for each head, which takes part in the softmax and has no value."""
+    flex: bool = False
+    """Whether a tree's attention goes through `flex_attention`."""
 
 
 class Plan(Protocol):
@@ -69,6 +71,7 @@ class Plan(Protocol):
 @dataclass
 class RunningPlan:
     plan: Plan
+    flex: bool = False
     calls: int = 0
 
     def next_index(self) -> int:
