@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SEED ?= 0
+TRITON ?= 3.7.1
 
-.PHONY: install demo bytecode test test-integration test-slow vllm lint docs benchmark
+.PHONY: install demo bytecode test test-integration test-slow vllm triton lint docs benchmark
 
 install: .venv/.installed
 
@@ -16,14 +17,16 @@ bytecode: .venv/.dev-installed
 test: bytecode
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-integration: bytecode vllm
+test-integration: bytecode vllm triton
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/integration
 
-test-slow: bytecode vllm
+test-slow: bytecode vllm triton
 	$(BIN)/pytest -m slow tests/integration
 
 vllm:
 	PYTHON=$(PYTHON) tests/integration/vllm/install.sh .venv-vllm
+
+triton: .triton/.installed-$(TRITON)
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .
@@ -47,4 +50,10 @@ benchmark: .venv/.dev-installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@# GEM pins an old msgspec and nltk, which its games do not need. MiniWoB++'s pages need no Selenium.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps gem-llm miniwob
+	touch $@
+
+# Only the kernel's tests see Triton. In .venv, it would change what torch and TRL do on a CPU. It is built for Linux.
+.triton/.installed-$(TRITON): | .venv/.installed
+	rm -rf .triton && mkdir .triton
+	[ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet --no-deps --no-compile --target .triton triton==$(TRITON)
 	touch $@
