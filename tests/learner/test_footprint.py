@@ -11,9 +11,10 @@ from colocated import Colocated
 from flat_reference import random_groups, train_episodes
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
-from rollwright.learner import memory
+from rollwright.learner import capacity
+from rollwright.learner.capacity import check_fits
 from rollwright.learner.checkpoint import save_learner
-from rollwright.learner.memory import MemoryLayout, check_fits, count_weights
+from rollwright.learner.footprint import MemoryLayout, count_weights
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.saving import save_model
 from rollwright.orchestrator.learner_sync import LrSchedule
@@ -36,9 +37,10 @@ def qwen3_8b(tmp_path_factory):
 
 @pytest.fixture
 def check(qwen3_8b, monkeypatch):
-    def run(layout=SHARED, gigabytes=80, training=True, disk=None, **options):
-        monkeypatch.setattr(memory, "default_device", lambda: torch.device("cuda"))
-        monkeypatch.setattr(memory, "device_memory", lambda _: int(gigabytes * 1e9))
+    def run(layout=SHARED, gigabytes=80, training=True, disk=None, host=64, **options):
+        monkeypatch.setattr(capacity, "default_device", lambda: torch.device("cuda"))
+        monkeypatch.setattr(capacity, "available_memory", lambda: int(host * 1e9))
+        monkeypatch.setattr(capacity, "device_memory", lambda _: int(gigabytes * 1e9))
         settings = Settings.model_construct(model=qwen3_8b, **{"precision": "bf16"} | options)
         check_fits(settings, layout, training=training, disk=disk)
 
@@ -63,6 +65,7 @@ def test_qwen3_8b_is_refused_on_80_gb_with_the_sum_and_with_what_fits(check):
         ({"layout": MemoryLayout(offload=True, reference=True)}, 10),
         ({"training": False}, 2),
         ({"precision": "fp32"}, 16),
+        ({"host": 128}, 10),
     ],
 )
 def test_only_a_device_below_the_sum_is_refused(check, options, bytes_per_weight):

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from flat_reference import plain_model
 from model.checkpoints import edit, fp8_blocks, gap, quantize, save_adapter, save_fp8, save_multimodal, trained
 from rollwright.config.settings import Settings
-from rollwright.learner.memory import count_weights
+from rollwright.learner.footprint import count_weights
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import save_model

@@ -8,8 +8,8 @@ from flat_reference import plain_model
 from model.checkpoints import edit, gap, save_adapter, save_multimodal, save_with_code, trained
 from rollwright.config.settings import Settings, model_source
 from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.footprint import count_weights
 from rollwright.learner.learner import Learner
-from rollwright.learner.memory import count_weights
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.loading import load_policy_model
 from rollwright.model.saving import copy_in_precision, save_model

@@ -91,6 +91,8 @@ class LearnerClient:
             inherited=self._version if run_context.running or (storage and storage.resumed) else -1,
             templates=run_context.templates,
             disk=storage.disk_plan(self._settings.checkpoint_every) if storage and not run_context.running else None,
+            # Without a limit, the prompt is taken to be as long as the longest reply.
+            episode_tokens=max((task.max_context or 2 * task.max_tokens for task in run_context.tasks), default=1),
         )
         self._ranks.fill(self._pool.replicas)
         for rank, replica in enumerate(self._ranks):

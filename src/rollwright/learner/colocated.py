@@ -2,6 +2,7 @@
 
 The main thread is the device thread of both, and `DeviceArbiter` gives them their turns. The sampler is built on the
 learner's model, so it copies only the weights that it needs in another precision. In an evaluation it runs alone.
+`learner.memory_plan` says how the two share a GPU's memory.
 """
 
 import asyncio
@@ -11,8 +12,9 @@ from typing import NoReturn
 import torch
 
 from rollwright.config.settings import Settings
+from rollwright.learner.capacity import check_fits
+from rollwright.learner.footprint import MemoryLayout
 from rollwright.learner.guard import describe
-from rollwright.learner.memory import MemoryLayout, check_fits
 from rollwright.learner.messages import LoadLearner
 from rollwright.learner.service import LearnerService, next_message, open_inbox
 from rollwright.model.arbiter import DeviceArbiter, watch_thread
@@ -30,9 +32,11 @@ from rollwright.model.startup import (
 )
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.builtin import BuiltinBackend
+from rollwright.sampler.cache_size import cache_share
 from rollwright.sampler.messages import LoadSampler, SamplerLoaded
 from rollwright.sampler.service import SamplerService
 from rollwright.types.errors import RunError
+from rollwright.types.request import ChatSpec
 from rollwright.workers import heartbeat
 from rollwright.workers.rpc import Channel
 from rollwright.workers.worker import Died
@@ -59,13 +63,14 @@ def _serve(driver: Channel) -> NoReturn:
     chat = send_chat_spec(driver, setup.settings)
     if isinstance(setup, LoadLearner):
         service = arbiter.learner = LearnerService(driver, inbox, setup, ProcessGroup())
-        # After the learner, so that the cache is not given the memory of a reference model.
-        backend = BuiltinBackend(arbiter, service.learner.policy_model, chat, setup.settings.cache_tokens)
+        backend = sampler_beside(service, arbiter, chat, setup.settings)
         service.start(template_notes(chat, setup.facts.templates), backend)
-        notes = backend.engine.notes
+        notes = []
     else:
-        backend = BuiltinBackend(arbiter, _load_frozen(setup.settings), chat, setup.settings.cache_tokens)
+        frozen, share = _load_frozen(setup.settings), cache_share(setup.settings)
+        backend = BuiltinBackend(arbiter, frozen, chat, setup.settings.cache_tokens, cache_share=share)
         notes = describe(backend.engine.policy_model) + template_notes(chat, setup.templates)
+        notes += backend.take_notes()
     loop = asyncio.new_event_loop()
     sampler = loop.run_until_complete(_listen(backend))
     driver.send(SamplerLoaded(sampler.address, backend.context, backend.engine.capacity, notes))
@@ -73,6 +78,18 @@ def _serve(driver: Channel) -> NoReturn:
     stuck = Died(cause=f"was stuck for {PASS_SECONDS:.0f} s and was killed", stuck=True)  # The driver kills it.
     with watch_thread(loop.call_soon_threadsafe, PASS_SECONDS, lambda: driver.send(stuck)):
         arbiter.serve()
+
+
+def sampler_beside(
+    service: LearnerService, arbiter: DeviceArbiter, chat: ChatSpec, settings: Settings
+) -> BuiltinBackend:
+    """Made after the learner, so that on a CPU the cache is not given the memory of a reference model."""
+    cache_bytes = service.plan.cache_bytes if service.plan else None
+    backend = BuiltinBackend(
+        arbiter, service.learner.policy_model, chat, settings.cache_tokens, cache_bytes=cache_bytes
+    )
+    backend.logs_notes = False  # They go with each step's result.
+    return backend
 
 
 def _load_frozen(settings: Settings) -> PolicyModel:

@@ -10,6 +10,7 @@ from torch import Tensor
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
 from rollwright.learner.learner import Learner
+from rollwright.learner.memory_plan import recomputes_activations
 from rollwright.learner.messages import TaskTemplate
 from rollwright.model.chat_spec import PLAIN_TEMPLATE, read_chat_spec
 from rollwright.model.loading import default_device, load_policy_model, sampling_dtype
@@ -28,7 +29,7 @@ def build_learner(
     scratch: Path | None = None,
     offload: bool = False,
 ) -> Learner:
-    """All ranks call this together. `offload` keeps the optimizer in the host's memory."""
+    """All ranks call this together. `offload` keeps the optimizer's moments in the host's memory."""
     load = partial(
         load_policy_model,
         settings.model,
@@ -36,9 +37,7 @@ def build_learner(
         vision=VisionOptions.of(settings, scratch),
         process_group=process_group,
     )
-    recompute = settings.activation_checkpointing
-    if recompute is None:
-        recompute = default_device().type == "cuda"
+    recompute = recomputes_activations(settings, default_device())
     policy_model = load(lora=settings.lora, seed=settings.seed, activation_checkpointing=recompute)
     reference = None
     if objective.kl:

@@ -43,6 +43,8 @@ class RunFacts(Struct, frozen=True, kw_only=True):
     templates: tuple[TaskTemplate, ...] = ()
     disk: DiskPlan | None = None
     """To be checked against the free space, at the start of a run only."""
+    episode_tokens: int = 2048
+    """How long an episode is taken to be, for the memory plan."""
 
 
 class LoadLearner(Struct):

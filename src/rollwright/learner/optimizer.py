@@ -9,8 +9,11 @@ from torch import Tensor
 from rollwright.learner.memory import is_out_of_memory
 from rollwright.model.parallelize import ONE_PROCESS, ProcessGroup, local
 from rollwright.types.errors import RunError
+from rollwright.utils.machine import available_memory
 
 _MAX_GRAD_NORM = 1.0
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_PINNED_SHARE = 0.5
 
 
 class LossScale:
@@ -40,19 +43,18 @@ class LossScale:
 
 
 class Optimizer:
-    """AdamW over this rank's rows. With `offload`, the moments and the update are in the host's memory.
+    """AdamW over this rank's rows. It is given a stand-in for each weight, a view of the rows while they are updated.
 
-    AdamW is given a stand-in for each weight, which holds the weight's rows only while they are being updated. Without
-    `offload` that is a view, and nothing is copied.
+    With `offload` the moments wait in the host's memory, and pass through the device one weight at a time. The same
+    kernel then makes the same update.
     """
 
     def __init__(
         self, weights: Mapping[str, Tensor], process_group: ProcessGroup = ONE_PROCESS, *, offload: bool = False
     ) -> None:
         self._weights, self._process_group, self._offload = dict(weights), process_group, offload
-        self._stand_ins = {
-            name: torch.empty(0, device="cpu" if offload else weight.device) for name, weight in weights.items()
-        }
+        self._stand_ins = {name: torch.empty(0, device=weight.device) for name, weight in weights.items()}
+        self._pin = offload and _can_pin([local(weight) for weight in weights.values()], process_group.size)
         groups = [{"params": list(self._stand_ins.values())}]
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
         self._half_updated = False
@@ -75,9 +77,11 @@ class Optimizer:
                 torch._foreach_div_(gradients, divisor * max(1.0, norm / _MAX_GRAD_NORM))
                 self._adam.param_groups[0]["lr"] = lr
                 names = [name for name, weight in self._weights.items() if weight.grad is not None]
+                if not self._adam.state:
+                    # New moments would otherwise be cut from the activations' blocks, and keep those for good.
+                    torch.cuda.empty_cache()
                 if self._offload:
-                    for name in names:  # One at a time, so that the host holds one weight beside the moments.
-                        self._step([name])
+                    self._step_offloaded(names)
                 else:
                     self._step(names)
         except (RuntimeError, MemoryError) as error:
@@ -115,19 +119,52 @@ class Optimizer:
         name, kind = key.rsplit("/", 1)
         stand_in = self._stand_ins[name]
         # The fused kernel wants moments laid out like their weight, and the count on its device.
-        like = torch.empty(()) if kind == "step" else local(self._weights[name])
-        self._adam.state[stand_in][kind] = moment = torch.empty_like(like, device=stand_in.device)
+        if kind == "step":
+            moment = torch.empty((), device=stand_in.device)
+        else:
+            rows = local(self._weights[name])
+            moment = self._on_host(rows) if self._offload else torch.empty_like(rows)
+        self._adam.state[stand_in][kind] = moment
         return moment
+
+    def _step_offloaded(self, names: list[str]) -> None:
+        """Copies and kernels are queued on one stream, so only the end has to wait for them."""
+        for name in names:
+            stand_in = self._stand_ins[name]
+            state = self._adam.state[stand_in]
+            on_host = {kind: state[kind] for kind in _MOMENTS if kind in state}
+            for kind, moment in on_host.items():
+                state[kind] = moment.to(stand_in.device, non_blocking=True, copy=True)
+            self._step([name])
+            for kind in _MOMENTS:
+                moment = on_host[kind] if on_host else self._on_host(state[kind])
+                state[kind] = moment.copy_(state[kind], non_blocking=True)
+        if stand_in.is_cuda:
+            torch.cuda.synchronize(stand_in.device)
+
+    def _on_host(self, like: Tensor) -> Tensor:
+        if self._pin:
+            try:
+                return torch.empty_like(like, device="cpu", pin_memory=True)
+            except RuntimeError:  # Some systems limit pinned memory.
+                self._pin = False
+        return torch.empty_like(like, device="cpu")
 
     def _step(self, names: list[str]) -> None:
         pairs = [(self._weights[name], self._stand_ins[name]) for name in names]
         for weight, stand_in in pairs:
             assert weight.grad is not None
-            stand_in.data = local(weight).to(stand_in.device, copy=self._offload)
-            stand_in.grad = local(weight.grad).to(stand_in.device)
+            stand_in.data = local(weight)
+            stand_in.grad = local(weight.grad)
         self._adam.step()
-        for weight, stand_in in pairs:
-            if self._offload:
-                local(weight).copy_(stand_in)
+        for _, stand_in in pairs:
             stand_in.grad = None
             stand_in.data = stand_in.new_empty(0)
+
+
+def _can_pin(weights: list[Tensor], ranks: int) -> bool:
+    """Pinned memory is copied several times faster, but torch rounds each block of it up to a power of two."""
+    if not any(weight.is_cuda for weight in weights):
+        return False
+    pinned = sum(len(_MOMENTS) << (weight.nbytes - 1).bit_length() for weight in weights)
+    return ranks * pinned <= _PINNED_SHARE * available_memory()  # All ranks may be on this machine.

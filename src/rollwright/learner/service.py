@@ -12,14 +12,18 @@ import uuid
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
+import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
 from rollwright.learner import distributed
+from rollwright.learner.capacity import check_fits
 from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.footprint import MemoryLayout
 from rollwright.learner.guard import describe
 from rollwright.learner.hosting import build_learner, export_model, trained_chat, weights_to_publish
-from rollwright.learner.memory import MemoryLayout, check_fits, is_out_of_memory
+from rollwright.learner.memory import is_out_of_memory
+from rollwright.learner.memory_plan import MemoryPlan, plan_memory
 from rollwright.learner.messages import (
     LEARNING,
     OUT_OF_MEMORY,
@@ -52,6 +56,7 @@ from rollwright.model.startup import (
 from rollwright.orchestrator.ports import ModelSaved, Saved
 from rollwright.types.errors import RunError
 from rollwright.types.step import StepResult
+from rollwright.types.turn import Turn
 from rollwright.weights.store import open_weight_store
 from rollwright.weights.sync import Publisher
 from rollwright.workers import heartbeat
@@ -83,7 +88,14 @@ class LearnerService:
             layout = MemoryLayout(
                 ranks=process_group.size, offload=setup.offload, sampler=colocated, reference=bool(objective.kl)
             )
-            check_fits(setup.settings, layout, disk=setup.facts.disk if process_group.leads else None)
+            footprint = check_fits(setup.settings, layout, disk=setup.facts.disk if process_group.leads else None)
+        self.plan: MemoryPlan | None = None
+        """How it shares the device with a sampler in this process."""
+        if colocated and footprint:
+            self.plan = plan_memory(setup.settings, footprint, layout, setup.facts.episode_tokens)
+            tokens = self.plan.micro_batch_tokens or setup.settings.micro_batch_tokens
+            settings = setup.settings.model_copy(update={"micro_batch_tokens": tokens})
+            setup = replace(setup, settings=settings, offload=bool(self.plan.offloaded_bytes))
         self._setup = setup = replace(setup, settings=with_model_folder(setup.settings))
         scratch = None if colocated else setup.shared
         self.learner = build_learner(setup.settings, objective, process_group, scratch=scratch, offload=setup.offload)
@@ -92,6 +104,10 @@ class LearnerService:
         self._sampler: BuiltinBackend | None = None
         self._orders: list[object] = []
         self._resting = False
+        self._takes_turns = bool(self.plan and self.plan.takes_turns)
+        """Whether its gradients and activations need the memory of the sampler's cache."""
+        self._has_turn = False
+        self._probe: list[Turn] = []
         self._publisher: Publisher | None = None
         self._published: int | None = None
         self._new_learner_id()
@@ -106,7 +122,9 @@ class LearnerService:
         if self._setup.takes_turns:
             self.obey(Rest())
         if self._process_group.leads:
-            notes = describe(learner.policy_model, self._process_group.size) + notes
+            notes = describe(learner.policy_model, self._process_group.size) + notes + self._take_notes()
+            if sampler and self.plan:
+                notes.append(self.plan.note(sampler.engine.capacity))
             self._driver.send(LearnerLoaded(learner.micro_batch_tokens, notes))
 
     @property
@@ -115,7 +133,8 @@ class LearnerService:
 
     @property
     def has_work(self) -> bool:
-        return not self._resting and self.learner.worth_starting
+        """A gradient would keep the cache's memory until the update, so with turns it waits for a complete step."""
+        return not self._resting and not self._takes_turns and self.learner.worth_starting
 
     def work(self) -> None:
         """Carries out the next order on all ranks. Even if there is none, the others learn that rank 0 lives."""
@@ -154,16 +173,17 @@ class LearnerService:
                 learner.offload()
             return Resting()
         learner.wake()
+        if self._sampler and self._takes_turns and isinstance(order, _MicroBatch | FinishStep):
+            self._take_turn(self._sampler)
         match order:
             case Learn(groups):
                 for group in groups:
                     learner.add(group)
             case _MicroBatch(more_to_come):
                 learner.work(more_to_come=more_to_come)
-            case FinishStep(lr) if self._sampler:
-                return self._finish_and_sync(lr, self._sampler)
             case FinishStep(lr, probe):
-                return learner.finish_step(lr, probe)
+                result = self._finish_and_sync(lr, self._sampler) if self._sampler else learner.finish_step(lr, probe)
+                return replace(result, notes=[*result.notes, *self._take_notes()])
             case Publish(version, afresh):
                 if afresh:
                     self._new_learner_id()
@@ -194,16 +214,39 @@ class LearnerService:
             raise order
         return order if _version_of(order) in (None, version) else None
 
+    def _take_turn(self, sampler: "BuiltinBackend") -> None:
+        """The turn lasts until the update, since the learner is `urgent` for as long as a `FinishStep` waits."""
+        if self._has_turn:
+            return
+        self._has_turn = True
+        self._probe = self._sample_probe(sampler)  # Later it would bring the cache back beside the gradient.
+        sampler.engine.release_cache()
+        torch.cuda.empty_cache()
+
+    def _sample_probe(self, sampler: "BuiltinBackend") -> list[Turn]:
+        return sampler.probe(self._setup.settings.temperature) if self.learner.needs_probe else []
+
     def _finish_and_sync(self, lr: float, sampler: "BuiltinBackend") -> StepResult:
         """One turn on the device, because the sampler may share the very tensors that the optimizer changes."""
         learner = self.learner
-        probe = sampler.probe(self._setup.settings.temperature) if learner.needs_probe else []
+        probe = self._probe if self._has_turn else self._sample_probe(sampler)
         started = time.monotonic()
         result = learner.finish_step(lr, probe)
         updated = time.monotonic()
         sampler.load_weights(learner.version, learner.policy_model.trainable())
+        if self._has_turn:
+            self._has_turn = False
+            torch.cuda.empty_cache()  # The cache's large tensors do not fit into the blocks that the learner leaves.
         times = {"update_seconds": updated - started, "sync_seconds": time.monotonic() - updated}
         return replace(result, metrics=result.metrics | times | sampler.engine.meter.take())
+
+    def _take_notes(self) -> list[str]:
+        """Of the fast paths that have given way since the last call."""
+        notes = self._sampler.take_notes() if self._sampler else []
+        for policy_model in filter(None, (self.learner.policy_model, self.learner.reference)):
+            notes += policy_model.notes
+            policy_model.notes.clear()
+        return list(dict.fromkeys(notes))
 
     def _publish(self, version: int) -> int:
         """Returns the bytes that all ranks wrote."""

@@ -5,6 +5,7 @@ requests to it, and hears back only when a reply has ended or progress is due.
 """
 
 import asyncio
+import logging
 import sys
 import threading
 import time
@@ -27,6 +28,7 @@ from rollwright.model.model import PolicyModel
 from rollwright.model.startup import PASS_SECONDS
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.backend import EngineLost, Usage, check_weights, checked_request, probe_requests, probe_turn
+from rollwright.sampler.cache_size import lone_cache_bytes
 from rollwright.sampler.engine import Sampler
 from rollwright.sampler.protocol import ADVANCE_SECONDS
 from rollwright.types.errors import RunError
@@ -35,6 +37,8 @@ from rollwright.types.tokens import Tokens
 from rollwright.types.turn import Turn
 
 Result = TypeVar("Result")
+
+_log = logging.getLogger("rollwright")
 
 
 @dataclass(eq=False)
@@ -62,12 +66,26 @@ class _Caller:
 
 class BuiltinBackend:
     def __init__(
-        self, arbiter: DeviceArbiter, policy_model: PolicyModel, chat: ChatSpec, cache_tokens: int | None
+        self,
+        arbiter: DeviceArbiter,
+        policy_model: PolicyModel,
+        chat: ChatSpec,
+        cache_tokens: int | None,
+        *,
+        cache_bytes: int | None = None,
+        cache_share: float = 1.0,
     ) -> None:
-        """Call it on the device thread. It shares all the weights that it can with `policy_model`."""
+        """Call it on the device thread. It shares all the weights that it can with `policy_model`.
+
+        Without `cache_tokens` or `cache_bytes`, the cache takes `cache_share` of what a GPU has left.
+        """
         self._tokenizer = Tokenizer.from_str(chat.tokenizer_json)
         detokenize = partial(self._tokenizer.decode, skip_special_tokens=False)
-        self.engine = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=cache_tokens)
+        sampling = sampling_copy(policy_model)
+        cache_bytes = cache_bytes or lone_cache_bytes(sampling, cache_share)
+        self.engine = Sampler(sampling, detokenize, cache_tokens=cache_tokens, cache_bytes=cache_bytes)
+        self.logs_notes = True
+        """Whether notes that come after the start go to the log. If not, somebody has to call `take_notes`."""
         self.context = min(chat.context, self.engine.capacity)
         self._arbiter = arbiter
         self._callers: set[_Caller] = set()
@@ -139,6 +157,16 @@ class BuiltinBackend:
         self._tell(self.engine.step())
         if time.monotonic() >= self._progress_due:
             self._tell_progress()
+        if self.logs_notes and self.engine.policy_model.notes:
+            for note in self.take_notes():
+                _log.warning("%s", note)
+
+    def take_notes(self) -> list[str]:
+        """What the user has not been told yet."""
+        notes = [*self.engine.notes, *self.engine.policy_model.notes]
+        self.engine.notes.clear()
+        self.engine.policy_model.notes.clear()
+        return list(dict.fromkeys(notes))
 
     def load_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
         """If this raises, the engine never runs again, since it may hold the wrong weights."""
@@ -199,9 +227,14 @@ async def open_builtin(
     lora: int | None = None,
     seed: int = 0,
     cache_tokens: int | None = None,
+    cache_share: float = 1.0,
     vision: VisionOptions | None = None,
+    on_notes: Callable[[list[str]], object] = lambda _: None,
 ) -> AsyncIterator[BuiltinBackend]:
-    """A backend with a model and a device thread of its own. The heartbeat's deadline is the caller's to keep."""
+    """A backend with a model and a device thread of its own. The heartbeat's deadline is the caller's to keep.
+
+    `on_notes` is given what the user should be told at start.
+    """
     loop = asyncio.get_running_loop()
     arbiter = DeviceArbiter(keeps_deadline=False)
     options = vision or VisionOptions()
@@ -211,7 +244,8 @@ async def open_builtin(
     def load() -> BuiltinBackend:
         # Frozen weights are loaded in the sampler's precision, with no fp32 master.
         loaded = load_policy_model(model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=options)
-        backend = BuiltinBackend(arbiter, loaded, read_chat_spec(model), cache_tokens)
+        backend = BuiltinBackend(arbiter, loaded, read_chat_spec(model), cache_tokens, cache_share=cache_share)
+        on_notes(backend.take_notes())
         sampling = backend.engine.policy_model
         if not lora:
             train_language_model(sampling.module)  # This is what names the weights that an update brings.

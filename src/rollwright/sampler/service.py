@@ -22,7 +22,8 @@ from rollwright.model.images import ImageMismatch
 from rollwright.model.startup import FILE_SECONDS, check_shared, hide_progress_bars, send_chat_spec, with_model_folder
 from rollwright.model.vision import VisionOptions
 from rollwright.sampler.backend import Backend, EngineLost, Usage, probe_requests, probe_turn
-from rollwright.sampler.builtin import BuiltinBackend, open_builtin
+from rollwright.sampler.builtin import open_builtin
+from rollwright.sampler.cache_size import cache_share
 from rollwright.sampler.messages import (
     Asleep,
     LoadSampler,
@@ -253,7 +254,8 @@ async def _serve(driver: Channel) -> None:
     hide_progress_bars(keep_downloads=False)
     chat = send_chat_spec(driver, setup.settings)
     setup = replace(setup, settings=with_model_folder(setup.settings))
-    async with _open(setup) as backend:
+    notes: list[str] = []
+    async with _open(setup, notes.extend) as backend:
         probe = probe_requests(Tokenizer.from_str(chat.tokenizer_json), backend.context, setup.settings.temperature)
         service = SamplerService(backend)
         duties = _PoolDuties(driver, backend, service, probe)
@@ -262,12 +264,13 @@ async def _serve(driver: Channel) -> None:
         jobs = [duties.obey(inbox), duties.report()]
         if subscriber:
             jobs.append(duties.follow(subscriber))
-        notes = backend.engine.notes if isinstance(backend, BuiltinBackend) else []
         driver.send(SamplerLoaded(service.address, backend.context, notes=notes))
         await service.run(driver, *jobs)
 
 
-def _open(setup: LoadSampler) -> AbstractAsyncContextManager[Backend]:
+def _open(
+    setup: LoadSampler, on_notes: Callable[[list[str]], object] = lambda _: None
+) -> AbstractAsyncContextManager[Backend]:
     settings, pool = setup.settings, setup.pool
     if pool.backend != "vllm" and pool.backend != "sglang":
         return open_builtin(
@@ -276,7 +279,9 @@ def _open(setup: LoadSampler) -> AbstractAsyncContextManager[Backend]:
             lora=settings.lora,
             seed=settings.seed,
             cache_tokens=settings.cache_tokens,
+            cache_share=cache_share(settings),
             vision=VisionOptions.of(settings, setup.scratch),
+            on_notes=on_notes,
         )
     from rollwright.sampler.remote import open_engine  # slow to import
 

@@ -1,0 +1,197 @@
+"""What a model takes of a device's memory, counted from its config on the meta device before any weight is read.
+
+Weights, gradients and moments are exact. Activations and the cache are estimates, for a decoder of the usual build.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollwright.config.settings import Settings, model_source
+from rollwright.model.loading import add_lora, compute_dtype, empty_module
+
+GRADIENTS = "gradients"
+# The learner makes this many logits at a time, and holds them in the run's precision and about four times in fp32.
+_CHUNK_LOGITS = 1 << 26
+_SLOT_TABLE_BYTES = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryLayout:
+    """What one device holds of the learner, and what it holds beside it."""
+
+    ranks: int = 1
+    offload: bool = False
+    sampler: bool = False
+    reference: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderShape:
+    """The widths are in values for each token, in one layer."""
+
+    layers: int
+    attention_layers: int
+    """Those that keep keys and values. The others are recurrent."""
+    vocabulary: int
+    width: int
+    query_width: int
+    key_value_width: int
+    """Of a key and a value together."""
+    mlp_width: int
+    """In a mixture, of all the experts that a token goes to."""
+    active_experts: int
+    context: int
+    """0 if the config names no limit."""
+
+    @classmethod
+    def of(cls, module: Any) -> "DecoderShape":
+        config = module.config.get_text_config()
+
+        def first(*names: str, default: int = 0) -> int:
+            """Some configs have a value for each layer."""
+            for name in names:
+                if value := getattr(config, name, None):
+                    return int(max(value) if isinstance(value, list | tuple) else value)
+            return default
+
+        vocabulary, width = module.get_output_embeddings().weight.shape
+        layers, heads = first("num_hidden_layers", default=1), first("num_attention_heads")
+        kinds = getattr(config, "layer_types", None) or ["attention" if heads else "recurrent"] * layers
+        key_size = first("qk_head_dim", "head_dim", default=width // max(heads, 1))
+        value_size = first("v_head_dim", default=key_size)
+        experts = first("num_experts_per_tok")
+        mlp_width = first("intermediate_size", default=4 * width)
+        if experts:
+            mlp_width = experts * first("moe_intermediate_size", default=mlp_width)
+            mlp_width += first("shared_expert_intermediate_size")
+        return cls(
+            layers=layers,
+            attention_layers=sum("attention" in kind and "linear" not in kind for kind in kinds),
+            vocabulary=vocabulary,
+            width=width,
+            query_width=heads * key_size,
+            key_value_width=first("num_key_value_heads", default=heads) * (key_size + value_size),
+            mlp_width=mlp_width,
+            active_experts=experts,
+            context=first("max_position_embeddings"),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Counts of weights, and the bytes that follow from them."""
+
+    base: int
+    trained: int
+    """Those that are sure to get a gradient."""
+    largest: int
+    """Those of the largest trained tensor."""
+    lora: bool
+    dtype: torch.dtype
+    shape: DecoderShape
+
+    def memory(self, layout: MemoryLayout) -> dict[str, int]:
+        """The bytes that one device is sure to need, by what they hold."""
+        size = self.dtype.itemsize
+        frozen = self.lora or not self.trained
+        parts = {
+            "weights": size * self.base + 4 * self.trained if frozen else 4 * self.base,
+            GRADIENTS: 4 * self.trained,
+            "AdamW's moments": 0 if layout.offload else self.moment_bytes,
+            # In fp32 the sampler shares the learner's tensors.
+            "the sampler's copy": size * self.trained if layout.sampler and size < 4 else 0,
+            "the reference model for `kl`": size * self.base if layout.reference and not self.lora else 0,
+        }
+        return {name: total // layout.ranks for name, total in parts.items() if total}
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return 12 * self.trained
+
+    @property
+    def model_bytes(self) -> int:
+        return self.dtype.itemsize * self.base
+
+    @property
+    def moment_bytes(self) -> int:
+        return 8 * self.trained
+
+    @property
+    def cache_token_bytes(self) -> int:
+        """A slot of the sampler's cache. A recurrent model reserves as much again for its states."""
+        slot = self.dtype.itemsize * self._kept_values + _SLOT_TABLE_BYTES
+        return 2 * slot if self.shape.attention_layers < self.shape.layers else slot
+
+    def layer_bytes(self, tokens: int) -> int:
+        """The activations that one layer saves for its backward pass."""
+        shape = self.shape
+        attention = shape.query_width + shape.key_value_width
+        # Norms save their input and their output in fp32: the layer's two, and those of queries and keys.
+        norms = 2 * (2 * shape.width + shape.query_width + shape.key_value_width // 2)
+        # Each product saves its own input, and a gated MLP four tensors of its width.
+        products = (5 + 2 * shape.active_experts) * shape.width + 2 * attention + 4 * shape.mlp_width
+        return tokens * (4 * norms + self.dtype.itemsize * products)
+
+    def saved_bytes(self, tokens: int, *, checkpointing: bool) -> int:
+        """What all layers hold when the forward pass of a micro-batch ends."""
+        if checkpointing:  # Each layer's input in fp32, and what the last norm and the head save.
+            return (self.shape.layers + 4) * tokens * 4 * self.shape.width
+        casts = self.dtype.itemsize * self.trained if self.dtype != torch.float32 else 0  # autocast's, of the weights
+        return self.shape.layers * self.layer_bytes(tokens) + 4 * tokens * 4 * self.shape.width + casts
+
+    def activation_bytes(self, tokens: int, path_tokens: int, layout: MemoryLayout, *, checkpointing: bool) -> int:
+        """The peak of a micro-batch of `tokens` that goes on from a path of `path_tokens`."""
+        shape, size = self.shape, self.dtype.itemsize
+        head_weights = 0 if self.lora else shape.vocabulary * shape.width
+        # The head's cast weight and a chunk's share of its gradient.
+        head = (size + 16) * min(tokens * shape.vocabulary, _CHUNK_LOGITS) + 2 * size * head_weights
+        # A layer is computed again, and its gradients take half as much on top.
+        layer = 3 * self.layer_bytes(tokens) // 2
+        # A tied head's gradient waits for the embedding's, and the two are then added to the step's.
+        waiting = 4 * head_weights
+        path = path_tokens * self._kept_values * (size + 4 + size * layout.reference)
+        return self.saved_bytes(tokens, checkpointing=checkpointing) + max(head, layer, waiting) + waiting + path
+
+    @property
+    def _kept_values(self) -> int:
+        """For each token, in the cache or on the learner's path: its keys, its values and its last hidden state."""
+        return self.shape.attention_layers * self.shape.key_value_width + self.shape.width
+
+
+def count_weights(settings: Settings, *, training: bool = True) -> Footprint | None:
+    """None if the config does not tell: loading then says what is wrong with it.
+
+    Quantised weights count as what they become, and an adapter as the base that it is merged into.
+    """
+    try:
+        module = empty_module(model_source(settings))
+    except (OSError, ValueError):
+        return None
+    base, shape = _count(module.parameters()), DecoderShape.of(module)
+    if settings.lora and training:
+        with torch.device("meta"):
+            add_lora(module, settings.lora, settings.seed)
+    # A vision tower, or any other module beside the language model, may never get a gradient.
+    blocks: list[Any] = [module] if settings.train_vision else [module.get_decoder(), module.get_output_embeddings()]
+    weights = {weight for block in blocks if block for weight in block.parameters()}
+    trained = [weight for weight in weights if weight.requires_grad and training]
+    return Footprint(
+        base=base,
+        trained=_count(trained),
+        largest=max((weight.numel() for weight in trained), default=0),
+        lora=bool(settings.lora),
+        dtype=compute_dtype(settings.precision),
+        shape=shape,
+    )
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
