@@ -89,6 +89,10 @@ class Settings(Table):
     activation_checkpointing: bool | None = Field(
         default=None, description="Saves memory by recomputing activations. Unset: on for CUDA only."
     )
+    compile: bool | None = Field(
+        default=None,
+        description="Whether kernels and layers are compiled for this machine. Unset: where the run repays it.",
+    )
     cache_tokens: int | None = Field(
         default=None,
         ge=2,

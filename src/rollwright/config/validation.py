@@ -17,6 +17,7 @@ _ELSEWHERE = {
     "eval_dataset": "eval_data",
     "eval_steps": "eval_every",
     "gradient_checkpointing": "activation_checkpointing",
+    "torch_compile": "compile",
     "kl_coef": "kl",
     "learning_rate": "lr",
     "lora_r": "lora",

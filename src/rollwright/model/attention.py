@@ -82,6 +82,7 @@ class TreePlan:
         self.tokens = torch.as_tensor(section.tokens, device=device)
         self._all_positions = torch.as_tensor(section.positions, device=device)
         self.positions = self._all_positions[section.depth :]
+        self.longest = int(section.positions.max()) + 1
         self._ends = torch.as_tensor(section.ends, device=device)
         # A larger tile gathers a long path's keys less often, and wastes more on pairs in different branches.
         self._tile = min(max(128, section.depth // 8), 512) if device.type == "cpu" else 2048

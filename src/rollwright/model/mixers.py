@@ -68,6 +68,10 @@ def plan_mixers(mixers: list[torch.nn.Module], config: Any, *, stepwise: bool) -
         mixer.forward = partial(_planned_forward, mixer, new_cache)
 
 
+def is_mixer(module: torch.nn.Module) -> bool:
+    return getattr(module.forward, "func", None) is _planned_forward
+
+
 class _MixerCache(Cache):
     """The cache of one mixer, whatever its layer's index."""
 

@@ -114,7 +114,7 @@ class PolicyModel:
             return self._hidden_by_segments(plan)
         with running(RunningPlan(plan, self.flex)), self.autocast():
             options: dict[str, Any] = {"use_cache": False}
-            options[cache_name(self.module) or "past_key_values"] = PositionsOnly(plan.positions)
+            options[cache_name(self.module) or "past_key_values"] = PositionsOnly(plan.positions, plan.longest)
             if self.vision:
                 inputs = self.vision.inputs(plan.tokens, plan.positions, batch_images)
                 states: Tensor = self.vision.language_model(**options | inputs)[0][0]

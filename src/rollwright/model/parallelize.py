@@ -171,15 +171,40 @@ def parallelize(
     return None
 
 
+def call_layer(layer: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+@dataclass(eq=False)
+class LayerForward:
+    """Takes the place of a layer's `forward`, inside FSDP's hooks: checkpointing, around the plain or compiled code."""
+
+    layer: torch.nn.Module
+    checkpointed: bool = False
+    run: Callable[..., Any] = call_layer
+
+    @classmethod
+    def of(cls, layer: torch.nn.Module) -> "LayerForward":
+        forward = layer.forward if isinstance(layer.forward, cls) else cls(layer)
+        layer.forward = forward
+        return forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run = partial(self.run, self.layer)
+        if self.checkpointed and torch.is_grad_enabled():
+            return checkpoint(run, *args, use_reentrant=False, context_fn=_same_plan_again, **kwargs)
+        return run(*args, **kwargs)
+
+
 def checkpoint_activations(module: torch.nn.Module) -> bool:
     """False if that changes nothing.
 
     transformers' own switch works only in training mode, which would turn dropout on too.
     """
     layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    plain = [layer for layer in layers if not _is_checkpointed(layer)]
-    for layer in plain:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=_same_plan_again)
+    plain = [forward for forward in map(LayerForward.of, layers) if not forward.checkpointed]
+    for forward in plain:
+        forward.checkpointed = True
     return bool(plain)
 
 
@@ -189,15 +214,11 @@ def _same_plan_again() -> tuple[Any, Any]:
 
 
 def keep_activations(module: torch.nn.Module) -> bool:
-    """Undoes `checkpoint_activations`. False if that changes nothing."""
-    layers = list(filter(_is_checkpointed, module.modules()))
-    for layer in layers:
-        del layer.forward
-    return bool(layers)
-
-
-def _is_checkpointed(layer: torch.nn.Module) -> bool:
-    return getattr(layer.forward, "func", None) is checkpoint
+    """Gives each layer its own `forward` back. False if none was checkpointed."""
+    forwards = [layer.forward for layer in module.modules() if isinstance(layer.forward, LayerForward)]
+    for forward in forwards:
+        del forward.layer.forward
+    return any(forward.checkpointed for forward in forwards)
 
 
 def layers_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -6,7 +6,7 @@ Tokens meet only in attention and in recurrent layers. Both ask the plan that is
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +24,8 @@ class Reach:
     """A window or a chunk: which of its ancestors a token may see, by transformers' function of their positions."""
 
     mask_function: Callable[..., Tensor] | None = None
+    number: int = 0
+    """Among those of its pass. A compiled layer can hand on no more than this."""
 
     def __getitem__(self, rows: object) -> "Reach":
         """Gemma 4 cuts its masks down to the rows that need logits, which here are all."""
@@ -35,6 +37,17 @@ class Reach:
             return visible
         first = query_at.new_zeros(())
         return visible & self.mask_function(first, first, query_at[:, None], key_at[None])
+
+    def firsts(self, positions: Tensor, longest: int) -> Tensor:
+        """The earliest position that each of `positions` may see. It bisects, so it never waits for the device."""
+        low, high, first = torch.zeros_like(positions), positions, positions.new_zeros(())
+        if self.mask_function is None:
+            return low
+        for _ in range(longest.bit_length()):
+            middle = (low + high) // 2
+            visible = self.mask_function(first, first, positions, middle)
+            low, high = torch.where(visible, low, middle + 1), torch.where(visible, middle, high)
+        return high
 
 
 UNLIMITED = Reach()
@@ -57,6 +70,8 @@ class Layer:
 class Plan(Protocol):
     tokens: Tensor
     positions: Tensor
+    longest: int
+    """More than any of the positions."""
 
     @property
     def segments(self) -> Segments: ...
@@ -73,6 +88,11 @@ class RunningPlan:
     plan: Plan
     flex: bool = False
     calls: int = 0
+    reaches: list[Reach] = field(default_factory=lambda: [UNLIMITED])
+
+    def add_reach(self, mask_function: Callable[..., Tensor]) -> Reach:
+        self.reaches.append(Reach(mask_function, len(self.reaches)))
+        return self.reaches[-1]
 
     def next_index(self) -> int:
         """Layers are told apart by the order of their calls, since some models call one module several times."""
@@ -93,13 +113,19 @@ def running(value: RunningPlan | None) -> Iterator[None]:
         _running.reset(token)
 
 
+def to_device(array: Any, device: torch.device) -> Tensor:
+    """Without waiting for the work that the device has queued."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 class PositionsOnly(Cache):
     """A cache that stores nothing. It is for layers that take their positions from its length, as Llama 4's do."""
 
-    def __init__(self, positions: Tensor) -> None:
+    def __init__(self, positions: Tensor, longest: int) -> None:
         super().__init__(layers=[])
         self._offsets = positions - torch.arange(len(positions), device=positions.device)
-        self._keys = max(len(positions), int(positions.max()) + 1, _LEAST_KEYS)
+        self._keys = max(len(positions), longest, _LEAST_KEYS)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """A mask function may look its keys up in a table, which must have every position."""

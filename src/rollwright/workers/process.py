@@ -33,6 +33,8 @@ MODEL_ENVIRONMENT = {
     # oneDNN and torch each keep a kernel for every shape. By default that grows for hundreds of steps.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
     "LRU_CACHE_CAPACITY": "256",
+    # One layer is compiled, once. A pool of compiling processes would only hold memory for the rest of the run.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
 _RECYCLE_SHARE = 0.75
