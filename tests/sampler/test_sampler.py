@@ -118,7 +118,7 @@ def test_joining_aborting_and_evicting_never_change_a_reply(tiny, seed, capacity
     for key, completion in done.items():
         assert completion.token_ids == quiet.run_now([requests[key]])[0].token_ids
         assert_exact(model, requests[key], completion)
-    assert sampler.decoder._tree.held == sampler.decoder._reserved == 0
+    assert sampler.decoder._tree.held == 0
 
 
 def test_a_prefix_is_stored_and_computed_once_within_a_batch_and_across_turns(tiny):

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.images import PlacedImage, VisionSpec
 from rollwright.types.token_tree import Ids, TokenTree
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class ImageMismatch(RunError):
@@ -70,7 +73,7 @@ class BatchImages:
     """The images of one forward pass, by digest, and the rotary positions of its tokens."""
 
     images: Mapping[str, ImageInput]
-    shifts: Ids
+    shifts: "Ids | Tensor"
     """Rotary position minus depth [3, tokens of the pass]."""
 
     @classmethod

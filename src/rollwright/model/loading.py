@@ -31,7 +31,7 @@ from rollwright.model.quantization import ask_to_dequantize, check_scales_used
 from rollwright.model.vision import FeatureCache, VisionOptions, open_vision, refuse_vision_model
 from rollwright.model.weight_files import Rounding
 from rollwright.types.errors import SettingsError
-from rollwright.utils.machine import cpu_name, usable_cpus
+from rollwright.utils.machine import usable_cpus
 from rollwright.utils.model_source import ModelSource, check_unmixed, replaces_base
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -226,12 +226,10 @@ def sampling_copy(policy_model: PolicyModel) -> PolicyModel:
     keep_activations(module)  # The sampler has no backward pass.
     if policy_model.dtype != torch.float32:
         _keep_residuals_in_fp32(module)
-    elif policy_model.device.type == "cpu":
-        _speed_up_few_rows(module)
     vision = policy_model.vision
     if vision:
         vision = replace(vision, module=module, cache=vision.cache or FeatureCache())
-    return replace(policy_model, module=module, vision=vision)
+    return replace(policy_model, module=module, vision=vision, notes=[])
 
 
 def sampling_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -256,40 +254,3 @@ def add_lora(module: Any, rank: int, seed: int) -> None:
     torch.manual_seed(seed)
     get_peft_model(module, config := new_lora_config(module, rank)).eval()
     name_base(config, module.name_or_path)
-
-
-def _speed_up_few_rows(module: torch.nn.Module) -> None:
-    """Faster linear layers for decoding in fp32 on x86, where torch's own is slow on a handful of rows.
-
-    The choice goes by the processor and not by a timing, so that one machine always rounds in the same way.
-    """
-    if not torch.backends.mkl.is_available():
-        return
-    mkl_suffices = "intel" in cpu_name().lower() or not hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    for layer in module.modules():
-        if type(layer) is torch.nn.Linear:
-            layer.__class__ = _WeightFirstLinear if mkl_suffices else _OneDnnLinear
-
-
-class _WeightFirstLinear(torch.nn.Linear):
-    """In the usual order, MKL copies the whole weight before it multiplies. In this one it reads it in place."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.numel() // self.in_features
-        if not 4 <= rows <= 48:
-            return self._otherwise(input, rows)
-        output = torch.mm(self.weight, input.reshape(rows, -1).T).T.contiguous().view(*input.shape[:-1], -1)
-        return output if self.bias is None else output.add_(self.bias)
-
-    def _otherwise(self, input: Tensor, rows: int) -> Tensor:
-        return super().forward(input)
-
-
-class _OneDnnLinear(_WeightFirstLinear):
-    """The operator is the one that torch.compile emits."""
-
-    def _otherwise(self, input: Tensor, rows: int) -> Tensor:
-        if not 0 < rows <= 128:
-            return super()._otherwise(input, rows)
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
-        return output

@@ -52,18 +52,18 @@ def tensors_of(cache: Any) -> list[Tensor]:
     return found
 
 
-def _has_rows(tensor: Tensor) -> bool:
+def has_rows(tensor: Tensor) -> bool:
     """Counters and empty placeholders are the same for a whole batch."""
     return tensor.ndim > 0 and tensor.numel() > 0
 
 
 def _select(rows: Tensor, tensor: Tensor) -> Tensor:
     """Always a copy, since layers write to their states in place."""
-    return tensor.index_select(0, rows.to(tensor.device)) if _has_rows(tensor) else tensor.clone()
+    return tensor.index_select(0, rows.to(tensor.device)) if has_rows(tensor) else tensor.clone()
 
 
 def _stack(*tensors: Tensor) -> Tensor:
-    return torch.cat(tensors) if _has_rows(tensors[0]) else tensors[0]
+    return torch.cat(tensors) if has_rows(tensors[0]) else tensors[0]
 
 
 @dataclass(eq=False)

@@ -165,7 +165,7 @@ class Vision:
             return inputs
         if self._has_axes:
             inputs["position_ids"] = (depths + torch.as_tensor(batch_images.shifts, device=depths.device))[:, None]
-        if (seen := keys < 0).any():
+        if batch_images.images and (seen := keys < 0).any():
             first, *deeper = self._rows(keys[seen], batch_images).to(inputs["inputs_embeds"].dtype)
             inputs["inputs_embeds"] = inputs["inputs_embeds"].index_put((seen[None],), first)
             if deeper:

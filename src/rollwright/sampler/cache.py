@@ -12,12 +12,12 @@ from torch import Tensor
 
 from rollwright.model.attention import additive_mask, masked_attention
 from rollwright.model.images import TEXT_ONLY, BatchImages, SequenceImages
-from rollwright.model.plan import Layer, Reach
+from rollwright.model.plan import Layer, Reach, to_device
 from rollwright.model.recurrence import Segments, State, Step
 from rollwright.types.token_tree import Ids, depth_first_order, shared_prefix
 
 # Costs in units of one query meeting one key: launching a tile, and gathering one key for it.
-_TILE_COST = {"cpu": 2_000, "cuda": 1_000_000}
+_TILE_COST = {"cpu": 2_000, "cuda": 50_000}
 _GATHER_COST = 8
 
 
@@ -90,19 +90,27 @@ class RadixCache:
 class KeyValueStore:
     """A layer's tensors are made when it first writes. On a CPU a slot takes memory only once it has been used."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, hidden_dtype: torch.dtype = torch.float32) -> None:
+        self.spare_slot = capacity
+        """For the tokens that pad a pass."""
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.hidden = torch.empty(0, dtype=hidden_dtype)
+        """Each token's last hidden state [slots, width]."""
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores `key` and `value` [tokens, heads, head size]. Returns the layer's whole cache [slots, ...]."""
         if layer not in self.layers:
             self.layers[layer] = (
-                key.new_empty(self._capacity, *key.shape[1:]),
-                value.new_empty(self._capacity, *value.shape[1:]),
+                key.new_empty(self.spare_slot + 1, *key.shape[1:]),
+                value.new_empty(self.spare_slot + 1, *value.shape[1:]),
             )
         keys, values = self.layers[layer]
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def write_hidden(self, slots: Tensor, hidden: Tensor) -> None:
+        if not len(self.hidden):
+            self.hidden = hidden.new_empty(self.spare_slot + 1, hidden.shape[1], dtype=self.hidden.dtype)
+        self.hidden.index_copy_(0, slots, hidden.to(self.hidden.dtype))
 
 
 class StateCache:
@@ -135,7 +143,7 @@ class StateCache:
                 return
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class QuerySpan:
     """New tokens at the end of a path."""
 
@@ -145,27 +153,21 @@ class QuerySpan:
     sequence_images: SequenceImages = TEXT_ONLY
     state: State | None = None
     """The recurrent state before the new tokens, unless there is none or this same pass computes it."""
+    row: int = 0
+    """Its sequence's, in the table of slots."""
 
 
-class CachePlan:
-    """Attention from a step's new tokens to the key-value cache.
+class SpanPlan:
+    """A pass over some spans, but for its attention."""
 
-    Sequences that share a prefix go into one tile, which reads that prefix once. A mask keeps their own tokens apart.
-    """
-
-    def __init__(
-        self, store: KeyValueStore, spans: Sequence[QuerySpan], device: torch.device, ends: Collection[int] = ()
-    ) -> None:
+    def __init__(self, spans: Sequence[QuerySpan], device: torch.device, ends: Collection[int]) -> None:
         """`ends` are the slots after which the recurrent state is wanted."""
-        spans = [spans[index] for index in depth_first_order([span.slots for span in spans])]
-        self._store, self._spans, self._ends, self._device = store, spans, ends, device
-        self.tokens = torch.tensor([token for span in spans for token in span.tokens], device=device)
-        self.positions = torch.as_tensor(_new_positions(spans), device=device)
-        self.slots = torch.as_tensor(np.concatenate([span.slots[-len(span.tokens) :] for span in spans]), device=device)
-
-    @cached_property
-    def _tiles(self) -> list["_Tile"]:
-        return [_Tile(group, self._device) for group in _group(self._spans, _TILE_COST[self._device.type])]
+        self._spans, self._ends = spans, ends
+        self.longest = max(len(span.slots) for span in spans)
+        tokens = [token for span in spans for token in span.tokens]
+        slots = np.concatenate([span.slots[-len(span.tokens) :] for span in spans])
+        inputs = to_device(np.stack([tokens, _new_positions(spans), slots]), device)
+        self.tokens, self.positions, self.slots = inputs
 
     @cached_property
     def _rows(self) -> dict[int, int]:
@@ -197,6 +199,24 @@ class CachePlan:
         return BatchImages.of_spans(
             [(span.sequence_images, len(span.slots) - len(span.tokens), len(span.slots)) for span in spans]
         )
+
+
+class TiledPlan(SpanPlan):
+    """The plain way to attend to the cache, for any device and precision: gathered keys, and a mask.
+
+    Sequences that share a prefix go into one tile, which reads that prefix once. A mask keeps their own tokens apart.
+    """
+
+    def __init__(
+        self, store: KeyValueStore, spans: Sequence[QuerySpan], device: torch.device, ends: Collection[int] = ()
+    ) -> None:
+        super().__init__([spans[index] for index in depth_first_order([span.slots for span in spans])], device, ends)
+        self._store = store
+
+    @cached_property
+    def _tiles(self) -> list["_Tile"]:
+        device = self.tokens.device
+        return [_Tile(group, device) for group in _group(self._spans, _TILE_COST[device.type])]
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values = self._store.write(layer.index, self.slots, key, value)

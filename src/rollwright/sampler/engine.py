@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollwright.model.compiled import Compiler
 from rollwright.model.model import PolicyModel
 from rollwright.model.vision import FeatureCache
 from rollwright.sampler.backend import Usage
-from rollwright.sampler.decode import Decoder, draw
+from rollwright.sampler.decode import Decoder
+from rollwright.sampler.draw import draw
 from rollwright.sampler.sequence import Detokenize, Sequence, flattened
-from rollwright.sampler.trial import prove_cached_path
+from rollwright.sampler.trial import prove_cached_path, prove_graphs, prove_kernels
 from rollwright.types.episode import Metrics
 from rollwright.types.errors import RunError
 from rollwright.types.request import Completion, Request
 from rollwright.types.tokens import Tokens
 
-# Bounds the logits of one step.
-_MAX_SEQUENCES = 256
 _FEW_SEQUENCES = 16
 
 
@@ -33,7 +33,11 @@ class Sampler:
         *,
         cache_tokens: int | None = None,
         cache_bytes: int | None = None,
+        context: int | None = None,
+        compile: bool | None = None,
+        steps: int | None = None,
     ) -> None:
+        """`context` is the most tokens that a request may come to. `compile` and `steps` are the run's settings."""
         self.policy_model = policy_model
         self.version = 0
         self.usage = Usage()
@@ -44,9 +48,15 @@ class Sampler:
         self._running: dict[Hashable, Sequence] = {}
         self._decoding: set[Sequence] = set()
         """Those that drew a token in the last step, and feed it back in the next."""
-        self.notes = prove_cached_path(policy_model)
-        self.decoder = Decoder(policy_model, cache_tokens, cache_bytes)
+        prove_cached_path(policy_model)
+        fast = prove_kernels(policy_model, compile)
+        self._compiler = Compiler(policy_model, compile, steps, sampling=True)
+        fast = fast and prove_graphs(policy_model, fast)
+        self.decoder = Decoder(policy_model, cache_tokens, cache_bytes, fast=fast, context=context)
         self.capacity = self.decoder.capacity
+        self.notes, policy_model.notes = policy_model.notes, []
+        self.preemptions = 0
+        self._computed_by_older_versions = 0
         if (most := self.decoder.most_running) and most < _FEW_SEQUENCES:
             self.notes.append(
                 f"The sampler has room for the recurrent states of {most} replies at a time. Raise `cache_tokens` from "
@@ -70,6 +80,8 @@ class Sampler:
         sequence = Sequence(request, self._detokenize, images)
         if sequence.most_cached > self.capacity:
             raise ValueError(f"A request of {sequence.most_cached} tokens cannot fit a cache of {self.capacity}.")
+        if sequence.most_cached > self.decoder.context:
+            raise ValueError(f"A request of {sequence.most_cached} tokens exceeds the context, {self.decoder.context}.")
         self._waiting[key] = sequence
 
     def abort(self, key: Hashable) -> None:
@@ -87,14 +99,14 @@ class Sampler:
         tokens_before = sum(len(sequence.tokens) for sequence in running)
         for sequence in running:
             sequence.append_forced(self.version)
-        unfinished = [sequence for sequence in running if not sequence.finish_reason]
+        finished |= self._take_finished()
+        self._preempt()
+        unfinished = list(self._running.values())
         ready, hidden = self.decoder.advance(unfinished) if unfinished else ({}, torch.empty(0))
         if ready:
             for sequence, token in zip(ready, draw(self.policy_model, hidden, ready), strict=True):
                 sequence.append(token, self.version)
-        finished |= {key: sequence.completion() for key, sequence in self._running.items() if sequence.finish_reason}
-        for key in finished:
-            self.abort(key)
+        finished |= self._take_finished()
 
         seconds, computed = time.monotonic() - started, self.decoder.tokens_computed - computed_before
         self.meter.add(computed, len(ready), seconds)
@@ -124,6 +136,8 @@ class Sampler:
             self.policy_model.vision.cache = FeatureCache()
         self.version = version
         self._requeue()
+        self._compiler.after_step(version, self.decoder.tokens_computed - self._computed_by_older_versions)
+        self._computed_by_older_versions = self.decoder.tokens_computed
 
     def verify_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
         """Compares every value, since log-probabilities alone can hide a missed update behind rounding."""
@@ -151,6 +165,7 @@ class Sampler:
         """Gives the cache's memory back until the next step. Replies in flight keep their tokens."""
         self._requeue()
         self.decoder.release_memory()
+        torch.cuda.empty_cache()
 
     def offload(self) -> None:
         """Frees the cache and moves the weights to the host. Until `wake`, requests can only be added and aborted."""
@@ -166,13 +181,27 @@ class Sampler:
         self._decoding.clear()
         self._waiting, self._running = self._running | self._waiting, {}
 
+    def _take_finished(self) -> dict[Hashable, Completion]:
+        finished = {key: sequence.completion() for key, sequence in self._running.items() if sequence.finish_reason}
+        for key in finished:
+            self.abort(key)
+        return finished
+
+    def _preempt(self) -> None:
+        """While the cache is full, the newest sequence goes back to the head of the queue. The oldest always ends."""
+        while not self.decoder.can_advance(list(self._running.values())):
+            key, sequence = self._running.popitem()
+            self.decoder.release(sequence)
+            self._waiting = {key: sequence} | self._waiting
+            self.preemptions += 1
+
     def _admit(self) -> dict[Hashable, Completion]:
         """Strictly in order of arrival, so that small requests cannot starve a large one.
 
         Returns the replies that were complete as they came.
         """
         complete = {}
-        while self._waiting and len(self._running) < _MAX_SEQUENCES:
+        while self._waiting:
             key, sequence = next(iter(self._waiting.items()))
             if not (sequence.finish_reason or self.decoder.admit(sequence)):
                 break
