@@ -1,7 +1,7 @@
 """Compiles a model's decoder layers: one graph for each kind of layer, which serves all its layers and every length.
 
-A `Learner` and a `Sampler` each keep a `Compiler`, made from the settings `compile` and `steps`. They call its
-`after_step` for each new version, with the tokens that they computed for the last.
+A `Learner` keeps a `Compiler`, made from the settings `compile` and `steps`, and calls its `after_step` for each new
+version. A `Sampler` is given `compile`, and compiles only on a GPU.
 """
 
 import copy
@@ -33,27 +33,34 @@ _MAX_KINDS = 4
 _BACKEND = "inductor"
 
 
-class Compiler:
-    """Decides when a model's layers are compiled. It goes by counts and not by timings, so that a run repeats."""
+def compiles_at_start(policy_model: PolicyModel, choice: bool | None) -> bool:
+    """`choice` is the setting `compile`."""
+    if choice is None:
+        return policy_model.device.type != "cpu" and _weights(policy_model) >= _LEAST_WEIGHTS_ON_A_GPU
+    return choice
 
-    def __init__(
-        self, policy_model: PolicyModel, choice: bool | None, steps: int | None = None, *, sampling: bool = False
-    ) -> None:
-        self._policy_model, self._steps, self._sampling = policy_model, steps, sampling
-        self._weights = sum(weight.numel() for weight in policy_model.module.parameters())
+
+def _weights(policy_model: PolicyModel) -> int:
+    return sum(weight.numel() for weight in policy_model.module.parameters())
+
+
+class Compiler:
+    """Decides when a learner's layers are compiled. It goes by counts and not by timings, so that a run repeats."""
+
+    def __init__(self, policy_model: PolicyModel, choice: bool | None, steps: int | None = None) -> None:
+        self._policy_model, self._steps = policy_model, steps
         self._tokens = 0
-        on_cpu = policy_model.device.type == "cpu"
-        self._undecided = choice is None and on_cpu
-        if choice or (choice is None and not on_cpu and self._weights >= _LEAST_WEIGHTS_ON_A_GPU):
-            compile_layers(policy_model, sampling=sampling)
+        self._undecided = choice is None and policy_model.device.type == "cpu"
+        if compiles_at_start(policy_model, choice):
+            compile_layers(policy_model)
 
     def after_step(self, version: int, tokens: int) -> None:
         """All ranks call this together, with the same numbers. A run of unknown length is taken to be half over."""
         self._tokens += tokens
         ahead = tokens * (self._steps - version) if self._steps else self._tokens
-        if self._undecided and self._weights * ahead >= _LEAST_WORK_ON_A_CPU:
+        if self._undecided and _weights(self._policy_model) * ahead >= _LEAST_WORK_ON_A_CPU:
             self._undecided = False
-            compile_layers(self._policy_model, sampling=self._sampling)
+            compile_layers(self._policy_model)
 
 
 def compile_layers(policy_model: PolicyModel, *, sampling: bool = False) -> None:

@@ -10,15 +10,17 @@ import os
 import shlex
 import subprocess
 import tempfile
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollwright.utils.machine import cpu_name
 
-MAX_ROWS = 64
+_MAX_ROWS = 64
 """With more, a library's product is faster."""
 _COMPILE_SECONDS = 120
 
@@ -63,40 +65,71 @@ def paged_attention(
     """A `PagedKernel`. It takes each token by itself, so it needs no `bounds`."""
     if not query.dtype == keys.dtype == values.dtype == torch.float32:
         raise NotImplementedError("its attention is not in fp32")
-    tokens, heads, size = query.shape
-    key_heads, value_size = values.shape[1:]
-    output = query.new_empty(tokens, heads, value_size)
     inputs = [each.contiguous() for each in (query, keys, values, table, rows, firsts, positions)]
     sinks = None if sinks is None else sinks.float().contiguous()
-    _library().paged_attention(
-        *(each.data_ptr() for each in inputs),
-        None if sinks is None else sinks.data_ptr(),
-        output.data_ptr(),
-        *(tokens, key_heads, heads // key_heads, size, value_size, table.shape[1], torch.get_num_threads()),
-        *(scale, softcap or 0.0),
-    )
+    output: Tensor = torch.ops.rollwright.paged_attention.default(*inputs, sinks, scale, softcap or 0.0)
     return output
 
 
 def linear(input: Tensor, weight: Tensor) -> Tensor:
-    columns, size = weight.shape
-    rows = input.numel() // size
-    fits = input.dtype == weight.dtype == torch.float32 and input.shape[-1] == size and weight.is_contiguous()
-    if not (fits and 0 < rows <= MAX_ROWS):
-        return torch.nn.functional.linear(input, weight).contiguous()
-    input = input.contiguous()
-    output = input.new_empty(*input.shape[:-1], columns)
-    _library().linear(
-        input.data_ptr(), weight.data_ptr(), output.data_ptr(), rows, columns, size, torch.get_num_threads()
-    )
+    output: Tensor = torch.ops.rollwright.linear.default(input.contiguous(), weight)
     return output
 
 
-# An operator, so that a compiled layer can call it. `custom_op` would add more time to a call than a small one takes.
+def _bind(kernel: Any, tensors: Sequence[Tensor | None], *numbers: float) -> Callable[[], None]:
+    """The arguments are converted once, and the call keeps its tensors alive."""
+    values = [*(None if each is None else each.data_ptr() for each in tensors), *numbers]
+    call = partial(kernel, *(kind(value) for kind, value in zip(kernel.argtypes, values, strict=True)))
+    vars(call)["tensors"] = tensors
+    return call
+
+
+def _bind_attention(output: Tensor, query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Callable[[], None]:
+    table, rows, firsts, positions, sinks, scale, softcap = others
+    (tokens, heads, size), (_, key_heads, value_size) = query.shape, values.shape
+    tensors = query, keys, values, table, rows, firsts, positions, sinks, output
+    sizes = tokens, key_heads, heads // key_heads, size, value_size, table.shape[1]
+    return _bind(_library().paged_attention, tensors, *sizes, torch.get_num_threads(), scale, softcap)
+
+
+def _bind_linear(output: Tensor, input: Tensor, weight: Tensor) -> Callable[[], None] | None:
+    """None where the kernel is not the right one."""
+    columns, size = weight.shape
+    rows = input.numel() // size
+    fits = input.dtype == weight.dtype == torch.float32 and input.shape[-1] == size and weight.is_contiguous()
+    if not (fits and 0 < rows <= _MAX_ROWS):
+        return None
+    return _bind(_library().linear, (input, weight, output), rows, columns, size, torch.get_num_threads())
+
+
+def _run_attention(query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Tensor:
+    output = query.new_empty(*query.shape[:2], values.shape[2])
+    _bind_attention(output, query, keys, values, *others)()
+    return output
+
+
+def _run_linear(input: Tensor, weight: Tensor) -> Tensor:
+    output = input.new_empty(*input.shape[:-1], len(weight))
+    if not (call := _bind_linear(output, input, weight)):
+        return torch.nn.functional.linear(input, weight)
+    call()
+    return output
+
+
+# As operators, the kernels are seen when a pass is recorded.
 _OPERATORS = torch.library.Library("rollwright", "FRAGMENT")
 _OPERATORS.define("linear(Tensor input, Tensor weight) -> Tensor")
-_OPERATORS.impl("linear", linear, "CPU")
-torch.library.register_fake("rollwright::linear", lambda input, weight: input.new_empty(*input.shape[:-1], len(weight)))
+_OPERATORS.define(
+    "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor rows, Tensor firsts, "
+    "Tensor positions, Tensor? sinks, float scale, float softcap) -> Tensor"
+)
+_OPERATORS.impl("linear", _run_linear, "CPU")
+_OPERATORS.impl("paged_attention", _run_attention, "CPU")
+BINDERS: dict[object, Callable[..., Callable[[], None] | None]] = {
+    torch.ops.rollwright.linear.default: _bind_linear,
+    torch.ops.rollwright.paged_attention.default: _bind_attention,
+}
+"""Each takes an output and its operator's arguments, and returns a call that fills that output."""
 
 
 def use_linear(module: torch.nn.Module, *, kernel: bool) -> None:
@@ -122,7 +155,7 @@ def linear_layers(module: torch.nn.Module) -> list[torch.nn.Linear]:
 
 class _KernelLinear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = torch.ops.rollwright.linear.default(input, self.weight)
+        output = linear(input, self.weight)
         return output if self.bias is None else output + self.bias
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright.model.compiled import Compiler
+from rollwright.model.compiled import compile_layers, compiles_at_start
 from rollwright.model.model import PolicyModel
 from rollwright.model.vision import FeatureCache
 from rollwright.sampler.backend import Usage
@@ -35,9 +35,8 @@ class Sampler:
         cache_bytes: int | None = None,
         context: int | None = None,
         compile: bool | None = None,
-        steps: int | None = None,
     ) -> None:
-        """`context` is the most tokens that a request may come to. `compile` and `steps` are the run's settings."""
+        """`context` is the most tokens that a request may come to. `compile` is the run's setting."""
         self.policy_model = policy_model
         self.version = 0
         self.usage = Usage()
@@ -50,13 +49,14 @@ class Sampler:
         """Those that drew a token in the last step, and feed it back in the next."""
         prove_cached_path(policy_model)
         fast = prove_kernels(policy_model, compile)
-        self._compiler = Compiler(policy_model, compile, steps, sampling=True)
+        # On a CPU a replay of the plain layers is faster than compiled ones.
+        if self._device.type != "cpu" and compiles_at_start(policy_model, compile):
+            compile_layers(policy_model, sampling=True)
         fast = fast and prove_graphs(policy_model, fast)
         self.decoder = Decoder(policy_model, cache_tokens, cache_bytes, fast=fast, context=context)
         self.capacity = self.decoder.capacity
         self.notes, policy_model.notes = policy_model.notes, []
         self.preemptions = 0
-        self._computed_by_older_versions = 0
         if (most := self.decoder.most_running) and most < _FEW_SEQUENCES:
             self.notes.append(
                 f"The sampler has room for the recurrent states of {most} replies at a time. Raise `cache_tokens` from "
@@ -136,8 +136,6 @@ class Sampler:
             self.policy_model.vision.cache = FeatureCache()
         self.version = version
         self._requeue()
-        self._compiler.after_step(version, self.decoder.tokens_computed - self._computed_by_older_versions)
-        self._computed_by_older_versions = self.decoder.tokens_computed
 
     def verify_weights(self, version: int, weights: Mapping[str, Tensor]) -> None:
         """Compares every value, since log-probabilities alone can hide a missed update behind rounding."""

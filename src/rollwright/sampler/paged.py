@@ -237,7 +237,7 @@ class PagedRunner:
         self._load_inputs(spans, size)
         if size in self._replays:
             self._replays[size]()
-        elif self._capture:
+        elif self._capture and len(self.store.hidden):  # The first pass allocates the cache, which a graph must not.
             self._replays[size] = self._capture(partial(self.decoding_pass, size))
         else:
             self.decoding_pass(size)

@@ -2,7 +2,7 @@
 
 1. The cache, against whole sequences.
 2. The kernels for the device, against their formulas and against whole sequences.
-3. CUDA graphs, against the same passes without them.
+3. Replays of decoding passes, against the same passes run anew.
 """
 
 import sys
@@ -20,6 +20,7 @@ from rollwright.model.model import PolicyModel
 from rollwright.model.plan import UNLIMITED, Layer, Reach
 from rollwright.sampler import cpu_kernels
 from rollwright.sampler.cache import KeyValueStore, QuerySpan, TiledPlan
+from rollwright.sampler.cpu_graphs import CpuGraphs
 from rollwright.sampler.cuda_graphs import CudaGraphs
 from rollwright.sampler.decode import Decoder
 from rollwright.sampler.paged import FastPaths, PagedKernel, PagedPlan, PagedRunner
@@ -77,15 +78,13 @@ def prove_kernels(policy_model: PolicyModel, compile: bool | None) -> FastPaths 
 @torch.inference_mode()
 def prove_graphs(policy_model: PolicyModel, fast: FastPaths) -> FastPaths:
     """After the layers are compiled, since a graph holds their kernels."""
-    if policy_model.device.type != "cuda":
-        return fast
-    with_graphs = replace(fast, new_capture=CudaGraphs)
-    if fault := attempt(policy_model, lambda: graph_fault(policy_model, with_graphs)):
-        policy_model.notes.append(f"The sampler runs without CUDA graphs, which is exact but slower: {fault}.")
+    with_graphs = replace(fast, new_capture=CudaGraphs if policy_model.device.type == "cuda" else CpuGraphs)
+    if fault := attempt(policy_model, lambda: _graph_fault(policy_model, with_graphs)):
+        policy_model.notes.append(f"The sampler cannot replay its decoding passes, which is exact but slower: {fault}.")
     return fast if fault else with_graphs
 
 
-def graph_fault(policy_model: PolicyModel, fast: FastPaths) -> str | None:
+def _graph_fault(policy_model: PolicyModel, fast: FastPaths) -> str | None:
     """A replay runs the same kernels on the same shapes, so it may differ only by the order of atomic sums."""
     replayed, run_anew = (
         torch.stack(list(_two_turns(policy_model, paths).values()))

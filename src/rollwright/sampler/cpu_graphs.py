@@ -1,0 +1,150 @@
+"""What a CUDA graph is to a GPU: a decoding pass, recorded once and replayed as a flat list of calls on fixed buffers.
+
+A pass streams all the weights through the processor's caches, so the Python between its products runs from cold
+memory. That takes as long as the products do, compiled or not. A replay leaves out the modules, the views and the
+allocations.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rollwright.sampler.cpu_kernels import BINDERS
+
+# For these, `torch.NAME` takes the operator's own arguments and an `out`.
+_TAKE_OUT = {"add", "sub", "mul", "div", "neg", "pow", "rsqrt", "exp", "sigmoid", "tanh", "mean", "cat", "mm", "bmm"}
+_ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty"}
+_WAITS = "its decoding pass depends on values that it reads back"
+
+
+@dataclass
+class _Call:
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: list[Tensor]
+    """Those that it allocated. An operator that works in place has none."""
+
+
+class CpuGraphs:
+    """A `Capture`. Its graphs share their buffers, which is safe because a pass leaves nothing in them."""
+
+    def __init__(self) -> None:
+        self._buffers: defaultdict[int, list[UntypedStorage]] = defaultdict(list)
+        """By their size in bytes."""
+
+    def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
+        with _NoReading(), _Recorder() as recorder:
+            run()
+        steps = [_bind(call) for call in self._on_buffers(recorder.calls)]
+
+        def replay() -> None:
+            for step in steps:
+                step()
+
+        return replay
+
+    def _on_buffers(self, calls: list[_Call]) -> Iterator[_Call]:
+        """Moves what the pass allocated into buffers. Each is used again as soon as its tensor is dead."""
+        last_use = {_storage(each): number for number, call in enumerate(calls) for each in _tensors(vars(call))}
+        free = defaultdict(list, {size: list(buffers) for size, buffers in self._buffers.items()})
+        placed: dict[UntypedStorage, UntypedStorage] = {}
+
+        def moved(tensor: Tensor) -> Tensor:
+            if (buffer := placed.get(_storage(tensor))) is None:
+                return tensor
+            return tensor.new_empty(0).set_(buffer, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+        for number, call in enumerate(calls):
+            for storage in dict.fromkeys(map(_storage, call.outputs)):
+                size = 1 << max(storage.nbytes() - 1, 63).bit_length()
+                if not free[size]:
+                    self._buffers[size].append(UntypedStorage(size))
+                    free[size].append(self._buffers[size][-1])
+                placed[storage] = free[size].pop()
+            if call.operator.overloadpacket.__name__ not in _ONLY_ALLOCATE:
+                yield _Call(call.operator, *tree_map_only(Tensor, moved, (call.args, call.kwargs, call.outputs)))
+            for storage in map(_storage, _tensors(vars(call))):
+                if storage in placed and last_use[storage] == number:
+                    buffer = placed.pop(storage)
+                    free[buffer.nbytes()].append(buffer)
+
+
+def _storage(tensor: Tensor) -> UntypedStorage:
+    """torch gives the same object for all views of it."""
+    return tensor.untyped_storage()
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class _Recorder(TorchDispatchMode):
+    """Notes each operator that computes something. Views need no replay, since they stay views of the same buffers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:  # An operator that is made of others may read values back among them.
+            if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if _depends_on_values(operator, args):
+            raise NotImplementedError(_WAITS)
+        result = operator(*args, **kwargs)
+        given = set(map(_storage, _tensors((args, kwargs))))
+        outputs = _tensors(result)
+        is_new = [_storage(output) not in given for output in outputs]
+        if torch.Tag.inplace_view in operator.tags or any(is_new) != all(is_new or [False]):
+            raise NotImplementedError(f"its decoding pass calls {operator}, which cannot be replayed")
+        if any(is_new) or operator._schema.is_mutable:
+            self.calls.append(_Call(operator, args, kwargs, outputs if any(is_new) else []))
+        return result
+
+
+def _depends_on_values(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it returns a tensor's value, or a tensor whose shape depends on one."""
+    if operator is torch.ops.aten.index.Tensor:
+        return any(index.dtype == torch.bool for index in _tensors(args[1]))
+    return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
+
+
+class _NoReading(TorchFunctionMode):
+    """On a CPU these read a tensor's memory with no operator, so the recorder would not see them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            raise NotImplementedError(_WAITS)
+        return function(*args, **kwargs or {})
+
+
+def _bind(call: _Call) -> Callable[[], object]:
+    operator, args, kwargs, outputs = call.operator, call.args, call.kwargs, call.outputs
+    name = operator.overloadpacket.__name__
+    if not outputs:
+        return partial(getattr(Tensor, name) if name in ("copy_", "index_copy_") else operator, *args, **kwargs)
+    if operator in BINDERS and (bound := BINDERS[operator](outputs[0], *args)):
+        return bound
+    if name in ("clone", "_to_copy"):
+        return partial(outputs[0].copy_, args[0])
+    if name in _TAKE_OUT and operator.namespace == "aten":
+        return partial(getattr(torch, name), *args, **kwargs, out=outputs[0])
+
+    def compute_and_copy() -> None:
+        results = operator(*args, **kwargs)
+        for output, result in zip(
+            outputs, [results] if isinstance(results, Tensor) else _tensors(results), strict=True
+        ):
+            output.copy_(result)
+
+    return compute_and_copy
