@@ -1,15 +1,17 @@
-"""llama.cpp's rate of decoding with fp32 weights and an fp32 cache. Its benchmark draws no token from the logits."""
+"""llama.cpp's rate of decoding with fp32 weights and an fp32 cache. Its benchmark draws no token from the logits.
+
+Build it for the processor, as CMake does by default. conda-forge's build uses no AVX, and is much slower.
+"""
 
 import json
 import subprocess
-from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
 
 import torch
 from transformers import AutoModelForCausalLM
 
-_ROUNDS = 3
+CACHE_LAYOUTS = ("--kv-unified", "--no-kv-unified")
+"""Which is faster depends on the batch, so both are timed."""
 
 
 def write_gguf(model: str, path: Path) -> None:
@@ -36,14 +38,15 @@ def write_gguf(model: str, path: Path) -> None:
     writer.close()
 
 
-def decode(program: Path, gguf_file: Path, batches: Sequence[int], prompt: int, tokens: int) -> dict[int, float]:
-    """Tokens a second, by batch size."""
-    options = {"-m": gguf_file, "-t": torch.get_num_threads(), "-ngl": 0, "-ctk": "f32", "-ctv": "f32", "-c": 8192}
+def decoding(program: Path, gguf_file: Path, layout: str, batch: int, prompt: int, tokens: int) -> float:
+    """The seconds of the decoding passes. The work is done twice, and the first time warms the new process up."""
+    options = {"-m": gguf_file, "-t": torch.get_num_threads(), "-ngl": 0, "-ctk": "f32", "-ctv": "f32"}
     options["-fa"] = "off"  # Its flash attention may narrow the cache to 16 bits.
-    options |= {"-npp": prompt, "-ntg": tokens, "-npl": ",".join(map(str, [*batches] * _ROUNDS))}
-    command = [program, *(str(word) for option in options.items() for word in option), "--output-format", "jsonl"]
+    options |= {"-c": batch * (prompt + tokens), "-npp": prompt, "-ntg": tokens, "-npl": f"{batch},{batch}"}
+    words = [str(word) for option in options.items() for word in option]
+    command = [program, *words, layout, "--output-format", "jsonl"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(f"{done.stderr[-2000:]}\n{program} failed; its last output is above.")
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    return {batch: median(row["speed_tg"] for row in rows if row["pl"] == batch) for batch in batches}
+    if done.returncode or not rows:
+        raise SystemExit(f"{done.stderr[-2000:]}\n{program} failed; its last output is above.")
+    return rows[-1]["t_tg"]

@@ -1,13 +1,16 @@
-"""The sampler's and the learner's rates beside plain transformers and the arithmetic floor, on a GPU if there is one.
+"""The sampler's and the learner's rates on the CPU, beside plain transformers, llama.cpp and the arithmetic floor.
 
 No two sequences share a token, so the tree gains nothing here. Rivals take turns, and each one's median counts.
 """
 
 import argparse
+import importlib.util
+import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -18,26 +21,17 @@ import device
 import llama_cpp_rate
 from floor import Flops, matrix_rate, seconds
 from rollwright.learner.learner import Learner
-from rollwright.model.loading import default_device, load_policy_model, sampling_copy
+from rollwright.model.compiled import compile_layers
+from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.model import PolicyModel
-from rollwright.model.parallelize import checkpoint_activations
 from rollwright.sampler.engine import Sampler
 from rollwright.types.turn import Turn
 from workloads import MODEL
 
 BATCHES = (1, 8, 32)
-
-
-@dataclass(frozen=True)
-class Sizes:
-    prompt: int
-    decoded: int
-    sequences: int
-    length: int
-    """Of each sequence that is learned. Half of it is the reply."""
-
-
-SIZES = {"cpu": Sizes(16, 24, 4, 256), "cuda": Sizes(512, 256, 2, 16_384)}
+PROMPT, DECODED = 16, 24
+SEQUENCES, LENGTH = 4, 256
+"""Of the sequences that are learned. Half of each is the reply."""
 
 
 def medians(rounds: int, *rivals: Callable[[], float]) -> list[float]:
@@ -89,32 +83,46 @@ def their_decoding(model: torch.nn.Module, prompts: list[list[int]], tokens: int
     return marks[-1] - marks[0]
 
 
-def decode(policy_model: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
-    sampler, flops = (
-        Sampler(sampling_copy(policy_model), str, cache_tokens=1 << 15),
-        Flops.of(policy_model.module.config),
-    )
-    plain = AutoModelForCausalLM.from_pretrained(name, dtype=policy_model.dtype).to(policy_model.device)
-    print("\n| Batch | Rollwright, tokens/s | `generate`, tokens/s | Ratio | Floor, tokens/s |\n" + "|--:" * 5 + "|")
+def print_notes(*holders: Sampler | PolicyModel) -> None:
+    """They say when a fast path has given way to the plain one, which is then what was timed."""
+    for note in dict.fromkeys(note for holder in holders for note in holder.notes):
+        print(f"Note: {note}")
+
+
+def llama_cpp_rivals(program: Path | None, model: str, folder: Path) -> list[Callable[[int, int, int], float]]:
+    if program is None:
+        return []
+    llama_cpp_rate.write_gguf(model, file := folder / "model.gguf")
+    return [partial(llama_cpp_rate.decoding, program, file, layout) for layout in llama_cpp_rate.CACHE_LAYOUTS]
+
+
+def decode(policy_model: PolicyModel, arguments: argparse.Namespace, rate: float, folder: Path) -> None:
+    sampler = Sampler(sampling_copy(policy_model), str, cache_tokens=1 << 15, compile=arguments.compile)
+    flops = Flops.of(policy_model.module.config)
+    plain = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    llamas = llama_cpp_rivals(arguments.llama_cpp, arguments.model, folder)
+    columns = ["Batch", "Rollwright, tokens/s", "`generate`", "Ratio", *(["llama.cpp", "Ratio"] if llamas else [])]
+    print(f"\n| {' | '.join(columns)} | Floor |\n" + "|--:" * (len(columns) + 1) + "|")
     for batch in BATCHES:
-        prompts, tokens = (
-            [[number + 10, *device.ids(sizes.prompt - 1, number)] for number in range(batch)],
-            sizes.decoded,
+        prompts = [[number + 10, *device.ids(PROMPT - 1, number)] for number in range(batch)]
+        ours, generate, *layouts = medians(
+            arguments.rounds,
+            partial(our_decoding, sampler, prompts, DECODED),
+            partial(their_decoding, plain, prompts, DECODED),
+            *(partial(llama, batch, PROMPT, DECODED) for llama in llamas),
         )
-        ours, theirs = medians(
-            rounds,
-            lambda: our_decoding(sampler, prompts, tokens),  # noqa: B023
-            lambda: their_decoding(plain, prompts, tokens),  # noqa: B023
-        )
-        floor = rate / flops.forward(1, 1, sizes.prompt + tokens / 2)
-        rates = f"{batch * tokens / ours:,.1f} | {batch * tokens / theirs:,.1f}"
-        print(f"| {batch} | {rates} | {theirs / ours:.2f}x | {floor:,.0f} |", flush=True)
-    asked = device.requests([device.ids(sizes.prompt, number) for number in range(8)], sizes.decoded)
+        cells = [str(batch), f"{batch * DECODED / ours:,.1f}"]
+        for theirs in [generate, min(layouts)] if layouts else [generate]:
+            cells += [f"{batch * DECODED / theirs:,.1f}", f"{theirs / ours:.2f}x"]
+        floor = rate / flops.forward(1, 1, PROMPT + DECODED / 2)
+        print(f"| {' | '.join(cells)} | {floor:,.0f} |", flush=True)
+    asked = device.requests([device.ids(PROMPT, number) for number in range(8)], DECODED)
     turns = [
         Turn(prompt_ids=request.prompt_ids, token_ids=reply.token_ids, logprobs=reply.logprobs, versions=reply.versions)
         for request, reply in zip(asked, sampler.run_now(asked), strict=True)
     ]
     print(f"\nThe sampler/learner gap is {Learner(policy_model).logprob_gap(turns):.1e}.")
+    print_notes(sampler, policy_model)
 
 
 def flat_gradient(model: torch.nn.Module, policy_model: PolicyModel, turns: list[Turn], together: int) -> None:
@@ -127,16 +135,15 @@ def flat_gradient(model: torch.nn.Module, policy_model: PolicyModel, turns: list
         torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, -reply:].flatten()).backward()
 
 
-def learn(policy_model: PolicyModel, name: str, sizes: Sizes, rate: float, rounds: int) -> None:
-    half, learner = sizes.length // 2, Learner(policy_model)
+def learn(policy_model: PolicyModel, arguments: argparse.Namespace, rate: float) -> None:
+    if arguments.compile:
+        compile_layers(policy_model)
+    half, learner = LENGTH // 2, Learner(policy_model)
     turns = [
         device.made_up_turn([number + 10, *device.ids(half, number)], device.ids(half, -number))
-        for number in range(sizes.sequences)
+        for number in range(SEQUENCES)
     ]
-    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(policy_model.device)
-    if policy_model.device.type == "cuda":
-        checkpoint_activations(policy_model.module)
-        plain.train().gradient_checkpointing_enable()
+    plain = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     updates = []
 
     def gradient() -> None:
@@ -151,45 +158,51 @@ def learn(policy_model: PolicyModel, name: str, sizes: Sizes, rate: float, round
 
     def theirs() -> float:
         plain.zero_grad()
-        return seconds(
-            lambda: flat_gradient(plain, policy_model, turns, max(1, learner.micro_batch_tokens // sizes.length))
-        )
+        return seconds(lambda: flat_gradient(plain, policy_model, turns, max(1, learner.micro_batch_tokens // LENGTH)))
 
-    tree, flat = medians(rounds, ours, theirs)
-    tokens = sizes.sequences * sizes.length
-    floor = 3 * Flops.of(policy_model.module.config).forward(tokens, tokens / 2, tokens * sizes.length / 2) / rate
-    print(f"\n| Gradient of {sizes.sequences} x {sizes.length} tokens | Seconds | Tokens/s | Of the matrix rate |")
+    tree, flat = medians(arguments.rounds, ours, theirs)
+    tokens = SEQUENCES * LENGTH
+    floor = 3 * Flops.of(policy_model.module.config).forward(tokens, tokens / 2, tokens * LENGTH / 2) / rate
+    print(f"\n| Gradient of {SEQUENCES} x {LENGTH} tokens | Seconds | Tokens/s | Of the matrix rate |")
     print("|---|--:|--:|--:|")
     rows = {"Floor": floor, "Rollwright": tree, "With its update": tree + median(updates[1:]), "Flat sequences": flat}
     for label, taken in rows.items():
         print(f"| {label} | {taken:.2f} | {tokens / taken:,.0f} | {floor / taken:.0%} |")
+    print_notes(policy_model)
+
+
+def current_rate() -> float:
+    """Measured for each part, since the machine's speed drifts."""
+    rate = matrix_rate()
+    print(f"\n{torch.get_num_threads()} CPU threads, fp32: large matrix products run at {rate / 1e9:,.0f} GFLOP/s.")
+    return rate
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="one shaped like Llama (default: %(default)s)")
+    parser.add_argument("--only", choices=("decode", "learn"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="as a short run has them")
+    parser.add_argument("--llama-cpp", type=Path, metavar="PROGRAM", help="llama-batched-bench; needs the gguf package")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.llama_cpp and not shutil.which(arguments.llama_cpp):
+        parser.error(f"--llama-cpp must name the program llama-batched-bench, and {arguments.llama_cpp} cannot be run")
+    if arguments.llama_cpp and not importlib.util.find_spec("gguf"):
+        parser.error("--llama-cpp needs the gguf package: pip install gguf")
+    return arguments
 
 
 def main() -> None:
-    on = default_device().type
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help=f"default: {MODEL} on a CPU, a random one shaped like Qwen3-0.6B on a GPU")
-    parser.add_argument("--only", choices=("decode", "learn"))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--llama-cpp", type=Path, metavar="PROGRAM", help="llama-batched-bench; needs the gguf package")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="rollwright-benchmark-") as folder:
-        name = arguments.model or (
-            MODEL if on == "cpu" else device.save_random_model(Path(folder), **device.QWEN_SHAPE)
-        )
-        for precision in ("fp32",) if on == "cpu" else ("bf16", "fp16"):
-            for part in (decode, learn):
-                if arguments.only in (None, part.__name__):
-                    policy_model = load_policy_model(name, precision=precision)
-                    rate = matrix_rate(on, policy_model.dtype)
-                    card = torch.cuda.get_device_name() if on == "cuda" else f"{torch.get_num_threads()} CPU threads"
-                    print(f"\n{card}, {precision}: large matrix products run at {rate / 1e9:,.0f} GFLOP/s.")
-                    part(policy_model, name, SIZES[on], rate, arguments.rounds)
-        if arguments.llama_cpp:
-            llama_cpp_rate.write_gguf(arguments.model or MODEL, file := Path(folder) / "model.gguf")
-            rates = llama_cpp_rate.decode(arguments.llama_cpp, file, BATCHES, SIZES["cpu"].prompt, SIZES["cpu"].decoded)
-            print("\n| Batch | llama.cpp on the CPU in fp32, tokens/s |\n|--:|--:|")
-            print(*(f"| {batch} | {rate:,.1f} |" for batch, rate in rates.items()), sep="\n")
+    arguments = parse_arguments()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if arguments.only != "learn":
+        with tempfile.TemporaryDirectory(prefix="rollwright-benchmark-") as folder:
+            decode(load_policy_model(arguments.model, precision="fp32"), arguments, current_rate(), Path(folder))
+    if arguments.only != "decode":
+        learn(load_policy_model(arguments.model, precision="fp32"), arguments, current_rate())
 
 
 if __name__ == "__main__":
