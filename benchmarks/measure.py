@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
@@ -22,14 +22,24 @@ _WATCHER_SHARE = 0.02
 """Of one core. Reading a proportional set size walks the page tables, which costs more as a process grows."""
 
 
-def measure(script: str, job: Job) -> tuple[list[Step], int]:
-    """Returns every step, and the peak memory in bytes."""
+@dataclass(frozen=True)
+class Run:
+    steps: list[Step]
+    peak_bytes: int
+    first_step_seconds: float
+    """From the start of the process to the end of its first step: imports, loading and compiling included."""
+
+
+def measure(script: str, job: Job, compile_cache: Path) -> Run:
+    """The compilers are the trainer's children, so their memory counts."""
+    environment = os.environ | ENVIRONMENT | {"TORCHINDUCTOR_CACHE_DIR": str(compile_cache)}
     with tempfile.TemporaryDirectory(prefix="rollwright-benchmark-") as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(asdict(job)))
         command = [sys.executable, str(Path(__file__).with_name(script)), name]
+        started_at = time.time()
         with (folder / "log").open("w") as log:
-            process = subprocess.Popen(command, env=os.environ | ENVIRONMENT, stdout=log, stderr=subprocess.STDOUT)
+            process = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
         try:
             peak = _peak_memory(process)
         finally:
@@ -38,7 +48,10 @@ def measure(script: str, job: Job) -> tuple[list[Step], int]:
         if process.returncode:
             output = (folder / "log").read_text(errors="replace")[-4000:]
             raise SystemExit(f"{output}\n{script} failed with status {process.returncode}; its last output is above.")
-        return [Step(**step) for step in json.loads((folder / "steps.json").read_text())], peak
+        steps = [Step(**step) for step in json.loads((folder / "steps.json").read_text())]
+    if len(steps) != job.steps:
+        raise SystemExit(f"{script} reported {len(steps)} steps instead of {job.steps}.")
+    return Run(steps, peak, steps[0].ended_at - started_at)
 
 
 def _peak_memory(process: subprocess.Popen[bytes]) -> int:

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 import rollwright as rw
+from rollwright.store.entries import Kind, read_entries
+from rollwright.store.folder import RunFolder
 from rollwright.types.images import keyed
 from rollwright.types.token_tree import TokenTree
 from timing import Job, Step, serve
-from workloads import GROUP_SIZE, LR, Workload, reward
+from workloads import LR, Workload, reward
 
 
 def distinct_work(episodes: list[rw.Episode]) -> dict[str, int]:
@@ -21,21 +23,32 @@ def distinct_work(episodes: list[rw.Episode]) -> dict[str, int]:
     return {"tokens": len(tree), "head_rows": len(rows), "pairs": int(sum(tree.positions + 1)), "images": len(images)}
 
 
+def count_rows(episode: rw.Episode) -> int:
+    extended = {turn.parent for turn in episode.turns}
+    return sum(index not in extended for index in range(len(episode.turns)))
+
+
 def train(job: Job, workload: Workload, out: Path) -> list[Step]:
     positions = itertools.count(-1)  # Rollwright calls the function once as a trial, before it loads the model.
 
     def next_example(_seed: int) -> dict[str, Any]:
         # A list would be shuffled, and TRL would see other prompts at the same step.
         example = workload.example(next(positions))
-        return {"messages": example.prompt, "result": example.result}
+        return {"messages": example.prompt, "result": example.result, "observations": example.observations}
 
     # Plain values, so that the worker that runs the agent needs no module of this folder.
-    rewards = [reward(index) for index in range(GROUP_SIZE)]
+    rewards = [reward(index) for index in range(workload.group_size)]
 
     async def play(policy: rw.Policy, example: dict[str, Any]) -> float:
-        reply = await policy.chat(example["messages"])
-        if example["result"]:
-            await policy.chat([*example["messages"], reply.message, example["result"]])
+        messages = list(example["messages"])
+        if example["observations"]:
+            for observation in example["observations"][policy.info.index]:
+                reply = await policy.chat(messages)
+                messages += [reply.message, observation]
+        else:
+            reply = await policy.chat(messages)
+            if example["result"]:
+                await policy.chat([*messages, reply.message, example["result"]])
         return rewards[policy.info.index]
 
     run = rw.train(
@@ -45,24 +58,29 @@ def train(job: Job, workload: Workload, out: Path) -> list[Step]:
         out=out,
         steps=job.steps,
         groups_per_step=workload.groups_per_step,
-        group_size=GROUP_SIZE,
+        group_size=workload.group_size,
         max_lag=job.max_lag,
         lr=LR,
         temperature=1.0,
         precision="fp32",
+        compile=job.compile,
     )
-    episodes = list(run.episodes())
-    return [
-        Step(
+    episodes, steps = list(run.episodes()), []
+    # The journal has each step's time of day, which the metrics leave out.
+    for _, entry in read_entries(RunFolder(run.path).journal_path, Kind.STEP):
+        metrics = entry["metrics"]
+        trained = [episode for episode in episodes if episode.step == metrics["step"]]
+        step = Step(
             seconds=metrics["seconds"],
+            ended_at=entry["at"],
             flat_tokens=int(metrics["tokens"]),
             sampled_tokens=int(metrics["tokens_trained"]),
             any_flat_group=metrics["flat_groups"] > 0,
-            distinct=distinct_work([episode for episode in episodes if episode.step == metrics["step"]]),
+            distinct=distinct_work(trained),
+            rows=sum(map(count_rows, trained)),
         )
-        for metrics in run.metrics()
-        if metrics["step"] > 0
-    ]
+        steps.append(step)
+    return steps
 
 
 if __name__ == "__main__":

@@ -9,14 +9,17 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+import tool_agent
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 HYBRID_MODELS = Path(__file__).resolve().parents[1] / "runs" / "hybrid-models"
 """Made by `hybrid_model.py`."""
 LR = 1e-6
-GROUP_SIZE = 8
 
 _TILE_PIXELS = 512
+_UNUSED_TOKEN = "<empty_output>"
+"""A special token of SmolLM2 that its chats never hold."""
 
 Message = dict[str, Any]
 
@@ -28,6 +31,8 @@ class Example:
     """The right first turn of an agent. TRL is handed it; Rollwright samples its own."""
     result: Message | None = None
     """What the agent reads after its first turn, whatever that was."""
+    observations: list[list[Message]] = field(default_factory=list)
+    """For each episode of the group, what it reads after each turn. Both trainers sample all of those turns."""
 
     @property
     def history(self) -> list[Message]:
@@ -43,9 +48,50 @@ class Workload:
     examples: list[Example]
     model: str = MODEL
     image_args: dict[str, Any] = field(default_factory=dict)
+    group_size: int = 8
+    rows_per_episode: int = 1
+    """The sequences that an episode is to a trainer without a tree."""
+    timed_steps: int = 3
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.groups_per_step * self.group_size * self.rows_per_episode
 
     def example(self, position: int) -> Example:
         return self.examples[position % len(self.examples)]
+
+    def prepared(self, folder: Path) -> "Workload":
+        """With any files that it needs written into `folder`."""
+        return self
+
+
+@dataclass(frozen=True)
+class ToolWorkload(Workload):
+    def example(self, position: int) -> Example:
+        prompt = [{"role": "system", "content": tool_agent.system_prompt()}, _user(tool_agent.ticket(position))]
+        observations = [
+            [_user(tool_agent.observation(position, episode, turn)) for turn in range(tool_agent.TURNS)]
+            for episode in range(self.group_size)
+        ]
+        return Example(prompt, observations=observations)
+
+    def prepared(self, folder: Path) -> Workload:
+        """The same weights, with the workload's template and an end token that the model does not write.
+
+        Every reply then has `max_tokens`. Otherwise chance would give one trainer more to do in so small a step.
+        """
+        from huggingface_hub import snapshot_download
+        from transformers import AutoConfig, AutoTokenizer
+
+        source = self.model
+        if not Path(source).is_dir():
+            source = snapshot_download(source, allow_patterns="model.safetensors")
+        tokenizer = AutoTokenizer.from_pretrained(self.model, eos_token=_UNUSED_TOKEN)
+        tokenizer.chat_template = tool_agent.TEMPLATE
+        tokenizer.save_pretrained(folder)
+        AutoConfig.from_pretrained(self.model, eos_token_id=tokenizer.eos_token_id).save_pretrained(folder)
+        (folder / "model.safetensors").symlink_to(Path(source, "model.safetensors").resolve())
+        return replace(self, model=str(folder))
 
 
 @dataclass(frozen=True)
@@ -70,6 +116,10 @@ def load(name: str, gsm8k: Path | None = None) -> Workload:
         return VisionWorkload(
             name, groups_per_step=1, max_tokens=16, examples=examples, model=VISION_MODEL, image_args=one_tile
         )
+    if name == "tool-agent":
+        # A step takes TRL minutes, so it is as small as still shows a group's sharing.
+        sizes = {"group_size": 4, "rows_per_episode": tool_agent.TURNS, "timed_steps": 1}
+        return ToolWorkload(name, groups_per_step=1, max_tokens=24, examples=[], **sizes)
     if name.startswith("hybrid"):
         return replace(load("agent"), name=name, model=str(HYBRID_MODELS / name))
     if name in _LOOKUP_WORDING:
