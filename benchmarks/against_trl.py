@@ -61,6 +61,8 @@ def time_trainer(trainer: Trainer, workload: str, arguments: argparse.Namespace,
         ", ".join(f"{step.seconds:.1f}" for step in run.steps),
         file=sys.stderr,
     )
+    for note in run.notes:
+        print(f"  Note: {note}", file=sys.stderr)
     return result
 
 

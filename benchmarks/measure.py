@@ -28,6 +28,8 @@ class Run:
     peak_bytes: int
     first_step_seconds: float
     """From the start of the process to the end of its first step: imports, loading and compiling included."""
+    notes: list[str]
+    """Rollwright's, on fast paths that gave way to plain ones."""
 
 
 def measure(script: str, job: Job, compile_cache: Path) -> Run:
@@ -45,13 +47,14 @@ def measure(script: str, job: Job, compile_cache: Path) -> Run:
         finally:
             process.terminate()
             process.wait()
-        if process.returncode:
-            output = (folder / "log").read_text(errors="replace")[-4000:]
-            raise SystemExit(f"{output}\n{script} failed with status {process.returncode}; its last output is above.")
+        output = (folder / "log").read_text(errors="replace")
+        if status := process.returncode:
+            raise SystemExit(f"{output[-4000:]}\n{script} failed with status {status}; its last output is above.")
         steps = [Step(**step) for step in json.loads((folder / "steps.json").read_text())]
     if len(steps) != job.steps:
         raise SystemExit(f"{script} reported {len(steps)} steps instead of {job.steps}.")
-    return Run(steps, peak, steps[0].ended_at - started_at)
+    notes = [line for line in output.splitlines() if "slower" in line]
+    return Run(steps, peak, steps[0].ended_at - started_at, notes)
 
 
 def _peak_memory(process: subprocess.Popen[bytes]) -> int:
