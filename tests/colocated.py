@@ -19,7 +19,9 @@ class Colocated:
             setup = LoadLearner(settings, 0, 1, None, None, facts=RunFacts(inherited=inherited))
             self.service = LearnerService(SimpleNamespace(send=self.sent.append), self.inbox, setup, ProcessGroup())
         self.learner = self.service.learner
-        backend = sampler_beside(self.service, DeviceArbiter(), chat, settings)
+        self.arbiter = DeviceArbiter()
+        self.service.attach(self.arbiter)
+        backend = sampler_beside(self.service, self.arbiter, chat, settings)
         self.service.start([], backend)
         self.sampler = backend.engine
 

@@ -1,16 +1,19 @@
 """Adapters, quantised weights and multimodal models load into shards as into one process, and are saved alike."""
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from flat_reference import plain_model
+from flat_reference import plain_model, random_groups, train_episodes
 from learner.process_groups import on_ranks
 from model.checkpoints import gap, peft_model, save_adapter, save_fp8, save_multimodal, trained, whole_model
+from rollwright.learner import checkpoint_writer
 from rollwright.learner.checkpoint import load_learner, save_learner
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model
 from rollwright.model.parallelize import ONE_PROCESS, local
 from rollwright.model.saving import save_model
+from rollwright.types.errors import RunError
 from rollwright.utils.model_source import pin_model
 
 
@@ -60,3 +63,33 @@ def test_two_ranks_train_resume_and_save_as_one_process_does(tiny, tmp_path):
             assert gap(resumed.policy_model, peft_model(read(base), tmp_path / name / "adapter")) < 1e-4
     saved = {key for file in (tmp_path / "whole/model").glob("*.safetensors") for key in load_file(file)}
     assert saved == load_file(f"{qwen}/model.safetensors").keys()
+
+
+def test_two_ranks_write_in_the_background_while_they_learn(tiny, tmp_path):
+    model = tiny("qwen3_moe")
+
+    def work(process_group):
+        learner = trained(load_policy_model(model, process_group=process_group))
+        save_learner(learner, model, tmp_path / "plain")
+        writer = checkpoint_writer.CheckpointWriter(learner)
+        for copy in (False, True):
+            checkpoint_writer.has_room_for_copy = lambda _, copy=copy: copy
+            writer.start(model, tmp_path / str(copy), None)
+            for group in random_groups(5):
+                learner.add(train_episodes(group))
+            while learner.has_work:
+                learner.work()
+            if copy:
+                learner.finish_step(0.1)
+            assert writer.finish() == 1
+        (tmp_path / "file").touch()
+        writer.start(model, tmp_path / "file" / "step", None)
+        with pytest.raises(RunError, match="Cannot write"):
+            writer.finish()
+
+    on_ranks(2, work)
+    plain, live, copied = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).rglob("*") if path.is_file()}
+        for name in ("plain", "False", "True")
+    )
+    assert plain and live == plain and copied == plain

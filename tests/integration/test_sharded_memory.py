@@ -24,7 +24,7 @@ from rollwright.model.loading import load_policy_model
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import OwnRows, ProcessGroup, parallelize
 from rollwright.model.saving import save_model
-from rollwright.model.weight_files import WeightWriter, files_in_turns
+from rollwright.model.weight_files import Snapshot, WeightWriter, files_in_turns
 from tiny_models import VOCABULARY, tokenizer
 
 QWEN3_32B = {
@@ -102,7 +102,7 @@ def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
                     learner.optimizer.new_moment(f"{name}/{kind}")
             tally.gigabytes()
             peaks["with moments"] = tally.gigabytes()
-            moments, collect = moment_files(learner)
+            moments, collect = moment_files(learner, Snapshot(process_group, copy=False))
             for _, tensors in files_in_turns(moments, collect, process_group):
                 tensors.clear()
             peaks["checkpointing"] = tally.gigabytes()

@@ -17,18 +17,19 @@ from rollwright.learner.messages import (
     Published,
     Rest,
     Resting,
+    WriteCheckpoint,
 )
-from rollwright.orchestrator.ports import Restarted, Serving
+from rollwright.orchestrator.ports import Restarted, Saved, Serving
 from rollwright.sampler.messages import SamplerLoaded
 from rollwright.sampler.pool import SamplerPool
 from rollwright.types.errors import RunError
-from rollwright.types.step import StepResult
+from rollwright.types.step import Position, StepResult
 from rollwright.workers.context import RuntimeContext
 from rollwright.workers.rpc import Address
 from rollwright.workers.worker import Died
 
 
-def test_failed_pulls_during_an_update_bring_one_full_copy_and_the_samplers_wake():
+def test_failed_pulls_bring_one_full_copy_and_the_samplers_wake_before_a_checkpoint_is_saved():
     sent, workers, sampler_pool = [], Mock(), Mock(sleep=lambda then: then())
     workers.spawn.return_value = rank = SimpleNamespace(send=sent.append)
     launcher = Mock(pools={"train": Pool(kind="learner")})
@@ -50,6 +51,18 @@ def test_failed_pulls_during_an_update_bring_one_full_copy_and_the_samplers_wake
     answer(Published(1, 10), Resting())
     assert sent[1:] == [Rest(), FinishStep(0.1, []), Publish(1, afresh=True), Rest()]
     assert sampler_pool.wake.call_count == 2
+
+    # Samplers sleep while a checkpoint begins, and not until it is saved. The second is asked for during a rest.
+    sent.clear()
+    client._run_context.storage = Mock(draft=lambda _: "draft")
+    client.checkpoint(Position(step=1))
+    client.checkpoint(Position(step=2))
+    answer(Resting())
+    assert sampler_pool.wake.call_count == 2
+    answer(Resting())
+    assert sampler_pool.wake.call_count == 3
+    answer(Saved(1), Saved(2))
+    assert sent == [WriteCheckpoint(1, "draft"), Rest(), WriteCheckpoint(2, "draft"), Rest()]
 
 
 def test_all_ranks_start_again_once_and_the_cause_is_that_of_the_rank_that_died_first():

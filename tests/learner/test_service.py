@@ -1,6 +1,7 @@
 """What a rank of a learner pool says when it runs out of memory outside a pass."""
 
 import queue
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from rollwright.algorithms.algorithm import Objective
 from rollwright.config.settings import Settings
-from rollwright.learner import service
+from rollwright.learner import checkpoint_writer, service
 from rollwright.learner.messages import LoadLearner, WriteCheckpoint
 from rollwright.model.parallelize import ProcessGroup
 from rollwright.types.errors import RunError
@@ -21,11 +22,13 @@ def test_a_checkpoint_that_does_not_fit_is_not_blamed_on_the_weights(tiny, tmp_p
         raise error
 
     monkeypatch.setattr(service, "unpack_objective", lambda _: Objective())
-    monkeypatch.setattr(service, "save_learner", exhausted)
+    monkeypatch.setattr(checkpoint_writer, "prepare_learner", lambda *_: exhausted)
     driver, inbox = SimpleNamespace(send=id), queue.SimpleQueue()
     setup = LoadLearner(Settings.model_construct(model=tiny()), 0, 1, None, WeightStoreSpec("folder", ""))
     rank = service.LearnerService(driver, inbox, setup, ProcessGroup())
-    monkeypatch.setattr(service, "_serve", lambda _: rank.work())
+    ended = threading.Event()
+    rank.writer.on_end = ended.set
+    monkeypatch.setattr(service, "_serve", lambda _: (rank.work(), ended.wait(30), rank.work()))
     inbox.put(WriteCheckpoint(0, tmp_path))
     with pytest.raises(RunError, match=r"^The learner ran out of memory while writing a checkpoint"):
         service.serve(driver)

@@ -107,6 +107,11 @@ def test_a_learner_that_is_never_idle_still_saves_every_ten_minutes():
     assert [call.what.step for call in logged(life, "checkpoint")] == [3, 6, 8]
 
 
+def test_the_ten_minutes_count_from_the_end_of_a_write():
+    life = simulate([task()], machines=Machines(update_seconds=250, save_seconds=700), steps=10, groups_per_step=1)
+    assert [call.what.step for call in logged(life, "checkpoint")] == [3, 9, 10]
+
+
 def test_a_reply_that_moved_to_a_sampler_with_older_weights_is_as_old_as_those():
     turn = Turn(prompt_ids=[], token_ids=[0, 0], logprobs=[0.0, 0.0], versions=[4, 3])
     assert oldest_version([Episode(id="g0.0", task="a", example={}, group="g0", reward=1.0, turns=[turn])]) == 3

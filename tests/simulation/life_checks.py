@@ -91,11 +91,14 @@ def a_stop_is_quick_and_saves(run, life):
 def checkpoints_are_made_when_due(run, life):
     """One that is asked for behind the next update is ignored, and must not count."""
     every, updating, saved, saved_at, due = life.settings.checkpoint_every, 0, 0, 0.0, None
+    on_disk = 0
     for time, written, kind, what in life.log:
         if isinstance(what, ports.LearnerStarted):
-            updating, saved, due = what.version, what.version, None
+            updating, saved, on_disk, due = what.version, what.version, what.version, None
         elif kind == "checkpoint" and what.step >= updating:
-            saved, saved_at, due = what.step, time, None
+            saved, due = what.step, None
+        elif isinstance(what, ports.Saved):
+            on_disk, saved_at = what.step, time
         elif kind == "checkpoint":
             run.counts["ignored checkpoint"] += 1
         elif kind == "finish step":
@@ -103,9 +106,10 @@ def checkpoints_are_made_when_due(run, life):
             updating = what.step
         elif isinstance(what, StepResult):
             step = what.metrics["step"]
+            rested = on_disk == saved and time - saved_at >= _CHECKPOINT_SECONDS
             if step <= len(life.after.steps) and life.after.steps[step - 1]["index"] < written:
                 run.counts["step learned again"] += 1
-            elif step > saved and (step % every == 0 if every else time - saved_at >= _CHECKPOINT_SECONDS):
+            elif step > saved and (step % every == 0 if every else rested):
                 due = step
 
 

@@ -42,7 +42,7 @@ RATES = {
 _DARS = {"name": "dars", "max_size": 5}
 
 
-def draw_scenario(rng: Random) -> Scenario:
+def draw_scenario(rng: Random, *, saves_in_background: bool) -> Scenario:
     by_epoch = rng.random() < 0.6
     data = [_draw_task(rng, f"t{index}", by_epoch) for index in range(rng.choice([1, 1, 2, 3]))]
     tasks = [
@@ -82,6 +82,7 @@ def draw_scenario(rng: Random) -> Scenario:
         answer_seconds=rng.choice([0, 0.01, 2]),
         group_reward_seconds=rng.choice([0, 0.1, 5]),
         shared_process=rng.random() < 0.5,
+        saves_in_background=saves_in_background,
     )
     # Each run has only some of the faults, since frequent ones of one kind hide those of another.
     rates = {kind: rate * rng.random() if rng.random() < 0.6 else 0.0 for kind, rate in RATES.items()}

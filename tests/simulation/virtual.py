@@ -27,6 +27,8 @@ class Machines:
     sync_seconds: float = 0.0
     """From an update until a sampler has its weights."""
     save_seconds: float = 0.0
+    saves_in_background: bool = True
+    """If not, all that follows waits for the disk, as an update does when no copy was made."""
     start_seconds: float = 0.0
     answer_seconds: float = 0.0
     """How long the learner's answers take to reach the loop."""
@@ -126,6 +128,7 @@ class VirtualLearner:
         self.version, self._weights = newest.step, disk.checkpoints.get(newest, 0)
         self._episodes: list[Episode] = []
         self._work: deque[tuple[float, Action]] = deque()
+        self._writes: deque[Action] = deque()
         self.after(machines.start_seconds, self._start)
 
     def after(self, seconds: float, action: Action) -> None:
@@ -141,10 +144,14 @@ class VirtualLearner:
         self._queue(self._machines.update_seconds, lambda: self._update(batch.lr))
 
     def checkpoint(self, position: Position) -> None:
-        self._queue(self._machines.save_seconds, lambda: self._save(position))
+        self._queue(self._saving_pause, lambda: self._take_snapshot(position))
 
     def save_model(self) -> None:
-        self._queue(self._machines.save_seconds, self._save_model)
+        self._queue(self._saving_pause, lambda: self._write(self._save_model))
+
+    @property
+    def _saving_pause(self) -> float:
+        return 0.0 if self._machines.saves_in_background else self._machines.save_seconds
 
     def _start(self) -> None:
         self.listening = True
@@ -158,10 +165,28 @@ class VirtualLearner:
         self._answer(StepResult({"step": self.version, "lr": lr}, {e.id: [e.reward] * len(e.turns) for e in episodes}))
         self._publish(self.version, self._weights)
 
-    def _save(self, position: Position) -> None:
+    def _take_snapshot(self, position: Position) -> None:
+        weights = self._weights
         if position.step >= self.version:
-            self._disk.checkpoints[position] = self._weights
-            self._answer(ports.Saved(position.step))
+            self._write(lambda: self._save(position, weights))
+
+    def _write(self, action: Action) -> None:
+        """One at a time."""
+        if not self._machines.saves_in_background:
+            action()
+            return
+        self._writes.append(action)
+        if len(self._writes) == 1:
+            self.after(self._machines.save_seconds, self._end_write)
+
+    def _end_write(self) -> None:
+        self._writes.popleft()()
+        if self._writes:
+            self.after(self._machines.save_seconds, self._end_write)
+
+    def _save(self, position: Position, weights: int) -> None:
+        self._disk.checkpoints[position] = weights
+        self._answer(ports.Saved(position.step))
 
     def _save_model(self) -> None:
         self._disk.model = self._weights

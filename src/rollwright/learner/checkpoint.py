@@ -5,7 +5,7 @@ checkpoints that Rollwright 0.1.0 wrote on several ranks are still read.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int32
 from pathlib import Path
@@ -20,9 +20,9 @@ from rollwright.learner.learner import Learner
 from rollwright.learner.memory import is_out_of_memory
 from rollwright.model.architectures import whole_name
 from rollwright.model.model import MODULUS, checksum
-from rollwright.model.parallelize import local
-from rollwright.model.saving import TrainedChat, read_trained, write_checkpoint
-from rollwright.model.weight_files import Collect, SharedFolder, pack_files
+from rollwright.model.parallelize import ProcessGroup, local
+from rollwright.model.saving import TrainedChat, prepare_checkpoint, read_trained
+from rollwright.model.weight_files import Collect, SharedFolder, Snapshot, pack_files
 from rollwright.types.errors import RunError
 from rollwright.utils.files import remove, sync_tree
 
@@ -48,31 +48,55 @@ class _State(msgspec.Struct):
 
 def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat | None = None) -> None:
     """Fills an empty folder with the learner as its last update left it. A step that is under way goes on unharmed."""
+    prepare_learner(learner, source, folder, chat, Snapshot(learner.process_group, copy=False))()
+
+
+def prepare_learner(
+    learner: Learner, source: str, folder: Path, chat: TrainedChat | None, snapshot: Snapshot
+) -> Callable[[], None]:
+    """`save_learner` in two halves. It returns the slow one, which may run on another thread while the learner works.
+
+    That half talks to the other ranks only over the snapshot's process group.
+    """
     learner.optimizer.check_whole()
-    process_group = learner.process_group
-    files, collect = moment_files(learner)
+    process_group = snapshot.process_group
+    files, collect = moment_files(learner, snapshot)
+    rows = list(_own_rows(learner, snapshot.rows))
+    critic = {name: snapshot.rows(tensor) for name, tensor in _critic_state(learner).items()}
     state = _State(
         version=learner.version,
         loss_scale=learner.scale.value,
         good_steps=learner.scale.good_steps,
         optimizer_files=list(files),
-        checksums=_checksums(learner),
+        checksums={},
         format=2,
-        critic_checksums=_critic_checksums(learner),
         failed_steps=learner.guard.failed_steps,
     )
+    with _emptied_on_error(folder, process_group):
+        write_model = prepare_checkpoint(learner.policy_model, source, folder, chat, snapshot)
     inner = SharedFolder(folder / "learner", process_group, final_path=folder)
+
+    def write() -> None:
+        with _emptied_on_error(folder, process_group):
+            state.checksums, state.critic_checksums = _checksums(rows, process_group), _critic_checksums(critic)
+            with inner.writing():
+                inner.path.mkdir(parents=True, exist_ok=True)
+            write_model()
+            inner.write_files(files, collect)
+            with inner.writing():
+                if process_group.leads:
+                    if critic:
+                        save_file(critic, inner.path / _CRITIC_FILE)
+                    (inner.path / "state.json").write_bytes(msgspec.json.encode(state))
+                    sync_tree(folder)
+
+    return write
+
+
+@contextmanager
+def _emptied_on_error(folder: Path, process_group: ProcessGroup) -> Iterator[None]:
     try:
-        with inner.writing():
-            inner.path.mkdir(parents=True, exist_ok=True)
-        write_checkpoint(learner.policy_model, source, folder, chat)
-        inner.write_files(files, collect)
-        with inner.writing():
-            if process_group.leads:
-                if learner.critic:
-                    save_file(learner.critic.state(), inner.path / _CRITIC_FILE)
-                (inner.path / "state.json").write_bytes(msgspec.json.encode(state))
-                sync_tree(folder)
+        yield
     except BaseException:
         if process_group.leads:
             for path in list(folder.glob("*")):
@@ -80,16 +104,13 @@ def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat 
         raise
 
 
-def moment_files(learner: Learner) -> tuple[dict[str, list[str]], Collect]:
+def moment_files(learner: Learner, snapshot: Snapshot) -> tuple[dict[str, list[str]], Collect]:
     """The moments in each file, and the function that gathers one."""
     process_group = learner.process_group
     weights, moments = learner.policy_model.trainable(), learner.optimizer.moments()
-
-    def collect(key: str, owner: int) -> Tensor | None:
-        if not moments[key].ndim:  # Every rank has the whole of a step count.
-            return moments[key]
-        return process_group.collect(moments[key], len(weights[_weight_name(key)]), owner)
-
+    # Every rank has the whole of a step count.
+    lengths = {key: len(weights[_weight_name(key)]) for key, moment in moments.items() if moment.ndim}
+    collect = snapshot.collector(moments, lengths)
     sizes = {key: (weights[_weight_name(key)] if moment.ndim else moment).nbytes for key, moment in moments.items()}
     max_bytes = min(_SHARD_BYTES, sum(sizes.values()) // process_group.size)
     files = pack_files(({key: size} for key, size in sizes.items()), max_bytes)
@@ -109,7 +130,10 @@ def load_learner(learner: Learner, folder: Path) -> None:
                 _read_moments(learner, folder / "learner" / name)
         if learner.critic:
             learner.critic.restore(load_file(folder / "learner" / _CRITIC_FILE))
-    checksums = _bit_sums(learner) if state.format == 1 else _checksums(learner) | _critic_checksums(learner)
+    if state.format == 1:
+        checksums = _bit_sums(learner)
+    else:
+        checksums = _checksums(_own_rows(learner), learner.process_group) | _critic_checksums(_critic_state(learner))
     with _reading(folder):
         saved = {_own_key(learner, key): value for key, value in state.checksums.items()} | state.critic_checksums
         if changed := checksums.items() ^ saved.items():
@@ -154,22 +178,20 @@ def _reading(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _own_rows(learner: Learner) -> Iterator[tuple[str, Tensor, int]]:
+def _own_rows(learner: Learner, rows_of: Callable[[Tensor], Tensor] = local) -> Iterator[tuple[str, Tensor, int]]:
     """This rank's rows of each weight and moment, with the index of the first."""
     process_group, weights = learner.process_group, learner.policy_model.trainable()
     for name, tensor in (weights | learner.optimizer.moments()).items():
         if tensor.ndim:
-            yield name, local(tensor), process_group.rows(len(weights[_weight_name(name)])).start
+            yield name, rows_of(tensor), process_group.rows(len(weights[_weight_name(name)])).start
         else:  # Every rank has the whole of a step count, so only the leader counts it.
-            yield name, local(tensor) if process_group.leads else torch.empty(0), 0
+            yield name, rows_of(tensor) if process_group.leads else torch.empty(0), 0
 
 
-def _checksums(learner: Learner) -> dict[str, int]:
+def _checksums(own_rows: Iterable[tuple[str, Tensor, int]], process_group: ProcessGroup) -> dict[str, int]:
     """The same on any number of ranks, since a tensor's checksum is the sum of those of its rows."""
-    own = {name: checksum(rows, first_row) for name, rows, first_row in _own_rows(learner)}
-    return {
-        name: total % MODULUS for name, total in zip(own, learner.process_group.sum(list(own.values())), strict=True)
-    }
+    own = {name: checksum(rows, first_row) for name, rows, first_row in own_rows}
+    return {name: total % MODULUS for name, total in zip(own, process_group.sum(list(own.values())), strict=True)}
 
 
 def _bit_sums(learner: Learner) -> dict[str, int]:
@@ -181,8 +203,11 @@ def _bit_sums(learner: Learner) -> dict[str, int]:
     }
 
 
-def _critic_checksums(learner: Learner) -> dict[str, int]:
-    tensors = learner.critic.state() if learner.critic else {}
+def _critic_state(learner: Learner) -> dict[str, Tensor]:
+    return learner.critic.state() if learner.critic else {}
+
+
+def _critic_checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
     return {f"critic/{name}": checksum(tensor) for name, tensor in tensors.items()}
 
 

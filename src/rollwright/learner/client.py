@@ -217,8 +217,10 @@ class TurnTakingClient(LearnerClient):
     def _send(self, message: object) -> None:
         if self.loaded:
             self._held.append(message)
-            if not isinstance(message, Learn):
+            # A checkpoint needs a turn only to begin, so the samplers need not sleep until it is on the disk.
+            if not isinstance(message, Learn | WriteCheckpoint):
                 self._unanswered += 1
+            if not isinstance(message, Learn):
                 self._take_turn()
 
     def _take_turn(self) -> None:
@@ -229,20 +231,24 @@ class TurnTakingClient(LearnerClient):
         held, self._held = self._held, []
         for message in held:
             super()._send(message)
+        self._rest_if_answered()
+
+    def _rest_if_answered(self) -> None:
+        if not self._unanswered and not self._resting:
+            self._resting = True
+            super()._send(Rest())
 
     def _receive(self, replica: Replica, message: object) -> None:
         super()._receive(replica, message)
         if isinstance(message, Resting):
             self._resting = False
-            if self._unanswered:
+            if any(not isinstance(held, Learn) for held in self._held):
                 self._take_turn()
             else:
                 self._sampler_pool.wake()
-        elif isinstance(message, LearnerLoaded | StepResult | Published | Saved | ModelSaved):
+        elif isinstance(message, LearnerLoaded | StepResult | Published | ModelSaved):
             self._unanswered -= 1
-            if not self._unanswered:
-                self._resting = True
-                super()._send(Rest())
+            self._rest_if_answered()
 
 
 def _tokens_only(episode: TrainEpisode) -> TrainEpisode:

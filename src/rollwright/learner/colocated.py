@@ -62,7 +62,8 @@ def _serve(driver: Channel) -> NoReturn:
     hide_progress_bars(keep_downloads=True)
     chat = send_chat_spec(driver, setup.settings)
     if isinstance(setup, LoadLearner):
-        service = arbiter.learner = LearnerService(driver, inbox, setup, ProcessGroup())
+        service = LearnerService(driver, inbox, setup, ProcessGroup())
+        service.attach(arbiter)
         backend = sampler_beside(service, arbiter, chat, setup.settings)
         service.start(template_notes(chat, setup.facts.templates), backend)
         notes = []

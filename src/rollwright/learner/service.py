@@ -1,7 +1,8 @@
 """The learner service: one rank of the learner. Rank 0 hears the driver, and tells all ranks what to do next.
 
 All ranks carry out the same orders in the same order, on their device threads. New weights go to the weight store or,
-in the model worker, straight to the sampler in the same process: see `learner.colocated`.
+in the model worker, straight to the sampler in the same process: see `learner.colocated`. Checkpoints
+are written in the background, and an order that would disturb one is held up until it is on the disk.
 """
 
 import os
@@ -18,7 +19,8 @@ from msgspec.structs import replace
 
 from rollwright.learner import distributed
 from rollwright.learner.capacity import check_fits
-from rollwright.learner.checkpoint import load_learner, save_learner
+from rollwright.learner.checkpoint import load_learner
+from rollwright.learner.checkpoint_writer import CheckpointWriter
 from rollwright.learner.footprint import MemoryLayout
 from rollwright.learner.guard import describe
 from rollwright.learner.hosting import build_learner, export_model, trained_chat, weights_to_publish
@@ -101,6 +103,7 @@ class LearnerService:
         self.learner = build_learner(setup.settings, objective, process_group, scratch=scratch, offload=setup.offload)
         self.learner.guard.inherited = setup.facts.inherited
         self.learner.before_pass = lambda: heartbeat.set_deadline(PASS_SECONDS, LEARNING)
+        self.writer = CheckpointWriter(self.learner)
         self._sampler: BuiltinBackend | None = None
         self._orders: list[object] = []
         self._resting = False
@@ -111,6 +114,10 @@ class LearnerService:
         self._publisher: Publisher | None = None
         self._published: int | None = None
         self._new_learner_id()
+
+    def attach(self, arbiter: DeviceArbiter) -> None:
+        arbiter.learner = self
+        self.writer.on_end = arbiter.wake
 
     def start(self, notes: list[str], sampler: "BuiltinBackend | None" = None) -> None:
         """`sampler` is one in this process, which then gets each version as soon as it is made."""
@@ -129,7 +136,7 @@ class LearnerService:
 
     @property
     def urgent(self) -> bool:
-        return bool(self._orders) or not self._inbox.empty()
+        return not self._inbox.empty() or self.writer.is_due or (bool(self._orders) and not self._is_held_up())
 
     @property
     def has_work(self) -> bool:
@@ -140,6 +147,10 @@ class LearnerService:
         """Carries out the next order on all ranks. Even if there is none, the others learn that rank 0 lives."""
         leads = self._process_group.leads
         order = self._process_group.broadcast(self._next_order() if leads else None)
+        if self.writer.is_due or self._disturbs_writer(order):
+            saved = Saved(self.writer.finish())
+            if leads:
+                self._driver.send(saved)
         if order is None:
             return
         learning = isinstance(order, _MicroBatch | FinishStep)
@@ -154,18 +165,13 @@ class LearnerService:
                 raise
             if learning:
                 _exit(self._driver, OUT_OF_MEMORY)
-            if isinstance(order, WriteCheckpoint):
-                raise RunError(
-                    "The learner ran out of memory while writing a checkpoint, for which a rank gathers one layer or "
-                    "one large tensor at a time. Raise its pool's `replicas` or set its `offload`, and the same "
-                    f"command resumes the run. torch says: {error}"
-                ) from None
             raise
         if leads and answer is not None:
             self._driver.send(answer)
 
     def obey(self, order: object) -> object:
         """Returns the answer for the driver, if there is one."""
+        assert not self._disturbs_writer(order)
         learner, source = self.learner, self._setup.settings.model
         self._resting = isinstance(order, Rest)
         if self._resting:
@@ -188,9 +194,8 @@ class LearnerService:
                 if afresh:
                     self._new_learner_id()
                 return Published(version, 0 if version == self._published else self._publish(version))
-            case WriteCheckpoint(step, folder):
-                save_learner(learner, source, folder, self._chat)
-                return Saved(step)
+            case WriteCheckpoint(_, folder):
+                self.writer.start(source, folder, self._chat)
             case WriteModel(path, adapter_path):
                 export_model(learner, source, path, adapter_path, self._chat)
                 return ModelSaved()
@@ -200,19 +205,36 @@ class LearnerService:
         """The driver's messages in their order, with micro-batches in the gaps and before an update."""
         while not self._inbox.empty():
             self._orders.append(self._inbox.get())
-        if not self._orders:
+        if not self._orders or self._is_held_up():
             return _MicroBatch(more_to_come=True) if self.has_work else None
-        version = self.learner.version
-        if isinstance(self._orders[0], FinishStep):
-            # A checkpoint on a signal, or a sampler that needs weights, must not wait for the whole step.
-            for index, order in enumerate(self._orders):
-                if _version_of(order) == version:
-                    return self._orders.pop(index)
-            if self.learner.has_work:
-                return _MicroBatch(more_to_come=False)
-        if isinstance(order := self._orders.pop(0), Exception):
+        first = self._first_order()
+        if isinstance(self._orders[first], FinishStep) and self.learner.has_work:
+            return _MicroBatch(more_to_come=False)
+        if isinstance(order := self._orders.pop(first), Exception):
             raise order
-        return order if _version_of(order) in (None, version) else None
+        return order if _version_of(order) in (None, self.learner.version) else None
+
+    def _first_order(self) -> int:
+        """A checkpoint on a signal, or a sampler that needs weights, must not wait for the whole step."""
+        if isinstance(self._orders[0], FinishStep):
+            for index, order in enumerate(self._orders):
+                if _version_of(order) == self.learner.version:
+                    return index
+        return 0
+
+    def _is_held_up(self) -> bool:
+        """Whether the device goes to other work, until the checkpoint that is being written is on the disk."""
+        order = self._orders[self._first_order()]
+        if self._has_turn or not self._disturbs_writer(order):  # In its turn the sampler could not run anyway.
+            return False
+        passes_first = isinstance(order, FinishStep) and self.learner.has_work and not self._takes_turns
+        return not passes_first
+
+    def _disturbs_writer(self, order: object) -> bool:
+        if isinstance(order, FinishStep | Rest):
+            return self.writer.reads_live
+        # The run ends once its model is saved, so the last checkpoint has to be there first.
+        return isinstance(order, WriteCheckpoint | WriteModel) and self.writer.busy
 
     def _take_turn(self, sampler: "BuiltinBackend") -> None:
         """The turn lasts until the update, since the learner is `urgent` for as long as a `FinishStep` waits."""
@@ -326,7 +348,8 @@ def _serve(driver: Channel) -> NoReturn:
         except RuntimeError as error:  # It may be the network's fault, which no exit code would explain.
             print(f"Rank {process_group.rank} of the learner cannot reach the others: {error}", file=sys.stderr)
             raise
-    service = arbiter.learner = LearnerService(driver, inbox, setup, process_group)
+    service = LearnerService(driver, inbox, setup, process_group)
+    service.attach(arbiter)
     service.start(notes)
     if process_group.leads:
         arbiter.serve()

@@ -7,7 +7,7 @@ import copy
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,7 @@ from rollwright.model.weight_files import (
     INDEX_FILE,
     Rounding,
     SharedFolder,
+    Snapshot,
     Tensors,
     WeightWriter,
     collector,
@@ -100,21 +101,44 @@ def write_trained(policy_model: PolicyModel, source: str, path: Path, chat: Trai
 
 
 @torch.no_grad()
-def write_checkpoint(policy_model: PolicyModel, source: str, path: Path, chat: TrainedChat | None) -> None:
-    """What `read_trained` reads exactly, and what also loads by itself: as `model`, or in transformers or peft."""
+def prepare_checkpoint(
+    policy_model: PolicyModel, source: str, path: Path, chat: TrainedChat | None, snapshot: Snapshot
+) -> Callable[[], None]:
+    """Takes the weights, and returns the function that writes them, which another thread may call.
+
+    It writes what `read_trained` reads exactly, and what also loads by itself: as `model`, or in transformers or peft.
+    """
+    module, folder = policy_model.module, SharedFolder(path, snapshot.process_group)
     if not _has_lora(policy_model):
-        write_trained(policy_model, source, path, chat)
-        return
-    folder = SharedFolder(path, policy_model.process_group)
-    _write_adapter_for_peft(policy_model, source, folder, chat)
-    if local_model(source).base:
-        weights = _adapter_weights(policy_model)
-        folder.write_files({_OWN_ADAPTER_FILE: list(weights)}, collector(weights, folder.process_group))
+        write_weights, dtype = (
+            WeightWriter(module, folder.process_group).prepare(folder, source, snapshot),
+            module.dtype,
+        )
+
+        def write_model() -> None:
+            write_weights()
+            _write_all_but_weights(policy_model, module.config, source, folder, dtype, chat)
+
+        return write_model
+    weights = _adapter_weights(policy_model)
+    collect, model = snapshot.collector(weights), local_model(source)
+    if model.base:  # Joining reads the live layers, so it cannot be left to another thread.
+        write_joined(module, model, SharedFolder(path, policy_model.process_group))
+
+    def write_adapter() -> None:
+        folder.write_files({_OWN_ADAPTER_FILE if model.base else _ADAPTER_FILE: list(weights)}, collect)
+        with folder.writing():
+            if folder.process_group.leads:
+                if not model.base:
+                    module.peft_config["default"].save_pretrained(path)
+                _write_inputs(policy_model, source, path, chat)
+
+    return write_adapter
 
 
 @torch.no_grad()
 def read_trained(policy_model: PolicyModel, folder: Path) -> None:
-    """Fills this rank's rows of the trained weights, in place, with what `write_checkpoint` wrote."""
+    """Fills this rank's rows of the trained weights, in place, from a checkpoint."""
     if policy_model.process_group.size > 1 and not _has_lora(policy_model) and _read_own_rows(policy_model, folder):
         return
     module = policy_model.module

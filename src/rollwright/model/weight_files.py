@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -16,6 +17,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollwright.model.parallelize import ProcessGroup, layers_of, local
@@ -110,6 +112,38 @@ def collector(tensors: Tensors, process_group: ProcessGroup, rows_of: Callable[[
     return collect
 
 
+class Snapshot:
+    """This rank's rows of tensors as they are now, for another thread to write while the model runs.
+
+    Without `copy` they are views, and the tensors must not change until they are written.
+    """
+
+    def __init__(self, process_group: ProcessGroup, *, copy: bool) -> None:
+        """The ranks gather over `process_group`, in the host's memory."""
+        self.process_group, self._copy = process_group, copy
+        self._rows = WeakIdKeyDictionary()
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """A tensor is copied once, however often it is asked for."""
+        if tensor not in self._rows:
+            self._rows[tensor] = local(tensor).to("cpu", copy=True) if self._copy else local(tensor)
+        rows: Tensor = self._rows[tensor]
+        return rows
+
+    def collector(self, tensors: Tensors, lengths: Mapping[str, int] | None = None) -> Collect:
+        """`lengths` has the whole number of rows of each tensor that is cut over the ranks: by default, the weights."""
+        if lengths is None:
+            weights = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.nn.Parameter)}
+            lengths = {name: len(weight) for name, weight in weights.items() if weight.ndim}
+        taken, process_group = {name: self.rows(tensor) for name, tensor in tensors.items()}, self.process_group
+
+        def collect(name: str, owner: int) -> Tensor | None:
+            rows = taken[name].cpu() if taken[name].is_cuda else taken[name]
+            return process_group.collect(rows, lengths[name], owner) if name in lengths else rows
+
+        return collect
+
+
 def pack_files(groups: Iterable[Mapping[str, int]], max_bytes: int) -> list[list[str]]:
     """The names in each file. A group has some tensors' bytes by name, and stays together however large it is."""
     files: list[list[str]] = []
@@ -167,10 +201,21 @@ class WeightWriter:
         """`convert` is given the whole tensors of one file, by the names that they have in the module."""
         with folder.writing():
             unused = UnusedWeights(self._module, source)
+        self._write(folder, unused, self.collect, convert)
+
+    def prepare(self, folder: SharedFolder, source: str, snapshot: Snapshot) -> Callable[[], None]:
+        """Returns the function that writes the weights as they are now. It reads none of the module's tensors."""
+        with folder.writing():
+            unused = UnusedWeights(self._module, source)
+        return partial(self._write, folder, unused, snapshot.collector(self.tensors), dict)
+
+    def _write(
+        self, folder: SharedFolder, unused: UnusedWeights, collect: Collect, convert: Callable[[Tensors], Tensors]
+    ) -> None:
         names = _file_names(len(self.files) + len(unused.files))
         written = folder.write_files(
             dict(zip(names, self.files, strict=False)),
-            self.collect,
+            collect,
             lambda tensors: revert_weight_conversion(self._module, convert(tensors)),
         )
         with folder.writing():

@@ -54,7 +54,7 @@ class LearnerSync:
             self.batch, self.groups = resume_state.unfinished
             self._open = self._batch_builder.add(self.groups) + self._batch_builder.close_step()
         self._asked_to_save = 0
-        self._asked_at = runtime.now()
+        self._saved_at = runtime.now()
         self._asked_for_model = False
 
     def add(self, groups: list[list[Episode]]) -> None:
@@ -87,7 +87,7 @@ class LearnerSync:
                 self._open = []
                 return replace(event, metrics=event.metrics | self._batch_builder.metrics), episodes
             case Saved(step):
-                self.saved = step
+                self.saved, self._saved_at = step, self._runtime.now()
             case ModelSaved():
                 self.model_saved = True
         return None
@@ -99,8 +99,10 @@ class LearnerSync:
         if self._every:
             due = step // self._every > self._asked_to_save // self._every
         else:
+            # The time counts from the end of a write, or a slow disk would never rest.
+            writing = self._asked_to_save > self.saved
             # Behind an update the request would be ignored, and a busy learner would never save.
-            due = not self.batch and now - self._asked_at >= _CHECKPOINT_SECONDS
+            due = not self.batch and not writing and now - self._saved_at >= _CHECKPOINT_SECONDS
         if due or stopping or step == self._steps:
             self._checkpoint()
         if step == self._steps and not (stopping or self.model_saved or self._asked_for_model):
@@ -109,7 +111,7 @@ class LearnerSync:
 
     def _checkpoint(self) -> None:
         if self.position.step > self._asked_to_save:
-            self._asked_to_save, self._asked_at = self.position.step, self._runtime.now()
+            self._asked_to_save = self.position.step
             self._runtime.checkpoint(self.position)
 
     def _send(self, train_episodes: Groups) -> None:

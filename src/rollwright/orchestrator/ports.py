@@ -87,7 +87,10 @@ class Runtime(Protocol):
         """Updates the weights. Answers with `StepResult`."""
 
     def checkpoint(self, position: Position) -> None:
-        """Answers with `Saved`, unless the learner has already gone past that step."""
+        """Answers with `Saved`, unless the learner has already gone past that step.
+
+        Later steps may end before it answers, but `ModelSaved` comes after it.
+        """
 
     def save_model(self) -> None:
         """Writes the trained model. Answers with `ModelSaved`."""
