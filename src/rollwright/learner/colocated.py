@@ -69,7 +69,9 @@ def _serve(driver: Channel) -> NoReturn:
         notes = []
     else:
         frozen, share = _load_frozen(setup.settings), cache_share(setup.settings)
-        backend = BuiltinBackend(arbiter, frozen, chat, setup.settings.cache_tokens, cache_share=share)
+        backend = BuiltinBackend(
+            arbiter, frozen, chat, setup.settings.cache_tokens, cache_share=share, compile=setup.settings.compile
+        )
         notes = describe(backend.engine.policy_model) + template_notes(chat, setup.templates)
         notes += backend.take_notes()
     loop = asyncio.new_event_loop()
@@ -87,7 +89,12 @@ def sampler_beside(
     """Made after the learner, so that on a CPU the cache is not given the memory of a reference model."""
     cache_bytes = service.plan.cache_bytes if service.plan else None
     backend = BuiltinBackend(
-        arbiter, service.learner.policy_model, chat, settings.cache_tokens, cache_bytes=cache_bytes
+        arbiter,
+        service.learner.policy_model,
+        chat,
+        settings.cache_tokens,
+        cache_bytes=cache_bytes,
+        compile=settings.compile,
     )
     backend.logs_notes = False  # They go with each step's result.
     return backend

@@ -50,6 +50,8 @@ def build_learner(
         reference=reference,
         micro_batch_tokens=settings.micro_batch_tokens,
         offload_optimizer=offload,
+        compile=settings.compile,
+        steps=settings.steps,
     )
 
 

@@ -21,6 +21,7 @@ from rollwright.learner.gradient import Gradient, Sums, forward_no_grad, gather_
 from rollwright.learner.guard import Gap, Guard
 from rollwright.learner.memory import OffloadedTensors, is_out_of_memory
 from rollwright.learner.optimizer import LossScale, Optimizer
+from rollwright.model.compiled import Compiler
 from rollwright.model.model import PolicyModel
 from rollwright.types.episode import Metrics, TrainEpisode, TurnAdvantage
 from rollwright.types.step import StepResult
@@ -117,8 +118,10 @@ class Learner:
         reference: PolicyModel | None = None,
         micro_batch_tokens: int | None = None,
         offload_optimizer: bool = False,
+        compile: bool | None = None,
+        steps: int | None = None,
     ) -> None:
-        """A KL term needs the `reference`."""
+        """A KL term needs the `reference`. `compile` and `steps` are the run's settings."""
         objective = objective or Objective()
         self.policy_model, self.reference = policy_model, reference
         self.process_group = policy_model.process_group
@@ -131,6 +134,7 @@ class Learner:
         self._objective = objective
         self._forward = Forward(policy_model, reference, self.critic, objective.top_k)
         self._budget = Budget(policy_model, micro_batch_tokens)
+        self._compiler = Compiler(policy_model, compile, steps)
         self._stopwatch = Stopwatch()
         self._offloaded = OffloadedTensors()
         self._gradient: Gradient | None = None
@@ -206,6 +210,7 @@ class Learner:
         busy = self._stopwatch.take()
         computed = sum(self.process_group.gather(self._forward.tokens_computed))
         self._forward.tokens_computed = 0
+        self._compiler.after_step(self.version, computed)
         metrics = {
             "step": self.version,
             **self._means(sums, step),

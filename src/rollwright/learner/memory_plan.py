@@ -17,7 +17,8 @@ from rollwright.config.settings import Settings
 from rollwright.learner.capacity import host_holds_moments
 from rollwright.learner.footprint import GRADIENTS, Footprint, MemoryLayout, format_bytes
 from rollwright.model.loading import default_device
-from rollwright.sampler.cache_size import MOST_EPISODES, cache_share, free_gpu_memory, margin_bytes
+from rollwright.sampler.cache_size import cache_share, free_gpu_memory, margin_bytes
+from rollwright.sampler.decode import MAX_SEQUENCES
 
 _MICRO_BATCHES = (8192, 4096, 2048, 1024, 512)
 # Smaller micro-batches leave a GPU idle, which costs more than any arrangement does.
@@ -71,7 +72,7 @@ class MemoryPlan:
 
 def plan_memory(settings: Settings, footprint: Footprint, layout: MemoryLayout, episode_tokens: int) -> MemoryPlan:
     groups = settings.groups_per_step * (settings.max_lag + 1) + settings.spare_groups
-    episodes = min(groups * (settings.group_size + settings.spare_episodes), MOST_EPISODES)
+    episodes = min(groups * (settings.group_size + settings.spare_episodes), MAX_SEQUENCES)
     episode_tokens = min(episode_tokens, footprint.shape.context or episode_tokens)
     capacity = free_gpu_memory(default_device())
     unplanned = MemoryPlan(episodes=episodes, episode_tokens=episode_tokens, parts=footprint.memory(layout))

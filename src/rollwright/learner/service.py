@@ -243,7 +243,6 @@ class LearnerService:
         self._has_turn = True
         self._probe = self._sample_probe(sampler)  # Later it would bring the cache back beside the gradient.
         sampler.engine.release_cache()
-        torch.cuda.empty_cache()
 
     def _sample_probe(self, sampler: "BuiltinBackend") -> list[Turn]:
         return sampler.probe(self._setup.settings.temperature) if self.learner.needs_probe else []

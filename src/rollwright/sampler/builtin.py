@@ -74,6 +74,7 @@ class BuiltinBackend:
         *,
         cache_bytes: int | None = None,
         cache_share: float = 1.0,
+        compile: bool | None = None,
     ) -> None:
         """Call it on the device thread. It shares all the weights that it can with `policy_model`.
 
@@ -83,7 +84,14 @@ class BuiltinBackend:
         detokenize = partial(self._tokenizer.decode, skip_special_tokens=False)
         sampling = sampling_copy(policy_model)
         cache_bytes = cache_bytes or lone_cache_bytes(sampling, cache_share)
-        self.engine = Sampler(sampling, detokenize, cache_tokens=cache_tokens, cache_bytes=cache_bytes)
+        self.engine = Sampler(
+            sampling,
+            detokenize,
+            cache_tokens=cache_tokens,
+            cache_bytes=cache_bytes,
+            context=chat.context,
+            compile=compile,
+        )
         self.logs_notes = True
         """Whether notes that come after the start go to the log. If not, somebody has to call `take_notes`."""
         self.context = min(chat.context, self.engine.capacity)
@@ -228,6 +236,7 @@ async def open_builtin(
     seed: int = 0,
     cache_tokens: int | None = None,
     cache_share: float = 1.0,
+    compile: bool | None = None,
     vision: VisionOptions | None = None,
     on_notes: Callable[[list[str]], object] = lambda _: None,
 ) -> AsyncIterator[BuiltinBackend]:
@@ -244,7 +253,9 @@ async def open_builtin(
     def load() -> BuiltinBackend:
         # Frozen weights are loaded in the sampler's precision, with no fp32 master.
         loaded = load_policy_model(model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=options)
-        backend = BuiltinBackend(arbiter, loaded, read_chat_spec(model), cache_tokens, cache_share=cache_share)
+        backend = BuiltinBackend(
+            arbiter, loaded, read_chat_spec(model), cache_tokens, cache_share=cache_share, compile=compile
+        )
         on_notes(backend.take_notes())
         sampling = backend.engine.policy_model
         if not lora:

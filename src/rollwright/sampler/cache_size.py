@@ -4,9 +4,8 @@ import torch
 
 from rollwright.config.settings import Settings
 from rollwright.model.model import PolicyModel
+from rollwright.sampler.decode import MAX_SEQUENCES
 
-MOST_EPISODES = 256
-"""The most replies that the engine samples at once."""
 # The CUDA context, compiled kernels, the libraries' workspaces and the graphs' own memory.
 _FIXED_BYTES = 1_500_000_000
 _FRAGMENTATION = 0.03
@@ -27,7 +26,7 @@ def free_gpu_memory(device: torch.device) -> int | None:
 
 def margin_bytes(free: int, width: int, vocabulary: int) -> int:
     """What is kept back for the sampler's passes, and for what cannot be counted."""
-    one_pass = _PREFILL_TOKENS * _LAYER_BYTES * width + MOST_EPISODES * _LOGIT_BYTES * vocabulary
+    one_pass = _PREFILL_TOKENS * _LAYER_BYTES * width + MAX_SEQUENCES * _LOGIT_BYTES * vocabulary
     return _FIXED_BYTES + one_pass + int(_FRAGMENTATION * free)
 
 

@@ -280,6 +280,7 @@ def _open(
             seed=settings.seed,
             cache_tokens=settings.cache_tokens,
             cache_share=cache_share(settings),
+            compile=settings.compile,
             vision=VisionOptions.of(settings, setup.scratch),
             on_notes=on_notes,
         )
