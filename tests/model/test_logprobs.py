@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -58,7 +59,8 @@ def test_chunked_logprobs_entropies_and_gradients_equal_the_naive_ones(policy_mo
         )
     policy_model.head.bias = torch.nn.Parameter(torch.randn(policy_model.vocabulary, device=policy_model.device))
     inputs = (hidden, policy_model.head.weight, policy_model.head.bias)
-    ours = torch.stack(logprobs.token_logprobs(policy_model, hidden, [Distribution(0.7)] * 120, rows, tokens))
+    on_host = rows.cpu().numpy(), tokens.cpu().numpy()
+    ours = torch.stack(logprobs.token_logprobs(policy_model, hidden, [Distribution(0.7)] * 120, *on_host))
     naive = torch.distributions.Categorical(logits=policy_model.head(hidden[rows]) / 0.7)
     reference = torch.stack([naive.log_prob(tokens), naive.entropy()])
     torch.testing.assert_close(ours, reference)
@@ -69,13 +71,13 @@ def test_chunked_logprobs_entropies_and_gradients_equal_the_naive_ones(policy_mo
 def test_logit_memory_stays_flat_when_the_length_doubles(policy_model):
     def measure(length):
         hidden = torch.randn(length, 32, requires_grad=True, device=policy_model.device)
-        rows = torch.arange(length, device=policy_model.device)
+        rows = np.arange(length)
         with LargestTensor(policy_model.vocabulary) as largest:
             kept, (values, entropies) = saved_bytes(
                 lambda: logprobs.token_logprobs(policy_model, hidden, [Distribution()] * length, rows, rows * 0)
             )
             (values + entropies).sum().backward()
-        return largest.size, kept - hidden.nbytes - rows.nbytes - entropies.nbytes
+        return largest.size, kept - hidden.nbytes - 4 * rows.nbytes - entropies.nbytes
 
     assert measure(400) == measure(800)
 
@@ -98,3 +100,17 @@ def test_activation_checkpointing_keeps_far_less(policy_model):
     checkpoint_activations(policy_model.module)
     after, _ = saved_bytes(lambda: score_samples(policy_model, samples))
     assert after < before / 4
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_later_pass_adds_to_the_heads_gradient_with_no_second_matrix(policy_model, accumulate):
+    weight, rows = policy_model.head.weight, np.array([2, 0, 1])
+    hidden = torch.randn(3, 32, device=policy_model.device)
+    [once] = torch.autograd.grad(policy_model.head(hidden).log_softmax(1)[rows, rows].sum(), weight)
+    through_autograd = []
+    weight.register_hook(lambda gradient: through_autograd.append(gradient is not None))
+    for _ in range(3):
+        scores = logprobs.token_logprobs(policy_model, hidden, [Distribution()] * 3, rows, rows, accumulate=accumulate)
+        scores[0].sum().backward()
+    torch.testing.assert_close(weight.grad, 3 * once)
+    assert sum(through_autograd) == (1 if accumulate else 3)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -21,9 +22,10 @@ from rollwright.model.attention import TreePlan
 from rollwright.model.logprobs import token_logprobs
 from rollwright.model.model import Distribution, PolicyModel
 from rollwright.model.parallelize import ProcessGroup
+from rollwright.model.plan import to_device
 from rollwright.types.errors import RunError
 from rollwright.types.request import allowed_next
-from rollwright.types.token_tree import TreeSection
+from rollwright.types.token_tree import Ids, TreeSection
 from rollwright.types.turn import Turn
 
 _VALUE_CLIP = 0.5
@@ -46,9 +48,15 @@ def score_samples(policy_model: PolicyModel, samples: Batch) -> Scores:
 
 
 def score(
-    policy_model: PolicyModel, batch: MicroBatch, store: PathStore, *, top_k: int = 0, states: bool = False
+    policy_model: PolicyModel,
+    batch: MicroBatch,
+    store: PathStore,
+    *,
+    top_k: int = 0,
+    states: bool = False,
+    accumulate: bool = False,
 ) -> Scores:
-    """`store` has this model's path, as the micro-batch before left it."""
+    """`store` has this model's path, as the micro-batch before left it. `token_logprobs` explains `accumulate`."""
     popped = store.pop(batch.kept)
     with torch.no_grad():
         for prefill in batch.prefills:
@@ -57,7 +65,7 @@ def score(
             policy_model.gathered(partial(policy_model.hidden, TreePlan(filler().section(), policy_model.device)))
     section = batch.section()
     plan = MicroBatchPlan(section, policy_model.device, store, popped, batch.kept)
-    return policy_model.gathered(lambda: _score_section(policy_model, batch, section, plan, top_k, states))
+    return policy_model.gathered(lambda: _score_section(policy_model, batch, section, plan, top_k, states, accumulate))
 
 
 def _prefill(policy_model: PolicyModel, batch: MicroBatch, store: PathStore, prefill: Prefill) -> None:
@@ -76,7 +84,13 @@ def _hidden(policy_model: PolicyModel, batch: MicroBatch, section: TreeSection, 
 
 
 def _score_section(
-    policy_model: PolicyModel, batch: MicroBatch, section: TreeSection, plan: PathPlan, top_k: int, states: bool
+    policy_model: PolicyModel,
+    batch: MicroBatch,
+    section: TreeSection,
+    plan: PathPlan,
+    top_k: int,
+    states: bool,
+    accumulate: bool,
 ) -> Scores:
     device, samples = policy_model.device, batch.samples
     # Replies that share a node also share its row of logits.
@@ -87,22 +101,22 @@ def _score_section(
         for key in zip(nodes, _distributions(sample.turn), strict=True):
             token_rows.append(row_of.setdefault(key, len(row_of)))
     if samples:
-        tokens = torch.tensor([token for sample in samples for token in sample.turn.reply.ids], device=device)[:, None]
+        tokens = np.array([token for sample in samples for token in sample.turn.reply.ids], dtype=np.int64)[:, None]
         if top_k:
-            tokens = torch.cat([tokens, top_tokens(samples, top_k)[0].to(device)], dim=1)
+            tokens = np.hstack([tokens, top_tokens(samples, top_k)[0]])
     else:  # The backward pass must still go through the head and every layer, so one token is scored and dropped.
         row_of[section.depth, Distribution()] = 0
-        tokens = torch.zeros(1, 1 + top_k, dtype=torch.long, device=device)
-    rows = torch.tensor(token_rows or [0], device=device)
-    hidden = _hidden(policy_model, batch, section, plan)[[node for node, _ in row_of]]
+        tokens = np.zeros((1, 1 + top_k), dtype=np.int64)
+    rows = np.repeat(token_rows or [0], 1 + top_k)
+    row_nodes = to_device([node for node, _ in row_of], device)
+    hidden = _hidden(policy_model, batch, section, plan).index_select(0, row_nodes)
     distributions = [distribution for _, distribution in row_of]
-    flat = token_logprobs(policy_model, hidden, distributions, rows.repeat_interleave(1 + top_k), tokens.flatten())
-    logprobs, entropies = (values.view_as(tokens)[: len(token_rows)] for values in flat)
+    flat = token_logprobs(policy_model, hidden, distributions, rows, tokens.flatten(), accumulate=accumulate)
+    logprobs, entropies = (values.view(tokens.shape)[: len(token_rows)] for values in flat)
     top = logprobs[:, 1:].detach() if top_k else None
+    drawn_from = hidden[to_device(np.array(token_rows, dtype=np.int64), device)] if states else None
     # FSDP warns if a pass returns a view.
-    return Scores(
-        logprobs[:, 0].clone(), entropies[:, 0].clone(), top, hidden[rows[: len(token_rows)]] if states else None
-    )
+    return Scores(logprobs[:, 0].clone(), entropies[:, 0].clone(), top, drawn_from)
 
 
 def _distributions(turn: Turn) -> list[Distribution]:
@@ -112,7 +126,7 @@ def _distributions(turn: Turn) -> list[Distribution]:
     return [Distribution(turn.temperature, allowed_next(turn.choice_ids, ids[:depth])) for depth in range(len(ids))]
 
 
-def top_tokens(samples: Batch, k: int) -> tuple[Tensor, Tensor]:
+def top_tokens(samples: Batch, k: int) -> tuple[Ids, NDArray[np.float32]]:
     """Ids and the sampler's log-probabilities, both [tokens, k]. The sampled token replaces the last if it is absent.
 
     Where fewer than `k` were allowed, the rest of the row is the sampled id with -inf.
@@ -125,8 +139,9 @@ def top_tokens(samples: Batch, k: int) -> tuple[Tensor, Tensor]:
         for token, logprob, top in zip(turn.reply.ids, turn.reply.column("logprobs"), tops, strict=True):
             row = list(top[:k]) if token in dict(top[:k]) else [*top[: k - 1], (token, logprob)]
             rows.append(row + [(token, -math.inf)] * (k - len(row)))
-    ids = torch.tensor([[token for token, _ in row] for row in rows], dtype=torch.long)
-    return ids.view(-1, k), torch.tensor([[logprob for _, logprob in row] for row in rows]).view(-1, k)
+    ids = np.array([[token for token, _ in row] for row in rows], dtype=np.int64)
+    logprobs = np.array([[logprob for _, logprob in row] for row in rows], dtype=np.float32)
+    return ids.reshape(-1, k), logprobs.reshape(-1, k)
 
 
 class ForwardOutput(NamedTuple):
@@ -158,7 +173,7 @@ def per_token(samples: Batch, value_of: Callable[[Sample], float | Sequence[floa
     for sample in samples:
         value = value_of(sample)
         values += value if isinstance(value, Sequence) else [value] * len(sample.turn.reply)
-    return torch.tensor(values, device=like.device, dtype=like.dtype)
+    return to_device(np.array(values, dtype=np.float64), like.device).to(like.dtype)
 
 
 def token_batch(samples: Batch, output: ForwardOutput, objective: Objective) -> TokenBatch:
@@ -167,12 +182,12 @@ def token_batch(samples: Batch, output: ForwardOutput, objective: Objective) -> 
     sampled = per_token(samples, lambda sample: sample.turn.reply.column("logprobs"), now)
     # Before the step's first update, the weights are still those at its start.
     start = per_token(samples, lambda sample: sample.start or [], now) if samples[0].start else now.detach()
-    sizes = torch.tensor([len(sample.turn.reply) for sample in samples], device=now.device)
+    sizes = [len(sample.turn.reply) for sample in samples]
     numbers: dict[int, int] = {}
     episodes = [numbers.setdefault(sample.train_episode, len(numbers)) for sample in samples]
     top = sampled_top = None
     if output.top_logprobs is not None:
-        recorded = top_tokens(samples, objective.top_k)[1].to(now.device)
+        recorded = to_device(top_tokens(samples, objective.top_k)[1], now.device)
         top, sampled_top = output.top_logprobs.exp().masked_fill(recorded.isneginf(), 0.0), recorded.exp()
     return TokenBatch(
         logprobs=now,
@@ -182,8 +197,8 @@ def token_batch(samples: Batch, output: ForwardOutput, objective: Objective) -> 
         advantages=per_token(samples, lambda sample: sample.advantage, now),
         entropy=output.entropies,
         rewards=per_token(samples, lambda sample: sample.reward, now),
-        episodes=torch.tensor(episodes, device=now.device).repeat_interleave(sizes),
-        turns=torch.arange(len(samples), device=now.device).repeat_interleave(sizes),
+        episodes=to_device(np.repeat(episodes, sizes), now.device),
+        turns=to_device(np.repeat(np.arange(len(samples)), sizes), now.device),
         top_probs=top,
         sampled_top_probs=sampled_top,
     )
@@ -270,7 +285,8 @@ class Forward:
             with torch.no_grad(), _without_adapter(self._reference):
                 reference = score(self._reference, batch, batch.stores["reference"]).logprobs
             self.tokens_computed += batch.tokens
-        scores = score(self._policy_model, batch, batch.stores["policy"], top_k=self._top_k, states=bool(self.critic))
+        store = batch.stores["policy"]
+        scores = score(self._policy_model, batch, store, top_k=self._top_k, states=bool(self.critic), accumulate=True)
         self.tokens_computed += batch.tokens
         values = self.critic.values(scores.states) if self.critic and scores.states is not None else None
         return ForwardOutput(scores.logprobs, scores.entropies, values, reference, scores.top_logprobs)

@@ -21,6 +21,7 @@ from rollwright.learner.guard import Gap
 from rollwright.learner.memory import is_out_of_memory
 from rollwright.learner.optimizer import LossScale
 from rollwright.model.parallelize import ProcessGroup
+from rollwright.model.plan import to_device
 from rollwright.types.errors import RunError
 from rollwright.utils.user_code import user_traceback
 
@@ -46,6 +47,23 @@ class Sums:
     value_error: float = 0.0
 
 
+class _RunningSums:
+    """`Sums` that stay on the device until they are read, so that no pass waits for it."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, Tensor] = {}
+
+    def add(self, **values: Tensor) -> None:
+        for name, each in values.items():
+            total = each.detach().sum(dtype=torch.float64)
+            self._totals[name] = self._totals[name] + total if name in self._totals else total
+
+    def read(self) -> Sums:
+        totals = {name: total.item() for name, total in self._totals.items()}
+        scored, fresh = int(totals.pop("scored", 0)), int(totals.pop("fresh", 0))
+        return Sums(scored=scored, fresh=fresh, **totals)
+
+
 class Gradient:
     """The passes that are left of one update, and the totals of those that have run."""
 
@@ -65,7 +83,7 @@ class Gradient:
         self.start_over()
 
     def start_over(self) -> None:
-        self.sums = Sums()
+        self._sums = _RunningSums()
         self.step_scale = 1.0
         self._planned = 0
         """How many of the samples have been cut into passes."""
@@ -73,6 +91,10 @@ class Gradient:
         self._cutter = self._budget.new_cutter()
         self._holding = False
         """Whether some rank has held a prefix back for the samples to come."""
+
+    @property
+    def sums(self) -> Sums:
+        return self._sums.read()
 
     @property
     def has_work(self) -> bool:
@@ -105,13 +127,14 @@ class Gradient:
     def _forward_backward(self, batch: MicroBatch) -> None:
         output = self._forward(batch)
         # A batch with no samples must still go through the backward pass, and so must one whose loss is a constant.
-        loss = output.logprobs[:0].sum() + (self._loss(batch.samples, output, self.sums) if batch.indices else 0.0)
+        loss = output.logprobs[:0].sum() + (self._loss(batch.samples, output, self._sums) if batch.indices else 0.0)
         (loss * self._scale.value).backward()
 
     def _find_grad_outputs(self, own: dict[int, ForwardOutput], samples: Batch) -> None:
         whole = ForwardOutput.join(gather_outputs(own, samples, self._process_group))
         leaves = [each.requires_grad_() for each in whole[:_FIELDS_WITH_GRADIENT] if each is not None]
-        loss = whole.logprobs[:0].sum() + self._loss(samples, whole, self.sums if self._process_group.leads else Sums())
+        sums = self._sums if self._process_group.leads else _RunningSums()
+        loss = whole.logprobs[:0].sum() + self._loss(samples, whole, sums)
         gradients = torch.autograd.grad(loss * self._scale.value, leaves, allow_unused=True)
         sizes = [len(sample.turn.reply) for sample in samples]
         columns = [[None] * len(sizes) if each is None else each.split(sizes) for each in gradients]
@@ -129,11 +152,11 @@ class Gradient:
         columns = zip(*(grad_outputs[sample] for sample in batch.samples), strict=True)
         for values, column in zip(output, columns, strict=False):
             if values is not None and column[0] is not None:
-                gradient = torch.cat(column).to(values.device)
+                gradient = to_device(torch.cat(column), values.device)
                 total = total + values.masked_fill(gradient == 0, 0.0) @ gradient
         total.backward()
 
-    def _loss(self, samples: Batch, output: ForwardOutput, sums: Sums) -> Tensor:
+    def _loss(self, samples: Batch, output: ForwardOutput, sums: _RunningSums) -> Tensor:
         tokens = token_batch(samples, output, self._objective)
         try:
             losses, self.step_scale = self._objective(tokens, output.reference)
@@ -145,32 +168,30 @@ class Gradient:
         if self._forward.critic and output.values is not None:
             losses = losses + self._forward.critic.losses(samples, output.values)
             errors = output.values.detach() - per_token(samples, lambda sample: sample.targets, losses)
-            sums.value_error += errors.square().sum().item()
+            sums.add(value_error=errors.square())
         loss = (losses * per_token(samples, lambda sample: sample.weight, losses)).sum()
-        sums.loss += loss.item()
-        sums.entropy += output.entropies.sum().item()
-        sums.scored += len(losses)
+        sums.add(loss=loss, entropy=output.entropies, scored=torch.ones_like(losses))
         if output.reference is not None:
-            sums.divergence += (tokens.logprobs - output.reference).sum().item()
+            sums.add(divergence=tokens.logprobs - output.reference)
         if not self._objective.loss.traits.supervised:
             drift = tokens.logprobs.detach() - tokens.sampled_logprobs
             versions = (version for sample in samples for version in sample.turn.reply.column("versions"))
-            fresh = [version == self._version for version in versions]
-            gap = measure_gap(samples, drift, fresh)
-            sums.gap += gap.total
-            sums.scaled_gap += gap.scaled
-            sums.fresh += gap.tokens
+            fresh = to_device([version == self._version for version in versions], drift.device)
+            gaps, scaled_gaps = _gaps(samples, drift.where(fresh, 0.0))
             ratios = drift.clamp(max=20).double().exp()
-            sums.ratios += ratios.sum().item()
-            sums.squared_ratios += ratios.square().sum().item()
+            sums.add(gap=gaps, scaled_gap=scaled_gaps, fresh=fresh, ratios=ratios, squared_ratios=ratios.square())
         return loss
 
 
-def measure_gap(samples: Batch, drift: Tensor, chosen: list[bool] | slice = slice(None)) -> Gap:
+def measure_gap(samples: Batch, drift: Tensor) -> Gap:
     """`drift` is the learner's log-probability less the sampler's, for each of the samples' tokens."""
-    scales = per_token(samples, lambda sample: min(1.0, sample.turn.temperature), drift)[chosen]
-    gaps = drift[chosen].abs()
-    return Gap(gaps.sum().item(), (gaps * scales).sum().item(), len(gaps))
+    gaps, scaled_gaps = _gaps(samples, drift)
+    return Gap(gaps.sum().item(), scaled_gaps.sum().item(), len(gaps))
+
+
+def _gaps(samples: Batch, drift: Tensor) -> tuple[Tensor, Tensor]:
+    gaps = drift.abs()
+    return gaps, gaps * per_token(samples, lambda sample: min(1.0, sample.turn.temperature), drift)
 
 
 @torch.no_grad()

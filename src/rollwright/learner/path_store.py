@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from rollwright.model.attention import TreePlan
-from rollwright.model.plan import Layer
+from rollwright.model.plan import Layer, to_device
 from rollwright.model.recurrence import State, Step, tensors_of
 from rollwright.types.token_tree import TreeSection
 
@@ -112,7 +112,7 @@ class MicroBatchPlan(PathPlan):
         own = slice(section.depth, None)
         # The rows from which later nodes go on, from the shallowest down.
         last_path = np.flatnonzero(section.ends[own] == len(section.nodes))
-        self._popped_rows = torch.as_tensor(last_path, device=device)
+        self._popped_rows = to_device(last_path, device)
         self._popped_states = {int(last_path[length - kept - 1]): state for length, state in popped.states.items()}
         self._popped_gradients = popped.gradients
         super().__init__(section, device, store, list(self._popped_states))
