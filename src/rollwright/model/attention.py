@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollwright.model.plan import UNLIMITED, Layer, Reach
+from rollwright.model.flash import Keys, flash_attend
+from rollwright.model.flex import TreeMask, flex_attend, tree_mask
+from rollwright.model.plan import UNLIMITED, Layer, Reach, to_device
 from rollwright.model.recurrence import Segments, State, Step
-from rollwright.types.token_tree import TreeSection
+from rollwright.types.token_tree import Ids, TreeSection
 
 # Up to this many tokens, a tree keeps its masks for the backward pass.
 _SMALL_TREE = 1024
 # With no fused kernel the scores are in memory, so fewer queries go at once.
 _UNFUSED_QUERIES = 128
+# Fewer keys than this cost less under a mask than in a call of their own.
+_LEAST_UNMASKED = 256
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -48,6 +53,10 @@ def _is_fused(layer: Layer) -> bool:
     return layer.softcap is None and layer.sinks is None
 
 
+def takes_flash(layer: Layer, query: Tensor, value: Tensor) -> bool:
+    return query.is_cpu and _is_fused(layer) and query.shape[-1] == value.shape[-1]
+
+
 def unfused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
     """Attention by its formula. Scores are [key heads, query heads of each, queries, keys]."""
     grouped = query.unflatten(1, (key.shape[1], -1))
@@ -65,9 +74,9 @@ def unfused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, l
 class TreePlan:
     """A pass over a section of a token tree, with gradients, in memory linear in its tokens.
 
-    Queries go in tiles of consecutive nodes. Whatever a tile sees outside itself is an ancestor of its first node, so
-    it gathers only those keys. In a large tree, the backward pass works each tile out again and keeps no masks, scores
-    or gathered keys, which would grow with the square of its depth.
+    With `flex`, the tree is a block mask for one fused kernel. Otherwise queries go in tiles of consecutive nodes.
+    Whatever a tile sees outside itself is an ancestor of its first node, so it gathers only those keys. A large tree
+    keeps no masks, scores or gathered keys for the backward pass, which would grow with the square of its depth.
     """
 
     def __init__(
@@ -79,14 +88,15 @@ class TreePlan:
     ) -> None:
         """`states` are the recurrent states after so many of the ancestors. `ends` are the rows that leave one."""
         self._section, self._states, self._state_ends = section, states or {}, ends
-        self.tokens = torch.as_tensor(section.tokens, device=device)
-        self._all_positions = torch.as_tensor(section.positions, device=device)
+        self.tokens = to_device(section.tokens, device)
+        self._all_positions = to_device(section.positions, device)
         self.positions = self._all_positions[section.depth :]
         self.longest = int(section.positions.max()) + 1
-        self._ends = torch.as_tensor(section.ends, device=device)
+        self._ends = to_device(section.ends, device)
         # A larger tile gathers a long path's keys less often, and wastes more on pairs in different branches.
         self._tile = min(max(128, section.depth // 8), 512) if device.type == "cpu" else 2048
         self._kept_tiles: dict[tuple[Reach, bool], list[tuple[slice, Tensor, Tensor]]] = {}
+        self._tree_masks: dict[Reach, TreeMask] = {}
 
     @cached_property
     def segments(self) -> Segments:
@@ -101,6 +111,13 @@ class TreePlan:
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """`key` and `value` have the rows of the section's ancestors first."""
+        if torch.is_autocast_enabled(query.device.type):
+            dtype = torch.get_autocast_dtype(query.device.type)
+            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if layer.flex:
+            return flex_attend(self.tree_mask(layer.reach), layer, query, key, value)
+        if len(key) > _SMALL_TREE and takes_flash(layer, query, value):
+            return flash_attend(query, key, value, partial(self._flash_tiles, layer.reach, query.dtype), layer.scale)
         if len(key) > _SMALL_TREE:
             output: Tensor = _TiledAttention.apply(query, key, value, layer.sinks, self, layer)  # type: ignore[no-untyped-call]
             return output
@@ -110,19 +127,48 @@ class TreePlan:
         tiles = zip(query.split(self._tile_size(layer)), self._kept_tiles[kind], strict=True)
         return torch.cat([_attend(part, key, value, keys, mask, layer) for part, (_, keys, mask) in tiles])
 
+    def tree_mask(self, reach: Reach) -> TreeMask:
+        if reach not in self._tree_masks:
+            self._tree_masks[reach] = tree_mask(self._ends, self._all_positions, self._section.depth, reach)
+        return self._tree_masks[reach]
+
     def tiles(self, layer: Layer, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each tile's queries, the indices of its keys, and the mask between them."""
-        depth, size, positions = self._section.depth, self._tile_size(layer), self._all_positions
-        for start in range(depth, len(positions), size):
-            stop = min(start + size, len(positions))
-            queries = torch.arange(start, stop, device=positions.device)[:, None]
-            keys = torch.nonzero(self._ends[:stop] > start)[:, 0]
-            visible = (keys <= queries) & (queries < self._ends[keys])
-            if layer.reach is not UNLIMITED:
-                visible = layer.reach.limit(visible, positions[start:stop], positions[keys])
-                seen = visible.any(0)
-                keys, visible = keys[seen], visible[:, seen]
-            yield slice(start - depth, stop - depth), keys, additive_mask(visible, dtype)
+        for rows, keys in self._tile_keys(self._tile_size(layer)):
+            yield rows, *self._masked(rows, keys, layer.reach, dtype)
+
+    def _flash_tiles(self, reach: Reach, dtype: torch.dtype) -> Iterator[tuple[slice, list[Keys]]]:
+        # The kernel takes larger blocks from 192 queries on, and again from 768. A window's keys are all masked.
+        size = min(max(192, self._section.depth // 8), 1024) if reach is UNLIMITED else self._tile
+        for rows, keys in self._tile_keys(size):
+            yield rows, self._split_keys(rows, keys, reach, dtype)
+
+    def _split_keys(self, rows: slice, keys: Ids, reach: Reach, dtype: torch.dtype) -> list[Keys]:
+        """The first keys, which all of a tile's queries see, and the rest under a mask."""
+        depth = self._section.depth
+        common = np.count_nonzero(self._section.ends[keys[keys < depth + rows.start]] >= depth + rows.stop)
+        if reach is not UNLIMITED or common < _LEAST_UNMASKED:
+            return [Keys(*self._masked(rows, keys, reach, dtype))]
+        unmasked = slice(0, common) if keys[common - 1] == common - 1 else torch.from_numpy(keys[:common])
+        return [Keys(unmasked, None), Keys(*self._masked(rows, keys[common:], reach, dtype))]
+
+    def _tile_keys(self, size: int) -> Iterator[tuple[slice, Ids]]:
+        """Each tile's queries, and the nodes that are those or their ancestors."""
+        depth, ends = self._section.depth, self._section.ends
+        for start in range(depth, len(ends), size):
+            stop = min(start + size, len(ends))
+            yield slice(start - depth, stop - depth), np.flatnonzero(ends[:stop] > start)
+
+    def _masked(self, rows: slice, nodes: Ids, reach: Reach, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Those of the nodes that are within the reach of some query, and the mask."""
+        keys = to_device(nodes, self._ends.device)
+        queries = torch.arange(rows.start, rows.stop, device=keys.device)[:, None] + self._section.depth
+        visible = (keys <= queries) & (queries < self._ends[keys])
+        if reach is not UNLIMITED:
+            visible = reach.limit(visible, self.positions[rows], self._all_positions[keys])
+            seen = visible.any(0)
+            keys, visible = keys[seen], visible[:, seen]
+        return keys, additive_mask(visible, dtype)
 
     def _tile_size(self, layer: Layer) -> int:
         return self._tile if _is_fused(layer) else _UNFUSED_QUERIES
@@ -133,6 +179,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, mask: Tenso
 
 
 class _TiledAttention(torch.autograd.Function):
+    """For any kernel: the backward pass works each tile out again."""
+
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, plan: TreePlan, layer: Layer

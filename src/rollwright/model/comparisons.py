@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rollwright.model.attention import TreePlan, additive_mask, unfused_attention
+from rollwright.model.attention import TreePlan, additive_mask, takes_flash, unfused_attention
 from rollwright.model.mixers import ANY_KERNEL, kernels_replaced
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import layers_of
-from rollwright.model.plan import Layer
+from rollwright.model.plan import UNLIMITED, Layer
 from rollwright.model.recurrence import WHOLE_MODEL, Step
 from rollwright.types.token_tree import TokenTree, TreeSection
 
@@ -25,6 +26,9 @@ BRANCHES = ([0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10], [0, 1, 2, 3, 11, 12, 13, 14, 15,
 _CUTS = (3, 7, 8)
 # Kernels work on blocks of 32, 64 or 128 queries, and treat a last block of one query specially.
 _AWKWARD_SIZES = (33, 65, 129)
+# A prompt, its replies, and how many of its tokens are a path from an earlier pass. No position is past 255.
+_FLEX_TREES = ((150, (1, 37, 100, 101), 131), (140, (16, 100), 0), (2, (63, 64), 0), (3, (1,), 3))
+_FLASH_TREE = (1030, (3, 4), 1029)
 
 Attend = Callable[[TokenTree, Layer, Tensor, Tensor, Tensor], Tensor]
 
@@ -69,7 +73,7 @@ def _tolerance(policy_model: PolicyModel, dtype: torch.dtype) -> float:
 @contextmanager
 def _in_fp32(policy_model: PolicyModel) -> Iterator[None]:
     """Weights that are kept in 16 bits are widened a layer at a time. Kernels for 16 bits give way to plain torch."""
-    module, dtype = policy_model.module, policy_model.dtype
+    module, dtype, flex = policy_model.module, policy_model.dtype, policy_model.flex
     layers = list(layers_of(module).values())
     embeddings = [part for part in module.modules() if isinstance(part, torch.nn.Embedding)]
     apart = {tensor for part in (*layers, *embeddings, policy_model.head) for tensor in _tensors(part)}
@@ -92,11 +96,11 @@ def _in_fp32(policy_model: PolicyModel) -> Iterator[None]:
             stack.enter_context(hook)
         for part in {type(part).__module__: part for part in layers}.values():
             stack.enter_context(kernels_replaced(part, ANY_KERNEL, inspect.unwrap))
-        policy_model.dtype = torch.float32
+        policy_model.dtype, policy_model.flex = torch.float32, False
         try:
             yield
         finally:
-            policy_model.dtype = dtype
+            policy_model.dtype, policy_model.flex = dtype, flex
 
 
 def _tensors(module: torch.nn.Module) -> list[Tensor]:
@@ -111,7 +115,7 @@ class RecordingPlan(TreePlan):
         self.kinds: dict[object, tuple[Layer, list[Tensor]]] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        kind = layer.reach, layer.softcap, layer.sinks is None, query.shape, key.shape, value.shape
+        kind = layer.reach, layer.scale, layer.softcap, layer.sinks is None, query.shape, key.shape, value.shape
         # A sharded learner frees a layer's weights when it has run.
         sinks = None if layer.sinks is None else layer.sinks.clone()
         self.kinds[kind] = replace(layer, sinks=sinks), [query[0], key[0], value[0]]
@@ -144,6 +148,72 @@ def _attends_rightly(policy_model: PolicyModel, attend: Attend, layer: Layer, li
         if not (errors <= _tolerance(policy_model, policy_model.dtype) * expected.flatten(1).norm(dim=1)).all():
             return False
     return True
+
+
+def flex_fault(policy_model: PolicyModel, recorded: RecordingPlan) -> str | None:
+    """Tries every form in which a run calls `flex_attention`, so that all are compiled by the end."""
+    modes = (False, True) if policy_model.trainable() else (False,)
+    for (layer, like), shape, with_gradients in product(recorded.kinds.values(), _FLEX_TREES, modes):
+        with torch.set_grad_enabled(with_gradients):
+            if fault := _section_fault(policy_model, replace(layer, flex=True), like, *shape):
+                return fault
+    return None
+
+
+@torch.enable_grad()
+def flash_fault(policy_model: PolicyModel, recorded: RecordingPlan) -> str | None:
+    """In a large tree on a CPU, a path's keys go in a call of their own, and the backward pass is called directly."""
+    for layer, like in recorded.kinds.values():
+        if takes_flash(layer, like[0], like[2]):
+            # A mask function may know no positions beyond the small pass that made it.
+            fault = _section_fault(policy_model, replace(layer, reach=UNLIMITED), like, *_FLASH_TREE)
+            if fault:
+                return fault
+    return None
+
+
+def _section_fault(
+    policy_model: PolicyModel, layer: Layer, like: list[Tensor], prompt: int, replies: Sequence[int], depth: int
+) -> str | None:
+    """Compares a tree's attention with the formula under a dense mask, token by token, and in its gradients if on."""
+    tree = TokenTree([np.array([*range(prompt), *[number] * size]) for number, size in enumerate(replies)])
+    section = tree.section(np.arange(len(tree)), depth)
+    device, size = policy_model.device, len(tree)
+    generator = torch.Generator().manual_seed(size)
+
+    def random(tokens: int, *shape: int) -> Tensor:
+        return torch.randn(tokens, *shape, generator=generator).to(device, policy_model.dtype)
+
+    inputs = [random(size - depth, *like[0].shape), random(size, *like[1].shape), random(size, *like[2].shape)]
+    if layer.scale:  # Large scores would magnify rounding.
+        inputs[0] /= layer.scale * like[0].shape[1] ** 0.5
+    output_grad = random(size - depth, len(like[0]), like[2].shape[1])
+    random_sinks = random(len(like[0])).float()  # The model's own may be too small to show a fault.
+
+    def results(attend: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
+        leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+        sinks = None if layer.sinks is None else random_sinks.clone().requires_grad_()
+        output = attend(replace(layer, sinks=sinks), *leaves)
+        if not torch.is_grad_enabled():
+            return [output]
+        gradients = torch.autograd.grad(output, leaves if sinks is None else [*leaves, sinks], output_grad.to(dtype))
+        return [output, *map(torch.atleast_2d, gradients)]
+
+    def formula(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        ends, positions = (torch.as_tensor(each, device=device) for each in (section.ends, section.positions))
+        nodes = torch.arange(size, device=device)
+        visible = (nodes <= nodes[depth:, None]) & (nodes[depth:, None] < ends)
+        mask = additive_mask(layer.reach.limit(visible, positions[depth:], positions), torch.float32)
+        return unfused_attention(query, key, value, mask, layer)
+
+    ours, expected = results(TreePlan(section, device).attend, policy_model.dtype), results(formula, torch.float32)
+    names = ("attention", *(f"the gradient of attention's {name}" for name in ("queries", "keys", "values", "sinks")))
+    for name, our, reference in zip(names, ours, expected, strict=False):
+        errors, sizes = (our - reference).flatten(1).norm(dim=1), reference.flatten(1).norm(dim=1)
+        # A query that sees one key has a gradient of 0, but for rounding.
+        if not (errors <= _tolerance(policy_model, policy_model.dtype) * sizes.clamp(min=sizes.mean())).all():
+            return f"torch {torch.__version__} computes {name} wrongly for {size} tokens on {device}"
+    return None
 
 
 def mixer_agrees(policy_model: PolicyModel, step: Step, like: Tensor) -> bool:

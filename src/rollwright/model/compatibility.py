@@ -5,6 +5,8 @@ The ways are tried in this order, each against plain transformers on the user's 
 1. One pass holds a whole tree. Attention and mixers follow its plan.
 2. The model is called for each segment, on copies of its own cache.
 3. Nothing is shared.
+
+With the first, on a GPU, `flex_attention` is then tried against attention's formula.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,12 +24,15 @@ from rollwright.model.comparisons import (
     RecordingPlan,
     attention_fault,
     close,
+    flash_fault,
+    flex_fault,
     in_each_precision,
     mixer_agrees,
     outputs_agree,
     scan_agrees,
     segment_ends,
 )
+from rollwright.model.experts import autocast_experts
 from rollwright.model.files import first_line
 from rollwright.model.interface import IMPLEMENTATION
 from rollwright.model.mixers import cache_name, find_mixers, plan_mixers
@@ -39,6 +44,10 @@ from rollwright.types.errors import SettingsError
 from rollwright.types.token_tree import TokenTree
 
 _SMALL, _HUGE = 2.0**-10, 2.0**20
+# On a CPU, `flex_attention` has no backward pass.
+_FLEX_DEVICES = ("cuda",)
+# Each kind of layer takes some seconds to compile. A model may have another scale in every layer.
+_MOST_FLEX_KINDS = 8
 
 
 class _TrialPlan(RecordingPlan):
@@ -66,6 +75,8 @@ class _ModelTrial:
         self.tree = TokenTree(list(sequences))
         self.mixer_fault: str | None = None
         """It outlasts an exception from a later layer."""
+        self.recorded: RecordingPlan | None = None
+        """The last pass over a whole tree, in the run's precision."""
         tokens = torch.as_tensor(sequences, device=policy_model.device)
         _set_attention(policy_model, "eager")  # transformers' default leaves out a cap on the scores.
         self._flat = policy_model.gathered(lambda: _run_plainly(policy_model, tokens))
@@ -82,8 +93,10 @@ class _ModelTrial:
         _set_attention(policy_model, IMPLEMENTATION)
         self.mixer_fault = None
         plans = [_TrialPlan(self, mixers) for _ in self._flat]
+        self.recorded = plans[-1]
         difference = self._difference(plans)
-        return self.mixer_fault or difference or attention_fault(policy_model, plans[-1], _attend_on_tree)
+        fault = self.mixer_fault or difference or attention_fault(policy_model, plans[-1], _attend_on_tree)
+        return fault or flash_fault(policy_model, plans[-1])
 
     def by_segments(self) -> str | None:
         device, ends = self.policy_model.device, segment_ends(self.tree)
@@ -119,16 +132,34 @@ class _ModelTrial:
 @torch.no_grad()
 def enable_tree_attention(policy_model: PolicyModel) -> None:
     """Chooses the first way that proves exact. Raises `SettingsError` if none does."""
-    _choose(policy_model)
+    autocast_experts(policy_model.module, policy_model.dtype)
+    recorded = _choose(policy_model)
     way = bool(policy_model.own_cache_because), bool(policy_model.unshared_because), policy_model.stepwise
     if len(set(policy_model.process_group.gather(way))) > 1:
         raise SettingsError(
             "Only some of the learner's ranks can run this model on a token tree. "
             "Give them the same kind of device and the same versions of torch and transformers."
         )
+    if recorded and recorded.kinds and policy_model.device.type in _FLEX_DEVICES:
+        _try_flex(policy_model, recorded)
 
 
-def _choose(policy_model: PolicyModel) -> None:
+def _try_flex(policy_model: PolicyModel, recorded: RecordingPlan) -> None:
+    """It reads no weights, so ranks stay in step wherever one fails. All then take the same path."""
+    if len(recorded.kinds) > _MOST_FLEX_KINDS:
+        own_fault: str | None = f"the model has {len(recorded.kinds)} kinds of attention layer to compile"
+    else:
+        own_fault = _caught(lambda: flex_fault(policy_model, recorded))
+    fault = next(filter(None, policy_model.process_group.gather(own_fault)), None)
+    policy_model.flex = not fault
+    if fault:
+        policy_model.notes.append(
+            f"The learner does without `flex_attention`, because {fault}. Its attention is exact, but slower."
+        )
+
+
+def _choose(policy_model: PolicyModel) -> RecordingPlan | None:
+    """Returns a pass over a whole tree, if that is the way."""
     module, name = policy_model.module, type(policy_model.module).__name__
     policy_model.plain_attention = module.config.get_text_config()._attn_implementation
     trial = _ModelTrial(policy_model)
@@ -137,7 +168,7 @@ def _choose(policy_model: PolicyModel) -> None:
         policy_model.stepwise = True
         obstacle = attempt(policy_model, trial.one_pass)
     if not obstacle:
-        return
+        return trial.recorded
 
     leave_tree_attention(policy_model, obstacle)
     recomputed = keep_activations(module)  # A layer that is computed again would add to the cache again.
@@ -145,7 +176,7 @@ def _choose(policy_model: PolicyModel) -> None:
         policy_model.stepwise = stepwise
         obstacle = attempt(policy_model, trial.own_cache)
         if not obstacle:
-            return
+            return None
 
     policy_model.unshared_because, policy_model.stepwise = obstacle, False
     if fault := attempt(policy_model, lambda: _run_backward(policy_model)):
@@ -158,6 +189,7 @@ def _choose(policy_model: PolicyModel) -> None:
         )
     if recomputed:
         checkpoint_activations(module)
+    return None
 
 
 @torch.enable_grad()
@@ -178,16 +210,7 @@ def leave_tree_attention(policy_model: PolicyModel, obstacle: str) -> None:
 
 def attempt(policy_model: PolicyModel, find_fault: Callable[[], str | None]) -> str | None:
     """Models fail in all kinds of ways where they are not run as they expect. An exception is a fault too."""
-
-    def caught() -> str | None:
-        try:
-            return find_fault()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            return str(error) if isinstance(error, NotImplementedError) else f"in a trial it raised {_named(error)}"
-
-    fault = policy_model.gathered(caught)
+    fault = policy_model.gathered(lambda: _caught(find_fault))
     if fault and policy_model.fsdp_root is not None:
         # A trial that failed inside a layer left it gathered. A pass that succeeds shards it again.
         attention = policy_model.module.config.get_text_config()._attn_implementation
@@ -196,6 +219,15 @@ def attempt(policy_model: PolicyModel, find_fault: Callable[[], str | None]) -> 
         policy_model.gathered(lambda: policy_model.call(input_ids=tokens, use_cache=False)[0])
         _set_attention(policy_model, attention)
     return fault
+
+
+def _caught(find_fault: Callable[[], str | None]) -> str | None:
+    try:
+        return find_fault()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return str(error) if isinstance(error, NotImplementedError) else f"in a trial it raised {_named(error)}"
 
 
 def _named(error: Exception) -> str:
