@@ -28,6 +28,7 @@ from tiny_architectures import save_tiny_architecture
 REACH, PROMPT, MICRO_BATCH = 64, 70, 48
 TOLERANCE = 1e-4
 IN_ONE_PASS, ON_OWN_CACHE = "exact and shared, in one pass", "exact and shared, on its own cache"
+REPLAYED = "exact and shared, in one pass, and decoded by replays"
 NOT_BUILT, FAULTS = "cannot be built tiny", ("CRASHED", "WRONG")
 
 
@@ -50,7 +51,7 @@ def outcome(kind, folder):
     model = result.policy_model
     if not (result.logprob_error <= TOLERANCE and result.gradient_error <= TOLERANCE):
         return "WRONG", f"{figures}; {model.own_cache_because}"
-    if reason := model.unshared_because or "".join(result.sampler_notes):
+    if reason := model.unshared_because or "".join(note for note in result.sampler_notes if "its cache" in note):
         return "exact and unshared", f"{figures}; {reason}"
     try:
         other = way_in_bf16(folder)
@@ -62,9 +63,10 @@ def outcome(kind, folder):
         return "WRONG", f"{figures}; in bf16 with a LoRA it takes another way: {other}"
     if max(result.sampler_tokens, result.learner_tokens) > 1.05 * result.distinct_tokens:
         return "WRONG", f"{figures}; it is said to share its prefix"
-    return (
-        (ON_OWN_CACHE, f"{figures}; {model.own_cache_because}") if model.own_cache_because else (IN_ONE_PASS, figures)
-    )
+    figures = " ".join([figures, *result.sampler_notes])
+    if model.own_cache_because:
+        return ON_OWN_CACHE, f"{figures}; {model.own_cache_because}"
+    return IN_ONE_PASS if result.sampler_notes else REPLAYED, figures
 
 
 def main():
@@ -80,7 +82,7 @@ def main():
     print(f"\ntransformers {transformers.__version__}")
     for verdict, count in counts.most_common():
         print(f"{count:4} {verdict}")
-    built, shared = counts.total() - counts[NOT_BUILT], counts[IN_ONE_PASS] + counts[ON_OWN_CACHE]
+    built, shared = counts.total() - counts[NOT_BUILT], counts[REPLAYED] + counts[IN_ONE_PASS] + counts[ON_OWN_CACHE]
     print(f"{shared} of the {built} that were built share their prefix: {shared / max(built, 1):.1%}")
     sys.exit(any(counts[fault] for fault in FAULTS))
 

@@ -38,7 +38,7 @@ class Comparison:
 
 def compare(folder, prompt_length=12, micro_batch_tokens=16):
     policy_model, plain = load_policy_model(folder, precision="fp32"), plain_model(folder)
-    sampler = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=200_000)
+    sampler = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=200_000, compile=True)
     learner = Learner(policy_model, micro_batch_tokens=micro_batch_tokens)
     prompt = random_ids(random.Random(0), prompt_length)
     episodes = two_turns(sampler, prompt)

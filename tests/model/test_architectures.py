@@ -12,7 +12,7 @@ from flat_reference import plain_model, random_ids
 from rollwright.model import mixers
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.recurrence import State
-from rollwright.sampler.cache import CachePlan
+from rollwright.sampler.cache import TiledPlan
 from rollwright.sampler.engine import Sampler
 from rollwright.types.errors import SettingsError
 from tiny_architectures import save_tiny_architecture
@@ -87,12 +87,12 @@ def test_a_decoding_kernel_with_no_gradient_is_kept_out_of_the_learner(tiny, mon
 def test_a_sampler_whose_cache_is_wrong_says_so_and_samples_without_it(tiny, monkeypatch, fault):
     policy_model = load_policy_model(tiny("qwen3_5"))
     if fault == "state":
-        state_after = CachePlan.state_after
+        state_after = TiledPlan.state_after
 
-        monkeypatch.setattr(CachePlan, "state_after", lambda plan, slot: State(state_after(plan, slot).batch, 0))
+        monkeypatch.setattr(TiledPlan, "state_after", lambda plan, slot: State(state_after(plan, slot).batch, 0))
     else:
-        attend = CachePlan.attend
-        monkeypatch.setattr(CachePlan, "attend", lambda plan, *tensors: attend(plan, *tensors).roll(1, 0))
+        attend = TiledPlan.attend
+        monkeypatch.setattr(TiledPlan, "attend", lambda plan, *tensors: attend(plan, *tensors).roll(1, 0))
     sampler = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=2000)
     monkeypatch.undo()
     (note,) = sampler.notes

@@ -73,7 +73,11 @@ def play(oracle, sampler):
 def test_the_sampler_agrees_with_the_learner_and_transformers_across_an_update(oracle, mode, monkeypatch):
     monkeypatch.setitem(decode._PREFILL_TOKENS, "cpu", 7)  # Passes end in the middle of images.
     policy_model, plain = load_policy_model(oracle.folder, **MODES[mode]), oracle.model()
-    sampler, learner = Sampler(sampling_copy(policy_model), str, cache_tokens=512), Learner(policy_model)
+    sampler, learner = (
+        Sampler(sampling_copy(policy_model), str, cache_tokens=512, compile=mode != "frozen"),
+        Learner(policy_model),
+    )
+    assert not sampler.notes or "recurrent states" in sampler.notes[0]
     if mode == "lora":
         add_lora(plain, 2, 0)
     first_replies = []

@@ -40,7 +40,8 @@ class Reach:
 
     def firsts(self, positions: Tensor, longest: int) -> Tensor:
         """The earliest position that each of `positions` may see. It bisects, so it never waits for the device."""
-        low, high, first = torch.zeros_like(positions), positions, positions.new_zeros(())
+        low, high = torch.zeros_like(positions), positions
+        first = positions.new_zeros(1)  # With no axis, it would be read back where it indexes a table.
         if self.mask_function is None:
             return low
         for _ in range(longest.bit_length()):
