@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 SEED ?= 0
 TRITON ?= 3.7.1
+# Given `PYTHON=...`, the GPU's targets install nothing: they use that Python, and the torch that it has.
+OWN_PYTHON := $(filter command,$(origin PYTHON))
+GPU_PYTHON := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(OWN_PYTHON),$(PYTHON),$(BIN)/python)
+GPU_INSTALL := $(if $(OWN_PYTHON),,.venv/.dev-installed)
 
-.PHONY: install demo bytecode test test-integration test-slow vllm triton lint docs benchmark
+.PHONY: install demo bytecode test test-integration test-slow test-gpu vllm triton lint docs benchmark benchmark-gpu
 
 install: .venv/.installed
 
@@ -23,6 +27,10 @@ test-integration: bytecode vllm triton
 test-slow: bytecode vllm triton
 	$(BIN)/pytest -m slow tests/integration
 
+# Most of the time goes on compiling, which processes can do side by side. With no GPU, try ARGS=--rehearse.
+test-gpu: $(GPU_INSTALL)
+	$(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup tests/gpu $(ARGS)
+
 vllm:
 	PYTHON=$(PYTHON) tests/integration/vllm/install.sh .venv-vllm
 
@@ -39,6 +47,9 @@ docs: .venv/.installed
 
 benchmark: .venv/.dev-installed
 	$(BIN)/python benchmarks/against_trl.py $(ARGS)
+
+benchmark-gpu: $(GPU_INSTALL)
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'

@@ -22,6 +22,17 @@ QWEN_SHAPE = {
     "max_position_embeddings": 40_960,
     "tie_word_embeddings": True,
 }
+"""Qwen3-0.6B's."""
+QWEN_4B_SHAPE = QWEN_SHAPE | {
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+}
+_TEMPLATE = (
+    "{% for m in messages %}{{ 't2' if m.role == 'assistant' else 't1' }} {{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}t2 {% endif %}"
+)
 
 
 def become_like_a_worker() -> None:
@@ -30,17 +41,24 @@ def become_like_a_worker() -> None:
         os.execve(sys.executable, sys.orig_argv, MODEL_ENVIRONMENT | dict(os.environ))
 
 
-def save_random_model(folder: Path, kind: str = "qwen3", **shape: object) -> str:
-    """A model with random weights, and a tokenizer that says only how large the vocabulary is."""
+def save_random_model(folder: Path, kind: str = "qwen3", on: str = "cpu", **shape: object) -> str:
+    """A model with random weights, which are drawn `on` that device, and a tokenizer of the words t0, t1, ..."""
     import torch
-    from tokenizers import Tokenizer, models
+    from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **shape)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    words = models.WordLevel({f"t{id_}": id_ for id_ in range(config.vocab_size)}, unk_token="t0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    with torch.device(on):
+        model = AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(folder)
+    words = {f"t{id_}": id_ for id_ in range(config.vocab_size - 1)} | {"<end>": config.vocab_size - 1}
+    backend = Tokenizer(models.WordLevel(words, unk_token="t0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", pad_token="<end>", chat_template=_TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
