@@ -96,7 +96,7 @@ def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
             for _, tensors in files_in_turns(files, writer.collect, process_group):
                 tensors.clear()
             peaks["saving"] = tally.gigabytes()
-            learner = Learner(policy_model)
+            learner = Learner(policy_model, compile=False)
             for name in policy_model.trainable():
                 for kind in ("exp_avg", "exp_avg_sq"):
                     learner.optimizer.new_moment(f"{name}/{kind}")

@@ -161,6 +161,7 @@ def test_the_estimate_is_a_little_above_what_autograd_saves(tmp_path, precision,
     weights = {weight.untyped_storage().data_ptr() for weight in policy_model.module.parameters()}
     measured = sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
     footprint = count_weights(Settings.model_construct(model=str(tmp_path), precision=precision, lora=lora))
+    print(f"Estimated over measured: {footprint.saved_bytes(128, checkpointing=checkpointing) / measured:.2f}")
     assert measured <= footprint.saved_bytes(128, checkpointing=checkpointing) < 1.3 * measured
 
 
