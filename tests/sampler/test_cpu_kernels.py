@@ -1,5 +1,7 @@
 """The C kernels against their formulas in fp64, and the recorder against the code that it records."""
 
+import random
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -72,7 +74,43 @@ def test_graphs_that_share_buffers_follow_their_inputs():
         inputs.normal_()
         weight.normal_()
         replays[rows]()
-        assert outputs[:rows].equal(formula(inputs[:rows]))
+        assert torch.allclose(outputs[:rows], formula(inputs[:rows]), atol=1e-6)
+
+
+SMALL_OPERATIONS = [
+    lambda x, y: x + y,
+    lambda x, y: y * x,
+    lambda x, y: torch.add(x, y, alpha=3),
+    lambda x, y: (-x * 0.3 + 2).pow(2) + x.pow(3),
+    lambda x, y: x * (y > 0),
+    lambda x, y: torch.rsqrt(x),
+    lambda x, y: torch.nn.functional.silu(x * 60) + torch.nn.functional.silu(x.log()),
+    lambda x, y: x.mean(-1, keepdim=True) + x.mean(0, keepdim=True) + x.mean(),
+    lambda x, y: torch.cat([x[..., 1:], x[..., :1], x], -1),
+    lambda x, y: torch.cat([x, x.double(), torch.empty(0)]),
+]
+
+
+@settings(max_examples=40)
+@given(shape=st.lists(st.sampled_from([1, 2, 3, 37]), min_size=1, max_size=5), seed=st.integers(0, 999))
+def test_small_operations_are_replayed_as_torch_computes_them_in_any_layout(shape, seed):
+    rng = random.Random(seed)
+    shape = [min(size, 3) for size in shape[:-2]] + shape[-2:]
+
+    def laid_out(sizes):
+        order = rng.sample(range(len(sizes)), len(sizes)) if rng.random() < 0.4 else list(range(len(sizes)))
+        whole = torch.randn([sizes[axis] + 1 for axis in order]).permute([order.index(n) for n in range(len(sizes))])
+        return whole[tuple(slice(1, None) for _ in sizes)]
+
+    x, y = laid_out(shape), laid_out([rng.choice([1, size]) for size in shape[rng.randrange(len(shape)) :]])
+    outputs = [operation(x, y) for operation in SMALL_OPERATIONS]
+    pairs = list(zip(outputs, SMALL_OPERATIONS, strict=True))
+    replay = CpuGraphs()(lambda: [output.copy_(operation(x, y)) for output, operation in pairs])
+    x.normal_()
+    y.normal_()
+    replay()
+    for output, operation in pairs:
+        assert torch.allclose(output, operation(x, y), atol=1e-6, equal_nan=True)
 
 
 @pytest.mark.parametrize(

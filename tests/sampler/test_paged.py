@@ -114,7 +114,6 @@ def test_a_pass_is_one_graph_for_each_batch_size_whatever_the_lengths_and_the_we
     assert len(calls) == 3 + 1
 
 
-@torch.inference_mode()
 def test_the_model_compiles_as_one_graph_for_decoding_at_any_length(tiny):
     sampler, graphs = with_cache(tiny(), 1000), []
     body = copy.deepcopy(sampler.policy_model.module.model)
@@ -122,9 +121,10 @@ def test_the_model_compiles_as_one_graph_for_decoding_at_any_length(tiny):
     compiled = torch.compile(body, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     for length in (5, 40, 120):
         sampler.run_now([Request(prompt_ids=[3 + n] * length, max_tokens=2) for n in range(4)])
-        plan = DecodingPlan(sampler.decoder.runner, 4)
+        with torch.inference_mode():
+            plan = DecodingPlan(sampler.decoder.runner, 4)
         inputs = {"input_ids": plan.tokens[None], "position_ids": plan.positions[None], "use_cache": False}
-        with running(RunningPlan(plan)):
+        with torch.inference_mode(), running(RunningPlan(plan)):
             hidden = compiled(**inputs, past_key_values=PositionsOnly(plan.positions, plan.longest))[0][0]
         assert torch.allclose(hidden, sampler.decoder._store.hidden[plan.slots], atol=1e-4)
     assert len(graphs) == 1
@@ -140,6 +140,7 @@ def decoding_at(folder, streams, length, kernel=None):
         for node in decoder._paths[sequence].nodes[:-1]:
             node.computed = True
 
+    @torch.inference_mode()
     def step():
         assert len(decoder.advance(sequences)[0]) == streams
         for sequence in sequences:
@@ -148,7 +149,6 @@ def decoding_at(folder, streams, length, kernel=None):
     return step
 
 
-@torch.inference_mode()
 def test_at_128_streams_of_3000_tokens_attention_is_what_is_needed_and_planning_does_not_grow(tiny, monkeypatch):
     pairs = []
 
@@ -187,7 +187,7 @@ def test_at_128_streams_of_3000_tokens_attention_is_what_is_needed_and_planning_
 def test_padding_adds_at_most_a_quarter_to_a_large_batch(tiny):
     runner = with_cache(tiny(), 100).decoder.runner
     assert all(count <= runner._padded(count) <= max(16, 1.25 * count) for count in range(1, 257))
-    assert len({runner._padded(count) for count in range(1, 257)}) == 20
+    assert len({runner._padded(count) for count in range(1, 257)}) == 21
 
 
 @given(size=st.integers(1, 300), is_chunk=st.booleans())

@@ -29,6 +29,9 @@ _LEAST_WEIGHTS_ON_A_GPU = 10**8
 _LEAST_WORK_ON_A_CPU = 7e12
 # Primes, which no axis but that of the tokens is likely to have. Kernels are tuned for the first.
 _TRIAL_TOKENS = {"cpu": (131, 37), "cuda": (2053, 37)}
+# Of a layer's activations. Norms and gates are then worked out again in the backward pass, which on a CPU takes no
+# longer than saving them. On a GPU whole layers are, by activation checkpointing.
+_SAVED_SHARE = {"cpu": 0.7, "cuda": 1.0}
 _MAX_KINDS = 4
 _BACKEND = "inductor"
 
@@ -99,8 +102,10 @@ class _LayerTrial:
     def run(self) -> None:
         policy_model = self._policy_model
         layers = [layer for layer in layers_of(policy_model.module).values() if not any(map(is_mixer, layer.modules()))]
+        budget = _SAVED_SHARE[policy_model.device.type]
         # The limit counts the graphs of all models in the process. `_backend` keeps this one's.
         with ExitStack() as stack, torch._dynamo.config.patch(recompile_limit=256):
+            stack.enter_context(torch._functorch.config.patch(activation_memory_budget=budget))
             stack.enter_context(torch.inference_mode() if self._sampling else torch.no_grad())
             for layer in layers:
                 stack.enter_context(layer.register_forward_pre_hook(self._try, with_kwargs=True))

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 from rollwright.model.images import TEXT_ONLY, BatchImages, ImageMismatch, SequenceImages
 from rollwright.model.mixers import cache_name, differentiable_decoding
 from rollwright.model.parallelize import ONE_PROCESS, ProcessGroup
-from rollwright.model.plan import Plan, PositionsOnly, RunningPlan, running
+from rollwright.model.plan import Plan, PositionsOnly, RunningPlan, running, to_device
 from rollwright.model.recurrence import WHOLE_MODEL, token_by_token
 from rollwright.model.vision import Vision
 from rollwright.types.images import PlacedImage
@@ -178,14 +178,17 @@ class PolicyModel:
         logits = self._shape_logits(head_output.float())
         temperatures = [distribution.temperature for distribution in distributions]
         if any(temperature != 1 for temperature in temperatures):
-            logits = logits / torch.tensor(temperatures, device=logits.device)[:, None]
+            logits = logits / to_device(temperatures, logits.device)[:, None]
         if self.banned_ids or any(distribution.allowed for distribution in distributions):
-            banned = torch.zeros_like(logits, dtype=torch.bool)
-            banned[:, list(self.banned_ids)] = True
-            for row, distribution in enumerate(distributions):
-                if distribution.allowed:
-                    banned[row] = True
-                    banned[row, list(distribution.allowed)] = False
+            banned = logits.new_zeros(logits.shape, dtype=torch.bool)
+            if self.banned_ids:
+                banned.index_fill_(1, to_device(self.banned_ids, logits.device), True)
+            pairs = [(row, id_) for row, each in enumerate(distributions) for id_ in each.allowed or ()]
+            if pairs:
+                rows, ids = to_device(pairs, logits.device).T
+                restricted = to_device([bool(each.allowed) for each in distributions], logits.device)
+                banned |= restricted[:, None]
+                banned.view(-1).index_fill_(0, rows * banned.shape[1] + ids, False)
             logits = logits.masked_fill(banned, -torch.inf)
         return logits
 

@@ -17,10 +17,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rollwright.sampler.cpu_kernels import BINDERS
+from rollwright.sampler.cpu_kernels import KERNELS, Bound
+from rollwright.sampler.cpu_small_ops import SMALL_OPERATIONS
 
 # For these, `torch.NAME` takes the operator's own arguments and an `out`.
 _TAKE_OUT = {"add", "sub", "mul", "div", "neg", "pow", "rsqrt", "exp", "sigmoid", "tanh", "mean", "cat", "mm", "bmm"}
+_BINDERS = KERNELS | SMALL_OPERATIONS
 _ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty"}
 _WAITS = "its decoding pass depends on values that it reads back"
 
@@ -44,7 +46,7 @@ class CpuGraphs:
     def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
         with _NoReading(), _Recorder() as recorder:
             run()
-        steps = [_bind(call) for call in self._on_buffers(recorder.calls)]
+        steps = [step for call in self._on_buffers(recorder.calls) for step in _bind(call)]
 
         def replay() -> None:
             for step in steps:
@@ -94,8 +96,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.calls: list[_Call] = []
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        operator, kwargs = func, kwargs or {}
         with self:  # An operator that is made of others may read values back among them.
             if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
@@ -128,13 +130,16 @@ class _NoReading(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _bind(call: _Call) -> Callable[[], object]:
+def _bind(call: _Call) -> Bound:
+    binder = None if call.kwargs else _BINDERS.get(call.operator)
+    return (binder and binder(call.outputs[0], *call.args)) or [_bind_to_torch(call)]
+
+
+def _bind_to_torch(call: _Call) -> Callable[[], object]:
     operator, args, kwargs, outputs = call.operator, call.args, call.kwargs, call.outputs
     name = operator.overloadpacket.__name__
     if not outputs:
         return partial(getattr(Tensor, name) if name in ("copy_", "index_copy_") else operator, *args, **kwargs)
-    if operator in BINDERS and (bound := BINDERS[operator](outputs[0], *args)):
-        return bound
     if name in ("clone", "_to_copy"):
         return partial(outputs[0].copy_, args[0])
     if name in _TAKE_OUT and operator.namespace == "aten":

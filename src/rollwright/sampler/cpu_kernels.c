@@ -1,4 +1,4 @@
-// The two kernels of a decoding pass on a CPU, in fp32. Both read their operands where they lie. `cpu_kernels.py`
+// The kernels of a decoding pass on a CPU, in fp32. They read their operands where they lie. `cpu_kernels.py`
 // compiles this file for the machine that it runs on. It is plain C, with GCC's and Clang's vector types.
 
 #include <math.h>
@@ -82,8 +82,10 @@ void linear(const float *input, const float *weight, float *output, int64_t rows
     for (int64_t first = 0; first < columns; first += COLUMNS) {
         const float *right[COLUMNS];
         for (int column = 0; column < COLUMNS; column++) right[column] = weight + least(first + column, columns - 1) * size;
+        // With so little to compute, the processor's own prefetching keeps up.
+        const float *next = rows > 2 ? weight + least(first + 2 * COLUMNS, columns - 1) * size : 0;
         float out[rows][COLUMNS];
-        products(rows, input, right, size, out, weight + least(first + 2 * COLUMNS, columns - 1) * size);
+        products(rows, input, right, size, out, next);
         for (int64_t row = 0; row < rows; row++) {
             float *to = output + row * columns + first;
             if (first + COLUMNS <= columns) memcpy(to, out[row], sizeof out[row]);
@@ -190,6 +192,60 @@ void paged_attention(const float *query, const float *keys, const float *values,
             }
             for (int64_t head = 0; head < group; head++) {
                 for (int64_t at = 0; at < value_size; at++) outputs[head * value_size + at] /= total[head];
+            }
+        }
+    }
+}
+
+// A replay's small operations, for which torch's own take several times as long to start as to run.
+enum { ADD, MULTIPLY, RSQRT, SILU, MEAN };
+
+// Three outer axes, and the rows along the last. `right` has a row of the same size, or one number for it.
+typedef struct {
+    int64_t operation, size, right_step;
+    int64_t outer[3], output[3], left[3], right[3];
+} Layout;
+
+INLINE floats silu_lanes(floats x) {
+    floats small = exp_lanes((floats)((ints)x | INT32_MIN)), one = {0};
+    ints negative = x < 0.0f;
+    one += 1.0f;
+    return x * (floats)(((ints)small & negative) | ((ints)one & ~negative)) / (one + small);
+}
+
+INLINE void on_row(const Layout *layout, float *restrict output, const float *left, const float *right) {
+    int64_t size = layout->size, at = 0;
+    floats sum = {0};
+    switch (layout->operation) {
+    case ADD:
+        if (layout->right_step) for (; at < size; at++) output[at] = left[at] + right[at];
+        else for (; at < size; at++) output[at] = left[at] + *right;
+        break;
+    case MULTIPLY:
+        if (layout->right_step) for (; at < size; at++) output[at] = left[at] * right[at];
+        else for (; at < size; at++) output[at] = left[at] * *right;
+        break;
+    case RSQRT:
+        for (; at < size; at++) output[at] = 1.0f / sqrtf(left[at]);
+        break;
+    case SILU:
+        for (; at + LANES <= size; at += LANES) *(floats *)(output + at) = silu_lanes(load(left + at));
+        for (; at < size; at++) output[at] = left[at] / (1.0f + expf(-left[at]));
+        break;
+    case MEAN:
+        for (; at + LANES <= size; at += LANES) sum += load(left + at);
+        for (; at < size; at++) sum[0] += left[at];
+        *output = sum_lanes(sum) / size;
+    }
+}
+
+void small_operation(float *output, const float *left, const float *right, const Layout *layout) {
+    const int64_t *to = layout->output, *one = layout->left, *other = layout->right;
+    for (int64_t i = 0; i < layout->outer[0]; i++) {
+        for (int64_t j = 0; j < layout->outer[1]; j++) {
+            for (int64_t k = 0; k < layout->outer[2]; k++) {
+                on_row(layout, output + i * to[0] + j * to[1] + k * to[2], left + i * one[0] + j * one[1] + k * one[2],
+                       right + i * other[0] + j * other[1] + k * other[2]);
             }
         }
     }

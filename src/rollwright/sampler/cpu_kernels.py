@@ -24,6 +24,9 @@ _MAX_ROWS = 64
 """With more, a library's product is faster."""
 _COMPILE_SECONDS = 120
 
+Bound = list[Callable[[], object]]
+"""Calls with all their arguments, to be made in this order."""
+
 
 @cache
 def _library() -> ctypes.CDLL:
@@ -44,7 +47,8 @@ def _library() -> ctypes.CDLL:
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     library.linear.argtypes = [pointer] * 3 + [number] * 4
     library.paged_attention.argtypes = [pointer] * 9 + [number] * 7 + [ctypes.c_float] * 2
-    library.linear.restype = library.paged_attention.restype = None
+    library.small_operation.argtypes = [pointer] * 4
+    library.linear.restype = library.paged_attention.restype = library.small_operation.restype = None
     return library
 
 
@@ -76,43 +80,45 @@ def linear(input: Tensor, weight: Tensor) -> Tensor:
     return output
 
 
-def _bind(kernel: Any, tensors: Sequence[Tensor | None], *numbers: float) -> Callable[[], None]:
+def bind(name: str, tensors: Sequence[Tensor | None], *numbers: float) -> Bound:
     """The arguments are converted once, and the call keeps its tensors alive."""
+    kernel = getattr(_library(), name)
     values = [*(None if each is None else each.data_ptr() for each in tensors), *numbers]
     call = partial(kernel, *(kind(value) for kind, value in zip(kernel.argtypes, values, strict=True)))
     vars(call)["tensors"] = tensors
-    return call
+    return [call]
 
 
-def _bind_attention(output: Tensor, query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Callable[[], None]:
+def _bind_attention(output: Tensor, query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Bound:
     table, rows, firsts, positions, sinks, scale, softcap = others
     (tokens, heads, size), (_, key_heads, value_size) = query.shape, values.shape
     tensors = query, keys, values, table, rows, firsts, positions, sinks, output
     sizes = tokens, key_heads, heads // key_heads, size, value_size, table.shape[1]
-    return _bind(_library().paged_attention, tensors, *sizes, torch.get_num_threads(), scale, softcap)
+    return bind("paged_attention", tensors, *sizes, torch.get_num_threads(), scale, softcap)
 
 
-def _bind_linear(output: Tensor, input: Tensor, weight: Tensor) -> Callable[[], None] | None:
+def _bind_linear(output: Tensor, input: Tensor, weight: Tensor) -> Bound | None:
     """None where the kernel is not the right one."""
     columns, size = weight.shape
     rows = input.numel() // size
     fits = input.dtype == weight.dtype == torch.float32 and input.shape[-1] == size and weight.is_contiguous()
     if not (fits and 0 < rows <= _MAX_ROWS):
         return None
-    return _bind(_library().linear, (input, weight, output), rows, columns, size, torch.get_num_threads())
+    return bind("linear", (input, weight, output), rows, columns, size, torch.get_num_threads())
 
 
 def _run_attention(query: Tensor, keys: Tensor, values: Tensor, *others: Any) -> Tensor:
     output = query.new_empty(*query.shape[:2], values.shape[2])
-    _bind_attention(output, query, keys, values, *others)()
+    (call,) = _bind_attention(output, query, keys, values, *others)
+    call()
     return output
 
 
 def _run_linear(input: Tensor, weight: Tensor) -> Tensor:
     output = input.new_empty(*input.shape[:-1], len(weight))
-    if not (call := _bind_linear(output, input, weight)):
+    if not (calls := _bind_linear(output, input, weight)):
         return torch.nn.functional.linear(input, weight)
-    call()
+    calls[0]()
     return output
 
 
@@ -125,11 +131,11 @@ _OPERATORS.define(
 )
 _OPERATORS.impl("linear", _run_linear, "CPU")
 _OPERATORS.impl("paged_attention", _run_attention, "CPU")
-BINDERS: dict[object, Callable[..., Callable[[], None] | None]] = {
+KERNELS: dict[object, Callable[..., Bound | None]] = {
     torch.ops.rollwright.linear.default: _bind_linear,
     torch.ops.rollwright.paged_attention.default: _bind_attention,
 }
-"""Each takes an output and its operator's arguments, and returns a call that fills that output."""
+"""Each takes an output and its operator's arguments, and returns what fills that output."""
 
 
 def use_linear(module: torch.nn.Module, *, kernel: bool) -> None:

@@ -27,8 +27,8 @@ from rollwright.sampler.cache import KeyValueStore, QuerySpan, SpanPlan
 
 # A CPU's kernel takes a token at a time. For longer spans, gathering the keys for matrix products is faster.
 _MAX_SPAN_ON_A_CPU = 8
-# A compiled layer is for two tokens or more, and a second costs next to nothing.
-_LEAST_BATCH = 2
+# A GPU's compiled layers are for two tokens or more, and there a second costs nothing.
+_LEAST_BATCH = {"cpu": 1, "cuda": 2}
 
 
 class PagedKernel(Protocol):
@@ -200,7 +200,8 @@ class PagedRunner:
     ) -> None:
         device = policy_model.device
         self.store, self.kernel = store, fast.kernel
-        self._most = max(sequences, _LEAST_BATCH)
+        self._least = _LEAST_BATCH[device.type]
+        self._most = max(sequences, self._least)
         self.table = torch.empty(sequences + 1, context, dtype=torch.int32, device=device)
         self.inputs = torch.empty(7, self._most, dtype=torch.long, device=device)
         """Of a decoding pass: tokens, positions, slots, rows of the table, and three axes of images' shifts."""
@@ -252,7 +253,7 @@ class PagedRunner:
         if self._capture:
             step = 1 << ((count - 1).bit_length() - (3 if count > 16 else 0))
             count += -count % step
-        return min(max(count, _LEAST_BATCH), self._most)
+        return min(max(count, self._least), self._most)
 
     def _load_inputs(self, spans: Sequence[QuerySpan], size: int) -> None:
         self._fill_table(spans)
