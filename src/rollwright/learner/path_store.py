@@ -95,7 +95,7 @@ class PrefillPlan(PathPlan):
     def with_path(self, name: Hashable, own: Tensor) -> Tensor:
         rows = super().with_path(name, own)
         if len(rows) > len(self._store.rows.get(name, ())):
-            self._store.rows[name] = rows.contiguous()
+            self._store.rows[name] = rows if self._depth else own.clone(memory_format=torch.contiguous_format)
         return rows
 
 

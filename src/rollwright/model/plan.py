@@ -78,7 +78,10 @@ class Plan(Protocol):
     def segments(self) -> Segments: ...
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Every tensor, the result too, is [tokens, heads, head size]."""
+        """Every tensor, the result too, is [tokens, heads, head size].
+
+        A plan must copy any of them that it keeps, since a compiled layer uses their memory again.
+        """
 
     def scan(self, index: int, step: Step, inputs: Tensor) -> Any:
         """Runs something recurrent along every branch. The inputs and the outputs are [tokens, ...]."""
