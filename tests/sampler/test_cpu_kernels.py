@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rollwright.sampler import cpu_kernels
 from rollwright.sampler.cpu_graphs import CpuGraphs
+from rollwright.sampler.paged import NotCaptured
 
 
 @settings(max_examples=60)
@@ -128,5 +129,5 @@ def test_small_operations_are_replayed_as_torch_computes_them_in_any_layout(shap
     ],
 )
 def test_a_pass_that_depends_on_values_is_never_recorded(read):
-    with pytest.raises(NotImplementedError, match="reads back"), torch.inference_mode():
+    with pytest.raises(NotCaptured, match="reads back"), torch.inference_mode():
         CpuGraphs()(lambda: read(torch.arange(3)))

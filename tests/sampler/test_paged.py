@@ -17,9 +17,10 @@ from flat_reference import make_turn, plain_model, random_ids
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.plan import PositionsOnly, Reach, RunningPlan, running
 from rollwright.sampler import cpu_kernels, trial
+from rollwright.sampler.cpu_graphs import CpuGraphs
 from rollwright.sampler.decode import Decoder
 from rollwright.sampler.engine import Sampler
-from rollwright.sampler.paged import DecodingPlan, PagedRunner
+from rollwright.sampler.paged import DecodingPlan, NotCaptured, PagedRunner
 from rollwright.sampler.sequence import Sequence
 from rollwright.types.request import Request
 from tiny_models import END, detokenize
@@ -232,6 +233,22 @@ def test_attention_that_is_wrong_only_on_long_paths_gives_way(tiny, monkeypatch)
 def test_a_replay_that_is_stale_gives_way(tiny, monkeypatch):
     monkeypatch.setattr(trial, "CpuGraphs", lambda: lambda run: run() or (lambda: None))
     assert_gives_way(tiny(), "cannot replay", "differs")
+
+
+def test_a_large_batch_that_cannot_be_captured_runs_without_a_graph(tiny):
+    def capture(run):
+        if run.args[0] > 4:
+            run()
+            raise NotCaptured("memory ran out")
+        return CpuGraphs()(run)
+
+    sampler = with_cache(tiny("qwen3_5"), 3000, new_capture=lambda: capture)
+    requests = [Request(prompt_ids=[3 + n, 4], max_tokens=4 + n) for n in range(6)]
+    replies = zip(requests, sampler.run_now(requests), strict=True)
+    turns = [make_turn(request.prompt_ids, reply.token_ids, logprobs=reply.logprobs) for request, reply in replies]
+    assert largest_gap(proved(tiny("qwen3_5"))[2], [turns]) < 1e-4
+    assert sorted(sampler.decoder.runner._replays) == [1, 2, 4]
+    assert "for 8 sequences, memory ran out" in sampler.policy_model.notes.pop() and not sampler.policy_model.notes
 
 
 def test_a_model_that_reads_values_back_is_not_replayed(tiny, monkeypatch):

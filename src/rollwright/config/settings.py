@@ -84,7 +84,9 @@ class Settings(Table):
     )
     train_vision: bool = Field(default=False, description="Whether a vision model's tower and connector train too.")
     micro_batch_tokens: int | None = Field(
-        default=None, ge=1, description="Tree tokens in one pass of the learner. Unset: 512 on a CPU, 8192 on CUDA."
+        default=None,
+        ge=1,
+        description="Tree tokens in one pass of the learner. Unset: 512 on a CPU, up to 8192 on CUDA.",
     )
     activation_checkpointing: bool | None = Field(
         default=None, description="Saves memory by recomputing activations. Unset: on for CUDA only."

@@ -8,8 +8,11 @@ forward      the forward pass of a micro-batch, and the value head
 gradient     the passes that accumulate one update's gradient
 optimizer    AdamW on a rank's rows, and loss scaling
 guard        when a step is skipped, and when the run stops
-memory       whether a run fits, and offloading
-checkpoint   a learner on disk
+footprint    what a model takes of memory, counted from its config
+capacity     refuses a run that the device or the disk cannot hold
+memory_plan  how a sampler and a learner share one GPU
+memory       telling that memory ran out, and offloading
+checkpoint   a learner on disk, which `checkpoint_writer` writes in the background
 hosting      a learner from the settings, its weights for the samplers, and the final model
 distributed  how the ranks find each other
 service      the worker that hosts a rank, with its `messages` and its `client`

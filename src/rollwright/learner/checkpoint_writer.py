@@ -10,14 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from rollwright.learner.checkpoint import prepare_learner
 from rollwright.learner.learner import Learner
@@ -29,8 +26,6 @@ from rollwright.model.weight_files import Snapshot
 from rollwright.types.errors import RunError
 from rollwright.utils.machine import available_memory
 from rollwright.workers import heartbeat
-
-T = TypeVar("T")
 
 # The most of the host's free memory that a copy may take.
 _COPY_SHARE = 0.5
@@ -127,30 +122,7 @@ def _explaining_memory() -> Iterator[None]:
 
 
 def _group_for_writers(process_group: ProcessGroup) -> ProcessGroup:
+    """The same ranks, on connections of their own, so that writers and device threads each keep their own order."""
     if process_group.size == 1:
         return process_group
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=FILE_SECONDS))
-    return _WritersGroup(process_group.rank, process_group.size, group)
-
-
-@dataclass(frozen=True)
-class _WritersGroup(ProcessGroup):
-    """The same ranks, on connections of their own, so that writers and device threads each keep their own order."""
-
-    group: Any = None
-
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        dist.all_gather_object(values, value, group=self.group)
-        return values
-
-    def broadcast(self, value: T) -> T:
-        return self.gather(value)[0]
-
-    def collect(self, rows: Tensor, length: int, owner: int) -> Tensor | None:
-        padded = rows.new_zeros(-(-length // self.size), *rows.shape[1:])
-        padded[: len(rows)] = rows
-        whole = padded.new_empty(self.size, *padded.shape) if self.rank == owner else None
-        parts = None if whole is None else list(whole.view(torch.uint8))
-        dist.gather(padded.view(torch.uint8), parts, owner, group=self.group)
-        return None if whole is None else whole.flatten(0, 1)[:length]
+    return replace(process_group, group=dist.new_group(backend="gloo", timeout=timedelta(seconds=FILE_SECONDS)))

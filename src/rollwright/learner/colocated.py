@@ -19,7 +19,7 @@ from rollwright.learner.messages import LoadLearner
 from rollwright.learner.service import LearnerService, next_message, open_inbox
 from rollwright.model.arbiter import DeviceArbiter, watch_thread
 from rollwright.model.chat_spec import template_notes
-from rollwright.model.loading import load_policy_model
+from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import ProcessGroup
 from rollwright.model.startup import (
@@ -90,7 +90,7 @@ def sampler_beside(
     cache_bytes = service.plan.cache_bytes if service.plan else None
     backend = BuiltinBackend(
         arbiter,
-        service.learner.policy_model,
+        sampling_copy(service.learner.policy_model),
         chat,
         settings.cache_tokens,
         cache_bytes=cache_bytes,
@@ -103,7 +103,10 @@ def sampler_beside(
 def _load_frozen(settings: Settings) -> PolicyModel:
     check_fits(settings, MemoryLayout(sampler=True), training=False)
     folder = with_model_folder(settings).model
-    return load_policy_model(folder, precision=settings.precision, frozen=True, vision=VisionOptions.of(settings))
+    loaded = load_policy_model(
+        folder, precision=settings.precision, frozen=True, vision=VisionOptions.of(settings), flex=False
+    )
+    return sampling_copy(loaded)
 
 
 async def _listen(backend: BuiltinBackend) -> SamplerService:

@@ -36,6 +36,7 @@ def build_learner(
         precision=settings.precision,
         vision=VisionOptions.of(settings, scratch),
         process_group=process_group,
+        flex=settings.compile is not False,
     )
     recompute = recomputes_activations(settings, default_device())
     policy_model = load(lora=settings.lora, seed=settings.seed, activation_checkpointing=recompute)

@@ -314,6 +314,8 @@ class Learner:
         try:
             with self._stopwatch.running():
                 run(batch)
+                if self.policy_model.device.type == "cuda":  # Else its time would count as the sampler's.
+                    torch.cuda.synchronize()
             return True
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

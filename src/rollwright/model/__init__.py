@@ -4,6 +4,10 @@ model          `PolicyModel`: hidden states, and the one function that gives the
 plan           what a forward pass knows of how its tokens are related
 interface      transformers' attention interface, which asks that plan
 attention      attention under a mask, and the plan for a token tree
+flex           that tree as a block mask for `flex_attention`, on a GPU
+flash          a large tree's attention on a CPU, joined by the log-sum-exp
+compiled       decoder layers, compiled once for each kind
+experts        a mixture's experts in the run's precision
 recurrence     recurrent layers on a tree: segments, and the states between them
 mixers         finding those layers in a model, and giving them a cache
 logprobs       log-probabilities and entropies, a few rows of logits at a time

@@ -32,7 +32,6 @@ from rollwright.model.comparisons import (
     scan_agrees,
     segment_ends,
 )
-from rollwright.model.experts import autocast_experts
 from rollwright.model.files import first_line
 from rollwright.model.interface import IMPLEMENTATION
 from rollwright.model.mixers import cache_name, find_mixers, plan_mixers
@@ -130,9 +129,8 @@ class _ModelTrial:
 
 
 @torch.no_grad()
-def enable_tree_attention(policy_model: PolicyModel) -> None:
+def enable_tree_attention(policy_model: PolicyModel, *, flex: bool = True) -> None:
     """Chooses the first way that proves exact. Raises `SettingsError` if none does."""
-    autocast_experts(policy_model.module, policy_model.dtype)
     recorded = _choose(policy_model)
     way = bool(policy_model.own_cache_because), bool(policy_model.unshared_because), policy_model.stepwise
     if len(set(policy_model.process_group.gather(way))) > 1:
@@ -140,7 +138,7 @@ def enable_tree_attention(policy_model: PolicyModel) -> None:
             "Only some of the learner's ranks can run this model on a token tree. "
             "Give them the same kind of device and the same versions of torch and transformers."
         )
-    if recorded and recorded.kinds and policy_model.device.type in _FLEX_DEVICES:
+    if flex and recorded and recorded.kinds and policy_model.device.type in _FLEX_DEVICES:
         _try_flex(policy_model, recorded)
 
 

@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from rollwright.model.adapters import GivenAdapter, name_base, new_lora_config
 from rollwright.model.architectures import auto_class, on_meta_device, tower_weights, train_language_model, whole_name
 from rollwright.model.compatibility import enable_tree_attention
+from rollwright.model.experts import autocast_experts
 from rollwright.model.files import (
     explaining_code,
     first_line,
@@ -47,8 +48,12 @@ def load_policy_model(
     vision: VisionOptions | None = None,
     process_group: ProcessGroup = ONE_PROCESS,
     activation_checkpointing: bool = False,
+    flex: bool = True,
 ) -> PolicyModel:
-    """Loads this rank's rows of the model onto its device. All ranks call this together."""
+    """Loads this rank's rows of the model onto its device. All ranks call this together.
+
+    Without `flex`, `flex_attention` is not tried. A sampler has no use for it.
+    """
     sharded, low_precision = process_group.size > 1, bool(lora or frozen)
     with process_group.together(), OwnRows(process_group) as rows:
         device, source = default_device(), local_model(model, weights=True)
@@ -74,7 +79,8 @@ def load_policy_model(
     policy_model.fsdp_root = parallelize(
         module, rows, process_group, device, activation_checkpointing=activation_checkpointing
     )
-    enable_tree_attention(policy_model)
+    autocast_experts(module, policy_model.dtype)
+    enable_tree_attention(policy_model, flex=flex)
     return policy_model
 
 
@@ -229,7 +235,7 @@ def sampling_copy(policy_model: PolicyModel) -> PolicyModel:
     vision = policy_model.vision
     if vision:
         vision = replace(vision, module=module, cache=vision.cache or FeatureCache())
-    return replace(policy_model, module=module, vision=vision, notes=[])
+    return replace(policy_model, module=module, vision=vision, flex=False, notes=[])
 
 
 def sampling_dtype(weight: Tensor, dtype: torch.dtype) -> torch.dtype:

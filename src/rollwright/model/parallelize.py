@@ -36,6 +36,8 @@ class ProcessGroup:
 
     rank: int = 0
     size: int = 1
+    group: Any = None
+    """torch's, if it is not the default one."""
 
     @property
     def leads(self) -> bool:
@@ -49,14 +51,14 @@ class ProcessGroup:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def broadcast(self, value: T) -> T:
         """The leader's value."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values)
+            dist.broadcast_object_list(values, group=self.group)
         return values[0]
 
     def sum(self, numbers: Sequence[Any]) -> list[Any]:
@@ -69,7 +71,8 @@ class ProcessGroup:
         padded = rows.new_zeros(-(-length // self.size), *rows.shape[1:])
         padded[: len(rows)] = rows
         whole = padded.new_empty(self.size, *padded.shape) if self.rank == owner else None
-        dist.gather(padded.view(torch.uint8), None if whole is None else list(whole.view(torch.uint8)), owner)
+        parts = None if whole is None else list(whole.view(torch.uint8))
+        dist.gather(padded.view(torch.uint8), parts, owner, group=self.group)
         return None if whole is None else whole.flatten(0, 1)[:length]
 
     @contextmanager

@@ -7,9 +7,17 @@ The way of a request:
 
 The built-in engine:
     builtin            The engine as a backend, on the device thread
-    engine             Continuous batching, and loading weights
-    decode, cache      One decoding step; the prefix cache
-    trial              The cached path against whole sequences, at start
+    engine             Continuous batching, preemption, and loading weights
+    decode, draw       One step of the model; the next tokens
+    cache, cache_size  The prefix cache, with the plain way to attend to it; how much of a GPU it may take
+    trial              The cache and each fast path against the plain one, at start
+
+Its fast paths:
+    paged              Attention to the cache in place, and decoding passes with static shapes
+    triton_attention   That attention on CUDA
+    cuda_graphs        Replays of those passes on CUDA
+    cpu_kernels        That attention and linear layers on a CPU, in C
+    cpu_graphs         Replays on a CPU, with `cpu_small_ops` for their norms and gates
 
 vLLM and SGLang:
     remote             A server as a backend

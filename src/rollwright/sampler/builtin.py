@@ -68,7 +68,7 @@ class BuiltinBackend:
     def __init__(
         self,
         arbiter: DeviceArbiter,
-        policy_model: PolicyModel,
+        sampling: PolicyModel,
         chat: ChatSpec,
         cache_tokens: int | None,
         *,
@@ -76,13 +76,12 @@ class BuiltinBackend:
         cache_share: float = 1.0,
         compile: bool | None = None,
     ) -> None:
-        """Call it on the device thread. It shares all the weights that it can with `policy_model`.
+        """Call it on the device thread. `sampling` is a `sampling_copy`.
 
         Without `cache_tokens` or `cache_bytes`, the cache takes `cache_share` of what a GPU has left.
         """
         self._tokenizer = Tokenizer.from_str(chat.tokenizer_json)
         detokenize = partial(self._tokenizer.decode, skip_special_tokens=False)
-        sampling = sampling_copy(policy_model)
         cache_bytes = cache_bytes or lone_cache_bytes(sampling, cache_share)
         self.engine = Sampler(
             sampling,
@@ -252,16 +251,20 @@ async def open_builtin(
 
     def load() -> BuiltinBackend:
         # Frozen weights are loaded in the sampler's precision, with no fp32 master.
-        loaded = load_policy_model(model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=options)
-        backend = BuiltinBackend(
-            arbiter, loaded, read_chat_spec(model), cache_tokens, cache_share=cache_share, compile=compile
+        sampling = sampling_copy(
+            load_policy_model(
+                model, precision=precision, lora=lora, seed=seed, frozen=not lora, vision=options, flex=False
+            )
         )
-        on_notes(backend.take_notes())
-        sampling = backend.engine.policy_model
+        # This names the weights that an update brings. It comes first, since compiled layers depend on it.
         if not lora:
-            train_language_model(sampling.module)  # This is what names the weights that an update brings.
+            train_language_model(sampling.module)
         if sampling.vision:
             sampling.vision.tower.requires_grad_(options.train)
+        backend = BuiltinBackend(
+            arbiter, sampling, read_chat_spec(model), cache_tokens, cache_share=cache_share, compile=compile
+        )
+        on_notes(backend.take_notes())
         return backend
 
     def serve() -> None:

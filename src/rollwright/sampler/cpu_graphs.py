@@ -19,16 +19,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rollwright.sampler.cpu_kernels import KERNELS, Bound
 from rollwright.sampler.cpu_small_ops import SMALL_OPERATIONS
+from rollwright.sampler.paged import NotCaptured
 
 # For these, `torch.NAME` takes the operator's own arguments and an `out`.
 _TAKE_OUT = {"add", "sub", "mul", "div", "neg", "pow", "rsqrt", "exp", "sigmoid", "tanh", "mean", "cat", "mm", "bmm"}
 _BINDERS = KERNELS | SMALL_OPERATIONS
 _ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty"}
-_WAITS = "its decoding pass depends on values that it reads back"
+_WAITS = "the pass depends on values that it reads back"
 
 
 @dataclass
-class _Call:
+class _Recorded:
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -44,8 +45,10 @@ class CpuGraphs:
         """By their size in bytes."""
 
     def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
-        with _NoReading(), _Recorder() as recorder:
+        with _ReadingWatch() as watch, _Recorder() as recorder:
             run()
+        if watch.has_read or recorder.obstacle:
+            raise NotCaptured(recorder.obstacle or _WAITS)
         steps = [step for call in self._on_buffers(recorder.calls) for step in _bind(call)]
 
         def replay() -> None:
@@ -54,7 +57,7 @@ class CpuGraphs:
 
         return replay
 
-    def _on_buffers(self, calls: list[_Call]) -> Iterator[_Call]:
+    def _on_buffers(self, calls: list[_Recorded]) -> Iterator[_Recorded]:
         """Moves what the pass allocated into buffers. Each is used again as soon as its tensor is dead."""
         last_use = {_storage(each): number for number, call in enumerate(calls) for each in _tensors(vars(call))}
         free = defaultdict(list, {size: list(buffers) for size, buffers in self._buffers.items()})
@@ -73,7 +76,7 @@ class CpuGraphs:
                     free[size].append(self._buffers[size][-1])
                 placed[storage] = free[size].pop()
             if call.operator.overloadpacket.__name__ not in _ONLY_ALLOCATE:
-                yield _Call(call.operator, *tree_map_only(Tensor, moved, (call.args, call.kwargs, call.outputs)))
+                yield _Recorded(call.operator, *tree_map_only(Tensor, moved, (call.args, call.kwargs, call.outputs)))
             for storage in map(_storage, _tensors(vars(call))):
                 if storage in placed and last_use[storage] == number:
                     buffer = placed.pop(storage)
@@ -94,7 +97,8 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
+        self.calls: list[_Recorded] = []
+        self.obstacle: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operator, kwargs = func, kwargs or {}
@@ -102,15 +106,15 @@ class _Recorder(TorchDispatchMode):
             if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         if _depends_on_values(operator, args):
-            raise NotImplementedError(_WAITS)
+            self.obstacle = _WAITS
         result = operator(*args, **kwargs)
         given = set(map(_storage, _tensors((args, kwargs))))
         outputs = _tensors(result)
         is_new = [_storage(output) not in given for output in outputs]
         if torch.Tag.inplace_view in operator.tags or any(is_new) != all(is_new or [False]):
-            raise NotImplementedError(f"its decoding pass calls {operator}, which cannot be replayed")
+            self.obstacle = self.obstacle or f"the pass calls {operator}"
         if any(is_new) or operator._schema.is_mutable:
-            self.calls.append(_Call(operator, args, kwargs, outputs if any(is_new) else []))
+            self.calls.append(_Recorded(operator, args, kwargs, outputs if any(is_new) else []))
         return result
 
 
@@ -121,21 +125,23 @@ def _depends_on_values(operator: Any, args: tuple[Any, ...]) -> bool:
     return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
 
 
-class _NoReading(TorchFunctionMode):
+class _ReadingWatch(TorchFunctionMode):
     """On a CPU these read a tensor's memory with no operator, so the recorder would not see them."""
+
+    has_read = False
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            raise NotImplementedError(_WAITS)
+            self.has_read = True
         return function(*args, **kwargs or {})
 
 
-def _bind(call: _Call) -> Bound:
+def _bind(call: _Recorded) -> Bound:
     binder = None if call.kwargs else _BINDERS.get(call.operator)
     return (binder and binder(call.outputs[0], *call.args)) or [_bind_to_torch(call)]
 
 
-def _bind_to_torch(call: _Call) -> Callable[[], object]:
+def _bind_to_torch(call: _Recorded) -> Callable[[], object]:
     operator, args, kwargs, outputs = call.operator, call.args, call.kwargs, call.outputs
     name = operator.overloadpacket.__name__
     if not outputs:

@@ -57,6 +57,14 @@ Capture = Callable[[Callable[[], None]], Callable[[], None]]
 """Runs a pass once, and returns what replays it."""
 
 
+class NotCaptured(Exception):
+    """The pass has run, but it cannot be replayed."""
+
+
+def note_on_replays(cause: object) -> str:
+    return f"The sampler cannot replay its decoding passes, which is exact but slower: {cause}."
+
+
 @dataclass(frozen=True)
 class FastPaths:
     """Those that have proved themselves."""
@@ -212,6 +220,7 @@ class PagedRunner:
         self._padding = 0, 0, store.spare_slot, sequences
         self._capture = fast.new_capture() if fast.new_capture else None
         self._replays: dict[int, Callable[[], None]] = {}
+        self._uncaptured_from = self._most + 1
 
     def forget(self, row: int) -> None:
         self._filled[row] = 0
@@ -238,8 +247,13 @@ class PagedRunner:
         self._load_inputs(spans, size)
         if size in self._replays:
             self._replays[size]()
-        elif self._capture and len(self.store.hidden):  # The first pass allocates the cache, which a graph must not.
-            self._replays[size] = self._capture(partial(self.decoding_pass, size))
+        # The first pass allocates the cache, which a graph must not.
+        elif self._capture and len(self.store.hidden) and size < self._uncaptured_from:
+            try:
+                self._replays[size] = self._capture(partial(self.decoding_pass, size))
+            except NotCaptured as cause:  # Such as for want of memory, so smaller graphs are still made.
+                self._policy_model.notes.append(note_on_replays(f"for {size} sequences, {cause}"))
+                self._uncaptured_from = size
         else:
             self.decoding_pass(size)
         return states

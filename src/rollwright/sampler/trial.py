@@ -23,7 +23,7 @@ from rollwright.sampler.cache import KeyValueStore, QuerySpan, TiledPlan
 from rollwright.sampler.cpu_graphs import CpuGraphs
 from rollwright.sampler.cuda_graphs import CudaGraphs
 from rollwright.sampler.decode import Decoder
-from rollwright.sampler.paged import FastPaths, PagedKernel, PagedPlan, PagedRunner
+from rollwright.sampler.paged import FastPaths, PagedKernel, PagedPlan, PagedRunner, note_on_replays
 from rollwright.sampler.sequence import Sequence
 from rollwright.types.request import Request
 from rollwright.types.token_tree import TokenTree
@@ -78,10 +78,14 @@ def prove_kernels(policy_model: PolicyModel, compile: bool | None) -> FastPaths 
 @torch.inference_mode()
 def prove_graphs(policy_model: PolicyModel, fast: FastPaths) -> FastPaths:
     """After the layers are compiled, since a graph holds their kernels."""
-    with_graphs = replace(fast, new_capture=CudaGraphs if policy_model.device.type == "cuda" else CpuGraphs)
-    if fault := attempt(policy_model, lambda: _graph_fault(policy_model, with_graphs)):
-        policy_model.notes.append(f"The sampler cannot replay its decoding passes, which is exact but slower: {fault}.")
-    return fast if fault else with_graphs
+    on_cuda, known = policy_model.device.type == "cuda", len(policy_model.notes)
+    on_trial = replace(fast, new_capture=partial(CudaGraphs, on_trial=True) if on_cuda else CpuGraphs)
+    if fault := attempt(policy_model, lambda: _graph_fault(policy_model, on_trial)):
+        policy_model.notes.append(note_on_replays(fault))
+    del policy_model.notes[known + 1 :]  # A capture that fails leaves a note for its size, and one will do.
+    if policy_model.notes[known:]:
+        return fast
+    return replace(fast, new_capture=CudaGraphs if on_cuda else CpuGraphs)
 
 
 def _graph_fault(policy_model: PolicyModel, fast: FastPaths) -> str | None:

@@ -26,7 +26,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)
 
 
-class _Tile(NamedTuple):
+class _TileShape(NamedTuple):
     queries: int
     keys: int
     warps: int
@@ -114,17 +114,17 @@ def _padded(size: int) -> int:
     return max(_LEAST_BLOCK, 1 << (size - 1).bit_length())
 
 
-def _choose_tile(size: int, element_bytes: int, group: int, decoding: bool) -> _Tile:
+def _choose_tile(size: int, element_bytes: int, group: int, decoding: bool) -> _TileShape:
     """Each fits in the 99 KB of shared memory that consumer cards have, for heads of up to 256."""
     if element_bytes == 4:
         # IEEE products do not run on tensor cores, and larger tiles would spill their operands from the registers.
-        return _Tile(queries=16, keys=32 if size <= 64 else 16, warps=8, stages=2)
+        return _TileShape(queries=16, keys=32 if size <= 64 else 16, warps=8, stages=2)
     keys = max(_LEAST_BLOCK, min(8192 // size, 64))
     if decoding:
-        return _Tile(queries=min(_padded(group), 32), keys=keys, warps=4, stages=3)
+        return _TileShape(queries=min(_padded(group), 32), keys=keys, warps=4, stages=3)
     if size <= 128:
-        return _Tile(queries=128, keys=keys, warps=8, stages=3)
-    return _Tile(queries=max(_LEAST_BLOCK, 16384 // size), keys=keys, warps=4, stages=3)
+        return _TileShape(queries=128, keys=keys, warps=8, stages=3)
+    return _TileShape(queries=max(_LEAST_BLOCK, 16384 // size), keys=keys, warps=4, stages=3)
 
 
 # Triton would otherwise compile again whenever one of these became 1, a multiple of 16, or differently aligned.

@@ -68,14 +68,16 @@ def test_spares_and_aborts_cancel_the_slow_and_still_train_every_example_once(ti
 def test_a_reply_goes_on_from_its_tokens_after_the_models_process_is_killed(tmp_path):
     save_talker(tmp_path / "talker")
     model = plain_model(tmp_path / "talker")
-    driver = os.getpid()
+    driver, started = os.getpid(), time.time() - 2
 
     async def agent(policy, example):
         name = policy.info.episode_id
         reply = await policy.chat(example["messages"], max_tokens=2000 if name == "g0.0" else 30 if name < "g2" else 2)
         if name == "g3.0":
             family = psutil.Process(driver).children(recursive=True)
-            max(family, key=lambda process: process.memory_info().rss).send_signal(signal.SIGKILL)
+            # Other tests may have left larger processes there, such as the server that ranks fork from.
+            own = [process for process in family if process.create_time() >= started]
+            max(own, key=lambda process: process.memory_info().rss).send_signal(signal.SIGKILL)
             time.sleep(0.2)
             await policy.chat(example["messages"], max_tokens=2)
         policy.notes["attempt"] = policy.info.attempt
