@@ -15,8 +15,11 @@ from flat_reference import (
     relative_error,
     train_episodes,
 )
+from rollwright.config.settings import Settings
+from rollwright.learner.footprint import count_weights
 from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model, sampling_copy
+from rollwright.sampler.decode import Decoder
 from rollwright.sampler.engine import Sampler
 from rollwright.types.request import Request
 from tiny_models import detokenize
@@ -34,12 +37,15 @@ class Comparison:
     learner_tokens: int
     sampler_tokens: int
     sampler_notes: list[str]
+    planned_cache: float
+    """What the memory plan counts for a token of the cache, over what the sampler does."""
 
 
 def compare(folder, prompt_length=12, micro_batch_tokens=16):
     policy_model, plain = load_policy_model(folder, precision="fp32"), plain_model(folder)
     sampler = Sampler(sampling_copy(policy_model), detokenize, cache_tokens=200_000, compile=True)
     learner = Learner(policy_model, micro_batch_tokens=micro_batch_tokens)
+    planned = count_weights(Settings.model_construct(model=folder, precision="fp32")).cache_token_bytes
     prompt = random_ids(random.Random(0), prompt_length)
     episodes = two_turns(sampler, prompt)
     sampler_tokens, before = sampler.decoder.tokens_computed, largest_gap(plain, episodes)
@@ -63,7 +69,9 @@ def compare(folder, prompt_length=12, micro_batch_tokens=16):
     rows = [turn.prompt_ids + turn.token_ids[:-1] for turns in episodes for turn in turns]
     distinct = len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
     error = max(before, after)
-    return Comparison(policy_model, error, gradient_error, distinct, learner_tokens, sampler_tokens, sampler.notes)
+    share = planned / (10**9 / Decoder(sampler.policy_model, None, 10**9).capacity)
+    tokens = distinct, learner_tokens, sampler_tokens
+    return Comparison(policy_model, error, gradient_error, *tokens, sampler.notes, share)
 
 
 def way_in_bf16(folder):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import GPT2Config, GPT2LMHeadModel
 
 from exactness import largest_gap, two_turns
 from flat_reference import (
@@ -34,7 +35,7 @@ from rollwright.model.parallelize import LayerForward, call_layer
 from rollwright.sampler import cpu_kernels
 from rollwright.sampler.engine import Sampler
 from rollwright.types.token_tree import TokenTree
-from tiny_models import detokenize
+from tiny_models import VOCABULARY, detokenize, tokenizer
 
 
 @pytest.fixture
@@ -156,6 +157,15 @@ def test_one_graph_serves_a_samplers_prefills_and_its_decoding(tiny, quick_backe
     plain_calls.clear()
     assert largest_gap(plain_model(tiny()), two_turns(sampler, list(range(3, 30)))) < 1e-4
     assert not plain_calls and not sampling.notes
+
+
+def test_the_trial_of_a_gpu_fits_a_model_with_few_positions(tmp_path, quick_backend, monkeypatch):
+    config = GPT2Config(vocab_size=len(VOCABULARY), n_positions=64, n_embd=8, n_layer=1, n_head=1)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setitem(compiled._TRIAL_TOKENS, "cpu", compiled._TRIAL_TOKENS["cuda"])
+    compile_layers(policy_model := load_policy_model(str(tmp_path)), sampling=True)
+    assert not policy_model.notes
 
 
 def wrong_gradient(graph, inputs):

@@ -219,6 +219,27 @@ def test_every_arrangement_gives_the_same_weights_and_with_turns_no_cache_meets_
         torch.testing.assert_close(tensors, expected, rtol=0, atol=0)
 
 
+def test_a_learner_that_runs_out_of_memory_takes_the_caches_before_it_shrinks_its_micro_batches(tiny, monkeypatch):
+    def step(engine):
+        engine.sampler.run_now([Request(prompt_ids=[3, 4, 5], max_tokens=2)])
+        engine.inbox.put(Learn([train_episodes(group) for group in random_groups(0)]))
+        engine.service.work()
+        while engine.service.has_work:
+            engine.service.work()
+        return engine.finish_step(0.01)
+
+    def needs_the_caches_memory(*_):
+        if torch.is_grad_enabled() and engine.sampler.decoder._store.layers:
+            raise torch.OutOfMemoryError
+
+    expected, engine = step(colocated(tiny(), monkeypatch, gpu=GB)), colocated(tiny(), monkeypatch, gpu=GB)
+    with engine.learner.policy_model.module.model.norm.register_forward_hook(needs_the_caches_memory):
+        first, second = step(engine), step(engine)
+    assert ["takes turns" in note for note in first.notes if "memory" in note] == [True]
+    assert not any("memory" in note for note in second.notes) and second.metrics["micro_batch_tokens"] == 20
+    assert first.metrics["grad_norm"] == pytest.approx(expected.metrics["grad_norm"], rel=1e-4)
+
+
 def test_notes_of_fast_paths_that_gave_way_go_with_the_next_step_once(tiny, monkeypatch):
     engine = colocated(tiny(), monkeypatch)
     engine.learner.policy_model.notes.append("The learner's.")

@@ -34,6 +34,7 @@ def test_two_turns_and_an_update_are_exact_and_shared(tmp_path, kind):
     assert not result.policy_model.unshared_because and not result.sampler_notes
     assert bool(result.policy_model.own_cache_because) == (kind in ON_OWN_CACHE)
     assert result.learner_tokens == result.distinct_tokens
+    assert 0.8 < result.planned_cache < 1.5
     # A recurrent model has no state in the middle of a reply, where one episode leaves it.
     assert result.sampler_tokens == result.distinct_tokens + 2 * result.policy_model.recurrent
 

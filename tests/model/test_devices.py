@@ -51,4 +51,4 @@ def test_threads_keep_to_the_containers_quota_unless_a_number_was_set(tiny, monk
 def test_the_cache_takes_a_quarter_of_the_containers_free_memory(tiny, monkeypatch):
     monkeypatch.setattr(decode, "available_memory", lambda: 4_000_000)
     token_bytes = 4 * (32 + 2 * 2 * 2 * 8)  # A hidden state, and keys and values of 2 heads in 2 layers.
-    assert Decoder(load_policy_model(tiny(), frozen=True), None).capacity == 1_000_000 // token_bytes
+    assert Decoder(load_policy_model(tiny(), frozen=True), None).capacity == 1_000_000 // (token_bytes + 1024)

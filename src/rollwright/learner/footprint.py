@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from rollwright.config.settings import Settings, model_source
 from rollwright.model.loading import add_lora, compute_dtype, empty_module
+from rollwright.sampler.decode import SLOT_TABLE_BYTES
 
 GRADIENTS = "gradients"
 # The learner makes this many logits at a time, and holds them in the run's precision and about four times in fp32.
 _CHUNK_LOGITS = 1 << 26
-_SLOT_TABLE_BYTES = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,8 @@ class DecoderShape:
 
     layers: int
     attention_layers: int
-    """Those that keep keys and values. The others are recurrent."""
+    """Those that keep keys and values."""
+    recurrent: bool
     vocabulary: int
     width: int
     query_width: int
@@ -50,17 +52,21 @@ class DecoderShape:
     @classmethod
     def of(cls, module: Any) -> "DecoderShape":
         config = module.config.get_text_config()
+        # Where layers differ, as Gemma 4's heads do, asking the config itself raises.
+        configs = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
         def first(*names: str, default: int = 0) -> int:
-            """Some configs have a value for each layer."""
+            """The largest of any layer, for the first of the names that the config has."""
             for name in names:
-                if value := getattr(config, name, None):
-                    return int(max(value) if isinstance(value, list | tuple) else value)
+                leaves = tree_leaves([getattr(each, name, None) for each in configs])
+                if numbers := [leaf for leaf in leaves if isinstance(leaf, int) and leaf > 0]:
+                    return max(numbers)
             return default
 
         vocabulary, width = module.get_output_embeddings().weight.shape
         layers, heads = first("num_hidden_layers", default=1), first("num_attention_heads")
         kinds = getattr(config, "layer_types", None) or ["attention" if heads else "recurrent"] * layers
+        attending = sum("attention" in kind and "linear" not in kind for kind in kinds)
         key_size = first("qk_head_dim", "head_dim", default=width // max(heads, 1))
         value_size = first("v_head_dim", default=key_size)
         experts = first("num_experts_per_tok")
@@ -70,7 +76,8 @@ class DecoderShape:
             mlp_width += first("shared_expert_intermediate_size")
         return cls(
             layers=layers,
-            attention_layers=sum("attention" in kind and "linear" not in kind for kind in kinds),
+            attention_layers=attending + sum("hybrid" in kind for kind in kinds),
+            recurrent=attending < layers,
             vocabulary=vocabulary,
             width=width,
             query_width=heads * key_size,
@@ -123,8 +130,8 @@ class Footprint:
     @property
     def cache_token_bytes(self) -> int:
         """A slot of the sampler's cache. A recurrent model reserves as much again for its states."""
-        slot = self.dtype.itemsize * self._kept_values + _SLOT_TABLE_BYTES
-        return 2 * slot if self.shape.attention_layers < self.shape.layers else slot
+        slot = self.dtype.itemsize * self._kept_values
+        return SLOT_TABLE_BYTES + (2 * slot if self.shape.recurrent else slot)
 
     def layer_bytes(self, tokens: int) -> int:
         """The activations that one layer saves for its backward pass."""

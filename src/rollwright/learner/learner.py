@@ -127,6 +127,8 @@ class Learner:
         self.process_group = policy_model.process_group
         self.version = 0
         self.before_pass: Callable[[], object] = lambda: None
+        self.make_room: Callable[[], str | None] = lambda: None
+        """Called when memory has run out. If it frees some, it returns a note, and the pass is tried as it was."""
         self.critic = Critic(policy_model, **objective.critic) if objective.critic else None
         self.optimizer = Optimizer(policy_model.trainable(), self.process_group, offload=offload_optimizer)
         self.scale = LossScale(enabled=policy_model.dtype == torch.float16)
@@ -321,7 +323,7 @@ class Learner:
             if not is_out_of_memory(error):
                 raise
         # Only out here is the traceback gone, and with it the failed pass's tensors.
-        self._step.notes.append(self._budget.shrink(batch))
+        self._step.notes.append(self.make_room() or self._budget.shrink(batch))
         return False
 
     def _start_over(self) -> None:

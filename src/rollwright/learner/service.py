@@ -5,12 +5,13 @@ in the model worker, straight to the sampler in the same process: see `learner.c
 are written in the background, and an order that would disturb one is held up until it is on the disk.
 """
 
+import gc
 import os
 import queue
 import sys
 import time
 import uuid
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
@@ -122,6 +123,8 @@ class LearnerService:
     def start(self, notes: list[str], sampler: "BuiltinBackend | None" = None) -> None:
         """`sampler` is one in this process, which then gets each version as soon as it is made."""
         learner, self._sampler = self.learner, sampler
+        if sampler and self.plan and self.plan.cache_bytes:
+            learner.make_room = partial(self._start_taking_turns, sampler)
         if self._setup.checkpoint:
             load_learner(learner, self._setup.checkpoint)
             if sampler:
@@ -236,6 +239,15 @@ class LearnerService:
         # The run ends once its model is saved, so the last checkpoint has to be there first.
         return isinstance(order, WriteCheckpoint | WriteModel) and self.writer.busy
 
+    def _start_taking_turns(self, sampler: "BuiltinBackend") -> str | None:
+        """The plan gave the cache all the spare memory, and the path of an episode may be far longer than it took."""
+        if self._takes_turns:
+            return None
+        self._takes_turns = True
+        gc.collect()  # The tensors of the pass that failed.
+        sampler.engine.release_cache()
+        return "The learner ran out of memory, and from now on takes turns with the sampler's cache."
+
     def _take_turn(self, sampler: "BuiltinBackend") -> None:
         """The turn lasts until the update, since the learner is `urgent` for as long as a `FinishStep` waits."""
         if self._has_turn:
@@ -255,7 +267,7 @@ class LearnerService:
         result = learner.finish_step(lr, probe)
         updated = time.monotonic()
         sampler.load_weights(learner.version, learner.policy_model.trainable())
-        if self._has_turn:
+        if self._takes_turns:
             self._has_turn = False
             torch.cuda.empty_cache()  # The cache's large tensors do not fit into the blocks that the learner leaves.
         times = {"update_seconds": updated - started, "sync_seconds": time.monotonic() - updated}

@@ -29,6 +29,7 @@ _LEAST_WEIGHTS_ON_A_GPU = 10**8
 _LEAST_WORK_ON_A_CPU = 7e12
 # Primes, which no axis but that of the tokens is likely to have. Kernels are tuned for the first.
 _TRIAL_TOKENS = {"cpu": (131, 37), "cuda": (2053, 37)}
+_BRANCH_TOKENS = 30
 # Of a layer's activations. Norms and gates are then worked out again in the backward pass, which on a CPU takes no
 # longer than saving them. On a GPU whole layers are, by activation checkpointing.
 _SAVED_SHARE = {"cpu": 0.7, "cuda": 1.0}
@@ -117,9 +118,10 @@ class _LayerTrial:
                 self._max_graphs = self._graphs
 
     def _plain_pass(self) -> Tensor:
+        """Its branches are short, since a model may have few positions."""
         ids = np.arange(3, 3 + self._tokens)
-        half = self._tokens // 2
-        section = TokenTree([ids[:half], np.concatenate([ids[:2], ids[half:]])]).whole
+        branches = [ids[start : start + _BRANCH_TOKENS] for start in range(2, len(ids), _BRANCH_TOKENS)]
+        section = TokenTree([np.concatenate([ids[:2], branch]) for branch in branches]).whole
         section = section._replace(tokens=section.tokens % self._policy_model.vocabulary)
         return self._policy_model.hidden(TreePlan(section, self._policy_model.device))
 

@@ -21,6 +21,8 @@ _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _MAX_SLOTS = 1 << 21
 # Bounds the logits of one step.
 MAX_SEQUENCES = 256
+SLOT_TABLE_BYTES = 4 * MAX_SEQUENCES
+"""The most that the table of slots takes for each token of the cache."""
 # A request is admitted only if all can then go on for so many tokens. Else it would be preempted as soon as it is read.
 _HEADROOM = 16
 
@@ -76,7 +78,7 @@ class Decoder:
         slot_bytes, self._fixed_state_bytes, self._token_state_bytes = _measure(policy_model)
         state_share = slot_bytes + self._token_state_bytes if policy_model.recurrent else 0
         nbytes = nbytes or _free_bytes(policy_model) // 4
-        self.capacity = capacity or min(nbytes // (slot_bytes + state_share), _MAX_SLOTS)
+        self.capacity = capacity or min(nbytes // (slot_bytes + state_share + SLOT_TABLE_BYTES), _MAX_SLOTS)
         self.context = min(context or self.capacity, self.capacity)
         """The most tokens that one sequence can hold."""
         self.state_budget = self.capacity * state_share
