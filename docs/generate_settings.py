@@ -36,7 +36,7 @@ RUN_NOTES = {
     "image_args": "They replace [the model's own](vision.md#tokens)",
     "train_vision": "Not with `lora`",
     "micro_batch_tokens": "Longer sequences are cut, with the same gradient. It is halved when memory runs out",
-    "cache_tokens": "Recurrent states get as much memory again. By default all take a quarter of the free memory",
+    "cache_tokens": "Recurrent states get as much memory again. By default it is [sized by the free memory](memory.md)",
     "eval_every": "Tasks with `eval_data` are always evaluated before the first step and after the last",
     "checkpoint_every": "See [checkpoints](runs.md#checkpoints)",
     "runtime": "See [clusters](clusters.md)",
