@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, Qwen3Config, Qwen3ForCausalLM
 
 from exactness import largest_gap, two_turns
 from flat_reference import (
@@ -26,6 +26,7 @@ from flat_reference import (
     train_episodes,
 )
 from learner.process_groups import on_ranks
+from model.flat_vision import oracle  # noqa: F401
 from rollwright.learner.learner import Learner
 from rollwright.model import compiled, interface
 from rollwright.model.attention import TreePlan
@@ -157,6 +158,29 @@ def test_one_graph_serves_a_samplers_prefills_and_its_decoding(tiny, quick_backe
     plain_calls.clear()
     assert largest_gap(plain_model(tiny()), two_turns(sampler, list(range(3, 30)))) < 1e-4
     assert not plain_calls and not sampling.notes
+
+
+def test_attention_is_not_repeated_to_save_memory(tmp_path, monkeypatch):
+    """The compiler would like to where the heads are wider than the model, as in Qwen3-0.6B."""
+    monkeypatch.setattr(compiled, "_BACKEND", "aot_eager_decomp_partition")
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    config = Qwen3Config(vocab_size=len(VOCABULARY), hidden_size=32, intermediate_size=96, num_hidden_layers=1, **heads)
+    Qwen3ForCausalLM(config).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    policy_model, plain = load_policy_model(str(tmp_path)), plain_model(str(tmp_path))
+    compile_layers(policy_model)
+    assert not policy_model.notes
+    group = group_of(plain, 12)
+    assert relative_error(gradient_of(policy_model, group, 24), flat_gradients(plain, [group])[1]) < 1e-4
+
+
+@pytest.mark.parametrize("oracle", ["qwen3_vl"], indirect=True)
+def test_a_vision_models_layers_run_compiled(oracle, quick_backend, plain_calls):  # noqa: F811
+    compile_layers(policy_model := load_policy_model(oracle.folder))
+    plain_calls.clear()
+    learner = Learner(policy_model)
+    learner.add(train_episodes(oracle.group()))
+    assert learner.finish_step(0.0).metrics["grad_norm"] > 0 and not plain_calls
 
 
 def test_the_trial_of_a_gpu_fits_a_model_with_few_positions(tmp_path, quick_backend, monkeypatch):

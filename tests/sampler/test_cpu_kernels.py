@@ -1,6 +1,7 @@
 """The C kernels against their formulas in fp64, and the recorder against the code that it records."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -76,6 +77,21 @@ def test_graphs_that_share_buffers_follow_their_inputs():
         weight.normal_()
         replays[rows]()
         assert torch.allclose(outputs[:rows], formula(inputs[:rows]), atol=1e-6)
+
+
+def test_recording_keeps_no_dead_tensor_and_a_replay_needs_only_the_live_ones():
+    values, storages, capture = torch.ones(1000), [], CpuGraphs()
+
+    def run():
+        x = values
+        for _ in range(20):
+            x = x + 1
+            storages.append(weakref.ref(x.untyped_storage()))
+        assert sum(each() is not None for each in storages) == 1
+        values.copy_(x)
+
+    capture(run)()
+    assert values.eq(41).all() and [len(buffers) for buffers in capture._buffers.values()] == [2]
 
 
 SMALL_OPERATIONS = [

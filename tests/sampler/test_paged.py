@@ -251,6 +251,21 @@ def test_a_large_batch_that_cannot_be_captured_runs_without_a_graph(tiny):
     assert "for 8 sequences, memory ran out" in sampler.policy_model.notes.pop() and not sampler.policy_model.notes
 
 
+def test_a_mixture_whose_grouped_product_waits_for_the_host_is_not_replayed(tiny, monkeypatch):
+    """On a GPU transformers would then copy each token's experts, which passes any trial of a small batch."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    grouped = ALL_EXPERTS_FUNCTIONS["grouped_mm"]
+
+    def waiting(experts, hidden, *others):
+        if experts.config._experts_implementation == "grouped_mm":
+            hidden.sum().item()
+        return grouped(experts, hidden, *others)
+
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "grouped_mm", waiting)
+    assert_gives_way(tiny("qwen3_moe"), "cannot replay", "reads back")
+
+
 def test_a_model_that_reads_values_back_is_not_replayed(tiny, monkeypatch):
     from transformers.models.llama.modeling_llama import LlamaMLP
 

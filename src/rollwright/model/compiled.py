@@ -5,7 +5,7 @@ version. A `Sampler` is given `compile`, and compiles only on a GPU.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 from rollwright.model.attention import TreePlan
 from rollwright.model.files import first_line
+from rollwright.model.images import BatchImages
 from rollwright.model.mixers import is_mixer
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import LayerForward, call_layer, layers_of
@@ -32,7 +34,7 @@ _TRIAL_TOKENS = {"cpu": (131, 37), "cuda": (2053, 37)}
 _BRANCH_TOKENS = 30
 # Of a layer's activations. Norms and gates are then worked out again in the backward pass, which on a CPU takes no
 # longer than saving them. On a GPU whole layers are, by activation checkpointing.
-_SAVED_SHARE = {"cpu": 0.7, "cuda": 1.0}
+_SAVED_SHARE = {"cpu": 0.75, "cuda": 1.0}
 _MAX_KINDS = 4
 _BACKEND = "inductor"
 
@@ -121,18 +123,23 @@ class _LayerTrial:
         """Its branches are short, since a model may have few positions."""
         ids = np.arange(3, 3 + self._tokens)
         branches = [ids[start : start + _BRANCH_TOKENS] for start in range(2, len(ids), _BRANCH_TOKENS)]
-        section = TokenTree([np.concatenate([ids[:2], branch]) for branch in branches]).whole
-        section = section._replace(tokens=section.tokens % self._policy_model.vocabulary)
-        return self._policy_model.hidden(TreePlan(section, self._policy_model.device))
+        tree = TokenTree([np.concatenate([ids[:2], branch]) for branch in branches])
+        section = tree.whole._replace(tokens=tree.tokens % self._policy_model.vocabulary)
+        return self._policy_model.hidden(TreePlan(section, self._policy_model.device), BatchImages.of_tree(tree, {}))
 
     def _backend(self, graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
         self._graphs += 1
         if self._graphs > self._max_graphs:
             raise NotImplementedError("they would be compiled again for each layer or each length")
+        for node in graph.graph.nodes:
+            if node.target is torch.ops.rollwright.attend_with_graph:  # It cannot be repeated in the backward pass.
+                for each in (node, *node.users):
+                    each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         return torch._dynamo.lookup_backend(_BACKEND)(graph, inputs)
 
     def _try(self, layer: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.fault:
+        # Layers that share keys through a dictionary, as Gemma 4's do, would find it different in each call.
+        if self.fault or any(isinstance(each, MutableMapping) for each in (*args, *kwargs.values())):
             return
         for tensor in tensors_of((args, kwargs)):
             axes = [axis for axis, size in enumerate(tensor.shape) if size == self._tokens]
@@ -168,7 +175,8 @@ class _LayerTrial:
                 output = tree_leaves(run(layer, *args, **kwargs))[0]
                 leaves = [leaf for leaf in (hidden, *layer.parameters()) if leaf.requires_grad]
                 direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
-                return list(torch.autograd.grad(output, leaves, direction, materialize_grads=True))
+                with running(None):  # As in a real backward pass.
+                    return list(torch.autograd.grad(output, leaves, direction, materialize_grads=True))
 
     @contextmanager
     def _as_in_training(self, layer: torch.nn.Module, hidden: Tensor) -> Iterator[Tensor]:

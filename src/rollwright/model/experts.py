@@ -4,17 +4,35 @@ transformers multiplies all experts at once with `grouped_mm`, which autocast do
 of the weights, which under full fine-tuning is fp32: several times slower on a GPU, and unlike the sampler.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
 
+def experts_of(module: torch.nn.Module) -> list[Any]:
+    """transformers gives these attributes to the modules that go through its experts interface."""
+    return [part for part in module.modules() if hasattr(part, "has_gate") and hasattr(part, "is_transposed")]
+
+
+@contextmanager
+def grouped_experts(module: torch.nn.Module) -> Iterator[None]:
+    """Within the block, experts use `grouped_mm` where transformers would choose for each call."""
+    configs = [part.config for part in experts_of(module) if part.config._experts_implementation == "auto"]
+    for config in configs:
+        config._experts_implementation = "grouped_mm"
+    try:
+        yield
+    finally:
+        for config in configs:
+            config._experts_implementation = "auto"
+
+
 def autocast_experts(module: torch.nn.Module, dtype: torch.dtype) -> None:
-    for part in module.modules():
-        # transformers gives these attributes to the modules that go through its experts interface.
-        is_experts = hasattr(part, "has_gate") and hasattr(part, "is_transposed")
-        if is_experts and any(weight.ndim == 3 and weight.dtype != dtype for weight in part.parameters()):
+    for part in experts_of(module):
+        if any(weight.ndim == 3 and weight.dtype != dtype for weight in part.parameters()):
             part.forward = partial(_forward, part)
 
 

@@ -9,7 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,13 +30,34 @@ _ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty"}
 _WAITS = "the pass depends on values that it reads back"
 
 
+@dataclass(frozen=True, eq=False)
+class _Allocation:
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class _View:
+    """Stands for a tensor in memory that the pass allocated, so that recording keeps none of that alive."""
+
+    allocation: _Allocation
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
 @dataclass
 class _Recorded:
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    outputs: list[Tensor]
+    outputs: list[Any]
     """Those that it allocated. An operator that works in place has none."""
+
+    @property
+    def allocations(self) -> list[_Allocation]:
+        leaves = tree_leaves((self.args, self.kwargs, self.outputs))
+        return list(dict.fromkeys(leaf.allocation for leaf in leaves if isinstance(leaf, _View)))
 
 
 class CpuGraphs:
@@ -59,27 +82,25 @@ class CpuGraphs:
 
     def _on_buffers(self, calls: list[_Recorded]) -> Iterator[_Recorded]:
         """Moves what the pass allocated into buffers. Each is used again as soon as its tensor is dead."""
-        last_use = {_storage(each): number for number, call in enumerate(calls) for each in _tensors(vars(call))}
+        last_use = {allocation: call for call in calls for allocation in call.allocations}
         free = defaultdict(list, {size: list(buffers) for size, buffers in self._buffers.items()})
-        placed: dict[UntypedStorage, UntypedStorage] = {}
+        placed: dict[_Allocation, UntypedStorage] = {}
 
-        def moved(tensor: Tensor) -> Tensor:
-            if (buffer := placed.get(_storage(tensor))) is None:
-                return tensor
-            return tensor.new_empty(0).set_(buffer, tensor.storage_offset(), tensor.shape, tensor.stride())
+        def tensor_of(view: _View) -> Tensor:
+            return torch.empty(0, dtype=view.dtype).set_(placed[view.allocation], view.offset, view.shape, view.strides)
 
-        for number, call in enumerate(calls):
-            for storage in dict.fromkeys(map(_storage, call.outputs)):
-                size = 1 << max(storage.nbytes() - 1, 63).bit_length()
+        for call in calls:
+            for allocation in dict.fromkeys(view.allocation for view in call.outputs):
+                size = 1 << max(allocation.nbytes - 1, 63).bit_length()
                 if not free[size]:
                     self._buffers[size].append(UntypedStorage(size))
                     free[size].append(self._buffers[size][-1])
-                placed[storage] = free[size].pop()
+                placed[allocation] = free[size].pop()
             if call.operator.overloadpacket.__name__ not in _ONLY_ALLOCATE:
-                yield _Recorded(call.operator, *tree_map_only(Tensor, moved, (call.args, call.kwargs, call.outputs)))
-            for storage in map(_storage, _tensors(vars(call))):
-                if storage in placed and last_use[storage] == number:
-                    buffer = placed.pop(storage)
+                yield _Recorded(call.operator, *tree_map_only(_View, tensor_of, (call.args, call.kwargs, call.outputs)))
+            for allocation in call.allocations:
+                if last_use[allocation] is call:
+                    buffer = placed.pop(allocation)
                     free[buffer.nbytes()].append(buffer)
 
 
@@ -96,7 +117,8 @@ class _Recorder(TorchDispatchMode):
     """Notes each operator that computes something. Views need no replay, since they stay views of the same buffers."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._allocations: WeakKeyDictionary[UntypedStorage, _Allocation] = WeakKeyDictionary()
         self.calls: list[_Recorded] = []
         self.obstacle: str | None = None
 
@@ -113,9 +135,16 @@ class _Recorder(TorchDispatchMode):
         is_new = [_storage(output) not in given for output in outputs]
         if torch.Tag.inplace_view in operator.tags or any(is_new) != all(is_new or [False]):
             self.obstacle = self.obstacle or f"the pass calls {operator}"
-        if any(is_new) or operator._schema.is_mutable:
-            self.calls.append(_Recorded(operator, args, kwargs, outputs if any(is_new) else []))
+        allocated = list(compress(outputs, is_new))
+        self._allocations.update({storage: _Allocation(storage.nbytes()) for storage in map(_storage, allocated)})
+        if allocated or operator._schema.is_mutable:
+            self.calls.append(_Recorded(operator, *tree_map_only(Tensor, self._stand_in, (args, kwargs, allocated))))
         return result
+
+    def _stand_in(self, tensor: Tensor) -> Tensor | _View:
+        if not (allocation := self._allocations.get(_storage(tensor))):
+            return tensor
+        return _View(allocation, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
 
 def _depends_on_values(operator: Any, args: tuple[Any, ...]) -> bool:

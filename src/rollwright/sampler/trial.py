@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rollwright.model.comparisons import RecordingPlan, attention_fault, close, in_each_precision, outputs_agree
 from rollwright.model.compatibility import attempt, leave_tree_attention
+from rollwright.model.experts import experts_of, grouped_experts
 from rollwright.model.model import PolicyModel
 from rollwright.model.plan import UNLIMITED, Layer, Reach
 from rollwright.sampler import cpu_kernels
@@ -80,8 +81,16 @@ def prove_graphs(policy_model: PolicyModel, fast: FastPaths) -> FastPaths:
     """After the layers are compiled, since a graph holds their kernels."""
     on_cuda, known = policy_model.device.type == "cuda", len(policy_model.notes)
     on_trial = replace(fast, new_capture=partial(CudaGraphs, on_trial=True) if on_cuda else CpuGraphs)
-    if fault := attempt(policy_model, lambda: _graph_fault(policy_model, on_trial)):
-        policy_model.notes.append(note_on_replays(fault))
+
+    def try_graphs() -> None:
+        if fault := attempt(policy_model, lambda: _graph_fault(policy_model, on_trial)):
+            policy_model.notes.append(note_on_replays(fault))
+
+    try_graphs()
+    if experts_of(policy_model.module):
+        # Where `grouped_mm` cannot be captured, transformers copies each token's experts: gigabytes for a large batch.
+        with grouped_experts(policy_model.module):
+            try_graphs()
     del policy_model.notes[known + 1 :]  # A capture that fails leaves a note for its size, and one will do.
     if policy_model.notes[known:]:
         return fast
