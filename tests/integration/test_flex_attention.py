@@ -104,6 +104,8 @@ def test_a_fault_on_another_rank_counts_on_this_one(tiny, compilations, monkeypa
 
 def test_it_runs_inside_compiled_layers(tiny, compilations, monkeypatch):
     monkeypatch.setattr(compiled, "_BACKEND", "aot_eager")
+    # That check runs an operator where the reference implementation cannot use vmap.
+    monkeypatch.setattr(torch._functorch.config, "check_custom_op_aliasing", False)
     policy_model = load_policy_model(tiny("capped_attention"), precision="fp32")
     before = compilations.frame_count
     compiled.compile_layers(policy_model)

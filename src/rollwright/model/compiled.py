@@ -105,13 +105,10 @@ class _LayerTrial:
     def run(self) -> None:
         policy_model = self._policy_model
         layers = [layer for layer in layers_of(policy_model.module).values() if not any(map(is_mixer, layer.modules()))]
-        options: dict[str, object] = {"activation_memory_budget": _SAVED_SHARE[policy_model.device.type]}
-        if hasattr(torch._functorch.config, "check_custom_op_aliasing"):
-            # That check runs an operator under a dispatch mode, in which `flex_attention` cannot be compiled.
-            options["check_custom_op_aliasing"] = False
+        budget = _SAVED_SHARE[policy_model.device.type]
         # The limit counts the graphs of all models in the process. `_backend` keeps this one's.
         with ExitStack() as stack, torch._dynamo.config.patch(recompile_limit=256):
-            stack.enter_context(torch._functorch.config.patch(options))
+            stack.enter_context(torch._functorch.config.patch(activation_memory_budget=budget))
             stack.enter_context(torch.inference_mode() if self._sampling else torch.no_grad())
             for layer in layers:
                 stack.enter_context(layer.register_forward_pre_hook(self._try, with_kwargs=True))
