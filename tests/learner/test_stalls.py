@@ -44,7 +44,7 @@ def test_a_micro_batch_never_waits_for_the_device(tiny, monkeypatch, name):
     policy_model = load_policy_model(tiny(name), precision="bf16")
     policy_model.flex = True
     monkeypatch.setattr(flex, "_compiled", lambda: no_kernel)
-    monkeypatch.setitem(logprobs._CHUNK_LOGITS, policy_model.device.type, 4 * policy_model.vocabulary)
+    monkeypatch.setitem(logprobs.CHUNK_LOGITS, policy_model.device.type, 4 * policy_model.vocabulary)
     learner = Learner(policy_model, objective=Objective(entropy_bonus=0.1), micro_batch_tokens=20)
     learner.add(train_episodes(make_group([[make_turn([3] * 30, [token] * 12)] for token in (4, 5)], [0.0, 1.0])))
     with Stalls() as stalls:

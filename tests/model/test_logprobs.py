@@ -43,7 +43,7 @@ def saved_bytes(function):
 @pytest.fixture
 def policy_model(tiny, monkeypatch):
     policy_model = load_policy_model(tiny("qwen3"), precision="fp32")
-    monkeypatch.setitem(logprobs._CHUNK_LOGITS, policy_model.device.type, 50 * policy_model.vocabulary)
+    monkeypatch.setitem(logprobs.CHUNK_LOGITS, policy_model.device.type, 50 * policy_model.vocabulary)
     monkeypatch.setitem(logprobs._PIECE_LOGITS, policy_model.device.type, 16 * policy_model.vocabulary)
     return policy_model
 

@@ -71,7 +71,7 @@ def play(oracle, sampler):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_sampler_agrees_with_the_learner_and_transformers_across_an_update(oracle, mode, monkeypatch):
-    monkeypatch.setitem(decode._PREFILL_TOKENS, "cpu", 7)  # Passes end in the middle of images.
+    monkeypatch.setitem(decode.PREFILL_TOKENS, "cpu", 7)  # Passes end in the middle of images.
     policy_model, plain = load_policy_model(oracle.folder, **MODES[mode]), oracle.model()
     sampler, learner = (
         Sampler(sampling_copy(policy_model), str, cache_tokens=512, compile=mode != "frozen"),

@@ -65,7 +65,7 @@ def test_any_arrivals_are_exact_within_the_budget(tiny, name, seed, capacity, pr
     sampler = Sampler(sampling_model(tiny(name)), detokenize, cache_tokens=capacity)
     known = [random_ids(rng, 12)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(decode._PREFILL_TOKENS, "cpu", prefill)
+        patch.setitem(decode.PREFILL_TOKENS, "cpu", prefill)
         for number in range(1000):
             if number < 14 and rng.random() < 0.7:
                 earlier = rng.choice(known)

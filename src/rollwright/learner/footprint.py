@@ -13,11 +13,10 @@ from torch.utils._pytree import tree_leaves
 
 from rollwright.config.settings import Settings, model_source
 from rollwright.model.loading import add_lora, compute_dtype, empty_module
+from rollwright.model.logprobs import CHUNK_LOGITS
 from rollwright.sampler.decode import SLOT_TABLE_BYTES
 
 GRADIENTS = "gradients"
-# The learner makes this many logits at a time, and holds them in the run's precision and about four times in fp32.
-_CHUNK_LOGITS = 1 << 26
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,8 +153,9 @@ class Footprint:
         """The peak of a micro-batch of `tokens` that goes on from a path of `path_tokens`."""
         shape, size = self.shape, self.dtype.itemsize
         head_weights = 0 if self.lora else shape.vocabulary * shape.width
-        # The head's cast weight and a chunk's share of its gradient.
-        head = (size + 16) * min(tokens * shape.vocabulary, _CHUNK_LOGITS) + 2 * size * head_weights
+        # A chunk of logits, in the run's precision and about four times in fp32. Then the head's cast weight, and a
+        # chunk's share of its gradient.
+        head = (size + 16) * min(tokens * shape.vocabulary, CHUNK_LOGITS["cuda"]) + 2 * size * head_weights
         # A layer is computed again, and its gradients take half as much on top.
         layer = 3 * self.layer_bytes(tokens) // 2
         # A tied head's gradient waits for the embedding's, and the two are then added to the step's.

@@ -15,7 +15,7 @@ from rollwright.types.token_tree import Ids
 
 # Products want many rows at once. What follows them wants few enough to stay in the processor's cache.
 # One chunk is kept for the backward pass, and the others are computed again.
-_CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 26}
+CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 26}
 _PIECE_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 26}
 # Banned ids then add 0 * finite to a sum, where 0 * -inf would be NaN.
 _MIN_LOG = -1e4
@@ -69,7 +69,7 @@ class _Head:
     in_place: bool
 
     def chunks(self) -> list[slice]:
-        return self._cut(0, len(self.distributions), _CHUNK_LOGITS)
+        return self._cut(0, len(self.distributions), CHUNK_LOGITS)
 
     def output(self, hidden: Tensor, low_precision_weight: Tensor, bias: Tensor | None) -> Tensor:
         dtype = self.policy_model.dtype

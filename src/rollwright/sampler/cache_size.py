@@ -4,13 +4,13 @@ import torch
 
 from rollwright.config.settings import Settings
 from rollwright.model.model import PolicyModel
-from rollwright.sampler.decode import MAX_SEQUENCES
+from rollwright.sampler.decode import MAX_SEQUENCES, PREFILL_TOKENS
 
 # The CUDA context, compiled kernels, the libraries' workspaces and the graphs' own memory.
 _FIXED_BYTES = 1_500_000_000
 _FRAGMENTATION = 0.03
 # A prefill pass holds one layer's activations, which are about this many bytes for each token and unit of width.
-_PREFILL_TOKENS, _LAYER_BYTES = 4096, 48
+_LAYER_BYTES = 48
 # Drawing tokens holds the logits about four times in fp32.
 _LOGIT_BYTES = 16
 _SHARE_BESIDE_OTHERS = 0.25
@@ -26,7 +26,7 @@ def free_gpu_memory(device: torch.device) -> int | None:
 
 def margin_bytes(free: int, width: int, vocabulary: int) -> int:
     """What is kept back for the sampler's passes, and for what cannot be counted."""
-    one_pass = _PREFILL_TOKENS * _LAYER_BYTES * width + MAX_SEQUENCES * _LOGIT_BYTES * vocabulary
+    one_pass = PREFILL_TOKENS["cuda"] * _LAYER_BYTES * width + MAX_SEQUENCES * _LOGIT_BYTES * vocabulary
     return _FIXED_BYTES + one_pass + int(_FRAGMENTATION * free)
 
 

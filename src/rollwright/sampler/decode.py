@@ -17,7 +17,7 @@ from rollwright.types.token_tree import Ids
 from rollwright.utils.machine import available_memory
 
 # Long prompts go in chunks of this size, so that replies in flight keep moving and masks stay small.
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _MAX_SLOTS = 1 << 21
 # Bounds the logits of one step.
 MAX_SEQUENCES = 256
@@ -163,7 +163,7 @@ class Decoder:
 
     def advance(self, sequences: list[Sequence]) -> tuple[dict[Sequence, int], Tensor]:
         """Runs the model once. Returns the row of each sequence that is ready, and hidden states [rows, width]."""
-        budget = _PREFILL_TOKENS[self._policy_model.device.type]
+        budget = PREFILL_TOKENS[self._policy_model.device.type]
         work, ready = _Pass(), {}
         row_of_slot: dict[int, int] = {}
         for sequence in sequences:
