@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Literal, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from rollwright.algorithms.algorithm import BUILT_INS
 from rollwright.config.pools import ONLY_FOR, Pool
@@ -79,6 +79,7 @@ _TYPES = {
     dict: "dict",
     Mapping: "dict",
     list: "list",
+    Any: "function or list",
 }
 
 
@@ -114,6 +115,7 @@ def _model_fields(table: type[Settings | Pool]) -> Iterator[tuple[str, str, str,
         kind = f"{_choices(BUILT_INS[key])}, or your own" if key in BUILT_INS else _type(field.annotation)
         for bound in field.metadata:
             kind += f" ≥ {bound.ge}" if hasattr(bound, "ge") else f" > {bound.gt}" if hasattr(bound, "gt") else ""
+            kind += f" and ≤ {bound.le}" if hasattr(bound, "le") else ""
         default = "required" if field.is_required() else _value(field.get_default(call_default_factory=True))
         only = f"For {' and '.join(ONLY_FOR[key])} pools only. " if table is Pool and key in ONLY_FOR else ""
         yield key, kind, default, only + field.description

@@ -15,7 +15,7 @@ from rollwright.types.request import Request
 from rollwright.types.tokens import Tokens
 from tiny_models import END, VOCABULARY, detokenize
 
-FREE = Request(prompt_ids=[3, 4], max_tokens=4, temperature=0.7, top_k=3)
+FREE = Request(prompt_ids=[3, 4], max_tokens=4, temperature=0.7, top_logprobs=3)
 CHOSEN = replace(FREE, end_ids=frozenset({END}), choice_ids=[[4, 5, END], [4, 6, END]])
 
 
@@ -25,7 +25,13 @@ def assert_close(tops, expected):
 
 
 def test_each_request_gets_its_own_k_of_the_distribution_that_it_was_drawn_from(tiny):
-    requests = [FREE, replace(FREE, top_k=0), replace(FREE, top_k=999), replace(FREE, temperature=0), CHOSEN]
+    requests = [
+        FREE,
+        replace(FREE, top_logprobs=0),
+        replace(FREE, top_logprobs=999),
+        replace(FREE, temperature=0),
+        CHOSEN,
+    ]
     free, plain, every, greedy, chosen = Sampler(load_policy_model(tiny()), detokenize).run_now(requests)
     logits = plain_model(tiny())(torch.tensor([FREE.prompt_ids + free.token_ids])).logits[0, 1:-1]
     values, ids = (logits / 0.7).log_softmax(-1).topk(3)

@@ -85,7 +85,9 @@ def world(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def turns(world):
-    return world.turns([world.request(seed=seed, temperature=(1.0, 0.7)[seed % 2], top_k=3) for seed in range(4)])
+    return world.turns(
+        [world.request(seed=seed, temperature=(1.0, 0.7)[seed % 2], top_logprobs=3) for seed in range(4)]
+    )
 
 
 def test_the_sampler_and_the_learner_renormalise_over_the_oracles_masks(world, turns):

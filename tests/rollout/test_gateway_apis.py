@@ -345,7 +345,7 @@ def test_logprobs_are_the_samplers_and_do_not_change_what_is_trained(stream, tra
     likeliest = [[(id_, -0.5), *((100 + rank, -1.0 - rank) for rank in range(5))] for id_ in ids]
 
     async def generate(request, on_tokens=lambda tokens: None):
-        top = [row[: request.top_k] for row in likeliest]
+        top = [row[: request.top_logprobs] for row in likeliest]
         completion = Completion(token_ids=ids, logprobs=[-0.5] * len(ids), top_logprobs=top, finish_reason="stop")
         for place in range(len(ids) - 1):
             on_tokens(completion[place : place + 1])
@@ -360,7 +360,9 @@ def test_logprobs_are_the_samplers_and_do_not_change_what_is_trained(stream, tra
         lists.append([entry for choice in choices if choice.logprobs for entry in choice.logprobs.content])
         lists.append(respond(policy, "hello", stream, top_logprobs=2).output[0].content[0].logprobs)
 
-    episode = asyncio.run(run_episode(replace(job(), top_k=trained), TaskCode(name="t", agent=agent), m.chat, generate))
+    episode = asyncio.run(
+        run_episode(replace(job(), top_logprobs=trained), TaskCode(name="t", agent=agent), m.chat, generate)
+    )
     assert episode.status == "ok", episode.reason
     for entries, turn in zip(lists, episode.turns, strict=True):
         assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "Hi 🦩 there<|im_end|>"

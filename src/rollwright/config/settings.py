@@ -14,6 +14,7 @@ from rollwright.config.pools import Pool, carry_images, check_pools
 from rollwright.config.task import Task, imitates, is_function
 from rollwright.config.validation import Table, explain, unknown_key
 from rollwright.types.errors import SettingsError
+from rollwright.types.turn import TokenFilter
 from rollwright.utils.checks import brief
 from rollwright.utils.hub import is_clearly_path
 from rollwright.utils.model_source import ModelSource, pin_model
@@ -55,6 +56,18 @@ class Settings(Table):
     )
     seed: int = Field(default=0, description="Seeds the order of the examples, the episodes and the sampling.")
     temperature: float = Field(default=1.0, gt=0, description="The sampling temperature in training.")
+    top_k: int | None = Field(
+        default=None, ge=1, description="Only this many of the likeliest tokens are sampled from. Unset: all."
+    )
+    top_p: float = Field(
+        default=1.0, gt=0, le=1, description="Only the likeliest tokens, up to this much probability, are sampled from."
+    )
+    min_p: float = Field(
+        default=0.0,
+        ge=0,
+        le=1,
+        description="A token needs this share of the likeliest one's probability to be sampled.",
+    )
     selection: Any = Field(default=None, description="Which example comes next, and how many episodes it gets.")
     group_filter: Any = Field(default=None, description="Which groups are trained on. Others make way for new ones.")
     shaping: Any = Field(default=None, description="Changes to the rewards that only the gradient sees.")
@@ -107,10 +120,29 @@ class Settings(Table):
     eval_temperature: float | None = Field(
         default=None, ge=0, description="The sampling temperature in evaluation. 0 is greedy. Unset: as in training."
     )
+    eval_top_k: int | None = Field(
+        default=None, ge=0, description="`top_k` in evaluation. 0 keeps all tokens. Unset: as in training."
+    )
+    eval_top_p: float | None = Field(
+        default=None, gt=0, le=1, description="`top_p` in evaluation. Unset: as in training."
+    )
+    eval_min_p: float | None = Field(
+        default=None, ge=0, le=1, description="`min_p` in evaluation. Unset: as in training."
+    )
+    keep_best: bool = Field(default=False, description="Whether the model with the best held-out reward is kept.")
+    patience: int | None = Field(
+        default=None,
+        ge=1,
+        description="The run ends after this many evaluations with no better held-out reward. Unset: never.",
+    )
+    callbacks: Any = Field(default=None, description="Functions that are called after each step and evaluation.")
     checkpoint_every: int | None = Field(
         default=None, ge=1, description="Steps between checkpoints. Unset: one every ten minutes."
     )
     keep_checkpoints: int = Field(default=2, ge=1, description="How many of the newest checkpoints are kept.")
+    keep_detail: int | None = Field(
+        default=None, ge=1, description="How many of the newest steps keep their episodes' turns. Unset: all."
+    )
     runtime: Literal["local", "ray"] = Field(default="local", description="Where the workers live.")
     pools: dict[str, Pool] = Field(
         default_factory=dict, description="Named pools of samplers, learners, agent workers and reward workers."
@@ -121,6 +153,19 @@ class Settings(Table):
     trackers: list[Literal["tensorboard", "wandb"]] = Field(
         default_factory=list, description="Where else the metrics and the settings are sent."
     )
+    silence: list[str] = Field(default_factory=list, description="The kinds of finding that are not reported.")
+
+    @property
+    def token_filter(self) -> TokenFilter | None:
+        return TokenFilter(top_k=self.top_k, top_p=self.top_p, min_p=self.min_p).if_active()
+
+    @property
+    def held_out_token_filter(self) -> TokenFilter | None:
+        return TokenFilter(
+            top_k=self.top_k if self.eval_top_k is None else self.eval_top_k or None,
+            top_p=self.top_p if self.eval_top_p is None else self.eval_top_p,
+            min_p=self.min_p if self.eval_min_p is None else self.eval_min_p,
+        ).if_active()
 
     @property
     def held_out_temperature(self) -> float:

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, fie
 
 from rollwright.utils.checks import brief, closest, suggest
 
-_TRUNCATIONS = ("top_p", "top_k", "min_p")
 # What other trainers call our settings, where the spelling gives no clue.
 _ELSEWHERE = {
     "batch_size": "groups_per_step",
@@ -65,11 +64,6 @@ class Table(BaseModel):
 
 
 def unknown_key(key: str, known: Collection[str], task_keys: Collection[str] = ()) -> str:
-    if key in _TRUNCATIONS:
-        return (
-            f"`{key}` is not offered: the learner would have to renormalise over the set of tokens that the sampler "
-            "kept, or else train on another distribution than the one sampled. Remove it and use `temperature`."
-        )
     meant = _ELSEWHERE.get(key) or closest(key, [*known, *task_keys])
     if meant in known:
         return f"Unknown setting `{key}`. Did you mean `{meant}`?"

@@ -164,6 +164,9 @@ class _MemoryJournal:
 
     add_batch = add_step = add_draw = add_growth = add_memory = as_stored = _only_in_training
 
+    def add_attempt(self, episode: Episode) -> None:
+        pass
+
     def add_serving(self, version: int) -> None:
         pass
 

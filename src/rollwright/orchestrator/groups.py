@@ -12,6 +12,7 @@ from rollwright.data.tasks import GENERATED_HELD_OUT, listed
 from rollwright.orchestrator.failures import is_models_doing
 from rollwright.types.episode import Episode, EpisodeId, EpisodeInfo, EpisodeJob, Example, GroupId, Split
 from rollwright.types.step import Position
+from rollwright.types.turn import TokenFilter
 from rollwright.types.values import derive_seed
 
 
@@ -136,7 +137,9 @@ class Group:
         """A spare never takes the place of a failure that counts, or the model would get away with it."""
         return not self.playing or (self.counted >= self.size and not self.retrying)
 
-    def jobs(self, run_seed: int, temperature: float, top_k: int = 0) -> dict[str, EpisodeJob]:
+    def jobs(
+        self, run_seed: int, temperature: float, token_filter: TokenFilter | None = None, top_logprobs: int = 0
+    ) -> dict[str, EpisodeJob]:
         """Seeds leave out the step and the round, so that an example that is played again has the same luck."""
         draw = (self.number, self.rejections) if self.rejections else (self.number,)
         group_seed = derive_seed(run_seed, self.split, *draw)
@@ -151,7 +154,8 @@ class Group:
             for index in range(self.size + self.spares)
         )
         job = partial(EpisodeJob, task=self.task, group=self.id, example=self.example, memory=self.memory)
-        return {info.episode_id: job(info=info, temperature=temperature, top_k=top_k) for info in infos}
+        job = partial(job, temperature=temperature, token_filter=token_filter, top_logprobs=top_logprobs)
+        return {info.episode_id: job(info=info) for info in infos}
 
 
 def oldest_version(episodes: Iterable[Episode]) -> int | None:

@@ -133,6 +133,9 @@ class Journal(Protocol):
     def add_episode(self, episode: Episode, split: Split) -> None:
         """Called as soon as an episode's own rewards are in, or it has failed for good."""
 
+    def add_attempt(self, episode: Episode) -> None:
+        """An attempt that failed, and is made again. It is kept for people to read, and counts in nothing."""
+
     def add_group(self, group: str, ended: list[Episode], unplayed: list[Episode], split: Split, dropped: bool) -> None:
         """Settles a group. One that is `dropped` is filtered, or is given up even if it was settled before.
 

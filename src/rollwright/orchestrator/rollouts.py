@@ -35,7 +35,7 @@ class RolloutManager:
         health: Health,
         resume_state: ResumeState,
     ) -> None:
-        self._top_k = algorithm.objective.top_k
+        self._top_logprobs = algorithm.objective.top_k
         self.waste = Waste()
         self.curriculum = Curriculum(settings, tasks, algorithm, journal, health.note, resume_state)
         self.finished: list[Group] = []
@@ -113,6 +113,8 @@ class RolloutManager:
             return
         attempt = job.info.attempt
         if retryable and attempt < self._retries.get(job.task, 0):
+            episode.step = group.evaluates
+            self._journal.add_attempt(episode)
             self._health.retried(episode)
             if self._failures.counts(episode):
                 group.retrying.add(episode.id)
@@ -261,8 +263,10 @@ class RolloutManager:
     def _play(self, group: Group) -> None:
         """Starts those of its episodes that have not ended."""
         settings = self._settings
-        temperature = settings.held_out_temperature if group.split == "eval" else settings.temperature
-        group.playing = group.jobs(settings.seed, temperature, self._top_k if group.split == "train" else 0)
+        if group.split == "eval":
+            group.playing = group.jobs(settings.seed, settings.held_out_temperature, settings.held_out_token_filter)
+        else:
+            group.playing = group.jobs(settings.seed, settings.temperature, settings.token_filter, self._top_logprobs)
         for episode in group.episodes:
             group.playing.pop(episode.id, None)
         if group.complete:

@@ -284,15 +284,15 @@ class TokenRecorder(Recorder):
         written = self.chat.written(ids, call.stop, call.prefix)[0]
         return self.chat.parse(written, thinking=prompt.thinking, tools=call.tools, cut_off=cut_off)
 
-    def _trained_top_k(self, call: ChatCall) -> int:
-        return self.job.top_k if call.train else 0
+    def _trained_top_logprobs(self, call: ChatCall) -> int:
+        return self.job.top_logprobs if call.train else 0
 
     def _for_training(self, completion: Completion, call: ChatCall) -> Tokens:
         """Without the likeliest ids that only the client asked for."""
-        tokens, top_k = Tokens.of(completion.columns), self._trained_top_k(call)
-        if call.top_logprobs <= top_k:
+        tokens, trained = Tokens.of(completion.columns), self._trained_top_logprobs(call)
+        if call.top_logprobs <= trained:
             return tokens
-        return tokens.with_column("top_logprobs", [top[:top_k] for top in tokens.top_logprobs] if top_k else [])
+        return tokens.with_column("top_logprobs", [top[:trained] for top in tokens.top_logprobs] if trained else [])
 
     def _template_args(self, call: ChatCall) -> dict[str, Any]:
         args = {**call.chat_template_kwargs, **self.task.template_args}
@@ -348,7 +348,7 @@ class TokenRecorder(Recorder):
             stop=call.stop,
             choice_ids=choice_ids or None,
             grammar=grammars_of(self.chat).grammar(shape, prompt.text_end, call.prefix, prompt_ids) if shape else None,
-            top_k=max(self._trained_top_k(call), call.top_logprobs),
+            top_logprobs=max(self._trained_top_logprobs(call), call.top_logprobs),
         )
 
     async def _sample(self, request: Request, on_tokens: OnTokens | None) -> Completion:

@@ -34,7 +34,7 @@ def draw(policy_model: PolicyModel, hidden: Tensor, sequences: Mapping[Sequence,
     points = [derive_uniform(sequence.request.seed, len(sequence.reply)) for sequence in sequences]
     token_ids = _quantiles(logs, rows, points)
     logprobs = logs[rows, token_ids]
-    likeliest = _likeliest(logs, max(sequence.request.top_k for sequence in sequences))
+    likeliest = _likeliest(logs, max(sequence.request.top_logprobs for sequence in sequences))
     greedy = logs.argmax(-1).tolist() if any(sequence.request.temperature == 0 for sequence in sequences) else []
     drawn = []
     for sequence, row, token_id, logprob in zip(sequences, rows, token_ids.tolist(), logprobs.tolist(), strict=True):
@@ -43,8 +43,8 @@ def draw(policy_model: PolicyModel, hidden: Tensor, sequences: Mapping[Sequence,
             drawn.append(certain(greedy[row], request))
             continue
         token: DrawnToken = {"token_ids": token_id, "logprobs": logprob}
-        if request.top_k:
-            token["top_logprobs"] = likeliest[row][: request.top_k]
+        if request.top_logprobs:
+            token["top_logprobs"] = likeliest[row][: request.top_logprobs]
         drawn.append(token)
     return drawn
 

@@ -77,8 +77,8 @@ class Sampler:
         begun = request.begun
         if not len(begun) == len(begun.column("logprobs")) == len(begun.column("versions")) <= request.max_tokens:
             raise ValueError("A begun reply needs a log-probability and a version per token, within `max_tokens`.")
-        if len(begun.columns.get("top_logprobs", ())) != (len(begun) if request.top_k else 0):
-            raise ValueError("A begun reply needs the likeliest ids of each token if there is a `top_k`, else none.")
+        if len(begun.columns.get("top_logprobs", ())) != (len(begun) if request.top_logprobs else 0):
+            raise ValueError("A begun reply needs the likeliest ids of each token with `top_logprobs`, else none.")
         constraint = constraint or self.policy_model.constraint(request.choice_ids, request.grammar)
         sequence = Sequence(request, self._detokenize, images, constraint)
         if sequence.most_cached > self.capacity:

@@ -29,7 +29,7 @@ def flattened(request: Request) -> Request:
 def certain(token_id: int, request: Request) -> DrawnToken:
     """A token whose probability is 1, because it was forced or the temperature is 0."""
     token: DrawnToken = {"token_ids": token_id, "logprobs": 0.0}
-    if request.top_k:
+    if request.top_logprobs:
         token["top_logprobs"] = [(token_id, 0.0)]
     return token
 

@@ -43,6 +43,8 @@ class Kind(IntEnum):
     PICK = 10
     GROWTH = 11
     START = 12
+    ATTEMPT = 13
+    STOP = 14
     IMAGE = 20
 
 

@@ -16,7 +16,7 @@ from rollwright.store.entries import ImageIndex
 from rollwright.store.identity import CodeDigests, Identity, Starts, changes, upgrade_identity
 from rollwright.store.journal import JournalWriter
 from rollwright.store.lock import LOCK_PREFIXES, FolderLock, Locked
-from rollwright.store.manifest import DRAFT_NAME, read_manifest, write_manifest
+from rollwright.store.manifest import DRAFT_NAME, read_manifest, recorded_settings, write_manifest
 from rollwright.store.resume import JournalState, Recovery, read_history
 from rollwright.types.errors import SettingsError
 from rollwright.types.step import ResumeState
@@ -35,7 +35,7 @@ _COMPARED_ELSEWHERE = {
 # These say where and how the work is done, and not what is learned.
 _OPERATIONAL = {
     *("runtime", "pools", "pool", "weight_store", "trackers", "checkpoint_every", "keep_checkpoints"),
-    *("micro_batch_tokens", "activation_checkpointing", "compile", "max_concurrent"),
+    *("micro_batch_tokens", "activation_checkpointing", "compile", "max_concurrent", "keep_detail", "silence"),
 }
 
 
@@ -154,7 +154,7 @@ class RunFolder:
         if self._resumes:
             try:
                 self.notes += self._recovery.set_aside()
-                self._journal_start(identity)  # First, since the manifest may be the only sign of an edit.
+                self._journal_start(settings, identity)  # First, since the manifest may be the only sign of an edit.
                 write_manifest(self.path, settings, identity)
             except OSError as error:
                 raise write_failure(self.path, error) from error
@@ -171,7 +171,7 @@ class RunFolder:
                 self._remove_old_scratch()
             self._set_false_start_aside()
             write_manifest(self.path, settings, identity)
-        self._journal_start(identity)
+        self._journal_start(settings, identity)
 
     def keep_tokenizer(self, tokenizer_json: str) -> None:
         """After `begin`. With it the journal's token ids can be read on a machine that does not have the model."""
@@ -199,9 +199,9 @@ class RunFolder:
     def close(self) -> None:
         self._lock.release()
 
-    def _journal_start(self, identity: Identity) -> None:
+    def _journal_start(self, settings: Settings, identity: Identity) -> None:
         with closing(JournalWriter(self.journal_path)) as journal:
-            journal.add_start(public_identity(identity), self._code, self._outdated)
+            journal.add_start(public_identity(identity), self._code, self._outdated, recorded_settings(settings))
 
     def _remove_old_scratch(self) -> None:
         for left_over in set(self.path.glob(f"{_SCRATCH_PREFIX}*")) - {self._scratch}:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec.structs import asdict
 
@@ -25,7 +25,7 @@ from rollwright.types.episode import Episode, Metrics, Split
 from rollwright.types.errors import RunError
 from rollwright.types.step import Batch, ExampleDraw
 from rollwright.types.values import pack, prepacked, unpack
-from rollwright.utils.redaction import public_episode
+from rollwright.utils.redaction import public_episode, without_secrets
 
 
 class Frames(Protocol):
@@ -50,11 +50,22 @@ class JournalWriter:
         # Frames that are not on disk keep images in their episodes.
         self._images = ImageIndex(place) if isinstance(place, Path) else None
 
-    def add_start(self, identity: Mapping[str, Any], code: Mapping[str, Any], outdated: set[str]) -> None:
-        self._append(Kind.START, {"identity": identity, "code": code, "outdated": sorted(outdated)})
+    def add_start(
+        self, identity: Mapping[str, Any], code: Mapping[str, Any], outdated: set[str], settings: Mapping[str, Any]
+    ) -> None:
+        """`settings` are as in run.json, which has only those of the latest start."""
+        entry = {"identity": identity, "code": code, "outdated": sorted(outdated), "settings": settings}
+        self._append(Kind.START, entry | {"at": self._clock()})
+
+    def add_stop(self, cause: Literal["error", "signal"], message: str) -> None:
+        """The run has stopped before its end, and can be resumed."""
+        self._append(Kind.STOP, {"cause": cause, "message": without_secrets(message), "at": self._clock()})
 
     def add_episode(self, episode: Episode, split: Split) -> None:
         self._append(EPISODE_KINDS[split], self._entry(episode))
+
+    def add_attempt(self, episode: Episode) -> None:
+        self._append(Kind.ATTEMPT, self._entry(episode))
 
     def add_group(self, group: str, ended: list[Episode], unplayed: list[Episode], split: Split, dropped: bool) -> None:
         scores = [public_episode(score_of(episode)) for episode in ended]

@@ -27,7 +27,7 @@ _MAX_DEPTH = 16
 
 def write_manifest(folder: Path, settings: Settings, identity: Identity) -> None:
     manifest: dict[str, Any] = {"kind": _KIND, "format": FORMAT, "version": version("rollwright")}
-    manifest |= {"identity": public_identity(identity), "settings": public_settings(_describe_settings(settings))}
+    manifest |= {"identity": public_identity(identity), "settings": recorded_settings(settings)}
     manifest |= _environments(read_manifest(folder) or {})
     with (folder / DRAFT_NAME).open("w", encoding="utf-8") as file:
         file.write(json.dumps(manifest, indent=2) + "\n")
@@ -36,6 +36,11 @@ def write_manifest(folder: Path, settings: Settings, identity: Identity) -> None
     (folder / DRAFT_NAME).replace(folder / NAME)
     with suppress(OSError):  # Not every file system can sync a folder.
         sync(folder)
+
+
+def recorded_settings(settings: Settings) -> dict[str, Any]:
+    """As JSON's values, without secrets."""
+    return public_settings(_describe_settings(settings))
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:

@@ -167,7 +167,7 @@ def _follow(
             groups[head.group].payloads[head.id] = payload
             groups[head.group].task = head.task
             continue
-        if kind is Kind.IMAGE:
+        if kind in (Kind.IMAGE, Kind.ATTEMPT):
             continue
         entry = unpack(payload)
         if kind is Kind.GROUP:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from rollwright.types.turn import Message, Turn
+from rollwright.types.turn import Message, TokenFilter, Turn
 
 Example = dict[str, Any]
 Metrics = dict[str, Any]
@@ -95,6 +95,10 @@ class Episode(Struct, kw_only=True):
     reward: float | None = None
     """The weighted sum of the parts, plus the turn rewards, or what its failure counts as. None if it is left out."""
     info: dict[str, Any] = field(default_factory=dict)
+    logged: dict[str, float] = field(default_factory=dict)
+    """The mean of what `policy.log` was given under each name."""
+    output: str = ""
+    """What its agent printed."""
     turns: list[Turn] = field(default_factory=list)
     images: dict[str, bytes] = field(default_factory=dict)
     """The files of the images that the turns hold, by digest."""
@@ -157,7 +161,8 @@ class EpisodeJob(Struct, frozen=True, kw_only=True):
     group: str
     example: Example
     temperature: float
-    top_k: int = 0
+    token_filter: TokenFilter | None = None
+    top_logprobs: int = 0
     """How many of the likeliest tokens its trained turns record."""
     memory: bytes | None = None
     """A snapshot of the task's, if it has one."""

@@ -29,7 +29,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """The only replies allowed. Each ends with one of `end_ids`."""
     grammar: Grammar | None = None
     """Or the grammar that the reply must follow."""
-    top_k: int = 0
+    top_logprobs: int = 0
     """How many of the likeliest ids to report for each token. It does not change what is drawn."""
     begun: Tokens = field(default_factory=Tokens)
     """The unfinished reply of a sampler that was lost. It counts towards `max_tokens`, and begins the completion."""

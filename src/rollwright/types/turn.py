@@ -61,6 +61,18 @@ class Grammar(Struct, frozen=True):
     """The ids of the reply's prefix, which the grammar reads before the first sampled token."""
 
 
+class TokenFilter(Struct, frozen=True, kw_only=True):
+    """Which tokens a sampler may draw. After the temperature, each rule narrows what the one before has left."""
+
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def if_active(self) -> "TokenFilter | None":
+        """None if it keeps every token."""
+        return None if self == TokenFilter() else self
+
+
 @lru_cache(maxsize=256)
 def shared_grammar(grammar: Grammar) -> Grammar:
     """One object for equal grammars, so that a message of many turns holds it once."""
