@@ -13,6 +13,7 @@ import pytest
 
 import rollwright as rw
 from flat_reference import plain_model, relative_error
+from rollwright.store.entries import Kind, read_entries
 
 SCRIPT = """
 import ast, asyncio, os, subprocess, sys, rollwright as rw
@@ -83,6 +84,10 @@ def signal_and_wait(driver, number, whole_job=False):
     return driver.communicate()[1]
 
 
+def stops_of(run):
+    return [entry for _, entry in read_entries(run.path / "journal", Kind.STOP)]
+
+
 def changes(model, start):
     initial = dict(plain_model(start).named_parameters())
     return {name: (weight - initial[name]).detach() for name, weight in plain_model(model).named_parameters()}
@@ -105,6 +110,7 @@ def test_a_run_stopped_by_each_signal_in_turn_ends_with_the_weights_of_an_unbrok
         assert newest == checkpoint
     run, log = finish(tmp_path, **settings)
 
+    assert [entry["cause"] for entry in stops_of(run)] == ["signal", "signal"]
     assert "Resuming after step 3, from the checkpoint of step 3 and the journal, with 3 episodes waiting" in log
     assert {episode.rewards["kept_whole"] for episode in run.episodes()} == {1}
     played = Counter((tmp_path / "played").read_text().split())
@@ -210,3 +216,4 @@ def test_a_full_disk_stops_the_run_and_leaves_it_resumable(tiny, tmp_path, small
     run, _ = finish(tmp_path, model=tiny())
     assert Counter(episode.example["n"] for episode in run.episodes() if episode.step) == dict.fromkeys(range(10), 2)
     assert plain_model(run.model_path)
+    assert stops_of(run)[-1]["cause"] == "error" and "No space left" in stops_of(run)[-1]["message"]

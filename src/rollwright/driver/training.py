@@ -3,8 +3,9 @@
 import gc
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from rollwright.store.identity import code_digests, identify
 from rollwright.store.journal import JournalWriter
 from rollwright.store.run import Run, open_run
 from rollwright.store.storage import Storage
+from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.step import ResumeState
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -63,8 +65,10 @@ def train(**settings: Any) -> Run:
         notes += start_notes + _resuming(history.resume_state, storage)
         algorithm = replace(algorithm, run=replace(algorithm.run, decode=decoder(chat)))
         folder.begin(config, identity)
-        folder.keep_tokenizer(chat.tokenizer_json)
         journal = stack.enter_context(closing(JournalWriter(folder.journal_path)))
+        unfinished = stack.enter_context(ExitStack())
+        unfinished.push(lambda _kind, error, _traceback: _journal_stop(journal, error))
+        folder.keep_tokenizer(chat.tokenizer_json)
         progress = stack.enter_context(reporting(folder, steps, resumed=history.resume_state != ResumeState()))
         stack.callback(storage.discard_drafts)
         stack.callback(workers.close)  # First, so that nothing writes to a draft while it is discarded.
@@ -77,10 +81,23 @@ def train(**settings: Any) -> Run:
             del history  # It holds the episodes that were waiting.
             if loop.run():
                 journal.add_end(steps)
+                unfinished.pop_all()
                 progress.note(f"The trained model is in {folder.model_path}")
             else:
                 progress.note(f"Stopped on a signal. The same command resumes the run, from {_start_of(storage)}.")
     return open_run(folder.path)
+
+
+def _journal_stop(journal: JournalWriter, error: BaseException | None) -> None:
+    with suppress(RunError):  # A journal that cannot be written must not hide why the run stopped.
+        if isinstance(error, KeyboardInterrupt):
+            journal.add_stop("signal", "Stopped by Ctrl-C (SIGINT).")
+        elif isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
+            journal.add_stop("signal", "Stopped by SIGTERM.")
+        elif isinstance(error, RunError | SettingsError):
+            journal.add_stop("error", str(error))
+        elif error:
+            journal.add_stop("error", "".join(traceback.format_exception_only(error)).strip())
 
 
 def _resuming(resume_state: ResumeState, storage: Storage) -> list[str]:
