@@ -5,20 +5,24 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import zip_longest
 from pathlib import Path
 from secrets import token_hex
+from sys import intern
 from typing import Any, ClassVar, Literal
+from zlib import crc32
 
-from msgspec import Struct, msgpack
+from msgspec import Raw, Struct, msgpack
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from rollwright.store.entries import ImageIndex, Kind
 from rollwright.store.folder import RunFolder
 from rollwright.store.segments import Frame, SegmentReader
+from rollwright.types.episode import split_of
 from rollwright.types.errors import RunError
 from rollwright.types.image_files import BadImage, open_image, portable
 from rollwright.types.values import unpack
@@ -86,7 +90,7 @@ class Follower(ABC):
 
 
 class Row(Struct, gc=False):
-    """What the index keeps of an episode. Text and tokens stay on the disk until they are asked for."""
+    """What the index keeps of an episode, or of a failed attempt at one. Text and tokens stay on the disk."""
 
     id: str
     group: str
@@ -95,15 +99,30 @@ class Row(Struct, gc=False):
     status: str
     reward: float | None
     step: int | None
+    """The step that it evaluated, or the first that took its group, even if that step left it out."""
     start: float | None
     end: float | None
     frame: Frame
     """Its own entry or, if it was never played, its group's."""
+    number: int
+    """Its place in the order in which the rows were added."""
+    changed: int
+    """The index's `revision` when it was added, scored or trained on."""
+    attempt: int = 1
+    """Counts from 1, over all starts of the run."""
+    retried: bool = False
+    """Whether it is an attempt that failed, and was to be played again."""
+    example: int | None = None
+    """A checksum of a held-out example."""
     scored_in: Frame | None = None
     advantages: list[float | None] | None = None
+    """None unless a step trained on it."""
 
     def public(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("id", "group", "task", "split", "status", "reward", "step")}
+        return {key: getattr(self, key) for key in _PUBLIC_FIELDS} | {"trained": self.advantages is not None}
+
+
+_PUBLIC_FIELDS = ("id", "group", "task", "split", "status", "reward", "step", "attempt", "retried")
 
 
 class _EpisodeSummary(Struct, gc=False):
@@ -113,6 +132,7 @@ class _EpisodeSummary(Struct, gc=False):
     status: str = "ok"
     reward: float | None = None
     step: int | None = None
+    example: Raw = Raw()
     timeline: list[tuple[str, float, float]] = []
 
 
@@ -120,6 +140,11 @@ class _Group(Struct):
     split: str
     scores: list[_EpisodeSummary]
     unplayed: list[_EpisodeSummary]
+
+
+class _Batch(Struct):
+    step: int
+    groups: list[str]
 
 
 class _Number(Struct):
@@ -132,16 +157,28 @@ class _Step(Struct):
 
 
 read_head = msgpack.Decoder(_EpisodeSummary).decode
-_read_group, _read_step = msgpack.Decoder(_Group).decode, msgpack.Decoder(_Step).decode
+_read_group = msgpack.Decoder(_Group).decode
+_read_batch = msgpack.Decoder(_Batch).decode
+_read_step = msgpack.Decoder(_Step).decode
 
 
 class EpisodeIndex(Follower):
-    kinds = frozenset({Kind.TRAIN_EPISODE, Kind.EVAL_EPISODE, Kind.GROUP, Kind.STEP})
+    kinds = frozenset({Kind.TRAIN_EPISODE, Kind.EVAL_EPISODE, Kind.ATTEMPT, Kind.GROUP, Kind.BATCH, Kind.STEP})
 
     def rows(self) -> list[Row]:
-        """Those read so far, in the order in which they finished."""
+        """The episodes read so far, each as its last attempt, in the order in which they ended."""
         with self.lock:
-            return list(self._rows.values())
+            return list(self._ended.values())
+
+    def played(self) -> list[Row]:
+        """As `rows`, with the attempts that failed and were retried."""
+        with self.lock:
+            return list(self._played)
+
+    def members(self, group: str) -> list[Row]:
+        """What `played` has of one group."""
+        with self.lock:
+            return list(self._groups.get(group, ()))
 
     def payloads(self, rows: Iterable[Row]) -> Iterator[tuple[Row, bytes]]:
         with closing(SegmentReader(self.journal)) as reader:
@@ -156,34 +193,83 @@ class EpisodeIndex(Follower):
         return next((score for score in unpack(payload)["scores"] if score["id"] == row.id), {}) if payload else {}
 
     def _clear(self) -> None:
-        self._rows: dict[str, Row] = {}
-        self.tasks: dict[str, str] = {}
-        """Each name maps to itself, so that rows share one string."""
+        self.revision = 0
+        """How many entries were taken."""
+        self.tasks: set[str] = set()
+        self._played: list[Row] = []
+        self._ended: dict[str, Row] = {}
+        self._groups: dict[str, list[Row]] = {}
+        self._failed_attempts = Counter[str]()
+        self._batches: dict[int, list[str]] = {}
+        """The groups of the steps that are being learned."""
 
     def _take(self, frame: Frame, payload: bytes) -> None:
+        self.revision += 1
         if frame.kind == Kind.STEP:
-            step = _read_step(payload)
-            for name, advantages in step.advantages.items():
-                if (row := self._rows.get(name)) and (row.step is None or step.metrics.step <= row.step):
-                    row.step, row.advantages = step.metrics.step, advantages
+            self._take_step(_read_step(payload))
+        elif frame.kind == Kind.BATCH:
+            batch = _read_batch(payload)
+            self._batches[batch.step] = batch.groups
         elif frame.kind == Kind.GROUP:
             group = _read_group(payload)
             for score in group.scores:
-                if row := self._rows.get(score.id):
-                    row.status, row.reward, row.scored_in = score.status, score.reward, frame
+                if row := self._ended.get(score.id):
+                    row.status, row.reward = intern(score.status), score.reward
+                    row.scored_in, row.changed = frame, self.revision
             for head in group.unplayed:
                 self._add(head, group.split, frame)
+        elif frame.kind == Kind.ATTEMPT:
+            head = read_head(payload)
+            self._add(head, split_of(head.group), frame)
+            self._failed_attempts[head.id] += 1
         else:
             self._add(read_head(payload), "train" if frame.kind == Kind.TRAIN_EPISODE else "eval", frame)
+
+    def _take_step(self, entry: _Step) -> None:
+        step = entry.metrics.step
+        groups = set(self._batches.pop(step, ()))
+        for name, advantages in entry.advantages.items():
+            # A replay may train on an episode again. The first step counts.
+            if (row := self._ended.get(name)) and (row.step is None or step <= row.step):
+                row.advantages = advantages
+                groups.add(row.group)
+        for group in groups:
+            for row in self._groups.get(group, ()):
+                if row.step is None or step <= row.step:
+                    row.step, row.changed = step, self.revision
 
     def _add(self, head: _EpisodeSummary, split: str, frame: Frame) -> None:
         start = end = None
         if head.timeline and frame.kind != Kind.GROUP:
             start, end = head.timeline[0][1], max([span[2] for span in head.timeline])
-        task = self.tasks.setdefault(head.task, head.task)
-        self._rows[head.id] = Row(
-            head.id, head.group, task, split, head.status, head.reward, head.step, start, end, frame
+        row = Row(
+            id=head.id,
+            group=intern(head.group),
+            task=intern(head.task),
+            split=split,
+            status=intern(head.status),
+            reward=head.reward,
+            step=head.step,
+            start=start,
+            end=end,
+            frame=frame,
+            number=len(self._played),
+            changed=self.revision,
+            attempt=self._failed_attempts.get(head.id, 0) + 1,
+            retried=frame.kind == Kind.ATTEMPT,
+            example=crc32(head.example) if split == "eval" else None,
         )
+        self.tasks.add(row.task)
+        if not row.retried:
+            earlier = self._ended.get(row.id)
+            self._ended[row.id] = row
+            if earlier:  # As in `Run.episodes`, the later entry stands.
+                row.number = earlier.number
+                self._played[row.number] = row
+                self._groups[row.group] = [row if each is earlier else each for each in self._groups[row.group]]
+                return
+        self._played.append(row)
+        self._groups.setdefault(row.group, []).append(row)
 
 
 def entry_of(row: Row, payload: bytes) -> dict[str, Any]:
