@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from rollwright.config.settings import is_supervised
 from rollwright.monitor.symptoms import CHECKS, Evidence, number, span
+from rollwright.store.entries import Kind
 from rollwright.types.episode import Metrics
 
 _SETTLED_STEPS = 10
@@ -74,12 +75,22 @@ class Finding(Struct, frozen=True, kw_only=True):
 class Diagnosis:
     """Takes a run's steps one at a time, at a cost that does not grow with their number."""
 
+    kinds = frozenset({Kind.START, Kind.STEP, Kind.EVALUATION})
+    """The entries that `read` takes."""
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         """`settings` are as run.json has them."""
         self._evidence = Evidence(settings)
         self._bottleneck = Bottleneck(settings)
         self._open: dict[tuple[str, str], Finding] = {}
         self._ended: list[Finding] = []
+
+    def read(self, kind: int, entry: Mapping[str, Any]) -> list[Finding]:
+        """Takes the journal's next entry of one of `kinds`, and returns the findings that begin with it."""
+        return self.add(entry["metrics"]) if kind == Kind.STEP else []
+
+    def seconds_left(self) -> float | None:
+        return None
 
     def add(self, metrics: Metrics) -> list[Finding]:
         """Returns the findings that begin with this step."""
