@@ -2,6 +2,8 @@ import pytest
 
 from integration.containers import podman, podman_store  # noqa: F401
 from integration.ray_cluster import RayCluster
+from integration.viewed_run import viewed_run  # noqa: F401
+from integration.viewing import browser, page, show  # noqa: F401
 
 
 @pytest.fixture(scope="module")

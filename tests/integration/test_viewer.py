@@ -1,21 +1,16 @@
 """The viewer in Chromium. Every test also fails on an error in the page, or a request to anywhere else."""
 
-import io
-import os
-import shutil
 import signal
 import subprocess
 import sys
-import time
-from contextlib import ExitStack, closing
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 
-import numpy as np
-import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from integration.viewing import DEADLINE_SECONDS, places_of, tab, until
 from monitor.journals import (
     BEGAN,
     CUT_OFF,
@@ -30,73 +25,14 @@ from monitor.journals import (
     viewing,
     writing,
 )
-from rollwright.monitor.viewer.page import export_html
-from rollwright.monitor.viewer.run import open_runs
 from rollwright.store.journal import JournalWriter
 
-OFFLINE = [
-    "--disable-background-networking",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 FIRST_RUN, SECOND_RUN, ENVIRONMENT, LEARNING = (
     (0x4F, 0x5B, 0xD5),
     (0xE0, 0x7B, 0x1A),
     (0x1F, 0xB3, 0x91),
     (0xB0, 0x4F, 0xC4),
 )
-DEADLINE_SECONDS = 60
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed.")
-    expect.set_options(timeout=DEADLINE_SECONDS * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-
-
-@pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(viewport={"width": 1300, "height": 850}), []
-    page.set_default_timeout(DEADLINE_SECONDS * 1000)
-    page.on("pageerror", lambda error: faults.append(error.stack))
-    # A poll may outlive the test's server.
-    page.on("console", lambda line: line.type == "error" and "net::" not in line.text and faults.append(line.text))
-    page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "file:")) or faults.append(sent.url))
-    yield page
-    page.close()
-    assert not faults
-
-
-@pytest.fixture(params=["served", "exported"])
-def show(request, page, tmp_path):
-    with ExitStack() as stack:
-
-        def show(*paths):
-            if request.param == "served":
-                return page.goto(stack.enter_context(viewing(*paths)))
-            export_html(open_runs(paths), tmp_path / "runs.html")
-            return page.goto((tmp_path / "runs.html").as_uri())
-
-        yield show
-
-
-def until(condition):
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-
-
-def places_of(colour, element):
-    """The pixels of this colour on the screen."""
-    image = Image.open(io.BytesIO(element.screenshot())).convert("RGB")
-    return np.argwhere((np.asarray(image) == colour).all(axis=2))[:, ::-1].tolist()
-
-
-def tab(page, name):
-    page.get_by_role("link", name=name).click()
 
 
 def test_runs_are_overlaid_diagnosed_and_compared(page, tmp_path):
@@ -113,7 +49,7 @@ def test_runs_are_overlaid_diagnosed_and_compared(page, tmp_path):
         chart = page.locator("[data-metric=reward] [data-drawn]")
         until(lambda: places_of(FIRST_RUN, chart) and places_of(SECOND_RUN, chart))
         chart.hover(position={"x": chart.bounding_box()["width"] - 16, "y": 100})
-        expect(page.locator("#tip")).to_have_text("Step 20cut1.50cut, evaluation0.750")
+        expect(page.locator("#tip")).to_have_text("Step 20cut1.5cut, evaluation0.75")
         tab(page, "Settings")
         expect(page.locator("tr.differs")).to_have_text(["lr0.250.5"])
         expect(page.locator("main")).to_contain_text("an abacus")
@@ -218,7 +154,7 @@ def test_a_warm_start_leads_with_its_loss_and_has_no_probabilities_to_colour(pag
     with viewing(path) as address:
         page.goto(address)
         expect(page.locator(".wide h3")).to_have_text(["loss"])
-        expect(page.locator(".tiles")).to_contain_text("Loss, last steps2.50")
+        expect(page.locator(".tiles")).to_contain_text("Loss, last steps2.5")
         tab(page, "Episodes")
         expect(page.locator(".reply pre")).to_have_text(["look", "done"])
         assert page.locator(".token, .choice").count() == 0

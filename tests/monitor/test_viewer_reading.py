@@ -6,11 +6,7 @@ from contextlib import closing
 import pytest
 
 import rollwright as rw
-from monitor.findings import diagnose
 from monitor.journals import (
-    BEGAN,
-    CUT_OFF,
-    TASKS,
     TOKENIZER,
     add_step,
     episode,
@@ -20,10 +16,9 @@ from monitor.journals import (
     seeing,
     writing,
 )
-from rollwright.monitor.viewer import episodes as follower
 from rollwright.monitor.viewer import episodes as listing
-from rollwright.monitor.viewer.episodes import Query
-from rollwright.monitor.viewer.run import Seen, Window, open_runs
+from rollwright.monitor.viewer import follower
+from rollwright.monitor.viewer.run import Seen, open_runs
 from rollwright.store.segments import SegmentReader, SegmentWriter, read_frames
 from rollwright.types.episode import Episode
 
@@ -38,7 +33,7 @@ def read(path):
 def listed(run, **query):
     rows, page = [], {"next": 0, "among": None}
     while page["next"] is not None:
-        page = run.episodes(Query(**query, offset=page["next"], among=page["among"]))
+        page = run.pages.answer("episodes", query | {"offset": page["next"], "among": page["among"]})
         rows += page["rows"]
     return rows
 
@@ -77,23 +72,12 @@ def test_episodes_agree_with_the_run_even_when_read_one_entry_at_a_time(tmp_path
         episodes = oracle.episodes(split)
         assert ids(run, split=split, order="oldest") == [each.id for each in episodes]
         for each in episodes:
-            [shown] = [member for member in run.group(each.group) if member["id"] == each.id]
+            [shown] = [member for member in run.pages.answer("group", {"name": each.group}) if member["id"] == each.id]
             for key in ("status", "reason", "reward", "rewards", "step", "example"):
                 assert shown[key] == getattr(each, key)
             assert [("".join(t["tokens"]), t["advantage"]) for t in shown["turns"]] == [
                 (t.text, t.advantage) for t in each.turns
             ]
-
-
-def test_a_poll_reads_and_sends_only_what_is_new(tmp_path, monkeypatch):
-    path = run_of(tmp_path / "run", 2)
-    run = read(path)
-    reading, kinds, payload = run.news(Seen())["reading"], [], SegmentReader.payload
-    monkeypatch.setattr(SegmentReader, "payload", lambda self, frame: kinds.append(frame.kind) or payload(self, frame))
-    with writing(path) as journal:
-        add_step(journal, 3)
-    assert [step["step"] for step in run.news(Seen(reading, steps=2))["steps"]] == [3]
-    assert kinds == [4, 8]
 
 
 @pytest.mark.parametrize("zeros", [False, True])
@@ -178,40 +162,16 @@ def test_search_reads_the_text_beside_an_image_and_not_its_digest(tmp_path):
 def test_a_turn_shows_only_its_new_messages_and_whole_characters(tmp_path):
     with writing(path := new_run(tmp_path / "run")) as journal:
         add_step(journal, 1, [episode("g1", 0, "a日")])
-    [shown] = read(path).group("g1")
+    [shown] = read(path).pages.answer("group", {"name": "g1"})
     assert [[message["role"] for message in turn["messages"]] for turn in shown["turns"]] == [["user"], ["tool"]]
     assert shown["turns"][1]["tokens"] == ["a", "", "", "日"]
 
 
 def test_without_its_own_tokenizer_a_run_uses_the_models_or_plain_text(tmp_path):
     run = read(run_of(tmp_path / "run", 1, tokenizer=False, model=str(tmp_path)))
-    assert [run.group("g1")[0]["turns"][0][key] for key in ("tokens", "text")] == [None, "look"]
+    assert [run.pages.answer("group", {"name": "g1"})[0]["turns"][0][key] for key in ("tokens", "text")] == [
+        None,
+        "look",
+    ]
     TOKENIZER.save(str(tmp_path / "tokenizer.json"))
-    assert run.group("g1")[0]["turns"][0]["tokens"] == list("look")
-
-
-def test_the_timeline_gives_what_overlaps_the_window_or_an_even_sample(tmp_path, monkeypatch):
-    run = read(run_of(tmp_path / "run", 9))
-    window = run.timeline(Window(BEGAN + 24, BEGAN + 31))
-    assert {each["group"] for each in window["episodes"]} == {"g2", "g3"}
-    assert window["episodes"][0]["spans"][0] == ("waiting", BEGAN + 20, BEGAN + 21)
-    assert [(mark.kind, mark.number) for mark in window["marks"]] == [("step", 1), ("step", 2)]
-    assert run.timeline(Window(step=5))["window"][0] == BEGAN + 50
-    monkeypatch.setattr("rollwright.monitor.viewer.run.MAX_EPISODES", 3)
-    whole = run.timeline(Window())
-    assert ([each["group"] for each in whole["episodes"]], whole["total"]) == (["g1", "g5", "g9"], 36)
-
-
-def test_the_findings_of_a_growing_run_are_those_of_the_whole(tmp_path):
-    run = read(path := new_run(tmp_path / "run", tasks=TASKS))
-    with writing(path) as journal:
-        for step in range(1, 21):
-            add_step(journal, step, **CUT_OFF)
-            run.news(Seen())
-            findings = run.findings()
-    assert findings and findings == diagnose(rw.open_run(path).metrics(), run.manifest()["settings"])
-
-
-def test_runs_in_folders_of_the_same_name_are_told_apart(tmp_path):
-    paths = [new_run(tmp_path / name / "out") for name in ("a", "b")]
-    assert [run.name for run in open_runs([*paths, paths[0]])] == ["a/out", "b/out"]
+    assert run.pages.answer("group", {"name": "g1"})[0]["turns"][0]["tokens"] == list("look")

@@ -1,92 +1,36 @@
 """The episodes of a run: an index that follows its journal, the list with its filters, and transcripts."""
 
 import io
-import threading
 import time
-from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import zip_longest
 from pathlib import Path
-from secrets import token_hex
 from sys import intern
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 from zlib import crc32
 
 from msgspec import Raw, Struct, msgpack
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from rollwright.monitor.viewer.follower import SLICE_SECONDS, Follower
 from rollwright.store.entries import ImageIndex, Kind
 from rollwright.store.folder import RunFolder
 from rollwright.store.segments import Frame, SegmentReader
 from rollwright.types.episode import split_of
-from rollwright.types.errors import RunError
 from rollwright.types.image_files import BadImage, open_image, portable
 from rollwright.types.values import unpack
 from rollwright.utils.redaction import without_secrets
 
-SLICE_SECONDS = 0.25
-"""How long one request may read the journal."""
 _SMALL_BYTES = 50_000
 _SMALL_PIXELS = 768
 _PAGE_ROWS = 50
 _PREVIEW_LETTERS = 160
 _REPLY_FIELDS = ("text", "reasoning", "tool_calls", "finish_reason", "logprobs", "versions")
 _TURN_FIELDS = (*_REPLY_FIELDS, "parent", "player", "train", "reward", "info")
-
-
-class Follower(ABC):
-    """Keeps up with a journal that may be growing, in slices of time short enough to answer a request after each."""
-
-    kinds: ClassVar[frozenset[int]]
-    """The entries to take. Of the others only the header is read."""
-
-    def __init__(self, journal: Path) -> None:
-        self.journal = journal
-        self.lock = threading.RLock()
-        self.progress = 0.0
-        """The share of the journal that is read, which is 1 once there is nothing more to read."""
-        self.error: str | None = None
-        self.last: Frame | None
-        self._start_over()
-
-    def advance(self) -> None:
-        with self.lock, closing(SegmentReader(self.journal)) as reader:
-            deadline = time.monotonic() + SLICE_SECONDS
-            self.error = None
-            try:
-                if self.last and not reader.holds(self.last):
-                    self._start_over()
-                for frame, payload in reader.after(self.last, self.kinds):
-                    self._take(frame, payload)
-                    self.last = frame
-                    if time.monotonic() > deadline:
-                        self.progress = min(reader.share_read(frame), 0.999)
-                        return
-            except (RunError, OSError) as error:  # What came before it can still be shown.
-                self.error = str(error)
-            self.progress = 1.0
-
-    def catch_up(self) -> None:
-        self.advance()
-        while self.progress < 1:
-            time.sleep(0.001)  # Or a request that waits for the lock would never get it.
-            self.advance()
-
-    def _start_over(self) -> None:
-        self.last = None
-        self.reading = token_hex(4)
-        """An id of this pass through the journal. It changes when what was read before no longer holds."""
-        self._clear()
-
-    @abstractmethod
-    def _clear(self) -> None: ...
-
-    @abstractmethod
-    def _take(self, frame: Frame, payload: bytes) -> None: ...
 
 
 class Row(Struct, gc=False):

@@ -10,13 +10,14 @@ from typing import Any
 
 from msgspec import Raw
 
-from rollwright.monitor.viewer.episodes import Row, digests_in, entry_of, preview, small_data_url
+from rollwright.monitor.viewer.episodes import Row
 from rollwright.monitor.viewer.run import Seen, ViewedRun, Window, timeline
 from rollwright.store.export import to_json
 from rollwright.types.errors import RunError, SettingsError
 
 _STATIC = Path(__file__).with_name("static")
-_OWN_SCRIPTS = ("dom", "source", "charts", "overview", "timeline", "group", "episodes", "details", "app")
+# Every script and style sheet in the folder is loaded. These come first, and app.js last.
+_FIRST = ("style.css", "dom.js", "format.js", "address.js", "source.js")
 # The limits of an export. Its runs share the first three equally.
 MAX_EPISODES = 1000
 MAX_BYTES = 15_000_000
@@ -30,8 +31,12 @@ def scripts() -> dict[str, Path]:
     folder = Path(spec.origin).parent / "server/static/js" if spec and spec.origin else None
     if folder is None or not (folder / "bokeh.min.js").is_file():
         raise SettingsError("The viewer draws its charts with Bokeh, which is not installed. Run: pip install bokeh")
-    paths = [folder / "bokeh.min.js", folder / "bokeh-api.min.js", *(_STATIC / f"{name}.js" for name in _OWN_SCRIPTS)]
+    paths = [folder / "bokeh.min.js", folder / "bokeh-api.min.js", *_static_files("*.js")]
     return {path.name: path for path in paths}
+
+
+def _static_files(pattern: str) -> list[Path]:
+    return sorted(_STATIC.glob(pattern), key=lambda path: (path.name not in _FIRST, path.name == "app.js", path.name))
 
 
 def content_policy(script_sources: str, data_source: str = "") -> str:
@@ -45,7 +50,7 @@ def content_policy(script_sources: str, data_source: str = "") -> str:
 
 def page(policy: str, script_tags: str) -> str:
     head = f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-    head += f"<style>{(_STATIC / 'style.css').read_text('utf-8')}</style>"
+    head += "".join(f"<style>{path.read_text('utf-8')}</style>" for path in _static_files("*.css"))
     return (
         (_STATIC / "index.html").read_text("utf-8").replace("<!--head-->", head).replace("<!--scripts-->", script_tags)
     )
@@ -80,8 +85,7 @@ def _run_data(run: ViewedRun, run_count: int) -> dict[str, Any]:
     if run.index.error:
         raise RunError(run.index.error)
     rows = run.index.rows()
-    groups, digests = _sample(run, rows, MAX_EPISODES // run_count, MAX_BYTES // run_count)
-    held = run.index.payloads(row for row in rows if row.group in groups)
+    episodes, digests = _sample(run, rows, MAX_EPISODES // run_count, MAX_BYTES // run_count)
     return {
         "name": run.name,
         "news": run.news(Seen()),
@@ -89,11 +93,9 @@ def _run_data(run: ViewedRun, run_count: int) -> dict[str, Any]:
         "findings": run.findings(),
         "indexed": run.indexed(),
         "timeline": timeline(run.index, run.curves.marks, Window(), latest=_TIMELINE_EPISODES),
-        "rows": [row.public() | {"preview": preview(entry_of(row, payload))} for row, payload in held],
-        "groups": groups,
         "images": _images(run, digests, MAX_IMAGE_BYTES // run_count),
         "total": len(rows),
-    }
+    } | run.pages.exported([(row, episodes[row.id]) for row in rows if row.id in episodes])
 
 
 def _sample(run: ViewedRun, rows: list[Row], episodes: int, size: int) -> tuple[dict[str, Raw], list[str]]:
@@ -107,22 +109,21 @@ def _sample(run: ViewedRun, rows: list[Row], episodes: int, size: int) -> tuple[
     # In bit-reversed order, the groups are spread evenly over the run wherever the loop stops.
     for number in sorted(range(len(members)), key=lambda number: f"{number:032b}"[::-1]):
         name = latest_first[number]
-        transcripts = run.transcripts(members[name])
-        encoded = to_json(transcripts)
+        shown = {row.id: run.pages.exported_episode(row) for row in members[name]}
+        encoded = {key: to_json(episode) for key, (episode, _) in shown.items()}
         episodes -= len(members[name])
-        size -= len(encoded)
+        size -= sum(map(len, encoded.values()))
         if episodes < 0 or size < 0:
             break
-        groups[name] = Raw(encoded)
-        for transcript in transcripts:
-            digests += digests_in([transcript["example"], *(turn["messages"] for turn in transcript["turns"])])
+        groups |= {key: Raw(data) for key, data in encoded.items()}
+        digests += [digest for _, images in shown.values() for digest in images]
     return groups, digests
 
 
 def _images(run: ViewedRun, digests: list[str], size: int) -> dict[str, str]:
     images = {}
     for digest in dict.fromkeys(digests):
-        if url := small_data_url(run.images, digest):
+        if url := run.pages.exported_image(digest):
             size -= len(url)
             if size < 0:
                 break

@@ -8,29 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Raw, Struct, msgpack
-from tokenizers import Tokenizer
 
 from rollwright.config.settings import is_supervised
 from rollwright.monitor.diagnosis import Diagnosis, Finding
-from rollwright.monitor.viewer.episodes import (
-    EpisodeIndex,
-    Follower,
-    Query,
-    Row,
-    entry_of,
-    find_tokenizer,
-    list_episodes,
-    read_head,
-    transcript,
-)
-from rollwright.store.entries import ImageIndex, Kind
+from rollwright.monitor.viewer.episode_pages import EpisodePages
+from rollwright.monitor.viewer.episodes import EpisodeIndex, read_head
+from rollwright.monitor.viewer.follower import Follower
+from rollwright.store.entries import Kind
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
 from rollwright.store.run import open_run
 from rollwright.store.segments import Frame
 from rollwright.types.episode import Metrics
 from rollwright.types.values import unpack
-from rollwright.utils.redaction import public_episode, public_settings
+from rollwright.utils.redaction import public_settings
 
 # The limits of one window of the timeline.
 MAX_EPISODES = 2000
@@ -147,8 +138,7 @@ class ViewedRun:
         self.folder = RunFolder(path)
         self.curves = Curves(self.folder.journal_path)
         self.index = EpisodeIndex(self.folder.journal_path)
-        self.images = ImageIndex(self.folder.journal_path)
-        self._tokenizer: Tokenizer | None = None
+        self.pages = EpisodePages(self.folder, self.index, self._settings)
         self._diagnosis = Diagnosis({})
         self._diagnosed = 0
         """How many steps the diagnosis has seen."""
@@ -202,22 +192,8 @@ class ViewedRun:
             self.index.advance()
             return {"progress": self.index.progress, "tasks": sorted(self.index.tasks), "error": self.index.error}
 
-    def episodes(self, query: Query) -> dict[str, Any]:
-        return list_episodes(self.index, query)
-
     def timeline(self, window: Window) -> dict[str, Any]:
         return timeline(self.index, list(self.curves.marks), window)
-
-    def group(self, name: str) -> list[dict[str, Any]]:
-        return self.transcripts([row for row in self.index.rows() if row.group == name])
-
-    def transcripts(self, rows: list[Row]) -> list[dict[str, Any]]:
-        if self._tokenizer is None:
-            self._tokenizer = find_tokenizer(self.folder, self._settings().get("model"))
-        return [
-            transcript(row, public_episode(entry_of(row, payload) | self.index.final_score(row)), self._tokenizer)
-            for row, payload in self.index.payloads(rows)
-        ]
 
     def _settings(self) -> dict[str, Any]:
         return dict(self.manifest().get("settings", {}))

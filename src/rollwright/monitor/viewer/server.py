@@ -12,13 +12,12 @@ import socket
 import threading
 from concurrent.futures import Future
 from http import HTTPStatus
-from typing import Any, Self
+from typing import Self
 from urllib.parse import parse_qsl
 
 import msgspec
 from aiohttp import web
 
-from rollwright.monitor.viewer.episodes import Query, full_size
 from rollwright.monitor.viewer.page import content_policy, page, scripts
 from rollwright.monitor.viewer.run import Seen, ViewedRun, Window
 from rollwright.store.export import to_json
@@ -121,7 +120,7 @@ class Viewer:
             case ["runs"]:
                 return _response("application/json", to_json([run.name for run in self._runs.values()]))
             case ["runs", number, "image"] if number in self._runs:
-                if image := full_size(self._runs[number].images, query.get("digest", "")):
+                if image := self._runs[number].pages.image(query.get("digest", "")):
                     return _response(*image)
             case ["runs", number, question] if number in self._runs:
                 if (data := _ask(self._runs[number], question, query)) is not None:
@@ -129,7 +128,7 @@ class Viewer:
         return _text(HTTPStatus.NOT_FOUND, "There is no such page.")
 
 
-def _ask(run: ViewedRun, question: str, query: dict[str, str]) -> dict[str, Any] | list[Any] | None:
+def _ask(run: ViewedRun, question: str, query: dict[str, str]) -> object:
     match question:
         case "news":
             return run.news(msgspec.convert(query, Seen, strict=False))
@@ -139,13 +138,9 @@ def _ask(run: ViewedRun, question: str, query: dict[str, str]) -> dict[str, Any]
             return run.findings()
         case "indexed":
             return run.indexed()
-        case "episodes":
-            return run.episodes(msgspec.convert(query, Query, strict=False))
         case "timeline":
             return run.timeline(msgspec.convert(query, Window, strict=False))
-        case "group":
-            return run.group(query.get("name", ""))
-    return None
+    return run.pages.answer(question, query)
 
 
 def _response(media_type: str, body: bytes, status: HTTPStatus = HTTPStatus.OK) -> web.Response:

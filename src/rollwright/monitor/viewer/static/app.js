@@ -8,35 +8,32 @@ class App {
   pickers = [];
 
   async start() {
-    this.setTheme(matchMedia("(prefers-color-scheme: dark)").matches);
     this.runs = (await runNames()).map((name, number) => new Run(name, number));
     this.run = this.runs[0];
     document.title = `${this.runs.map((run) => run.name).join(", ")} · Rollwright`;
     this.tabs = new Map(Object.entries(TABS).map(([name, [, Tab]]) => [name, new Tab(this.runs, this)]));
-    document.getElementById("theme").onclick = () => {
-      this.setTheme(document.documentElement.dataset.theme !== "dark");
-      for (const tab of this.tabs.values()) tab.retheme?.();
-      this.tab.refresh();
-    };
     await Promise.all(this.runs.map((run) => run.poll()));
     fill(document.querySelector("main"), [...this.tabs.values()].map((tab) => tab.element));
-    addEventListener("hashchange", () => this.route());
+    document.getElementById("theme").onclick = () => address.amend({ theme: this.theme === "dark" ? "light" : "dark" });
+    address.onchange = () => this.route();
     this.route();
-    this.header();
     if (!EXPORTED) this.follow();
   }
 
-  setTheme(dark) {
-    document.documentElement.dataset.theme = dark ? "dark" : "light";
-  }
-
+  /** Shows what the address says. */
   route() {
-    const current = this.tabs.has(location.hash.slice(1)) ? location.hash.slice(1) : "overview";
-    const link = ([name, [title]]) => h("a", { href: `#${name}`, ariaCurrent: name === current ? "page" : null }, title);
+    const dark = address.get("theme") ? address.get("theme") === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    if (this.theme !== (dark ? "dark" : "light")) for (const tab of this.tabs.values()) tab.retheme?.();
+    this.theme = document.documentElement.dataset.theme = dark ? "dark" : "light";
+    this.run = this.runs.find((run) => run.name === address.get("run")) ?? this.runs[0];
+    for (const picker of this.pickers) picker.value = this.run.name;
+    const current = this.tabs.has(address.tab) ? address.tab : "overview";
+    const link = ([name, [title]]) => h("a", { href: address.linkBackTo(name), ariaCurrent: name === current ? "page" : null }, title);
     fill(document.getElementById("tabs"), Object.entries(TABS).map(link));
     this.tab = this.tabs.get(current);
     for (const tab of this.tabs.values()) tab.element.hidden = tab !== this.tab;
     hideTip();
+    this.header();
     this.tab.refresh();
   }
 
@@ -90,19 +87,15 @@ class App {
 
   /** The timeline and the episodes show one run at a time, and the same one. */
   runPicker() {
-    const picker = select("Run", this.runs.map((run) => [run.number, run.name]), () => {
-      this.run = this.runs[picker.value];
-      for (const other of this.pickers) other.value = picker.value;
-      this.tab.refresh();
-    });
+    const names = this.runs.map((run) => [run.name, run.name]);
+    const picker = select("Run", names, () => address.open(address.linkTo(address.tab, { run: picker.value })));
     this.pickers.push(picker);
     return this.runs.length > 1 && picker;
   }
 
   openEpisode(episode) {
-    history.pushState(null, "", "#episodes");
-    this.route();
-    this.tab.open(episode);
+    address.open(address.linkTo("episodes", { episode: episode.id }));
+    this.tab.open?.(episode);
   }
 }
 

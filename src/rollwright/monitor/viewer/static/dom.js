@@ -1,5 +1,5 @@
 "use strict";
-// Building elements and writing numbers. A string only ever becomes a text node, so data cannot become markup.
+// Building elements. A string only ever becomes a text node, so data cannot become markup.
 
 /** h("div.card", {title: "…", onclick() {}}, ...children). The properties may be left out. */
 function h(spec, ...children) {
@@ -22,23 +22,6 @@ function dot(variable) {
 
 function select(label, options, onchange) {
   return h("select", { ariaLabel: label, onchange }, options.map(([value, text]) => h("option", { value }, text)));
-}
-
-function number(value) {
-  if (typeof value !== "number") return "–";
-  if (Number.isInteger(value) || Math.abs(value) >= 1000) return Math.round(value).toLocaleString("en-US");
-  return Math.abs(value) < 0.001 ? value.toExponential(1) : value.toPrecision(3);
-}
-
-function duration(seconds) {
-  if (typeof seconds !== "number") return "–";
-  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 120) return `${seconds.toFixed(1)} s`;
-  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
-}
-
-function asText(value) {
-  return typeof value === "string" ? value : JSON.stringify(value ?? null, null, 2);
 }
 
 function sum(values) {
