@@ -15,5 +15,6 @@ from rollwright.algorithms.components import RunInfo, needs
 from rollwright.algorithms.losses import TokenBatch
 from rollwright.algorithms.selection import Selection
 from rollwright.algorithms.shaping import Shaped
+from rollwright.utils.tally import log
 
-__all__ = ["RunInfo", "Selection", "Shaped", "TokenBatch", "needs"]
+__all__ = ["RunInfo", "Selection", "Shaped", "TokenBatch", "log", "needs"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rollwright.algorithms.advantages import ADVANTAGES, grpo
@@ -14,6 +15,7 @@ from rollwright.algorithms.replay import REPLAYS
 from rollwright.algorithms.selection import FILTERS, SELECTIONS
 from rollwright.algorithms.shaping import SHAPING
 from rollwright.types.errors import RunError
+from rollwright.utils.tally import MAX_VALUE, Tally, logging_to
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,11 +82,17 @@ class Objective:
             return episodes * max(self.run.max_tokens.values(), default=1)
         return episodes
 
-    def __call__(self, batch: TokenBatch, reference: Tensor | None) -> tuple[Tensor, float]:
-        """The losses [tokens], and the factor on the learning rate. `reference` [tokens] holds log-probabilities."""
-        losses, step_scale = self._evaluate(self.loss, batch)
+    def __call__(
+        self, batch: TokenBatch, reference: Tensor | None, logged: Tally | None = None
+    ) -> tuple[Tensor, float]:
+        """The losses [tokens], and the factor on the learning rate.
+
+        `reference` [tokens] holds log-probabilities. What the components give to `log` is added to `logged`.
+        """
+        logged = Tally() if logged is None else logged
+        losses, step_scale = self._evaluate("loss", self.loss, batch, logged)
         for component in self.weights:
-            weights = self._evaluate(component, batch)[0].detach()
+            weights = self._evaluate("loss_weights", component, batch, logged)[0].detach()
             losses = losses.masked_fill(weights == 0, 0.0) * weights
         if reference is not None:
             losses = losses + self.kl * k3(batch.logprobs, reference)
@@ -92,9 +100,10 @@ class Objective:
             losses = losses - self.entropy_bonus * batch.entropy
         return losses, step_scale
 
-    def _evaluate(self, component: Component, batch: TokenBatch) -> tuple[Tensor, float]:
+    def _evaluate(self, setting: str, component: Component, batch: TokenBatch, logged: Tally) -> tuple[Tensor, float]:
         """Calls a loss or a loss weight, and checks what it returns."""
-        values = component.build(self.run)(batch)
+        with logging_to(partial(_add_logged, logged, setting, component, batch)):
+            values = component.build(self.run)(batch)
         step_scale = 1.0
         may_scale = component is self.loss and self.scope == "batch"
         if may_scale and isinstance(values, tuple) and len(values) == 2:
@@ -112,6 +121,30 @@ class Objective:
                 f"{component.name!r} gave {step_scale} as the factor on the learning rate. It must be 0 or more."
             )
         return values, step_scale
+
+
+def _add_logged(logged: Tally, setting: str, component: Component, batch: TokenBatch, name: str, values: Any) -> None:
+    """Adds a sum and a count that no cut into micro-batches can change. Nothing here waits for the device."""
+    key, is_tensor = f"{setting}/{name}", hasattr(values, "detach")
+    if is_tensor and values.shape == batch.logprobs.shape:
+        values = values.detach().to(batch.logprobs.device).double()
+        counted = values.abs() <= MAX_VALUE  # False for NaN
+        if setting == "loss_weights" or component.traits.proportional:
+            counted &= batch.advantages != 0  # Whether the other tokens are computed at all is up to the learner.
+    elif (component.traits.scope or "batch") != "batch" or getattr(values, "shape", ()) != ():
+        got = f"has the shape {tuple(values.shape)}" if hasattr(values, "shape") else f"is a {type(values).__name__}"
+        raise ValueError(
+            f"The metric {name!r} {got}, but it must be a tensor with one value for each of the {len(batch.logprobs)} "
+            "tokens. Do not average or select, since the result would depend on the cut into micro-batches. To leave "
+            'a token out, give it NaN. A component that `needs("batch")` may also log a single number.'
+        )
+    elif is_tensor:
+        values = values.detach().to(batch.logprobs.device).double()
+        counted = values.abs() <= MAX_VALUE
+    else:
+        logged.add_numbers(key, values)
+        return
+    logged.add(key, values.where(counted, 0.0).sum(), counted.sum())
 
 
 def k3(logprobs: Tensor, reference: Tensor) -> Tensor:

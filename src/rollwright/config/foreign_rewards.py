@@ -1,11 +1,13 @@
 """Calls reward functions that were written for TRL, ms-swift, verl or OpenRLHF, the way those trainers call them."""
 
 import asyncio
+import contextvars
 import inspect
 import math
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -25,6 +27,7 @@ from rollwright.config.foreign_arguments import (
 from rollwright.config.importing import global_names, instructions, nested_code
 from rollwright.types.episode import Episode
 from rollwright.types.errors import SettingsError, ToolUnavailable
+from rollwright.utils import tally
 
 Parts = dict[str, Any]
 Style = Literal["trl", "swift", "verl", "verl_batch", "openrlhf"]
@@ -119,13 +122,17 @@ class ForeignReward:
         as_text = self._likely_takes_text(episodes[0])
         is_plain_prompt = isinstance(episodes[0].example.get("prompt"), str)  # Then TRL passes strings too.
         watch = Watch(not is_plain_prompt and _tests_for_lists(self.function))
+        metrics: list[tuple[str, Any]] = []  # Held back, since what it logs about the wrong form must not count.
         try:
-            parts = await self._call_batch(episodes, decode, as_text, watch)
+            with tally.logging_to(lambda name, value: metrics.append((name, value))):
+                parts = await self._call_batch(episodes, decode, as_text, watch)
         except Exception as error:
             if not watch.is_other_form_wanted(error):
                 raise
         else:
             if not watch.is_other_form_wanted():  # The function may have caught its own error.
+                for name, value in metrics:
+                    _log_number(name, value)
                 return parts
         parts = await self._call_batch(episodes, decode, not as_text)
         self.takes_text = not as_text
@@ -150,6 +157,11 @@ class ForeignReward:
             for log, value in zip(logs, values, strict=False):
                 log[column] = value
 
+        def log_metric(name: str, value: Any) -> None:
+            log_extra(name, [value] * len(logs))
+            context.copy().run(_log_number, name, value)
+
+        context = contextvars.copy_context()  # The function may log from a thread of its own.
         arguments = trl_arguments(episodes, decode, as_text) | more
         if self.style == "swift" or (as_text and not isinstance(episodes[0].example.get("prompt"), str)):
             arguments |= swift_arguments(episodes, decode)
@@ -158,7 +170,7 @@ class ForeignReward:
         if self.style == "swift":  # It passes them by position, so the parameter may have any name.
             arguments[next(iter(self.signature.parameters))] = arguments.pop("completions")
         arguments["log_extra"] = log_extra
-        arguments["log_metric"] = lambda name, value: log_extra(name, [value] * len(logs))
+        arguments["log_metric"] = log_metric
         scores = _one_each(await self._call(arguments), len(episodes))
         # TRL turns None into NaN and sums without those, so either one skips the function.
         return [
@@ -258,6 +270,12 @@ def recognise(function: Callable[..., Any], name: str, label: str) -> ForeignRew
             f"`{missing[0]}`. Give that a default, or bind it with functools.partial."
         )
     return ForeignReward(name, function, style, signature)
+
+
+def _log_number(name: str, value: Any) -> None:
+    """As `policy.log`, but what is no number is dropped."""
+    with suppress(ValueError):
+        tally.log(name, value)
 
 
 def _has_foreign_call(cls: Any) -> bool:

@@ -87,6 +87,8 @@ class ProgramAgent:
                     code = await _wait(self._start(self._environment(policy, example, folder), folder, group))
             finally:
                 policy.notes["stdout"] = _tail(folder / "stdout")
+                policy._log.write_file(folder / "stdout")
+                policy._log.write_file(folder / "stderr")
             if not code:
                 return _read_reward(folder / "reward.json")
             failure = ProgramFailed(code, self.argv[0], stderr=self.secrets.hide(_tail(folder / "stderr")))
@@ -116,6 +118,7 @@ class ProgramAgent:
         variables = _with_episode(self.env, policy, text, _EXAMPLE_IN_WORKSPACE)
         result = await workspace.run_program(argv, env=variables, timeout=math.inf)
         policy.notes["stdout"] = output = _end_of(result.output.encode(errors="replace"))
+        policy._log.write(result.output)
         if not result.exit_code:
             return
         failure = ProgramFailed(result.exit_code, self.argv[0], stderr=self.secrets.hide(output))

@@ -7,7 +7,7 @@ from a pass without gradients. That yields the loss's gradient for each token, w
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -23,6 +23,7 @@ from rollwright.learner.optimizer import LossScale
 from rollwright.model.parallelize import ProcessGroup
 from rollwright.model.plan import to_device
 from rollwright.types.errors import RunError
+from rollwright.utils.tally import Tally
 from rollwright.utils.user_code import user_traceback
 
 _GradOutputs = list[Tensor | None]
@@ -45,6 +46,8 @@ class Sums:
     squared_ratios: float = 0.0
     divergence: float = 0.0
     value_error: float = 0.0
+    logged: Tally = field(default_factory=Tally)
+    """By the loss and its weights."""
 
 
 class _RunningSums:
@@ -52,6 +55,7 @@ class _RunningSums:
 
     def __init__(self) -> None:
         self._totals: dict[str, Tensor] = {}
+        self.logged = Tally()
 
     def add(self, **values: Tensor) -> None:
         for name, each in values.items():
@@ -61,7 +65,7 @@ class _RunningSums:
     def read(self) -> Sums:
         totals = {name: total.item() for name, total in self._totals.items()}
         scored, fresh = int(totals.pop("scored", 0)), int(totals.pop("fresh", 0))
-        return Sums(scored=scored, fresh=fresh, **totals)
+        return Sums(scored=scored, fresh=fresh, logged=self.logged.read(), **totals)
 
 
 class Gradient:
@@ -159,7 +163,7 @@ class Gradient:
     def _loss(self, samples: Batch, output: ForwardOutput, sums: _RunningSums) -> Tensor:
         tokens = token_batch(samples, output, self._objective)
         try:
-            losses, self.step_scale = self._objective(tokens, output.reference)
+            losses, self.step_scale = self._objective(tokens, output.reference, sums.logged)
         except Exception as error:
             if isinstance(error, RunError | torch.AcceleratorError) or is_out_of_memory(error):
                 raise

@@ -14,6 +14,7 @@ from rollwright.algorithms.algorithm import Algorithm
 from rollwright.algorithms.shaping import Shaped, with_bonuses
 from rollwright.orchestrator.components import ask, finite, one_each, turn_advantages
 from rollwright.orchestrator.groups import oldest_version
+from rollwright.orchestrator.logged import ComponentLog
 from rollwright.orchestrator.metrics import charged_to
 from rollwright.types.episode import Episode, Groups, Metrics, TrainEpisode, is_trainable
 from rollwright.types.errors import RunError
@@ -33,6 +34,7 @@ class BatchBuilder:
         self.stateful = any(
             each and each.stateful for each in (*algorithm.shaping, algorithm.advantage, algorithm.replay)
         )
+        self._log = ComponentLog()
         self._open: Groups = []
         self._version = 0
         """Of the weights that the open step starts from, if this builder keeps state and so has seen every step."""
@@ -48,11 +50,12 @@ class BatchBuilder:
         fresh, self._open = self._open, []
         rewards = [episode.reward for group in fresh for episode in group if episode.reward is not None]
         self.metrics = {"shaped_reward": fmean(rewards) if rewards else None} if self._shaping else {}
-        if self._streams:
-            return []
-        fresh = self._with_advantages(fresh)
-        updates = self._replayed(self._algorithm.replay.name, fresh) if self._algorithm.replay else [fresh]
-        self._version += 1
+        updates: list[Groups] = []
+        if not self._streams:
+            fresh = self._with_advantages(fresh)
+            updates = self._replayed(self._algorithm.replay.name, fresh) if self._algorithm.replay else [fresh]
+            self._version += 1
+        self.metrics |= self._log.take()
         return self._in_updates(updates)
 
     def _shape(self, group: Sequence[Episode]) -> list[TrainEpisode]:
@@ -62,7 +65,7 @@ class BatchBuilder:
         ]
         unshaped = [episode.reward or 0.0 for episode in episodes]
         for name, shape in self._shaping if episodes else ():
-            with charged_to("shaping"):
+            with charged_to("shaping"), self._log.of("shaping"):
                 answers = one_each(name, ask(name, shape, episodes), episodes)
             for episode, answer in zip(episodes, answers, strict=True):
                 _apply(name, episode, answer if isinstance(answer, Shaped) else Shaped(answer))
@@ -77,10 +80,11 @@ class BatchBuilder:
     @charged_to("advantage")
     def _with_advantages(self, groups: Groups) -> Groups:
         name, scored = self._algorithm.advantage.name, [group for group in groups if group]
-        if self._whole_batch and scored:
-            answers = one_each(name, ask(name, self._advantage, scored), scored)
-        else:
-            answers = [ask(name, self._advantage, group) for group in scored]
+        with self._log.of("advantage"):
+            if self._whole_batch and scored:
+                answers = one_each(name, ask(name, self._advantage, scored), scored)
+            else:
+                answers = [ask(name, self._advantage, group) for group in scored]
         for group, values in zip(scored, answers, strict=True):
             for episode, value in zip(group, one_each(name, values, group), strict=True):
                 episode.advantages = with_bonuses(turn_advantages(name, value, episode), episode.advantages)
@@ -89,7 +93,8 @@ class BatchBuilder:
 
     @charged_to("replay")
     def _replayed(self, name: str, fresh: Groups) -> list[Groups]:
-        updates: list[Groups] = ask(name, self._replay, [group for group in fresh if group])
+        with self._log.of("replay"):
+            updates: list[Groups] = ask(name, self._replay, [group for group in fresh if group])
         if not _is_nested(updates, depth=3):
             raise RunError(
                 f"{name!r} must return a list of updates, each a list of groups of the episodes it was given."

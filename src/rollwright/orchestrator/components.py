@@ -18,6 +18,7 @@ from rollwright.algorithms.algorithm import Algorithm
 from rollwright.algorithms.selection import HOOKS, hooks_of
 from rollwright.config.task import TaskData
 from rollwright.orchestrator.groups import Group, shuffled
+from rollwright.orchestrator.logged import ComponentLog, logged_metrics
 from rollwright.orchestrator.metrics import charged_to, outcomes
 from rollwright.types.episode import Episode, Example, Metrics, TurnAdvantage
 from rollwright.types.errors import RunError
@@ -83,8 +84,8 @@ def finite(name: str, what: str, value: Any, episode: Episode) -> float:
 class Selector:
     """The selections of one task."""
 
-    def __init__(self, task: TaskData, algorithm: Algorithm) -> None:
-        self._task, self._seed = task, algorithm.run.seed
+    def __init__(self, task: TaskData, algorithm: Algorithm, log: ComponentLog) -> None:
+        self._task, self._seed, self._log = task, algorithm.run.seed, log
         self._draws = 0
         self._hooks: dict[str, list[tuple[str, Callable[..., Any]]]] = {hook: [] for hook in HOOKS}
         for component in algorithm.selection:
@@ -104,7 +105,7 @@ class Selector:
         for name, pick in self._hooks["pick"]:
             examples = self._task.train
             assert not callable(examples), "the settings refuse to pick from generated data"
-            index = _ask(name, pick, examples, self._rng("pick"))
+            index = self._ask(name, pick, examples, self._rng("pick"))
             if not _is_whole(index) or not 0 <= index < len(examples):
                 raise _wrong(name, index, f"an index below {len(examples)}, the size of task {self._task.name!r},")
             return int(index)
@@ -124,7 +125,7 @@ class Selector:
     def present(self, example: Example) -> Example:
         """Call it for the latest pick."""
         for place, (name, present) in enumerate(self._hooks["present"]):
-            if not isinstance(example := _ask(name, present, deepcopy(example), self._rng(place)), dict):
+            if not isinstance(example := self._ask(name, present, deepcopy(example), self._rng(place)), dict):
                 raise _wrong(name, example, "an example, as a dict,")
         return example
 
@@ -132,7 +133,7 @@ class Selector:
         """The largest that any selection asks for."""
         largest = 0
         for name, size in self._hooks["size"]:
-            answer = _ask(name, size, list(episodes))
+            answer = self._ask(name, size, list(episodes))
             if not _is_whole(answer) or answer > max(_MAX_GROUP_SIZE, len(episodes)):
                 raise _wrong(name, answer, f"a group's size, a whole number up to {_MAX_GROUP_SIZE},")
             largest = max(largest, int(answer))
@@ -144,15 +145,14 @@ class Selector:
 
     def observe(self, key: int, episodes: list[Episode]) -> None:
         for name, observe in self._hooks["observe"]:
-            _ask(name, observe, key, list(episodes))
+            self._ask(name, observe, key, list(episodes))
 
     def _rng(self, purpose: int | str) -> Random:
         return Random(derive_seed(self._seed, self._task.name, "selection", self._draws, purpose))
 
-
-@charged_to("selection")
-def _ask(name: str, hook: Callable[..., Any], *arguments: Any) -> Any:
-    return ask(name, hook, *arguments)
+    def _ask(self, name: str, hook: Callable[..., Any], *arguments: Any) -> Any:
+        with charged_to("selection"), self._log.of("selection"):
+            return ask(name, hook, *arguments)
 
 
 def _is_whole(value: Any) -> bool:
@@ -182,13 +182,13 @@ class _FilterTrial:
 class Filtering:
     """Asks the group filters, counts what they reject, and stops a run in which they reject all of a task."""
 
-    def __init__(self, algorithm: Algorithm, note: Callable[[str], None]) -> None:
+    def __init__(self, algorithm: Algorithm, note: Callable[[str], None], log: ComponentLog) -> None:
         self._filters = [(component.name, component.build(algorithm.run)) for component in algorithm.filters]
-        self._note = note
+        self._note, self._log = note, log
         self._trials: defaultdict[str, _FilterTrial] = defaultdict(_FilterTrial)
         self._warned: set[str] = set()
         self._rejected: list[list[Episode]] = []
-        """Since the last step, and only their rewards."""
+        """Since the last step, and only their rewards and what they logged."""
 
     def started(self, group: Group) -> None:
         if self._filters and group.split == "train":
@@ -201,7 +201,7 @@ class Filtering:
 
     def reason_to_reject(self, episodes: list[Episode]) -> str | None:
         for name, keeps in self._filters:
-            with charged_to("group_filter"):
+            with charged_to("group_filter"), self._log.of("group_filter"):
                 answer = ask(name, keeps, list(episodes))
             if not isinstance(answer.item() if getattr(answer, "shape", None) == () else answer, bool):
                 raise RunError(
@@ -213,7 +213,7 @@ class Filtering:
 
     def count(self, episodes: list[Episode]) -> None:
         """Takes the scored episodes of a rejected group."""
-        only_rewards = [replace(episode, example={}, info={}, turns=[], images={}) for episode in episodes]
+        only_rewards = [replace(episode, example={}, info={}, output="", turns=[], images={}) for episode in episodes]
         self._rejected.append(only_rewards)
 
     def judge(self, group: Group, scored: list[Episode]) -> None:
@@ -244,8 +244,9 @@ class Filtering:
         rejected, self._rejected = self._rejected, []
         if not (self._filters and batch):
             return {}
-        played = outcomes(batch + [episode for group in rejected for episode in group])
-        rewards = {key: value for key, value in played.items() if key.partition("/")[0] == "reward"}
+        played = batch + [episode for group in rejected for episode in group]
+        rewards = {key: value for key, value in outcomes(played).items() if key.partition("/")[0] == "reward"}
+        rewards |= logged_metrics(played)
         counts = Counter(group[0].task for group in rejected)
         by_task = {f"filtered_groups/{task}": counts[task] for task in sorted({*counts, *(e.task for e in batch)})}
         return rewards | {"kept_reward": outcomes(batch)["reward"], "filtered_groups": len(rejected)} | by_task

@@ -17,6 +17,7 @@ from rollwright.config.settings import Settings
 from rollwright.config.task import Task, TaskData
 from rollwright.orchestrator.components import Filtering, Selector, ask
 from rollwright.orchestrator.groups import Group, TrainingExamples, example_of
+from rollwright.orchestrator.logged import ComponentLog
 from rollwright.orchestrator.metrics import charged_to
 from rollwright.orchestrator.ports import Journal, Upcoming
 from rollwright.types.episode import Episode, Example, GroupId, Metrics, Split
@@ -93,11 +94,13 @@ class Curriculum:
         note: Callable[[str], None],
         resume_state: ResumeState,
     ) -> None:
-        self.memories, self.filtering = Memories(settings.tasks, journal), Filtering(algorithm, note)
+        self.log = ComponentLog()
+        """What selections and filters log. It is journalled with each batch, since a resume asks no filter again."""
+        self.memories, self.filtering = Memories(settings.tasks, journal), Filtering(algorithm, note, self.log)
         self._settings, self._journal = settings, journal
         self._examples = TrainingExamples(settings, tasks, resume_state.decided)
         selects = algorithm.selection or algorithm.filters
-        self._selectors = {task.name: Selector(task, algorithm) for task in tasks} if selects else {}
+        self._selectors = {task.name: Selector(task, algorithm, self.log) for task in tasks} if selects else {}
         self._draws: dict[int, tuple[int, Example]] = {}
         """The key and the example of each open slot, in a run that selects."""
         self._rejections: Counter[int] = Counter()
@@ -202,8 +205,12 @@ class Curriculum:
                     self._observe(entry)
                 case step if step == resume_state.position.step:
                     self.end_step([])
+                    self.log.take()
                 case _:
                     self.filtering.end_step([])
+                    self.log.take()
+        if resume_state.unfinished:
+            self.log.take()  # Its batch has that.
         for slot in [slot for slot in self._draws if slot < reached and slot not in passed]:
             del self._draws[slot], self._rejections[slot]
 

@@ -28,6 +28,7 @@ Constraining a reply:
 The way of an episode:
     task_code             Loads a task's agent and rewards
     episode, scoring      Runs the agent, and then the reward functions
+    episode_log           Keeps what they print and log with the episode
     attempt, loop_watch   Its clock, tasks and threads, and whose code blocks a worker's event loop
     service, pools        Agent and reward workers, and the driver's side of them
     environment_rewards   Rewards that need the live environment, and so run beside the agent

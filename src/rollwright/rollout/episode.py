@@ -44,7 +44,8 @@ async def run_with_recorder(recorder: Recorder) -> Episode:
         finally:
             lifetime.end()
 
-    lifetime.start(run_agent())
+    with policy._log.recording():
+        lifetime.start(run_agent())
     await lifetime.wait()
     if lifetime.fault:
         lifetime.attempt.retryable = lifetime.fault_may_pass
@@ -56,7 +57,7 @@ async def run_with_recorder(recorder: Recorder) -> Episode:
     episode.images = recorder.image_files(episode.turns)
     for turn in episode.turns:
         turn.info = _as_stored(turn.info)
-    return episode
+    return policy._log.added_to(episode)
 
 
 async def _reply_once(policy: Policy, example: Example) -> None:

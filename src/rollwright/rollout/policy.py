@@ -6,6 +6,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+from rollwright.rollout.episode_log import EpisodeLog
 from rollwright.rollout.recorder import ChatCall, Recorder, choices_after
 from rollwright.rollout.schemas import read_response_format
 from rollwright.rollout.tools import ToolChoice, ToolLike, chosen_tools, read_tools
@@ -21,6 +22,7 @@ class Policy:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._notes: dict[str, Any] = {}
+        self._log = EpisodeLog()
         self._key = f"rw-{secrets.token_urlsafe(24)}"
 
     @property
@@ -52,6 +54,14 @@ class Policy:
 
         gateway.admit(self._key, self._recorder)
         return self._key
+
+    def log(self, name: str, value: Any) -> None:
+        """Records a metric of your own: a number, a bool, or a numpy or torch scalar. It is not awaited.
+
+        `Episode.logged` has the mean of each name's values, and the step's metric `log/TASK/NAME` the mean of those.
+        NaN is left out.
+        """
+        self._log.log(name, value)
 
     def chat(
         self,

@@ -15,9 +15,11 @@ from rollwright.config.foreign_rewards import ForeignReward
 from rollwright.config.task import TaskCode
 from rollwright.rollout.attempt import Attempt, Clock, cause_of, current, may_pass
 from rollwright.rollout.chat import ChatFormat
+from rollwright.rollout.episode_log import EpisodeLog, with_logged
 from rollwright.rollout.parsing import MARKUP
 from rollwright.types.episode import MAX_REWARD, Cause, Episode
 from rollwright.types.request import ChatSpec, Endpoint
+from rollwright.utils.tally import logging_to
 from rollwright.utils.user_code import reward_parts, user_traceback
 
 
@@ -43,30 +45,37 @@ def decoder(model: ChatSpec | Endpoint) -> Decode | None:
 
 async def score(episode: Episode, task: TaskCode, decode: Decode | None = None) -> Episode:
     """If the task has group rewards, the total stays provisional until `score_group`."""
+    log = EpisodeLog()
     for name, function in task.rewards.items():
         if scorable(episode):
             try:
-                value = await _call(name, function, _copy(episode), task.timeout, decode)
+                with log.recording():
+                    value = await _call(name, function, _copy(episode), task.timeout, decode)
                 episode = _with_parts(episode, name, value)
             except _Unscored as error:
                 episode = _failed(episode, str(error), error.cause)
-    return _with_total(episode, task, final=not task.group_rewards)
+    return _with_total(log.added_to(episode), task, final=not task.group_rewards)
 
 
 async def score_group(episodes: Sequence[Episode], task: TaskCode, decode: Decode | None = None) -> list[Episode]:
-    """Adds the group rewards to episodes that have been through `score`."""
+    """Adds the group rewards to episodes that have been through `score`.
+
+    What a function logs goes to each episode that it was given. What it prints is no one episode's, and is not kept.
+    """
     group = list(episodes)
     for name, function in task.group_rewards.items():
         places = [place for place, episode in enumerate(group) if scorable(episode)]
         if not places:
             break
+        log = EpisodeLog()
         try:
-            result = await _call(name, function, [_copy(group[place]) for place in places], task.timeout, decode)
+            with logging_to(log.log):
+                result = await _call(name, function, [_copy(group[place]) for place in places], task.timeout, decode)
             values = _one_each(name, result, len(places))
         except _Unscored as error:
             return unscored(group, str(error), error.cause)
         for place, value in zip(places, values, strict=True):
-            group[place] = _with_parts(group[place], name, value)
+            group[place] = _with_parts(with_logged(group[place], log.logged()), name, value)
     return [_with_total(episode, task, final=True) for episode in group]
 
 

@@ -21,6 +21,7 @@ from rollwright.orchestrator.ports import Cancelled, EpisodeScored, GroupScored
 from rollwright.rollout.attempt import Lifetime, current
 from rollwright.rollout.chat import ChatFormat
 from rollwright.rollout.episode import run_episode
+from rollwright.rollout.episode_log import tap_streams
 from rollwright.rollout.loop_watch import LoopWatch, Watched, import_one_at_a_time
 from rollwright.rollout.memory_gate import MemoryGate, wait_for_memory
 from rollwright.rollout.scoring import decoder, scorable, score, score_group, unscored
@@ -167,6 +168,7 @@ def serve_tasks(driver: Channel, make_handler: Callable[[Jobs], Callable[[Any], 
     asyncio.set_event_loop(loop)
     jobs, handle = loop.run_until_complete(begin(setup))
     import_one_at_a_time()
+    tap_streams()  # After the tasks' code, which may have replaced a stream.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     driver.send(Ready(_node()))
     serving = True

@@ -12,8 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rollwright.sandbox.backend import WorkspaceBackend, WorkspaceLost
-from rollwright.sandbox.run import KILLED, KeptOutput
+from rollwright.sandbox.run import KILLED
 from rollwright.sandbox.shell import FLOOD_BYTES, CommandResult, kill_all_but, stop_notice, with_notices
+from rollwright.utils.kept_output import KeptOutput
 
 MAX_FILE_BYTES = 64 * 2**20
 _FILE_SECONDS = 60.0

@@ -21,6 +21,7 @@ from weakref import WeakKeyDictionary
 from rollwright.rollout.attempt import Attempt, current
 from rollwright.sandbox import bubblewrap
 from rollwright.sandbox.bubblewrap import SandboxError
+from rollwright.utils.kept_output import KeptOutput
 from rollwright.utils.machine import usable_cpus
 
 _START_SECONDS = 30.0
@@ -107,30 +108,6 @@ async def run_python(
     finally:
         cancelled.set()
         _unfinished[attempt] -= 1
-
-
-class KeptOutput:
-    """Keeps both ends, because a program's result or its traceback comes last."""
-
-    def __init__(self, limit: int) -> None:
-        self._head = limit // 2
-        self._limit = limit
-        self.dropped = 0
-        self.data = bytearray()
-
-    def add(self, chunk: bytes) -> None:
-        self.data += chunk
-        if (excess := len(self.data) - self._limit) > 0:
-            del self.data[self._head : self._head + excess]
-            self.dropped += excess
-
-    @property
-    def total(self) -> int:
-        return len(self.data) + self.dropped
-
-    def text(self) -> str:
-        gap = f"\n[{self.dropped} bytes left out]\n".encode() if self.dropped else b""
-        return (self.data[: self._head] + gap + self.data[self._head :]).decode(errors="replace")
 
 
 def _run(code: bytes, limits: Limits, sandboxed: bool, cancelled: threading.Event) -> Result:

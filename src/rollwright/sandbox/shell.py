@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from rollwright.sandbox.backend import Child, WorkspaceBackend, WorkspaceLost
 from rollwright.sandbox.bubblewrap import SandboxError
-from rollwright.sandbox.run import KILLED, KeptOutput
+from rollwright.sandbox.run import KILLED
+from rollwright.utils.kept_output import KeptOutput
 
 FLOOD_BYTES = 64 * 2**20
 """A command that prints more is stopped."""

@@ -96,9 +96,9 @@ class Episode(Struct, kw_only=True):
     """The weighted sum of the parts, plus the turn rewards, or what its failure counts as. None if it is left out."""
     info: dict[str, Any] = field(default_factory=dict)
     logged: dict[str, float] = field(default_factory=dict)
-    """The mean of what `policy.log` was given under each name."""
+    """The mean of what `policy.log`, or a TRL function's `log_metric`, was given under each name."""
     output: str = ""
-    """What its agent printed."""
+    """What its agent and then its reward functions printed. The middle of a long output is left out."""
     turns: list[Turn] = field(default_factory=list)
     images: dict[str, bytes] = field(default_factory=dict)
     """The files of the images that the turns hold, by digest."""
@@ -106,6 +106,8 @@ class Episode(Struct, kw_only=True):
     """The first step that trained on it, or the step that it evaluated."""
     timeline: list[Span] = field(default_factory=list)
     """Where its time went, in order of start."""
+    stripped: bool = False
+    """Whether `keep_detail` has removed its example, info, output, turns and images from the journal."""
 
     @property
     def answer(self) -> str:

@@ -36,6 +36,8 @@ class Batch(Struct, frozen=True, kw_only=True):
     groups: list[str]
     numbers: list[int]
     """Each group's place in the stream of examples."""
+    logged: Metrics = {}
+    """What the selections and filters have logged since the batch before."""
 
 
 class Position(Struct, frozen=True, kw_only=True):

@@ -40,6 +40,7 @@ _DESCRIPTIVE_VARIABLES = re.compile(
 _HARMLESS_SETTINGS = re.compile(
     r"model|out|stragglers|lr_decay|aggregation|precision|runtime|weight_store|trackers|name|agent|data|eval_data"
     r"|columns|reward|group_reward|failure_reward|memory|chat_template|pool|kind|backend|fallback|url|python|packages"
+    r"|silence"
 )
 _COMPONENTS = ("selection", "group_filter", "shaping", "advantage", "replay", "loss", "loss_weights")
 # The options of the built-in components that take text.
@@ -356,10 +357,25 @@ def public_episode(entry: Mapping[str, Any]) -> dict[str, Any]:
     return _public_entry(entry, _current_replacer(for_notes=True) if has_notes else str)
 
 
+def public_messages(reason: str | None, output: str | None, logged: Mapping[str, float] | None) -> dict[str, Any]:
+    """Those of these fields of an episode that are not empty. A metric's name may have been made from an error."""
+    shown: dict[str, Any] = {}
+    if reason:
+        shown["reason"] = without_secrets(reason)
+    if output:
+        shown["output"] = without_secrets(output)
+    if logged:
+        # A name is one line, and one call for all of them reads the environment only once.
+        names = without_secrets("\n".join(logged)).split("\n")
+        if len(names) != len(logged):
+            names = list(map(without_secrets, logged))
+        shown["logged"] = dict(zip(names, logged.values(), strict=True))
+    return shown
+
+
 def _public_entry(entry: Mapping[str, Any], replace: Callable[[str], str]) -> dict[str, Any]:
     shown = dict(entry)
-    if shown.get("reason"):
-        shown["reason"] = without_secrets(shown["reason"])
+    shown |= public_messages(shown.get("reason"), shown.get("output"), shown.get("logged"))
     if shown.get("info"):
         shown["info"] = _map_text(shown["info"], replace)
     if shown.get("turns"):
