@@ -45,6 +45,7 @@ class Kind(IntEnum):
     START = 12
     ATTEMPT = 13
     STOP = 14
+    OBSERVATION = 19
     IMAGE = 20
 
 

@@ -93,6 +93,10 @@ class JournalWriter:
         """The model of this step is saved, and nothing is left to do."""
         self._append(Kind.END, {"step": step})
 
+    def add_observation(self, observation: Mapping[str, Any]) -> None:
+        """What the diagnosis reads besides metrics. A resume does not depend on it."""
+        self._append(Kind.OBSERVATION, {**observation, "at": self._clock()})
+
     def add_draw(self, draw: ExampleDraw) -> None:
         self._append(Kind.PICK, asdict(draw))
 
