@@ -1,4 +1,4 @@
-"""Measures the memory and the time that `load_data` needs for a large file of each format. Linux only."""
+"""Measures the memory and the time that `load_data` needs for large files and for many shards. Linux only."""
 
 import argparse
 import csv
@@ -17,6 +17,7 @@ import pyarrow.parquet
 import rollwright as rw
 
 _DRAWS = 20_000
+_SHARDS = 1000
 
 
 def write(folder: Path, count: int) -> list[Path]:
@@ -33,7 +34,11 @@ def write(folder: Path, count: int) -> list[Path]:
     with table.open("w", newline="") as file:
         csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), parquet)
-    return paths
+    size = -(-count // _SHARDS)
+    for start in range(0, count, size):
+        shard = pyarrow.Table.from_pylist(rows[start : start + size])
+        pyarrow.parquet.write_table(shard, folder / f"shard-{start // size:04}.parquet")
+    return [*paths, folder / "shard-*.parquet"]
 
 
 def memory(field: str) -> int:
@@ -50,8 +55,10 @@ def measure(path: Path) -> None:
     for index in random.Random(0).choices(range(len(examples)), k=_DRAWS):
         assert examples[index]["target"] == str(index)
     draw = (time.process_time() - loaded) / _DRAWS
-    sizes = " | ".join(f"{size / 1e6:.0f} MB" for size in (path.stat().st_size, peak, held))
-    print(f"| `{path.suffix}` | {sizes} | {loaded - start:.0f} s | {draw * 1e6:.0f} µs |")
+    files = [file.stat().st_size for file in path.parent.glob(path.name)]
+    sizes = " | ".join(f"{size / 1e6:.0f} MB" for size in (sum(files), peak, held))
+    shards = f", in {len(files):,} files" if len(files) > 1 else ""
+    print(f"| `{path.suffix}`{shards} | {sizes} | {loaded - start:.0f} s | {draw * 1e6:.0f} µs |")
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """Validated settings, and the user's code that they name.
 
 - `settings`, `task`, `pools`: the settings of a run, of a task and of a pool of workers.
+- `optimizer`, `lora`: the tables of those two settings.
+- `findings`: the kinds of finding that `silence` can name.
 - `validation`: their common base, and error messages for what pydantic finds.
 - `loading`: config files and command-line overrides.
 - `importing`: "file.py:name", and the source and bytecode of the user's modules.

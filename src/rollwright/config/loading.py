@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.algorithms.algorithm import BUILT_INS
-from rollwright.config.task import hub_name, split_reference
+from rollwright.config.task import hub_name, is_file_list, split_reference
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief, suggest
 from rollwright.utils.files import open_text
@@ -16,6 +16,8 @@ from rollwright.utils.hub import is_clearly_path
 
 # out=2024 names a folder, not a number.
 _TEXT_KEYS = ("model", "out", "name", "pool")
+# A bare value of these settings is short for a table with this one key.
+_SHORT_FOR = {"lora": "rank", "optimizer": "name"}
 
 
 def read_config(
@@ -30,6 +32,8 @@ def read_config(
         values.pop("steps", None)
         values.pop("epochs", None)
     for keys, value in changes:
+        if len(keys) > 1 and keys[0] in _SHORT_FOR and not isinstance(values.get(keys[0], {}), dict):
+            values[keys[0]] = {_SHORT_FOR[keys[0]]: values[keys[0]]}
         assign(values, keys, value)
     # The file's paths are absolute by now, so this moves only those of the overrides.
     _anchor_paths(values, Path.cwd(), local_model)
@@ -59,7 +63,7 @@ def _anchor_paths(values: dict[str, Any], base: Path, local_model: bool) -> None
         values["out"] = _join(base, out)
     if isinstance(model, str) and model and (is_clearly_path(model) or os.path.isdir(_join(base, model))):
         values["model"] = _join(base, model)
-    for key in values.keys() & BUILT_INS.keys():
+    for key in values.keys() & {*BUILT_INS, "optimizer", "callbacks"}:
         values[key] = _anchor_code(values[key], base)
     for task in tasks if isinstance(tasks, list) else [tasks]:
         if not isinstance(task, dict):
@@ -67,10 +71,15 @@ def _anchor_paths(values: dict[str, Any], base: Path, local_model: bool) -> None
         for key in task.keys() & {"agent", "reward", "group_reward", "memory"}:
             task[key] = _anchor_code(task[key], base)
         for key in task.keys() & {"data", "eval_data"}:
-            if split_reference(task[key]):
-                task[key] = _anchor_code(task[key], base)
-            elif isinstance(task[key], str) and task[key] and not hub_name(task[key]):
-                task[key] = _join(base, task[key])
+            task[key] = _anchor_data(task[key], base)
+
+
+def _anchor_data(data: Any, base: Path) -> Any:
+    if is_file_list(data):
+        return [_anchor_data(name, base) for name in data]
+    if split_reference(data):
+        return _anchor_code(data, base)
+    return _join(base, data) if isinstance(data, str) and data and not hub_name(data) else data
 
 
 def _anchor_code(code: Any, base: Path) -> Any:
@@ -99,6 +108,8 @@ def parse_override(override: str) -> tuple[list[str], Any]:
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
+        if keys[-1] in ("data", "eval_data") and text[0] + text[-1] == "[]":  # A shell has removed the quotes.
+            return keys, [name.strip() for name in text[1:-1].split(",")]
         return keys, text
     is_text = keys[-1] in _TEXT_KEYS or keys[-2:-1] == ["columns"]
     if isinstance(value, datetime.date | datetime.time) or (is_text and not isinstance(value, str)):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, TypeGuard
 
 from rollwright.types.episode import MAX_REWARD, Example
 from rollwright.types.errors import SettingsError
@@ -15,7 +15,8 @@ from rollwright.utils.checks import brief
 Code = Callable[..., Any] | str
 """A function, or where to find one: "file.py:name"."""
 Rewards = Code | Sequence[Code] | Mapping[str, Code]
-Data = Iterable[Example] | str | os.PathLike[str] | Callable[[int], Example]
+FileName = str | os.PathLike[str]
+Data = Iterable[Example] | FileName | Sequence[FileName] | Callable[[int], Example]
 
 _CODE = 'a function or "file.py:name"'
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?:(\w+(?:\[[\d:%-]+\])?)")
@@ -31,7 +32,7 @@ class Task:
     """Takes a policy and an example, and may return a reward. Unset: one reply to `example["messages"]`."""
     _: KW_ONLY
     data: Data
-    """A list of dicts, a data file, a Hugging Face data set or its "owner/name:split", or a function of a seed."""
+    """A list of dicts; a data file, a glob or a list of them; a Hugging Face data set; or a function of a seed."""
     eval_data: Data | None = None
     """Held-out examples. A function gives 100 of them, at seeds that training never uses."""
     columns: Mapping[str, str] | None = None
@@ -114,7 +115,7 @@ class Task:
         # A torch Dataset is iterable through __getitem__ alone.
         usable = isinstance(value, Iterable | os.PathLike) or callable(value) or hasattr(value, "__getitem__")
         if not usable or isinstance(value, bytes) or (isinstance(value, str) and not value):
-            self._refuse(key, "a list of dicts, a data file, a Hugging Face data set, or a function of a seed")
+            self._refuse(key, "a list of dicts, data files, a Hugging Face data set, or a function of a seed")
 
     def _check_numbers(self) -> None:
         # They are stored as Python's own numbers, because numpy's do not survive every serialiser.
@@ -190,6 +191,11 @@ def hub_name(data: object) -> HubName | None:
     """The parts of "owner/name:config:split". The split is required, so a mistyped path never goes to the network."""
     match = _HUB_NAME.fullmatch(data) if isinstance(data, str) and not split_reference(data) else None
     return HubName(match[1], match[2], match[3]) if match else None
+
+
+def is_file_list(data: object) -> TypeGuard[Sequence[FileName]]:
+    """Whether it lists where the examples are, and not the examples themselves."""
+    return isinstance(data, list | tuple) and bool(data) and all(isinstance(each, str | os.PathLike) for each in data)
 
 
 def check_columns(columns: Mapping[str, str] | None, label: str = "") -> Mapping[str, str]:

@@ -3,6 +3,7 @@
 - `tasks`: a task's training and held-out examples, and their overlap.
 - `examples`: one checking pass over a source, and the sequence of examples.
 - `sources`: files, Hugging Face data sets and iterables, and where their rows are kept.
+- `file_names`: lists of files, and glob patterns.
 - `readers`: CSV, JSON and Parquet, a row at a time. `harbor_tasks`: Harbor's task folders.
 - `columns`, `images`: the prompt, the target and the images in a row.
 - `demonstrations`: the conversations that a task imitates.

@@ -4,6 +4,7 @@ import ast
 import functools
 import json
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -76,6 +77,8 @@ def complete(row: object, columns: Mapping[str, str]) -> Example:
 
 
 def require_dict(row: object) -> Row:
+    if isinstance(row, os.PathLike):
+        raise BadRow(f'is the path {row}. Give files as a list of nothing else, or as a pattern such as "*.jsonl".')
     if not isinstance(row, Mapping):
         raise BadRow(
             f'is {brief(row)}, not a dict. Make each example a dict (an object in JSON), such as {{"prompt": "..."}}.'

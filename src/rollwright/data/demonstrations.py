@@ -6,7 +6,6 @@ messages to learn.
 
 import base64
 import json
-from array import array
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 from rollwright.data.columns import Row, is_blank, prompt_and_completion, require_dict, unboxed
 from rollwright.data.examples import Census, DataReading, Examples, Source, example_at
 from rollwright.data.images import image_part, map_parts
-from rollwright.data.sources import Store, open_source
+from rollwright.data.sources import Subset, open_source
 from rollwright.types.episode import Example
 from rollwright.types.errors import BadRow, SettingsError
 from rollwright.types.turn import Message
@@ -28,7 +27,7 @@ _LEFT_OUT = "episodes that were not scored or have no whole reply to train on, a
 def read_demonstrations(source: Source, columns: Mapping[str, str]) -> DataReading:
     notes: list[str] = []
     store, rows = open_source(source, columns.values(), notes.append)
-    kept, census = _Kept(store), Census()
+    kept, census = Subset(store), Census()
     for index, (location, row) in enumerate(rows):
         example = example_at(row, location, columns, demonstration)
         if example["conversations"]:
@@ -39,7 +38,7 @@ def read_demonstrations(source: Source, columns: Mapping[str, str]) -> DataReadi
         raise SettingsError(f"There is nothing to imitate. {cause}. Give it at least one conversation.")
     if len(kept) < len(store):
         notes.append(f"{len(store) - len(kept):,} of {len(store):,} rows are left out: {_LEFT_OUT}.")
-    return DataReading(Examples(kept, columns, demonstration), notes + census.notes(expects_prompts=False))
+    return DataReading(Examples(kept, columns, demonstration), notes + census.notes(kept, expects_prompts=False))
 
 
 def demonstration(row: object, columns: Mapping[str, str]) -> Example:
@@ -126,17 +125,3 @@ def _tools(value: Any) -> list[Any] | None:
     if not isinstance(tools, list | tuple | None):
         raise BadRow(f"has the `tools` {brief(value)}. Make them a list of OpenAI tool schemas, or that list as JSON.")
     return list(tools or ()) or None
-
-
-class _Kept:
-    """The rows of a store that have something to imitate."""
-
-    def __init__(self, rows: Store) -> None:
-        self.indices = array("q")
-        self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._rows[self.indices[index]]

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, overload
 
-from rollwright.config.task import check_columns
+from rollwright.config.task import FileName, check_columns, is_file_list
 from rollwright.data.columns import PROMPT_COLUMNS, complete, has_prompt, is_blank, is_turns
 from rollwright.data.images import first_fault, image_parts
 from rollwright.data.readers import Rows
-from rollwright.data.sources import Store, open_source
+from rollwright.data.sources import Store, Subset, open_source, place_of
 from rollwright.types.episode import Example
 from rollwright.types.errors import BadRow, SettingsError
 from rollwright.types.image_files import BadImage, fingerprint, map_embedded
 
-Source = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
+Source = Iterable[Mapping[str, Any]] | FileName | Sequence[FileName]
 Shape = Callable[[object, Mapping[str, str]], Example]
 """Makes an example of a row, given the names of its columns."""
 
@@ -46,6 +46,12 @@ class Examples(Sequence[Example]):
         rows = self._rows if isinstance(self._rows, Iterable) else map(self._rows.__getitem__, range(len(self)))
         return (self._shape(row, self._columns) for row in rows)
 
+    def place(self, index: int) -> str:
+        return place_of(self._rows, index)
+
+    def subset(self, indices: Iterable[int]) -> "Examples":
+        return Examples(Subset(self._rows, indices), self._columns, self._shape)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Examples | list):
             return NotImplemented
@@ -68,8 +74,8 @@ def load_data(source: Source, *, columns: Mapping[str, str] | None = None) -> Se
     """The examples as dicts: every original column, plus `messages` and `target` where they can be told.
 
     `source` is a .jsonl, .json, .parquet, .csv or .tsv file, an iterable of dicts, a folder of Harbor tasks, or a
-    Hugging Face data set: an object, a folder or "owner/name:split". `columns` says where to look, as in
-    {"messages": "q", "target": "gold"}.
+    Hugging Face data set: an object, a folder or "owner/name:split". A list of paths, or a glob pattern, is read as
+    one. `columns` says where to look, as in {"messages": "q", "target": "gold"}.
     Duplicates and gaps are reported as warnings. Raises `SettingsError` if the data cannot be read.
     """
     reading = read_examples(source, columns)
@@ -97,9 +103,10 @@ def read_examples(
         if census.bad_images.count and needs_prompts:
             raise SettingsError(census.bad_images.first)
     if not len(store):
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The data"
+        names = [source] if isinstance(source, str | os.PathLike) else source
+        name = os.fspath(names[0]) if is_file_list(names) and len(names) == 1 else "The data"
         raise SettingsError(f"{name} is empty: it has no examples. Give it at least one.")
-    return DataReading(Examples(store, columns), notes + census.notes(expects_prompts=expects_prompts))
+    return DataReading(Examples(store, columns), notes + census.notes(store, expects_prompts=expects_prompts))
 
 
 def example_at(row: object, location: str, columns: Mapping[str, str], shape: Shape = complete) -> Example:
@@ -152,9 +159,10 @@ class Census:
             self._no_target.add(location)
         return prompted
 
-    def notes(self, *, expects_prompts: bool) -> list[str]:
+    def notes(self, rows: Store, *, expects_prompts: bool) -> list[str]:
+        """`rows` are those that were counted."""
         total = len(self._hashes)
-        notes = self._duplicates()
+        notes = self._duplicates(rows)
         if expects_prompts and self._no_prompt.count == total:
             notes.append(f"No example has a prompt in any of: {', '.join(PROMPT_COLUMNS)}. Name its column.")
         # Many tasks have no use for one of these. It is a gap in some of the examples that points to a mistake.
@@ -165,7 +173,7 @@ class Census:
             notes.append(f"An image cannot be used in {count:,} of {total:,} examples. {self.bad_images.first}")
         return notes
 
-    def _duplicates(self) -> list[str]:
+    def _duplicates(self, rows: Store) -> list[str]:
         import numpy
 
         hashes = numpy.frombuffer(self._hashes, dtype=numpy.int64)
@@ -179,11 +187,11 @@ class Census:
             twinned = ordered.searchsorted(chunk, "right") - ordered.searchsorted(chunk, "left") > 1
             if twinned.any():
                 break
-        first, second = numpy.flatnonzero(hashes == chunk[twinned][0])[:2] + 1
+        first, second = (place_of(rows, int(index)) for index in numpy.flatnonzero(hashes == chunk[twinned][0])[:2])
         what = "row(s)" if self._no_prompt.count == len(hashes) else "prompt(s)"
         return [
             f"Duplicates: {len(hashes):,} examples hold {len(hashes) - repeats.sum():,} unique {what}. "
-            f"Example {second} repeats example {first}. All are kept."
+            f"{second[0].upper()}{second[1:]} repeats {first}. All are kept."
         ]
 
 

@@ -1,4 +1,4 @@
-"""Opens a file, a folder, a Hugging Face data set or an iterable as rows, and keeps them for random access."""
+"""Opens files, a folder, a Hugging Face data set or an iterable as rows, and keeps them for random access."""
 
 import contextlib
 import os
@@ -7,12 +7,14 @@ import sys
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn, Protocol
 
-from rollwright.config.task import HubName, hub_name
+from rollwright.config.task import HubName, hub_name, is_file_list
+from rollwright.data.file_names import expand
 from rollwright.data.harbor_tasks import find_tasks, read_tasks
 from rollwright.data.images import beside, map_paths
 from rollwright.data.readers import FORMATS, Rows, fields_repair, read_file
@@ -24,7 +26,7 @@ _DATASET_BATCH_ROWS = 128
 
 
 class Store(Protocol):
-    """Rows by index: a list, a `_Spool` or a `_DatasetRows`."""
+    """Rows by index: a list, a `_Spool`, a `_DatasetRows` or a `Subset`."""
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> Any: ...
@@ -32,17 +34,13 @@ class Store(Protocol):
 
 def open_source(source: Any, named: Collection[str], note: Callable[[str], None]) -> tuple[Store, Rows]:
     """A store, and one pass over the rows. The store holds them all once that pass is over."""
-    if hub := hub_name(source):
-        source = _from_hub(hub)
-    elif isinstance(source, str | os.PathLike):
-        path = Path(os.path.abspath(os.path.expanduser(source)))
-        if not os.path.isdir(path):
-            find = partial(beside, path.parent)
-            return _spooled((location, map_paths(row, find)) for location, row in read_file(path, named, note))
-        is_saved = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
-        if not is_saved and (tasks := find_tasks(path)):
-            return _spooled(iter(read_tasks(tasks)))
-        source = _from_folder(path)
+    if isinstance(source, str | os.PathLike) or is_file_list(source):
+        names = expand(source)
+        if len(names) > 1:
+            return _joined(names, named, note)
+        source = _open_name(names[0], named, note)
+        if isinstance(source, Iterator):
+            return _spooled(source)
     if _is_dataset(source, "Dataset"):
         dataset = _DatasetRows(source)
         return dataset, _numbered(dataset)
@@ -60,14 +58,44 @@ def open_source(source: Any, named: Collection[str], note: Callable[[str], None]
     return rows, _keep(_numbered(source), rows.append)
 
 
-def _spooled(rows: Rows) -> tuple[Store, Rows]:
+def place_of(rows: object, index: int) -> str:
+    """Names an example in a message. Among several files, it is counted within its own."""
+    return rows.place(index) if hasattr(rows, "place") else f"example {index + 1}"
+
+
+def _open_name(name: str, named: Collection[str], note: Callable[[str], None]) -> Any:
+    """The `Rows` of a file or of Harbor's tasks, or a Hugging Face `Dataset`."""
+    if hub := hub_name(name):
+        return _from_hub(hub)
+    path = Path(name)
+    if not os.path.isdir(path):
+        find = partial(beside, path.parent)
+        return ((location, map_paths(row, find)) for location, row in read_file(path, named, note))
+    is_saved = any((path / file).is_file() for file in ("state.json", "dataset_dict.json"))
+    if not is_saved and (tasks := find_tasks(path)):
+        return iter(read_tasks(tasks))
+    return _from_folder(path)
+
+
+def _joined(names: Sequence[str], named: Collection[str], note: Callable[[str], None]) -> tuple[Store, Rows]:
+    """All go into one spool, one after another, so that thousands of shards take no more memory or open files."""
     spool = _Spool()
 
-    def fill() -> Rows:
-        yield from _keep(rows, spool.append)
-        spool.finish()
+    def read() -> Rows:
+        for name in names:
+            start = len(spool)
+            spool.files.append((start, name))
+            opened = _open_name(name, named, note)
+            yield from opened if isinstance(opened, Iterator) else _numbered(_DatasetRows(opened), f"{name}, index")
+            if len(spool) == start:
+                note(f"{name} has no examples.")
 
-    return spool, fill()
+    return spool, spool.fill(read())
+
+
+def _spooled(rows: Rows) -> tuple[Store, Rows]:
+    spool = _Spool()
+    return spool, spool.fill(rows)
 
 
 def _keep(rows: Rows, keep: Callable[[object], None]) -> Rows:
@@ -76,10 +104,10 @@ def _keep(rows: Rows, keep: Callable[[object], None]) -> Rows:
         yield location, row
 
 
-def _numbered(rows: Iterable[object]) -> Rows:
+def _numbered(rows: Iterable[object], label: str = "The example at index") -> Rows:
     try:
         for index, row in enumerate(rows):
-            yield f"The example at index {index}", row
+            yield f"{label} {index}", row
     except Exception as error:
         raise SettingsError(f"The data could not be read. Fix this error:\n{user_traceback(error)}") from None
 
@@ -97,17 +125,26 @@ class _Spool:
             _refuse(error)
         weakref.finalize(self, _discard, self._file)
         self._offsets = array("Q", [0])
+        self.files: list[tuple[int, str]] = []
+        """If the rows are from several files: the index at which each starts, and its name."""
 
-    def append(self, row: object) -> None:
+    def fill(self, rows: Rows) -> Rows:
+        """Passes the rows on. They can be read once that pass is over."""
+        yield from _keep(rows, self._append)
         try:
-            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
+            self._file.flush()
         except OSError as error:
             _refuse(error)
 
-    def finish(self) -> None:
-        """Makes the rows readable."""
+    def place(self, index: int) -> str:
+        if not self.files:
+            return f"example {index + 1}"
+        start, name = self.files[bisect_right(self.files, index, key=lambda file: file[0]) - 1]
+        return f"example {index - start + 1} of {name}"
+
+    def _append(self, row: object) -> None:
         try:
-            self._file.flush()
+            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
         except OSError as error:
             _refuse(error)
 
@@ -130,6 +167,23 @@ def _refuse(error: OSError) -> NoReturn:
         f"Cannot keep the examples in a temporary file: {error.strerror}. "
         "Free some space, or set TMPDIR to a folder on a larger disk."
     ) from None
+
+
+class Subset:
+    """Some of the rows of a store."""
+
+    def __init__(self, rows: Store, indices: Iterable[int] = ()) -> None:
+        self.indices = array("q", indices)
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._rows[self.indices[index]]
+
+    def place(self, index: int) -> str:
+        return place_of(self._rows, self.indices[index])
 
 
 class _DatasetRows:

@@ -12,8 +12,9 @@ from rollwright.config.importing import load_function
 from rollwright.config.task import Code, Task, TaskData, imitates, is_function
 from rollwright.data.columns import complete, has_prompt, spelled, unboxed
 from rollwright.data.demonstrations import demonstration, read_demonstrations
-from rollwright.data.examples import Shape, Source, example_at, image_key, no_prompt, read_examples
+from rollwright.data.examples import Examples, Shape, Source, example_at, image_key, no_prompt, read_examples
 from rollwright.data.images import image_parts
+from rollwright.data.sources import place_of
 from rollwright.types.episode import Example, text_of
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.image_files import map_embedded
@@ -40,7 +41,8 @@ def load_for_evaluation(tasks: Sequence[Task], limit: int | None) -> list[TaskDa
     for task, data in zip(tasks, _mark_overlap([_load_what_is_there(task) for task in tasks]), strict=True):
         examples = listed(data.train if task.eval_data is None else data.held_out)
         kept = islice((index for index in range(len(examples)) if index not in data.left_out), limit)
-        loaded.append(TaskData(name=task.name, train=(), held_out=[examples[i] for i in kept], notes=data.notes))
+        held_out = examples.subset(kept) if isinstance(examples, Examples) else [examples[index] for index in kept]
+        loaded.append(TaskData(name=task.name, train=(), held_out=held_out, notes=data.notes))
     return loaded
 
 
@@ -80,7 +82,7 @@ def _leave_out(task: TaskData, shared: Mapping[int, str], total: int) -> TaskDat
         return replace(task, notes=(*task.notes, note))
     note = (
         f"{label}: {len(shared):,} of {total:,} examples are also in {where}, and are left out of the held-out score. "
-        f"The first is example {min(shared) + 1}."
+        f"The first is {place_of(task.held_out, min(shared))}."
     )
     return replace(task, left_out=frozenset(shared), notes=(*task.notes, note))
 

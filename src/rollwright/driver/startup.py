@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from rollwright.config.settings import Settings
 from rollwright.config.task import TaskCode, TaskData
+from rollwright.data.sources import place_of
 from rollwright.driver.runtime import WorkerRuntime
 from rollwright.rollout.chat import ChatFormat
 from rollwright.rollout.endpoint import NO_PREFIX, NO_TEMPLATE
@@ -73,8 +74,9 @@ def check_for_endpoint(code: Sequence[TaskCode], data: Sequence[TaskData]) -> No
 def _examples(task: TaskCode, data: TaskData) -> Iterator[tuple[str, Example]]:
     for source, examples in (("data", data.train), ("eval_data", data.held_out)):
         if not callable(examples):
-            for number, example in enumerate(islice(examples, _MAX_READ), start=1):
-                yield f"Example {number} in the {source} of task {task.name!r}", example
+            for index, example in enumerate(islice(examples, _MAX_READ)):
+                place = place_of(examples, index)
+                yield f"{place[0].upper()}{place[1:]} in the {source} of task {task.name!r}", example
 
 
 def _check_prompts(task: TaskCode, data: TaskData, chat: ChatFormat) -> None:
