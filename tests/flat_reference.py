@@ -3,7 +3,7 @@
 import random
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rollwright.algorithms.algorithm import Algorithm
 from rollwright.orchestrator.batch_builder import BatchBuilder
@@ -16,13 +16,25 @@ def plain_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def flat_logprobs(model, prompt, reply, temperature=1.0, choices=None, vocabulary=len(VOCABULARY)):  # noqa: B008
+def warped(logits, top_k=None, top_p=None, min_p=None):
+    """Logits [rows, vocabulary] with -inf where `generate` would have it."""
+    for warper, value in ((TopKLogitsWarper, top_k), (TopPLogitsWarper, top_p), (MinPLogitsWarper, min_p)):
+        if value is not None:
+            logits = warper(value)(None, logits)
+    return logits
+
+
+def finite_ids(logits):
+    return [row.isfinite().nonzero()[:, 0].tolist() for row in logits]
+
+
+def flat_logprobs(model, prompt, reply, temperature=1.0, choices=None, vocabulary=len(VOCABULARY), kept=None):  # noqa: B008
     logits = model(input_ids=torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]
     logits = logits[:, :vocabulary] / temperature
     values = []
     for depth, (row, token) in enumerate(zip(logits, reply, strict=True)):
         options = sorted({c[depth] for c in choices if c[:depth] == reply[:depth]}) if choices else slice(None)
-        values.append(row[token] - row[options].logsumexp(0))
+        values.append(row[token] - row[kept[depth] if kept else options].logsumexp(0))
     return torch.stack(values)
 
 
@@ -35,7 +47,9 @@ def flat_gradients(model, groups):
         rewards = torch.tensor([episode.reward for episode in scored], dtype=torch.float64)
         for episode, advantage in zip(scored, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
             for turn in (turn for turn in episode.turns if turn.train):
-                now = flat_logprobs(model, turn.prompt_ids, turn.token_ids, turn.temperature, turn.choice_ids)
+                now = flat_logprobs(
+                    model, turn.prompt_ids, turn.token_ids, turn.temperature, turn.choice_ids, kept=turn.kept_ids
+                )
                 for pi, mu in zip(now, turn.logprobs, strict=True):
                     p, q = torch.tensor(mu).exp(), pi.detach().exp()
                     too_far = q - p > 0.15 if advantage > 0 else p - q > 0.15

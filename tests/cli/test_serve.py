@@ -83,18 +83,22 @@ def test_a_port_in_use_is_named(tmp_path):
 
 def test_the_clients_settings_count_and_those_that_cannot_are_refused():
     m = model("qwen3")
-    script = Script([m.says("a")] * 3)
+    script = Script([m.says("a")] * 4)
 
     def client(server):
         ask(server)
         ask(server, temperature=0.3, top_p=1, extra_body={"chat_template_kwargs": {"enable_thinking": False}})
         ask(server, temperature=1e-45)
-        return post(server, {"messages": HELLO, "top_p": 0.9})
+        ask(server, top_p=0.9, extra_body={"top_k": 20, "min_p": 0.05})
+        return [post(server, {"messages": HELLO, name: value}) for name, value in refused.items()]
 
-    status, answer = served(script, client)
-    assert (status, answer["error"]["param"]) == (400, "top_p")
-    default, chosen, _ = script.requests
-    assert [request.temperature for request in script.requests] == [1, 0.3, 0]
+    refused = {"presence_penalty": 0.5, "top_p": 1.5, "top_k": 2.5, "min_p": -1}
+    answers = served(script, client)
+    assert [(status, answer["error"]["param"]) for status, answer in answers] == [(400, name) for name in refused]
+    default, chosen, _, narrow = script.requests
+    assert [request.temperature for request in script.requests] == [1, 0.3, 0, 1]
+    assert default.token_filter is chosen.token_filter is None
+    assert (narrow.token_filter.given(), narrow.record_kept) == ({"top_k": 20, "top_p": 0.9, "min_p": 0.05}, False)
     assert default.seed != chosen.seed
     assert default.max_tokens == m.chat.context - len(default.prompt_ids)
     assert chosen.prompt_ids == m.expected(HELLO, enable_thinking=False)

@@ -9,9 +9,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from flat_reference import finite_ids
 from rollwright.sampler import remote, remote_api
 from rollwright.types.errors import RunError
 from rollwright.types.tokens import Tokens
+from rollwright.types.turn import TokenFilter
 from sampler.support import (
     CONTEXT,
     PROMPT,
@@ -42,6 +44,44 @@ def in_loop(test):
 
 def close(logprobs):
     return pytest.approx(logprobs, abs=1e-3)
+
+
+FILTERS = (TokenFilter(top_k=5), TokenFilter(top_p=0.8), TokenFilter(min_p=0.2), TokenFilter(top_k=10_000))
+
+
+async def check_filters(backend, model, long):
+    """Apart from `Contract`, since vLLM has to be launched for it. The backend must be ready for `FILTERS`."""
+    oracles = [Oracle(model), Oracle(model)]
+
+    def check(request, reply):
+        assert len(reply.values("kept_ids")) == len(reply) * request.record_kept
+        by_version = [oracle.distributions(request, reply.token_ids) for oracle in oracles]
+        logs = torch.stack([by_version[version][place] for place, version in enumerate(reply.versions)])
+        assert reply.logprobs == pytest.approx(logs[range(len(reply)), reply.token_ids].tolist(), abs=1e-4)
+        assert not request.record_kept or reply.values("kept_ids") == finite_ids(logs)
+
+    requests = []
+    for seed, token_filter in enumerate(FILTERS):
+        options = {"token_filter": token_filter, "seed": seed, "temperature": (0.7, 1.3)[seed % 2], "record_kept": True}
+        choose = ask(choice_ids=CHOICES, end_ids=frozenset({END}), **options)
+        requests += [ask(**options), ask(**options | {"record_kept": False}), choose, fill_form(16, **options)]
+    for request, reply in zip(
+        requests, await asyncio.gather(*map(functools.partial(sample, backend), requests)), strict=True
+    ):
+        check(request, reply)
+
+    greedy = await sample(backend, request := ask(temperature=0, token_filter=FILTERS[1]))
+    assert greedy.token_ids == oracles[0].logits(request, greedy.token_ids).argmax(-1).tolist()
+
+    request = ask(token_filter=FILTERS[1], record_kept=True, max_tokens=long)
+    await backend.stage(1, oracles[1].update())
+    task, reported = await in_flight(backend, request)
+    await backend.swap()
+    check(request, reply := await task)
+    assert set(reply.versions) == {0, 1}
+    begun = reported[0]
+    check(request, again := await sample(backend, replace(request, begun=begun, max_tokens=len(begun) + 3)))
+    assert again[: len(begun)] == begun
 
 
 class Contract:

@@ -46,6 +46,7 @@ class Generate(Body):
     stream: bool = False
     return_logprob: bool = False
     token_ids_logprob: list[int] | None = None
+    return_sampling_mask: bool = False
     cache_salt: str | None = None
     lora_path: str | None = None
 
@@ -73,6 +74,7 @@ def parse(arguments):
         parser.add_argument(f"--{name}", action="store_true")
     for name, default in {"port": 30000, "tp-size": 1, "max-lora-rank": None, "context-length": None}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--sampling-mask-max-tokens", type=int, default=4096)
     parser.add_argument("--trust-remote-code", action="store_true")
     parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--json-model-override-args", default="{}")
@@ -175,11 +177,13 @@ class StandIn:
             raise ValueError(f"The LoRA adapter {body.lora_path} has never been loaded.")
         if params.temperature < 0:
             raise ValueError("temperature must be a non-negative finite number.")
+        if body.return_sampling_mask and not 1 <= params.top_k <= self.options.sampling_mask_max_tokens:
+            raise ValueError("A mask needs a top_k within the limit.")
         key = (body.cache_salt, body.lora_path, tuple(prompt))
         cached = len(prompt) - 1 if key in self.cache else 0
         model = self.adapters.get(body.lora_path, self.model)
         logits, past = self.cache.setdefault(key, _forward(model, prompt, None))
-        past, chosen, scored, reason = deepcopy(past), [], [], None
+        past, chosen, scored, masks, reason = deepcopy(past), [], [], [], None
         while not reason:
             await asyncio.sleep(0)
             start = len(chosen) if self.options.incremental_streaming_output else 0
@@ -189,7 +193,8 @@ class StandIn:
                 await asyncio.sleep(0.01)
                 continue
             else:
-                token, logs = self._draw(logits, params, len(prompt) + len(chosen))
+                token, logs, kept = self._draw(logits, params, len(prompt) + len(chosen))
+                masks.append((kept.tolist(), float(logs[token] - logs[kept].logsumexp(0))))
                 chosen.append([float(logs[token]), token, None])
                 scored.append([[float(logs[other]), other, None] for other in body.token_ids_logprob or []])
                 if not params.ignore_eos and token in (self.model.config.eos_token_id, *(params.stop_token_ids or [])):
@@ -202,6 +207,9 @@ class StandIn:
             meta |= {"completion_tokens": len(chosen), "output_token_logprobs": chosen[start:]}
             if body.token_ids_logprob:
                 meta["output_token_ids_logprobs"] = scored[start:]
+            if body.return_sampling_mask:
+                meta["output_token_sampling_mask"] = [ids for ids, _ in masks[start:]]
+                meta["output_token_sampling_logprobs"] = [logprob for _, logprob in masks[start:]]
             yield {"output_ids": [token for _, token, _ in chosen[start:]], "meta_info": meta}
 
     def _draw(self, logits, params, position):
@@ -211,11 +219,15 @@ class StandIn:
             logits[int(token)] += bias
         logs = (logits / (params.temperature or 1)).log_softmax(-1)
         top_k = self.defaults.top_k if params.top_k is None else params.top_k
-        kept = logs.topk(1 if not params.temperature else top_k if top_k and top_k > 0 else len(logs))
+        top_k = 1 if not params.temperature else min(top_k, len(logs)) if top_k and top_k > 0 else len(logs)
+        shares, ids = logs.exp().topk(top_k)
+        # Unlike transformers, it measures the nucleus before top-k has renormalised.
+        in_nucleus = shares.cumsum(0) - shares <= params.top_p if (params.top_p or 1) < 1 else True
+        kept = ids[in_nucleus & (shares >= params.min_p * shares[0]) & (shares > 0)]
         generator = torch.Generator().manual_seed(hash((params.sampling_seed, position)))
         noise = -torch.empty_like(logs).exponential_(generator=generator).log()
-        token = int(kept.indices[(kept.values + noise[kept.indices]).argmax()])
-        return token, logits.log_softmax(-1) if self.original_logprobs else logs
+        token = int(kept[(logs + noise)[kept].argmax()])
+        return token, logits.log_softmax(-1) if self.original_logprobs else logs, kept
 
     def _read(self, path):
         dtype = self.options.dtype

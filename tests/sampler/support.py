@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import decoders
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
+from flat_reference import warped
 from rollwright.types.request import Request
 from rollwright.types.turn import Grammar
 from tiny_models import END, VOCABULARY, detokenize, tokenizer
@@ -72,6 +73,9 @@ class Oracle:
         return logits[0, len(request.prompt_ids) - 1 :, : self.vocabulary]
 
     def logprobs(self, request, token_ids):
+        return self.distributions(request, token_ids)[range(len(token_ids)), token_ids].tolist()
+
+    def distributions(self, request, token_ids):
         logits = self.logits(request, token_ids) / request.temperature
         for place, row in enumerate(logits if request.choice_ids else []):
             allowed = {ids[place] for ids in request.choice_ids if ids[:place] == token_ids[:place]}
@@ -79,7 +83,7 @@ class Oracle:
         for place, row in enumerate(logits if request.grammar else []):
             allowed = form_allows(detokenize(token_ids[:place]), request.max_tokens)
             row[[token for token in range(len(row)) if token not in allowed]] = -torch.inf
-        return logits.log_softmax(-1)[range(len(token_ids)), token_ids].tolist()
+        return warped(logits, **request.token_filter.given() if request.token_filter else {}).log_softmax(-1)
 
 
 def fill_form(length, **options):

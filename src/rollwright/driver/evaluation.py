@@ -45,6 +45,9 @@ def evaluate(
     tasks: Sequence[Task | Mapping[str, Any]],
     samples: int = 1,
     temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
     limit: int | None = None,
     pass_reward: float = 1.0,
     seed: int = 0,
@@ -72,6 +75,7 @@ def evaluate(
         raise SettingsError(f'`base_url` is {base_url!r}. Write it in full, such as "http://127.0.0.1:8000/v1".')
     endpoint = Endpoint(base_url=base_url, model=os.fspath(model), api_key=api_key) if base_url else None
     given = {"tasks": tasks, "eval_samples": samples, "eval_temperature": temperature, "seed": seed}
+    given |= {"eval_top_k": top_k, "eval_top_p": top_p, "eval_min_p": min_p}
     # An endpoint's model name is no path, and nothing is written.
     unused = {"model": "endpoint" if endpoint else model, "out": ".", "steps": 1}
     local = {"precision": precision, "image_args": image_args or {}, "runtime": runtime, "pools": pools or {}}
@@ -195,6 +199,7 @@ def run_trial(
     if as_in_training:
         changes["tasks"] = [replace(task, eval_data=None) for task in settings.tasks]
         changes |= {"eval_samples": settings.group_size, "eval_temperature": settings.temperature}
+        changes |= dict.fromkeys(("eval_top_k", "eval_top_p", "eval_min_p"))
     settings = settings.model_copy(update=changes)
     code = [load_code(task) for task in settings.tasks]
     data = load_for_evaluation(settings.tasks, limit)

@@ -1,5 +1,9 @@
-"""Rebuilds the distribution that each sampled token was drawn from, out of its turn's constraint and the ids."""
+"""Rebuilds the distribution that each sampled token was drawn from, out of its turn's constraint and the ids.
 
+The set that top-k, top-p and min-p kept is never computed again: under new weights the token might fall outside it.
+"""
+
+from array import array
 from collections.abc import Iterator
 
 from rollwright.learner.batching import Batch
@@ -16,7 +20,7 @@ _TOGETHER = 64
 
 
 def distributions_of(policy_model: PolicyModel, samples: Batch) -> list[Distribution | None]:
-    """One for each token. None needs no row of the head: its token was forced, or its mask cannot be rebuilt.
+    """One for each token. None needs no row of the head: its token was the only one, or its mask cannot be rebuilt.
 
     Equal distributions are one object, so memory grows with the distinct masks, at one bit for each id.
     """
@@ -37,9 +41,13 @@ def distributions_of(policy_model: PolicyModel, samples: Batch) -> list[Distribu
 class _Replay:
     def __init__(self, policy_model: PolicyModel, turn: Turn) -> None:
         self._turn = turn
-        self.constraint: Constraint | None = policy_model.constraint(turn.choice_ids, turn.grammar)
+        self.constraint: Constraint | None = None
         self.distributions: list[Distribution | None] = []
-        if not self.constraint:
+        if kept_ids := turn.reply.columns.get("kept_ids"):  # They lie within what a constraint allowed.
+            self.distributions += [_over(ids, turn.temperature) for ids in kept_ids]
+        elif turn.choice_ids or turn.grammar:
+            self.constraint = policy_model.constraint(turn.choice_ids, turn.grammar)
+        else:
             self.distributions += [Distribution(turn.temperature)] * len(turn.reply)
         self.differs = False
         """Whether some mask is not the sampler's."""
@@ -60,6 +68,10 @@ class _Replay:
         else:
             self.distributions.append(None)
         self.constraint.accept(token_id)
+
+
+def _over(ids: "array[int]", temperature: float) -> Distribution | None:
+    return Distribution(temperature, kept=ids.tobytes()) if len(ids) > 1 else None
 
 
 def _rounds(replays: list[_Replay]) -> Iterator[list[_Replay]]:

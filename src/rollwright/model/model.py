@@ -37,6 +37,8 @@ class Distribution:
     temperature: float = 1.0
     allowed: TokenSet | None = None
     """The ids over which it is renormalised. None stands for all but the model's `banned_ids`."""
+    kept: bytes = b""
+    """In place of `allowed`: the ids that a sampler's filter kept, as int32. They are few, and new for each token."""
 
 
 @dataclass
@@ -195,6 +197,8 @@ class PolicyModel:
             logits = logits / to_device(temperatures, logits.device)[:, None]
         if self.banned_ids or any(distribution.allowed for distribution in distributions):
             logits = logits.masked_fill(self._banned(distributions, logits.shape[1], logits.device), -torch.inf)
+        if any(distribution.kept for distribution in distributions):
+            logits = logits.masked_fill(_dropped(distributions, logits.shape[1], logits.device), -torch.inf)
         return logits
 
     def _banned(self, distributions: Sequence[Distribution], width: int, device: torch.device) -> Tensor:
@@ -216,6 +220,16 @@ class PolicyModel:
         if self.logit_cap:
             logits = torch.tanh(logits / self.logit_cap) * self.logit_cap
         return logits
+
+
+def _dropped(distributions: Sequence[Distribution], width: int, device: torch.device) -> Tensor:
+    """[rows, width]: the ids outside each row's `kept`, and none in a row that has no such set."""
+    ids = [np.frombuffer(distribution.kept, dtype=np.int32) for distribution in distributions]
+    sizes = np.array([len(row) for row in ids])
+    places = np.repeat(np.arange(len(ids)) * width, sizes) + np.concatenate(ids)
+    dropped = to_device(sizes > 0, device)[:, None].repeat(1, width)
+    dropped.view(-1).index_fill_(0, to_device(places, device), False)
+    return dropped
 
 
 def checksum(weight: Tensor, first_row: int = 0) -> int:

@@ -132,8 +132,8 @@ def write_request(work: RolloutDone | ScoreGroup, *, pickle_examples: bool = Fal
         del entry["cause"]  # Functions are given only the episodes that have none.
         for turn in entry["turns"]:
             turn["written"] = work.written.get(tuple(turn["token_ids"]))
-            turn.pop("grammar", None)  # Only the learner has a use for these.
-            turn.pop("mask_checksums", None)
+            for name in ("grammar", "mask_checksums", "kept_ids"):  # Only the learner has a use for these.
+                turn.pop(name, None)
         entries.append(entry)
     return pack({"version": VERSION, "group": isinstance(work, ScoreGroup), "episodes": entries})
 

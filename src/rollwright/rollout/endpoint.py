@@ -207,6 +207,7 @@ class _EndpointRecorder(Recorder):
             "messages": _openai_messages(call.messages, self.album),
             "max_tokens": call.max_tokens or self.task.max_tokens,
             "temperature": self.job.temperature,
+            **(self.job.token_filter.given() if self.job.token_filter else {}),
             "seed": derive_seed(self.job.info.seed, "call", call.number),
             **{name: value for name, value in optional.items() if value},
         }

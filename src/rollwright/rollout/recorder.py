@@ -343,6 +343,8 @@ class TokenRecorder(Recorder):
             image_files={image.digest: self.album[image.digest].data for image in prompt.images},
             max_tokens=min(max_tokens, limit - len(prompt_ids)),
             temperature=self.job.temperature,
+            token_filter=self.job.token_filter,
+            record_kept=self.job.token_filter is not None and call.train and self.job.info.split == "train",
             seed=derive_seed(self.job.info.seed, "call", call.number),
             end_ids=self.chat.end_ids,
             stop=call.stop,

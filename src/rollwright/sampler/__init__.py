@@ -9,6 +9,7 @@ The built-in engine:
     builtin            The engine as a backend, on the device thread
     engine             Continuous batching, preemption, and loading weights
     decode, draw       One step of the model; the next tokens
+    filtering          Top-k, top-p and min-p
     cache, cache_size  The prefix cache, with the plain way to attend to it; how much of a GPU it may take
     trial              The cache and each fast path against the plain one, at start
 

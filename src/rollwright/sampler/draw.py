@@ -1,19 +1,33 @@
 """Draws each sequence's next token from its hidden state."""
 
 import math
+from array import array
+from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollwright.model.model import Distribution, PolicyModel
+from rollwright.sampler.filtering import filtered, kept_ids
 from rollwright.sampler.sequence import DrawnToken, Sequence, certain
 from rollwright.types.errors import RunError
 from rollwright.types.tokens import Top
+from rollwright.types.turn import TokenFilter
 from rollwright.types.values import derive_uniform
 
 _BLOCK = 256
 _BELOW_ONE = 1 - 2.0**-52
+
+
+class _Source(NamedTuple):
+    """All that decides the distribution of a sequence's next token."""
+
+    row: int
+    distribution: Distribution
+    token_filter: TokenFilter | None
+    record_kept: bool
 
 
 def draw(policy_model: PolicyModel, hidden: Tensor, sequences: Mapping[Sequence, int]) -> list[DrawnToken]:
@@ -23,14 +37,12 @@ def draw(policy_model: PolicyModel, hidden: Tensor, sequences: Mapping[Sequence,
     neighbours in the batch. At temperature 0 the distribution is a point, and the log-probability is 0.
     """
     # Sequences that have said the same so far share one distribution.
-    distinct: dict[tuple[int, Distribution], int] = {}
-    rows = [
-        distinct.setdefault((row, Distribution(sequence.request.temperature or 1, sequence.allowed())), len(distinct))
-        for sequence, row in sequences.items()
-    ]
+    distinct: dict[_Source, int] = {}
+    rows = [distinct.setdefault(_source(sequence, row), len(distinct)) for sequence, row in sequences.items()]
     with policy_model.autocast():
-        head_output = policy_model.head(hidden[[row for row, _ in distinct]])
-    logs = policy_model.log_distribution(head_output, [distribution for _, distribution in distinct])
+        head_output = policy_model.head(hidden[[source.row for source in distinct]])
+    logs = policy_model.log_distribution(head_output, [source.distribution for source in distinct])
+    kept = _apply_filters(logs, list(distinct))
     points = [derive_uniform(sequence.request.seed, len(sequence.reply)) for sequence in sequences]
     token_ids = _quantiles(logs, rows, points)
     logprobs = logs[rows, token_ids]
@@ -45,8 +57,30 @@ def draw(policy_model: PolicyModel, hidden: Tensor, sequences: Mapping[Sequence,
         token: DrawnToken = {"token_ids": token_id, "logprobs": logprob}
         if request.top_logprobs:
             token["top_logprobs"] = likeliest[row][: request.top_logprobs]
+        if request.record_kept:
+            token["kept_ids"] = kept[row]
         drawn.append(token)
     return drawn
+
+
+def _source(sequence: Sequence, row: int) -> _Source:
+    request = sequence.request
+    distribution = Distribution(request.temperature or 1, sequence.allowed())
+    return _Source(row, distribution, request.token_filter if request.temperature else None, request.record_kept)
+
+
+def _apply_filters(logs: Tensor, sources: list[_Source]) -> dict[int, "array[int]"]:
+    """Narrows the rows of `logs` in place. Returns the ids that are left in those that record them."""
+    alike: defaultdict[tuple[TokenFilter, bool], list[int]] = defaultdict(list)
+    for row, source in enumerate(sources):
+        if source.token_filter:
+            alike[source.token_filter, source.record_kept].append(row)
+    kept = {}
+    for (token_filter, record_kept), rows in alike.items():
+        logs[rows] = narrowed = filtered(logs[rows], token_filter, capped=record_kept)
+        if record_kept:
+            kept |= zip(rows, kept_ids(narrowed), strict=True)
+    return kept
 
 
 def _quantiles(logs: Tensor, rows: list[int], points: list[float]) -> Tensor:

@@ -77,8 +77,9 @@ class Sampler:
         begun = request.begun
         if not len(begun) == len(begun.column("logprobs")) == len(begun.column("versions")) <= request.max_tokens:
             raise ValueError("A begun reply needs a log-probability and a version per token, within `max_tokens`.")
-        if len(begun.columns.get("top_logprobs", ())) != (len(begun) if request.top_logprobs else 0):
-            raise ValueError("A begun reply needs the likeliest ids of each token with `top_logprobs`, else none.")
+        for name, is_wanted in (("top_logprobs", request.top_logprobs), ("kept_ids", request.record_kept)):
+            if len(begun.columns.get(name, ())) != (len(begun) if is_wanted else 0):
+                raise ValueError(f"A begun reply needs `{name}` for each token if its request records them, else none.")
         constraint = constraint or self.policy_model.constraint(request.choice_ids, request.grammar)
         sequence = Sequence(request, self._detokenize, images, constraint)
         if sequence.most_cached > self.capacity:

@@ -42,12 +42,13 @@ from rollwright.sampler.remote_api import (
 )
 from rollwright.sampler.remote_launch import Lease, ServerProcess, borrow, normalise_options, private_folder, take
 from rollwright.sampler.remote_weights import CheckpointExporter, ExportedCheckpoint, WeightSync
-from rollwright.sampler.sequence import Sequence, append_forced
+from rollwright.sampler.sequence import DrawnToken, Sequence, append_forced
 from rollwright.sampler.sglang import Sglang
 from rollwright.sampler.vllm import Vllm
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.request import Completion, Request
 from rollwright.types.tokens import Tokens
+from rollwright.types.turn import TokenFilter
 from rollwright.utils.hub import snapshot_origin
 from rollwright.utils.machine import allow_many_open_files
 
@@ -173,6 +174,7 @@ class RemoteBackend:
             end_ids=request.end_ids,
             stop=request.stop,
             allowed=allowed,
+            token_filter=request.token_filter if request.temperature else None,
         )
         with self._meter.request(len(sequence.tokens)) as count:
             async with aclosing(self._server.stream(server_request)) as chunks:
@@ -256,12 +258,19 @@ def _append_chunk(sequence: Sequence, chunk: ReplyChunk, version: int, allowed: 
     """Ignores tokens past the end of the reply, or of the set `allowed`. The server knows less of either."""
     if not all(logprob is not None and math.isfinite(logprob) for logprob in chunk.logprobs):
         raise RunError("The model's logits are not finite. Lower `lr`, or choose a wider `precision`.")
-    for token_id, logprob in zip(chunk.token_ids, chunk.logprobs, strict=True):
+    request = sequence.request
+    for place, (token_id, logprob) in enumerate(zip(chunk.token_ids, chunk.logprobs, strict=True)):
         if sequence.finish_reason or sequence.allowed() != allowed:
             break
         if allowed and token_id not in allowed:
             raise RunError("The server sampled a token that was not allowed. Use a supported version of it.")
-        sequence.append({"token_ids": token_id, "logprobs": logprob if sequence.request.temperature else 0.0}, version)
+        token: DrawnToken = {"token_ids": token_id, "logprobs": logprob if request.temperature else 0.0}
+        if request.record_kept:
+            kept = chunk.kept_ids or []
+            if len(kept) != len(chunk.token_ids) or token_id not in kept[place]:
+                raise RunError("The server did not say which tokens its filter kept. Use a supported version of it.")
+            token["kept_ids"] = sorted(kept[place]) if request.temperature else [token_id]
+        sequence.append(token, version)
 
 
 @asynccontextmanager
@@ -278,11 +287,14 @@ async def open_engine(
     engine_args: Mapping[str, Any] | None = None,
     sleeps: bool = False,
     read_only: bool = False,
+    token_filters: tuple[TokenFilter | None, ...] = (None,),
+    record_kept: bool = False,
 ) -> AsyncIterator[Backend]:
     """Attaches to a server or launches one, and checks it.
 
     `folder` is this sampler's alone, for checkpoints and the log. The server must see it under the same path.
     With `read_only`, nothing is changed on an attached server, which must hold `model` already.
+    `Requirements` explains the last two.
     """
     kind = _SERVERS[backend]
     if url and (python or engine_args):
@@ -306,6 +318,8 @@ async def open_engine(
         sleeps=sleeps,
         surplus_ids=exporter.surplus_ids,
         has_byte_tokens=exporter.has_byte_tokens,
+        token_filters=token_filters,
+        record_kept=record_kept,
     )
     allow_many_open_files()  # Each reply in flight has a connection.
     checkpoints = folder.absolute() / "checkpoints"

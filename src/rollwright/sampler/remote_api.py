@@ -15,6 +15,7 @@ from msgspec import Struct
 from rollwright.model.constraints import TokenSet
 from rollwright.sampler.backend import EngineLost
 from rollwright.types.errors import RunError, SettingsError
+from rollwright.types.turn import TokenFilter
 from rollwright.utils import http
 
 if TYPE_CHECKING:
@@ -133,6 +134,10 @@ class Requirements:
     """Rows of the model's head that no token of its tokenizer has."""
     trust_remote_code: bool = False
     has_byte_tokens: bool = True
+    token_filters: tuple[TokenFilter | None, ...] = (None,)
+    """Of all requests that are not greedy."""
+    record_kept: bool = False
+    """Whether some request needs the set that its filter kept."""
 
     def bans(self, allowed: TokenSet | None = None) -> dict[str, float]:
         """The logit bias that leaves only the tokenizer's ids, or only the `allowed` ones."""
@@ -155,6 +160,7 @@ class ServerRequest(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     allowed: TokenSet | None = None
     """If given, every token is drawn from the distribution renormalised over these."""
+    token_filter: TokenFilter | None = None
 
     @property
     def few_allowed(self) -> list[int] | None:
@@ -169,6 +175,8 @@ class ReplyChunk(Struct, frozen=True):
     logprobs: list[float]
     cached: int | None = None
     """How much of the prompt came from the cache, once the server has said so."""
+    kept_ids: list[list[int]] | None = None
+    """For each token, what the filter left, in any order."""
 
 
 @dataclass(frozen=True)

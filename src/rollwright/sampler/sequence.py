@@ -31,6 +31,8 @@ def certain(token_id: int, request: Request) -> DrawnToken:
     token: DrawnToken = {"token_ids": token_id, "logprobs": 0.0}
     if request.top_logprobs:
         token["top_logprobs"] = [(token_id, 0.0)]
+    if request.record_kept:
+        token["kept_ids"] = [token_id]
     return token
 
 

@@ -286,6 +286,10 @@ def _open(
         )
     from rollwright.sampler.remote import open_engine  # slow to import
 
+    trains = setup.weight_store is not None
+    token_filters = [settings.token_filter] if trains else []
+    if settings.held_out_temperature:
+        token_filters.append(settings.held_out_token_filter)
     return open_engine(
         pool.backend,
         model=settings.model,
@@ -296,6 +300,8 @@ def _open(
         url=pool.url,
         python=pool.python,
         engine_args=pool.engine_args,
-        sleeps=pool.takes_turns and setup.weight_store is not None,
-        read_only=setup.weight_store is None,  # No learner will send weights.
+        sleeps=pool.takes_turns and trains,
+        read_only=not trains,
+        token_filters=tuple(token_filters),
+        record_kept=settings.token_filter is not None,
     )

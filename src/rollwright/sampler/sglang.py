@@ -9,6 +9,10 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import torch
+from msgspec.structs import replace
+
+from rollwright.sampler.filtering import filtered
 from rollwright.sampler.remote_api import (
     ADAPTER,
     PLAIN_CACHE_DTYPES,
@@ -23,6 +27,7 @@ from rollwright.sampler.remote_api import (
     require,
 )
 from rollwright.types.errors import RunError
+from rollwright.types.turn import MAX_KEPT
 from rollwright.types.values import derive_uniform
 
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -90,6 +95,10 @@ class Sglang(ServerApi):
                 not needs.lora or (info["enable_lora"] and (info["max_lora_rank"] or 0) >= needs.lora)
             ),
         }
+        if most_kept := max((each.top_k or MAX_KEPT for each in needs.token_filters if each), default=0):
+            conditions[f"with a --sampling-mask-max-tokens of at least {most_kept}"] = (
+                info["sampling_mask_max_tokens"] >= most_kept
+            )
         require(self._connection.where, conditions)
         self._incremental = info["incremental_streaming_output"]
         # The limit on prompts, since a reply that goes on after an update is part of one.
@@ -115,12 +124,9 @@ class Sglang(ServerApi):
                     finished = bool(reason := meta["finish_reason"])
                     if finished and reason["type"] == "abort":
                         raise self._connection.failure("/generate", reason.get("status_code"), reason.get("message"))
-                    entries = meta.get("output_token_logprobs", [])[0 if self._incremental else seen :]
-                    seen += len(entries)
-                    if "token_ids_logprob" in body and entries:
-                        entries = [_choose(meta["output_token_ids_logprobs"][0], request)]
-                    token_ids, logprobs = [entry[1] for entry in entries], [entry[0] for entry in entries]
-                    yield ReplyChunk(token_ids, logprobs, cached=meta["cached_tokens"])
+                    chunk = _read_chunk(meta, request, first=0 if self._incremental else seen)
+                    seen += len(chunk.token_ids)
+                    yield replace(chunk, cached=meta["cached_tokens"])
         finally:
             if not finished:
                 self._connection.control_later("/abort_request", {"rid": request_id})
@@ -128,13 +134,14 @@ class Sglang(ServerApi):
     def _body(self, request: ServerRequest, request_id: str) -> dict[str, Any]:
         few = request.few_allowed
         bans = self._needs.bans(request.allowed) if request.allowed and not few else self._bans
+        token_filter = None if few else request.token_filter
         parameters = {
             "max_new_tokens": request.max_tokens,
             "temperature": 1.0 if few else request.temperature,
             "sampling_seed": request.seed,
-            "top_k": -1,
-            "top_p": 1.0,
-            "min_p": 0.0,
+            "top_k": (token_filter.top_k or MAX_KEPT) if token_filter else -1,
+            "top_p": token_filter.top_p if token_filter else 1.0,
+            "min_p": token_filter.min_p if token_filter else 0.0,
             "repetition_penalty": 1.0,
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,
@@ -152,6 +159,8 @@ class Sglang(ServerApi):
         }
         if few:
             body["token_ids_logprob"] = few
+        if token_filter:
+            body["return_sampling_mask"] = True
         if request.adapter:
             body["lora_path"] = ADAPTER
         return body
@@ -181,16 +190,29 @@ class Sglang(ServerApi):
         await self._connection.control("/flush_cache?timeout=120")
 
 
-def _choose(scored: list[list[Any]], request: ServerRequest) -> tuple[float, int]:
+def _read_chunk(meta: dict[str, Any], request: ServerRequest, first: int) -> ReplyChunk:
+    entries = meta.get("output_token_logprobs", [])[first:]
+    token_ids = [entry[1] for entry in entries]
+    if entries and request.few_allowed:
+        return _choose(meta["output_token_ids_logprobs"][0], request)
+    if entries and request.token_filter:  # Its plain log-probabilities are from before the filter.
+        logprobs, kept_ids = meta["output_token_sampling_logprobs"], meta["output_token_sampling_mask"]
+        return ReplyChunk(token_ids, logprobs[first:], kept_ids=kept_ids[first:])
+    return ReplyChunk(token_ids, [entry[0] for entry in entries])
+
+
+def _choose(scored: list[list[Any]], request: ServerRequest) -> ReplyChunk:
     """SGLang cannot sample from a list of ids, but it can score one. JSON carries a probability of 0 as null."""
-    logs = {token: logprob for logprob, token, *_ in scored if logprob is not None and math.isfinite(logprob)}
-    if not logs:
+    finite = {token: logprob for logprob, token, *_ in scored if logprob is not None and math.isfinite(logprob)}
+    if not finite:
         raise RunError("SGLang gives every allowed token a probability of 0.")
-    best = max(logs, key=logs.__getitem__)
     if request.temperature == 0:
-        return 0.0, best
-    logits = {token: (logprob - logs[best]) / request.temperature for token, logprob in logs.items()}
-    sums = list(accumulate(map(math.exp, logits.values())))
+        return ReplyChunk([max(finite, key=finite.__getitem__)], [0.0])
+    logs = (torch.tensor([list(finite.values())], dtype=torch.float64) / request.temperature).log_softmax(-1)
+    if request.token_filter:
+        logs = filtered(logs, request.token_filter, capped=False)
+    kept = {token: logprob for token, logprob in zip(finite, logs[0].tolist(), strict=True) if logprob > -math.inf}
+    sums = list(accumulate(map(math.exp, kept.values())))
     point = derive_uniform(request.seed, len(request.token_ids)) * sums[-1]
-    token = list(logits)[bisect(sums, point, hi=len(sums) - 1)]
-    return logits[token] - math.log(sums[-1]), token
+    token = list(kept)[bisect(sums, point, hi=len(sums) - 1)]
+    return ReplyChunk([token], [kept[token]], kept_ids=[list(kept)])

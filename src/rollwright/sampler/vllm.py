@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from rollwright.model.constraints import TokenSet
 from rollwright.sampler.remote_api import (
@@ -24,6 +25,7 @@ from rollwright.sampler.remote_api import (
     require,
 )
 from rollwright.types.errors import RunError, SettingsError
+from rollwright.types.turn import MAX_KEPT, TokenFilter
 
 _GENERATE = "/inference/v1/generate"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -44,6 +46,13 @@ class Vllm(ServerApi):
         self._connection = connection
         self._needs = needs
         self._bans = needs.bans() if len(needs.surplus_ids) <= FEW_IDS else {}
+        self._returns_kept = False
+        """Its switch is for the whole server, which then takes no request without a `top_k` or a temperature."""
+        if needs.record_kept and None in needs.token_filters:
+            raise SettingsError(
+                "With `top_k`, `top_p` or `min_p` in training, vLLM sends every id that each token could have been, "
+                "which in this run's evaluations is the whole vocabulary. Filter those too, or make them greedy."
+            )
 
     @staticmethod
     def command(model: Path, needs: Requirements, gpus: int, key: str, admin_key: str) -> Command:
@@ -64,6 +73,8 @@ class Vllm(ServerApi):
             options["masked-token-ids"] = list(needs.surplus_ids)
         if needs.sleeps:
             options["enable-sleep-mode"] = True
+        if needs.record_kept:
+            options["return-sampling-mask"] = True
         environment = {
             "VLLM_API_KEY": key,
             "VLLM_SERVER_DEV_MODE": "1",
@@ -85,6 +96,7 @@ class Vllm(ServerApi):
         config = info["vllm_config"]
         model, lora = config["model_config"], config["lora_config"] or {}
         masked, surplus = set(model["masked_token_ids"] or ()), needs.surplus_ids
+        self._returns_kept = bool(model.get("return_sampling_mask"))
         conditions = {
             # vLLM tells only the name of its model, and loading weights of another shape would end the engine.
             f"with this run's model (if {model['model']} is that, add --served-model-name {needs.model_name})": (
@@ -106,6 +118,12 @@ class Vllm(ServerApi):
                 self._bans or masked >= set(surplus)
             ),
             "with --enable-sleep-mode, since it shares GPUs": model["enable_sleep_mode"] or not needs.sleeps,
+            "with --return-sampling-mask, to train with `top_k`, `top_p` or `min_p`": (
+                self._returns_kept or not needs.record_kept
+            ),
+            "without --return-sampling-mask, which is for sampling with `top_k`, `top_p` or `min_p`": (
+                not self._returns_kept or None not in needs.token_filters
+            ),
         }
         if needs.lora:
             conditions |= {
@@ -147,25 +165,23 @@ class Vllm(ServerApi):
                     cached = details["cached_tokens"]
                 for choice in event["choices"]:
                     entries = (choice["logprobs"] or {}).get("content") or []
-                    tokens = choice["token_ids"] or [], [entry["logprob"] for entry in entries]
+                    logprobs = [entry["logprob"] for entry in entries]
+                    chunk = ReplyChunk(choice["token_ids"] or [], logprobs, kept_ids=choice.get("sampling_mask"))
                     if choice["finish_reason"] == "abort":
                         raise self._connection.failure(_GENERATE, None, "something else aborted a request")
                     if choice["finish_reason"]:
-                        last = tokens  # Held back for the cache hits, which follow at once.
+                        last = chunk  # Held back for the cache hits, which follow at once.
                     else:
-                        yield ReplyChunk(*tokens)
+                        yield chunk
         if last:
-            yield ReplyChunk(*last, cached=cached)
+            yield replace(last, cached=cached)
 
     def _body(self, request: ServerRequest) -> dict[str, Any]:
         stops = [stop for stop in request.stop if stop][:_MAX_STOPS]
         parameters = {
             "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
+            **self._distribution(request),
             "seed": request.seed,
-            "top_k": 0,
-            "top_p": 1.0,
-            "min_p": 0.0,
             "repetition_penalty": 1.0,
             "watermarking": False,
             "logprobs": 0,
@@ -191,6 +207,17 @@ class Vllm(ServerApi):
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+
+    def _distribution(self, request: ServerRequest) -> dict[str, float]:
+        token_filter, temperature = request.token_filter or TokenFilter(), request.temperature
+        # The ids beyond the tokenizer have finite logits under their bias, so a wider set would hold them.
+        vocabulary = self._needs.surplus_ids.start
+        top_k = min(token_filter.top_k or 0, vocabulary)
+        if self._returns_kept and not temperature:
+            temperature, top_k = 1.0, 1
+        elif self._returns_kept and not top_k:
+            top_k = min(MAX_KEPT, vocabulary) if request.token_filter else vocabulary
+        return {"temperature": temperature, "top_k": top_k, "top_p": token_filter.top_p, "min_p": token_filter.min_p}
 
     async def load(self, folder: Path, *, adapter: bool) -> None:
         control = self._connection.control

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from rollwright.types.images import PlacedImage, VisionSpec
 from rollwright.types.tokens import Tokens
-from rollwright.types.turn import Grammar
+from rollwright.types.turn import Grammar, TokenFilter
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -21,6 +21,9 @@ class Request(Struct, frozen=True, kw_only=True):
     max_tokens: int
     temperature: float = 1.0
     """0 takes the likeliest token."""
+    token_filter: TokenFilter | None = None
+    record_kept: bool = False
+    """Whether the reply has `kept_ids`, for the learner. Without a `top_k`, at most `MAX_KEPT` ids are then kept."""
     seed: int = 0
     end_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()

@@ -16,33 +16,40 @@ Top = list[tuple[int, float]]
 
 
 class Ragged:
-    """A column that has a list of tuples for each token, stored as one flat array for each member of the tuples."""
+    """A column that has a list for each token, stored as one flat array for each member of the list's items.
 
-    def __init__(self, typecodes: str, rows: Iterable[Iterable[Sequence[Any]]] = ()) -> None:
+    With one typecode the items are numbers, and with several they are tuples.
+    """
+
+    def __init__(self, typecodes: str, rows: Iterable[Iterable[Any]] = ()) -> None:
         self.offsets = array("q", [0])
         """Token `n` has the items from `offsets[n]` up to `offsets[n + 1]`."""
         self.members: list[array[Any]] = [array(code) for code in typecodes]
         self.extend(rows)
 
-    def append(self, row: Iterable[Sequence[Any]]) -> None:
-        for item in row:
-            for member, value in zip(self.members, item, strict=True):
-                member.append(value)
+    def append(self, row: Iterable[Any]) -> None:
+        if len(self.members) == 1:
+            self.members[0].extend(row)
+        else:
+            for item in row:
+                for member, value in zip(self.members, item, strict=True):
+                    member.append(value)
         self.offsets.append(len(self.members[0]))
 
-    def extend(self, rows: Iterable[Iterable[Sequence[Any]]]) -> None:
+    def extend(self, rows: Iterable[Iterable[Any]]) -> None:
         for row in rows:
             self.append(row)
 
-    def tolist(self) -> list[list[tuple[Any, ...]]]:
-        return list(self)
+    def tolist(self) -> list[list[Any]]:
+        return [list(row) for row in self]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __iter__(self) -> Iterator[list[tuple[Any, ...]]]:
+    def __iter__(self) -> Iterator[Sequence[Any]]:
         for start, end in pairwise(self.offsets):
-            yield list(zip(*(member[start:end] for member in self.members), strict=True))
+            parts = [member[start:end] for member in self.members]
+            yield parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
 
     def __getitem__(self, tokens: slice) -> "Ragged":
         first, last, _ = tokens.indices(len(self))
@@ -69,6 +76,7 @@ COLUMNS: dict[str, Callable[[Iterable[Any]], Column]] = {
     "versions": lambda values: array("i", values),
     "top_logprobs": lambda values: Ragged("id", values),
     "mask_checksums": lambda values: array("i", values),  # Of the ids that a grammar allowed
+    "kept_ids": lambda values: Ragged("i", values),  # What top-k, top-p and min-p left, in rising order
 }
 """What can be recorded for each sampled token, and how to store it."""
 

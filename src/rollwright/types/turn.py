@@ -34,6 +34,7 @@ _PUBLIC_FIELDS = (
     "logprobs",
     "versions",
     "top_logprobs",
+    "kept_ids",
     "temperature",
     "choice_ids",
     "train",
@@ -61,6 +62,10 @@ class Grammar(Struct, frozen=True):
     """The ids of the reply's prefix, which the grammar reads before the first sampled token."""
 
 
+MAX_KEPT = 1024
+"""The most ids that `top_p` and `min_p` keep where the set is recorded. A flat distribution would fill the disk."""
+
+
 class TokenFilter(Struct, frozen=True, kw_only=True):
     """Which tokens a sampler may draw. After the temperature, each rule narrows what the one before has left."""
 
@@ -70,7 +75,11 @@ class TokenFilter(Struct, frozen=True, kw_only=True):
 
     def if_active(self) -> "TokenFilter | None":
         """None if it keeps every token."""
-        return None if self == TokenFilter() else self
+        return self if self.given() else None
+
+    def given(self) -> dict[str, float]:
+        """The rules that drop tokens, by name."""
+        return {name: value for name, value in asdict(self).items() if value != getattr(TokenFilter(), name)}
 
 
 @lru_cache(maxsize=256)
@@ -149,6 +158,8 @@ class Turn:
     logprobs = _ColumnAsList[float]()
     versions = _ColumnAsList[int]()
     """The version of the weights that sampled each token."""
+    kept_ids = _ColumnAsList[list[int]]()
+    """For each token, the ids that `top_k`, `top_p` and `min_p` left. Empty unless it is trained on under them."""
 
     def __init__(
         self,

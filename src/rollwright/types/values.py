@@ -120,7 +120,7 @@ def _read_extension(code: int, data: memoryview) -> Any:
         return array(_TYPECODES[code], bytes(data)).tolist()
     if code == _RAGGED:
         offsets, *members = unpack(bytes(data))
-        items = [list(item) for item in zip(*members, strict=True)]
+        items = members[0] if len(members) == 1 else [list(item) for item in zip(*members, strict=True)]
         return [items[start:end] for start, end in pairwise(offsets)]
     return int.from_bytes(data, signed=True) if code == _BIG_INT else bytes(data).decode(errors="surrogatepass")
 

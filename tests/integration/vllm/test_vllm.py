@@ -28,7 +28,7 @@ from rollwright.sampler.remote import open_engine
 from rollwright.sampler.remote_api import Connection
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.turn import Turn
-from sampler.contract import FULL_AND_LORA, Contract, close, in_loop
+from sampler.contract import FILTERS, FULL_AND_LORA, Contract, check_filters, close, in_loop
 from sampler.support import RANK, Oracle, ask, fill_form, in_flight, sample, save_served_model
 
 pytestmark = pytest.mark.xdist_group("vllm")
@@ -102,6 +102,14 @@ class TestVllm(Contract):
     long = 200
 
     @in_loop
+    async def test_an_evaluation_is_filtered_with_no_special_option(self, opened, model):
+        requests = [ask(token_filter=token_filter) for token_filter in FILTERS]
+        async with opened(token_filters=FILTERS) as backend:
+            for request in requests:
+                reply = await sample(backend, request)
+                assert reply.logprobs == close(Oracle(model).logprobs(request, reply.token_ids))
+
+    @in_loop
     async def test_a_server_left_asleep_with_other_weights_starts_from_the_base_model(self, opened, model):
         async with opened() as backend:
             await backend.stage(1, Oracle(model).update())
@@ -149,6 +157,8 @@ class TestVllm(Contract):
         for options, reason in (
             ({"model": other}, "this run's model"),
             ({"precision": "bf16"}, "--dtype bfloat16"),
+            ({"record_kept": True, "token_filters": FILTERS}, "with --return-sampling-mask"),
+            ({"record_kept": True, "token_filters": (FILTERS[0], None)}, "Filter those too"),
             ({"lora": 64}, "--max-lora-rank of at least 64"),
         ):
             with pytest.raises(SettingsError, match=reason):
@@ -160,6 +170,17 @@ class TestVllm(Contract):
         monkeypatch.setenv("VLLM_API_KEY", "wrong")
         with pytest.raises(SettingsError, match="Set VLLM_API_KEY"):
             await opened().__aenter__()
+
+
+@in_loop
+async def test_it_is_launched_to_say_which_tokens_its_filters_kept(model, tmp_path, monkeypatch):
+    options = {"model": model, "precision": "fp32", "token_filters": FILTERS, "record_kept": True}
+    async with open_engine("vllm", folder=tmp_path, **options | cpu_vllm(monkeypatch)) as backend:
+        await check_filters(backend, model, TestVllm.long)
+        monkeypatch.setenv("VLLM_API_KEY", backend.connection.key)
+        unfiltered = {"model": model, "precision": "fp32", "folder": tmp_path / "second", "url": backend.connection.url}
+        with pytest.raises(SettingsError, match="without --return-sampling-mask"):
+            await open_engine("vllm", **unfiltered).__aenter__()
 
 
 async def check_json(backend, name, tokenizer, oracle):

@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import asdict
+
 from rollwright.rollout.gateway import logprobs
 from rollwright.rollout.gateway.api import CONTEXT_CODE, Api, ApiAnswer, ApiError, ApiRequest, Json
 from rollwright.rollout.gateway.conversations import Conversations
@@ -23,6 +25,7 @@ from rollwright.rollout.tools import read_tools
 from rollwright.types.errors import ContextFull
 from rollwright.types.request import OnTokens
 from rollwright.types.tokens import Tokens
+from rollwright.types.turn import TokenFilter
 from rollwright.utils.user_code import json_copy, valid_text
 
 # A client counts tokens to learn whether they fit, so it may ask about more than do.
@@ -178,8 +181,13 @@ async def _replies(recorder: Recorder, request: ApiRequest, call: ChatCall, repo
 
 def _notice(recorder: Recorder, request: ApiRequest, call: ChatCall) -> str | None:
     """Says which of the client's settings are ignored. It names no values, so that the log has it only once."""
+    sampling, ours = request.sampling, recorder.job.token_filter or TokenFilter()
     differs = {
-        "temperature": request.temperature not in (None, recorder.job.temperature),
+        "temperature": sampling.temperature not in (None, recorder.job.temperature),
+        **{
+            name: getattr(sampling, name) is not None and value != getattr(ours, name)
+            for name, value in asdict(sampling.token_filter()).items()
+        },
         **dict.fromkeys(request.unmet_sampling, True),
         "seed": request.seed is not None,
         "chat_template_kwargs": any(

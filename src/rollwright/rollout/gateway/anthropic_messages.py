@@ -19,8 +19,8 @@ from rollwright.rollout.gateway.api import (
     Json,
     Kind,
     ReplyDelta,
+    SamplingFields,
     Stops,
-    Temperature,
     TokenLimit,
     event,
     refuse_any,
@@ -73,7 +73,6 @@ class _MessagesBody(pydantic.BaseModel, strict=True):
     max_tokens: TokenLimit | None = None
     stop_sequences: Stops = []
     stream: bool = False
-    temperature: Temperature | None = None
     tools: list[Json] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
@@ -100,7 +99,7 @@ class AnthropicMessages(Api):
             max_tokens=body.max_tokens,
             stop=body.stop_sequences,
             continues=bool(messages) and messages[-1]["role"] == "assistant",
-            temperature=body.temperature,
+            sampling=validated(SamplingFields, fields),
             chat_template_kwargs=body.chat_template_kwargs,
             effort_hint=body.output_config.effort,
             thinking_hint=thinking.type != "disabled" if thinking else None,

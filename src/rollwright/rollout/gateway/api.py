@@ -11,7 +11,7 @@ from pydantic import Field
 
 from rollwright.rollout.gateway.conversations import Conversations
 from rollwright.rollout.gateway.seat import Seat
-from rollwright.types.turn import Message
+from rollwright.types.turn import Message, TokenFilter
 
 Json = dict[str, Any]
 Kind = Literal["reasoning", "text"]
@@ -22,20 +22,30 @@ MAX_CHOICES = 128
 
 TokenLimit = Annotated[int, Field(ge=1)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64)]
-Temperature = Annotated[float, Field(ge=0, le=2)]
 Effort = Annotated[str, Field(pattern="^[a-z]{1,16}$")]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 # Sampling settings that the sampler does not have, with the values that ask for nothing.
 NEUTRAL: dict[str, tuple[object, ...]] = {
-    "top_p": (1,),
-    "top_k": (0, -1),
-    "min_p": (0,),
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
     "repetition_penalty": (1,),
     "logit_bias": ({},),
 }
+
+
+class SamplingFields(pydantic.BaseModel, strict=True):
+    """What the body of every API may say of the distribution. None leaves it to the server."""
+
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    """0 and -1 keep every token."""
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+
+    def token_filter(self) -> TokenFilter:
+        top_k = self.top_k if self.top_k and self.top_k > 0 else None
+        return TokenFilter(top_k=top_k, top_p=1.0 if self.top_p is None else self.top_p, min_p=self.min_p or 0.0)
 
 
 class ApiError(Exception):
@@ -65,7 +75,7 @@ class ApiRequest:
     """Whether the answer repeats that start."""
     logprobs: bool = False
     top_logprobs: int = 0
-    temperature: float | None = None
+    sampling: SamplingFields = field(default_factory=SamplingFields)
     seed: int | None = None
     chat_template_kwargs: Json = field(default_factory=dict)
     reasoning_effort: str | None = None
@@ -195,7 +205,7 @@ def unmet_sampling(fields: Json) -> list[str]:
 
 def unknown_fields(fields: Json, body: type[pydantic.BaseModel], harmless: Collection[str]) -> list[str]:
     """A few of their names, fit for the log."""
-    names = fields.keys() - {*body.model_fields, *NEUTRAL, *harmless}
+    names = fields.keys() - {*body.model_fields, *SamplingFields.model_fields, *NEUTRAL, *harmless}
     return sorted(name[:40] for name in names if name.isidentifier())[:8]
 
 

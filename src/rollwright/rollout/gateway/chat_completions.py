@@ -18,8 +18,8 @@ from rollwright.rollout.gateway.api import (
     Effort,
     Json,
     ReplyDelta,
+    SamplingFields,
     Stops,
-    Temperature,
     TokenLimit,
     TopLogprobs,
     event,
@@ -116,7 +116,6 @@ class _ChatBody(pydantic.BaseModel, strict=True):
     stream_options: _StreamOptions = _StreamOptions()
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    temperature: Temperature | None = None
     seed: int | None = None
     chat_template_kwargs: Json = {}
     reasoning_effort: Effort | None = None
@@ -145,7 +144,7 @@ class ChatCompletions(Api):
             echo=body.echo,
             logprobs=body.logprobs,
             top_logprobs=body.top_logprobs,
-            temperature=body.temperature,
+            sampling=validated(SamplingFields, fields),
             seed=body.seed,
             chat_template_kwargs=body.chat_template_kwargs,
             reasoning_effort=body.reasoning_effort,
@@ -210,7 +209,7 @@ def _read_body(fields: Json) -> _ChatBody:
         if "choice" in asked and "guided_choice" not in fields:
             fields["guided_choice"] = asked.pop("choice")  # vLLM's older name for the same
         fields["structured_outputs"] = asked
-    known = {*_ChatBody.model_fields, *NEUTRAL, *_HARMLESS}
+    known = {*_ChatBody.model_fields, *SamplingFields.model_fields, *NEUTRAL, *_HARMLESS}
     for name, value in fields.items():
         if name not in known and value not in _DEFAULT_ONLY.get(name, ()):
             raise refusal(name, value, _ADVICE.get(name, "it is not supported. Leave it out."))

@@ -19,7 +19,7 @@ from rollwright.rollout.gateway.api import (
     Json,
     Kind,
     ReplyDelta,
-    Temperature,
+    SamplingFields,
     TokenLimit,
     TopLogprobs,
     event,
@@ -76,7 +76,6 @@ class _ResponsesBody(pydantic.BaseModel, strict=True):
     reasoning: _ReasoningOptions = _ReasoningOptions()
     max_output_tokens: TokenLimit | None = None
     top_logprobs: TopLogprobs = 0
-    temperature: Temperature | None = None
     seed: int | None = None
     truncation: str = "disabled"
     chat_template_kwargs: Json = {}
@@ -105,7 +104,7 @@ class Responses(Api):
             max_tokens=body.max_output_tokens,
             logprobs=bool(body.top_logprobs) or "message.output_text.logprobs" in body.include,
             top_logprobs=body.top_logprobs,
-            temperature=body.temperature,
+            sampling=validated(SamplingFields, fields),
             seed=body.seed,
             chat_template_kwargs=body.chat_template_kwargs,
             effort_hint=body.reasoning.effort,

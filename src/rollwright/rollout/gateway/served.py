@@ -50,15 +50,16 @@ class _ModelAccess(Access):
 
     async def run(self, request: ApiRequest, work: Callable[[Recorder], Awaitable[T]]) -> T:
         if unmet := request.unmet_sampling:
-            message = f"`{unmet[0]}` is not supported: only `temperature` shapes the distribution. Leave it out."
+            message = f"`{unmet[0]}` is not supported. Sample with `temperature`, `top_k`, `top_p` and `min_p`."
             raise ApiError(400, message, code="unsupported_parameter", param=unmet[0])
         seed = secrets.randbits(63) if request.seed is None else request.seed
         info = EpisodeInfo(episode_id="", seed=seed, group_seed=seed, index=0, split="eval")
-        temperature = 1.0 if request.temperature is None else request.temperature
+        temperature = 1.0 if request.sampling.temperature is None else request.sampling.temperature
         # Dividing by a temperature near 0 overflows the logits, which would stop the sampler for every client.
         if temperature < 1e-4:
             temperature = 0.0
-        job = EpisodeJob(info=info, task="", group="", example={}, temperature=temperature)
+        token_filter = request.sampling.token_filter().if_active()
+        job = EpisodeJob(info=info, task="", group="", example={}, temperature=temperature, token_filter=token_filter)
         recorder = TokenRecorder(job, TaskCode(name="", max_tokens=self._chat.context), self._chat, self._generate)
         # Tool calls are named after these numbers, and must not share a name within a conversation.
         recorder.numbers = itertools.count(len(request.messages) * MAX_CHOICES)
