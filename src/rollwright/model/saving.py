@@ -39,7 +39,9 @@ from rollwright.model.weight_files import (
     file_keys,
     reported,
 )
+from rollwright.store.best import write_score
 from rollwright.types.errors import RunError
+from rollwright.types.life import Score
 from rollwright.utils.files import remove, sync, sync_tree
 from rollwright.utils.hub import ADAPTER_FILES, PROCESSOR_FILES
 from rollwright.utils.model_source import ModelSource
@@ -87,6 +89,24 @@ def save_model(
             config = module.config
             WeightWriter(module, process_group).write(folder, source, rounding.stochastic_all)
         _write_all_but_weights(policy_model, config, source, folder, rounding.dtype, chat)
+
+
+@torch.no_grad()
+def save_best(policy_model: PolicyModel, source: str, path: Path, chat: TrainedChat | None, score: Score) -> None:
+    """Saves the weights that earned `score`, as the samplers have them, in place of any earlier save.
+
+    Stochastic rounding would give another model than was scored. So would merging a LoRA, which is saved alone.
+    """
+    module, process_group = policy_model.module, policy_model.process_group
+    with _shared_atomic_folder(path, process_group) as folder:
+        if _has_lora(policy_model):
+            _write_adapter_for_peft(policy_model, source, folder, chat)
+        else:
+            WeightWriter(module, process_group).write(folder, source, Rounding(module, policy_model.dtype).as_sampled)
+            _write_all_but_weights(policy_model, module.config, source, folder, policy_model.dtype, chat)
+        with folder.writing():
+            if process_group.leads:
+                write_score(folder.path, score)
 
 
 def write_trained(policy_model: PolicyModel, source: str, path: Path, chat: TrainedChat | None = None) -> None:

@@ -268,6 +268,10 @@ class Rounding:
     def stochastic_all(self, tensors: Tensors) -> Tensors:
         return {name: self.stochastic(name, tensor) for name, tensor in tensors.items()}
 
+    def as_sampled(self, tensors: Tensors) -> Tensors:
+        """The values that a sampler has: matrices at the nearest value, and vectors as they are."""
+        return {name: each.to(self._dtype_of(name, each)) if each.ndim > 1 else each for name, each in tensors.items()}
+
     def _dtype_of(self, name: str, tensor: Tensor) -> torch.dtype:
         if not tensor.is_floating_point() or name in self._buffers:
             return tensor.dtype

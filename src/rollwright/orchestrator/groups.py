@@ -4,36 +4,63 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, islice
+from itertools import accumulate, count, islice
 
 from rollwright.config.settings import Settings
 from rollwright.config.task import TaskData
 from rollwright.data.tasks import GENERATED_HELD_OUT, listed
 from rollwright.orchestrator.failures import is_models_doing
 from rollwright.types.episode import Episode, EpisodeId, EpisodeInfo, EpisodeJob, Example, GroupId, Split
+from rollwright.types.life import Origin
 from rollwright.types.step import Position
 from rollwright.types.turn import TokenFilter
 from rollwright.types.values import derive_seed
 
 
-def step_sizes(settings: Settings, tasks: Sequence[TaskData]) -> list[int]:
-    """The number of groups in each step. An epoch ends with a short step rather than leave examples out."""
+def step_sizes(settings: Settings, tasks: Sequence[TaskData], origin: Origin | None = None) -> list[int]:
+    """The number of groups in each step."""
+    return [size for epoch in _epochs(settings, tasks, origin) for size in epoch]
+
+
+def epoch_ends(settings: Settings, tasks: Sequence[TaskData], origin: Origin | None = None) -> list[int]:
+    """The last step of each epoch. A run of `steps` is one epoch."""
+    return list(accumulate(map(len, _epochs(settings, tasks, origin))))
+
+
+def _epochs(settings: Settings, tasks: Sequence[TaskData], origin: Origin | None) -> list[list[int]]:
+    """Of the steps that a fork has from its parent, only the sum of the sizes matters."""
+    inherited = [0] * (origin.step - 1) + [origin.used] if origin else []
     if settings.epochs is None:
-        return [settings.groups_per_step] * (settings.steps or 0)
-    full, rest = divmod(sum(_size(task) for task in tasks), settings.groups_per_step)
-    epoch = [settings.groups_per_step] * full
-    if rest:
-        epoch.append(rest)
-    return epoch * settings.epochs
+        steps = settings.steps or 0
+        return [inherited[:steps] + [settings.groups_per_step] * (steps - len(inherited))]
+    examples = sum(_size(task) for task in tasks)
+    whole = _split(examples, settings.groups_per_step)
+    if not origin:
+        return [whole] * settings.epochs
+    done = origin.used - origin.first
+    begun = -(-done // examples)
+    if begun > settings.epochs:  # The run is refused, since it has more steps than this.
+        return [inherited[: origin.step * settings.epochs * examples // done]]
+    return [inherited + _split(-done % examples, settings.groups_per_step)] + [whole] * (settings.epochs - begun)
+
+
+def _split(groups: int, per_step: int) -> list[int]:
+    """An epoch ends with a short step rather than leave examples out."""
+    full, rest = divmod(groups, per_step)
+    return [per_step] * full + ([rest] if rest else [])
 
 
 class TrainingExamples:
     """The run's examples by number. The order depends on the seed and the tasks alone, so a number is a position."""
 
-    def __init__(self, settings: Settings, tasks: Sequence[TaskData], position: Position) -> None:
-        self._draws = enumerate(_draws(tasks, settings.seed, by_epoch=settings.epochs is not None))
-        passed = set(position.passed)
-        self._untrained = {number: draw for number, draw in islice(self._draws, position.reached) if number in passed}
+    def __init__(
+        self, settings: Settings, tasks: Sequence[TaskData], position: Position, origin: Origin | None = None
+    ) -> None:
+        seed, by_epoch = (origin.seed, origin.by_epoch) if origin else (settings.seed, settings.epochs is not None)
+        first, passed = origin.first if origin else 0, set(position.passed)
+        self._draws = enumerate(_draws(tasks, seed, by_epoch=by_epoch), start=first)
+        reached = islice(self._draws, position.reached - first)
+        self._untrained = {number: draw for number, draw in reached if number in passed}
 
     def __getitem__(self, number: int) -> tuple[TaskData, int]:
         """The task, and the example's key."""

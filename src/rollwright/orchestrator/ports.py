@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from rollwright.types.episode import Episode, EpisodeJob, Example, Metrics, Split, TrainEpisode
+from rollwright.types.life import Score
 from rollwright.types.step import Batch, ExampleDraw, Position, StepResult
 
 
@@ -62,11 +63,15 @@ class ModelSaved(Struct, frozen=True):
     pass
 
 
+class BestSaved(Struct, frozen=True):
+    score: Score
+
+
 class Stop(Struct, frozen=True):
     """The user wants the run to end now."""
 
 
-LearnerEvent = LearnerStarted | StepResult | Saved | ModelSaved
+LearnerEvent = LearnerStarted | StepResult | Saved | ModelSaved | BestSaved
 Event = EpisodeScored | GroupScored | Cancelled | Restarted | Notice | LearnerEvent | Serving | Stop
 
 

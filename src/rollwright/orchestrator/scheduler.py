@@ -7,6 +7,7 @@ break this. Spares and aborts exempt some groups from being waited for, but neve
 
 import heapq
 import math
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -29,6 +30,7 @@ class Scheduler:
         max_lag: int,
         *,
         epochs: int = 1,
+        epoch_ends: Sequence[int] = (),
         spare_groups: int = 0,
         abort: bool = False,
         position: Position = Position(),  # noqa: B008
@@ -41,7 +43,8 @@ class Scheduler:
         self.served = self.version
         """No sampler has older weights."""
         self.steps = len(step_sizes)
-        self._max_lag, self._spares, self._epoch_steps = max_lag, spare_groups, self.steps // epochs
+        self._max_lag, self._spares = max_lag, spare_groups
+        self._epoch_ends = [0, *(epoch_ends or [self.steps // epochs * (epoch + 1) for epoch in range(epochs)])]
         self._exempt = math.inf if abort else spare_groups
         self._places = [0, *accumulate(step_sizes)]
         """For each step, how many groups it and the steps before it train on."""
@@ -174,12 +177,12 @@ class Scheduler:
         return True
 
     def _deadline(self, group: int, version: int) -> int:
-        epoch = group // self._places[self._epoch_steps]
-        return min(version + 1 + self._max_lag, (epoch + 1) * self._epoch_steps, self.steps)
+        epoch = bisect_right(self._epoch_ends, group, hi=len(self._epoch_ends) - 1, key=self._places.__getitem__)
+        return min(version + 1 + self._max_lag, self._epoch_ends[epoch])
 
     def _epoch_start(self, step: int) -> int:
         """The version at which the step's epoch begins."""
-        return (step - 1) // self._epoch_steps * self._epoch_steps
+        return self._epoch_ends[bisect_left(self._epoch_ends, step) - 1]
 
     def _hold(self, group: int, claim: _Claim) -> None:
         self._claims[group] = claim

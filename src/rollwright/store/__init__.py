@@ -10,6 +10,7 @@ entries      The kinds of entry, and episodes and images as entries.
 segments     The journal's files: checksummed frames.
 resume       Works out from the journal where a run stands, and recovers from damage.
 checkpoints  Writes, finds and prunes checkpoints.
+best         The record of which model is in best/.
 storage      Where the learner starts from, and where its checkpoints and its model go.
 run          `Run` and `open_run`, which read a run back.
 export       Copies a model or episodes out of a run.

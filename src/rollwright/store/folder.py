@@ -44,6 +44,7 @@ class RunFolder:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.model_path = self.path / "model"
         self.adapter_path = self.path / "adapter"
+        self.best_path = self.path / "best"
         self.log_path = self.path / "train.log"
         self.journal_path = self.path / "journal"
         self.checkpoints_path = self.path / "checkpoints"

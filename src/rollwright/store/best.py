@@ -1,0 +1,20 @@
+"""The record in best/ of which model that is. It is written with the weights, so the two never disagree."""
+
+from pathlib import Path
+
+import msgspec
+
+from rollwright.types.life import Score
+
+RECORD_NAME = "best.json"
+
+
+def write_score(folder: Path, score: Score) -> None:
+    (folder / RECORD_NAME).write_bytes(msgspec.json.encode(score) + b"\n")
+
+
+def read_score(folder: Path) -> Score | None:
+    try:
+        return msgspec.json.decode((folder / RECORD_NAME).read_bytes(), type=Score)
+    except (OSError, msgspec.DecodeError):
+        return None
