@@ -106,7 +106,7 @@ class Silent:
     def step(self, _: object) -> None:
         pass
 
-    evaluation = note = status = step
+    evaluation = observation = note = status = step
 
 
 def train(policy_model: PolicyModel, **settings: Any) -> dict[str, Any]:

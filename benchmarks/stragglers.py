@@ -90,7 +90,8 @@ class Steps:
     def _ignore(self, *_: object, **__: object) -> None:
         pass
 
-    add_episode = add_group = add_batch = add_evaluation = step = evaluation = note = status = _ignore
+    add_episode = add_attempt = add_group = add_batch = add_evaluation = _ignore
+    step = evaluation = observation = note = status = _ignore
 
 
 def measure(case: Case, seed: int, **options: object) -> tuple[float, float, float, float]:

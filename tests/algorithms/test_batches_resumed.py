@@ -35,7 +35,7 @@ class Quiet:
     def note(self, _):
         pass
 
-    status = step = evaluation = note
+    status = step = evaluation = observation = note
 
 
 def script(job):

@@ -37,7 +37,7 @@ class Life:
     def status(self, _):
         pass
 
-    step = evaluation = status
+    step = evaluation = observation = status
 
 
 class Simulation:

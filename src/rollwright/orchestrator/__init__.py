@@ -14,4 +14,6 @@ episode_queue    The episodes that wait for one of a task's `max_concurrent` slo
 look_ahead       The coming examples, for agents that prepare for them.
 evaluation_pass  Starts the episodes of an evaluation, and gathers them.
 metrics          A step's metrics.
+watch            What the open step's episodes look like so far, and where the time of its last one went.
+answers          The answer that most of a task's episodes give.
 """

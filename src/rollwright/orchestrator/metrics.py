@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Literal, get_args
 
 from rollwright.types.episode import Episode, Metrics
@@ -53,6 +53,20 @@ def outcomes(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
+def held_out_outcomes(episodes: Sequence[Episode]) -> Metrics:
+    """The episodes of one example are not independent, so the examples' means are the sample of a standard error."""
+    tasks: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for episode in episodes:
+        if episode.reward is not None:
+            tasks[episode.task][episode.group].append(episode.reward)
+    metrics = outcomes(episodes)
+    for task, examples in sorted(tasks.items()):
+        means = list(map(fmean, examples.values()))
+        metrics[f"examples/{task}"] = len(means)
+        metrics[f"reward_stderr/{task}"] = stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
+    return metrics
+
+
 def tool_errors(turn: Turn) -> int:
     """The agent may have put anything under this key of `reply.info`. Only a count is ours."""
     count = turn.info.get("tool_errors")
@@ -93,9 +107,9 @@ def symptoms(episodes: Sequence[Episode], advantages: Advantages) -> Metrics:
     tokens = sum(map(len, logprobs))
     metrics["sampled_entropy"] = -sum(map(sum, logprobs)) / tokens if tokens else None
     # A group is not learned from until its slowest episode is in.
-    slowest = [max(group, key=_duration) for groups in tasks.values() for group in groups.values()]
+    slowest = [max(group, key=duration) for groups in tasks.values() for group in groups.values()]
     for episode in slowest:
-        for phase, seconds in _phase_seconds(episode).items():
+        for phase, seconds in phase_seconds(episode).items():
             key = f"episode_seconds/{phase}"
             metrics[key] = metrics.get(key, 0.0) + seconds / len(slowest)
     return metrics
@@ -142,11 +156,11 @@ def has_unparsed_call(turn: Turn) -> bool:
         return True
 
 
-def _duration(episode: Episode) -> float:
+def duration(episode: Episode) -> float:
     return max(span.end for span in episode.timeline) - episode.timeline[0].start if episode.timeline else 0.0
 
 
-def _phase_seconds(episode: Episode) -> dict[str, float]:
+def phase_seconds(episode: Episode) -> dict[str, float]:
     """Concurrent calls count once."""
     seconds, reached = defaultdict[str, float](float), defaultdict[str, float](lambda: -math.inf)
     for phase, start, end in episode.timeline:

@@ -16,7 +16,9 @@ from rollwright.orchestrator.groups import Group, oldest_version, step_sizes
 from rollwright.orchestrator.metrics import Waste, sampled_tokens
 from rollwright.orchestrator.ports import Journal, Runtime
 from rollwright.orchestrator.scheduler import Scheduler
+from rollwright.orchestrator.watch import StepWatch, Stragglers
 from rollwright.types.episode import Episode, GroupId, Metrics, episode_completed, episode_index, split_of
+from rollwright.types.observation import Observation
 from rollwright.types.step import ResumeState, Waiting
 from rollwright.types.values import derive_uniform
 
@@ -37,6 +39,8 @@ class RolloutManager:
     ) -> None:
         self._top_logprobs = algorithm.objective.top_k
         self.waste = Waste()
+        self.watch = StepWatch(settings.tasks, runtime.now)
+        self._stragglers = Stragglers(runtime.now)
         self.curriculum = Curriculum(settings, tasks, algorithm, journal, health.note, resume_state)
         self.finished: list[Group] = []
         """Scored, and not yet collected."""
@@ -96,6 +100,8 @@ class RolloutManager:
         group.episodes = [replace(episode, example=group.example) for episode in waiting.episodes]
         group.counted = sum(map(self._counts, group.episodes))
         self._health.started(group)
+        for episode in group.episodes:
+            self.watch.finished(episode)
         if waiting.scored:
             self._finish(group)
             return
@@ -116,6 +122,7 @@ class RolloutManager:
             episode.step = group.evaluates
             self._journal.add_attempt(episode)
             self._health.retried(episode)
+            self.watch.retried(episode)
             if self._failures.counts(episode):
                 group.retrying.add(episode.id)
             self.waste.retries += 1
@@ -131,9 +138,15 @@ class RolloutManager:
         group.counted += self._counts(episode)
         episode.step = group.evaluates
         self._journal.add_episode(episode, group.split)
+        self.watch.finished(episode)
+        self._stragglers.finished(episode)
         group.episodes.append(episode)
         if group.complete:
             self._score(group)
+
+    def on_restart(self, episodes: int) -> None:
+        self.waste.restarts += episodes
+        self._stragglers.restarted(episodes)
 
     def on_group(self, episodes: list[Episode]) -> None:
         if not (group := self._running.get(episodes[0].group)):
@@ -150,11 +163,13 @@ class RolloutManager:
         group.cancelled = []
         if group.rejected:
             self._rounds[group.slot] = group.round + 1
+            self._stragglers.forget(group.id)
             self.waste.filtered_tokens += sum(map(sampled_tokens, episodes))
         self._finish(group)
 
     def settle_evaluation(self, groups: Sequence[Group]) -> list[Episode]:
         """Failures end first, so they are settled again: the score must not depend on the order of the episodes."""
+        self.watch.end_evaluation()
         for group in groups:
             episodes = self._failures.settle(group.episodes)
             if list(map(_score, episodes)) != list(map(_score, group.episodes)):
@@ -165,13 +180,20 @@ class RolloutManager:
     def end_step(self, batch: list[Episode]) -> Metrics:
         """The metrics of what was played since the last step and is not in its batch."""
         waste, self.waste = self.waste, Waste()
-        return waste.metrics(batch) | self.curriculum.end_step(batch)
+        return waste.metrics(batch) | self.curriculum.end_step(batch) | self._stragglers.end_step(batch)
+
+    def long_wait(self, what: str, evaluating: bool) -> Observation | None:
+        """What has finished so far, if it is time to report that the loop still waits for `what`."""
+        if evaluating:
+            return self.watch.long_wait(what, "eval", self.scheduler.version, self._running.values())
+        return self.watch.long_wait(what, "train", self.scheduler.version + 1, self._running.values())
 
     def retry(self) -> float:
         """Plays again what has backed off for long enough. Returns when to call it next."""
         while self._backing_off and self._backing_off[0][0] <= self._runtime.now():
             _, group_id, episode_id = heapq.heappop(self._backing_off)
             if (group := self._running.get(group_id)) and (job := group.playing.get(episode_id)):
+                self._stragglers.started([episode_id])
                 self._runtime.start_rollouts([job])
         return self._backing_off[0][0] if self._backing_off else math.inf
 
@@ -249,6 +271,7 @@ class RolloutManager:
     def _drop(self, group: Group, reason: str) -> None:
         self._end(group)
         self._health.dropped(group)
+        self._stragglers.forget(group.id)
         self.curriculum.filtering.dropped(group)
         self._cancel(group, reason)
         self._journal_drop(group.id, group.episodes, group.cancelled, reason)
@@ -272,6 +295,7 @@ class RolloutManager:
         if group.complete:
             self._score(group)
         else:
+            self._stragglers.started(group.playing)
             self._runtime.start_rollouts(list(group.playing.values()))
 
     def _score(self, group: Group) -> None:
@@ -281,11 +305,13 @@ class RolloutManager:
 
     def _finish(self, group: Group) -> None:
         self._health.finished(group)
+        self.watch.settled(group)
         self.finished.append(group)
 
     def _cancel(self, group: Group, reason: str) -> None:
         if group.playing:
             self._runtime.cancel(list(group.playing))
+            self._stragglers.cancelled(group.playing)
             self.waste.cancelled += len(group.playing)
             group.cancelled += [
                 Episode(id=name, task=job.task, example=job.example, group=group.id, status="cancelled", reason=reason)
