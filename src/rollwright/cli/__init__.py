@@ -1,5 +1,8 @@
 """The `rollwright` command.
 
-- `main`: every subcommand, and how errors become exit codes.
+- `main`: the list of subcommands, how errors become exit codes, and `train`, `data` and `plan`.
+- `options`: the arguments that several subcommands take.
+- `evaluate`, `serve`, `check_command`: one subcommand each.
+- `runs`: the subcommands on a run's folder.
 - `check`: the transcripts and warnings that `rollwright check` prints.
 """

@@ -140,6 +140,7 @@ def _schema(json: Any) -> Any:
         | {"finish_reason": text, "prompt_ids": ids, "token_ids": ids, "logprobs": pa.list_(number), "versions": ids}
         | {"temperature": number, "choice_ids": pa.list_(ids), "train": pa.bool_(), "reward": number, "player": text}
         | {"info": json, "advantage": number, "prefix": text, "images": json, "top_logprobs": json}
+        | {"kept_ids": pa.list_(ids)}
     )
     return pa.schema(
         {"id": text, "task": text, "example": json, "group": text, "status": text, "reason": text, "rewards": json}

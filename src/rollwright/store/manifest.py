@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.config.settings import Settings
-from rollwright.config.task import Task
+from rollwright.config.task import Task, is_file_list
 from rollwright.store.identity import Identity
 from rollwright.types.errors import SettingsError
 from rollwright.utils.files import sync
@@ -105,7 +105,7 @@ def _describe_settings(settings: Settings) -> dict[str, Any]:
 def _describe_task(task: Task) -> dict[str, Any]:
     values = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
     for key in ("data", "eval_data"):
-        if isinstance(values[key], Sized) and not isinstance(values[key], str):
+        if isinstance(values[key], Sized) and not isinstance(values[key], str) and not is_file_list(values[key]):
             values[key] = f"<{len(values[key])} examples>"
     return values
 
