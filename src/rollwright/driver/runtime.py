@@ -30,7 +30,7 @@ from rollwright.store.storage import Storage
 from rollwright.types.episode import Episode, EpisodeId, EpisodeJob, Span, TrainEpisode
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, Position, StepResult
-from rollwright.utils.redaction import hide_in_error, without_secrets
+from rollwright.utils.redaction import hide_in_error, public_messages
 from rollwright.weights.store import RayWeightStore, WeightStoreSpec
 from rollwright.workers.context import RuntimeContext
 from rollwright.workers.jobs import AGENT_WORKER, REWARD_WORKER, LoadTasks, RolloutDone, ScoreGroup
@@ -206,7 +206,7 @@ class WorkerRuntime:
             stack.callback(self._workers.close)
             if self._with_model:
                 self._start_model(counts, files)
-            self._tasks = TaskPools(self._workers, launcher, counts, settings.tasks, self._code, emit)
+            self._tasks = self._start_task_pools(counts)
             stack.callback(self._tasks.close)
             self._stack = stack.pop_all()
         return self
@@ -279,13 +279,17 @@ class WorkerRuntime:
         if isinstance(event, StepResult) and self._samplers:
             return replace(event, metrics=event.metrics | self._samplers.metrics())
         if isinstance(event, EpisodeScored):
-            return replace(event, episode=_with_public_reason(event.episode))
+            return replace(event, episode=_with_public_text(event.episode))
         if isinstance(event, GroupScored):
-            return replace(event, episodes=[_with_public_reason(episode) for episode in event.episodes])
+            return replace(event, episodes=[_with_public_text(episode) for episode in event.episodes])
         return event
 
     def now(self) -> float:
         return time.monotonic()
+
+    def _start_task_pools(self, counts: dict[str, int]) -> TaskPools:
+        launcher, emit = self._run_context.launcher, self._run_context.emit
+        return TaskPools(self._workers, launcher, counts, self._settings.tasks, self._code, emit)
 
     def _start_model(self, counts: dict[str, int], files: ExitStack) -> None:
         """Makes `_samplers` and, in training, `_learner`. `files` is closed once their workers have ended."""
@@ -325,5 +329,6 @@ class WorkerRuntime:
         return value
 
 
-def _with_public_reason(episode: Episode) -> Episode:
-    return replace(episode, reason=without_secrets(episode.reason)) if episode.reason else episode
+def _with_public_text(episode: Episode) -> Episode:
+    shown = public_messages(episode.reason, episode.output, episode.logged)
+    return replace(episode, **shown) if shown else episode

@@ -98,7 +98,7 @@ class Curriculum:
         """What selections and filters log. It is journalled with each batch, since a resume asks no filter again."""
         self.memories, self.filtering = Memories(settings.tasks, journal), Filtering(algorithm, note, self.log)
         self._settings, self._journal = settings, journal
-        self._examples = TrainingExamples(settings, tasks, resume_state.decided)
+        self._examples = TrainingExamples(settings, tasks, resume_state.decided, resume_state.origin)
         selects = algorithm.selection or algorithm.filters
         self._selectors = {task.name: Selector(task, algorithm, self.log) for task in tasks} if selects else {}
         self._draws: dict[int, tuple[int, Example]] = {}
@@ -194,8 +194,15 @@ class Curriculum:
 
     def _replay_journal(self, resume_state: ResumeState) -> None:
         reached, passed = resume_state.decided.reached, set(resume_state.decided.passed)
+        step, since = 0, resume_state.origin.selecting_since if resume_state.origin else 0
         for entry in self._journal.replay_log():
+            step = entry if isinstance(entry, int) else step
             match entry:
+                case ExampleDraw() if step < since:  # A fork's parent picked it, from other data or in another way.
+                    pass
+                case list() if step < since:
+                    if finished := _not_failed(_scored(entry)):
+                        self.memories.observe(finished[0].task, finished)
                 case ExampleDraw(slot, task, key):
                     self._selectors[task].pick(key)
                     is_open = slot >= reached or slot in passed
@@ -203,7 +210,7 @@ class Curriculum:
                     self._draws[slot] = key, example
                 case list():
                     self._observe(entry)
-                case step if step == resume_state.position.step:
+                case int() if step == resume_state.position.step:
                     self.end_step([])
                     self.log.take()
                 case _:

@@ -82,10 +82,11 @@ class LearnerSync:
                 self._send_next_step()
             case StepResult():
                 assert self.batch
+                metrics = event.metrics | self._batch_builder.metrics | self.batch.logged
                 episodes = [episode for group in self.groups for episode in group]
                 self.position, self.batch, self.groups = self.position.after(self.batch), None, []
                 self._open = []
-                return replace(event, metrics=event.metrics | self._batch_builder.metrics), episodes
+                return replace(event, metrics=metrics), episodes
             case Saved(step):
                 self.saved, self._saved_at = step, self._runtime.now()
             case ModelSaved():

@@ -110,7 +110,8 @@ class TrainingLoop:
             if step == scheduler.steps and self._fresh:
                 self._health.check_all("train")
             ids, numbers = [group.id for group in groups], [group.number for group in groups]
-            self._learner_sync.finish_step(Batch(step=step, lr=self._schedule.at(step), groups=ids, numbers=numbers))
+            lr, logged = self._schedule.at(step), rollouts.curriculum.log.take()
+            self._learner_sync.finish_step(Batch(step=step, lr=lr, groups=ids, numbers=numbers, logged=logged))
         rollouts.start_admitted()
 
     def _on_event(self, event: ports.Event) -> None:

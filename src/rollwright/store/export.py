@@ -118,7 +118,7 @@ def _parquet_row(episode: Episode) -> dict[str, Any]:
         _flatten(fields, ("messages", "tool_calls", "info", "images", "top_logprobs"))
         turns.append(fields)
     row = _row(episode, turns)
-    _flatten(row, ("example", "rewards", "info", "timeline", "images"))
+    _flatten(row, ("example", "rewards", "info", "timeline", "images", "logged"))
     return row
 
 
@@ -145,7 +145,7 @@ def _schema(json: Any) -> Any:
     return pa.schema(
         {"id": text, "task": text, "example": json, "group": text, "status": text, "reason": text, "rewards": json}
         | {"reward": number, "info": json, "turns": pa.list_(pa.struct(turn)), "step": pa.int64(), "timeline": json}
-        | {"images": json, "answer": text, "cause": text}
+        | {"images": json, "answer": text, "cause": text, "logged": json, "output": text, "stripped": pa.bool_()}
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from rollwright.types.episode import Episode, Metrics
+from rollwright.types.life import EndRequest, Origin, Score
 
 
 class StepResult(Struct, frozen=True):
@@ -26,6 +27,8 @@ class DiskPlan(Struct, frozen=True, kw_only=True):
     model_path: Path
     checkpoints: int
     keep: int
+    best: bool = False
+    """Whether a best model is to be kept, and none is there yet."""
 
 
 class Batch(Struct, frozen=True, kw_only=True):
@@ -106,6 +109,13 @@ class ResumeState(Struct, kw_only=True):
     """By task."""
     outdated: set[str] = field(default_factory=set)
     """The tasks whose code has changed since their waiting episodes were scored."""
+    scores: list[Score] = field(default_factory=list)
+    """Of every evaluation or, in a fork, of its own."""
+    kept: Score | None = None
+    """The one whose model is in best/."""
+    end_request: EndRequest | None = None
+    origin: Origin | None = None
+    """In a fork that has started."""
 
     @property
     def decided(self) -> Position:
