@@ -10,10 +10,11 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from rollwright.algorithms.advantages import imitation
 from rollwright.algorithms.algorithm import BUILT_INS, Algorithm, Objective
 from rollwright.algorithms.components import Component, RunInfo
-from rollwright.algorithms.selection import HOOKS, Selection, hooks_of
+from rollwright.algorithms.replay import RolloutReplay
+from rollwright.algorithms.selection import HOOKS, Selection, Vade, hooks_of
 from rollwright.config.importing import resolve_function
 from rollwright.config.settings import Settings
-from rollwright.config.task import is_function, split_reference
+from rollwright.config.task import Task, is_function, split_reference
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief, suggest
 
@@ -56,7 +57,7 @@ def load_algorithm(settings: Settings) -> Algorithm:
         critic=advantage.options if advantage.traits.critic else None,
         run=run,
     )
-    return Algorithm(
+    algorithm = Algorithm(
         selection=components["selection"],
         filters=components["group_filter"],
         shaping=components["shaping"],
@@ -67,6 +68,38 @@ def load_algorithm(settings: Settings) -> Algorithm:
         objective=objective,
         run=run,
     )
+    if settings.keep_detail and (readers := readers_of_all_turns(algorithm, settings.tasks)):
+        raise SettingsError(
+            "`keep_detail` removes the turns of old episodes, but a resumed run rebuilds the state of "
+            f"{' and '.join(readers)} from every episode since the first step. Leave out `keep_detail`. A component "
+            "of your own that keeps no state can be a plain function instead."
+        )
+    return algorithm
+
+
+def readers_of_all_turns(algorithm: Algorithm, tasks: Sequence[Task]) -> list[str]:
+    """What rebuilds its state, at a resume, from episodes however old, and may read their turns to do so."""
+    # The built-in one reads only scores. A subclass of it may read anything.
+    observers = [each for each in algorithm.selection if "observe" in hooks_of(each) and each.code is not Vade]
+    readers = [f"the `selection` {each.name!r}" for each in observers]
+    readers += [f"the `{key}` {each.name!r}" for key, each in _keeping_state(algorithm) if _steps_held(each) is None]
+    return readers + [f"the `memory` of task {task.name!r}" for task in tasks if task.memory is not None]
+
+
+def look_back(algorithm: Algorithm) -> int | None:
+    """How many earlier steps' episodes a step's updates can depend on. None if there is no bound."""
+    held = [_steps_held(component) for _, component in _keeping_state(algorithm)]
+    return None if None in held else max(filter(None, held), default=0)
+
+
+def _keeping_state(algorithm: Algorithm) -> list[tuple[str, Component]]:
+    settings = {"shaping": algorithm.shaping, "advantage": [algorithm.advantage], "replay": [algorithm.replay]}
+    return [(key, each) for key, components in settings.items() for each in components if each and each.stateful]
+
+
+def _steps_held(component: Component) -> int | None:
+    # RoRecomp has a `max_age` too, but which episodes it still holds depends on all that it has done before.
+    return int(component.options["max_age"]) if component.code is RolloutReplay else None
 
 
 def load_components(key: str, value: object, built_ins: BuiltIns) -> tuple[Component, ...]:

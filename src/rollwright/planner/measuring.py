@@ -65,10 +65,12 @@ def measure(path: Path) -> Measured:
     retries = sum(step["retries"] for step in steps)
     failures = min(retries / (retries + sum(step["episodes"] for step in steps)), 0.5)
     tasks, tokens, weights = [], [], []
+    in_detail = ", or none in the steps that `keep_detail` has left whole" if settings.get("keep_detail") else ""
     for task in settings["tasks"]:
         if not groups[task["name"]]:
             raise SettingsError(
-                f"The run in {folder.path} has trained on no group of task {task['name']!r} yet. Let it run for longer."
+                f"The run in {folder.path} has trained on no group of task {task['name']!r} yet{in_detail}. "
+                "Let it run for longer."
             )
         shape, learned = _shape(groups[task["name"]])
         given = {key: task[key] for key in ("name", "weight", "max_context") if task.get(key)}
@@ -108,7 +110,7 @@ def _read_latest(journal: Path) -> tuple[dict[str, deque[_TrainedGroup]], deque[
             ended = [unsettled.pop(score["id"]) | score for score in entry["scores"] if score["id"] in unsettled]
             scored = [episode for episode in ended if episode["reward"] is not None and episode["turns"]]
             untrained.pop(entry["id"], None)
-            if scored and not entry["dropped"]:
+            if scored and not entry["dropped"] and not any(episode.get("stripped") for episode in ended):
                 untrained[entry["id"]] = scored
     return groups, steps
 

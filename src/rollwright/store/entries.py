@@ -1,6 +1,7 @@
 """The kinds of entry in a journal, and how episodes and their images are written as entries.
 
-The journal holds each distinct image once, in an entry of its own that comes before the first episode with it.
+The journal holds each distinct image once, in an entry of its own that comes before the first episode with it. Under
+`keep_detail` that is once between two checkpoints.
 """
 
 import base64
@@ -12,10 +13,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, msgpack
+from msgspec import Raw, Struct, msgpack
 from msgspec.structs import asdict
 
-from rollwright.store.segments import Frame, JournalDamaged, SegmentReader, read_frames
+from rollwright.store.segments import Frame, JournalDamaged, SegmentReader, read_frames, signature
 from rollwright.types.episode import Episode, Span, Split
 from rollwright.types.errors import RunError
 from rollwright.types.image_files import BASE64_START, BadImage, fingerprint, image_file, map_embedded
@@ -51,12 +52,16 @@ class Kind(IntEnum):
 
 EPISODE_KINDS: dict[Split, Kind] = {"train": Kind.TRAIN_EPISODE, "eval": Kind.EVAL_EPISODE}
 _SCORE_FIELDS = ("status", "reason", "cause", "rewards", "reward")
+_STRIPPED = {"example": {}, "info": {}, "output": "", "turns": [], "images": {}, "stripped": True}
+_read_fields = msgpack.Decoder(dict[str, Raw]).decode
+_read_episodes = msgpack.Decoder(list[dict[str, Raw]]).decode
 
 
 class EpisodeHead(Struct):
     id: str
     group: str
     task: str
+    stripped: bool = False
 
 
 read_head = msgpack.Decoder(EpisodeHead).decode
@@ -94,8 +99,40 @@ def episode_from_entry(entry: dict[str, Any]) -> Episode:
         turns.append(turn_from_entry(fields, turns))
     if isinstance(entry.get("images"), list):
         del entry["images"]
+    entry.pop("replaces", None)
     entry["turns"], entry["timeline"] = turns, [Span(*span) for span in entry.get("timeline", ())]
     return Episode(**entry)
+
+
+def strip_entry(kind: int, payload: bytes) -> bytes:
+    """An episode, or a group with its `unplayed` ones, without the bulk. What stays is not decoded."""
+    fields: dict[str, Any] = _read_fields(payload)
+    if kind == Kind.GROUP:
+        fields["unplayed"] = [episode | _STRIPPED for episode in _read_episodes(fields["unplayed"])]
+    else:
+        fields |= _STRIPPED
+    return msgpack.encode(fields | {"replaces": signature(kind, payload)})
+
+
+def images_of(example: Raw, images: Any) -> set[str]:
+    """The digests that an episode's entry names in these two fields."""
+    digests: set[str] = set()
+
+    def note(digest: str) -> bytes:
+        digests.add(digest)
+        return b""
+
+    if isinstance(images, list):
+        with_files({"example": unpack(bytes(example)), "images": images}, note)
+    return digests
+
+
+def digest_of_image(payload: bytes) -> str:
+    return payload[len(_HEAD) : len(_HEAD) + _DIGEST_LENGTH].decode(errors="replace")
+
+
+class ImageMissing(RunError):
+    """Damage, unless `keep_detail` has stripped the image's episode since that was read."""
 
 
 class ImageIndex:
@@ -114,9 +151,13 @@ class ImageIndex:
 
     def get(self, digest: str) -> bytes | None:
         with self._lock, closing(SegmentReader(self._journal)) as reader:
-            if digest not in self._frames or not reader.holds(self._frames[digest]):
+            if digest not in self._frames:
                 self._catch_up(reader)
-            payload = reader.payload(self._frames[digest]) if digest in self._frames else None
+            while (frame := self._frames.get(digest)) and not reader.holds(frame):
+                # Its segment has been rewritten, which may have moved other images too, or left only an earlier copy.
+                self._frames, self._last = {}, None
+                self._catch_up(reader)
+            payload = reader.payload(frame) if frame else None
         return unpack(payload)["file"] if payload else None
 
     def reader(self) -> ReadImage:
@@ -125,7 +166,9 @@ class ImageIndex:
 
     def read(self, digest: str) -> bytes:
         if (file := self.get(digest)) is None:
-            raise RunError(f"The journal is damaged: {self._journal} lacks the image {digest}. Restore it from a copy.")
+            raise ImageMissing(
+                f"The journal is damaged: {self._journal} lacks the image {digest}. Restore it from a copy."
+            )
         return file
 
     def _catch_up(self, reader: SegmentReader) -> None:
@@ -135,7 +178,7 @@ class ImageIndex:
             for frame, head in reader.after(self._last, {Kind.IMAGE}, head=len(_HEAD) + _DIGEST_LENGTH):
                 if not head.startswith(_HEAD):  # The zeros that a power cut leaves.
                     return
-                self._frames[head[len(_HEAD) :].decode(errors="replace")] = self._last = frame
+                self._frames[digest_of_image(head)] = self._last = frame
 
 
 def without_files(entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec.structs import asdict
 
+from rollwright.store.detail import DetailLimit
 from rollwright.store.entries import (
     EPISODE_KINDS,
     ImageIndex,
@@ -49,6 +50,11 @@ class JournalWriter:
             self._frames.sync()
         # Frames that are not on disk keep images in their episodes.
         self._images = ImageIndex(place) if isinstance(place, Path) else None
+        self._limit: DetailLimit | None = None
+
+    def limit_detail(self, limit: DetailLimit) -> None:
+        """From here on, old episodes are stripped after steps and at the end."""
+        self._limit = limit
 
     def add_start(
         self, identity: Mapping[str, Any], code: Mapping[str, Any], outdated: set[str], settings: Mapping[str, Any]
@@ -82,6 +88,8 @@ class JournalWriter:
         self._append(Kind.STEP, {"metrics": metrics, **times, "advantages": advantages})
         with self._disk_errors():
             self._frames.sync()
+            if self._limit:
+                self._limit.after_step(metrics["step"], self._close_segment)
 
     def add_evaluation(self, metrics: Metrics) -> None:
         self._append(Kind.EVALUATION, {"metrics": metrics, "at": self._clock()})
@@ -91,6 +99,9 @@ class JournalWriter:
 
     def add_end(self, step: int) -> None:
         """The model of this step is saved, and nothing is left to do."""
+        if self._limit:  # First, since a finished run is not started again.
+            with self._disk_errors():
+                self._limit.at_end(step, self._close_segment)
         self._append(Kind.END, {"step": step})
 
     def add_observation(self, observation: Mapping[str, Any]) -> None:
@@ -117,8 +128,15 @@ class JournalWriter:
         yield from read_batches(self._frames.read(), after, self._images.reader() if self._images else None)
 
     def close(self) -> None:
+        if self._limit:
+            self._limit.close()
         with self._disk_errors():
             self._frames.close()
+
+    def _close_segment(self) -> int:
+        assert isinstance(self._frames, SegmentWriter)
+        self._stored = set()  # The images in closed segments may now go, so later episodes must not rely on them.
+        return self._frames.close_segment()
 
     @cached_property
     def _stored(self) -> set[str]:

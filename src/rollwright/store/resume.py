@@ -41,6 +41,8 @@ class JournalState:
     """Whether any step had an episode that did not fail."""
     ended: int | None = None
     """The step at which the run last finished."""
+    stripped_step: int = 0
+    """The newest step of which `keep_detail` has stripped an episode that was trained on, observed or waiting."""
 
     @property
     def decided_steps(self) -> int:
@@ -60,6 +62,7 @@ class _OpenGroup:
     scores: list[dict[str, Any]] | None = None
     size: int = 0
     task: str = ""
+    stripped: bool = False
 
     def episodes(self, images: ReadImage | None) -> list[Episode]:
         entries = {name: with_files(unpack(payload), images) for name, payload in self.payloads.items()}
@@ -97,8 +100,10 @@ def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None =
                     resume_state.dropped.add(entry["id"])
                 if _is_filtered(entry):
                     resume_state.filtered.add(entry["id"])
+                    _note_stripped(history, [groups[entry["id"]]])
             case Kind.BATCH:
                 decided = Batch(**entry), [groups.pop(name) for name in entry["groups"]]
+                _note_stripped(history, decided[1])
             case Kind.STEP if decided:
                 resume_state.position, decided = resume_state.position.after(decided[0]), None
                 history.positions[resume_state.position.step] = resume_state.position
@@ -111,7 +116,13 @@ def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None =
         resume_state.unfinished = decided[0], [group.episodes(images) for group in decided[1]]
     for name, each in groups.items():
         resume_state.waiting[name] = Waiting(each.episodes(images), each.scores is not None, each.size)
+    _note_stripped(history, groups.values())  # Only if the journal has lost its end.
     return history
+
+
+def _note_stripped(history: JournalState, groups: Iterable[_OpenGroup]) -> None:
+    if any(group.stripped for group in groups):
+        history.stripped_step = history.resume_state.position.step + 1
 
 
 def _add_rewards(resume_state: ResumeState, task: str, scores: list[dict[str, Any]]) -> None:
@@ -137,6 +148,11 @@ def read_batches(
         if kind is Kind.BATCH:
             members = [groups.pop(name) for name in entry["groups"]]
             if entry["step"] > after:
+                if any(group.stripped for group in members):
+                    raise RunError(
+                        f"Step {entry['step']} cannot be learned again, since `keep_detail` has removed its turns. "
+                        "Start from the checkpoint of a later step."
+                    )
                 yield Batch(**entry), [group.episodes(images) for group in members]
 
 
@@ -166,6 +182,7 @@ def _follow(
             head = read_head(payload)
             groups[head.group].payloads[head.id] = payload
             groups[head.group].task = head.task
+            groups[head.group].stripped |= head.stripped
             continue
         if kind in (Kind.IMAGE, Kind.ATTEMPT):
             continue

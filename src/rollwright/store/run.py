@@ -2,17 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from rollwright.store.entries import (
     EPISODE_KINDS,
     ImageIndex,
+    ImageMissing,
     Kind,
     ReadImage,
     episode_from_entry,
@@ -24,7 +24,7 @@ from rollwright.store.entries import (
 from rollwright.store.folder import RunFolder
 from rollwright.store.manifest import read_manifest
 from rollwright.store.segments import JournalDamaged, read_frames
-from rollwright.types.episode import Episode, Metrics, Split
+from rollwright.types.episode import Episode, Metrics, Split, split_of
 from rollwright.types.errors import SettingsError
 from rollwright.types.memory import unpack_memory
 from rollwright.types.values import unpack
@@ -63,12 +63,24 @@ class Run:
         return [entry["metrics"] for _, entry in _whole_entries(self._folder, Kind.EVALUATION)]
 
     def episodes(self, split: Split = "train") -> list[Episode]:
-        """Every episode of the split, whatever its status, in the order in which they finished."""
-        if split not in EPISODE_KINDS:
-            raise ValueError(f'`split` must be "train" or "eval", but it is {split!r}.')
+        """Every episode of the split, whatever its status, in the order in which they finished.
+
+        Under `keep_detail` the old ones are `stripped`: they have their scores, but no example and no turns.
+        """
+        _check_split(split)
         # The list holds every image anyway, so each is read once and shared.
         _, episodes = read_episodes(self, split, cache(ImageIndex(self._folder.journal_path).read))
         return list(episodes)
+
+    def attempts(self, split: Split = "train") -> list[Episode]:
+        """The attempts that failed and were made again, in order. Each has the id of its episode."""
+        _check_split(split)
+        journal, places = self._folder.journal_path, set()
+        with _up_to_damage(stacklevel=4):
+            for place, kind, payload in _numbered(journal):
+                if kind == Kind.ATTEMPT and split_of(read_head(payload).group) == split:
+                    places.add(place)
+        return [episode for _, episode in _episodes_at(journal, places, cache(ImageIndex(journal).read))]
 
     def memory(self, task: str) -> dict[Any, Any]:
         """The task's memory at the end of the run or, before that, at its latest checkpoint."""
@@ -80,11 +92,16 @@ class Run:
         return unpack_memory(snapshots[task])
 
 
+def _check_split(split: Split) -> None:
+    if split not in EPISODE_KINDS:
+        raise ValueError(f'`split` must be "train" or "eval", but it is {split!r}.')
+
+
 @dataclass
 class _LaterNews:
     """Where an episode is in the journal, and what later entries say of it."""
 
-    frame: int
+    place: int
     score: dict[str, Any] | None = None
     step: int | None = None
     advantages: Sequence[float | None] = ()
@@ -101,35 +118,57 @@ def read_episodes(run: Run, split: Split, images: ReadImage | None = None) -> tu
 
 
 def _episodes(journal: Path, news: dict[str, _LaterNews], images: ReadImage) -> Iterator[Episode]:
-    wanted = {each.frame for each in news.values()}
-    for number, (kind, payload) in enumerate(islice(read_frames(journal), max(wanted, default=-1) + 1)):
-        if number not in wanted:
+    for place, episode in _episodes_at(journal, {each.place for each in news.values()}, images):
+        later = news[episode.id]
+        if later.place != place:
             continue
-        for entry in unpack(payload)["unplayed"] if kind == Kind.GROUP else [unpack(payload)]:
-            later = news[entry["id"]]
-            if later.frame != number:
-                continue
-            episode = episode_from_entry(with_files(entry, images))
-            if later.score:
-                with_score(episode, later.score)
-            if later.step is not None:
-                episode.step = later.step
-                for turn, advantage in zip(episode.turns, later.advantages, strict=False):
-                    turn.advantage = advantage
-            yield episode
+        if later.score:
+            with_score(episode, later.score)
+        if later.step is not None:
+            episode.step = later.step
+            for turn, advantage in zip(episode.turns, later.advantages, strict=False):
+                turn.advantage = advantage
+        yield episode
+
+
+def _episodes_at(journal: Path, places: Collection[int], images: ReadImage) -> Iterator[tuple[int, Episode]]:
+    frames = _numbered(journal)
+    for place in sorted(places):
+        try:
+            episodes = _read_on_to(place, frames, images)
+        except ImageMissing:
+            # The open file may be one that `keep_detail` has replaced. The episode is then stripped in the new one.
+            frames = _numbered(journal)
+            episodes = _read_on_to(place, frames, images)
+        for episode in episodes:
+            yield place, episode
+
+
+def _read_on_to(wanted: int, frames: Iterator[tuple[int, int, bytes]], images: ReadImage) -> list[Episode]:
+    for place, kind, payload in frames:
+        if place == wanted:
+            entries = unpack(payload)["unplayed"] if kind == Kind.GROUP else [unpack(payload)]
+            return [episode_from_entry(with_files(entry, images)) for entry in entries]
+    return []
+
+
+def _numbered(journal: Path) -> Iterator[tuple[int, int, bytes]]:
+    """Each entry's place, kind and payload. Images are not counted, since `keep_detail` may remove them meanwhile."""
+    entries = (frame for frame in read_frames(journal) if frame[0] != Kind.IMAGE)
+    return ((place, kind, payload) for place, (kind, payload) in enumerate(entries))
 
 
 def _later_news(journal: Path, split: Split) -> dict[str, _LaterNews]:
     """By the episode's id. No episode's turns are decoded."""
     news: dict[str, _LaterNews] = {}
     with _up_to_damage(stacklevel=6):
-        for number, (kind, payload) in enumerate(read_frames(journal)):
+        for place, kind, payload in _numbered(journal):
             if kind == EPISODE_KINDS[split]:
-                news[read_head(payload).id] = _LaterNews(number)
+                news[read_head(payload).id] = _LaterNews(place)
             elif kind == Kind.GROUP and (group := unpack(payload))["split"] == split:
                 for score in group["scores"]:
                     news[score["id"]].score = score
-                news |= {episode["id"]: _LaterNews(number) for episode in group["unplayed"]}
+                news |= {episode["id"]: _LaterNews(place) for episode in group["unplayed"]}
             elif kind == Kind.STEP and split == "train":
                 entry = unpack(payload)
                 step = entry["metrics"]["step"]

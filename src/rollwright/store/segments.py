@@ -1,14 +1,17 @@
 """An append-only sequence of checksummed frames, kept in numbered files.
 
 The end of the last file may be unfinished, and is then ignored. Anything else that fails its checksum is damage.
+A closed file may be replaced as a whole, with frames that are shorter or left out.
 """
 
 import contextlib
 import os
 import re
+import shutil
 import struct
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
+from secrets import token_hex
 from typing import BinaryIO, NamedTuple
 from zlib import crc32
 
@@ -16,6 +19,7 @@ from rollwright.types.errors import RunError
 from rollwright.utils import files
 
 _SEGMENT_BYTES = 64 * 2**20
+_DRAFT_PREFIX = ".draft-"
 # Kind, length of the payload, checksum of the payload. The header has a checksum of its own, or else a damaged length
 # would look like a torn tail and hide every later frame.
 _FIELDS = struct.Struct("<BQI")
@@ -43,6 +47,8 @@ class SegmentWriter:
         self._folder = folder
         self._segment_bytes = segment_bytes
         folder.mkdir(parents=True, exist_ok=True)
+        for draft in folder.glob(f"{_DRAFT_PREFIX}*"):
+            files.remove(draft)
         existing = list(_consecutive(list_segments(folder)))
         self._number = max(len(existing), 1)
         self._size = sum(_HEADER_BYTES + len(payload) for path in existing[-1:] for _, payload in _frames(path, True))
@@ -50,15 +56,10 @@ class SegmentWriter:
 
     def append(self, kind: int, payload: bytes) -> None:
         """The frame has reached the operating system when this returns."""
-        # On some shared file systems a lock holds on one machine only, and a suspended run can lose its lease.
-        if os.fstat(self._file.fileno()).st_size != self._size:
-            raise RunError(f"Another process has written to the journal in {self._folder}, so this run stops.")
+        self._check_alone()
         if self._size >= self._segment_bytes:
-            self.close()
-            self._number, self._size = self._number + 1, 0
-            self._file = self._open()
-        fields = _FIELDS.pack(kind, len(payload), crc32(payload))
-        rest = memoryview(fields + crc32(fields).to_bytes(4, "little") + payload)
+            self.close_segment()
+        rest = memoryview(_header(kind, payload) + payload)
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
@@ -68,6 +69,15 @@ class SegmentWriter:
                 self._file.truncate(self._size)
             raise
         self._size += _HEADER_BYTES + len(payload)
+
+    def close_segment(self) -> int:
+        """Returns the number of the last segment that nothing more will be added to."""
+        self._check_alone()
+        if self._size:
+            self.close()
+            self._number, self._size = self._number + 1, 0
+            self._file = self._open()
+        return self._number - 1
 
     def read(self) -> Iterator[tuple[int, bytes]]:
         return read_frames(self._folder)
@@ -79,6 +89,11 @@ class SegmentWriter:
         if not self._file.closed:
             with self._file:
                 self.sync()
+
+    def _check_alone(self) -> None:
+        # On some shared file systems a lock holds on one machine only, and a suspended run can lose its lease.
+        if os.fstat(self._file.fileno()).st_size != self._size:
+            raise RunError(f"Another process has written to the journal in {self._folder}, so this run stops.")
 
     def _open(self) -> BinaryIO:
         file = _segment_path(self._folder, self._number).open("ab", buffering=0)
@@ -93,6 +108,33 @@ def read_frames(folder: Path) -> Iterator[tuple[int, bytes]]:
     paths = list_segments(folder)
     for path in _consecutive(paths):
         yield from _frames(path, may_be_torn=path == paths[-1])
+
+
+def read_segment(folder: Path, number: int) -> Iterator[tuple[int, bytes]]:
+    """The frames of a closed segment."""
+    return _frames(_segment_path(folder, number), may_be_torn=False)
+
+
+def replace_segment(folder: Path, number: int, frames: Iterable[tuple[int, bytes]]) -> None:
+    """A reader, or a start after a crash, finds all of the old file or all of the new one.
+
+    A payload that takes the place of another must end with that one's `signature`.
+    """
+    path, draft = _segment_path(folder, number), folder / f"{_DRAFT_PREFIX}{token_hex(4)}"
+    try:
+        with draft.open("xb") as file:
+            shutil.copymode(path, draft)
+            for kind, payload in frames:
+                file.writelines((_header(kind, payload), payload))
+        files.sync(draft)
+        draft.rename(path)
+    finally:
+        files.remove(draft)
+    files.sync(folder)
+
+
+def signature(kind: int, payload: bytes) -> bytes:
+    return _FIELDS.pack(kind, len(payload), crc32(payload))
 
 
 def surviving_kinds(data: bytes) -> Iterator[int]:
@@ -123,6 +165,8 @@ class SegmentReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._number, self._descriptor = 0, -1
+        self._by_signature: dict[bytes, Frame] | None = None
+        """The frames of the open segment, once one was not where it had been."""
 
     def after(self, last: Frame | None, kinds: Container[int], head: int = 0) -> Iterator[tuple[Frame, bytes]]:
         """Each whole frame of `kinds` after `last`, with its payload. Of the others only the header is read.
@@ -142,7 +186,7 @@ class SegmentReader:
                     break
                 if fields[0] in kinds:
                     frame = Frame(fields[0], number, start + _HEADER_BYTES, *fields[1:])
-                    if (payload := os.pread(descriptor, head, frame.offset) if head else self.payload(frame)) is None:
+                    if (payload := os.pread(descriptor, head, frame.offset) if head else self._read(frame)) is None:
                         break
                     yield frame, payload
                 start = end
@@ -151,7 +195,7 @@ class SegmentReader:
             start = 0
 
     def holds(self, frame: Frame) -> bool:
-        """False if the journal was replaced since the frame was seen, or a resume wrote over it."""
+        """False if the journal was replaced since the frame was seen, a resume wrote over it, or it has moved."""
         try:
             header = os.pread(self._open(frame.segment), _HEADER_BYTES, frame.offset - _HEADER_BYTES)
         except FileNotFoundError:
@@ -159,9 +203,13 @@ class SegmentReader:
         return _parse_header(header) == (frame.kind, frame.length, frame.checksum)
 
     def payload(self, frame: Frame) -> bytes | None:
-        """None if it fails its checksum."""
-        payload = os.pread(self._open(frame.segment), frame.length, frame.offset)
-        return payload if crc32(payload) == frame.checksum else None
+        """If its segment has been replaced since, what took its place. None if it is gone or fails its checksum."""
+        if (payload := self._read(frame)) is not None:
+            return payload
+        if self._by_signature is None:
+            self._by_signature = dict(self._signatures())
+        moved = self._by_signature.get(_FIELDS.pack(frame.kind, frame.length, frame.checksum))
+        return self._read(moved) if moved else None
 
     def share_read(self, last: Frame) -> float:
         sizes = [path.stat().st_size for path in list_segments(self._folder)]
@@ -169,8 +217,21 @@ class SegmentReader:
 
     def close(self) -> None:
         if self._number:
-            self._number = 0
+            self._number, self._by_signature = 0, None
             os.close(self._descriptor)
+
+    def _read(self, frame: Frame) -> bytes | None:
+        payload = os.pread(self._open(frame.segment), frame.length, frame.offset)
+        return payload if crc32(payload) == frame.checksum else None
+
+    def _signatures(self) -> Iterator[tuple[bytes, Frame]]:
+        """Each frame of the open segment, under its own signature and that of the frame that it may have replaced."""
+        start = 0
+        while fields := _parse_header(os.pread(self._descriptor, _HEADER_BYTES, start)):
+            frame = Frame(fields[0], self._number, start + _HEADER_BYTES, *fields[1:])
+            start = frame.offset + frame.length
+            yield _FIELDS.pack(*fields), frame
+            yield os.pread(self._descriptor, _FIELDS.size, start - _FIELDS.size), frame
 
     def _open(self, number: int) -> int:
         if number != self._number:
@@ -184,7 +245,10 @@ def _segment_path(folder: Path, number: int) -> Path:
 
 
 def list_segments(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[0-9]" * 6 + ".seg"))
+    listed = {int(path.stem) for path in folder.glob("[0-9]" * 6 + ".seg")}
+    # A listing may miss a file that is replaced meanwhile, or have it twice.
+    paths = ((number, _segment_path(folder, number)) for number in range(1, max(listed, default=0) + 1))
+    return [path for number, path in paths if number in listed or path.exists()]
 
 
 def _consecutive(paths: list[Path]) -> Iterator[Path]:
@@ -213,6 +277,11 @@ def _is_torn(tail: bytes) -> bool:
     fields = _parse_header(tail[:_HEADER_BYTES])
     # After a power cut a file can have its full length, with zeros for the blocks that were not written.
     return len(tail.rstrip(b"\0")) < _HEADER_BYTES + (fields[1] if fields else 0)
+
+
+def _header(kind: int, payload: bytes) -> bytes:
+    fields = signature(kind, payload)
+    return fields + crc32(fields).to_bytes(4, "little")
 
 
 def _parse_header(header: bytes) -> tuple[int, int, int] | None:
