@@ -69,12 +69,14 @@ read_head = msgpack.Decoder(EpisodeHead).decode
 
 
 def score_of(episode: Episode) -> dict[str, Any]:
-    return {key: getattr(episode, key) for key in ("id", *_SCORE_FIELDS)}
+    score = {key: getattr(episode, key) for key in ("id", *_SCORE_FIELDS)}
+    return score | {"logged": episode.logged} if episode.logged else score  # Group rewards may have added to it.
 
 
 def with_score(episode: Episode, score: dict[str, Any]) -> Episode:
     for key in _SCORE_FIELDS:
         setattr(episode, key, score.get(key))  # Format 1 has no `cause`.
+    episode.logged = score.get("logged", episode.logged)
     return episode
 
 
