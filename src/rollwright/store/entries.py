@@ -46,6 +46,8 @@ class Kind(IntEnum):
     START = 12
     ATTEMPT = 13
     STOP = 14
+    END_REQUEST = 17
+    FORK = 18
     OBSERVATION = 19
     IMAGE = 20
 

@@ -24,6 +24,7 @@ from rollwright.store.resume import read_batches, read_replay_log
 from rollwright.store.segments import SegmentWriter
 from rollwright.types.episode import Episode, Metrics, Split
 from rollwright.types.errors import RunError
+from rollwright.types.life import EarlyEnd, EndRequest, Origin
 from rollwright.types.step import Batch, ExampleDraw
 from rollwright.types.values import pack, prepacked, unpack
 from rollwright.utils.redaction import public_episode, without_secrets
@@ -57,11 +58,16 @@ class JournalWriter:
         self._limit = limit
 
     def add_start(
-        self, identity: Mapping[str, Any], code: Mapping[str, Any], outdated: set[str], settings: Mapping[str, Any]
+        self,
+        identity: Mapping[str, Any],
+        code: Mapping[str, Any],
+        outdated: set[str],
+        settings: Mapping[str, Any],
+        origin: Origin | None = None,
     ) -> None:
-        """`settings` are as in run.json, which has only those of the latest start."""
+        """`settings` are as in run.json, which has only the latest start's. A fork's first start has an `origin`."""
         entry = {"identity": identity, "code": code, "outdated": sorted(outdated), "settings": settings}
-        self._append(Kind.START, entry | {"at": self._clock()})
+        self._append(Kind.START, entry | {"origin": origin and asdict(origin), "at": self._clock()})
 
     def add_stop(self, cause: Literal["error", "signal"], message: str) -> None:
         """The run has stopped before its end, and can be resumed."""
@@ -93,16 +99,25 @@ class JournalWriter:
 
     def add_evaluation(self, metrics: Metrics) -> None:
         self._append(Kind.EVALUATION, {"metrics": metrics, "at": self._clock()})
+        with self._disk_errors():  # The best model may be replaced because of it.
+            self._frames.sync()
 
     def add_serving(self, version: int) -> None:
         self._append(Kind.SERVING, {"version": version, "at": self._clock()})
 
-    def add_end(self, step: int) -> None:
+    def add_end(self, step: int, early: EarlyEnd | None = None) -> None:
         """The model of this step is saved, and nothing is left to do."""
         if self._limit:  # First, since a finished run is not started again.
             with self._disk_errors():
                 self._limit.at_end(step, self._close_segment)
-        self._append(Kind.END, {"step": step})
+        self._append(Kind.END, {"step": step, "early": early and asdict(early)})
+
+    def add_end_request(self, request: EndRequest) -> None:
+        self._append(Kind.END_REQUEST, asdict(request))
+
+    def add_fork(self, parent: str, step: int) -> None:
+        """All before this entry is a copy of that run's journal."""
+        self._append(Kind.FORK, {"parent": parent, "step": step, "at": self._clock()})
 
     def add_observation(self, observation: Mapping[str, Any]) -> None:
         """What the diagnosis reads besides metrics. A resume does not depend on it."""

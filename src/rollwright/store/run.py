@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from rollwright.store.best import read_score
 from rollwright.store.entries import (
     EPISODE_KINDS,
     ImageIndex,
@@ -53,6 +54,16 @@ class Run:
     def adapter_path(self) -> Path:
         """The folder of the trained adapter, for peft. It exists once a run with `lora` has finished."""
         return self._folder.adapter_path
+
+    @property
+    def best_model_path(self) -> Path:
+        """With `keep_best`: the folder of the model with the best held-out reward so far, for `from_pretrained`."""
+        return self._folder.best_path
+
+    def best_evaluation(self) -> Metrics | None:
+        """The evaluation of the model in `best_model_path`, with its `step` and `reward`. None if none is kept."""
+        kept = read_score(self.best_model_path)
+        return next((each for each in self.evaluations() if each["step"] == kept.step), None) if kept else None
 
     def metrics(self) -> list[Metrics]:
         """One dict for each training step."""
