@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -60,6 +61,12 @@ def _append_episode(text: Text, episode: Episode, tokenizer: Tokenizer) -> None:
     outcome = f"{episode.status}, reward {episode.reward}, parts {episode.rewards}"
     reason = f"{episode.reason}\n" if episode.reason else ""
     text.append(printable(f"\n--- Episode: {outcome}\n{reason}"), "bold")
+    if episode.logged:
+        means = ", ".join(f"{name} {value:g}" for name, value in episode.logged.items())
+        text.append(printable(f"Logged: {means}\n"))
+    if episode.output:
+        text.append("Printed:\n")
+        text.append(printable(textwrap.indent(episode.output.rstrip("\n"), "  | ", lambda _: True)) + "\n", "dim")
     placeholder = _placeholder(episode, tokenizer)
     for index, turn in enumerate(episode.turns):
         if index and turn.parent != index - 1:

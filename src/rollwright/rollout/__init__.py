@@ -31,6 +31,7 @@ The way of an episode:
     episode_log           Keeps what they print and log with the episode
     attempt, loop_watch   Its clock, tasks and threads, and whose code blocks a worker's event loop
     service, pools        Agent and reward workers, and the driver's side of them
+    debugging             One episode outside the workers, under a debugger
     environment_rewards   Rewards that need the live environment, and so run beside the agent
 
 When an episode starts:

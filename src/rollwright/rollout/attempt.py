@@ -82,6 +82,9 @@ class Attempt:
         if self.lifetime:
             self.lifetime.end(fault)
 
+    def on_error(self, error: BaseException, *, ends_episode: bool = True) -> None:
+        """Gets each exception that is caught from the user's code, while a debugger can still look at its frames."""
+
     def now(self) -> float:
         return time.monotonic()
 

@@ -95,6 +95,7 @@ def _record_error(episode: Episode, error: BaseException, recorder: Recorder) ->
     elif recorder.overflow and all(_reports_overflow(leaf, recorder) for leaf in leaves):
         episode.status, episode.reason = "truncated", recorder.overflow
     else:
+        recorder.lifetime.attempt.on_error(error)
         recorder.lifetime.attempt.retryable = may_pass(error)
         _fail(episode, user_traceback(error), cause_of(error))
 

@@ -51,6 +51,7 @@ class LoopWatch:
         try:
             return resume(*arguments)
         except (SystemExit, KeyboardInterrupt) as error:  # A task would pass these on to the loop, and stop it.
+            attempt.on_error(error)
             attempt.end(user_traceback(error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)))
             raise asyncio.CancelledError from None
         finally:

@@ -106,6 +106,7 @@ async def _call(name: str, function: Callable[..., Any], argument: Any, timeout:
                 f"The reward {name!r} timed out after {timeout:g} s. If it needs longer, raise the task's `timeout`.",
                 "timeout",
             ) from None
+        attempt.on_error(error)
         attempt.retryable = may_pass(error)
         raise _Unscored(f"The reward {name!r} raised an exception:\n{user_traceback(error)}", cause_of(error)) from None
 

@@ -193,7 +193,7 @@ class _Agents:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
         self._samplers = SamplerClient()
-        self._player = _player(jobs.model)
+        self._player = player_for(jobs.model)
         self._gate = MemoryGate(jobs.driver)
         self._cancelled: set[int] = set()
         self._memories: dict[tuple[str, str], bytes | None] = {}
@@ -259,7 +259,7 @@ class _Agents:
         self._jobs.driver.flush(_FLUSH_SECONDS)
 
 
-def _player(model: ChatSpec | Endpoint) -> Callable[[EpisodeJob, TaskCode, Generate], Awaitable[Episode]]:
+def player_for(model: ChatSpec | Endpoint) -> Callable[[EpisodeJob, TaskCode, Generate], Awaitable[Episode]]:
     if isinstance(model, Endpoint):
         from rollwright.rollout.endpoint import run_on_endpoint  # slow to import
 

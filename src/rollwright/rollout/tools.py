@@ -142,6 +142,8 @@ async def run_call(call: ToolCall, tools: Mapping[str, Tool]) -> tuple[Content, 
     except (Exception, SystemExit) as error:
         if isinstance(error, ExceptionGroup) and error.subgroup(ToolUnavailable):
             raise ToolUnavailable(f"The tool {call.name!r} is unavailable.") from error
+        if running := attempt.current.get():
+            running.on_error(error, ends_episode=False)
         # Once the model has read a key, it is in the tokens, which are stored exactly.
         return _content_of(without_variables(f"Error: {type(error).__name__}: {_show(error)}")), True
 
