@@ -80,7 +80,8 @@ def test_episodes_are_the_same_in_jsonl_and_in_parquet(run, tmp_path):
     assert first["info"] == {"nan": None, "None": "/w==", "big": 2**70}
     assert (second["example"], second["reward"]) == ({"x": "1", "y": None}, None)
     stored = pq.read_table(tmp_path / "new/e.parquet").to_pylist()
-    as_json = {"example", "rewards", "info", "timeline", "images", "messages", "tool_calls", "top_logprobs"}
+    as_json = {"example", "rewards", "info", "timeline", "images", "logged"}
+    as_json |= {"messages", "tool_calls", "top_logprobs"}
     for fields in [*stored, *stored[0]["turns"]]:
         for key in fields.keys() & as_json:
             fields[key] = json.loads(fields[key])
