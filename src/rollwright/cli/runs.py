@@ -83,8 +83,10 @@ def export(
         if adapter or dtype:
             option = "--adapter" if adapter else "--dtype"
             raise SettingsError(f"{option} exports a folder, but {dest} names a file of episodes. Name a folder.")
-        count = export_episodes(opened, dest, "eval" if split is _Split.eval else "train")
+        count, stripped = export_episodes(opened, dest, "eval" if split is _Split.eval else "train")
         print(f"Wrote {count:,} episodes to {dest}")
+        if stripped:
+            print(f"{stripped:,} of them are `stripped`: `keep_detail` has removed their examples and turns.")
     elif split is not None or dest.suffix.lower() in _OTHER_FILES:
         raise SettingsError(
             f"Cannot export to {dest}. Name a .jsonl or .parquet file for the episodes, "

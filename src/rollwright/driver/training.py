@@ -21,6 +21,7 @@ from rollwright.orchestrator.learner_sync import LrSchedule
 from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.rollout.scoring import decoder
 from rollwright.rollout.task_code import load_code
+from rollwright.store.detail import DetailLimit, check_whole
 from rollwright.store.folder import RunFolder
 from rollwright.store.identity import code_digests, identify
 from rollwright.store.journal import JournalWriter
@@ -59,6 +60,7 @@ def train(**settings: Any) -> Run:
         config = folder.pin_model(config)
         notes = folder.notes  # `begin` adds to them.
         storage = Storage(folder, history, LrSchedule.of(config, steps), config.keep_checkpoints, notes.append)
+        check_whole(history, storage.newest.step if storage.newest else 0, algorithm, config.tasks)
         workers = stack.enter_context(ExitStack())
         runtime = workers.enter_context(WorkerRuntime(config, code, storage, objective=algorithm.objective))
         chat, start_notes = start_up(runtime, config, code, data)
@@ -72,6 +74,9 @@ def train(**settings: Any) -> Run:
         progress = stack.enter_context(reporting(folder, steps, resumed=history.resume_state != ResumeState()))
         stack.callback(storage.discard_drafts)
         stack.callback(workers.close)  # First, so that nothing writes to a draft while it is discarded.
+        if config.keep_detail:
+            limit = DetailLimit(folder.journal_path, config, algorithm, storage.usable_steps, progress.note)
+            journal.limit_detail(limit)
         for note in notes:
             progress.note(note)
         with stopping_on_signals(runtime.request_stop), _fewer_collections():

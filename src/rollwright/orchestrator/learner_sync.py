@@ -12,6 +12,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from rollwright.algorithms.algorithm import Algorithm
+from rollwright.config.algorithm import look_back
 from rollwright.config.settings import Settings
 from rollwright.orchestrator.batch_builder import BatchBuilder
 from rollwright.orchestrator.ports import Journal, LearnerEvent, LearnerStarted, ModelSaved, Runtime, Saved
@@ -122,7 +123,10 @@ class LearnerSync:
 
     def _finished_steps(self, batch_builder: BatchBuilder, after: int) -> Iterator[tuple[Batch, Groups]]:
         """The batches of the steps after `after`. A builder that keeps state is first shown those before."""
-        first = 0 if batch_builder.stateful else after
+        held = look_back(self._algorithm)
+        first = 0 if held is None else max(after - held, 0)
+        for _ in range(first if batch_builder.stateful else 0):
+            batch_builder.close_step()  # It counts these steps, but would by now have forgotten their episodes.
         for batch, groups in islice(self._journal.batches(after=first), self.position.step - first):
             train_episodes = batch_builder.add(groups) + batch_builder.close_step()
             if batch.step > after:

@@ -8,6 +8,7 @@ digests      Digests of the user's code and data.
 journal      Writes the journal.
 entries      The kinds of entry, and episodes and images as entries.
 segments     The journal's files: checksummed frames.
+detail       `keep_detail`: strips old episodes of their turns.
 resume       Works out from the journal where a run stands, and recovers from damage.
 checkpoints  Writes, finds and prunes checkpoints.
 best         The record of which model is in best/.

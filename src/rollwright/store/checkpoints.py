@@ -90,6 +90,11 @@ class Checkpoints:
                 note(f"Skipped the checkpoint {self._folder(step)}: {flaw or 'it does not match the journal'}.")
         return found
 
+    def usable(self) -> list[int]:
+        """The steps of those that are whole, and that `newest` has not rejected."""
+        indices = (self._index(step) for step in self._steps() if step not in self._rejected)
+        return [index.step for index in indices if index and not self._flaw(index)]
+
     def after(self, step: int) -> dict[int, Path]:
         """The folders of the checkpoints of later steps, by step."""
         self._restore_replaced()

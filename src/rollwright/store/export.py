@@ -41,14 +41,24 @@ def export_model(
         copy(source, draft)
 
 
-def export_episodes(run: Run, dest: Path, split: Split) -> int:
-    """Holds one episode in memory at a time, or for Parquet one row group. Returns how many it wrote."""
+def export_episodes(run: Run, dest: Path, split: Split) -> tuple[int, int]:
+    """Returns how many episodes it wrote, and how many of those were stripped.
+
+    It holds one episode in memory at a time, or for Parquet one row group.
+    """
+    stripped = 0
+
+    def counted(episode: Episode) -> Episode:
+        nonlocal stripped
+        stripped += episode.stripped
+        return episode
+
     with _new(dest) as draft:
         count, episodes = read_episodes(run, split)
         if not count:
             raise SettingsError(f"The run in {run.path} has no {split} episodes, so there is nothing to export.")
-        EPISODE_WRITERS[dest.suffix.lower()](episodes, draft)
-    return count
+        EPISODE_WRITERS[dest.suffix.lower()](map(counted, episodes), draft)
+    return count, stripped
 
 
 def to_json(value: object) -> bytes:

@@ -21,6 +21,7 @@ class Storage:
         self.folder = folder
         self.resumes_at = history.resume_state.position.step
         self.resumed = history.resume_state != ResumeState()
+        self._forked_at = history.forked_at
         self._schedule, self._keep = schedule, keep
         self._checkpoints = Checkpoints(folder.checkpoints_path, keep)
         self._drafts: dict[int, Position] = {}
@@ -43,6 +44,11 @@ class Storage:
         return DiskPlan(
             checkpoints_path=folder.checkpoints_path, model_path=folder.model_path, checkpoints=count, keep=self._keep
         )
+
+    def usable_steps(self) -> list[int]:
+        """Those from whose checkpoints a learner could start."""
+        # A fork's first is never pruned. Like the initial weights, it must not hold `keep_detail` back.
+        return [step for step in self._checkpoints.usable() if step > self._forked_at]
 
     def draft(self, position: Position) -> Path:
         """A folder for the learner to write a checkpoint to. It counts only once `seal` has been called."""
