@@ -32,7 +32,7 @@ _Z = NormalDist().inv_cdf(0.975)
 @dataclass(frozen=True)
 class Evaluation:
     scores: dict[str, Metrics]
-    """By task: `reward`, `interval`, `pass@K`, `parts` and counts."""
+    """By task: `reward`, `interval`, `pass@K`, `parts`, `logged` and counts."""
     episodes: list[Episode]
 
     def __repr__(self) -> str:
@@ -58,6 +58,7 @@ def evaluate(
     pools: Mapping[str, Any] | None = None,
     base_url: str | None = None,
     api_key: str | None = None,
+    debug: bool = False,
 ) -> Evaluation:
     """Plays `samples` episodes on each task's `eval_data` or, if it has none, on its `data`.
 
@@ -67,6 +68,7 @@ def evaluate(
         limit: Takes only the first so many examples of each task.
         pass_reward: The reward from which an episode counts as a pass.
         base_url: An OpenAI-compatible server, such as "http://127.0.0.1:8000/v1".
+        debug: Plays one episode in this process, on the first task's first example, so that a debugger can stop it.
     """
     for name, value in (("samples", samples), ("limit", 1 if limit is None else limit)):
         if type(value) is not int or value < 1:
@@ -80,6 +82,12 @@ def evaluate(
     unused = {"model": "endpoint" if endpoint else model, "out": ".", "steps": 1}
     local = {"precision": precision, "image_args": image_args or {}, "runtime": runtime, "pools": pools or {}}
     settings = parse_settings(given | unused | local | {"trust_remote_code": trust_remote_code})
+    if debug:
+        from rollwright.driver.debugging import run_debug_trial  # It imports pdb.
+
+        episode, _ = run_debug_trial(settings, endpoint=endpoint)
+        scores = {} if episode.reward is None else {episode.task: _scores([episode], 1, pass_reward)}
+        return Evaluation(scores, [episode])
     episodes, _ = run_trial(settings, limit=limit, endpoint=endpoint)
     scores = {
         task.name: _scores([episode for episode in episodes if episode.task == task.name], samples, pass_reward)
@@ -96,16 +104,21 @@ def _scores(episodes: list[Episode], samples: int, pass_reward: float) -> Metric
         if episode.reward is not None:
             by_example[episode.group].append(episode.reward)
             passes[episode.group].append(succeeded(episode, pass_reward))
-    rewards, summary, prefix = list(by_example.values()), outcomes(episodes), f"reward/{episodes[0].task}/"
+    rewards, summary, task = list(by_example.values()), outcomes(episodes), episodes[0].task
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return {
         "reward": fmean(map(fmean, rewards)),
         "interval": mean_interval(rewards),
         **{f"pass@{k}": pass_at(k, list(passes.values())) for k in ks},
-        "parts": {key.removeprefix(prefix): value for key, value in summary.items() if key.startswith(prefix)},
+        "parts": _under(f"reward/{task}/", summary),
+        "logged": _under(f"log/{task}/", summary),
         "examples": len(rewards),
         **{key: summary[key] for key in ("episodes", "failed", "left_out", "truncated", "cut_off")},
     }
+
+
+def _under(prefix: str, metrics: Metrics) -> Metrics:
+    return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
 
 
 def mean_interval(rewards_by_example: Sequence[Sequence[float]]) -> tuple[float, float] | None:

@@ -20,6 +20,7 @@ from msgspec import Meta, Struct, msgpack
 from msgspec.structs import asdict, replace
 
 from rollwright.config.task import TaskCode
+from rollwright.rollout.episode_log import OUTPUT_BYTES
 from rollwright.rollout.scoring import scorable
 from rollwright.rollout.service import episodes_of
 from rollwright.store.entries import episode_from_entry, episode_to_entry
@@ -30,6 +31,8 @@ from rollwright.types.images import PlacedImage
 from rollwright.types.tokens import COLUMNS, Top
 from rollwright.types.turn import MAIN_MODEL, FinishReason, TurnWriter
 from rollwright.types.values import pack, unpack
+from rollwright.utils.kept_output import KeptOutput
+from rollwright.utils.tally import MAX_VALUE, is_name
 from rollwright.workers import pickling
 from rollwright.workers.jobs import RolloutDone, ScoreGroup
 
@@ -130,12 +133,19 @@ def write_request(work: RolloutDone | ScoreGroup, *, pickle_examples: bool = Fal
         entry = episode_to_entry(episode, TurnWriter(lambda column: column.tolist(), any_base=False))
         entry["example"] = pickling.dumps(episode.example) if pickle_examples else _typed(episode.example)
         del entry["cause"]  # Functions are given only the episodes that have none.
+        _drop_empty(entry, "logged", "output", "stripped")
         for turn in entry["turns"]:
             turn["written"] = work.written.get(tuple(turn["token_ids"]))
             for name in ("grammar", "mask_checksums", "kept_ids"):  # Only the learner has a use for these.
                 turn.pop(name, None)
         entries.append(entry)
     return pack({"version": VERSION, "group": isinstance(work, ScoreGroup), "episodes": entries})
+
+
+def _drop_empty(entry: dict[str, Any], *names: str) -> None:
+    for name in names:
+        if not entry[name]:
+            del entry[name]
 
 
 def read_request(data: bytes, *, pickle_examples: bool = False) -> RolloutDone | ScoreGroup:
@@ -191,16 +201,20 @@ class Score(Struct):
     reason: str | None = None
     """Why `reward` is None."""
     cause: Cause | None = None
+    logged: dict[str, float] = {}
+    output: str = ""
+    """It begins with what the episode came with."""
 
 
 def score_of(episode: Episode) -> Score:
-    return Score(episode.rewards, episode.reward, episode.reason if episode.reward is None else None, episode.cause)
+    reason = episode.reason if episode.reward is None else None
+    return Score(episode.rewards, episode.reward, reason, episode.cause, episode.logged, episode.output)
 
 
 def with_score(episode: Episode, score: Score) -> Episode:
     if not scorable(episode):
         return episode
-    episode = replace(episode, rewards=score.rewards, reward=score.reward)
+    episode = replace(_with_log(episode, score), rewards=score.rewards, reward=score.reward)
     if score.reward is not None:
         return episode
     if score.cause == "overflow" and episode.status == "truncated" and score.reason == episode.reason:
@@ -209,11 +223,18 @@ def with_score(episode: Episode, score: Score) -> Episode:
     return replace(episode, status="failed", reason=reason, cause=score.cause or "no_reward")
 
 
+def _with_log(episode: Episode, score: Score) -> Episode:
+    """Another program may have written the score. Logging or printing too much must not cost the reward."""
+    logged = {name: value for name, value in score.logged.items() if is_name(name) and abs(value) <= MAX_VALUE}
+    output = KeptOutput(4 * OUTPUT_BYTES)
+    output.add((score.output or episode.output).encode(errors="replace"))
+    return replace(episode, logged=episode.logged | logged, output=output.text())
+
+
 def write_scores(scores: list[Score]) -> bytes:
     entries = [asdict(score) for score in scores]
     for entry in entries:
-        if entry["cause"] is None:
-            del entry["cause"]
+        _drop_empty(entry, "cause", "logged", "output")
     return pack({"version": VERSION, "scores": entries})
 
 

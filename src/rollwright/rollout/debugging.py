@@ -43,6 +43,8 @@ class _DebuggedAttempt(Watched):
         return 0.0
 
     def on_error(self, error: BaseException, *, ends_episode: bool = True) -> None:
+        if isinstance(error, KeyboardInterrupt) and not self.stopped:  # It was raised in code that blocks the loop.
+            print(f"\n{without_secrets(user_traceback(error))}", file=sys.stderr)
         if isinstance(error, KeyboardInterrupt | bdb.BdbQuit):
             self.stopped = True
         if not self.stopped:
