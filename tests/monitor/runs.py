@@ -6,7 +6,7 @@ from collections import deque
 from contextlib import closing
 
 from colocated import Colocated
-from monitor.findings import diagnose
+from monitor.findings import diagnose_run
 from rollwright.config.algorithm import load_algorithm
 from rollwright.config.settings import parse_settings
 from rollwright.config.task import Task
@@ -21,7 +21,6 @@ from rollwright.rollout.scoring import score
 from rollwright.rollout.task_code import load_code
 from rollwright.store.folder import RunFolder
 from rollwright.store.journal import JournalWriter
-from rollwright.store.manifest import read_manifest
 from rollwright.store.run import open_run
 from rollwright.types.episode import Span
 from rollwright.types.step import ResumeState
@@ -113,12 +112,12 @@ class Diagnosed:
         with closing(folder):
             folder.begin(settings, {})
             with closing(JournalWriter(folder.journal_path)) as journal:
-                with reporting(folder, settings.steps, resumed=False) as reporter:
+                with reporting(folder, settings.steps, False, journal) as reporter:
                     assert TrainingLoop(settings, data, make_runtime(settings), journal, reporter, ResumeState()).run()
                 journal.add_end(settings.steps)
         self.run, self.log = open_run(out), folder.log_path.read_text()
         self.metrics = self.run.metrics()
-        self.findings = diagnose(self.metrics, read_manifest(out)["settings"])
+        self.findings = diagnose_run(out).findings()
         self.warnings = {finding.kind for finding in self.findings if finding.severity == "warning"}
 
     def only(self, kind):

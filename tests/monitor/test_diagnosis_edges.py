@@ -50,7 +50,10 @@ def test_a_resume_says_a_finding_again_only_if_it_begins_anew(tmp_path):
         folder.begin(parse_settings({"model": "owner/name", "out": tmp_path, "tasks": task}), {})
     said = []
     for start, values in ((1, [0.2] * 5), (6, [0.2] * 5), (11, [1.0] * 5 + [0.2] * 5)):
-        with closing(JournalWriter(folder.journal_path)) as journal, reporting(folder, 20, start > 1) as reporter:
+        with (
+            closing(JournalWriter(folder.journal_path)) as journal,
+            reporting(folder, 20, start > 1, journal) as reporter,
+        ):
             for metrics in steps("ess", values, start):
                 journal.add_step(metrics, {})
                 reporter.step(metrics)

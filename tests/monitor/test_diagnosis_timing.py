@@ -3,7 +3,6 @@
 import pytest
 
 from monitor.runs import QUESTIONS, virtual_run
-from rollwright.monitor.diagnosis import Bottleneck
 from simulation.virtual import Script
 
 POOLS = {"s": {"kind": "sampler"}}
@@ -39,13 +38,6 @@ def test_evaluation_is_the_bottleneck_only_if_it_recurs(tmp_path, every, stage):
     script = taking(lambda job: 50 if job.info.split == "eval" else 1)
     run = virtual_run(tmp_path, script, eval_data=QUESTIONS, eval_every=every, groups_per_step=2)
     assert run.only("bottleneck").text.startswith(f"The bottleneck is {stage}.")
-
-
-@pytest.mark.parametrize("limit", [None, 2])
-def test_a_limit_on_episodes_is_named_when_a_step_waits_for_them(limit):
-    bottleneck = Bottleneck({"tasks": [{"name": "a", "max_concurrent": limit}]})
-    bottleneck.add(1, {"wait_seconds/episodes": 5, "episode_seconds/environment": 1})
-    assert ("`max_concurrent`" in bottleneck.describe()) == bool(limit)
 
 
 def test_without_pools_the_advice_is_to_stop_taking_turns(tmp_path):

@@ -8,7 +8,7 @@ TASK_KINDS = (
     "failing_task",
     "filtered_groups",
     "flat_groups",
-    "overfitting",
+    "held_out_fall",
     "retries",
     "same_answer",
     "solved",

@@ -12,7 +12,9 @@ from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
+from rollwright.monitor.long_wait import describe_wait
 from rollwright.types.episode import Metrics
+from rollwright.types.observation import Observation
 from rollwright.utils.redaction import hide_in_error, without_secrets
 
 # Each is a key, its label and its format. The journal has every metric; a line has those worth watching.
@@ -65,10 +67,12 @@ class Progress:
         if error is not None:
             self._log(f"Stopped by {type(error).__name__}" + (f": {without_secrets(str(error))}" if str(error) else ""))
 
-    def step(self, metrics: Metrics) -> None:
+    def step(self, metrics: Metrics, seconds_left: float | None = None) -> None:
         columns = [
             f"{label} {metrics[key]:{spec}}" for key, label, spec in _STEP_COLUMNS if metrics.get(key) is not None
         ]
+        if seconds_left is not None and metrics["step"] < self._total_steps:
+            columns.append(f"left {_duration(seconds_left)}")
         if self._bar is not None:
             self._bar.update(self._task, completed=metrics["step"])
         self._say(_line(f"step {metrics['step']}/{self._total_steps}", metrics, columns))
@@ -78,6 +82,15 @@ class Progress:
             return
         columns = [f"episodes {metrics['episodes']}"] if "episodes" in metrics else []
         self._say(_line(f"eval at step {metrics['step']}", metrics, columns), style="bold")
+
+    def expect(self, seconds_left: float | None) -> None:
+        """The bar counts down from here."""
+        if self._bar is not None and seconds_left is not None:
+            self._bar.update(self._task, ends_at=time.monotonic() + seconds_left)
+
+    def observation(self, observation: Observation) -> None:
+        if observation.waiting_for:
+            self.inform(describe_wait(observation))
 
     def note(self, text: str) -> None:
         self._say(text, style="yellow")
@@ -108,16 +121,33 @@ class Progress:
             log.writelines(f"{stamp} {line}\n" for line in printable(text).split("\n"))
 
 
+class _TimeLeftColumn(bars.ProgressColumn):
+    def render(self, task: bars.Task) -> Text:
+        if "ends_at" not in task.fields:
+            return Text()
+        return Text(f"{_duration(task.fields['ends_at'] - time.monotonic())} left", style="progress.remaining")
+
+
+def _duration(seconds: float) -> str:
+    """No more digits than an estimate deserves: "40s", "3m20s", "25m" or "2h05m"."""
+    seconds = max(round(seconds), 0)
+    if seconds < 60:
+        return f"{seconds}s"
+    if seconds < 600:
+        return f"{seconds // 60}m{seconds % 60:02}s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m"
+
+
 def _make_bar() -> bars.Progress:
     return bars.Progress(
         bars.BarColumn(bar_width=20),
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
-        bars.TimeRemainingColumn(),
+        _TimeLeftColumn(),
         bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
         console=Console(stderr=True, force_jupyter=False),
         refresh_per_second=2,
-        speed_estimate_period=3600,  # A step can take minutes.
         transient=True,
         expand=True,
         redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),

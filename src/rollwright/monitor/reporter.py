@@ -9,14 +9,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from msgspec import to_builtins
+
 from rollwright.monitor import tracker_worker
 from rollwright.monitor.diagnosis import Diagnosis, Finding
+from rollwright.monitor.evidence import number
 from rollwright.monitor.progress import Progress
-from rollwright.monitor.symptoms import number
 from rollwright.store.entries import Kind, read_entries
 from rollwright.store.folder import RunFolder
+from rollwright.store.journal import JournalWriter
 from rollwright.store.manifest import read_manifest
 from rollwright.types.episode import Metrics, Split
+from rollwright.types.observation import Observation, Plan
 from rollwright.utils.checks import check_installed
 from rollwright.workers.rpc import start_helper
 
@@ -114,21 +118,33 @@ def tracking(
 
 
 class RunReporter:
-    def __init__(self, progress: Progress, diagnosis: Diagnosis, trackers: Sequence[Tracker]) -> None:
-        self._progress, self._diagnosis, self._trackers = progress, diagnosis, trackers
+    """It gives the diagnosis the same entries that a resume and the viewer later read from the journal."""
+
+    def __init__(
+        self, progress: Progress, diagnosis: Diagnosis, trackers: Sequence[Tracker], journal: JournalWriter | None
+    ) -> None:
+        self._progress, self._diagnosis, self._trackers, self._journal = progress, diagnosis, trackers, journal
         self._bottleneck_said = True
 
     def step(self, metrics: Metrics) -> None:
-        self._progress.step(metrics)
+        findings = self._read(Kind.STEP, {"metrics": metrics})
+        self._progress.step(metrics, self._diagnosis.seconds_left())
         self._bottleneck_said = False
-        self._say(self._diagnosis.add(metrics))
+        self.say(findings)
         for tracker in self._trackers:
             tracker.log("train", metrics)
 
     def evaluation(self, metrics: Metrics) -> None:
         self._progress.evaluation(metrics)
+        self.say(self._read(Kind.EVALUATION, {"metrics": metrics}))
         for tracker in self._trackers:
             tracker.log("eval", metrics)
+
+    def observation(self, observation: Observation | Plan) -> None:
+        entry = to_builtins(observation)
+        if self._journal:
+            self._journal.add_observation(entry)
+        self.say(self._diagnosis.read(Kind.OBSERVATION, entry))
 
     def note(self, text: str) -> None:
         self._progress.note(text)
@@ -138,31 +154,45 @@ class RunReporter:
 
     def conclude(self) -> None:
         if not self._bottleneck_said:
-            self._say(self._diagnosis.bottleneck())
+            self.say(self._diagnosis.bottleneck())
 
-    def _say(self, findings: list[Finding]) -> None:
+    def say(self, findings: list[Finding]) -> None:
         for finding in findings:
             self._bottleneck_said |= finding.kind == "bottleneck"
             if finding.severity == "warning":
-                self._progress.note(f"Warning: {finding.text}")
+                self._progress.note(f"Warning: {finding.text} [{finding.name}]")
             else:
-                self._progress.inform(finding.text)
+                self._progress.inform(f"{finding.text} [{finding.name}]")
+
+    def _read(self, kind: Kind, entry: Mapping[str, Any]) -> list[Finding]:
+        findings = self._diagnosis.read(kind, entry)
+        self._progress.expect(self._diagnosis.seconds_left())
+        return findings
 
 
 @contextmanager
-def reporting(folder: RunFolder, steps: int, resumed: bool) -> Iterator[RunReporter]:
-    """For a folder whose run has begun. What earlier starts have found is not said again."""
+def reporting(
+    folder: RunFolder, steps: int, resumed: bool, journal: JournalWriter | None = None
+) -> Iterator[RunReporter]:
+    """For a folder whose run has begun. What earlier starts have said is not said again."""
     manifest = read_manifest(folder.path)
     assert manifest
     diagnosis = Diagnosis(manifest["settings"])
     next_step = 1 if resumed else 0
-    for _, entry in read_entries(folder.journal_path, Kind.STEP) if resumed else ():
-        diagnosis.add(entry["metrics"])
-        next_step = entry["metrics"]["step"] + 1
+    unsaid: list[Finding] = []
+    for kind, entry in read_entries(folder.journal_path, *Diagnosis.kinds):
+        findings = diagnosis.read(kind, entry)
+        if kind is Kind.START:
+            unsaid = findings
+        elif kind is Kind.STEP:
+            next_step = entry["metrics"]["step"] + 1
     with (
         Progress(folder.log_path, steps) as progress,
         tracking(folder.path, manifest, next_step, progress.note) as trackers,
     ):
-        reporter = RunReporter(progress, diagnosis, trackers)
+        reporter = RunReporter(progress, diagnosis, trackers, journal)
+        reporter.observation(Plan(steps))
+        reporter.say(unsaid)
+        progress.expect(diagnosis.seconds_left())
         yield reporter
         reporter.conclude()

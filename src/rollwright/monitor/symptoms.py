@@ -1,128 +1,24 @@
-"""The checks of the diagnosis, and the evidence that they look at. Each check looks for one fault."""
+"""The checks on the latest steps' metrics. Each looks for one fault."""
 
-import math
-from collections import deque
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from operator import add
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from rollwright.config.settings import is_supervised
-from rollwright.types.episode import Metrics
+from rollwright.monitor.evidence import MIN_COUNT, SOLVED, WINDOW, Evidence, Symptom, number, quoted
 
-WINDOW = 8
-"""The steps that a check looks back on."""
-MIN_COUNT = 8
-"""Fewer groups, episodes or replies than this show nothing."""
-SOLVED = 0.8
-"""A reward this far up its task's range counts as solving it."""
 _FAINT_SHARE = 0.6
 """From this share of a check's threshold on, there is a faint symptom."""
 
-
-class Symptom(NamedTuple):
-    kind: str
-    subject: str
-    """Tells findings of one kind apart, as a task's name does."""
-    text: str
-    clear: bool
-    """Only a clear symptom begins a finding. A faint one keeps it going, so that it does not flicker at a threshold."""
-    severity: Literal["warning", "info"] = "warning"
-
-
-def number(value: object) -> float | None:
-    """A metric's value, or None if it is not a finite number."""
-    return value if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def span(first: int, last: int) -> str:
-    return f"step {last}" if first == last else f"steps {first} to {last}"
-
-
-class Trend:
-    """A metric over the steps that have it. Its level is the mean of the latest half window."""
-
-    def __init__(self) -> None:
-        self.values: deque[float] = deque(maxlen=WINDOW // 2)
-        self.level: float | None = None
-        self.first = self.peak = 0.0
-        self._levels: deque[float] = deque(maxlen=WINDOW // 2 + 1)
-
-    def add(self, value: float | None) -> None:
-        if value is None:
-            return
-        self.values.append(value)
-        if len(self.values) == self.values.maxlen:
-            level = sum(self.values) / len(self.values)
-            if self.level is None:
-                self.first = self.peak = level
-            self.level, self.peak = level, max(self.peak, level)
-            self._levels.append(level)
-
-    @property
-    def rise(self) -> float | None:
-        """How much the level has risen since half a window ago."""
-        return self._levels[-1] - self._levels[0] if len(self._levels) == self._levels.maxlen else None
-
-
-class Evidence:
-    """What the checks look at: the settings, the metrics of the last `WINDOW` steps, and a few longer trends."""
-
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.settings = settings
-        self.tasks: dict[str, Mapping[str, Any]] = {task["name"]: task for task in settings.get("tasks") or ()}
-        self.step = 0
-        self.holding: Container[tuple[str, str]] = ()
-        """The kind and the subject of each finding that held at the step before."""
-        self.series = {key: Trend() for key in ("sampled_entropy", "logprob_gap", "ess", "lag_mean")}
-        self.rewards = {task: Trend() for task in self.tasks}
-        self._extremes: dict[str, tuple[float, float]] = {}
-        self._rows: deque[Metrics] = deque(maxlen=WINDOW)
-        self._counts: dict[str, deque[float]] = {}
-
-    def add(self, metrics: Metrics) -> None:
-        self.step = int(number(metrics.get("step")) or self.step + 1)
-        # Format 1 left out every failure, and so had no count of its own for them.
-        metrics = {f"left_out/{task}": metrics.get(f"failed/{task}") for task in self.tasks} | metrics
-        self._rows.append(metrics)
-        for key, counts in self._counts.items():
-            counts.append(number(metrics.get(key)) or 0)
-        for key, series in self.series.items():
-            series.add(number(metrics.get(key)))
-        for task, series in self.rewards.items():
-            series.add(number(metrics.get(f"reward/{task}")))
-            low = number(metrics.get(f"reward_min/{task}"))
-            high = number(metrics.get(f"reward_max/{task}"))
-            if low is not None and high is not None:
-                lowest, highest = self._extremes.get(task, (low, high))
-                self._extremes[task] = min(lowest, low), max(highest, high)
-
-    @property
-    def steps(self) -> int:
-        """How many steps the window has so far."""
-        return len(self._rows)
-
-    @property
-    def when(self) -> str:
-        return span(self.step - self.steps + 1, self.step)
-
-    def counts(self, key: str) -> deque[float]:
-        """One for each step of the window, with 0 where it is missing."""
-        if key not in self._counts:
-            self._counts[key] = deque((number(row.get(key)) or 0 for row in self._rows), maxlen=WINDOW)
-        return self._counts[key]
-
-    def total(self, key: str) -> float:
-        return sum(self.counts(key))
-
-    def reward_range(self, task: str) -> tuple[float, float]:
-        """A reward's scale is not declared. It is taken to span 0 to 1 and all that was seen, unless it is a cost."""
-        lowest, highest = self._extremes.get(task, (0, 1))
-        return (lowest, highest) if lowest < highest <= 0 else (min(lowest, 0), max(highest, 1))
-
-    def attained(self, task: str, reward: float) -> float:
-        """0 at the bottom of the task's range, and 1 at the top."""
-        bottom, top = self.reward_range(task)
-        return (reward - bottom) / (top - bottom)
+CONTEXT_FIX = (
+    "Raise the task's `max_context`, and `cache_tokens` if that caps it, or shorten the prompts and the tools' results."
+)
+UNPARSED_FIX = (
+    "Pass `tools` to `policy.chat`, show the model a worked call in its template's format, or lower `temperature`."
+)
+RESTARTS_FIX = (
+    "The log says why each worker was lost or ran short of memory. Mend that, or lower the task's `max_concurrent`."
+)
 
 
 def idle_groups(evidence: Evidence) -> Iterator[Symptom]:
@@ -209,7 +105,7 @@ def entropy_collapse(evidence: Evidence) -> Iterator[Symptom]:
         text = (
             f"Entropy has collapsed, from {entropy.peak:.3g} to {entropy.level:.2g} per token by step {evidence.step}, "
             f"while the reward of task {task!r} has stalled at {level:.3g} of {top:.3g}. The model no longer explores. "
-            f"Start again with a lower `lr`{_current_value(evidence, 'lr')}, or raise `entropy_bonus`, "
+            f"Start again with a lower `lr`{evidence.current('lr')}, or raise `entropy_bonus`, "
             "`groups_per_step` or `temperature`."
         )
         yield Symptom("entropy_collapse", "", text, entropy.level < 0.1 * entropy.peak and not hopeful)
@@ -236,18 +132,16 @@ def low_ess(evidence: Evidence) -> Iterator[Symptom]:
     if ess is None or ess >= 0.7:
         return
     # Each of these lets the policy move between the sampling of a token and its gradient.
-    causes = [f"`max_lag`{_current_value(evidence, 'max_lag')}"] if lag else []
+    causes = [f"`max_lag`{evidence.current('max_lag')}"] if lag else []
     causes += [
-        f"`{key}`{_current_value(evidence, key)}"
-        for key in ("passes", "minibatches")
-        if evidence.settings.get(key, 1) > 1
+        f"`{key}`{evidence.current(key)}" for key in ("passes", "minibatches") if evidence.settings.get(key, 1) > 1
     ]
     if evidence.settings.get("replay"):
         causes.append("the age of what `replay` keeps")
     if causes:
         fix = (
             "The policy moves too far between the sampling of a token and its gradient. "
-            f"Lower {', '.join(causes)} or `lr`{_current_value(evidence, 'lr')}."
+            f"Lower {', '.join(causes)} or `lr`{evidence.current('lr')}."
         )
     else:
         fix = "No token lags, so the sampler and the learner disagree. Check `precision` and `engine_args`."
@@ -258,25 +152,21 @@ def low_ess(evidence: Evidence) -> Iterator[Symptom]:
     yield Symptom("low_ess", "", text, ess < 0.5)
 
 
-def _current_value(evidence: Evidence, key: str) -> str:
-    return "" if evidence.settings.get(key) is None else f" (now {evidence.settings[key]})"
-
-
 def truncated_replies(evidence: Evidence) -> Iterator[Symptom]:
-    for task, settings in evidence.tasks.items():
+    for task in evidence.tasks:
         if share := _share(evidence, task, "cut_off_replies", "replies", 0.25):
-            text = (
-                f"Task {task!r}: {share.words} were cut off before their end. Raise the task's `max_tokens` (now "
-                f"{settings.get('max_tokens')}) or, if the model thinks at length, set `enable_thinking` to false in "
-                "`template_args`."
-            )
+            text = f"Task {task!r}: {share.words} were cut off before their end. {cut_off_fix(evidence, task)}"
             yield Symptom("truncated_replies", task, text, share.clear)
         if share := _share(evidence, task, "truncated", "episodes", 0.25):
-            text = (
-                f"Task {task!r}: {share.words} ran out of context. Raise the task's `max_context`, and `cache_tokens` "
-                "if that caps it, or shorten the prompts and the tools' results."
-            )
+            text = f"Task {task!r}: {share.words} ran out of context. {CONTEXT_FIX}"
             yield Symptom("truncated_episodes", task, text, share.clear)
+
+
+def cut_off_fix(evidence: Evidence, task: str) -> str:
+    return (
+        f"Raise the task's `max_tokens` (now {evidence.tasks[task].get('max_tokens')}) or, if the model thinks at "
+        "length, set `enable_thinking` to false in `template_args`."
+    )
 
 
 def unparsed_calls(evidence: Evidence) -> Iterator[Symptom]:
@@ -285,26 +175,57 @@ def unparsed_calls(evidence: Evidence) -> Iterator[Symptom]:
         return
     for task in evidence.tasks:
         if share := _share(evidence, task, "unparsed_replies", "calling_replies", 0.25, "replies with a tool call"):
-            text = (
-                f"Task {task!r}: {share.words} could not be parsed. Pass `tools` to `policy.chat`, show the model a "
-                "worked call in its template's format, or lower `temperature`."
-            )
+            text = f"Task {task!r}: {share.words} could not be parsed. {UNPARSED_FIX}"
             yield Symptom("unparsed_tool_calls", task, text, share.clear)
 
 
 def failing_task(evidence: Evidence) -> Iterator[Symptom]:
-    for task, settings in evidence.tasks.items():
+    for task in evidence.tasks:
         if share := _share(evidence, task, "failed", "episodes", 0.2):
             left_out = evidence.total(f"left_out/{task}")
             fate = "were not trained on" if left_out >= evidence.total(f"failed/{task}") else "count against the model"
             if 0 < left_out < evidence.total(f"failed/{task}"):
                 fate += f", except {left_out:g} that were left out"
             text = (
-                f"Task {task!r}: {share.words} failed, and {fate}. Each one's `reason` has the cause. Mend that, or "
-                f"raise the task's `timeout` (now {settings.get('timeout')}) or `retries` (now "
-                f"{settings.get('retries')})."
+                f"Task {task!r}: {share.words} failed, and {fate}. Each one's `reason` has the cause. "
+                f"{failures_fix(evidence, task)}"
             )
             yield Symptom("failing_task", task, text, share.clear)
+
+
+def failures_fix(evidence: Evidence, task: str) -> str:
+    timeout, retries = (evidence.tasks[task].get(key) for key in ("timeout", "retries"))
+    return f"Mend that, or raise the task's `timeout` (now {timeout}) or `retries` (now {retries})."
+
+
+def repeated_episodes(evidence: Evidence) -> Iterator[Symptom]:
+    """Episodes that succeed in the end leave no trace in the rewards, but cost time."""
+    for task in evidence.tasks:
+        if _share(evidence, task, "failed", "episodes", 0.2):  # Their failure is the finding.
+            continue
+        if share := _share(evidence, task, "retries", "episodes", 0.2):
+            text = (
+                f"Task {task!r}: {evidence.total(f'retries/{task}'):g} attempts failed and were played again, for "
+                f"{evidence.total(f'episodes/{task}'):g} episodes in {evidence.when}. Lately the commonest cause is "
+                f"{quoted(evidence.retry_causes[task])}. {retries_fix(evidence, task)}"
+            )
+            yield Symptom("retries", task, text, share.clear)
+    restarts, episodes = evidence.counts("restarts"), evidence.total("episodes")
+    if restarts and sum(restarts) > _FAINT_SHARE * 0.2 * episodes:
+        text = (
+            f"{sum(restarts):g} episodes started again through no fault of their own, for {episodes:g} that were "
+            f"trained on in {evidence.when}. {RESTARTS_FIX}"
+        )
+        # One lost worker is an accident, which the log has reported already.
+        recurs = sum(count > 0 for count in restarts) >= 3
+        yield Symptom("restarts", "", text, recurs and sum(restarts) >= max(0.2 * episodes, MIN_COUNT))
+
+
+def retries_fix(evidence: Evidence, task: str) -> str:
+    return (
+        "Each costs its own time and a back-off, and the episodes that get through may not be typical. Mend the "
+        f"cause, or raise the task's `timeout` (now {evidence.tasks[task].get('timeout')}) if attempts need longer."
+    )
 
 
 def task_mix(evidence: Evidence) -> Iterator[Symptom]:
@@ -361,6 +282,7 @@ CHECKS = (
     truncated_replies,
     unparsed_calls,
     failing_task,
+    repeated_episodes,
     task_mix,
     entropy_collapse,
     growing_gap,

@@ -86,8 +86,13 @@ class Answers:
     def _answer_of(self, episode: Episode) -> _Answer:
         *work, last = (turn for turn in episode.turns if turn.train)
         reward = episode.reward or 0.0
-        text = _call_text(last) if last.tool_calls else _marked_answer(last.text)
-        for candidate in _arguments(last) if last.tool_calls else (text, *_outer_clauses(last.text)):
+        if last.tool_calls:
+            text, candidates = _call_text(last), _arguments(last)
+        elif marked := _marked_answer(last.text):
+            text, candidates = marked, [marked]
+        else:
+            text, candidates = last.text, [last.text, *_outer_clauses(last.text)]
+        for candidate in candidates:
             if (label := _normal(candidate)) and label in self._labels:
                 return _Answer(_checksum(label), candidate.strip(), reward)
         # A reply that is repeated counts once, so that an agent that always does one thing is found too.
@@ -100,16 +105,16 @@ def _is_small_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 10**_MAX_LABEL_LETTERS
 
 
-def _marked_answer(text: str) -> str:
-    """The last answer that is marked as one, or else the whole text."""
+def _marked_answer(text: str) -> str | None:
     marks = list(_MARKED_ANSWER.finditer(text[-_MAX_LETTERS:]))
-    return marks[-1][marks[-1].lastindex or 0] if marks else text
+    return marks[-1][marks[-1].lastindex or 0] if marks else None
 
 
-def _outer_clauses(text: str) -> tuple[str, str]:
-    """As in "..., so: yes." and in "Yes, because ..."."""
+def _outer_clauses(text: str) -> list[str]:
+    """As in "..., so: yes." and in "Yes, because ...". A number at the start only begins a list."""
     text = text.strip()
-    return _CLAUSE_END.split(text[-_MAX_LETTERS:])[-1], _CLAUSE_END.split(text[:_MAX_LETTERS], maxsplit=1)[0]
+    first, last = _CLAUSE_END.split(text[:_MAX_LETTERS], maxsplit=1)[0], _CLAUSE_END.split(text[-_MAX_LETTERS:])[-1]
+    return [last, first] if any(map(str.isalpha, first)) else [last]
 
 
 def _call_text(turn: Turn) -> str:

@@ -144,7 +144,7 @@ def _cause(episode: Episode) -> str:
     lines = (episode.reason or "").strip().splitlines() or ["no reason is known"]
     frames = [place for place, line in enumerate(lines) if line.startswith('  File "')]
     after = [line for line in lines[frames[-1] :] if line[:1].strip()] if frames else []
-    return (after or lines)[0]
+    return (after or lines)[0].removesuffix(" It was at:")
 
 
 def _commonest(causes: Counter[str]) -> Commonest | None:
