@@ -97,9 +97,14 @@ def test_one_of_32_ranks_holds_a_fraction_of_a_32b_model():
                 tensors.clear()
             peaks["saving"] = tally.gigabytes()
             learner = Learner(policy_model, compile=False)
-            for name in policy_model.trainable():
-                for kind in ("exp_avg", "exp_avg_sq"):
-                    learner.optimizer.new_moment(f"{name}/{kind}")
+            learner.optimizer.restore(
+                (
+                    (f"{name}/{kind}", torch.zeros(()).expand(weight.shape))
+                    for name, weight in policy_model.trainable().items()
+                    for kind in ("exp_avg", "exp_avg_sq")
+                ),
+                {},
+            )
             tally.gigabytes()
             peaks["with moments"] = tally.gigabytes()
             moments, collect = moment_files(learner, Snapshot(process_group, copy=False))

@@ -34,7 +34,7 @@ def learn(policy_model, groups, *, eager=False, **options):
     """The step's metrics, and the gradient as the optimizer saw it with clipping undone."""
     learner = Learner(policy_model, **options)
     seen = {}
-    learner.optimizer._adam.register_step_pre_hook(
+    learner.optimizer.inner.register_step_pre_hook(
         lambda *_: seen.update({n: w.grad.clone() for n, w in policy_model.trainable().items() if w.grad is not None})
     )
     for group in groups:

@@ -108,7 +108,7 @@ def test_other_errors_are_not_taken_for_lack_of_memory(tiny):
 
 def test_weights_whose_update_ran_out_of_memory_are_neither_saved_nor_trained_on(tiny, tmp_path):
     learner = make_learner(tiny(), random_groups(1))
-    learner.optimizer._adam.register_step_post_hook(lambda *_: cuda_failure())
+    learner.optimizer.inner.register_step_post_hook(lambda *_: cuda_failure())
     with pytest.raises(RunError, match="optimizer ran out of memory"):
         learner.finish_step(0.1)
     with pytest.raises(RunError, match="failed halfway"):

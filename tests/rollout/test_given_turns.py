@@ -171,7 +171,7 @@ def test_the_loss_and_its_gradient_are_those_of_labels_in_transformers(tiny, bud
     episodes = [_with_total(imitated(m, row), TaskCode(name="t"), final=True) for row in task.data]
     policy_model, ours = load_policy_model(tiny(), precision="fp32"), {}
     learner = Learner(policy_model, objective=algorithm.objective, micro_batch_tokens=budget)
-    learner.optimizer._adam.register_step_pre_hook(
+    learner.optimizer.inner.register_step_pre_hook(
         lambda *_: ours.update({name: weight.grad.clone() for name, weight in policy_model.trainable().items()})
     )
     for number, episode in enumerate(episodes):

@@ -10,6 +10,8 @@ from typing import Any, Literal
 from pydantic import Field, InstanceOf, ValidationError
 
 from rollwright.algorithms.components import Aggregation
+from rollwright.config.findings import check_silence
+from rollwright.config.optimizer import Lora, OptimizerSettings, parse_lora, parse_optimizer
 from rollwright.config.pools import Pool, carry_images, check_pools
 from rollwright.config.task import Task, imitates, is_function
 from rollwright.config.validation import Table, explain, unknown_key
@@ -49,7 +51,10 @@ class Settings(Table):
     spare_groups: int = Field(
         default=0, ge=0, description="Extra groups under way. The slowest are cancelled and played again."
     )
-    lr: float | None = Field(default=None, ge=0, description="AdamW's learning rate. Unset: 1e-6, or 1e-5 with LoRA.")
+    lr: float | None = Field(default=None, ge=0, description="The learning rate. Unset: 1e-6, or 1e-5 with LoRA.")
+    optimizer: OptimizerSettings = Field(
+        default=OptimizerSettings(), description="The optimizer's name, or a table with its options. Unset: AdamW."
+    )
     warmup_steps: int = Field(default=0, ge=0, description="Step `s` of these `w` steps gets `s/w` of `lr`.")
     lr_decay: Literal["none", "linear", "cosine"] = Field(
         default="none", description="How the learning rate falls towards 0 over the steps after the warm-up."
@@ -57,7 +62,9 @@ class Settings(Table):
     seed: int = Field(default=0, description="Seeds the order of the examples, the episodes and the sampling.")
     temperature: float = Field(default=1.0, gt=0, description="The sampling temperature in training.")
     top_k: int | None = Field(
-        default=None, ge=1, description="Only this many of the likeliest tokens are sampled from. Unset: all."
+        default=None,
+        ge=2,
+        description="How many of the likeliest tokens are sampled from. Unset: all, or 1,024 with `top_p` or `min_p`.",
     )
     top_p: float = Field(
         default=1.0, gt=0, le=1, description="Only the likeliest tokens, up to this much probability, are sampled from."
@@ -65,7 +72,7 @@ class Settings(Table):
     min_p: float = Field(
         default=0.0,
         ge=0,
-        le=1,
+        lt=1,
         description="A token needs this share of the likeliest one's probability to be sampled.",
     )
     selection: Any = Field(default=None, description="Which example comes next, and how many episodes it gets.")
@@ -84,8 +91,9 @@ class Settings(Table):
         default=1, ge=1, description="The optimizer updates that a step's groups are shared among."
     )
     passes: int = Field(default=1, ge=1, description="How often a step goes through its minibatches.")
-    lora: int | None = Field(
-        default=None, ge=1, description="The rank of a LoRA adapter on all linear layers. Unset: full fine-tuning."
+    lora: Lora | None = Field(
+        default=None,
+        description="The rank of a LoRA adapter, or a table of `rank`, `alpha` and `targets`. Unset: full fine-tuning.",
     )
     precision: Precision | None = Field(
         default=None, description="The type of the arithmetic. Unset: fp32 on a CPU, bf16 on CUDA."
@@ -153,7 +161,10 @@ class Settings(Table):
     trackers: list[Literal["tensorboard", "wandb"]] = Field(
         default_factory=list, description="Where else the metrics and the settings are sent."
     )
-    silence: list[str] = Field(default_factory=list, description="The kinds of finding that are not reported.")
+    silence: list[str] = Field(
+        default_factory=list,
+        description='Kinds of finding that are not reported, each for all tasks or as "KIND/TASK".',
+    )
 
     @property
     def token_filter(self) -> TokenFilter | None:
@@ -180,6 +191,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
             raise SettingsError(unknown_key(str(key), Settings.model_fields, _TASK_KEYS))
     if "tasks" in values:
         values["tasks"] = parse_tasks(values["tasks"])
+    values["optimizer"], values["lora"] = parse_optimizer(values.get("optimizer")), parse_lora(values.get("lora"))
     if isinstance(values.get("model"), str | os.PathLike):
         values["model"] = _locate_model(values["model"])
     if isinstance(values.get("out"), str | os.PathLike):
@@ -267,6 +279,7 @@ def _validate_together(settings: Settings) -> None:
     if settings.weight_store == "ray" and settings.runtime != "ray":
         raise SettingsError('`weight_store` is "ray", which needs `runtime` to be "ray". Change one of them.')
     _validate_warm_start(settings)
+    check_silence(settings.silence, [task.name for task in settings.tasks])
     check_pools(settings.pools, settings.tasks, settings.runtime)
     for task in settings.tasks:
         if settings.epochs is not None and is_function(task.data):

@@ -7,7 +7,10 @@ path_store     the keys, values and states that later micro-batches need, and th
 forward        the forward pass of a micro-batch, and the value head
 distributions  what each token was drawn from, under its turn's constraint
 gradient       the passes that accumulate one update's gradient
-optimizer      AdamW on a rank's rows, and loss scaling
+optimizer      a torch optimizer on a rank's share of the weights, clipping, and loss scaling
+optimizer_factory  AdamW, Muon or the user's own, from the settings
+optimizer_state    any optimizer's state, in the form that a checkpoint holds
+optimizer_trial    the trial at start of a user's optimizer
 guard          when a step is skipped, and when the run stops
 footprint      what a model takes of memory, counted from its config
 capacity       refuses a run that the device or the disk cannot hold

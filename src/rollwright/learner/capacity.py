@@ -29,7 +29,7 @@ def check_fits(
 ) -> Footprint | None:
     """Raises `SettingsError`, with the sum and with what would fit. Returns what it counted, if the config tells."""
     device = default_device()
-    if (footprint := count_weights(settings, training=training)) is None:
+    if (footprint := count_weights(settings, training=training, layout=layout)) is None:
         return None
     # Beside a sampler, the memory plan offloads by itself. On a CPU, the host's memory is the device's.
     offload = layout.offload or (layout.sampler and host_holds_moments(footprint))
@@ -50,7 +50,7 @@ def check_fits(
 
 
 def host_holds_moments(footprint: Footprint) -> bool:
-    return footprint.moment_bytes <= _HOST_SHARE * available_memory()
+    return footprint.can_offload and footprint.moment_bytes <= _HOST_SHARE * available_memory()
 
 
 def device_memory(device: torch.device) -> int:
@@ -68,16 +68,17 @@ def _memory_remedies(
     if footprint.trained and not settings.lora:
         if adapted := count_weights(settings.model_copy(update={"lora": _SUGGESTED_RANK, "train_vision": False})):
             options[f"`lora = {_SUGGESTED_RANK}`"] = adapted, layout
-        if device.type != "cpu":
+        if device.type != "cpu" and footprint.can_offload:
             options["a learner pool with `offload`, and a GPU for the sampler"] = (
                 footprint,
                 replace(alone, offload=True),
             )
     if footprint.dtype == torch.float32:
         options['`precision = "bf16"`'] = replace(footprint, dtype=torch.bfloat16), layout
-    if footprint.trained and device.type != "cpu":
+    if footprint.trained and device.type != "cpu" and footprint.can_offload:
         whole = sum(footprint.memory(replace(alone, ranks=1)).values())
-        ranks = int(whole / (_SUGGESTED_SHARE * capacity)) + 1
+        room = _SUGGESTED_SHARE * capacity - 8 * footprint.largest_whole
+        ranks = int(whole / max(room, 1)) + 1
         options[f"a learner pool with `replicas = {ranks}`, and a GPU for the sampler"] = (
             footprint,
             replace(alone, ranks=ranks),
@@ -91,19 +92,21 @@ def _memory_remedies(
 
 def _check_disk(footprint: Footprint, plan: DiskPlan) -> None:
     checkpoint, model = footprint.checkpoint_bytes, footprint.model_bytes
+    best = (4 * footprint.trained if footprint.lora else model) if plan.best else 0
+    and_best = f", and the best model of {format_bytes(best)}" if best else ""
     place, model_place = _existing(plan.checkpoints_path), _existing(plan.model_path.parent)
     if place.stat().st_dev != model_place.stat().st_dev:  # checkpoints/ is a link to another disk.
-        _check_free(model_place, model, f"the final model of {format_bytes(model)}", "")
-        model = 0
+        _check_free(model_place, model + best, f"the final model of {format_bytes(model)}{and_best}", "")
+        model = best = 0
     # Old checkpoints are deleted once a new one is whole, so theirs is room for all but the first new one.
     old = sum(file.stat().st_size for file in plan.checkpoints_path.glob("step-*/**/*") if file.is_file())
     at_once, at_end = min(plan.checkpoints, plan.keep + 1), min(plan.checkpoints, plan.keep)
     first = checkpoint if plan.checkpoints else model
-    need = max(first, at_once * checkpoint - old, at_end * checkpoint + model - old)
+    need = best + max(first, at_once * checkpoint - old, at_end * checkpoint + model - old)
     what = f"checkpoints of {format_bytes(checkpoint)} each, {at_once} at a time"
     if model:
-        what += f", and the final model of {format_bytes(model)}"
-    free = shutil.disk_usage(place).free
+        what += f", and the final model of {format_bytes(model)}{and_best}"
+    free = shutil.disk_usage(place).free - best
     keep = (free + old - max(checkpoint, model)) // checkpoint
     remedies = []
     if keep >= 1 and free >= first:

@@ -5,10 +5,12 @@ checkpoints that Rollwright 0.1.0 wrote on several ranks are still read.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int32
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -20,9 +22,9 @@ from rollwright.learner.learner import Learner
 from rollwright.learner.memory import is_out_of_memory
 from rollwright.model.architectures import whole_name
 from rollwright.model.model import MODULUS, checksum
-from rollwright.model.parallelize import ProcessGroup, local
+from rollwright.model.parallelize import ONE_PROCESS, ProcessGroup, local
 from rollwright.model.saving import TrainedChat, prepare_checkpoint, read_trained
-from rollwright.model.weight_files import Collect, SharedFolder, Snapshot, pack_files
+from rollwright.model.weight_files import Collect, SharedFolder, Snapshot, Tensors, pack_files
 from rollwright.types.errors import RunError
 from rollwright.utils.files import remove, sync_tree
 
@@ -44,6 +46,12 @@ class _State(msgspec.Struct):
     """Rollwright 0.1.0 wrote format 1, whose `checksums` are sums of bit patterns, with none for the critic."""
     critic_checksums: dict[str, int] = {}
     failed_steps: int = 0
+    optimizer: str = "adamw"
+    """Its kind."""
+    optimizer_outlines: dict[str, Any] = {}
+    """What its state has besides tensors."""
+    has_updated: bool | None = None
+    """If this is unset, it has once there are moments."""
 
 
 def save_learner(learner: Learner, source: str, folder: Path, chat: TrainedChat | None = None) -> None:
@@ -58,19 +66,24 @@ def prepare_learner(
 
     That half talks to the other ranks only over the snapshot's process group.
     """
-    learner.optimizer.check_whole()
-    process_group = snapshot.process_group
+    optimizer, process_group = learner.optimizer, snapshot.process_group
+    optimizer.check_whole()
     files, collect = moment_files(learner, snapshot)
+    own_files, own_collect, file_count = _whole_moment_files(learner, snapshot, len(files))
+    outlines = {name: each for theirs in process_group.gather(optimizer.outlines()) for name, each in theirs.items()}
     rows = list(_own_rows(learner, snapshot.rows))
     critic = {name: snapshot.rows(tensor) for name, tensor in _critic_state(learner).items()}
     state = _State(
         version=learner.version,
         loss_scale=learner.scale.value,
         good_steps=learner.scale.good_steps,
-        optimizer_files=list(files),
+        optimizer_files=[_file_name(number) for number in range(file_count)],
         checksums={},
         format=2,
         failed_steps=learner.guard.failed_steps,
+        optimizer=optimizer.kind,
+        optimizer_outlines=outlines,
+        has_updated=optimizer.has_updated,
     )
     with _emptied_on_error(folder, process_group):
         write_model = prepare_checkpoint(learner.policy_model, source, folder, chat, snapshot)
@@ -83,6 +96,8 @@ def prepare_learner(
                 inner.path.mkdir(parents=True, exist_ok=True)
             write_model()
             inner.write_files(files, collect)
+            with inner.writing():
+                SharedFolder(inner.path, ONE_PROCESS, folder).write_files(own_files, own_collect, _unshared)
             with inner.writing():
                 if process_group.leads:
                     if critic:
@@ -105,51 +120,103 @@ def _emptied_on_error(folder: Path, process_group: ProcessGroup) -> Iterator[Non
 
 
 def moment_files(learner: Learner, snapshot: Snapshot) -> tuple[dict[str, list[str]], Collect]:
-    """The moments in each file, and the function that gathers one."""
-    process_group = learner.process_group
-    weights, moments = learner.policy_model.trainable(), learner.optimizer.moments()
-    # Every rank has the whole of a step count.
-    lengths = {key: len(weights[_weight_name(key)]) for key, moment in moments.items() if moment.ndim}
-    collect = snapshot.collector(moments, lengths)
-    sizes = {key: (weights[_weight_name(key)] if moment.ndim else moment).nbytes for key, moment in moments.items()}
-    max_bytes = min(_SHARD_BYTES, sum(sizes.values()) // process_group.size)
+    """Of the moments that are cut over several ranks: those in each file, and the function that gathers one."""
+    optimizer, weights = learner.optimizer, learner.policy_model.trainable()
+    moments = {key: moment for key, moment in optimizer.moments().items() if optimizer.is_cut(key, moment)}
+    collect = snapshot.collector(moments, {key: len(weights[_weight_name(key)]) for key in moments})
+    sizes = {key: weights[_weight_name(key)].nbytes for key in moments}
+    max_bytes = min(_SHARD_BYTES, sum(sizes.values()) // learner.process_group.size)
     files = pack_files(({key: size} for key, size in sizes.items()), max_bytes)
-    return {f"optimizer-{number:05d}.safetensors": keys for number, keys in enumerate(files)}, collect
+    return {_file_name(number): keys for number, keys in enumerate(files)}, collect
+
+
+def _whole_moment_files(learner: Learner, snapshot: Snapshot, first: int) -> tuple[dict[str, list[str]], Collect, int]:
+    """The same for those that this rank writes alone, numbered from `first`. Also returns the count of all files."""
+    optimizer, process_group = learner.optimizer, snapshot.process_group
+    moments = {
+        key: moment
+        for key, moment in optimizer.moments().items()
+        if not optimizer.is_cut(key, moment) and optimizer.saves(key)
+    }
+    files = pack_files(({key: moment.nbytes} for key, moment in moments.items()), _SHARD_BYTES)
+    counts = process_group.gather(len(files))
+    names = {_file_name(number): keys for number, keys in enumerate(files, first + sum(counts[: process_group.rank]))}
+    return names, snapshot.collector(moments, {}), first + sum(counts)
+
+
+def _file_name(number: int) -> str:
+    return f"optimizer-{number:05d}.safetensors"
+
+
+def _unshared(tensors: Tensors) -> Tensors:
+    """safetensors refuses tensors that share memory, as a table does that an optimizer puts in each weight's state."""
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    return {
+        key: each.clone() if users[each.untyped_storage().data_ptr()] > 1 else each for key, each in tensors.items()
+    }
 
 
 @torch.no_grad()
-def load_learner(learner: Learner, folder: Path) -> None:
-    """Restores in place, so weights that a sampler shares stay shared. After an error the learner is of no use."""
-    with learner.process_group.together(), _reading(folder):
-        state = msgspec.json.decode((folder / "learner" / "state.json").read_bytes(), type=_State)
+def load_learner(learner: Learner, folder: Path) -> list[str]:
+    """Restores in place, so weights that a sampler shares stay shared. After an error the learner is of no use.
+
+    Returns what the user should be told.
+    """
+    optimizer, process_group, inner = learner.optimizer, learner.process_group, folder / "learner"
+    with process_group.together(), _reading(folder):
+        state = msgspec.json.decode((inner / "state.json").read_bytes(), type=_State)
+        moment_keys = [key for key in state.checksums if "/" in key]
         if state.distributed:
-            _read_distributed(learner, folder / "learner", state.checksums)
+            _read_distributed(learner, inner, [key for key in state.checksums if "/" not in key])
         else:
             read_trained(learner.policy_model, folder)
-            for name in state.optimizer_files:
-                _read_moments(learner, folder / "learner" / name)
-        if learner.critic:
-            learner.critic.restore(load_file(folder / "learner" / _CRITIC_FILE))
-    if state.format == 1:
-        checksums = _bit_sums(learner)
+        # A fork may have gained or lost its value head.
+        if learner.critic and (state.critic_checksums or (inner / _CRITIC_FILE).exists()):
+            learner.critic.restore(load_file(inner / _CRITIC_FILE))
+    keeps_state = state.optimizer == optimizer.kind
+    if keeps_state:
+        with process_group.together(), _reading(folder):
+            if state.distributed and moment_keys:
+                optimizer.restore(_blank_moments(learner, moment_keys), {})
+                _read_distributed(learner, inner, moment_keys)
+            else:
+                optimizer.restore(_read_moments(learner, inner, state.optimizer_files), state.optimizer_outlines)
     else:
-        checksums = _checksums(_own_rows(learner), learner.process_group) | _critic_checksums(_critic_state(learner))
+        optimizer.reset()
+    rows = [each for each in _own_rows(learner) if keeps_state or "/" not in each[0]]
+    checksums = (_bit_sums if state.format == 1 else _checksums)(rows, process_group)
+    saved = {_own_key(learner, key): each for key, each in state.checksums.items() if keeps_state or "/" not in key}
+    if learner.critic and state.critic_checksums:
+        checksums |= _critic_checksums(_critic_state(learner))
+        saved |= state.critic_checksums
     with _reading(folder):
-        saved = {_own_key(learner, key): value for key, value in state.checksums.items()} | state.critic_checksums
         if changed := checksums.items() ^ saved.items():
             raise ValueError(f"{min(changed)[0]} is not what was saved")
     learner.version = state.version
     learner.scale.value, learner.scale.good_steps = state.loss_scale, state.good_steps
     learner.guard.failed_steps = state.failed_steps
+    optimizer.has_updated = bool(moment_keys) if state.has_updated is None else state.has_updated
+    if keeps_state:
+        return []
+    return [
+        f"The checkpoint of step {state.version} has the state of another optimizer, so {optimizer.label!r} starts "
+        "from a fresh one."
+    ]
 
 
-def _read_moments(learner: Learner, path: Path) -> None:
-    """The file is mapped, so only this rank's rows are read."""
-    with safe_open(path, "pt") as file:
-        for key in file.keys():  # noqa: SIM118 (it is no mapping)
-            whole = file.get_tensor(key)
-            rows = whole[learner.process_group.rows(len(whole))] if whole.ndim else whole
-            learner.optimizer.new_moment(_own_key(learner, key)).copy_(rows)
+def _read_moments(learner: Learner, folder: Path, files: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """The files are mapped, so only what this rank keeps is read."""
+    for name in files:
+        with safe_open(folder / name, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no mapping)
+                yield _own_key(learner, key), file.get_tensor(key)
+
+
+def _blank_moments(learner: Learner, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """AdamW's, for a distributed checkpoint to fill."""
+    weights = learner.policy_model.trainable()
+    for key in (_own_key(learner, key) for key in keys):
+        yield key, torch.zeros(()).expand(() if key.endswith("/step") else weights[_weight_name(key)].shape)
 
 
 def _own_key(learner: Learner, key: str) -> str:
@@ -179,28 +246,35 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def _own_rows(learner: Learner, rows_of: Callable[[Tensor], Tensor] = local) -> Iterator[tuple[str, Tensor, int]]:
-    """This rank's rows of each weight and moment, with the index of the first."""
+    """The rows of each weight and moment that this rank answers for, with the index of the first."""
     process_group, weights = learner.process_group, learner.policy_model.trainable()
-    for name, tensor in (weights | learner.optimizer.moments()).items():
-        if tensor.ndim:
-            yield name, rows_of(tensor), process_group.rows(len(weights[_weight_name(name)])).start
-        else:  # Every rank has the whole of a step count, so only the leader counts it.
-            yield name, rows_of(tensor) if process_group.leads else torch.empty(0), 0
+    for name, weight in weights.items():
+        if weight.ndim or process_group.leads:
+            yield name, rows_of(weight), process_group.rows(len(weight)).start if weight.ndim else 0
+    for key, moment in learner.optimizer.moments().items():
+        if learner.optimizer.is_cut(key, moment):
+            yield key, rows_of(moment), process_group.rows(len(weights[_weight_name(key)])).start
+        elif learner.optimizer.saves(key):
+            yield key, rows_of(moment), 0
 
 
 def _checksums(own_rows: Iterable[tuple[str, Tensor, int]], process_group: ProcessGroup) -> dict[str, int]:
     """The same on any number of ranks, since a tensor's checksum is the sum of those of its rows."""
     own = {name: checksum(rows, first_row) for name, rows, first_row in own_rows}
-    return {name: total % MODULUS for name, total in zip(own, process_group.sum(list(own.values())), strict=True)}
+    return {name: total % MODULUS for name, total in _totals(own, process_group).items()}
 
 
-def _bit_sums(learner: Learner) -> dict[str, int]:
+def _bit_sums(own_rows: Iterable[tuple[str, Tensor, int]], process_group: ProcessGroup) -> dict[str, int]:
     """The checksums of format 1."""
-    own = {name: int(rows.view(torch.int32).sum(dtype=torch.int32)) for name, rows, _ in _own_rows(learner)}
-    return {
-        name: c_int32(total).value
-        for name, total in zip(own, learner.process_group.sum(list(own.values())), strict=True)
-    }
+    own = {name: int(rows.view(torch.int32).sum(dtype=torch.int32)) for name, rows, _ in own_rows}
+    return {name: c_int32(total).value for name, total in _totals(own, process_group).items()}
+
+
+def _totals(own: dict[str, int], process_group: ProcessGroup) -> Counter[str]:
+    totals = Counter[str]()
+    for theirs in process_group.gather(own):
+        totals.update(theirs)
+    return totals
 
 
 def _critic_state(learner: Learner) -> dict[str, Tensor]:
@@ -215,11 +289,7 @@ def _read_distributed(learner: Learner, folder: Path, keys: Iterable[str]) -> No
     """Each rank reads its own rows, without talking to the others."""
     from torch.distributed import checkpoint  # slow to import
 
-    weights = learner.policy_model.trainable()
     own_keys = {key: _own_key(learner, key) for key in keys}
-    for key in own_keys.values():
-        if key not in weights:
-            learner.optimizer.new_moment(key)
     live = _distributed_state(learner)
     state = {key: live[own_key] for key, own_key in own_keys.items()}
     try:
@@ -242,7 +312,7 @@ def _distributed_state(learner: Learner) -> dict[str, Tensor]:
     if learner.process_group.size > 1:
         assert group.WORLD
         for key, rows in state.items():
-            if rows.ndim:
+            if rows.ndim and (key in weights or learner.optimizer.is_cut(key, rows)):
                 # Offloaded moments are not on the weights' mesh.
                 mesh = DeviceMesh.from_group(group.WORLD, "cuda" if rows.is_cuda else "cpu")
                 whole = weights[_weight_name(key)]

@@ -1,6 +1,7 @@
 """What a model takes of a device's memory, counted from its config on the meta device before any weight is read.
 
-Weights, gradients and moments are exact. Activations and the cache are estimates, for a decoder of the usual build.
+Weights, gradients and the state of AdamW and Muon are exact. That of a user's optimizer is scaled up from a trial.
+Activations and the cache are estimates, for a decoder of the usual build.
 """
 
 from collections.abc import Iterable
@@ -11,9 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from rollwright.config.optimizer import OptimizerSettings
 from rollwright.config.settings import Settings, model_source
-from rollwright.model.loading import add_lora, compute_dtype, empty_module
+from rollwright.learner.optimizer_factory import OptimizerFactory
+from rollwright.learner.optimizer_trial import check_optimizer
+from rollwright.model.loading import compute_dtype, empty_module
 from rollwright.model.logprobs import CHUNK_LOGITS
+from rollwright.model.lora import add_lora, check_for_sglang
 from rollwright.sampler.decode import SLOT_TABLE_BYTES
 
 GRADIENTS = "gradients"
@@ -96,6 +101,12 @@ class Footprint:
     """Those that are sure to get a gradient."""
     largest: int
     """Those of the largest trained tensor."""
+    largest_whole: int
+    """Those of the largest that the optimizer must be given whole, and not in rows."""
+    optimizer: OptimizerSettings
+    moment_bytes: int
+    """Of the optimizer's state."""
+    can_offload: bool
     lora: bool
     dtype: torch.dtype
     shape: DecoderShape
@@ -107,24 +118,34 @@ class Footprint:
         parts = {
             "weights": size * self.base + 4 * self.trained if frozen else 4 * self.base,
             GRADIENTS: 4 * self.trained,
-            "AdamW's moments": 0 if layout.offload else self.moment_bytes,
+            self.moments_name: 0 if layout.offload else self.moment_bytes,
             # In fp32 the sampler shares the learner's tensors.
             "the sampler's copy": size * self.trained if layout.sampler and size < 4 else 0,
             "the reference model for `kl`": size * self.base if layout.reference and not self.lora else 0,
         }
-        return {name: total // layout.ranks for name, total in parts.items() if total}
+        shares = {name: total // layout.ranks for name, total in parts.items()}
+        if layout.ranks > 1:
+            shares["one whole weight and its gradient"] = 8 * self.largest_whole
+        return {name: share for name, share in shares.items() if share}
+
+    @property
+    def moments_name(self) -> str:
+        return "AdamW's moments" if self.optimizer.name == "adamw" else "the optimizer's state"
+
+    def update_bytes(self, layout: MemoryLayout) -> int:
+        """What an update needs for a moment, once the activations are gone."""
+        passing = self.moment_bytes * self.largest // max(self.trained, 1) if layout.offload else 0
+        if self.optimizer.is_own and not layout.offload:  # torch's `foreach` kernels take a copy of all weights.
+            return max(4 * self.trained, 12 * self.largest)
+        return passing + 12 * self.largest_whole
 
     @property
     def checkpoint_bytes(self) -> int:
-        return 12 * self.trained
+        return 4 * self.trained + self.moment_bytes
 
     @property
     def model_bytes(self) -> int:
         return self.dtype.itemsize * self.base
-
-    @property
-    def moment_bytes(self) -> int:
-        return 8 * self.trained
 
     @property
     def cache_token_bytes(self) -> int:
@@ -169,10 +190,11 @@ class Footprint:
         return self.shape.attention_layers * self.shape.key_value_width + self.shape.width
 
 
-def count_weights(settings: Settings, *, training: bool = True) -> Footprint | None:
+def count_weights(settings: Settings, *, training: bool = True, layout: MemoryLayout | None = None) -> Footprint | None:
     """None if the config does not tell: loading then says what is wrong with it.
 
-    Quantised weights count as what they become, and an adapter as the base that it is merged into.
+    Quantised weights count as what they become, and an adapter as the base that it is merged into. Raises
+    `SettingsError` if `lora` or `optimizer` cannot work with this model, or in that `layout`.
     """
     try:
         module = empty_module(model_source(settings))
@@ -182,14 +204,25 @@ def count_weights(settings: Settings, *, training: bool = True) -> Footprint | N
     if settings.lora and training:
         with torch.device("meta"):
             add_lora(module, settings.lora, settings.seed)
+        if any(pool.backend == "sglang" for pool in settings.pools.values()):
+            check_for_sglang(module)
     # A vision tower, or any other module beside the language model, may never get a gradient.
     blocks: list[Any] = [module] if settings.train_vision else [module.get_decoder(), module.get_output_embeddings()]
     weights = {weight for block in blocks if block for weight in block.parameters()}
-    trained = [weight for weight in weights if weight.requires_grad and training]
+    trained = {name: each for name, each in module.named_parameters() if each in weights and each.requires_grad}
+    if not training:
+        trained = {}
+    factory, layout = OptimizerFactory.of(settings, module), layout or MemoryLayout()
+    traits = check_optimizer(factory, trained, ranks=layout.ranks, offload=layout.offload)
+    whole = [weight for name, weight in trained.items() if factory.needs_whole(name, weight)]
     return Footprint(
         base=base,
-        trained=_count(trained),
-        largest=max((weight.numel() for weight in trained), default=0),
+        trained=_count(trained.values()),
+        largest=max((weight.numel() for weight in trained.values()), default=0),
+        largest_whole=max((weight.numel() for weight in whole), default=0),
+        optimizer=settings.optimizer,
+        moment_bytes=traits.state_bytes,
+        can_offload=traits.separable,
         lora=bool(settings.lora),
         dtype=compute_dtype(settings.precision),
         shape=shape,

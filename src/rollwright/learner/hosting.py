@@ -1,7 +1,7 @@
 """What a worker calls to host a learner: building it from the settings, and taking its weights out."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from rollwright.config.settings import Settings
 from rollwright.learner.learner import Learner
 from rollwright.learner.memory_plan import recomputes_activations
 from rollwright.learner.messages import TaskTemplate
+from rollwright.learner.optimizer_factory import OptimizerFactory
+from rollwright.learner.optimizer_trial import check_optimizer
 from rollwright.model.chat_spec import PLAIN_TEMPLATE, read_chat_spec
 from rollwright.model.loading import default_device, load_policy_model, sampling_dtype
 from rollwright.model.model import PolicyModel
@@ -29,7 +31,7 @@ def build_learner(
     scratch: Path | None = None,
     offload: bool = False,
 ) -> Learner:
-    """All ranks call this together. `offload` keeps the optimizer's moments in the host's memory."""
+    """All ranks call this together. `offload` keeps the optimizer's state in the host's memory."""
     load = partial(
         load_policy_model,
         settings.model,
@@ -45,11 +47,15 @@ def build_learner(
         reference = policy_model if settings.lora else load(frozen=True)
         if reference.vision and policy_model.vision and not settings.train_vision:
             reference.vision.cache = policy_model.vision.cache
+    factory = OptimizerFactory.of(settings, policy_model.module)
+    with process_group.together():
+        check_optimizer(factory, policy_model.trainable(), ranks=process_group.size, offload=offload)
     return Learner(
         policy_model,
         objective=objective,
         reference=reference,
         micro_batch_tokens=settings.micro_batch_tokens,
+        optimizer=factory,
         offload_optimizer=offload,
         compile=settings.compile,
         steps=settings.steps,
@@ -93,19 +99,9 @@ def weights_to_publish(learner: Learner) -> Iterator[tuple[str, Tensor]]:
 def own_share(policy_model: PolicyModel) -> Iterator[tuple[str, Tensor]]:
     """Gathers the share as it is read, so all ranks must read it to its end."""
     weights, process_group = policy_model.trainable(), policy_model.process_group
-    owner_of = _owners(weights, process_group.size)
+    owner_of = process_group.owners(weights)  # The same at each version, so that a rank's share has deltas.
     for name, weight in weights.items():
         rows = local(weight).to(sampling_dtype(weight, policy_model.dtype))
         whole = process_group.collect(rows, len(weight), owner_of[name])
         if whole is not None:
             yield name, whole
-
-
-def _owners(weights: Mapping[str, Tensor], ranks: int) -> dict[str, int]:
-    """The same at each version, so that a rank's share has deltas. The largest go first, each to the emptiest rank."""
-    loads = [0] * ranks
-    owner_of = {}
-    for name in sorted(weights, key=lambda name: -weights[name].numel()):
-        owner_of[name] = loads.index(min(loads))
-        loads[owner_of[name]] += weights[name].numel()
-    return owner_of

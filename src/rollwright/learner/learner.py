@@ -21,6 +21,7 @@ from rollwright.learner.gradient import Gradient, Sums, forward_no_grad, gather_
 from rollwright.learner.guard import Gap, Guard
 from rollwright.learner.memory import OffloadedTensors, is_out_of_memory
 from rollwright.learner.optimizer import LossScale, Optimizer
+from rollwright.learner.optimizer_factory import OptimizerFactory
 from rollwright.model.compiled import Compiler
 from rollwright.model.model import PolicyModel
 from rollwright.types.episode import Metrics, TrainEpisode, TurnAdvantage
@@ -117,6 +118,7 @@ class Learner:
         objective: Objective | None = None,
         reference: PolicyModel | None = None,
         micro_batch_tokens: int | None = None,
+        optimizer: OptimizerFactory | None = None,
         offload_optimizer: bool = False,
         compile: bool | None = None,
         steps: int | None = None,
@@ -130,7 +132,9 @@ class Learner:
         self.make_room: Callable[[], str | None] = lambda: None
         """Called when memory has run out. If it frees some, it returns a note, and the pass is tried as it was."""
         self.critic = Critic(policy_model, **objective.critic) if objective.critic else None
-        self.optimizer = Optimizer(policy_model.trainable(), self.process_group, offload=offload_optimizer)
+        self.optimizer = Optimizer(
+            policy_model.trainable(), self.process_group, factory=optimizer, offload=offload_optimizer
+        )
         self.scale = LossScale(enabled=policy_model.dtype == torch.float16)
         self.guard = Guard(policy_model)
         self._objective = objective
@@ -230,7 +234,7 @@ class Learner:
 
     def check_learned(self) -> None:
         """Raises if the weights are the initial ones because steps failed."""
-        self.guard.check_learned(updated=any(self.process_group.gather(bool(self.optimizer.moments()))))
+        self.guard.check_learned(updated=self.optimizer.has_updated)
 
     def logprob_gap(self, turns: Sequence[Turn]) -> float:
         """The mean absolute difference between the turns' recorded log-probabilities and ours."""
@@ -348,4 +352,5 @@ class Learner:
             "loss": sums.loss / max(divisor, 1),
             **{name: total / sums.scored if sums.scored else None for name, total in means.items()},
             "ess": sums.ratios**2 / (sums.scored * sums.squared_ratios) if sums.squared_ratios else None,
+            **sums.logged.means("algorithm/"),
         }

@@ -6,7 +6,7 @@ three give the same weights:
 1. Everything stays on the GPU. The learner runs micro-batches whenever the sampler is idle.
 2. The cache takes turns with the gradients and activations. The learner starts once its step is complete. The new
    weights would empty the cache anyway, so a turn costs no extra prefill.
-3. As 2, and AdamW's moments wait in the host's memory.
+3. As 2, and the optimizer's state waits in the host's memory.
 """
 
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class MemoryPlan:
     micro_batch_tokens: int | None = None
     takes_turns: bool = False
     offloaded_bytes: int = 0
-    """Of the moments, if they are in the host's memory."""
+    """Of the optimizer's state, if that is in the host's memory."""
     learner_fits: bool = True
     cache_fits: bool = True
 
@@ -56,7 +56,7 @@ class MemoryPlan:
         if self.takes_turns:
             sentences.append("The cache takes turns with the gradients and activations.")
         if self.offloaded_bytes:
-            sentences.append(f"AdamW's moments take {format_bytes(self.offloaded_bytes)} of the host's memory.")
+            sentences.append(f"The optimizer's state takes {format_bytes(self.offloaded_bytes)} of the host's memory.")
         if self.micro_batch_tokens:
             sentences.append(f"A micro-batch has {self.micro_batch_tokens:,} tokens.")
         at_once = cache_tokens // self.episode_tokens
@@ -112,8 +112,7 @@ def _arrange(
     parts = footprint.memory(layout)
     checkpointing = recomputes_activations(settings, default_device())
     activations = footprint.activation_bytes(tokens, unplanned.episode_tokens, layout, checkpointing=checkpointing)
-    # Offloaded moments pass through the GPU one weight at a time, once the activations are gone.
-    parts[_ACTIVATIONS] = max(activations, 8 * footprint.largest if layout.offload else 0)
+    parts[_ACTIVATIONS] = max(activations, footprint.update_bytes(layout))
     margin = margin_bytes(capacity, footprint.shape.width, footprint.shape.vocabulary)
     left = capacity - margin - sum(parts.values())
     room = left + parts.get(GRADIENTS, 0) + parts[_ACTIVATIONS] if takes_turns else left

@@ -3,7 +3,7 @@
 import inspect
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from importlib.metadata import packages_distributions
 from pathlib import Path
@@ -13,9 +13,11 @@ import cloudpickle
 from msgspec import Struct
 
 from rollwright.algorithms.algorithm import Objective
+from rollwright.config.optimizer import OptimizerSettings
 from rollwright.config.settings import Settings
 from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import SettingsError
+from rollwright.types.life import Score
 from rollwright.types.step import DiskPlan
 from rollwright.types.turn import Turn
 from rollwright.weights.store import WeightStoreSpec
@@ -96,6 +98,11 @@ class WriteModel(Struct):
     adapter_path: Path
 
 
+class WriteBest(Struct):
+    path: Path
+    score: Score
+
+
 class Publish(Struct):
     version: int
     afresh: bool = False
@@ -117,9 +124,29 @@ class Resting(Struct):
 
 
 def pack_objective(objective: Objective) -> bytes:
+    code = [component.code for component in (objective.loss, *objective.weights)]
+    return _pack(objective, code, "`loss` and `loss_weights` run")
+
+
+class PackedOptimizer:
+    """The user's class or function, which only a process that calls it unpickles."""
+
+    def __init__(self, code: Callable[..., Any], name: str) -> None:
+        self.__name__, self._packed = name, _pack(code, [code], "`optimizer` runs")
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return pickle.loads(self._packed)(*args, **options)
+
+
+def pack_optimizer(optimizer: OptimizerSettings) -> OptimizerSettings:
+    """The setting as the workers get it."""
+    own = optimizer.load_own()
+    return optimizer.model_copy(update={"name": PackedOptimizer(own, optimizer.label)}) if own else optimizer
+
+
+def _pack(value: object, code: Iterable[Any], what_runs: str) -> bytes:
     """Pickles the user's own modules by value, since the learner may be on a machine that lacks those files."""
-    components = (objective.loss, *objective.weights)
-    names = {getattr(component.code, "func", component.code).__module__ or "" for component in components}
+    names = {getattr(each, "func", each).__module__ or "" for each in code}
     own = [sys.modules.get(name) for name in names if not name.startswith("rollwright.")]
     with ExitStack() as stack:
         for module in filter(inspect.ismodule, own):
@@ -131,11 +158,11 @@ def pack_objective(objective: Objective) -> bytes:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            packed = pickling.dumps(objective)
+            packed = pickling.dumps(value)
         except Exception as error:
             raise SettingsError(
-                f"`loss` and `loss_weights` run in the learner's process, but cannot be sent there: {error}. "
-                "Let them use no open file, lock or connection from outside their own bodies."
+                f"{what_runs} in the learner's process, but cannot be sent there: {error}. "
+                "Use no open file, lock or connection from outside the function's own body."
             ) from None
     return packed
 

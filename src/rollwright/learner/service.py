@@ -40,6 +40,7 @@ from rollwright.learner.messages import (
     Rendezvous,
     Rest,
     Resting,
+    WriteBest,
     WriteCheckpoint,
     WriteModel,
     unpack_objective,
@@ -47,7 +48,7 @@ from rollwright.learner.messages import (
 from rollwright.model.arbiter import DeviceArbiter
 from rollwright.model.chat_spec import template_notes
 from rollwright.model.parallelize import ProcessGroup
-from rollwright.model.saving import TrainedChat
+from rollwright.model.saving import TrainedChat, save_best
 from rollwright.model.startup import (
     FILE_SECONDS,
     PASS_SECONDS,
@@ -56,7 +57,7 @@ from rollwright.model.startup import (
     send_chat_spec,
     with_model_folder,
 )
-from rollwright.orchestrator.ports import ModelSaved, Saved
+from rollwright.orchestrator.ports import BestSaved, ModelSaved, Saved
 from rollwright.types.errors import RunError
 from rollwright.types.step import StepResult
 from rollwright.types.turn import Turn
@@ -126,7 +127,7 @@ class LearnerService:
         if sampler and self.plan and self.plan.cache_bytes:
             learner.make_room = partial(self._start_taking_turns, sampler)
         if self._setup.checkpoint:
-            load_learner(learner, self._setup.checkpoint)
+            notes = notes + load_learner(learner, self._setup.checkpoint)
             if sampler:
                 sampler.load_weights(learner.version, learner.policy_model.trainable())
         if self._setup.takes_turns:
@@ -202,6 +203,11 @@ class LearnerService:
             case WriteModel(path, adapter_path):
                 export_model(learner, source, path, adapter_path, self._chat)
                 return ModelSaved()
+            case WriteBest(path, score):
+                assert learner.version == score.step, "the loop holds the next update back"
+                learner.optimizer.check_whole()
+                save_best(learner.policy_model, source, path, self._chat, score)
+                return BestSaved(score)
         return None
 
     def _next_order(self) -> object:
@@ -237,7 +243,7 @@ class LearnerService:
         if isinstance(order, FinishStep | Rest):
             return self.writer.reads_live
         # The run ends once its model is saved, so the last checkpoint has to be there first.
-        return isinstance(order, WriteCheckpoint | WriteModel) and self.writer.busy
+        return isinstance(order, WriteCheckpoint | WriteModel | WriteBest) and self.writer.busy
 
     def _start_taking_turns(self, sampler: "BuiltinBackend") -> str | None:
         """The plan gave the cache all the spare memory, and the path of an episode may be far longer than it took."""

@@ -15,7 +15,8 @@ constraints    the tokens that a grammar allows next
 token_bytes    the vocabulary as llguidance needs it
 compatibility  the trial at start that decides how a model can run on a tree
 comparisons    how that trial tells a fault from rounding
-loading        a model from its files, LoRA, and the sampler's copy
+loading        a model from its files, and the sampler's copy
+lora           the run's own LoRA, and the layers that it goes on
 files          the config and the tokenizer, downloads, and whether a model's own code may run
 architectures  the class that holds a checkpoint, and the towers of a multimodal one
 quantization   FP8 and MXFP4 weights, dequantised as they load
@@ -28,6 +29,7 @@ unused_weights those of the source that transformers does not load, kept for inf
 weight_files   the safetensors files of such a folder, and rounding to 16 bits
 chat_spec      the tokenizer, the template and the limits, without the weights
 vision         the vision tower and the cache of its features
+classifier     a reward model: a sequence classifier and its tokenizer
 images         the images of a sequence or a pass, and their positions
 arbiter        which of a sampler and a learner has the device that they share
 startup        the first steps of a worker that holds the model

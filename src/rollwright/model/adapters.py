@@ -14,59 +14,21 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from rollwright.model.architectures import body_path, has_towers, on_meta_device, path_of, whole_name
+from rollwright.model.architectures import on_meta_device, path_of, whole_name
 from rollwright.model.files import first_line, read_config
+from rollwright.model.lora import new_lora_config
 from rollwright.model.parallelize import OwnRows
 from rollwright.model.weight_files import Rounding, Tensors
 from rollwright.types.errors import SettingsError
-from rollwright.utils.hub import ADAPTER_CONFIG, ADAPTER_FILES, snapshot_origin
+from rollwright.utils.hub import ADAPTER_CONFIG, ADAPTER_FILES
 from rollwright.utils.model_source import ModelSource, run_manifest
 
 PREFIX = "base_model.model."
 """Of each key in an adapter's file."""
-# A fixed alpha keeps the best learning rate nearly the same at every rank.
-_LORA_ALPHA = 32
 # Others, such as "pissa", change the base as the adapter is loaded.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
-_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _WRAPPED_KEY = re.compile(r"\.(modules_to_save|original_module)\.")
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config", "use_qalora")
-
-
-def new_lora_config(module: Any, rank: int) -> Any:
-    from peft import LoraConfig  # slow to import
-
-    config = LoraConfig(r=rank, lora_alpha=_LORA_ALPHA, target_modules=_lora_targets(module), task_type="CAUSAL_LM")
-    config.exclude_modules = _unadaptable(module) or None
-    config.fan_in_fan_out = any(type(layer).__name__ == "Conv1D" for layer in module.modules())
-    return config
-
-
-def _lora_targets(module: Any) -> str:
-    """The linear layers of the language model."""
-    if not has_towers(module):
-        return "all-linear"
-    body = body_path(module)
-    layers = module.get_submodule(body).named_modules()
-    names = sorted({name.rpartition(".")[2] for name, layer in layers if type(layer) is torch.nn.Linear})
-    return rf"{re.escape(body)}\.(.*\.)?({'|'.join(names)})"
-
-
-def _unadaptable(module: Any) -> list[str]:
-    """Subclasses of the linear layer that are more than a product, and what peft refuses in Mamba's mixers."""
-    names = {
-        name.rpartition(".")[2]
-        for name, layer in module.named_modules()
-        if isinstance(layer, torch.nn.Linear) and type(layer).__name__.endswith(("Router", "GroupedLinear"))
-    }
-    if module.config.model_type in _MAMBA_TYPES:
-        names.add("out_proj")
-    return sorted(names)
-
-
-def name_base(config: Any, folder: str) -> None:
-    """A saved adapter names its base, which must load on other machines and after a push to the Hub."""
-    config.base_model_name_or_path, config.revision = snapshot_origin(folder) or (str(folder), None)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rollwright.model.adapters import PREFIX, GivenAdapter, ModuleChange, base_skeleton, name_base, with_lora_layers
+from rollwright.model.adapters import PREFIX, GivenAdapter, ModuleChange, base_skeleton, with_lora_layers
 from rollwright.model.architectures import path_of
+from rollwright.model.lora import lora_layers, name_base
 from rollwright.model.weight_files import SharedFolder, Tensors, collector
 from rollwright.types.errors import SettingsError
 from rollwright.utils.hub import ADAPTER_FILES
@@ -81,7 +82,7 @@ def write_joined(module: Any, source: ModelSource, folder: SharedFolder) -> None
         for name, weight in module.get_submodule(path).state_dict(keep_vars=True).items():
             if (collected := on_leader(weight)) is not None:
                 whole[f"{path}.{name}"] = collected.to("cpu", torch.float32, copy=True)
-    for path, layer in _lora_layers(module):
+    for path, layer in lora_layers(module):
         a, b = map(on_leader, _matrices(layer))
         if a is not None and b is not None:
             factors.setdefault(_weight_name(path, layer), []).append(_Factors.of(layer, a, b))
@@ -105,7 +106,7 @@ def _write(module: Any, source: ModelSource, factors: dict[str, list[_Factors]],
         task_type="CAUSAL_LM",
     )
     adapted = with_lora_layers(skeleton := base_skeleton(source, module, {}), config)
-    for path, layer in _lora_layers(skeleton):
+    for path, layer in lora_layers(skeleton):
         parts = factors[_weight_name(path, layer)]
         layer.lora_A["default"].weight = torch.nn.Parameter(_joined([part.a for part in parts], rank).flatten(0, 1))
         layer.lora_B["default"].weight = torch.nn.Parameter(_joined([part.b for part in parts], rank).flatten(1, 2))
@@ -122,10 +123,6 @@ def _write(module: Any, source: ModelSource, factors: dict[str, list[_Factors]],
 def _joined(factors: list[Tensor], rank: int) -> Tensor:
     joined = torch.cat(factors, dim=1)
     return torch.nn.functional.pad(joined, (0, 0, 0, rank - joined.shape[1]))
-
-
-def _lora_layers(module: Any) -> list[tuple[str, Any]]:
-    return [(path, layer) for path, layer in module.named_modules() if hasattr(layer, "lora_A")]
 
 
 def _matrices(layer: Any) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from rollwright.model.adapters import GivenAdapter, name_base, new_lora_config
+from rollwright.config.optimizer import Lora
+from rollwright.model.adapters import GivenAdapter
 from rollwright.model.architectures import auto_class, on_meta_device, tower_weights, train_language_model, whole_name
 from rollwright.model.compatibility import enable_tree_attention
 from rollwright.model.constraints import GrammarCompiler
@@ -27,6 +28,7 @@ from rollwright.model.files import (
     read_tokenizer,
 )
 from rollwright.model.joined_adapter import check_joinable, not_joinable
+from rollwright.model.lora import add_lora
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import ONE_PROCESS, OwnRows, ProcessGroup, keep_activations, parallelize
 from rollwright.model.quantization import ask_to_dequantize, check_scales_used
@@ -43,7 +45,7 @@ def load_policy_model(
     model: str,
     *,
     precision: str | None = None,
-    lora: int | None = None,
+    lora: Lora | None = None,
     seed: int = 0,
     frozen: bool = False,
     vision: VisionOptions | None = None,
@@ -255,11 +257,3 @@ def _keep_residuals_in_fp32(module: Any) -> None:
         if weight.ndim < 2:
             weight.data = weight.data.float()
     module.get_input_embeddings().register_forward_hook(lambda _module, _inputs, output: output.float())
-
-
-def add_lora(module: Any, rank: int, seed: int) -> None:
-    from peft import get_peft_model  # slow to import
-
-    torch.manual_seed(seed)
-    get_peft_model(module, config := new_lora_config(module, rank)).eval()
-    name_base(config, module.name_or_path)

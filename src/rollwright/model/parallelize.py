@@ -8,7 +8,7 @@ Invariant: all ranks call the functions that talk to the others in the same orde
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -74,6 +74,25 @@ class ProcessGroup:
         parts = None if whole is None else list(whole.view(torch.uint8))
         dist.gather(padded.view(torch.uint8), parts, owner, group=self.group)
         return None if whole is None else whole.flatten(0, 1)[:length]
+
+    def spread(self, whole: Tensor | None, rows: Tensor, length: int, owner: int) -> None:
+        """The reverse of `collect`, on several ranks: fills each one's `rows` from the tensor that `owner` has."""
+        padded, parts = rows.new_empty(-(-length // self.size), *rows.shape[1:]), None
+        if whole is not None:
+            missing = self.size * len(padded) - length
+            filled = torch.cat([whole, whole.new_zeros(missing, *whole.shape[1:])]) if missing else whole.contiguous()
+            parts = list(filled.split(len(padded)))
+        dist.scatter(padded, parts, owner, group=self.group)
+        rows.copy_(padded[: len(rows)])
+
+    def owners(self, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+        """A rank for each tensor, which depends only on their sizes. The largest go first, to the emptiest rank."""
+        loads = [0] * self.size
+        owner_of = {}
+        for name in sorted(tensors, key=lambda name: -tensors[name].numel()):
+            owner_of[name] = loads.index(min(loads))
+            loads[owner_of[name]] += tensors[name].numel()
+        return owner_of
 
     @contextmanager
     def together(self) -> Iterator[None]:

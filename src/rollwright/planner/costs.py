@@ -90,7 +90,7 @@ class Roofline:
     are 16-bit, and the learner's state is fp32.
     """
 
-    def __init__(self, model: Model, gpu: Hardware) -> None:
+    def __init__(self, model: Model, gpu: Hardware, optimizer: str = "adamw") -> None:
         self._gpu = gpu
         self._weights = model.parameters
         self._active = model.active_parameters or model.parameters
@@ -104,6 +104,9 @@ class Roofline:
         self._pair_flops = 4 * self._layers * (model.heads * model.head_size if model.heads else self._width)
         self._flops = gpu.tflops * 1e12 * gpu.flops_efficiency
         self._bandwidth = gpu.bandwidth_gb * 1e9 * gpu.bandwidth_efficiency
+        # Muon updates all but the embedding and the head, and keeps one moment where AdamW keeps two.
+        self._muon_weights = max(self._weights - 2 * self._vocabulary * self._width, 0) if optimizer == "muon" else 0
+        self._learner_state_bytes = 16 * self._weights - 4 * self._muon_weights
         self.memory = gpu.memory_gb * 1e9 * _USABLE_MEMORY
 
     def sampler(self, gpus: int) -> SamplerCosts:
@@ -136,12 +139,16 @@ class Roofline:
         """Fully sharded, with activations computed again: four times the FLOPs of a forward pass."""
         # A round gathers the weights twice and reduces a gradient, all in fp32.
         traffic = 3 * 4 * self._weights * (ranks - 1) / ranks
+        # Five Newton-Schulz steps take 20 to 30 FLOPs for each weight and unit of width. A matrix and its gradient
+        # go to one rank for that, and the matrix comes back.
+        muon_traffic = 3 * 4 * (ranks - 1) / ranks / self._link(ranks)
+        muon_seconds = self._muon_weights / ranks * (25 * self._width / self._flops + muon_traffic)
         return LearnerCosts(
             token_seconds=4 * 2 * self._active / self._flops,
             pair_seconds=4 * self._pair_flops / self._flops,
             ranks=ranks,
             traffic_seconds=traffic / self._link(ranks),
-            update_seconds=2 * 16 * self._weights / ranks / self._bandwidth,
+            update_seconds=2 * self._learner_state_bytes / ranks / self._bandwidth + muon_seconds,
             publish_seconds=2 * self._weights / (self._gpu.network_gb * 1e9),
         )
 
@@ -150,7 +157,7 @@ class Roofline:
         gathered = 2 * self._vocabulary * self._width + 2 * self._weights / self._layers if ranks > 1 else 0
         # Each layer's fp32 input is kept, and one layer is computed again at a time.
         activations = max(context, MICRO_BATCH_TOKENS) * self._width * (4 * self._layers + 68)
-        return 16 * self._weights / ranks + 8 * gathered + activations
+        return self._learner_state_bytes / ranks + 8 * gathered + activations
 
     def learner_fits(self, ranks: int, context: int) -> bool:
         return self.learner_bytes(ranks, context) <= self.memory

@@ -123,6 +123,7 @@ class PlanFile(Batching):
     tasks: list[TaskShape] = Field(min_length=1, max_length=32, description="One [[tasks]] table for each task.")
     hardware: dict[str, Hardware] = Field(default={}, max_length=4, description="One table for each kind of GPU.")
     model: Model | None = Field(default=None, description="Its size, or the folder that has its config.json.")
+    optimizer: Literal["adamw", "muon"] = Field(default="adamw", description="For the learner's memory and time.")
     max_lag: list[Annotated[int, Field(ge=0, le=32, strict=True)]] = Field(
         default=[0, 1, 2], min_length=1, max_length=8, description="The bounds to try."
     )

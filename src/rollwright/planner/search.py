@@ -71,10 +71,10 @@ class Layout:
 class Allocation:
     """The layouts in which a model fits on some hardware, with their costs and prices."""
 
-    def __init__(self, hardware: Mapping[str, Hardware], model: Model, context: int) -> None:
+    def __init__(self, hardware: Mapping[str, Hardware], model: Model, context: int, optimizer: str = "adamw") -> None:
         self.hardware = hardware
         self._context = context
-        self.rooflines = {kind: Roofline(model, gpu) for kind, gpu in hardware.items()}
+        self.rooflines = {kind: Roofline(model, gpu, optimizer) for kind, gpu in hardware.items()}
         self._sizes = {kind: roofline.tensor_parallel_sizes(context) for kind, roofline in self.rooflines.items()}
 
     def layouts(self) -> list[Layout]:
@@ -231,7 +231,7 @@ def all_candidates(question: Question, estimator: Estimator) -> Iterator[Candida
         yield from with_lags(None, question.measured, 0.0)
         return
     assert file.model
-    allocation = Allocation(file.hardware, file.model, max(task.max_context for task in file.tasks))
+    allocation = Allocation(file.hardware, file.model, max(task.max_context for task in file.tasks), file.optimizer)
     for layout in allocation.layouts():
         cluster = allocation.cluster(layout)
         price = allocation.price(layout)

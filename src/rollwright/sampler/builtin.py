@@ -20,6 +20,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from rollwright.config.optimizer import Lora
 from rollwright.model.arbiter import DeviceArbiter, watch_thread
 from rollwright.model.architectures import train_language_model
 from rollwright.model.chat_spec import read_chat_spec
@@ -241,7 +242,7 @@ async def open_builtin(
     *,
     model: str,
     precision: str | None = None,
-    lora: int | None = None,
+    lora: Lora | None = None,
     seed: int = 0,
     cache_tokens: int | None = None,
     cache_share: float = 1.0,

@@ -21,9 +21,11 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from rollwright.config.optimizer import Lora, LoraSettings
 from rollwright.model.chat_spec import read_chat_spec
 from rollwright.model.files import local_model, read_config
-from rollwright.model.loading import add_lora, read_policy_model
+from rollwright.model.loading import read_policy_model
+from rollwright.model.lora import add_lora
 from rollwright.model.model import checksum
 from rollwright.model.quantization import quantization_of
 from rollwright.model.saving import atomic_folder, write_trained
@@ -59,7 +61,7 @@ class ExportedCheckpoint:
 class CheckpointExporter:
     """The model on this process's CPU. It writes checkpoints for a server, and says what that should then sample."""
 
-    def __init__(self, model: str, precision: str, lora: int | None) -> None:
+    def __init__(self, model: str, precision: str, lora: Lora | None) -> None:
         self._model = local_model(model, weights=True).with_fields(text_only=True)
         chat, config = read_chat_spec(self._model), read_config(self._model)
         self.policy_model = read_policy_model(self._model, precision, low_precision=True)
@@ -76,6 +78,7 @@ class CheckpointExporter:
         self.vocabulary = self.policy_model.vocabulary
         self.surplus_ids = range(self.vocabulary, len(self.policy_model.head.weight))
         self._lora = lora
+        self.lora_rank = LoraSettings.of(lora).rank if lora else None
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def detokenize(self, token_ids: list[int]) -> str:

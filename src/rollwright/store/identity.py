@@ -21,6 +21,7 @@ from rollwright.algorithms.algorithm import BUILT_INS, Algorithm
 from rollwright.algorithms.components import Component
 from rollwright.config.algorithm import load_algorithm
 from rollwright.config.importing import load_memory
+from rollwright.config.optimizer import LoraSettings, OptimizerSettings
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task, TaskCode, TaskData
 from rollwright.data.images import by_content, map_paths
@@ -35,7 +36,7 @@ from rollwright.utils.hub import ADAPTER_CONFIG, ADAPTER_FILES, weight_files
 from rollwright.utils.model_source import named_base, read_json
 from rollwright.utils.redaction import public_identity
 
-_FIXED_SETTINGS = ("seed", "groups_per_step", "group_size", "minibatches", "passes", "lora", "eval_samples")
+_FIXED_SETTINGS = ("seed", "groups_per_step", "group_size", "minibatches", "passes", "eval_samples")
 _READERS = 8
 _BLOCK_BYTES = 2**20
 _REMEMBERED_IMAGES = 4096
@@ -58,6 +59,8 @@ _DERIVED = ("messages", "target", "tools")
 def identify(settings: Settings, tasks: Sequence[TaskData], algorithm: Algorithm | None = None) -> Identity:
     """The keys are the names by which a change is refused."""
     identity = {key: getattr(settings, key) for key in _FIXED_SETTINGS}
+    identity["lora"] = settings.lora.model_dump() if isinstance(settings.lora, LoraSettings) else settings.lora
+    identity["optimizer"] = settings.optimizer.identity
     identity |= _algorithm(algorithm or load_algorithm(settings))
     identity["model"] = _model(settings.model)
     identity["steps or epochs"] = "steps" if settings.epochs is None else "epochs"
@@ -70,6 +73,8 @@ def identify(settings: Settings, tasks: Sequence[TaskData], algorithm: Algorithm
 
 
 def changes(before: Identity, now: Identity) -> list[str]:
+    if before:
+        before = {"optimizer": OptimizerSettings().identity} | before  # Format 1 had no other.
     before, now = public_identity(before), public_identity(now)  # A key may change, and is never quoted.
     return [
         f"`{key}` was {before[key]!r} and is now {now[key]!r}" for key in now if before.get(key, now[key]) != now[key]
@@ -163,12 +168,17 @@ def by_type(value: object) -> object:
 
 
 def code_digests(
-    tasks: Sequence[Task], code: Sequence[TaskCode], data: Sequence[TaskData], algorithm: Algorithm
+    tasks: Sequence[Task],
+    code: Sequence[TaskCode],
+    data: Sequence[TaskData],
+    algorithm: Algorithm,
+    optimizer: OptimizerSettings | None = None,
 ) -> CodeDigests:
     values: dict[str, object] = {
         key: [component.code for component in components if component.code is not BUILT_INS[key].get(component.name)]
         for key, components in _components_by_setting(algorithm).items()
     }
+    values["optimizer"] = optimizer.load_own() if optimizer else None
     for task, loaded, examples in zip(tasks, code, data, strict=True):
         fields = {
             "agent": loaded.agent,
