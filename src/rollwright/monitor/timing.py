@@ -31,6 +31,7 @@ _COMPONENTS = {
     "advantage": "the advantage",
     "replay": "the replay",
     "memory": "the memory function",
+    "callbacks": "the callbacks",
 }
 _WAITS = {
     "learner": _LEARNER,

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Literal, get_args
 
+from rollwright.orchestrator.logged import logged_metrics
 from rollwright.types.episode import Episode, Metrics
 from rollwright.types.turn import Turn, sequence_length
 
@@ -20,7 +21,7 @@ _CALL_MARKUP = re.compile(r'<tool_call>|\[TOOL_CALLS\]|"name"\s*:\s*"[^"]*"\s*,\
 Advantages = Mapping[str, Sequence[float | None]]
 
 Wait = Literal["episodes", "reward", "learner", "weights", "evaluation"]
-Work = Literal["driver", "selection", "group_filter", "shaping", "advantage", "replay", "memory"]
+Work = Literal["driver", "selection", "group_filter", "shaping", "advantage", "replay", "memory", "callbacks"]
 """A setting whose code the loop runs, or else "driver"."""
 
 # A shorter wait may only be the time that it takes to fetch an event that has already happened.
@@ -50,6 +51,7 @@ def outcomes(episodes: Sequence[Episode]) -> Metrics:
         "reply_tokens": fmean(len(turn.reply) for turn in replies) if replies else 0.0,
         "tool_errors": sum(map(tool_errors, replies)),
         "branches": fmean(sum(turn.parent is None for turn in episode.turns) for episode in episodes),
+        **logged_metrics(episodes),
     }
 
 

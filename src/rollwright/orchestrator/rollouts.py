@@ -12,7 +12,7 @@ from rollwright.config.settings import Settings
 from rollwright.config.task import TaskData
 from rollwright.orchestrator.curriculum import Curriculum
 from rollwright.orchestrator.failures import Failures, Health
-from rollwright.orchestrator.groups import Group, oldest_version, step_sizes
+from rollwright.orchestrator.groups import Group, epoch_ends, oldest_version, step_sizes
 from rollwright.orchestrator.metrics import Waste, sampled_tokens
 from rollwright.orchestrator.ports import Journal, Runtime
 from rollwright.orchestrator.scheduler import Scheduler
@@ -91,6 +91,12 @@ class RolloutManager:
             self._drop(self._open.pop(number), reason)
         groups, self._taken = self._taken, []
         return groups
+
+    def abandon(self, reason: str) -> int:
+        """Cancels the training groups under way, for good. Returns how many complete ones no step has trained on."""
+        for group in self.open_groups:
+            self._drop(self._open.pop(group.number), reason)
+        return len(self._open) + len(self._taken)
 
     def start(self, group: Group) -> None:
         self.started += 1
@@ -224,9 +230,9 @@ class RolloutManager:
         last_dropped = [slot._replace(round=rounds - 1) for slot, rounds in self._rounds.items()]
         given_up = [each for each in last_dropped if each.split == "train" and str(each) not in resume_state.filtered]
         return Scheduler(
-            step_sizes(settings, tasks),
+            step_sizes(settings, tasks, resume_state.origin),
             settings.max_lag,
-            epochs=settings.epochs or 1,
+            epoch_ends=epoch_ends(settings, tasks, resume_state.origin),
             spare_groups=settings.spare_groups,
             abort=settings.stragglers == "abort",
             position=resume_state.decided,
