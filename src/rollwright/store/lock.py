@@ -1,6 +1,7 @@
 """Keeps a second run out of a folder. The lock of a run that was killed keeps nobody out."""
 
 import fcntl
+import time
 from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
@@ -11,6 +12,8 @@ LOCK_PREFIXES = (_LOCK_NAME, _LEASE_NAME)
 """How the names of the lock's files begin."""
 _LEASE_SECONDS = 30.0
 _HEARTBEAT_SECONDS = 1.0
+_READER_SECONDS = 10.0
+"""How long a run waits for others to finish their look at the lock."""
 
 
 class Locked(Exception):
@@ -36,7 +39,7 @@ class FolderLock:
         with ExitStack() as stack:
             file = stack.enter_context(FileIO(self._folder / _LOCK_NAME, "ab"))
             # A run on another machine may hold the lease, if its mount has no flock.
-            if not _flock(file, fcntl.LOCK_EX) or (self._folder / _LEASE_NAME).exists():
+            if not _flock_alone(file) or (self._folder / _LEASE_NAME).exists():
                 _take_lease(self._folder / _LEASE_NAME, stack)
             self._held = stack.pop_all()
 
@@ -44,6 +47,32 @@ class FolderLock:
         if self._held:
             self._held.close()
             self._held = None
+
+
+def is_held(folder: Path) -> bool | None:
+    """Whether a live run holds the folder, or None if that cannot be told. It changes nothing, and keeps no run out."""
+    try:
+        FolderLock(folder).check_free()
+        touched_at = _touched_at(folder / _LEASE_NAME)
+    except Locked:
+        return True
+    except OSError:
+        return None
+    return touched_at is not None and time.time() - touched_at / 1e9 < _LEASE_SECONDS
+
+
+def _flock_alone(file: FileIO) -> bool:
+    """Whoever looks at the lock shares it for a moment, and is waited for. Only a run holds it alone."""
+    deadline = time.monotonic() + _READER_SECONDS
+    while True:
+        try:
+            return _flock(file, fcntl.LOCK_EX)
+        except Locked:
+            if time.monotonic() > deadline:
+                raise
+        with FileIO(file.name, "rb") as reader:
+            _flock(reader, fcntl.LOCK_SH)  # Raises if it is a run that has the lock.
+        time.sleep(0.01)
 
 
 def _flock(file: FileIO, operation: int) -> bool:

@@ -19,7 +19,8 @@ import msgspec
 from aiohttp import web
 
 from rollwright.monitor.viewer.page import content_policy, page, scripts
-from rollwright.monitor.viewer.run import Seen, ViewedRun, Window
+from rollwright.monitor.viewer.run import Seen, ViewedRun
+from rollwright.monitor.viewer.timeline import Window
 from rollwright.store.export import to_json
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.utils.threads import in_daemon_thread
@@ -132,14 +133,14 @@ def _ask(run: ViewedRun, question: str, query: dict[str, str]) -> object:
     match question:
         case "news":
             return run.news(msgspec.convert(query, Seen, strict=False))
-        case "manifest":
-            return run.manifest()
-        case "findings":
-            return run.findings()
+        case "details":
+            return run.details()
+        case "diagnosis":
+            return run.diagnosis()
         case "indexed":
             return run.indexed()
         case "timeline":
-            return run.timeline(msgspec.convert(query, Window, strict=False))
+            return run.timeline().show(msgspec.convert(query, Window, strict=False))
     return run.pages.answer(question, query)
 
 

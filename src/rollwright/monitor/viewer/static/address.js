@@ -33,6 +33,18 @@ class Address {
     return Object.hasOwn(this.fields, name) ? this.fields[name] : "";
   }
 
+  /** Null if the field is absent, or is no number. */
+  getNumber(name) {
+    const value = this.get(name).trim() ? Number(this.get(name)) : NaN;
+    return Number.isFinite(value) ? value : null;
+  }
+
+  /** The fields `from` and `to` of a zoomed view. Null unless they make a range. */
+  getRange() {
+    const [from, to] = [this.getNumber("from"), this.getNumber("to")];
+    return from !== null && to !== null && from < to ? [from, to] : null;
+  }
+
   /** The `href` of this view with `changes`. Null or empty text removes a field. */
   link(changes) {
     return this.linkTo(this.tab, { ...this.fields, ...changes });

@@ -1,153 +1,240 @@
 "use strict";
-// Plots, drawn by Bokeh. It is given numbers only: it would read some names as TeX, so text stays in our own elements.
+// One metric of every run by step, drawn as SVG.
 
-function themed(variable) {
-  return getComputedStyle(document.documentElement).getPropertyValue(`--${variable}`).trim();
+const CHART_MARGIN = { top: 10, right: 14, bottom: 22 };
+const LABEL_LETTER_PIXELS = 6.6;
+const DRAG_PIXELS = 5;
+
+/** The steps and values of a metric. A step without it is left out, and one whose value was not finite is NaN. */
+function seriesOf(rows, key) {
+  return rows.filter((row) => Object.hasOwn(row, key)).map((row) => ({ step: row.step, value: Number(row[key] ?? NaN), row }));
 }
 
-class Plot {
-  constructor(element, options) {
-    const tool = options.drag ?? new Bokeh.BoxZoomTool({ dimensions: "width" });
-    this.element = element;
-    this.figure = Bokeh.Plotting.figure({
-      sizing_mode: "stretch_both",
-      tools: [tool, ...(options.scroll ? [options.scroll] : [])],
-      toolbar_location: null,
-      background_fill_color: null,
-      border_fill_color: null,
-      outline_line_color: null,
-      ...options.figure,
-    });
-    if (options.scroll) this.figure.toolbar.active_scroll = options.scroll;
-    for (const axis of [...this.figure.xaxes, ...this.figure.yaxes]) {
-      axis.setv({ axis_line_color: null, major_tick_line_color: null, minor_tick_line_color: null });
-      axis.setv({ major_label_text_color: themed("muted"), major_label_text_font_size: "11px", major_tick_out: 0 });
-    }
-    this.figure.xgrid.grid_line_color = null;
-    this.figure.ygrid.grid_line_color = themed("grid");
-    element.onpointerleave = hideTip;
-  }
-
-  /** Adds a glyph whose `columns` come from data, and returns the source to put the data in. */
-  layer(Glyph, columns, style) {
-    const source = new Bokeh.ColumnDataSource({ data: Object.fromEntries(columns.map((name) => [name, []])) });
-    const glyph = new Glyph({ ...Object.fromEntries(columns.map((field) => [field, { field }])), ...style });
-    this.figure.add_glyph(glyph, source);
-    return source;
-  }
-
-  async show() {
-    this.view = await Bokeh.Plotting.show(this.figure, this.element);
-    this.element.dataset.drawn = "yes";
-  }
-
-  /** The data coordinates under the pointer, `pixels` to its right. */
-  at(event, pixels = 0) {
-    const box = this.element.getBoundingClientRect();
-    const { x_scale, y_scale } = this.view.frame;
-    return { x: x_scale.invert(event.clientX + pixels - box.left), y: y_scale.invert(event.clientY - box.top) };
-  }
-
-  remove() {
-    this.view?.remove();
-    this.element.replaceChildren();
-  }
-}
-
-/** An exponential moving average over about `span` points. It is corrected for its start, and steps over gaps. */
-function smoothed({ x, y }, span) {
-  let [total, mass] = [0, 0];
-  const means = y.map((value) => {
-    if (Number.isNaN(value)) return NaN;
-    total += value - total / span;
+/** An exponential moving average over about `span` points. It is corrected for its start, and keeps the gaps. */
+function smoothed(points, span) {
+  let [average, mass] = [0, 0];
+  return points.map(({ step, value }) => {
+    if (Number.isNaN(value)) return { step, value };
     mass += 1 - mass / span;
-    return total / mass;
+    // In this form a constant stays exactly that.
+    average = mass === 1 ? value : average + (value - average) / mass;
+    return { step, value: average };
   });
-  // A thick line through thousands of points is slow to paint, and a smooth one does not need them all.
-  const kept = (_, at) => at % Math.ceil(span / 4) === 0 || at === x.length - 1;
-  return { x: x.filter(kept), y: means.filter(kept) };
 }
 
-function columnsOf(rows, source) {
-  return Object.fromEntries(source.columns().map((name) => [name, rows.map((row) => row[name])]));
+/** The points between two steps, and one beyond each end, so that the line reaches the edges. */
+function pointsWithin(points, [from, to]) {
+  return points.filter((_, at) => (points[at + 1] ?? points[at]).step > from - 1 && (points[at - 1] ?? points[at]).step < to + 1);
 }
 
-/** One metric of every run, by step. It is drawn when it first comes into sight. */
+/** Of the points in each column of pixels, the lowest and the highest: no spike is lost. */
+function thinned(points, x) {
+  if (points.length < 2 * (x.to - x.from)) return points;
+  const columns = Map.groupBy(points, ({ step }) => Math.round(x.pixel(step)));
+  return [...columns.values()].flatMap((column) => {
+    const sorted = column.filter(({ value }) => !Number.isNaN(value)).sort((a, b) => a.value - b.value);
+    return sorted.length ? [sorted[0], sorted.at(-1)].sort((a, b) => a.step - b.step) : column[0];
+  });
+}
+
+function linePath(points, x, y) {
+  const parts = thinned(points, x).map(({ step, value }, at, all) => {
+    if (Number.isNaN(value)) return "";
+    const begins = at === 0 || Number.isNaN(all[at - 1].value);
+    // A line of no length is drawn as a dot, so a point between two gaps is seen.
+    return `${begins ? "M" : "L"}${x.pixel(step).toFixed(1)},${y.pixel(value).toFixed(1)}${begins ? "h0" : ""}`;
+  });
+  return parts.join("");
+}
+
 class MetricChart {
-  constructor(key, title, runs) {
-    Object.assign(this, { key, runs, latest: h("span.muted"), area: h("div.plot") });
-    this.card = h("div.card", h("div.bar", h("h3.grow", title), this.latest), this.area);
+  latest = h("div.chart-latest");
+  area = h("div.chart");
+  inSight = false;
+
+  /** `task` is the one that the metric is of, if any. */
+  constructor(key, title, task) {
+    Object.assign(this, { key, task });
+    this.card = h("div.card", h("div.bar", h("h3.grow", { title: key }, title), this.latest), this.area);
     this.card.dataset.metric = key;
-    this.watcher = new IntersectionObserver((entries) => entries.at(-1).isIntersecting && this.draw());
-    this.watcher.observe(this.area);
+    // A run has about a hundred metrics, of which a few are in sight.
+    this.sight = new IntersectionObserver((entries) => {
+      this.inSight = entries.at(-1).isIntersecting;
+      this.draw();
+    }, { rootMargin: "200px" });
+    this.size = new ResizeObserver(() => this.draw());
+    this.sight.observe(this.area);
+    this.size.observe(this.area);
+    Object.assign(this.area, {
+      onpointerdown: (event) => this.press(event),
+      onpointermove: (event) => this.move(event),
+      onpointerup: (event) => this.release(event),
+      onpointercancel: () => this.leave(),
+      onpointerleave: () => this.leave(),
+    });
+  }
+
+  /** `view` has the `runs` to draw, the `range` of steps and the `span` of the moving average. */
+  show(view) {
+    this.view = view;
+    this.drawnWidth = null;
+    refill(this.latest, view.runs.map((run) => this.latestOf(run)));
+    this.draw();
+  }
+
+  latestOf(run) {
+    const hasValue = (row) => row[this.key] != null;
+    const row = run.steps.findLast(hasValue) ?? run.evaluations.findLast(hasValue);
+    const several = this.view.runs.length > 1;
+    return row && h("span", several && dot(run.colour), h("b", number(row[this.key])), h("span.muted", ` step ${number(row.step)}`));
   }
 
   draw() {
-    this.watcher.disconnect();
-    const plot = (this.plot = new Plot(this.area, { figure: { min_border_left: 44, min_border_right: 12 } }));
-    plot.figure.x_range.range_padding = 0.03;
-    plot.figure.xaxes[0].ticker.setv({ min_interval: 1, desired_num_ticks: 5 });
-    plot.figure.xaxes[0].formatter.use_scientific = false;
-    plot.figure.yaxes[0].ticker.desired_num_ticks = 4;
-    plot.figure.yaxes[0].formatter.precision = 1;
-    // Each glyph takes Bokeh long to set up, so all runs share two.
-    this.lines = plot.layer(Bokeh.MultiLine, ["xs", "ys", "line_color", "line_alpha", "line_width", "line_dash"]);
-    this.points = plot.layer(Bokeh.Scatter, ["x", "y", "size", "line_color", "fill_color"], { line_width: 2 });
-    this.update(this.smoothing);
-    this.area.ondblclick = () => plot.view.reset();
-    plot.show().then(() => (this.area.onpointermove = (event) => this.hover(event)));
-  }
-
-  /** A step without the metric is left out. One whose value was not finite leaves a gap. */
-  series(rows) {
-    const having = rows.filter((row) => this.key in row);
-    const y = having.map((row) => (typeof row[this.key] === "number" ? row[this.key] : NaN));
-    return { x: having.map((row) => row.step), y };
-  }
-
-  update(smoothing) {
-    this.smoothing = smoothing;
-    const shown = this.runs.filter((run) => run.shown);
-    fill(this.latest, shown.length === 1 && number(shown[0].steps.at(-1)?.[this.key]));
-    if (!this.plot) return;
-    const [lines, points] = [[], []];
-    const longest = Math.max(...this.runs.map((run) => run.steps.length));
-    for (const run of shown) {
-      const [train, held, line_color] = [this.series(run.steps), this.series(run.evaluations), themed(run.colour)];
-      const smooth = smoothed(train, 1 + smoothing * Math.max(longest / 20, 5));
-      const line = ({ x, y }, line_width, line_alpha, line_dash = "solid") =>
-        x.length && lines.push({ xs: x, ys: y, line_color, line_width, line_alpha, line_dash });
-      line(train, 1, 0.22);
-      line(smooth, 2, 1);
-      line(held, 1, 0.8, "dashed");
-      smooth.y.forEach((y, at) => {
-        const alone = !Number.isFinite(smooth.y[at - 1]) && !Number.isFinite(smooth.y[at + 1]);
-        if (alone) points.push({ x: smooth.x[at], y, size: 3, line_color, fill_color: line_color });
-      });
-      const fill_color = themed("card");
-      held.y.forEach((y, at) => points.push({ x: held.x[at], y, size: 7, line_color, fill_color }));
+    const { clientWidth: width, clientHeight: height } = this.area;
+    if (!this.inSight || !width || width === this.drawnWidth) return;
+    this.drawnWidth = width;
+    const { runs, range, span } = this.view;
+    this.curves = runs.map((run) => {
+      const train = seriesOf(run.steps, this.key);
+      const all = { train, smooth: smoothed(train, span), held: seriesOf(run.evaluations, this.key) };
+      return { run, ...Object.fromEntries(Object.entries(all).map(([name, points]) => [name, pointsWithin(points, range)])) };
+    });
+    const yTicks = this.valueTicks(Math.max(Math.round(height / 45), 3));
+    if (yTicks.length < 2) {
+      this.x = null;
+      return fill(this.area, h("div.empty", "No values to draw"));
     }
-    this.lines.data = columnsOf(lines, this.lines);
-    this.points.data = columnsOf(points, this.points);
+    const left = 14 + LABEL_LETTER_PIXELS * Math.max(3, ...yTicks.map(({ label }) => label.length));
+    const [right, bottom] = [width - CHART_MARGIN.right, height - CHART_MARGIN.bottom];
+    const x = (this.x = new AxisScale(range, [left + 6, right - 6]));
+    const y = new AxisScale([yTicks[0].value, yTicks.at(-1).value], [bottom, CHART_MARGIN.top]);
+    const xTicks = ticks(...range, Math.max(((range[1] - range[0]) * 56) / (right - left), 1));
+    this.cursor = svg("rect.chart-cursor", { y: y.to, height: y.from - y.to, width: 0 });
+    // An inner drawing cuts off what lies outside it.
+    const inner = { x: left, width: right - left, height, viewBox: `${left} 0 ${right - left} ${height}` };
+    fill(this.area, svg("svg", { width, height, role: "img", "aria-label": `${this.key} by step` },
+      yTicks.map(({ value, label }) => svg("g.tick.y", { transform: `translate(${left},${y.pixel(value)})` },
+        svg("line", { x2: right - left }), svg("text", { x: -7 }, label))),
+      xTicks.map(({ value, label }) => svg("g.tick.x", { transform: `translate(${x.pixel(value)},${bottom})` },
+        svg("line", { y2: 4 }), svg("text", { y: 17 }, label))),
+      svg("svg", inner, this.cursor, this.curves.map((curve) => this.drawRun(curve, x, y))),
+    ));
+    this.area.dataset.drawn = "yes";
   }
 
-  hover(event) {
-    const { x } = this.plot.at(event);
-    const shown = this.runs.filter((run) => run.shown);
-    const steps = shown.flatMap((run) => [...this.series(run.steps).x, ...this.series(run.evaluations).x]);
-    const step = steps.reduce((best, each) => (Math.abs(each - x) < Math.abs(best - x) ? each : best), Infinity);
-    const lines = shown.flatMap((run) =>
-      [[run.steps, ""], [run.evaluations, ", evaluation"]].flatMap(([rows, suffix]) => {
-        const row = rows.find((each) => each.step === step && this.key in each);
-        return row ? [[[dot(run.colour), run.name + suffix], number(row[this.key])]] : [];
-      }),
+  valueTicks(count) {
+    const [from, to] = this.view.range;
+    let [low, high, whole] = [Infinity, -Infinity, true];
+    for (const { train, smooth, held } of this.curves) {
+      for (const point of [...train, ...smooth, ...held]) {
+        if (Number.isNaN(point.value) || point.step < from || point.step > to) continue;
+        low = Math.min(low, point.value - this.errorOf(point));
+        high = Math.max(high, point.value + this.errorOf(point));
+        if (point.row && !Number.isInteger(point.value)) whole = false;
+      }
+    }
+    return low <= high ? valueTicks(low, high, count, whole && high - low >= 2) : [];
+  }
+
+  /** The standard error of a task's held-out reward. */
+  errorOf({ row }) {
+    return (this.key.startsWith("reward/") && row?.[this.key.replace("reward", "reward_stderr")]) || 0;
+  }
+
+  drawRun({ run, train, smooth, held }, x, y) {
+    const event = (step, name) => svg("g.chart-event", { transform: `translate(${x.pixel(step)},${y.to})` },
+      svg("line", { y2: y.from - y.to }), svg("text", { x: 4, y: 10 }, name));
+    const forks = run.news.forks.map(({ step }) => step);
+    const resumes = [...new Set(run.news.resumes)].filter((step) => !forks.includes(step));
+    const ring = (point) => {
+      const [cx, cy, error] = [x.pixel(point.step), y.pixel(point.value), this.errorOf(point)];
+      const best = point.step === run.news.best?.step;
+      return [
+        error > 0 && svg("line.error", { x1: cx, x2: cx, y1: y.pixel(point.value - error), y2: y.pixel(point.value + error) }),
+        svg(best ? "circle.best" : "circle", { cx, cy, r: best ? 5 : 3.5 }),
+      ];
+    };
+    return svg("g.curve", { style: `--colour: var(--${run.colour})` },
+      forks.map((step) => event(step, "fork")),
+      resumes.map((step) => event(step, resumes.length <= 3 && "resume")),
+      svg("path.raw", { d: linePath(train, x, y) }),
+      svg("path.smooth", { d: linePath(smooth, x, y) }),
+      svg("path.held", { d: linePath(held, x, y) }),
+      held.filter(({ value }) => !Number.isNaN(value)).map(ring),
     );
-    if (lines.length) showTip(event, `Step ${step}`, lines);
+  }
+
+  pointer(event) {
+    return Math.min(Math.max(event.clientX - this.area.getBoundingClientRect().left, this.x.from), this.x.to);
+  }
+
+  /** What each run has at the step nearest to a pixel. */
+  pointsAt(pixel) {
+    const points = this.curves.flatMap(({ run, train, held }) => [
+      ...train.map((point) => ({ ...point, run, split: "train" })),
+      ...held.map((point) => ({ ...point, run, split: "eval" })),
+    ]);
+    const distance = ({ step }) => Math.abs(this.x.pixel(step) - pixel);
+    const nearest = points.reduce((best, point) => (distance(point) < distance(best) ? point : best), points[0]);
+    return points.filter(({ step }) => step === nearest.step);
+  }
+
+  /** Where a click leads. Null if the episodes are not there to be read. */
+  linkOf(points) {
+    const fieldsOf = ({ step, split }) => ({ step, split, task: this.task });
+    const point = points.find((each) => each.run.offersEpisodes(fieldsOf(each)));
+    return point ? address.linkTo("episodes", { run: point.run.number ? point.run.name : null, ...fieldsOf(point) }) : null;
+  }
+
+  press(event) {
+    if (!this.x || event.button !== 0) return;
+    this.pressed = this.pointer(event);
+    this.area.setPointerCapture(event.pointerId);
+  }
+
+  move(event) {
+    if (!this.x) return;
+    const pixel = this.pointer(event);
+    if (this.pressed != null && Math.abs(pixel - this.pressed) >= DRAG_PIXELS) {
+      this.mark(Math.min(pixel, this.pressed), Math.abs(pixel - this.pressed));
+      return hideTip();
+    }
+    const points = this.pointsAt(pixel);
+    this.mark(this.x.pixel(points[0].step) - 1, 2);
+    this.area.style.cursor = this.linkOf(points) ? "pointer" : "";
+    const line = (point) => [
+      [dot(point.run.colour), point.run.name, point.split === "eval" && ", held out"],
+      number(point.row[this.key], 6) + (this.errorOf(point) ? ` ± ${number(this.errorOf(point), 2)}` : ""),
+    ];
+    showTip(event, `Step ${number(points[0].step)}`, points.map(line));
+  }
+
+  release(event) {
+    if (this.pressed == null || !this.x) return;
+    const [pressed, pixel] = [this.pressed, this.pointer(event)];
+    this.leave();
+    if (Math.abs(pixel - pressed) >= DRAG_PIXELS) {
+      const [from, to] = [this.x.value(Math.min(pressed, pixel)), this.x.value(Math.max(pressed, pixel))];
+      return address.go({ from: Math.floor(from), to: Math.ceil(to) });
+    }
+    const link = this.linkOf(this.pointsAt(pixel));
+    if (link) address.open(link);
+  }
+
+  leave() {
+    this.pressed = null;
+    this.mark(0, 0);
+    hideTip();
+  }
+
+  mark(x, width) {
+    this.cursor?.setAttribute("x", x);
+    this.cursor?.setAttribute("width", width);
   }
 
   remove() {
-    this.watcher.disconnect();
-    this.plot?.remove();
+    this.sight.disconnect();
+    this.size.disconnect();
     this.card.remove();
   }
 }

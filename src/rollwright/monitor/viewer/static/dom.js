@@ -16,6 +16,28 @@ function fill(element, ...children) {
   return element;
 }
 
+/** As `h`, for a drawing: svg("line.grid", {x1: 0, …}, ...children). */
+function svg(spec, attributes, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  element.classList.add(...classes);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return fill(element, children);
+}
+
+/** As `fill`, but what looks the same is left alone, with the reader's selection, focus and folds. */
+function refill(element, ...children) {
+  const draft = fill(document.createElement("div"), children);
+  if (draft.innerHTML === element.drawnAs) return;
+  element.drawnAs = draft.innerHTML;
+  element.replaceChildren(...draft.childNodes);
+}
+
+/** Text in which `backticks` mark code. */
+function withCode(text) {
+  return text.split("`").map((part, place) => (place % 2 ? h("code", part) : part));
+}
+
 function dot(variable) {
   return h("i.dot", { style: `--colour: var(--${variable})` });
 }
@@ -26,6 +48,15 @@ function select(label, options, onchange) {
 
 function sum(values) {
   return values.reduce((total, value) => total + (value ?? 0), 0);
+}
+
+function mean(values) {
+  return values.length ? sum(values) / values.length : null;
+}
+
+function median(values) {
+  const sorted = values.filter(Number.isFinite).sort((a, b) => a - b);
+  return mean(sorted.slice((sorted.length - 1) >> 1, (sorted.length >> 1) + 1));
 }
 
 /** `lines` are pairs of a name and a value. */

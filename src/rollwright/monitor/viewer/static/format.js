@@ -1,5 +1,5 @@
 "use strict";
-// Reading and writing numbers. Every figure on the page goes through this file.
+// Reading and writing numbers. Every figure on the page goes through this file, or for an axis through axes.js.
 
 const ABSENT = "–";
 const SIGNIFICANT_DIGITS = 4;
@@ -44,6 +44,11 @@ function withCommas(digits) {
 /** As "1 episode" or "1,024 episodes". */
 function counted(count, noun) {
   return `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** As "step 7" or "steps 3–7". */
+function stepRange(first, last) {
+  return first === last ? `step ${number(last)}` : `steps ${number(first)}–${number(last)}`;
 }
 
 /** Only none is "0%", and only all is "100%". */

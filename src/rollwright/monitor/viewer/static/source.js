@@ -8,6 +8,7 @@ const EXPORTED_ANSWERS = {};
 async function get(path, values = {}) {
   const query = new URLSearchParams(Object.entries(values).filter(([, value]) => value != null && value !== ""));
   const response = await fetch(`${path}?${query}`, { signal: AbortSignal.timeout(60_000) });
+  if (response.status === 403) throw new Error("Another viewer now has this port. Open the address that it printed.");
   if (!response.ok) throw new Error(await response.text());
   return parseJson(await response.text());
 }
@@ -27,9 +28,12 @@ class Run {
   steps = [];
   evaluations = [];
   findings = [];
+  secondsLeft = null;
   news = {};
   index = { progress: 0, tasks: [] };
   shown = true;
+  /** False while the server does not answer, when nothing tells whether the run is still live. */
+  reached = true;
 
   constructor(name, number) {
     Object.assign(this, { name, number, colour: `run${number % 8}` });
@@ -44,13 +48,16 @@ class Run {
     for (const key of ["steps", "evaluations"]) {
       if (!same || news[key].length) this[key] = (same ? this[key] : []).concat(news[key]);
     }
-    return !same || news.position !== before.position || news.steps.length + news.evaluations.length > 0;
+    const summary = ({ reading, position, evidence, state, held, best }) =>
+      JSON.stringify([reading, position, evidence, state, held, best]);
+    return summary(news) !== summary(before) || news.steps.length + news.evaluations.length > 0;
   }
 
   async diagnose() {
-    const steps = this.steps;
-    if (this.diagnosed !== steps) this.findings = await ask(this, "findings");
-    this.diagnosed = steps;
+    const evidence = `${this.news.reading} ${this.news.evidence}`;
+    if (this.diagnosed === evidence) return;
+    const answer = await ask(this, "diagnosis");
+    Object.assign(this, { findings: answer.findings, secondsLeft: answer.seconds_left, diagnosed: evidence });
   }
 
   /** Has the server read on in the episodes for a moment, and says whether there is more to read. */
@@ -59,14 +66,23 @@ class Run {
     return this.index.progress < 1;
   }
 
+  /** Whether the Episodes tab would list any with these fields. An exported file has only some of the run's. */
+  offersEpisodes(fields) {
+    const matches = (row) => Object.entries(fields).every(([name, value]) => value == null || row[name] === value);
+    return !EXPORTED || EXPORTED[this.number].rows.some(matches);
+  }
+
+  get lastStep() {
+    return this.steps.at(-1)?.step ?? 0;
+  }
+
   get state() {
-    if (this.news.finished) return "finished";
-    if (EXPORTED) return "unfinished";
-    if (this.news.idle_seconds == null) return "not started";
-    return this.news.idle_seconds < 120 ? "live" : `quiet for ${duration(this.news.idle_seconds)}`;
+    const { name } = this.news.state;
+    if (name === "live" && EXPORTED) return "unfinished";
+    return name === "live" && !this.reached ? "unknown" : name;
   }
 
   get reading() {
-    return this.index.progress < 1 ? ` · reading the journal, ${Math.floor(100 * this.index.progress)}%` : "";
+    return this.index.progress < 1 ? ` · reading the journal, ${percent(this.index.progress)}` : "";
   }
 }

@@ -1,185 +1,228 @@
 "use strict";
 // Episodes against the learner's steps and the weight updates. The server sends one window of time.
+// Its address has `step`, `episode`, or `from` and `to` in seconds. With none of them it follows the latest episodes.
 
-const PHASES = ["waiting", "sampling", "environment", "reward"];
+const SLOWEST_ROWS = 6;
+const SLOWEST_ROW_PIXELS = 22;
+const MIN_WINDOW_SECONDS = 0.005;
 
-/** Puts each episode in the first lane that is free when it starts, and returns the number of lanes. */
-function packLanes(episodes) {
-  const ends = [];
-  for (const episode of episodes.sort((a, b) => a.start - b.start)) {
-    const free = ends.findIndex((end) => end < episode.start);
-    episode.lane = free < 0 ? ends.length : free;
-    ends[episode.lane] = episode.end;
+EXPORTED_ANSWERS.timeline = ({ timeline }, { start, end, step, episode }) => {
+  let window = step == null ? timeline.latest : timeline.steps[step];
+  if (episode) {
+    const found = timeline.episodes.find((attempts) => attempts[0].id === episode);
+    window = found && [timedEpisode(found).start, timedEpisode(found).end];
   }
-  return ends.length;
-}
+  if (start != null && timeline.latest) window = [start, end];
+  if (!window) return { window: null };
+  const overlaps = (timed) => timed.start <= window[1] && timed.end >= window[0];
+  const episodes = timeline.episodes.filter((attempts) => overlaps(timedEpisode(attempts)));
+  return { ...timeline, window, episodes, total: episodes.length };
+};
 
 class Timeline {
-  /** What is asked of the server. Empty follows the latest episodes. */
-  window = {};
   asked = 0;
-  episodes = [];
-  note = h("span.muted.grow");
+  step = h("input", { type: "number", min: 0, placeholder: "Step", ariaLabel: "Step" });
+  note = h("span.muted.grow", { id: "window" });
   keys = h("div.bar");
-  learnerArea = h("div.plot.learner");
-  lanesArea = h("div.plot.lanes");
-  empty = h("div.empty", { hidden: true }, "No episode has finished yet.");
+  empty = h("div.empty", { hidden: true });
+  learner = h("div.timeline-learner");
+  slowestNames = h("div.timeline-names");
+  slowest = new TimelineBars();
+  all = new TimelineBars();
+  axis = h("div.timeline-axis");
+  origin = h("div.muted.timeline-origin");
 
   constructor(runs, app) {
     this.app = app;
-    const go = (window) => ((this.window = window), this.load());
-    const step = h("input", { type: "number", min: 0, placeholder: "Step", onchange: () => go({ step: step.value }) });
-    const whole = () => this.extent && go({ start: this.extent[0], end: this.extent[1] });
-    this.chart = h("div.timeline", h("span.muted", "Learner"), this.learnerArea, h("span.muted", "Episodes"), this.lanesArea);
-    this.element = h(
-      "section",
-      h("div.bar", app.runPicker(), h("button", { onclick: () => go({}) }, "Latest"),
-        !EXPORTED && [h("button", { onclick: whole }, "Whole run"), step],
-        this.note, h("span.muted", "Scroll to zoom, drag to move, click an episode to read it.")),
-      h("div.card", this.keys, this.empty, this.chart),
-    );
+    const show = (fields) => address.open(address.linkTo("timeline", fields));
+    this.step.onchange = () => show({ step: this.step.value });
+    this.whole = h("button", { onclick: () => show(this.rangeFields([-this.data.length / 100, this.data.length * 1.01])) }, "Whole run");
+    const heading = (text) => h("h3.muted", text);
+    this.slowest.canvas.className = "timeline-slowest";
+    this.all.canvas.className = "timeline-all";
+    this.chart = h("div.timeline", heading("Learner"), this.learner, heading("Slowest"), h("div"), this.slowestNames, this.slowest.canvas,
+      heading("All episodes"), this.all.canvas, h("div"), this.axis, h("div"), this.origin);
+    this.element = h("section",
+      h("div.bar", app.runPicker(), h("button", { onclick: () => show({}) }, "Latest"), this.whole, this.step, this.note,
+        h("span.muted", "Scroll to zoom, drag to move, click an episode to read it.")),
+      h("div.card", this.keys, this.empty, this.chart));
+    this.listen(this.learner, (event) => this.hoverMark(event));
+    for (const bars of [this.slowest, this.all]) {
+      this.listen(bars.canvas, (event) => this.hoverAttempt(event, bars), (event) => this.open(bars.attemptAt(event)));
+    }
+    addEventListener("resize", () => this.draw());
   }
 
   async refresh() {
-    if (this.run !== this.app.run) [this.run, this.window] = [this.app.run, {}];
+    this.run = this.app.run;
+    if (this.shownStep !== address.get("step")) this.step.value = this.shownStep = address.get("step");
     await this.app.whileReading(this, () => this.load());
   }
 
   async load() {
+    if (this.pressed || this.moving) return; // An answer would pull the view back.
     const asked = ++this.asked;
-    const data = await ask(this.run, "timeline", this.window);
+    const [start, end] = address.getRange() ?? [];
+    const step = address.getNumber("step");
+    const isStep = !address.get("step") || Number.isSafeInteger(step);
+    const data = isStep ? await ask(this.run, "timeline", { start, end, step, episode: address.get("episode") }) : { window: null };
     if (asked !== this.asked) return;
-    this.empty.hidden = !(this.chart.hidden = !data.extent);
-    if (!data.extent) return fill(this.note, this.run.reading);
-    const fresh = !this.lanes;
-    if (fresh) this.build();
-    this.extent = data.extent;
-    // Seconds since the first episode began.
-    const since = (time) => time - data.extent[0];
-    this.episodes = data.episodes.map((episode) => {
-      const spans = episode.spans.map(([phase, start, end]) => [phase, since(start), since(end)]);
-      return { ...episode, spans, start: spans[0][1], end: spans.reduce((last, span) => Math.max(last, span[2]), 0) };
-    });
-    this.marks = data.marks.map((mark) => ({ ...mark, at: since(mark.at), busy: mark.busy.map((pair) => pair.map(since)) }));
-    const [start, end] = data.window.map(since);
-    const margin = EXPORTED || this.window.start === undefined ? (end - start) / 100 + 0.001 : 0;
-    this.setRange(start - margin, end + margin);
+    this.empty.hidden = Boolean(data.window);
+    this.chart.hidden = this.keys.hidden = this.whole.disabled = !data.window;
+    if (!data.window) {
+      fill(this.empty, this.whyEmpty());
+      return fill(this.note);
+    }
+    this.data = data;
+    this.episodes = data.episodes.map(timedEpisode);
+    const seconds = data.window[1] - data.window[0];
+    const margin = start === undefined ? seconds / 60 + MIN_WINDOW_SECONDS : 0;
+    this.range = [data.window[0] - margin, data.window[1] + margin];
+    fill(this.note, `${counted(data.total, "episode")} in ${duration(seconds)}`, this.sampleNote(), this.run.reading);
+    fill(this.origin, `Time since the first episode began, on ${moment(data.origin)}`);
     this.draw();
-    const sampled = data.total > this.episodes.length ? `An even sample of ${number(this.episodes.length)} of the ` : "";
-    fill(this.note, `${sampled}${number(data.total)} episodes in ${duration(end - start)}${this.run.reading}`);
-    if (fresh) await Promise.all([this.learner.show(), this.lanes.show()]);
   }
 
-  build() {
-    const plot = (area, figure) => {
-      const [x_range, y_range] = [0, 1].map(() => new Bokeh.Range1d({ start: 0, end: 1, min_interval: 0.005 }));
-      x_range.change.connect(() => this.moved(x_range));
-      const made = new Plot(area, {
-        drag: new Bokeh.PanTool({ dimensions: "width" }),
-        scroll: new Bokeh.WheelZoomTool({ dimensions: "width" }),
-        figure: { x_range, y_range, y_axis_type: null, ...figure },
-      });
-      made.figure.setv({ min_border_left: 10, min_border_right: 10, lod_threshold: null });
-      return made;
-    };
-    const learner = (this.learner = plot(this.learnerArea, { x_axis_type: null }));
-    const lanes = (this.lanes = plot(this.lanesArea, {}));
-    lanes.figure.xaxes[0].formatter.use_scientific = false;
-    lanes.figure.xaxes[0].setv({ axis_label: "seconds since the first episode", axis_label_text_color: themed("muted") });
-    lanes.figure.xaxes[0].setv({ axis_label_text_font_size: "11px", axis_label_text_font_style: "normal" });
-    const solid = (variable) => ({ fill_color: themed(variable), line_color: null });
-    const label = { y: 0.76, text_align: "right", text_font_size: "11px", text_color: themed("muted") };
-    this.layers = {
-      busy: learner.layer(Bokeh.Quad, ["left", "right"], { bottom: 0.28, top: 0.64, ...solid("learning") }),
-      step: learner.layer(Bokeh.Segment, ["x0", "x1"], { y0: 0.22, y1: 0.72, line_color: themed("ink") }),
-      label: learner.layer(Bokeh.Text, ["x", "text"], label),
-      serving: learner.layer(Bokeh.Scatter, ["x"], { y: 0.08, marker: "inverted_triangle", size: 8, ...solid("muted") }),
-      evaluation: learner.layer(Bokeh.Scatter, ["x"], { y: 0.46, size: 9, line_width: 2, line_color: themed("ink"), fill_color: themed("card") }),
-      update: lanes.layer(Bokeh.Segment, ["x0", "x1", "y1"], { y0: 0, line_color: themed("muted"), line_alpha: 0.5, line_dash: "dashed" }),
-    };
-    for (const phase of PHASES) this.layers[phase] = lanes.layer(Bokeh.Quad, ["left", "right", "top", "bottom"], solid(phase));
-    this.learnerArea.onpointermove = (event) => learner.view && this.hoverMark(event);
-    this.lanesArea.onpointermove = (event) => lanes.view && this.hoverEpisode(event);
-    this.lanesArea.onpointerdown = (event) => (this.pressedAt = event.clientX);
-    this.lanesArea.onclick = (event) => {
-      const episode = Math.abs(event.clientX - this.pressedAt) < 4 && this.episodeAt(event);
-      if (episode) this.app.openEpisode(episode);
-    };
+  sampleNote() {
+    const file = EXPORTED?.[this.run.number];
+    if (file && file.held < file.total) return " · only those that this file holds";
+    const drawn = this.episodes.length;
+    return drawn < this.data.total && ` · drawn is a sample of ${number(drawn)}, with the slowest and failed ones`;
   }
 
-  setRange(start, end) {
-    this.range = { start, end };
-    for (const plot of [this.learner, this.lanes]) plot.figure.x_range.setv(this.range);
-  }
-
-  moved({ start, end }) {
-    if (start === this.range.start && end === this.range.end) return;
-    this.setRange(start, end);
-    this.asked++; // An answer that is on its way would pull the view back.
-    this.window = { start: start + this.extent[0], end: end + this.extent[0] };
-    clearTimeout(this.timer);
-    this.timer = setTimeout(() => (EXPORTED ? this.draw() : this.load()), 200);
+  whyEmpty() {
+    const [step, episode, { lastStep, steps, evaluations }] = [address.get("step"), address.get("episode"), this.run];
+    if (this.run.reading) return `Not found so far${this.run.reading}`;
+    if (episode) return `This ${EXPORTED ? "file" : "run"} has no times of an episode ${episode}.`;
+    if (!step) return "No episode has finished yet.";
+    if ([...steps, ...evaluations].some((row) => row.step === Number(step))) return `Step ${step} has no episodes with times.`;
+    return `There is no step ${step}. ${lastStep ? `The run has ${stepRange(steps[0].step, lastStep)}.` : "No step has ended yet."}`;
   }
 
   draw() {
-    const height = Math.max(packLanes(this.episodes), 16);
-    this.lanes.figure.y_range.setv({ start: height, end: 0 });
-    const seconds = PHASES.map((phase) => {
-      const spans = this.episodes.flatMap(({ spans, lane }) => spans.filter(([of]) => of === phase).map((span) => [...span, lane]));
-      const column = (place, offset = 0) => spans.map((span) => span[place] + offset);
-      this.layers[phase].data = { left: column(1), right: column(2), top: column(3, 0.12), bottom: column(3, 0.88) };
-      return sum(column(2)) - sum(column(1));
-    });
-    const [steps, updates, evaluations] = ["step", "serving", "evaluation"].map((kind) => this.marks.filter((mark) => mark.kind === kind));
-    // Too many lines would hide what they mark.
-    const times = (marks, most) => (marks.length > most ? [] : marks.map((mark) => mark.at));
-    const busy = steps.flatMap((mark) => mark.busy);
-    const room = ((this.range.end - this.range.start) * 64) / this.lanesArea.clientWidth;
-    const labelled = [];
-    for (const mark of steps) if (!labelled.length || mark.at - labelled.at(-1).at > room) labelled.push(mark);
-    this.layers.busy.data = { left: busy.map(([start]) => start), right: busy.map(([, end]) => end) };
-    this.layers.step.data = { x0: times(steps, 150), x1: times(steps, 150) };
-    this.layers.label.data = { x: times(labelled, Infinity), text: labelled.map((mark) => `step ${Number(mark.number)}`) };
-    this.layers.serving.data = { x: times(updates, 150) };
-    this.layers.update.data = { x0: times(updates, 60), x1: times(updates, 60), y1: times(updates, 60).map(() => height) };
-    this.layers.evaluation.data = { x: times(evaluations, 150) };
-    const share = (place) => h("span.muted", ` ${Math.round((100 * seconds[place]) / (sum(seconds) || 1))}%`);
-    fill(this.keys, PHASES.map((phase, place) => h("span.key", dot(phase), phase, share(place))), h("span.grow"),
-      h("span.key", dot("learning"), "learner busy"), ["❘ step ends", "▾ weight update", "○ evaluation ends"].map((text) => h("span.key", text)));
+    if (!this.range || !this.learner.clientWidth) return;
+    const x = (this.x = new AxisScale(this.range, [0, this.learner.clientWidth]));
+    const chosen = address.get("episode");
+    const inside = this.episodes.filter(({ start, end }) => start <= x.high && end >= x.low);
+    const slowest = inside.toSorted((a, b) => (b.id === chosen) - (a.id === chosen) || b.seconds - a.seconds).slice(0, SLOWEST_ROWS);
+    const marks = this.data.marks.filter(({ at, busy }) => at >= x.low && (busy[0]?.[0] ?? at) <= x.high);
+    const stepEnds = marks.filter(({ kind }) => kind === "step").map(({ at }) => at);
+    const lines = stepEnds.length < x.to / 20 ? stepEnds : [];
+    fill(this.learner, learnerDrawing(marks, x));
+    fill(this.axis, timeAxis(x));
+    refill(this.slowestNames, slowest.map((episode) => this.nameOf(episode)));
+    this.slowest.draw(slowest.map((episode) => [episode]), x, { height: SLOWEST_ROW_PIXELS * slowest.length, chosen, lines });
+    const lanes = packLanes(inside);
+    const room = Math.max(innerHeight - (this.all.canvas.getBoundingClientRect().top + scrollY) - 84, 260);
+    const height = Math.min(room, MAX_LANE_PIXELS * Math.max(lanes.length, 1));
+    this.all.draw(lanes, x, { height, marked: new Set(slowest.map(({ id }) => id)), chosen, lines });
+    this.explain(inside.flatMap(({ attempts }) => attempts));
   }
 
-  episodeAt(event) {
-    const { x, y } = this.lanes.at(event);
-    const slack = this.lanes.at(event, 2).x - x;
-    return this.episodes.find(({ lane, start, end }) => lane === Math.floor(y) && start - slack <= x && x <= end + slack);
+  nameOf({ id, attempts, seconds }) {
+    return h("a", { href: this.linkOf(attempts.at(-1)) }, h("b", id), " ",
+      h("span.muted", attempts.length > 1 && `${number(attempts.length)} attempts, `, duration(seconds)));
   }
 
-  hoverEpisode(event) {
-    const episode = this.episodeAt(event);
-    this.lanesArea.style.cursor = episode ? "pointer" : "grab";
-    if (!episode) return hideTip();
-    const spent = (phase) => sum(episode.spans.map(([of, start, end]) => (of === phase ? end - start : 0)));
-    showTip(event, `${episode.id} · ${episode.task}`, [
-      ["status", episode.status],
-      ["score", number(episode.reward)],
-      [episode.split === "eval" ? "evaluates step" : "trained in step", number(episode.step)],
-      ...PHASES.map((phase) => [[dot(phase), phase], duration(spent(phase))]),
-    ]);
+  explain(attempts) {
+    const seconds = PHASES.map((phase) => sum(attempts.map((attempt) => this.secondsIn(attempt, phase))));
+    const key = (...children) => h("span.key", children);
+    refill(this.keys,
+      PHASES.map((phase, place) => key(dot(phase), phase, h("span.muted", ` ${percent(seconds[place] / sum(seconds))}`))),
+      key(dot("bad"), "failed"), h("span.grow"), key(dot("learning"), "learner busy"),
+      ["| step ends", "▾ weight update", "○ evaluation ends"].map((text) => key(text)));
+  }
+
+  secondsIn({ spans }, phase) {
+    return sum(spans.map(([of, start, end]) => (of === phase ? end - start : 0)));
+  }
+
+  /** Makes an element zoom and move the window. */
+  listen(element, hover, click) {
+    element.onpointerleave = hideTip;
+    element.onpointerdown = (event) => {
+      if (event.button !== 0) return;
+      this.pressed = { at: event.clientX, range: this.range, dragged: false };
+      element.setPointerCapture(event.pointerId);
+    };
+    element.onpointermove = (event) => {
+      const { pressed } = this;
+      if (pressed && Math.abs(event.clientX - pressed.at) >= REACH_PIXELS) pressed.dragged = true;
+      if (!pressed?.dragged) return this.x && hover(event);
+      const shift = ((pressed.at - event.clientX) / this.x.to) * (pressed.range[1] - pressed.range[0]);
+      this.moveTo(pressed.range.map((time) => time + shift));
+    };
+    element.onpointerup = element.onpointercancel = (event) => {
+      const { pressed } = this;
+      this.pressed = null;
+      if (pressed?.dragged) this.moveTo(this.range);
+      else if (pressed && event.type === "pointerup") click?.(event);
+    };
+    element.onwheel = (event) => {
+      event.preventDefault();
+      const centre = this.x.value(event.clientX - element.getBoundingClientRect().left);
+      const seconds = this.range[1] - this.range[0];
+      const wanted = Math.min(Math.max(seconds * Math.exp(event.deltaY / 500), MIN_WINDOW_SECONDS), 2 * this.data.length + 1);
+      this.moveTo(this.range.map((time) => centre + ((time - centre) * wanted) / seconds));
+    };
+  }
+
+  /** Draws at once what the page has, and asks for the rest when the hand is still. */
+  moveTo(range) {
+    this.range = range;
+    this.asked++;
+    hideTip();
+    cancelAnimationFrame(this.frame);
+    this.frame = requestAnimationFrame(() => this.draw());
+    clearTimeout(this.moving);
+    this.moving = setTimeout(() => {
+      this.moving = null;
+      if (this.pressed || address.tab !== "timeline") return;
+      const fields = { ...this.rangeFields(range), step: null };
+      // Back leads to the view before the zooming began.
+      if (address.getRange()) address.amend(fields);
+      else address.go(fields);
+    }, 200);
+  }
+
+  rangeFields([from, to]) {
+    return { from: Number(from.toFixed(4)), to: Number(to.toFixed(4)) };
+  }
+
+  linkOf({ id, retried, attempt }) {
+    return address.linkTo("episodes", { episode: id, attempt: retried ? attempt : null });
+  }
+
+  /** An episode whose retry is under way has no last attempt yet, but its failed ones can be read. */
+  open(attempt) {
+    if (attempt) address.open(this.linkOf(attempt));
+  }
+
+  hoverAttempt(event, bars) {
+    const found = bars.attemptAt(event);
+    bars.canvas.style.cursor = found ? "pointer" : "grab";
+    if (!found) return hideTip();
+    const use = found.split === "eval" ? "evaluates step" : found.trained ? "trained in step" : "left out of step";
+    const lines = [
+      (found.retried || found.attempt > 1) && ["attempt", number(found.attempt)],
+      ["status", found.retried ? "failed, and retried" : found.status],
+      !found.retried && ["score", number(found.reward)],
+      found.step !== null && [use, number(found.step)],
+      ["took", duration(found.end - found.start)],
+      ...PHASES.map((phase) => [[dot(phase), phase], duration(this.secondsIn(found, phase))]),
+    ];
+    showTip(event, `${found.id} · ${found.task}`, lines.filter(Boolean));
   }
 
   hoverMark(event) {
-    const { x } = this.learner.at(event);
-    const slack = this.learner.at(event, 5).x - x;
+    const pixel = event.clientX - this.learner.getBoundingClientRect().left;
+    const time = this.x.value(pixel);
+    const isNear = ({ at, busy }) => Math.abs(this.x.pixel(at) - pixel) < REACH_PIXELS || busy.some(([start, end]) => start <= time && time <= end);
     const names = { step: "step", serving: "samplers have version", evaluation: "evaluation of step" };
-    const near = this.marks.filter(({ at, busy }) => Math.abs(at - x) < slack || busy.some(([start, end]) => start <= x && x <= end));
-    const busy = (mark) => (mark.busy.length ? `busy ${duration(sum(mark.busy.map(([start, end]) => end - start)))}` : "");
-    if (!near.length) return hideTip();
-    showTip(event, `At ${duration(x)}`, near.slice(0, 6).map((mark) => [`${names[mark.kind]} ${mark.number}`, busy(mark)]));
-  }
-
-  retheme() {
-    this.learner?.remove();
-    this.lanes?.remove();
-    this.learner = this.lanes = null;
+    const line = ({ kind, number: which, busy }) =>
+      [`${names[kind]} ${number(which)}`, busy.length > 0 && `busy ${duration(sum(busy.map(([start, end]) => end - start)))}`];
+    const near = this.data.marks.filter(isNear);
+    if (near.length) showTip(event, `At ${duration(Math.max(time, 0))}`, near.slice(0, 6).map(line));
+    else hideTip();
   }
 }
