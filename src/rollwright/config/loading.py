@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.algorithms.algorithm import BUILT_INS
-from rollwright.config.task import hub_name, is_file_list, split_reference
+from rollwright.config.task import hub_name, is_file_list, is_model_folder, is_reward_table, split_reference
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief, suggest
 from rollwright.utils.files import open_text
@@ -61,17 +61,37 @@ def _anchor_paths(values: dict[str, Any], base: Path, local_model: bool) -> None
     tasks = values.get("tasks")
     if isinstance(out, str) and out.strip():
         values["out"] = _join(base, out)
-    if isinstance(model, str) and model and (is_clearly_path(model) or os.path.isdir(_join(base, model))):
-        values["model"] = _join(base, model)
+    if model is not None:
+        values["model"] = _anchor_model(model, base)
     for key in values.keys() & {*BUILT_INS, "optimizer", "callbacks"}:
         values[key] = _anchor_code(values[key], base)
     for task in tasks if isinstance(tasks, list) else [tasks]:
         if not isinstance(task, dict):
             continue
-        for key in task.keys() & {"agent", "reward", "group_reward", "memory"}:
+        for key in task.keys() & {"agent", "memory"}:
             task[key] = _anchor_code(task[key], base)
+        for key in task.keys() & {"reward", "group_reward"}:
+            task[key] = _anchor_reward(task[key], base)
         for key in task.keys() & {"data", "eval_data"}:
             task[key] = _anchor_data(task[key], base)
+
+
+def _anchor_model(model: Any, base: Path) -> Any:
+    is_folder = isinstance(model, str) and model and (is_clearly_path(model) or os.path.isdir(_join(base, model)))
+    return _join(base, model) if is_folder else model
+
+
+def _anchor_reward(reward: Any, base: Path) -> Any:
+    if is_reward_table(reward):
+        has_folder = reward["name"] == "reward_model" and "model" in reward
+        return {**reward, "model": _anchor_model(reward["model"], base)} if has_folder else reward
+    if isinstance(reward, list):
+        return [_anchor_reward(item, base) for item in reward]
+    if isinstance(reward, dict):
+        return {name: _anchor_reward(item, base) for name, item in reward.items()}
+    if isinstance(reward, str) and "/" in reward and is_model_folder(folder := _join(base, reward)):
+        return folder
+    return _anchor_code(reward, base)
 
 
 def _anchor_data(data: Any, base: Path) -> Any:

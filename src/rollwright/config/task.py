@@ -10,13 +10,17 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeGuard
 
 from rollwright.types.episode import MAX_REWARD, Example
 from rollwright.types.errors import SettingsError
-from rollwright.utils.checks import brief
+from rollwright.utils.checks import brief, suggest
 
 Code = Callable[..., Any] | str
 """A function, or where to find one: "file.py:name"."""
-Rewards = Code | Sequence[Code] | Mapping[str, Code]
+Reward = Code | Mapping[str, Any] | os.PathLike[str]
+"""Code, a built-in's name, a table that has such a `name` beside its options, or a reward model's folder."""
+Rewards = Reward | Sequence[Reward] | Mapping[str, Reward]
 FileName = str | os.PathLike[str]
 Data = Iterable[Example] | FileName | Sequence[FileName] | Callable[[int], Example]
+
+REWARDS_WITH_OPTIONS = ("judge", "regex", "reward_model")
 
 _CODE = 'a function or "file.py:name"'
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?:(\w+(?:\[[\d:%-]+\])?)")
@@ -95,15 +99,27 @@ class Task:
         scored = self.agent is not None
         for key in ("reward", "group_reward"):
             value = getattr(self, key)
-            listed = isinstance(value, Sequence) and all(map(_is_code, value))
-            if not (value is None or _is_code(value) or listed or _is_named(value, _is_code)):
-                self._refuse(key, f"{_CODE}, the name of a built-in, or a list or dict of them")
+            if not (value is None or _is_reward(value)):
+                self._check_parts(key, value)
             scored = scored or _is_code(value) or bool(value)
         if not scored:
             raise SettingsError(
                 f"Task {self.name!r} has no agent and no reward, so its episodes cannot be scored. "
                 "Give it a `reward`, a `group_reward`, or an `agent` that returns a reward."
             )
+
+    def _check_parts(self, key: str, value: object) -> None:
+        listed = isinstance(value, Sequence) and all(map(_is_reward, value))
+        if listed or _is_named(value, _is_reward):
+            return
+        parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, Sequence) else ()
+        for table in (*parts, value):
+            if isinstance(table, Mapping) and isinstance(name := table.get("name"), str) and not _is_reward(table):
+                raise SettingsError(
+                    f"Task {self.name!r}: `{key}` has a table whose `name` is {name!r}, which is no built-in that "
+                    f"takes options. {suggest(name, REWARDS_WITH_OPTIONS)}"
+                )
+        self._refuse(key, f"{_CODE}, the name of a built-in, or a list or dict of them")
 
     def _check_data(self, key: str) -> None:
         value = getattr(self, key)
@@ -193,6 +209,15 @@ def hub_name(data: object) -> HubName | None:
     return HubName(match[1], match[2], match[3]) if match else None
 
 
+def is_reward_table(value: object) -> TypeGuard[Mapping[str, Any]]:
+    """Whether it is one built-in reward with its options, and not a dict of the reward's parts."""
+    return isinstance(value, Mapping) and value.get("name") in REWARDS_WITH_OPTIONS
+
+
+def is_model_folder(path: str) -> bool:
+    return os.path.isfile(os.path.join(os.path.expanduser(path), "config.json"))
+
+
 def is_file_list(data: object) -> TypeGuard[Sequence[FileName]]:
     """Whether it lists where the examples are, and not the examples themselves."""
     return isinstance(data, list | tuple) and bool(data) and all(isinstance(each, str | os.PathLike) for each in data)
@@ -229,6 +254,10 @@ def is_function(data: object) -> bool:
 
 def _is_code(value: object) -> bool:
     return callable(value) or isinstance(value, str)
+
+
+def _is_reward(value: object) -> bool:
+    return _is_code(value) or is_reward_table(value) or isinstance(value, os.PathLike)
 
 
 def _is_number(value: object) -> bool:

@@ -21,7 +21,10 @@ from rollwright.utils.checks import brief
 
 Conversation = dict[str, Any]
 
-_LEFT_OUT = "episodes that were not scored or have no whole reply to train on, and completions labelled false"
+_LEFT_OUT = (
+    "episodes that were not scored, were stripped by `keep_detail` or have no whole reply to train on, "
+    "and completions labelled false"
+)
 
 
 def read_demonstrations(source: Source, columns: Mapping[str, str]) -> DataReading:

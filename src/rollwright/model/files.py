@@ -145,7 +145,8 @@ def _code_lock(trusted: bool) -> Iterator[None]:
 
 def _fetch_model_code(config: Any, name: str, commit: str | None = None) -> None:
     """A reference is "module.Class" or, for code in another repository, "owner/name--module.Class"."""
-    if reference := (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM"):
+    classes = getattr(config, "auto_map", None) or {}
+    if reference := classes.get("AutoModelForCausalLM") or classes.get("AutoModelForSequenceClassification"):
         repository, _, kind = reference.rpartition("--")
         file = f"{kind.rpartition('.')[0]}.py"
         get_cached_module_file(repository or name, file, revision=None if repository else commit)

@@ -197,7 +197,10 @@ class Codec:
     def _as_text(self, id_: int, source: str) -> list[int]:
         """Some vocabularies hold special tokens as ordinary pieces too. Those are spelt out letter by letter."""
         spelling = self._spellings.get(id_)
-        if spelling is None or spelling not in source:
+        if spelling is None:
+            return [id_]
+        normalizer = self._tokenizer.normalizer  # It may turn wide or capital letters into the token's own.
+        if spelling not in source and not (normalizer and spelling in normalizer.normalize_str(source)):
             return [id_]
         return [token.id for letter in spelling for token in self._tokenizer.model.tokenize(letter)]
 
