@@ -54,7 +54,7 @@ def test_nothing_is_served_without_the_token_which_is_new_at_each_start(tmp_path
     with viewing(path) as address, viewing(path) as other:
         origin, token = address.rstrip("/").rsplit("/", 1)
         for guess in ("", f"/{token[:-1]}", f"/{token}0", urlsplit(other).path, "/%C3%A9"):
-            for page in ("/", "/app.js", "/runs", "/runs/0/manifest", "/runs/0/group?name=g1"):
+            for page in ("/", "/app.js", "/runs", "/runs/0/details", "/runs/0/group?name=g1"):
                 status, body = request(origin + guess, page)
                 assert status == 403 and token.encode() not in body
         assert request(address, "/")[0] == 200
@@ -131,7 +131,7 @@ def test_viewing_changes_nothing_in_the_folder(tmp_path):
     path = run_of(tmp_path / "run", 2)
     before = {file: file.stat().st_mtime_ns for file in (path, *path.rglob("*"))}
     with viewing(path) as address:
-        for question in ("news", "manifest", "findings", "indexed", "episodes", "timeline", "group?name=g1"):
+        for question in ("news", "details", "diagnosis", "indexed", "episodes", "timeline", "group?name=g1"):
             assert request(address, f"/runs/0/{question}")[0] == 200
     assert view(path, "--html", tmp_path / "run.html").exit_code == 0
     assert {file: file.stat().st_mtime_ns for file in (path, *path.rglob("*"))} == before

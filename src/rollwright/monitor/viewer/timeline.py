@@ -54,7 +54,9 @@ class Timeline:
             return {"window": None}
         start, end = stretch
         inside = [played for played in self._played.values() if played.start <= end and played.end >= start]
-        marks = [mark for mark in self._marks if mark.at >= start and (mark.busy[0][0] if mark.busy else mark.at) <= end]
+        marks = [
+            mark for mark in self._marks if mark.at >= start and (mark.busy[0][0] if mark.busy else mark.at) <= end
+        ]
         answer = self._answer(_sample(inside, window.episode), _even_sample(marks, _MAX_MARKS))
         return answer | {"window": self._since(stretch), "total": len(inside)}
 
