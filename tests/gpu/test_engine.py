@@ -23,6 +23,7 @@ from rollwright.learner.learner import Learner
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.sampler.engine import Sampler
 from rollwright.types.request import Request
+from rollwright.types.turn import TokenFilter
 from tiny_models import detokenize
 
 CACHE_TOKENS = 2048
@@ -54,16 +55,20 @@ class Engines:
         shared = random_ids(self._random, max(lengths))
         return [shared[: length // 2] + random_ids(self._random, length - length // 2) for length in lengths]
 
-    def sample(self, prompts, tokens, after_step=lambda step: None):
+    def sample(self, prompts, tokens, after_step=lambda step: None, **options):
         """The replies have different lengths, so that the batch shrinks through several sizes."""
         for key, prompt in enumerate(prompts):
             seed = self._random.randrange(2**31)
-            self.sampler.add(key, Request(prompt_ids=prompt, max_tokens=tokens + key, seed=seed))
+            self.sampler.add(key, Request(prompt_ids=prompt, max_tokens=tokens + key, seed=seed, **options))
         done, step = {}, 0
         while self.sampler.busy:
             done |= self.sampler.step()
             after_step(step := step + 1)
-        return [make_turn(ids, done[key].token_ids, logprobs=done[key].logprobs) for key, ids in enumerate(prompts)]
+        replies = [done[key] for key in range(len(prompts))]
+        return [
+            make_turn(ids, reply.token_ids, logprobs=reply.logprobs, kept_ids=reply.values("kept_ids"))
+            for ids, reply in zip(prompts, replies, strict=True)
+        ]
 
     def learn(self, turns):
         group = make_group([[turn] for turn in turns], [index % 3 for index in range(len(turns))])
@@ -80,7 +85,10 @@ class Engines:
     @torch.no_grad()
     def gap(self, turns):
         """The worst reply's mean difference from plain transformers."""
-        gaps = [flat_logprobs(self.plain, t.prompt_ids, t.token_ids) - torch.tensor(t.logprobs) for t in turns]
+        gaps = [
+            flat_logprobs(self.plain, t.prompt_ids, t.token_ids, kept=t.kept_ids) - torch.tensor(t.logprobs)
+            for t in turns
+        ]
         return max(float(gap.abs().mean()) for gap in gaps)
 
     def assert_exact(self, turns):
@@ -126,7 +134,8 @@ def test_sampled_log_probabilities_are_exact(engines):
     engines.assert_exact(first + second)
 
 
-def test_the_gradient_is_exact(engines, monkeypatch):
+@pytest.mark.parametrize("token_filter", [None, TokenFilter(top_k=20, top_p=0.9, min_p=0.01)], ids=["all", "filtered"])
+def test_the_gradient_is_exact(engines, monkeypatch, token_filter):
     """It is read as the optimizer gets it, since fp16 computes it again after an overflow."""
     ours, update = {}, engines.learner.optimizer.update
 
@@ -135,7 +144,10 @@ def test_the_gradient_is_exact(engines, monkeypatch):
         return update(lr, divisor)
 
     monkeypatch.setattr(engines.learner.optimizer, "update", recording_update)
-    group = engines.learn(engines.sample(engines.prompts(129, 129, 260, 400, 33), 16))
+    prompts = engines.prompts(129, 129, 260, 400, 33)
+    turns = engines.sample(prompts, 16, token_filter=token_filter, record_kept=bool(token_filter))
+    engines.assert_exact(turns)
+    group = engines.learn(turns)
     expected = flat_gradients(engines.plain, [group])[1]
     engines.update(0.0)
     assert relative_error(ours, expected) < GRADIENT_TOLERANCES[engines.precision]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from msgspec.structs import replace
 
 from rollout.clients import HELLO, ask
 from rollout.support import Script, hermes, job, model, search, turns, user
@@ -18,6 +19,7 @@ from rollwright.rollout import endpoint as endpoint_client
 from rollwright.rollout.endpoint import run_on_endpoint
 from rollwright.rollout.gateway import serving
 from rollwright.types.request import Endpoint
+from rollwright.types.turn import TokenFilter
 from rollwright.utils import http
 
 KEY = "secret-key-123"
@@ -52,7 +54,7 @@ async def forgiving(policy, example):
     return 1.0
 
 
-def play_on(answers, agent=forgiving, count=1, **task):
+def play_on(answers, agent=forgiving, count=1, token_filter=None, **task):
     """The episodes, and the bodies that the server got. `answers` is a list, or a function that gives each."""
     bodies = []
 
@@ -67,9 +69,8 @@ def play_on(answers, agent=forgiving, count=1, **task):
         async with TestServer(app, host="127.0.0.1") as server:
             endpoint = Endpoint(base_url=str(server.make_url("/v1/")), model="big", api_key=KEY)
             code = TaskCode(name="t", agent=agent, **task)
-            return await asyncio.gather(
-                *(run_on_endpoint(job({"messages": HELLO}), code, endpoint) for _ in range(count))
-            )
+            each = replace(job({"messages": HELLO}), token_filter=token_filter)
+            return await asyncio.gather(*(run_on_endpoint(each, code, endpoint) for _ in range(count)))
 
     return *asyncio.run(asyncio.wait_for(main(), 30)), bodies
 
@@ -118,6 +119,11 @@ def test_the_settings_of_a_local_call_are_sent_also_from_an_openai_client():
         common | {"max_tokens": 9, "seed": local.requests[0].seed, "stop": ["!"]},
         common | {"max_tokens": 3, "seed": local.requests[1].seed},
     ]
+
+
+def test_only_the_filters_that_are_set_are_sent():
+    _, (body,) = play_on([says("hi")], token_filter=TokenFilter(top_p=0.9, top_k=20))
+    assert (body["top_p"], body["top_k"], "min_p" in body) == (0.9, 20, False)
 
 
 def test_a_malformed_call_gives_the_model_an_error_to_read():
