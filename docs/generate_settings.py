@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Literal, Union, get_args, get_origin
 
 from rollwright.algorithms.algorithm import BUILT_INS
+from rollwright.config.optimizer import LoraSettings, OptimizerSettings
 from rollwright.config.pools import ONLY_FOR, Pool
 from rollwright.config.settings import Settings
 from rollwright.config.task import Code, Data, Rewards, Task
+from rollwright.config.validation import Table
 
 PAGE = Path(__file__).with_name("settings.md")
 
@@ -26,12 +28,13 @@ RUN_NOTES = {
     "group_size": "At least 2 under an advantage that compares them, as the default does. "
     "In a [warm start](warm-start.md) the default is 1",
     "stragglers": "See [stragglers](faults.md#stragglers)",
-    "lr": "The betas are 0.9 and 0.95, there is no weight decay, and the gradient's norm is clipped to 1",
+    "optimizer": "Its keys are [below](#keys-of-optimizer-and-lora). See [optimizers](optimizers.md)",
+    "temperature": "This and the next three are in [sampling](sampling.md)",
     "selection": "Uniform by default. This and the next eleven are in [algorithms](algorithms.md)",
     "loss": '`"supervised"` is for a [warm start](warm-start.md)',
     "kl": "Without `lora`, the learner then holds a frozen copy of them",
     "minibatches": "At most `groups_per_step`",
-    "lora": "Its alpha is 32",
+    "lora": "Its keys are [below](#keys-of-optimizer-and-lora)",
     "precision": "Master weights are always fp32",
     "image_args": "They replace [the model's own](vision.md#tokens)",
     "train_vision": "Not with `lora`",
@@ -79,14 +82,21 @@ _TYPES = {
     dict: "dict",
     Mapping: "dict",
     list: "list",
-    Any: "function or list",
+    tuple: "list",
+    OptimizerSettings: "name or dict",
+    LoraSettings: "dict",
 }
+_BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
+# Of the keys whose values are checked by code of their own.
+_UNTYPED = {"callbacks": "function or list", "name": "text or function", "targets": "text or list"}
 
 
 def render(page: str) -> str:
     """The page, with a fresh table after each marker."""
     tables = {
         "Settings": _table(_model_fields(Settings), RUN_NOTES),
+        "OptimizerSettings": _table(_model_fields(OptimizerSettings), {}),
+        "LoraSettings": _table(_model_fields(LoraSettings), {}),
         "Task": _table(_task_fields(), TASK_NOTES),
         "Pool": _table(_model_fields(Pool), POOL_NOTES),
     }
@@ -110,12 +120,19 @@ def _table(fields: Iterator[tuple[str, str, str, str]], notes: dict[str, str]) -
     return "| Key | Type | Default | Meaning |\n|---|---|---|---|\n" + "".join(rows.values())
 
 
-def _model_fields(table: type[Settings | Pool]) -> Iterator[tuple[str, str, str, str]]:
+def _model_fields(table: type[Table]) -> Iterator[tuple[str, str, str, str]]:
     for key, field in table.model_fields.items():
-        kind = f"{_choices(BUILT_INS[key])}, or your own" if key in BUILT_INS else _type(field.annotation)
-        for bound in field.metadata:
-            kind += f" ≥ {bound.ge}" if hasattr(bound, "ge") else f" > {bound.gt}" if hasattr(bound, "gt") else ""
-            kind += f" and ≤ {bound.le}" if hasattr(bound, "le") else ""
+        if key in BUILT_INS:
+            kind = f"{_choices(BUILT_INS[key])}, or your own"
+        else:
+            kind = _UNTYPED.get(key) or _type(field.annotation)
+        bounds = [
+            f"{sign} {getattr(bound, name)}"
+            for bound in field.metadata
+            for name, sign in _BOUNDS.items()
+            if hasattr(bound, name)
+        ]
+        kind = f"{kind} {' and '.join(bounds)}".rstrip()
         default = "required" if field.is_required() else _value(field.get_default(call_default_factory=True))
         only = f"For {' and '.join(ONLY_FOR[key])} pools only. " if table is Pool and key in ONLY_FOR else ""
         yield key, kind, default, only + field.description
@@ -154,6 +171,8 @@ def _choices(names: Sequence[str]) -> str:
 
 
 def _value(value: object) -> str:
+    if isinstance(value, OptimizerSettings):
+        return _value(value.name)
     if value in (None, [], {}):
         return ""
     return f"`{json.dumps(value)}`" if isinstance(value, str | bool) else f"{value:g}"

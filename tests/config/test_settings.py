@@ -37,7 +37,7 @@ def test_paths_expand_the_home_folder(model, tmp_path, monkeypatch):
         ({"learning_rate": 1e-5}, "Did you mean `lr`"),
         ({"max_tokens": 8}, "on a task"),
         ({"top_p": 0}, "`top_p` must be above 0"),
-        ({"min_p": 0.1}, "renormalise"),
+        ({"top_k": 1}, "`top_k` must be at least 2"),
         ({"steps": "many"}, "`steps` must be a whole number, but it is 'many'"),
         ({"steps": 0}, "`steps` must be at least 1"),
         ({"temperature": 0}, "`temperature` must be above 0"),

@@ -44,7 +44,7 @@ def drawn_from(models, turn, rules):
 def test_logprobs_and_gradients_across_updates_and_a_resume(tiny, tmp_path, rules, held_out):
     # Under plain SGD, the change of the weights is the gradient.
     (tmp_path / "sgd.py").write_text("from torch.optim import SGD\n")
-    settings = {"model": tiny(), "lr": LR, "optimizer": {"name": "sgd.py:SGD", "clip": False}, "script": SCRIPT}
+    settings = {"model": tiny(), "lr": LR, "optimizer": {"name": "sgd.py:SGD", "clip": 0}, "script": SCRIPT}
     settings |= rules | {f"eval_{name}": value for name, value in held_out.items()}
     with launched(tmp_path, hold="g4.0", **settings):
         wait_until(lambda: progress(tmp_path)[0] >= 3)

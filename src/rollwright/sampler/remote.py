@@ -26,6 +26,7 @@ from urllib.parse import urlsplit
 import torch
 from torch import Tensor
 
+from rollwright.config.optimizer import Lora
 from rollwright.model.constraints import TokenSet
 from rollwright.model.files import local_model
 from rollwright.model.vision import refuse_vision_model
@@ -280,7 +281,7 @@ async def open_engine(
     model: str,
     folder: Path,
     precision: str | None = None,
-    lora: int | None = None,
+    lora: Lora | None = None,
     gpus: int = 0,
     url: str | None = None,
     python: str | None = None,
@@ -314,7 +315,7 @@ async def open_engine(
         trust_remote_code=whole.trust_remote_code,
         model_type=exporter.model_type,
         dtype=dtype,
-        lora=lora,
+        lora=exporter.lora_rank,
         sleeps=sleeps,
         surplus_ids=exporter.surplus_ids,
         has_byte_tokens=exporter.has_byte_tokens,
