@@ -21,7 +21,7 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 from rollwright.types.episode import Cause
-from rollwright.types.errors import ToolUnavailable
+from rollwright.types.errors import ContextFull, ToolUnavailable
 from rollwright.types.turn import Turn
 from rollwright.utils import user_code
 from rollwright.utils.threads import daemon_thread
@@ -146,10 +146,10 @@ class SharedLock:
 
 
 def may_pass(error: BaseException) -> bool:
-    """False for what is plainly a bug in the code, which another try would only repeat."""
+    """False for what another try would only repeat: what is plainly a bug in the code, or text that is too long."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(may_pass, error.exceptions))
-    return not isinstance(error, _BUGS)
+    return not isinstance(error, (*_BUGS, ContextFull))
 
 
 def cause_of(error: BaseException) -> Cause:

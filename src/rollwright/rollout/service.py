@@ -25,7 +25,7 @@ from rollwright.rollout.episode_log import tap_streams
 from rollwright.rollout.loop_watch import LoopWatch, Watched, import_one_at_a_time
 from rollwright.rollout.memory_gate import MemoryGate, wait_for_memory
 from rollwright.rollout.scoring import decoder, scorable, score, score_group, unscored
-from rollwright.rollout.task_code import load_code
+from rollwright.rollout.task_code import load_code, load_reward_models
 from rollwright.sampler.client import SamplerClient
 from rollwright.sampler.protocol import Routes
 from rollwright.types.episode import Cause, Episode, EpisodeJob
@@ -272,6 +272,7 @@ def serve_rewards(driver: Channel) -> None:
     """Runs reward functions, on the main thread so that they may use signals."""
 
     def make_handler(jobs: Jobs) -> Callable[[ScoreEpisode], None]:
+        load_reward_models(jobs.tasks.values())
         decode = decoder(jobs.model)
         return lambda message: jobs.start(message.job_id, partial(score_work, jobs, message.work, decode))
 

@@ -39,12 +39,13 @@ _DESCRIPTIVE_VARIABLES = re.compile(
 # Our own settings whose text is a name, a path or one of a few choices.
 _HARMLESS_SETTINGS = re.compile(
     r"model|out|stragglers|lr_decay|aggregation|precision|runtime|weight_store|trackers|name|agent|data|eval_data"
-    r"|columns|reward|group_reward|failure_reward|memory|chat_template|pool|kind|backend|fallback|url|python|packages"
-    r"|silence"
+    r"|columns|failure_reward|memory|chat_template|pool|kind|backend|fallback|url|python|packages"
+    r"|silence|lora"
 )
-_COMPONENTS = ("selection", "group_filter", "shaping", "advantage", "replay", "loss", "loss_weights")
+_COMPONENTS = ("selection", "group_filter", "shaping", "advantage", "replay", "loss", "loss_weights", "optimizer")
 # The options of the built-in components that take text.
 _HARMLESS_COMPONENT_OPTIONS = re.compile(r"name|schedule|templates|part|outcome|verdict|variant|divergence|level")
+_HARMLESS_REWARD_OPTIONS = re.compile(r"name|model|base_url|rubric|pattern|label|reads|revision")
 _HARMLESS_ENGINE_OPTIONS = re.compile(
     r"tokenizer|tokenizer_mode|revision|dtype|kv_cache_dtype|load_format|served_model_name|attention_backend"
     r"|sampling_backend|distributed_executor_backend|scheduling_policy|schedule_policy|log_level|max_model_len"
@@ -106,6 +107,11 @@ def _setting(name: str, value: Any) -> Any:
         return [public_settings(task) for task in value]
     if name == "pools":
         return {pool: public_settings(fields) for pool, fields in value.items()}
+    if name in ("reward", "group_reward"):
+        return _reward(value)
+    if name == "optimizer" and isinstance(value, dict):
+        args = _option("args", value.get("args", {}), lambda text: text if _is_plain(text) else HIDDEN)
+        return _component(value) | {"args": args}
     if name in _COMPONENTS:
         return [_component(each) for each in value] if isinstance(value, list) else _component(value)
     if name == "engine_args":
@@ -115,6 +121,15 @@ def _setting(name: str, value: Any) -> Any:
     if name in ("labels", "image_args", "template_args"):
         return _option(name, value, lambda text: text if _is_plain(text) else HIDDEN)
     return value if isinstance(value, int | float) else _option(name, value, lambda _: HIDDEN)
+
+
+def _reward(setting: Any) -> Any:
+    """A built-in's table has options, which may hold a key. Any other dict or list holds the reward's parts."""
+    if isinstance(setting, dict) and setting.get("name") in ("judge", "regex", "reward_model"):
+        return _options(setting, _HARMLESS_REWARD_OPTIONS)
+    if isinstance(setting, dict):
+        return {part: _reward(each) for part, each in setting.items()}
+    return [_reward(each) for each in setting] if isinstance(setting, list) else _map_text(setting, _cut_urls)
 
 
 def _component(setting: Any) -> Any:
