@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.algorithms.algorithm import BUILT_INS
+from rollwright.config.foreign_settings import is_verl_key
 from rollwright.config.task import hub_name, is_file_list, is_model_folder, is_reward_table, split_reference
+from rollwright.config.unknown_keys import check_keys
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief, suggest
 from rollwright.utils.files import open_text
@@ -27,17 +29,30 @@ def read_config(
     file = Path(os.path.abspath(os.path.expanduser(path)))
     values = read_toml(file)
     _anchor_paths(values, file.parent, local_model)
+    _refuse_flags(overrides)
     changes = [parse_override(override) for override in overrides]
     if any(keys in (["steps"], ["epochs"]) and value is not None for keys, value in changes):
         values.pop("steps", None)
         values.pop("epochs", None)
     for keys, value in changes:
+        if len(keys) > 1 and is_verl_key(keys[0]):
+            values[".".join(keys)] = value  # Whole, for `parse_settings` to answer.
+            continue
         if len(keys) > 1 and keys[0] in _SHORT_FOR and not isinstance(values.get(keys[0], {}), dict):
             values[keys[0]] = {_SHORT_FOR[keys[0]]: values[keys[0]]}
         assign(values, keys, value)
     # The file's paths are absolute by now, so this moves only those of the overrides.
     _anchor_paths(values, Path.cwd(), local_model)
     return values
+
+
+def _refuse_flags(overrides: Sequence[str]) -> None:
+    """TRL's command line has `--learning_rate 1e-6`."""
+    if flags := [override.partition("=")[0] for override in overrides if override.startswith("--")]:
+        try:
+            check_keys(dict.fromkeys(flags))
+        except SettingsError as error:
+            raise SettingsError(f"Settings are given as key=value, with no dashes.\n{error}") from None
 
 
 def read_toml(file: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, NoReturn, TypeGuard
 
+from rollwright.config.unknown_keys import explains_keywords
 from rollwright.types.episode import MAX_REWARD, Example
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import brief, suggest
@@ -162,6 +163,9 @@ class Task:
 
     def _refuse(self, key: str, wanted: str) -> NoReturn:
         raise SettingsError(f"Task {self.name!r}: `{key}` must be {wanted}, but it is {brief(getattr(self, key))}.")
+
+
+Task.__init__ = explains_keywords("task")(Task.__init__)  # type: ignore[method-assign]
 
 
 @dataclass(frozen=True, kw_only=True)
