@@ -2,6 +2,9 @@
 
 The end of the last file may be unfinished, and is then ignored. Anything else that fails its checksum is damage.
 A closed file may be replaced as a whole, with frames that are shorter or left out.
+
+Beside a closed file is its table of contents: the fields of each header, and a checksum of them all. It only spares a
+reader the walk through the file, which makes the system read all of it. One that is absent or does not fit is ignored.
 """
 
 import contextlib
@@ -51,7 +54,10 @@ class SegmentWriter:
             files.remove(draft)
         existing = list(_consecutive(list_segments(folder)))
         self._number = max(len(existing), 1)
-        self._size = sum(_HEADER_BYTES + len(payload) for path in existing[-1:] for _, payload in _frames(path, True))
+        self._size, self._contents = 0, bytearray()
+        for kind, payload in _frames(existing[-1], may_be_torn=True) if existing else ():
+            self._size += _HEADER_BYTES + len(payload)
+            self._contents += signature(kind, payload)
         self._file = self._open()
 
     def append(self, kind: int, payload: bytes) -> None:
@@ -59,7 +65,8 @@ class SegmentWriter:
         self._check_alone()
         if self._size >= self._segment_bytes:
             self.close_segment()
-        rest = memoryview(_header(kind, payload) + payload)
+        header = _header(kind, payload)
+        rest = memoryview(header + payload)
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
@@ -69,13 +76,15 @@ class SegmentWriter:
                 self._file.truncate(self._size)
             raise
         self._size += _HEADER_BYTES + len(payload)
+        self._contents += header[: _FIELDS.size]
 
     def close_segment(self) -> int:
         """Returns the number of the last segment that nothing more will be added to."""
         self._check_alone()
         if self._size:
             self.close()
-            self._number, self._size = self._number + 1, 0
+            _write_contents(self._folder, self._number, self._contents)
+            self._number, self._size, self._contents = self._number + 1, 0, bytearray()
             self._file = self._open()
         return self._number - 1
 
@@ -96,6 +105,7 @@ class SegmentWriter:
             raise RunError(f"Another process has written to the journal in {self._folder}, so this run stops.")
 
     def _open(self) -> BinaryIO:
+        _contents_path(self._folder, self._number).unlink(missing_ok=True)  # From before a damaged end was set aside.
         file = _segment_path(self._folder, self._number).open("ab", buffering=0)
         file.truncate(self._size)  # Drops the torn tail of an earlier writer.
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
@@ -121,15 +131,20 @@ def replace_segment(folder: Path, number: int, frames: Iterable[tuple[int, bytes
     A payload that takes the place of another must end with that one's `signature`.
     """
     path, draft = _segment_path(folder, number), folder / f"{_DRAFT_PREFIX}{token_hex(4)}"
+    contents = bytearray()
     try:
         with draft.open("xb") as file:
             shutil.copymode(path, draft)
             for kind, payload in frames:
-                file.writelines((_header(kind, payload), payload))
+                header = _header(kind, payload)
+                file.writelines((header, payload))
+                contents += header[: _FIELDS.size]
         files.sync(draft)
+        _contents_path(folder, number).unlink(missing_ok=True)
         draft.rename(path)
     finally:
         files.remove(draft)
+    _write_contents(folder, number, contents)
     files.sync(folder)
 
 
@@ -179,8 +194,9 @@ class SegmentReader:
             if number < first:
                 continue
             size = os.fstat(descriptor := self._open(number)).st_size
+            contents = self._contents(size) if number < len(paths) else {}
             while start < size:
-                fields = _parse_header(os.pread(descriptor, _HEADER_BYTES, start))
+                fields = contents.get(start) or _parse_header(os.pread(descriptor, _HEADER_BYTES, start))
                 end = start + _HEADER_BYTES + (fields[1] if fields else 0)
                 if not fields or end > size:
                     break
@@ -224,6 +240,23 @@ class SegmentReader:
         payload = os.pread(self._open(frame.segment), frame.length, frame.offset)
         return payload if crc32(payload) == frame.checksum else None
 
+    def _contents(self, size: int) -> dict[int, tuple[int, int, int]]:
+        """The header at each offset of the open segment. Empty if it has no table of contents that fits it."""
+        try:
+            data = _contents_path(self._folder, self._number).read_bytes()
+        except OSError:
+            return {}
+        table, checksum = data[:-4], data[-4:]
+        if not table or len(table) % _FIELDS.size or crc32(table) != int.from_bytes(checksum, "little"):
+            return {}
+        contents, end = {}, 0
+        for fields in _FIELDS.iter_unpack(table):
+            contents[end] = fields
+            end += _HEADER_BYTES + fields[1]
+        last = max(contents)
+        fits = end == size and _parse_header(os.pread(self._descriptor, _HEADER_BYTES, last)) == contents[last]
+        return contents if fits else {}
+
     def _signatures(self) -> Iterator[tuple[bytes, Frame]]:
         """Each frame of the open segment, under its own signature and that of the frame that it may have replaced."""
         start = 0
@@ -242,6 +275,15 @@ class SegmentReader:
 
 def _segment_path(folder: Path, number: int) -> Path:
     return folder / f"{number:06d}.seg"
+
+
+def _contents_path(folder: Path, number: int) -> Path:
+    return folder / f"{number:06d}.toc"
+
+
+def _write_contents(folder: Path, number: int, table: bytearray) -> None:
+    with contextlib.suppress(OSError):  # Readers can do without it.
+        _contents_path(folder, number).write_bytes(table + crc32(table).to_bytes(4, "little"))
 
 
 def list_segments(folder: Path) -> list[Path]:
