@@ -51,6 +51,8 @@ class Curves(Follower):
         self.marks: list[Mark] = []
         self.starts: list[dict[str, Any]] = []
         """Each START entry, with the `step` that the run had reached."""
+        self.planned_steps: int | None = None
+        """Known also where the settings give `epochs`."""
         self.forks: list[dict[str, Any]] = []
         self.ending: RunState | None = None
         """Set if the latest start recorded its end or its stop."""
@@ -89,6 +91,8 @@ class Curves(Follower):
             case Kind.END:
                 early = entry.get("early") or {}
                 self.ending = RunState("finished", early.get("cause"), early.get("message"), self.measured_at)
+            case Kind.OBSERVATION:
+                self.planned_steps = entry.get("steps", self.planned_steps)
             case Kind.FORK:
                 self.ending = None
                 self.forks.append(entry)

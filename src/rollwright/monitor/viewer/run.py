@@ -70,7 +70,7 @@ class ViewedRun:
                 "held": held,
                 "now": time.time(),
                 "measured_at": curves.measured_at,
-                "planned_steps": None if settings.get("epochs") else settings.get("steps"),
+                "planned_steps": curves.planned_steps or (None if settings.get("epochs") else settings.get("steps")),
                 "best": read_score(self.folder.best_path),
                 "forks": list(curves.forks),
                 "resumes": [start["step"] for start in curves.starts if start["step"]],

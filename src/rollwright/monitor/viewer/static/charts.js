@@ -159,6 +159,8 @@ class MetricChart {
       resumes.map((step) => event(step, resumes.length <= 3 && "resume")),
       svg("path.raw", { d: linePath(train, x, y) }),
       svg("path.smooth", { d: linePath(smooth, x, y) }),
+      // With few steps, each is shown: a line may pass over steps that have no value.
+      x.pixel(1) - x.pixel(0) >= 16 && svg("path.dots", { d: train.map((point) => linePath([point], x, y)).join("") }),
       svg("path.held", { d: linePath(held, x, y) }),
       held.filter(({ value }) => !Number.isNaN(value)).map(ring),
     );

@@ -36,13 +36,13 @@ function overEnvironments({ environments, version }) {
 
 /** `history` takes a run's details. */
 const SETTINGS_TABLES = [
+  { title: "Settings", history: (details) => overStarts(details, "settings") },
   {
     title: "Model, data and code",
     note: "Digests of what the names and paths stood for",
     history: (details) => overStarts(details, "contents"),
     digests: true,
   },
-  { title: "Settings", history: (details) => overStarts(details, "settings") },
   { title: "Hardware and packages", history: overEnvironments },
 ];
 
@@ -65,8 +65,9 @@ class SettingsTab {
     const shown = this.runs.filter((run) => run.shown);
     const details = await Promise.all(shown.map((run) => ask(run, "details")));
     const tables = SETTINGS_TABLES.map((table) => ({ ...table, rows: this.rows(details.map(table.history), table.digests) }));
-    const count = (mark) => number(sum(tables.map(({ rows }) => rows.filter((row) => row[mark]).length)));
-    refill(this.summary, shown.length > 1 && `${count("differs")} different between the runs · `, `${count("changed")} changed at a resume`);
+    const count = (mark) => counted(sum(tables.map(({ rows }) => rows.filter((row) => row[mark]).length)), "row");
+    refill(this.summary, shown.length > 1 && `${count("differs")} with a difference between the runs · `, `${count("changed")} changed at a resume`);
+    this.tables.classList.toggle("single", shown.length === 1);
     const cards = tables.map((table) => this.card(table, shown)).filter(Boolean);
     refill(this.tables, cards.length ? cards : h("div.empty", "No row matches."));
   }
@@ -87,7 +88,11 @@ class SettingsTab {
   card({ title, note, rows }, runs) {
     const wanted = this.filter.value.toLowerCase();
     const kept = rows.filter(({ name, differs, changed }) => name.toLowerCase().includes(wanted) && (differs || changed || !this.only.checked));
-    const cell = (values) => h("td", values.map(({ value, when }) => h("div", value, values.length > 1 && h("span.muted", ` ${when}`))));
+    // What differs comes first, where it is seen without scrolling.
+    kept.sort((a, b) => (b.differs || b.changed) - (a.differs || a.changed));
+    const value = ({ value: text, when }, _, all) =>
+      h(text === "null" ? "div.unset" : "div", text, all.length > 1 && h("span.muted", ` ${when}`));
+    const cell = (values) => h("td", values.map(value));
     const row = ({ name, cells, differs, changed }) =>
       h(`tr${differs ? ".differs" : ""}${changed ? ".changed" : ""}`,
         h("th", name, differs && h("span.badge.warning", "differs"), changed && h("span.badge.info", "changed")), cells.map(cell));

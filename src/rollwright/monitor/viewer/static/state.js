@@ -71,7 +71,7 @@ function recent(rows, key, most) {
     value(last),
     steps(last),
     since > 0 && h("span.stale", `none in ${stepRange(rows.at(-since).step, rows.at(-1).step)}`),
-    having.length > 1 && `was ${value(first)} in ${steps(first)}`,
+    having.length > 1 && `from ${value(first)} at ${steps(first)}`,
   ];
 }
 

@@ -37,11 +37,13 @@ class Timeline {
     const show = (fields) => address.open(address.linkTo("timeline", fields));
     this.step.onchange = () => show({ step: this.step.value });
     this.whole = h("button", { onclick: () => show(this.rangeFields([-this.data.length / 100, this.data.length * 1.01])) }, "Whole run");
-    const heading = (text) => h("h3.muted", text);
     this.slowest.canvas.className = "timeline-slowest";
     this.all.canvas.className = "timeline-all";
-    this.chart = h("div.timeline", heading("Learner"), this.learner, heading("Slowest"), h("div"), this.slowestNames, this.slowest.canvas,
-      heading("All episodes"), this.all.canvas, h("div"), this.axis, h("div"), this.origin);
+    this.chart = h("div.timeline",
+      h("hr"), h("h3.muted", "Learner"), this.learner,
+      h("hr"), h("h3.muted.whole-row", "Slowest"), this.slowestNames, this.slowest.canvas,
+      h("hr"), h("h3.muted", "All episodes"), this.all.canvas,
+      h("div"), this.axis, h("div"), this.origin);
     this.element = h("section",
       h("div.bar", app.runPicker(), h("button", { onclick: () => show({}) }, "Latest"), this.whole, this.step, this.note,
         h("span.muted", "Scroll to zoom, drag to move, click an episode to read it.")),
