@@ -1,6 +1,5 @@
 """Every setting of a run, and the checks that need no file to be read."""
 
-import dataclasses
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,8 @@ from rollwright.config.findings import check_silence
 from rollwright.config.optimizer import Lora, OptimizerSettings, parse_lora, parse_optimizer
 from rollwright.config.pools import Pool, carry_images, check_pools
 from rollwright.config.task import Task, imitates, is_function
-from rollwright.config.validation import Table, explain, unknown_key
+from rollwright.config.unknown_keys import check_keys, check_task_keys, task_label
+from rollwright.config.validation import Table, explain
 from rollwright.types.errors import SettingsError
 from rollwright.types.turn import TokenFilter
 from rollwright.utils.checks import brief
@@ -22,8 +22,6 @@ from rollwright.utils.hub import is_clearly_path
 from rollwright.utils.model_source import ModelSource, pin_model
 
 Precision = Literal["fp32", "bf16", "fp16"]
-
-_TASK_KEYS = [field.name for field in dataclasses.fields(Task)]
 
 
 class Settings(Table):
@@ -186,9 +184,7 @@ class Settings(Table):
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Checks the settings, and leaves exactly one of `steps` and `epochs` set."""
     values = dict(values)
-    for key in values:
-        if key not in Settings.model_fields:
-            raise SettingsError(unknown_key(str(key), Settings.model_fields, _TASK_KEYS))
+    check_keys(values)
     if "tasks" in values:
         values["tasks"] = parse_tasks(values["tasks"])
     values["optimizer"], values["lora"] = parse_optimizer(values.get("optimizer")), parse_lora(values.get("lora"))
@@ -224,15 +220,8 @@ def _parse_task(task: object, index: int) -> Task:
         return task
     if not isinstance(task, Mapping):
         raise SettingsError(f"`tasks.{index}` must be a Task or a dict of its fields, but it is {brief(task)}.")
-    label = f"Task {task['name']!r}" if "name" in task else f"`tasks.{index}`"
-    for key in task:
-        if key in Settings.model_fields:
-            raise SettingsError(
-                f"{label}: `{key}` is a setting of the run, not of a task. "
-                "Move it out of the task: in a config file, above the first [[tasks]]."
-            )
-        if key not in _TASK_KEYS:
-            raise SettingsError(f"{label}: {unknown_key(str(key), _TASK_KEYS)}")
+    label = task_label(task, index)
+    check_task_keys(task, label)
     for key, example in (("name", '"qa"'), ("data", '"train.jsonl"')):
         if key not in task:
             raise SettingsError(f"{label} has no `{key}`. Add one, such as {key} = {example}.")

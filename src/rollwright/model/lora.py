@@ -7,6 +7,7 @@ import torch
 
 from rollwright.config.optimizer import ALL_LINEAR, Lora, LoraSettings
 from rollwright.model.architectures import body_path, has_towers
+from rollwright.model.experts import experts_of
 from rollwright.model.files import first_line
 from rollwright.types.errors import SettingsError
 from rollwright.utils.hub import snapshot_origin
@@ -78,14 +79,15 @@ def _add_to_targets(module: Any, config: Any, targets: str | list[str]) -> None:
                 f"`lora.targets` includes {path}, but an embedding, the head or a convolution cannot have a LoRA. "
                 f"Leave it out, or remove `lora` to train all weights. {choices}"
             )
-    if has_towers(module):  # Their layers often have the same names as the language model's.
+    if _is_multimodal(module):  # The towers' layers often have the same names as the language model's.
         outside = rf"(?!{re.escape(body_path(module))}\.).*"
         config.exclude_modules = "|".join([outside, *(rf".*\.{name}" for name in _unadaptable(module))])
     try:
         get_peft_model(module, config).eval()
     except ValueError as error:
-        fault = f"peft refuses: {first_line(error).rstrip('.')}." if matched else "matches no layer."
-        if isinstance(targets, str) and not matched:
+        is_unknown = not matched and "not found" in str(error)  # peft also knows the names of fused experts.
+        fault = "matches no layer." if is_unknown else f"peft refuses: {first_line(error).rstrip('.')}."
+        if isinstance(targets, str) and is_unknown:
             fault += ' Text is a regular expression for a whole path. Give names as a list, such as ["a", "b"].'
         raise SettingsError(f"`lora.targets` is {targets!r}, which {fault} {choices}") from None
     adapted = [path for path, layer in lora_layers(module) if not hasattr(layer, "parameter_name")]
@@ -94,7 +96,7 @@ def _add_to_targets(module: Any, config: Any, targets: str | list[str]) -> None:
         is_parameter = config.target_parameters and name not in config.target_modules
         if not is_parameter and not any(_matches([name], path) for path in adapted):
             raise SettingsError(f"`lora.targets` has {name!r}, which is no layer that can have a LoRA. {choices}")
-    if isinstance(targets, str) or has_towers(module):  # Not every server reads patterns or exclusions.
+    if isinstance(targets, str) or _is_multimodal(module):  # Not every server reads patterns or exclusions.
         config.target_modules, config.exclude_modules = set(adapted), None
 
 
@@ -113,13 +115,21 @@ def _choices(module: Any) -> str:
         if (isinstance(layer, torch.nn.Linear) or _is_conv1d(layer)) and layer is not head
     }
     names = [name for name in sorted(paths) if name not in left_out]
-    return f"The model's linear layers are {', '.join(names)}, with paths such as {paths[names[0]]}." if names else ""
+    if not names:
+        return ""
+    experts = " Its experts go by the names that they have in its files." if experts_of(module) else ""
+    return f"The model's linear layers are {', '.join(names)}, with paths such as {paths[names[0]]}.{experts}"
 
 
 def _language_model(module: Any) -> dict[str, torch.nn.Module]:
     """Its modules, with the head, by their paths."""
-    body, head = f"{body_path(module)}." if has_towers(module) else "", module.get_output_embeddings()
+    body, head = f"{body_path(module)}." if _is_multimodal(module) else "", module.get_output_embeddings()
     return {path: layer for path, layer in module.named_modules() if path.startswith(body) or layer is head}
+
+
+def _is_multimodal(module: Any) -> bool:
+    """Unlike `has_towers`, this holds for Gemma too."""
+    return module.config.get_text_config() is not module.config and not module.is_remote_code()
 
 
 def _is_conv1d(layer: torch.nn.Module) -> bool:
