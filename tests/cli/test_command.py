@@ -14,7 +14,7 @@ def command(tmp_path, monkeypatch):
     (tmp_path / "run.toml").write_text("epochs = 2\nseed = 1")
 
     def command(*arguments, train=None):
-        monkeypatch.setitem(sys.modules, "rollwright.driver.training", SimpleNamespace(train=train))
+        monkeypatch.setitem(sys.modules, "rollwright.driver.training", SimpleNamespace(run_training=train))
         monkeypatch.setattr(sys, "argv", ["rollwright", *arguments])
         with pytest.raises(SystemExit) as caught:
             main()
@@ -25,7 +25,7 @@ def command(tmp_path, monkeypatch):
 
 def test_train_gets_the_file_with_its_overrides(command):
     calls = []
-    assert command("train", "run.toml", "steps=3", "lr=1e-5", train=lambda **values: calls.append(values)) == 0
+    assert command("train", "run.toml", "steps=3", "lr=1e-5", train=lambda values, _: calls.append(values)) == 0
     assert calls == [{"seed": 1, "steps": 3, "lr": 1e-5}]
 
 
@@ -38,7 +38,7 @@ def test_train_gets_the_file_with_its_overrides(command):
     ],
 )
 def test_an_expected_failure_is_one_message_and_an_exit_code(command, capsys, error, code, message):
-    def train(**values):
+    def train(*_):
         raise error
 
     assert command("train", "run.toml", train=train) == code

@@ -12,7 +12,7 @@ import typer
 from rollwright.cli.check_command import check
 from rollwright.cli.evaluate import evaluate
 from rollwright.cli.options import Config, Overrides
-from rollwright.cli.runs import export, view
+from rollwright.cli.runs import export, fork, train_from_file, view
 from rollwright.cli.serve import serve
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.utils.redaction import without_secrets
@@ -65,13 +65,7 @@ def _fail(message: str, code: int) -> NoReturn:
 
 def train(config: Config, overrides: Overrides = None) -> None:
     """Train a model on the tasks of a config file."""
-    from rollwright.config.loading import read_config
-
-    values = read_config(config, overrides or [])
-
-    from rollwright.driver.training import train as run_training
-
-    run_training(**values)
+    train_from_file(config, overrides or [])
 
 
 def data(
@@ -149,3 +143,4 @@ _register("serve", serve)
 _register("view", view)
 _register("plan", plan)
 _register("export", export)
+_register("fork", fork)

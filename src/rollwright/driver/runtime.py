@@ -13,11 +13,13 @@ from typing import Literal, Protocol, Self, TypeVar
 from msgspec.structs import replace
 
 from rollwright.algorithms.algorithm import BUILT_INS, Objective
-from rollwright.config.pools import learner_pools, pools_of, with_defaults, with_fallbacks
+from rollwright.config.optimizer import OptimizerSettings
+from rollwright.config.pools import Pool, learner_pools, pools_of, with_defaults, with_fallbacks
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task, TaskCode
+from rollwright.driver.reward_models import device_notes, with_reward_models
 from rollwright.learner.client import LearnerClient, TurnTakingClient
-from rollwright.learner.messages import pack_objective
+from rollwright.learner.messages import pack_objective, pack_optimizer
 from rollwright.monitor.progress import Progress
 from rollwright.orchestrator.ports import EpisodeScored, Event, GroupScored, Preparer, Stop
 from rollwright.rollout.admission import Admission
@@ -28,6 +30,7 @@ from rollwright.sampler.protocol import Routes
 from rollwright.store.manifest import secrets_of
 from rollwright.store.storage import Storage
 from rollwright.types.episode import Episode, EpisodeId, EpisodeJob, Span, TrainEpisode
+from rollwright.types.life import Score
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, Position, StepResult
 from rollwright.utils.redaction import hide_in_error, public_messages
@@ -166,11 +169,14 @@ class WorkerRuntime:
         *,
         with_model: bool = True,
         objective: Objective | None = None,
+        reward_commits: Mapping[str, str] | None = None,
     ) -> None:
         """With no `storage` there is no training."""
+        settings = with_reward_models(settings, code, reward_commits)
         self.notes: list[str] = []
         self._settings, self._code, self._storage, self._with_model = settings, code, storage, with_model
         self._objective = pack_objective(objective) if objective else None
+        self._optimizer = pack_optimizer(settings.optimizer) if storage else OptimizerSettings()
         self._secrets = secrets_of(settings)
         self._workers = Workers()
         self._events: deque[Event] = deque()
@@ -178,8 +184,7 @@ class WorkerRuntime:
         self._samplers: SamplerPool | None = None
 
     def __enter__(self) -> Self:
-        settings, emit = self._settings, self._events.append
-        pools = with_defaults(settings.pools, settings.tasks, sampling=self._with_model, learning=bool(self._storage))
+        settings, emit, pools = self._settings, self._events.append, self._pools()
         with ExitStack() as stack:
             stack.push(lambda _kind, error, _traceback: hide_in_error(error))
             launcher: Launcher
@@ -190,8 +195,10 @@ class WorkerRuntime:
             else:
                 launcher = LocalLauncher(pools)
             counts, self.notes = launcher.plan()
+            self.notes += device_notes(launcher.pools)
+            without_code = {"tasks": [], "callbacks": None, "optimizer": self._optimizer, **dict.fromkeys(BUILT_INS)}
             self._run_context = RuntimeContext(
-                settings=settings.model_copy(update={"tasks": [], **dict.fromkeys(BUILT_INS)}),
+                settings=settings.model_copy(update=without_code),
                 tasks=settings.tasks,
                 objective=self._objective,
                 workers=self._workers,
@@ -271,6 +278,10 @@ class WorkerRuntime:
         assert self._learner
         self._learner.save_model()
 
+    def save_best(self, score: Score) -> None:
+        assert self._learner
+        self._learner.save_best(score)
+
     def next_event(self, timeout: float) -> Event | None:
         deadline = self.now() + timeout
         while not self._events and (left := deadline - self.now()) > 0:
@@ -286,6 +297,10 @@ class WorkerRuntime:
 
     def now(self) -> float:
         return time.monotonic()
+
+    def _pools(self) -> dict[str, Pool]:
+        settings = self._settings
+        return with_defaults(settings.pools, settings.tasks, sampling=self._with_model, learning=bool(self._storage))
 
     def _start_task_pools(self, counts: dict[str, int]) -> TaskPools:
         launcher, emit = self._run_context.launcher, self._run_context.emit

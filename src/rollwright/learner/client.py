@@ -22,14 +22,16 @@ from rollwright.learner.messages import (
     Rest,
     Resting,
     RunFacts,
+    WriteBest,
     WriteCheckpoint,
     WriteModel,
 )
-from rollwright.orchestrator.ports import LearnerStarted, ModelSaved, Restarted, Saved
+from rollwright.orchestrator.ports import BestSaved, LearnerStarted, ModelSaved, Restarted, Saved
 from rollwright.sampler.messages import MODEL_WORKER, SamplerLoaded
 from rollwright.sampler.pool import SamplerPool, lost_too_often
 from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import RunError
+from rollwright.types.life import Score
 from rollwright.types.request import ChatSpec
 from rollwright.types.step import Position, StepResult
 from rollwright.types.tokens import TreePath
@@ -79,6 +81,10 @@ class LearnerClient:
         folder = self._run_context.storage.folder
         self._send(WriteModel(folder.model_path, folder.adapter_path))
 
+    def save_best(self, score: Score) -> None:
+        assert self._run_context.storage
+        self._send(WriteBest(self._run_context.storage.folder.best_path, score))
+
     def _send(self, message: object) -> None:
         if self.loaded:
             self._ranks[0].worker.send(message)
@@ -87,10 +93,11 @@ class LearnerClient:
         run_context, storage = self._run_context, self._run_context.storage
         newest = storage.newest if storage else None
         self._starts_at = newest.step if newest else 0
+        every = self._settings.checkpoint_every
         facts = RunFacts(
             inherited=self._version if run_context.running or (storage and storage.resumed) else -1,
             templates=run_context.templates,
-            disk=storage.disk_plan(self._settings.checkpoint_every) if storage and not run_context.running else None,
+            disk=storage.disk_plan(every, self._settings.keep_best) if storage and not run_context.running else None,
             # Without a limit, the prompt is taken to be as long as the longest reply.
             episode_tokens=max((task.max_context or 2 * task.max_tokens for task in run_context.tasks), default=1),
         )
@@ -137,7 +144,7 @@ class LearnerClient:
             case Saved(step) if self._run_context.storage:
                 self._run_context.storage.seal(step)
                 self._run_context.emit(message)
-            case ModelSaved():
+            case ModelSaved() | BestSaved():
                 self._run_context.emit(message)
             case Died() if message.exit_code == PEER_LOST:
                 # The rank that it lost knows the cause, and its message may come a little later.
@@ -246,7 +253,7 @@ class TurnTakingClient(LearnerClient):
                 self._take_turn()
             else:
                 self._sampler_pool.wake()
-        elif isinstance(message, LearnerLoaded | StepResult | Published | ModelSaved):
+        elif isinstance(message, LearnerLoaded | StepResult | Published | ModelSaved | BestSaved):
             self._unanswered -= 1
             self._rest_if_answered()
 

@@ -24,7 +24,7 @@ from rollwright.model.architectures import whole_name
 from rollwright.model.chat_spec import PLAIN_TEMPLATE
 from rollwright.model.files import folder_with, local_model, read_config, read_tokenizer
 from rollwright.model.joined_adapter import write_joined
-from rollwright.model.loading import DTYPES, empty_module, read_module
+from rollwright.model.loading import DTYPES, empty_module, read_module, read_policy_model
 from rollwright.model.model import PolicyModel
 from rollwright.model.parallelize import OwnRows, ProcessGroup, local
 from rollwright.model.vision import write_processor
@@ -39,16 +39,17 @@ from rollwright.model.weight_files import (
     file_keys,
     reported,
 )
-from rollwright.store.best import write_score
-from rollwright.types.errors import RunError
+from rollwright.store.best import RECORD_NAME, write_score
+from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.life import Score
 from rollwright.utils.files import remove, sync, sync_tree
 from rollwright.utils.hub import ADAPTER_FILES, PROCESSOR_FILES
-from rollwright.utils.model_source import ModelSource
+from rollwright.utils.model_source import ModelSource, pin_model
 
 _ADAPTER_FILE = ADAPTER_FILES[0]
 # In a checkpoint whose adapter is joined with the one that the run began from: the run's own part, for a resume.
 _OWN_ADAPTER_FILE = "learner/lora.safetensors"
+_NOT_THE_MODEL = ("learner", "checkpoint.json", RECORD_NAME)
 
 
 @dataclass(frozen=True)
@@ -176,13 +177,33 @@ def read_trained(policy_model: PolicyModel, folder: Path) -> None:
         local(weight).copy_(rows.take(saved[name]))
 
 
+def export_checkpoint(
+    source: Path, folder: Path, precision: str | None, *, adapter: bool, trust_remote_code: bool = False
+) -> None:
+    """Writes a checkpoint or a best model to a new folder, on the CPU: its adapter, or else a whole model.
+
+    Without `precision` nothing is rounded.
+    """
+    has_adapter, is_whole = (source / _ADAPTER_FILE).exists(), any(source.glob("model*.safetensors"))
+    if adapter and not has_adapter:
+        raise SettingsError(f"{source} holds no adapter's file. Leave out --adapter.")
+    if not adapter and not is_whole:
+        model = pin_model(str(source)).with_fields(trust_remote_code=trust_remote_code)
+        # An adapter is rounded stochastically as it is merged. Whole weights are, as they are saved.
+        save_model(read_policy_model(model, precision or "fp32", low_precision=has_adapter), model, folder)
+    elif precision:
+        copy_in_precision(source, folder, precision, trust_remote_code=trust_remote_code)
+    else:
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns(*_NOT_THE_MODEL))
+
+
 def copy_in_precision(source: Path, folder: Path, precision: str, *, trust_remote_code: bool = False) -> None:
     """Copies a saved model or adapter to a new folder, one file of weights at a time."""
     is_model = not (source / _ADAPTER_FILE).exists()
     model = ModelSource(source).with_fields(trust_remote_code=trust_remote_code)
     rounding = Rounding(empty_module(model) if is_model else None, DTYPES[precision])
     size = 0
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors", *_NOT_THE_MODEL))
     for file in source.glob("*.safetensors"):
         try:
             tensors = rounding.stochastic_all(load_file(file))

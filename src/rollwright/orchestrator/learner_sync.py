@@ -17,6 +17,7 @@ from rollwright.config.settings import Settings
 from rollwright.orchestrator.batch_builder import BatchBuilder
 from rollwright.orchestrator.ports import Journal, LearnerEvent, LearnerStarted, ModelSaved, Runtime, Saved
 from rollwright.types.episode import Episode, Groups
+from rollwright.types.life import Score
 from rollwright.types.step import Batch, ResumeState, StepResult
 
 _CHECKPOINT_SECONDS = 600.0
@@ -37,6 +38,7 @@ class LearnerSync:
         """The open step, once it is decided."""
         self.groups: list[list[Episode]] = []
         self._algorithm = algorithm
+        self._forked_at = resume_state.origin.step if resume_state.origin else 0
         self.caught_up = False
         """Whether the learner has learned every finished step."""
         self.model_saved = not steps
@@ -57,6 +59,7 @@ class LearnerSync:
         self._asked_to_save = 0
         self._saved_at = runtime.now()
         self._asked_for_model = False
+        self._asked_for_best: Score | None = None
 
     def add(self, groups: list[list[Episode]]) -> None:
         self.groups += groups
@@ -73,7 +76,7 @@ class LearnerSync:
         """Returns the result and the episodes of a step that was learned for the first time."""
         match event:
             case LearnerStarted(version):
-                self.caught_up, self._asked_for_model = False, False
+                self.caught_up, self._asked_for_model, self._asked_for_best = False, False, None
                 self.saved = self._asked_to_save = version
                 self._catch_up = iter(())
                 if version < self.position.step:
@@ -94,10 +97,18 @@ class LearnerSync:
                 self.model_saved = True
         return None
 
-    def save_if_due(self, stopping: bool) -> None:
+    def end_here(self) -> None:
+        """Makes the latest step the last."""
+        self._steps = self.position.step
+
+    def save_if_due(self, stopping: bool, best: Score | None = None) -> None:
+        """`best` is the score of the latest step, if its model is to be kept."""
         step, now = self.position.step, self._runtime.now()
         if not self.caught_up:
             return
+        if best and best != self._asked_for_best:
+            self._asked_for_best = best
+            self._runtime.save_best(best)
         if self._every:
             due = step // self._every > self._asked_to_save // self._every
         else:
@@ -128,6 +139,8 @@ class LearnerSync:
         for _ in range(first if batch_builder.stateful else 0):
             batch_builder.close_step()  # It counts these steps, but would by now have forgotten their episodes.
         for batch, groups in islice(self._journal.batches(after=first), self.position.step - first):
+            if batch.step <= self._forked_at:  # The components know nothing of a task that only the parent had.
+                groups = [group for group in groups if group[0].task in self._algorithm.run.max_tokens]
             train_episodes = batch_builder.add(groups) + batch_builder.close_step()
             if batch.step > after:
                 yield batch, train_episodes

@@ -6,7 +6,8 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from rollwright.types.episode import Episode, EpisodeJob, Example, Metrics, Split, TrainEpisode
-from rollwright.types.life import Score
+from rollwright.types.life import EndRequest, Score
+from rollwright.types.observation import Observation
 from rollwright.types.step import Batch, ExampleDraw, Position, StepResult
 
 
@@ -106,6 +107,9 @@ class Runtime(Protocol):
     def save_model(self) -> None:
         """Writes the trained model. Answers with `ModelSaved`."""
 
+    def save_best(self, score: Score) -> None:
+        """Writes the learner's present version, which earned `score`, as the best model. Answers with `BestSaved`."""
+
     def next_event(self, timeout: float) -> Event | None:
         """None if nothing happened within `timeout` seconds."""
 
@@ -156,6 +160,8 @@ class Journal(Protocol):
 
     def add_evaluation(self, metrics: Metrics) -> None: ...
 
+    def add_end_request(self, request: EndRequest) -> None: ...
+
     def add_serving(self, version: int) -> None:
         """All samplers have this version."""
 
@@ -179,6 +185,9 @@ class Reporter(Protocol):
     def step(self, metrics: Metrics) -> None: ...
 
     def evaluation(self, metrics: Metrics) -> None: ...
+
+    def observation(self, observation: Observation) -> None:
+        """What finished episodes look like: during a long wait, or before a step's metrics."""
 
     def note(self, text: str) -> None:
         """Something that the user should read."""

@@ -29,7 +29,6 @@ class Scheduler:
         step_sizes: Sequence[int],
         max_lag: int,
         *,
-        epochs: int = 1,
         epoch_ends: Sequence[int] = (),
         spare_groups: int = 0,
         abort: bool = False,
@@ -44,7 +43,7 @@ class Scheduler:
         """No sampler has older weights."""
         self.steps = len(step_sizes)
         self._max_lag, self._spares = max_lag, spare_groups
-        self._epoch_ends = [0, *(epoch_ends or [self.steps // epochs * (epoch + 1) for epoch in range(epochs)])]
+        self._epoch_ends = [0, *(epoch_ends or [self.steps])]
         self._exempt = math.inf if abort else spare_groups
         self._places = [0, *accumulate(step_sizes)]
         """For each step, how many groups it and the steps before it train on."""

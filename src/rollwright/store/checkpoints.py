@@ -31,9 +31,10 @@ class _CheckpointIndex(msgspec.Struct):
 
 
 class Checkpoints:
-    def __init__(self, path: Path, keep: int) -> None:
+    def __init__(self, path: Path, keep: int, pinned: int = 0) -> None:
+        """That of the step `pinned` is never pruned."""
         self.path = path
-        self._keep = max(keep, 1)
+        self._keep, self._pinned = max(keep, 1), pinned
         self._rejected: set[int] = set()
 
     def draft(self, step: int) -> Path:
@@ -90,10 +91,14 @@ class Checkpoints:
                 note(f"Skipped the checkpoint {self._folder(step)}: {flaw or 'it does not match the journal'}.")
         return found
 
+    def whole(self) -> list[Checkpoint]:
+        """It changes nothing, so the run may be another process's."""
+        indices = (index for step in self._steps() if (index := self._index(step)) and not self._flaw(index))
+        return [Checkpoint(index.step, self._folder(index.step), index.record) for index in indices]
+
     def usable(self) -> list[int]:
         """The steps of those that are whole, and that `newest` has not rejected."""
-        indices = (self._index(step) for step in self._steps() if step not in self._rejected)
-        return [index.step for index in indices if index and not self._flaw(index)]
+        return [each.step for each in self.whole() if each.step not in self._rejected]
 
     def after(self, step: int) -> dict[int, Path]:
         """The folders of the checkpoints of later steps, by step."""
@@ -106,7 +111,7 @@ class Checkpoints:
         good = [index.step for index in ours if index.step not in self._rejected and not self._flaw(index)]
         oldest_kept = good[self._keep - 1] if len(good) >= self._keep else 0
         for index in ours:
-            if index.step < oldest_kept and not self._folder(index.step).is_symlink():
+            if index.step < oldest_kept and index.step != self._pinned and not self._folder(index.step).is_symlink():
                 remove(self._folder(index.step, _TRASH))
                 self._folder(index.step).rename(self._folder(index.step, _TRASH))
         self._remove_all(_REPLACED, _TRASH)

@@ -31,13 +31,13 @@ def export_model(
     if not folder.model_path.is_dir():
         raise SettingsError(
             f"The run in {run.path} has no final model: it is still going, or it stopped early. "
-            "If it has checkpoints/, each folder there loads as it is."
+            "Choose one of its steps with --step."
         )
     if not source.is_dir():
         raise SettingsError(f"The run in {run.path} has no adapter, as it did not use `lora`. Leave out --adapter.")
     if Path(os.path.realpath(dest)).is_relative_to(source.resolve()):
         raise SettingsError(f"{dest} is in the folder that is to be copied. Choose another place.")
-    with _new(dest) as draft:
+    with new_path(dest) as draft:
         copy(source, draft)
 
 
@@ -53,7 +53,7 @@ def export_episodes(run: Run, dest: Path, split: Split) -> tuple[int, int]:
         stripped += episode.stripped
         return episode
 
-    with _new(dest) as draft:
+    with new_path(dest) as draft:
         count, episodes = read_episodes(run, split)
         if not count:
             raise SettingsError(f"The run in {run.path} has no {split} episodes, so there is nothing to export.")
@@ -160,9 +160,9 @@ def _schema(json: Any) -> Any:
 
 
 @contextmanager
-def _new(dest: Path) -> Iterator[Path]:
+def new_path(dest: Path) -> Iterator[Path]:
     """Gives a path to write to, and moves the result to `dest` once it is whole."""
-    taken = SettingsError(f"{dest} already exists, and an export never overwrites. Choose another name, or remove it.")
+    taken = SettingsError(f"{dest} already exists, and Rollwright never overwrites. Choose another name, or remove it.")
     if os.path.lexists(dest):
         raise taken
     try:

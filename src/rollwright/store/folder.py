@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
@@ -12,14 +12,18 @@ from typing import Any
 from rollwright.algorithms.algorithm import BUILT_INS
 from rollwright.config.settings import Settings, model_source
 from rollwright.config.task import TaskData
+from rollwright.store.best import read_score
+from rollwright.store.command import Command
 from rollwright.store.entries import ImageIndex
 from rollwright.store.identity import CodeDigests, Identity, Starts, changes, upgrade_identity
 from rollwright.store.journal import JournalWriter
 from rollwright.store.lock import LOCK_PREFIXES, FolderLock, Locked
 from rollwright.store.manifest import DRAFT_NAME, read_manifest, recorded_settings, write_manifest
+from rollwright.store.origin import FIXED_IN_A_FORK, changed_keys, new_origin
 from rollwright.store.resume import JournalState, Recovery, read_history
 from rollwright.types.errors import SettingsError
-from rollwright.types.step import ResumeState
+from rollwright.types.life import Origin, Score
+from rollwright.types.step import Position, ResumeState
 from rollwright.utils.checks import brief
 from rollwright.utils.files import remove, write_failure
 from rollwright.utils.model_source import ModelSource, pin_model
@@ -28,7 +32,9 @@ from rollwright.utils.redaction import public_identity
 _SCRATCH_PREFIX = ".rollwright.scratch-"
 
 # The identity and the digests of the code cover these, by what they hold and not by where that is.
+# Callbacks are not compared at all: a finished run is the same run whoever watched it.
 _COMPARED_ELSEWHERE = {
+    "callbacks",
     *("model", "out", "tasks", "aggregation", *BUILT_INS),
     *("data", "eval_data", "columns", "agent", "reward", "group_reward", "reward_weights", "memory"),
 }
@@ -58,6 +64,10 @@ class RunFolder:
         self._edits: list[str] = []
         self._outdated: set[str] = set()
         self._scratch: Path | None = None
+        self._scores: list[Score] = []
+        self._origin: Origin | None = None
+        self.fork_changes: dict[str, str] | None = None
+        """At a fork's first start: how its identity differs from its parent's, by key."""
         self.notes: list[str] = []
 
     def check_usable(self) -> None:
@@ -71,14 +81,15 @@ class RunFolder:
     def resume(
         self,
         identity: Identity,
-        steps: int,
+        steps: int | Callable[[Origin | None], int],
         code: CodeDigests | None = None,
         model: str = "",
         data: Sequence[TaskData] = (),
     ) -> JournalState:
         """Claims the run that is here, if there is one, and returns what it has done.
 
-        `model` and `data` are what `identity` was made from. A run of format 1 took other digests of them.
+        A fork's `steps` depend on its origin. `model` and `data` are what `identity` was made from. A run of
+        format 1 took other digests of them.
         """
         self.check_usable()
         self._code = code or {}
@@ -94,13 +105,22 @@ class RunFolder:
             history = read_history(frames, ImageIndex(self.journal_path).reader())
             # A run.json that stands in for a damaged one has an empty identity.
             recorded = manifest["identity"] or starts.identity
+            state = history.resume_state
+            has_started = state.origin is not None and state.origin.step == history.forked_at
+            if has_started:  # A kill may have left the parent's identity in run.json.
+                recorded = starts.identity
             self._recorded_identity, read_anew = upgrade_identity(recorded, identity, model, data, self.journal_path)
         changed = changes(self._recorded_identity, identity)
+        if history.forked_at and not has_started:
+            self._start_fork(state, identity)
+            changed, read_anew = [], set()
+        steps = steps(state.origin) if callable(steps) else steps
         if history.decided_steps > steps:
             changed.append(f"it has {history.decided_steps} steps, and `steps` or `epochs` now gives only {steps}")
         false_start = not history.trained and (changed or (history.decided_steps and not history.has_train_episodes))
         self._resumes = not false_start and bool(history.decided_steps or history.resume_state != ResumeState())
-        if self._recovery.damage:  # What it had learned may be in the part that cannot be read.
+        # What it had learned may be in the part that cannot be read, or in its parent's weights.
+        if self._recovery.damage or history.forked_at:
             false_start, self._resumes = False, True
         if self._resumes and changed:
             raise self._refusal(f"holds a run that cannot go on, because {'; '.join(changed)}", "Undo that, or choose")
@@ -111,42 +131,45 @@ class RunFolder:
             self._recovery.check(history.resume_state.position.step)
             self._edits = [f"`{name}` has changed" for name in starts.edits(self._code)]
             history.resume_state.outdated = self._outdated = starts.outdated(self._code) | read_anew
+            self._scores = state.scores
+            state.kept = kept if (kept := read_score(self.best_path)) in state.scores else None
             self.notes += [
                 f"Some rows of task {task!r} now give another prompt or target than when the run began."
                 for task in sorted(read_anew)
             ]
         else:
+            is_own = history.decided_steps or history.ended is not None
             for path in (self.model_path, self.adapter_path, self.checkpoints_path):
-                if os.path.lexists(path) and not history.decided_steps and (not path.is_dir() or os.listdir(path)):
+                if os.path.lexists(path) and not is_own and (not path.is_dir() or os.listdir(path)):
                     raise self._refusal(f"already holds {path.name}/, which a new run would overwrite")
         return history if self._resumes else JournalState()
 
-    def check_same_run(self, settings: Settings) -> list[str]:
+    def check_same_run(self, settings: Settings, go_on: str = "raise `steps` or `epochs` to extend it") -> list[str]:
         """After `resume`, for a finished run. Returns the differences that would not change its result."""
         material, operational = _setting_changes(self._recorded_settings, settings)
         if material or self._edits:
             differences = "; ".join(dict.fromkeys(material + self._edits + operational))
             raise self._refusal(
                 f"holds a finished run that is not this one, because {differences}",
-                "Read it with `rollwright.open_run`, raise `steps` or `epochs` to extend it in the new way, or choose",
+                f"Read it with `rollwright.open_run`, {go_on} in the new way, or choose",
             )
         return operational
 
     def pin_model(self, settings: Settings) -> Settings:
         """After `resume`. Fixes a Hub model, and a Hub base, at the run's commit or, for a new run, at its newest."""
-        recorded = self._recorded_identity if self._resumes else {}
-        commit = recorded.get("model_commit")
-        if commit and "base_commit" not in recorded:
-            source = ModelSource(settings.model).with_fields(commit=commit)
-        else:
-            # A run of format 1 has recorded no commit. The one that it used is most likely still the cache's.
-            base_commit = recorded.get("base_commit")
-            source = pin_model(settings.model, revision=commit, base_revision=base_commit, prefer_cache=self._resumes)
-        # A model that sees cannot sample an image's placeholder, so it could not learn from a reply that has one.
-        source = source.with_fields(text_only=self._resumes and recorded.get("text_only", True))
-        return settings.model_copy(update={"model": model_source(settings.model_copy(update={"model": source}))})
+        return pin_as_recorded(settings, self._recorded_identity if self._resumes else None)
 
-    def begin(self, settings: Settings, identity: Identity) -> None:
+    def pinned(self, key: str) -> Any:
+        """After `resume`. What the run has recorded under this key of its identity. None for a new run."""
+        return self._recorded_identity.get(key) if self._resumes else None
+
+    def check_fork(self, settings: Settings) -> None:
+        """After `resume`, at a fork's first start. `train_vision` is in no identity, and changes what is trained."""
+        before = self._recorded_settings.get("train_vision", False)
+        if settings.train_vision != before:
+            raise self._cannot_fork([f"`train_vision` was {before} and is now {settings.train_vision}"])
+
+    def begin(self, settings: Settings, identity: Identity, command: Command | None = None) -> None:
         """Claims the folder until `close`, or until this process ends."""
         if isinstance(settings.model, ModelSource):
             identity = identity | _pins(settings.model)
@@ -155,11 +178,14 @@ class RunFolder:
         if self._resumes:
             try:
                 self.notes += self._recovery.set_aside()
+                self._set_stray_best_aside(settings)
                 self._journal_start(settings, identity)  # First, since the manifest may be the only sign of an edit.
-                write_manifest(self.path, settings, identity)
+                write_manifest(self.path, settings, identity, command)
             except OSError as error:
                 raise write_failure(self.path, error) from error
-            if self._edits or self._outdated:
+            if self.fork_changes is not None:
+                self.notes.append(self._describe_fork(settings, self.fork_changes))
+            elif self._edits or self._outdated:
                 self.notes.append(_describe_edits(self._edits, self._outdated))
             return
         with self._refusing("written"):
@@ -171,7 +197,8 @@ class RunFolder:
                     raise self._refusal("was taken by another run while this one was starting")
                 self._remove_old_scratch()
             self._set_false_start_aside()
-            write_manifest(self.path, settings, identity)
+            self._set_stray_best_aside(settings)
+            write_manifest(self.path, settings, identity, command)
         self._journal_start(settings, identity)
 
     def keep_tokenizer(self, tokenizer_json: str) -> None:
@@ -202,7 +229,30 @@ class RunFolder:
 
     def _journal_start(self, settings: Settings, identity: Identity) -> None:
         with closing(JournalWriter(self.journal_path)) as journal:
-            journal.add_start(public_identity(identity), self._code, self._outdated, recorded_settings(settings))
+            recorded = recorded_settings(settings)
+            journal.add_start(public_identity(identity), self._code, self._outdated, recorded, self._origin)
+
+    def _start_fork(self, state: ResumeState, identity: Identity) -> None:
+        self.fork_changes = changed = changed_keys(self._recorded_identity, identity)
+        if fixed := [changed[key] for key in FIXED_IN_A_FORK if key in changed]:
+            raise self._cannot_fork(fixed)
+        state.origin = self._origin = origin = new_origin(state, self._recorded_identity, identity, changed)
+        if origin.first >= state.position.reached:
+            state.position = Position(step=origin.step, reached=origin.first)
+
+    def _cannot_fork(self, changes: list[str]) -> SettingsError:
+        return SettingsError(
+            f"The fork in {self.path} goes on from its parent's checkpoint, which holds other weights than these "
+            f"settings train: {'; '.join(changes)}. Undo that, or start a new run with a model from "
+            "`rollwright export --step`."
+        )
+
+    def _describe_fork(self, settings: Settings, changed: Mapping[str, str]) -> str:
+        others, _ = _setting_changes(self._recorded_settings, settings)
+        differences = "; ".join(dict.fromkeys([*changed.values(), *others, *self._edits])) or "nothing has changed"
+        assert self._origin
+        data = " The order of the examples starts afresh." if self._origin.first == self._origin.used else ""
+        return f"This fork goes on from step {self._origin.step} of its parent, and {differences}.{data}"
 
     def _remove_old_scratch(self) -> None:
         for left_over in set(self.path.glob(f"{_SCRATCH_PREFIX}*")) - {self._scratch}:
@@ -230,8 +280,14 @@ class RunFolder:
         """The journal goes last: it is what shows that the others hold nothing learned."""
         for path in (self.model_path, self.adapter_path, self.checkpoints_path, self.journal_path):
             if path.exists():
-                names = (self.path / f"{path.name}.attempt-{number}" for number in itertools.count(1))
-                path.rename(next(name for name in names if not os.path.lexists(name)))
+                _set_aside(path)
+
+    def _set_stray_best_aside(self, settings: Settings) -> None:
+        """One from a false start or from before damage to the journal, or a folder of the user's in its place."""
+        score = read_score(self.best_path)
+        if os.path.lexists(self.best_path) and (score or settings.keep_best) and score not in self._scores:
+            aside = _set_aside(self.best_path)
+            self.notes.append(f"best/ is not the model of any evaluation in the journal. It is kept as {aside.name}/.")
 
     @contextmanager
     def _refusing(self, verb: str) -> Iterator[None]:
@@ -244,6 +300,26 @@ class RunFolder:
 
     def _refusal(self, cause: str, choose: str = "Choose") -> SettingsError:
         return SettingsError(f"`out` is {self.path}, which {cause}. {choose} another `out`.")
+
+
+def pin_as_recorded(settings: Settings, identity: Identity | None) -> Settings:
+    """`identity` is that of the run that goes on, or None for a new one."""
+    resumes, recorded = identity is not None, identity or {}
+    commit = recorded.get("model_commit")
+    if commit and "base_commit" not in recorded:
+        source = ModelSource(settings.model).with_fields(commit=commit)
+    else:
+        # A run of format 1 has recorded no commit. The one that it used is most likely still the cache's.
+        base_commit = recorded.get("base_commit")
+        source = pin_model(settings.model, revision=commit, base_revision=base_commit, prefer_cache=resumes)
+    # A model that sees cannot sample an image's placeholder, so it could not learn from a reply that has one.
+    source = source.with_fields(text_only=resumes and recorded.get("text_only", True))
+    return settings.model_copy(update={"model": model_source(settings.model_copy(update={"model": source}))})
+
+
+def _set_aside(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.attempt-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def _describe_edits(edits: list[str], outdated: set[str]) -> str:
@@ -283,9 +359,10 @@ def _pins(source: ModelSource) -> Identity:
 
 def _pairs(recorded: Mapping[str, Any], settings: Settings) -> Iterator[tuple[str, str, Any, Any]]:
     """A setting that is newer than the run had its default."""
+    defaults = Settings.model_construct().model_dump(exclude=_COMPARED_ELSEWHERE)
     for key, now in settings.model_dump(exclude=_COMPARED_ELSEWHERE).items():
-        if key in recorded:
-            yield key, key, recorded[key], now
+        if recorded:  # A run.json that stands in for a damaged one has none.
+            yield key, key, recorded.get(key, defaults[key]), now
     for before, task in zip(recorded.get("tasks", ()), settings.tasks, strict=False):
         for field in dataclasses.fields(task):
             key = field.name

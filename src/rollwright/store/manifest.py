@@ -12,6 +12,7 @@ from typing import Any
 
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task, is_file_list
+from rollwright.store.command import Command
 from rollwright.store.identity import Identity
 from rollwright.types.errors import SettingsError
 from rollwright.utils.files import sync
@@ -25,10 +26,22 @@ _KIND = "rollwright-run"
 _MAX_DEPTH = 16
 
 
-def write_manifest(folder: Path, settings: Settings, identity: Identity) -> None:
+def write_manifest(folder: Path, settings: Settings, identity: Identity, command: Command | None = None) -> None:
+    before = read_manifest(folder) or {}
     manifest: dict[str, Any] = {"kind": _KIND, "format": FORMAT, "version": version("rollwright")}
     manifest |= {"identity": public_identity(identity), "settings": recorded_settings(settings)}
-    manifest |= _environments(read_manifest(folder) or {})
+    if command:
+        manifest["command"] = command._asdict()
+    if "fork" in before:
+        manifest["fork"] = before["fork"]
+    _write(folder, manifest | _environments(before))
+
+
+def write_forked_manifest(folder: Path, parent: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+    _write(folder, {**parent, "format": FORMAT, **changes})
+
+
+def _write(folder: Path, manifest: Mapping[str, Any]) -> None:
     with (folder / DRAFT_NAME).open("w", encoding="utf-8") as file:
         file.write(json.dumps(manifest, indent=2) + "\n")
         file.flush()
@@ -97,7 +110,8 @@ def secrets_of(settings: Settings) -> Secrets:
 
 
 def _describe_settings(settings: Settings) -> dict[str, Any]:
-    values = settings.model_dump(exclude={"tasks"})
+    values = settings.model_dump(exclude={"tasks", "callbacks"})
+    values["callbacks"] = settings.callbacks  # pydantic would unfold one that is a dataclass.
     values["tasks"] = [_describe_task(task) for task in settings.tasks]
     return dict(_describe(values))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,26 +24,30 @@ class Storage:
         self.resumed = history.resume_state != ResumeState()
         self._forked_at = history.forked_at
         self._schedule, self._keep = schedule, keep
-        self._checkpoints = Checkpoints(folder.checkpoints_path, keep)
+        self._checkpoints = Checkpoints(folder.checkpoints_path, keep, pinned=history.forked_at)
         self._drafts: dict[int, Position] = {}
-
-        def in_journal(record: dict[str, Any]) -> bool:
-            position = record.get("position", {})
-            return bool(position == _describe(history.positions.get(position.get("step"))))
-
         self.newest: Checkpoint | None = None
         if history.positions:
-            self.newest = self._checkpoints.newest(in_journal, note)
+            self.newest = self._checkpoints.newest(partial(is_in_journal, history), note)
             self.discard_drafts()
 
-    def disk_plan(self, every: int | None) -> DiskPlan:
+    @property
+    def newest_step(self) -> int:
+        """The version that a new learner starts from."""
+        return self.newest.step if self.newest else 0
+
+    def disk_plan(self, every: int | None, keep_best: bool = False) -> DiskPlan:
         """Of checkpoints that go by the clock, only the last is certain."""
         count = max(0, (self._schedule.steps - 1) // every - self.resumes_at // every) if every else 0
         if not self.newest or self.newest.step < self._schedule.steps:
             count += 1
         folder = self.folder
         return DiskPlan(
-            checkpoints_path=folder.checkpoints_path, model_path=folder.model_path, checkpoints=count, keep=self._keep
+            checkpoints_path=folder.checkpoints_path,
+            model_path=folder.model_path,
+            checkpoints=count,
+            keep=self._keep,
+            best=keep_best and not folder.best_path.exists(),
         )
 
     def usable_steps(self) -> list[int]:
@@ -63,6 +68,12 @@ class Storage:
         """For when no worker is writing."""
         self._drafts.clear()
         self._checkpoints.discard_drafts()
+
+
+def is_in_journal(history: JournalState, record: dict[str, Any]) -> bool:
+    """Whether a checkpoint's record is that of one of this journal's steps."""
+    position = record.get("position", {})
+    return bool(position == _describe(history.positions.get(position.get("step"))))
 
 
 def _describe(position: Position | None) -> Any:
