@@ -149,3 +149,13 @@ def test_the_roofline_of_a_70b_model():
     assert roofline.learner(32).token_seconds == pytest.approx(8 * 70e9 / 1e15)
     assert roofline.learner(8).traffic_seconds == pytest.approx(3 * 280e9 * 7 / 8 / 200e9)
     assert [roofline.learner_fits(ranks, 8192) for ranks in (32, 64)] == [False, True]
+
+
+def test_muon_fits_on_fewer_ranks_and_takes_longer_over_an_update():
+    model = Model(parameters=70e9, layers=80, width=8192, vocabulary=32_000)
+    gpu = Hardware(count=64, tflops=1000, bandwidth_gb=2000, memory_gb=80)
+    adamw, muon = Roofline(model, gpu), Roofline(model, gpu, "muon")
+    saved = adamw.learner_bytes(32, 8192) - muon.learner_bytes(32, 8192)
+    assert saved == pytest.approx(4 * (70e9 - 2 * 32_000 * 8192) / 32)
+    assert muon.learner_fits(32, 8192) and not adamw.learner_fits(32, 8192)
+    assert muon.learner(32).update_seconds > adamw.learner(32).update_seconds
