@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from rollwright.config.loading import assign, parse_override, read_toml
+from rollwright.config.optimizer import BUILT_IN_OPTIMIZERS
 from rollwright.config.settings import Settings, is_supervised
 from rollwright.config.validation import demand_of
 from rollwright.planner.costs import CHUNK_TOKENS, Cluster, LearnerCosts, ModelledPool, SamplerCosts
@@ -79,6 +80,8 @@ def measure(path: Path) -> Measured:
         weights.append(task["weight"])
     values = {key: settings[key] for key in (*Batching.model_fields, "model")} | {"tasks": tasks}
     values["max_lag"] = sorted({0, 1, 2, settings["max_lag"]})
+    optimizer = settings.get("optimizer", {}).get("name", "adamw")
+    values["optimizer"] = "muon" if optimizer == "muon" else "adamw"
     timed = [step for step in steps if "sampler/seconds" in step]
     step_tokens = settings["groups_per_step"] * fmean(tokens, weights)
     cluster = _cluster(timed, step_tokens, settings["cache_tokens"]) if timed and step_tokens else None
@@ -87,6 +90,8 @@ def measure(path: Path) -> Measured:
     ]
     if any("value_error" in step for step in steps):  # It trains a critic.
         changed.append("advantage")
+    if optimizer not in BUILT_IN_OPTIMIZERS:
+        changed.append("optimizer")
     return Measured(values, settings["model"], cluster, changed)
 
 

@@ -157,9 +157,10 @@ class ImageIndex:
         with self._lock, closing(SegmentReader(self._journal)) as reader:
             if digest not in self._frames:
                 self._catch_up(reader)
-            while (frame := self._frames.get(digest)) and not reader.holds(frame):
+            stale = None
+            while (frame := self._frames.get(digest)) and frame != stale and not reader.holds(frame):
                 # Its segment has been rewritten, which may have moved other images too, or left only an earlier copy.
-                self._frames, self._last = {}, None
+                self._frames, self._last, stale = {}, None, frame
                 self._catch_up(reader)
             payload = reader.payload(frame) if frame else None
         return unpack(payload)["file"] if payload else None
