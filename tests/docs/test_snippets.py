@@ -16,7 +16,7 @@ from rollwright.config.algorithm import load_algorithm
 from rollwright.config.loading import read_config
 from rollwright.config.settings import parse_settings
 from rollwright.data import load_task_data
-from rollwright.driver import evaluation
+from rollwright.driver import debugging, evaluation
 from rollwright.envs import verifiers_env
 from rollwright.rollout.task_code import load_code
 from rollwright.store.export import export_episodes
@@ -113,6 +113,7 @@ def no_model(monkeypatch):
     monkeypatch.setenv("ROLLWRIGHT_REWARD_TOKEN", "0" * 64)
     monkeypatch.setattr(rw, "train", check_training)
     monkeypatch.setattr(evaluation, "run_trial", play_by_script)
+    monkeypatch.setattr(debugging, "run_debug_trial", lambda settings, **_: (play_by_script(settings)[0][0], None))
     # verifiers has a Python of its own, and the environment is the reader's.
     rows = [{"task": {"idx": index}} for index in range(200)]
     examples = create_autospec(verifiers_env.VerifiersEnvironment.examples, return_value=rows)

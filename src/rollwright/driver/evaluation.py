@@ -14,6 +14,7 @@ from msgspec import structs
 from rollwright.algorithms.advantages import succeeded
 from rollwright.config.settings import Settings, model_source, parse_settings
 from rollwright.config.task import Task
+from rollwright.config.unknown_keys import explains_keywords
 from rollwright.data import load_for_evaluation
 from rollwright.driver.runtime import WorkerRuntime
 from rollwright.driver.startup import check_for_endpoint, start_up
@@ -39,6 +40,7 @@ class Evaluation:
         return f"Evaluation(scores={self.scores}, episodes=<{len(self.episodes)}>)"
 
 
+@explains_keywords("evaluate")
 def evaluate(
     *,
     model: str | os.PathLike[str],

@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import time
+from bdb import BdbQuit
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
@@ -38,7 +39,7 @@ _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _starting_loop = threading.Lock()
 
 
-_BUGS = (NameError, SyntaxError, ImportError, TypeError, AttributeError, NotImplementedError)
+_BUGS = (NameError, SyntaxError, ImportError, TypeError, AttributeError, NotImplementedError, BdbQuit)
 # By name, because each client library has classes of its own: requests, openai, aiohttp, httpx, urllib3 and websockets.
 _LOST_CONNECTIONS = {
     "ConnectionError",
@@ -84,6 +85,8 @@ class Attempt:
 
     def on_error(self, error: BaseException, *, ends_episode: bool = True) -> None:
         """Gets each exception that is caught from the user's code, while a debugger can still look at its frames."""
+        if isinstance(error, BdbQuit):  # pdb has read the end of a worker's empty stdin.
+            error.add_note("A worker has no terminal for breakpoint(). Use `rollwright check --debug`.")
 
     def now(self) -> float:
         return time.monotonic()

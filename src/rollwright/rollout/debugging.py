@@ -57,8 +57,10 @@ class _DebuggedAttempt(Watched):
         set_quit = bdb.Bdb.set_quit
 
         def stop_and_quit(debugger: bdb.Bdb) -> None:
-            self.stopped |= not self._in_post_mortem
             set_quit(debugger)
+            if not self._in_post_mortem:
+                self.stopped = True
+                raise asyncio.CancelledError
 
         bdb.Bdb.set_quit = stop_and_quit  # type: ignore[method-assign, assignment]
         try:
@@ -130,7 +132,7 @@ def run_in_terminal(work: Coroutine[Any, Any, T]) -> T:
         main = loop.create_task(work)
         try:
             return loop.run_until_complete(main)
-        except bdb.BdbQuit:
+        except (bdb.BdbQuit, asyncio.CancelledError):  # The second, if pdb had stopped in the event loop's own code.
             raise KeyboardInterrupt from None
         finally:
             # The episode goes first, so that it can still say where it was. Then whatever else it has left running.
