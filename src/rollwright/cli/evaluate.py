@@ -21,16 +21,20 @@ def evaluate(
     from rollwright.config.loading import read_config
     from rollwright.config.settings import parse_settings
     from rollwright.driver import evaluation
+    from rollwright.types.turn import TokenFilter
 
     values = {"out": "."} | read_config(config, overrides or [], local_model=not base_url)
     name = values.get("model") if base_url else None
     settings = parse_settings(values | ({"model": "endpoint"} if name else {}))
+    token_filter = settings.held_out_token_filter or TokenFilter()
     scores = evaluation.evaluate(
         model=str(name or settings.model),
         tasks=settings.tasks,
         samples=settings.eval_samples,
         temperature=settings.held_out_temperature,
-        **(settings.held_out_token_filter.given() if settings.held_out_token_filter else {}),
+        top_k=token_filter.top_k,
+        top_p=token_filter.top_p,
+        min_p=token_filter.min_p,
         limit=limit,
         pass_reward=pass_reward,
         seed=settings.seed,

@@ -1,6 +1,7 @@
 """The server behind `policy.base_url`. It serves a whole process from its own thread, and a key names the episode."""
 
 import asyncio
+import contextvars
 import os
 import socket
 import sys
@@ -65,7 +66,9 @@ def _start() -> str:
             os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{known},127.0.0.1" if known else "127.0.0.1"
     listener = socket.create_server(("127.0.0.1", 0))
     loop = background_loop("rollwright-gateway")
-    asyncio.run_coroutine_threadsafe(start_routes(listener, "policy", _authorise), loop).result(timeout=60)
+    starting = start_routes(listener, "policy", _authorise)
+    # In no episode's context, or what the server logs would count as that episode's output.
+    contextvars.Context().run(asyncio.run_coroutine_threadsafe, starting, loop).result(timeout=60)
     return f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
 
 
