@@ -1,36 +1,27 @@
-"""The episodes of a run: an index that follows its journal, the list with its filters, and transcripts."""
+"""An index of a run's episodes and attempts, which follows its journal."""
 
-import io
-import time
-from base64 import b64encode
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
-from itertools import zip_longest
+from collections.abc import Container, Iterable, Iterator
+from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
 from sys import intern
-from typing import Any, Literal
+from typing import Any
 from zlib import crc32
 
 from msgspec import Raw, Struct, msgpack
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
-from rollwright.monitor.viewer.follower import SLICE_SECONDS, Follower
-from rollwright.store.entries import ImageIndex, Kind
-from rollwright.store.folder import RunFolder
+from rollwright.monitor.viewer.follower import Follower
+from rollwright.store.entries import Kind
 from rollwright.store.segments import Frame, SegmentReader
 from rollwright.types.episode import split_of
-from rollwright.types.image_files import BadImage, open_image, portable
 from rollwright.types.values import unpack
-from rollwright.utils.redaction import without_secrets
+from rollwright.utils.redaction import public_episode
 
-_SMALL_BYTES = 50_000
-_SMALL_PIXELS = 768
-_PAGE_ROWS = 50
-_PREVIEW_LETTERS = 160
-_REPLY_FIELDS = ("text", "reasoning", "tool_calls", "finish_reason", "logprobs", "versions")
-_TURN_FIELDS = (*_REPLY_FIELDS, "parent", "player", "train", "reward", "info")
+_TEXT_FIELDS = frozenset(
+    {"parent", "base", "shared_messages", "messages", "prefix", "text", "reasoning", "tool_calls", "finish_reason"}
+    | {"player", "train", "reward", "info"}
+)
 
 
 class Row(Struct, gc=False):
@@ -57,7 +48,7 @@ class Row(Struct, gc=False):
     retried: bool = False
     """Whether it is an attempt that failed, and was to be played again."""
     example: int | None = None
-    """A checksum of a held-out example."""
+    """A checksum of a held-out example, unless `keep_detail` has removed that."""
     scored_in: Frame | None = None
     advantages: list[float | None] | None = None
     """None unless a step trained on it."""
@@ -77,6 +68,7 @@ class _EpisodeSummary(Struct, gc=False):
     reward: float | None = None
     step: int | None = None
     example: Raw = Raw()
+    stripped: bool = False
     timeline: list[tuple[str, float, float]] = []
 
 
@@ -104,6 +96,8 @@ read_head = msgpack.Decoder(_EpisodeSummary).decode
 _read_group = msgpack.Decoder(_Group).decode
 _read_batch = msgpack.Decoder(_Batch).decode
 _read_step = msgpack.Decoder(_Step).decode
+_read_fields = msgpack.Decoder(dict[str, Raw]).decode
+_read_list = msgpack.Decoder(list[dict[str, Raw]]).decode
 
 
 class EpisodeIndex(Follower):
@@ -129,12 +123,6 @@ class EpisodeIndex(Follower):
             for row in rows:
                 if (payload := reader.payload(row.frame)) is not None:
                     yield row, payload
-
-    def final_score(self, row: Row) -> dict[str, Any]:
-        """A reward over the whole group comes after the episode's own entry."""
-        with closing(SegmentReader(self.journal)) as reader:
-            payload = reader.payload(row.scored_in) if row.scored_in else None
-        return next((score for score in unpack(payload)["scores"] if score["id"] == row.id), {}) if payload else {}
 
     def _clear(self) -> None:
         self.revision = 0
@@ -201,7 +189,7 @@ class EpisodeIndex(Follower):
             changed=self.revision,
             attempt=self._failed_attempts.get(head.id, 0) + 1,
             retried=frame.kind == Kind.ATTEMPT,
-            example=crc32(head.example) if split == "eval" else None,
+            example=crc32(head.example) if split == "eval" and not head.stripped else None,
         )
         self.tasks.add(row.task)
         if not row.retried:
@@ -216,187 +204,43 @@ class EpisodeIndex(Follower):
         self._groups.setdefault(row.group, []).append(row)
 
 
-def entry_of(row: Row, payload: bytes) -> dict[str, Any]:
-    entry: dict[str, Any] = unpack(payload)
+def entry_of(row: Row, payload: bytes, columns: Container[str] = ()) -> dict[str, Any]:
+    """Its turns have their text, and those of their `columns` of numbers, which take far longer to decode."""
+    entry = _read_fields(payload)
     if row.frame.kind == Kind.GROUP:
-        entry = next(unplayed for unplayed in entry["unplayed"] if unplayed["id"] == row.id)
-    return entry
+        entry = next(each for each in _read_list(entry["unplayed"]) if msgpack.decode(each["id"]) == row.id)
+    turns = [
+        {name: value for name, value in turn.items() if name in _TEXT_FIELDS or name in columns}
+        for turn in _read_list(entry["turns"])
+    ]
+    unpacked: dict[str, Any] = unpack(msgpack.encode({**entry, "turns": turns}))
+    return unpacked
 
 
-# An episode as the page shows it: for each turn, what was new to the model and each token of its reply.
+class EntryReader:
+    """Reads episodes for one request. Close it after use."""
 
+    def __init__(self, journal: Path) -> None:
+        self._entries = SegmentReader(journal)
+        self._groups = SegmentReader(journal)
+        # Neighbours in a list are mostly of a few groups.
+        self._group_payload = lru_cache(maxsize=64)(self._groups.payload)
 
-def find_tokenizer(folder: RunFolder, model: object) -> Tokenizer | None:
-    """The run's own copy, or else the model's if it is on this machine. Nothing is downloaded."""
-    from huggingface_hub import try_to_load_from_cache
+    def payload(self, row: Row) -> bytes | None:
+        """None if the journal was replaced or damaged since it was indexed."""
+        return self._entries.payload(row.frame)
 
-    paths = [folder.tokenizer_path, folder.model_path / "tokenizer.json"]
-    if isinstance(model, str):
-        paths.append(Path(model, "tokenizer.json"))
-        with suppress(ValueError, OSError):  # It is not a name on the Hub.
-            if isinstance(cached := try_to_load_from_cache(model, "tokenizer.json"), str):
-                paths.append(Path(cached))
-    for path in paths:
-        with suppress(Exception):  # The library raises nothing narrower.
-            return Tokenizer.from_file(str(path))
-    return None
+    def scores(self, row: Row) -> bytes:
+        """Its group's entry, which has what a reward over the whole group made of it. Empty until there is one."""
+        return (row.scored_in and self._group_payload(row.scored_in)) or b""
 
+    def entry(self, row: Row, payload: bytes, columns: Container[str] = ()) -> dict[str, Any]:
+        """With its final score. A folder of format 1 may hold secrets, which are hidden here."""
+        entry = entry_of(row, payload, columns)
+        if scores := self.scores(row):
+            entry |= next((score for score in unpack(scores)["scores"] if score["id"] == row.id), {})
+        return public_episode(entry)
 
-def transcript(row: Row, entry: dict[str, Any], tokenizer: Tokenizer | None) -> dict[str, Any]:
-    turns = []
-    for turn, advantage in zip_longest(entry["turns"], (row.advantages or [])[: len(entry["turns"])]):
-        messages = turn["messages"]  # The journal holds only those that an earlier turn did not have.
-        if turn["parent"] is not None and messages and messages[0].get("role") == "assistant":
-            messages = messages[1:]  # The earlier reply, which is shown as tokens.
-        tokens = _token_texts(tokenizer, turn["token_ids"]) if tokenizer else None
-        shown = {key: turn[key] for key in _TURN_FIELDS}
-        turns.append(shown | {"messages": messages, "tokens": tokens, "advantage": advantage})
-    return row.public() | {key: entry[key] for key in ("example", "reason", "rewards", "info")} | {"turns": turns}
-
-
-def _token_texts(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
-    """A character that takes several tokens goes with the last of them."""
-    stream = DecodeStream(skip_special_tokens=False)
-    try:
-        pieces = [stream.step(tokenizer, token) or "" for token in ids]
-    except Exception:  # Some decoders rewrite earlier text, which a stream cannot do.
-        return [tokenizer.decode([token], skip_special_tokens=False) for token in ids]
-    if pieces and not pieces[-1]:
-        pieces[-1] = "\N{REPLACEMENT CHARACTER}"
-    return pieces
-
-
-# The episode list: filters, order and text search, a page at a time. static/source.js does the same for an export.
-
-
-class Query(Struct):
-    split: str = ""
-    task: str = ""
-    status: str = ""
-    step: int | None = None
-    text: str = ""
-    order: Literal["newest", "oldest", "best", "worst"] = "newest"
-    offset: int = 0
-    among: int | None = None
-    """How many episodes the run had at the first page, so that new ones do not shift the later pages."""
-
-
-def list_episodes(index: EpisodeIndex, query: Query) -> dict[str, Any]:
-    """A search that runs out of time returns what it has, and `next` says where to go on."""
-    everything = index.rows()[: query.among]
-    rows = _ordered(_filtered(everything, query), query.order)
-    needle = query.text.lower()
-    prefilter = _prefilter(needle)
-    deadline = time.monotonic() + SLICE_SECONDS
-    found: list[dict[str, Any]] = []
-    offset = query.offset
-    for row, payload in index.payloads(rows[offset:]):
-        offset += 1
-        if not prefilter or prefilter in payload.lower():
-            entry = entry_of(row, payload)
-            if (shown := _match(entry, needle) if needle else preview(entry)) is not None:
-                found.append(row.public() | {"preview": shown})
-        if len(found) == _PAGE_ROWS or time.monotonic() > deadline:
-            break
-    else:
-        offset = len(rows)
-    following = offset if offset < len(rows) else None
-    return {"rows": found, "total": len(rows), "next": following, "among": len(everything)}
-
-
-def preview(entry: dict[str, Any]) -> str:
-    """The start of the last reply, or else of the reason why the episode failed."""
-    answer = next((turn for turn in reversed(entry["turns"]) if turn["train"]), None)
-    calls = [call["function"] for call in answer["tool_calls"]] if answer else []
-    said = answer and (answer["text"] or " ".join(f"{call['name']}({call['arguments']})" for call in calls))
-    return str(said or without_secrets(entry["reason"] or ""))[:_PREVIEW_LETTERS]
-
-
-def _searchable(entry: dict[str, Any]) -> Iterator[str]:
-    for turn in entry["turns"]:
-        yield from _strings([turn["text"], turn["reasoning"], turn["tool_calls"]])
-        yield from _strings([message.get("content") for message in turn["messages"]])
-    yield from _strings([entry["id"], entry["reason"], entry["example"], entry["info"]])
-
-
-def _strings(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict) and value.get("type") == "text" and "text" in value:
-        yield from _strings(value["text"])
-    elif isinstance(value, dict | list) and not digest_of(value):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
-def _match(entry: dict[str, Any], needle: str) -> str | None:
-    for text in _searchable(entry):
-        if (at := text.lower().find(needle)) >= 0:
-            return text[max(at - 20, 0) :][:_PREVIEW_LETTERS]
-    return None
-
-
-def _prefilter(needle: str) -> bytes:
-    """Bytes that every matching entry holds once its ASCII is lowered. Most entries then need no decoding."""
-    kept = "".join(letter if letter.isascii() or letter == letter.upper() else "\0" for letter in needle)
-    return max(kept.encode(errors="surrogatepass").split(b"\0"), key=len)
-
-
-def _filtered(rows: list[Row], query: Query) -> list[Row]:
-    for key in ("split", "task", "status", "step"):
-        if (wanted := getattr(query, key)) not in ("", None):
-            rows = [row for row in rows if getattr(row, key) == wanted]
-    return rows
-
-
-def _ordered(rows: list[Row], order: str) -> list[Row]:
-    if order == "oldest":
-        return rows
-    rows = rows[::-1]
-    if order == "newest":
-        return rows
-    sign = -1 if order == "best" else 1
-    return sorted(rows, key=lambda row: float("inf") if row.reward is None else sign * row.reward)
-
-
-# The images of episodes. What reaches a page has been opened as a raster image, and is always PNG or JPEG.
-
-
-def digest_of(value: object) -> str | None:
-    """The digest of the value, if it is an image in a message or in an example."""
-    if not isinstance(value, dict):
-        return None
-    digest = value.get("digest") if value.get("type") == "image" else value.get("$image")
-    return digest if isinstance(digest, str) else None
-
-
-def digests_in(value: object) -> Iterator[str]:
-    if digest := digest_of(value):
-        yield digest
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from digests_in(item)
-
-
-def full_size(index: ImageIndex, digest: str) -> tuple[str, bytes] | None:
-    """The media type and the file. None if it is absent or broken, as an example's may be."""
-    try:
-        return portable(data) if (data := index.get(digest)) else None
-    except BadImage:
-        return None
-
-
-def small_data_url(index: ImageIndex, digest: str) -> str | None:
-    if not (shown := full_size(index, digest)):
-        return None
-    kind, data = shown
-    if len(data) > _SMALL_BYTES:
-        try:
-            image = open_image(data)
-        except BadImage:
-            return None
-        image.thumbnail((_SMALL_PIXELS, _SMALL_PIXELS))
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=80)
-        kind, data = "image/jpeg", file.getvalue()
-    return f"data:{kind};base64,{b64encode(data).decode()}"
+    def close(self) -> None:
+        self._entries.close()
+        self._groups.close()

@@ -1,39 +1,85 @@
 "use strict";
 // What the server would answer about episodes, worked out from the data of an exported file.
 
-/** If it is an image in a message, or in an example. */
-function digestOf(value) {
-  const digest = value?.type === "image" ? value.digest : value?.$image;
-  return typeof digest === "string" && /^[0-9a-f]{64}$/.test(digest) ? digest : null;
-}
+/** Ranks after every reward. */
+const UNSCORED_RANK = 1e300;
 
 function imageAddress(run, digest) {
+  if (!/^[0-9a-f]{64}$/.test(digest)) return null;
   return EXPORTED ? EXPORTED[run.number].images[digest] : `runs/${run.number}/image?digest=${digest}`;
 }
 
-function exportedEpisodes(data, query) {
-  const wanted = (row) => ["split", "task", "status", "step"].every((key) => !query[key] || query[key] === `${row[key]}`);
-  const rows = data.rows.filter(wanted);
-  if (query.order !== "oldest") rows.reverse();
-  const sign = { best: -1, worst: 1 }[query.order];
-  const rank = (row) => (row.reward === null ? Number.MAX_VALUE : sign * row.reward);
-  if (sign) rows.sort((a, b) => rank(a) - rank(b));
-  const strings = (value) => {
-    if (!value || typeof value !== "object") return [value];
-    if (value.type === "text" && "text" in value) return strings(value.text);
-    return digestOf(value) ? [] : Object.values(value).flatMap(strings);
-  };
-  const needle = query.text.toLowerCase();
-  const found = rows.flatMap((row) => {
-    if (!needle) return [row];
-    const { id, reason, example, info, turns } = data.groups[row.group].find((episode) => episode.id === row.id);
-    const said = turns.map((turn) => [turn.text, turn.reasoning, turn.tool_calls, turn.messages.map((m) => m.content)]);
-    const place = (text) => (typeof text === "string" ? text.toLowerCase().indexOf(needle) : -1);
-    const text = strings([said, id, reason, example, info]).find((each) => place(each) >= 0);
-    return text ? [{ ...row, preview: text.slice(Math.max(place(text) - 20, 0)).slice(0, 160) }] : [];
-  });
-  return { rows: found, total: rows.length, next: null };
+function textsOfCall(call) {
+  return [call.name, ...call.arguments.flat()];
 }
 
-EXPORTED_ANSWERS.episodes = exportedEpisodes;
-EXPORTED_ANSWERS.group = (data, { name }) => data.groups[name] ?? [];
+function textsOfMessage(message) {
+  const texts = message.parts.filter((part) => typeof part === "string");
+  return [message.name, message.reasoning, ...texts, ...message.calls.flatMap(textsOfCall)];
+}
+
+/** As `searched_texts` in transcripts.py. */
+function searchedTexts(episode) {
+  const ofTurn = (turn) => {
+    const messages = [...turn.new.map((added) => episode.messages[added.message]), turn.reply];
+    return [...messages.flatMap(textsOfMessage), turn.player ?? "", ...turn.notes.flat()];
+  };
+  const fields = [...episode.example, ...episode.notes, ...episode.logged].flat();
+  const names = [episode.id, episode.task, ...Object.keys(episode.rewards)];
+  return [episode.reason, ...names, ...episode.turns.flatMap(ofTurn), ...fields, episode.output];
+}
+
+function firstHit(episode, needle) {
+  for (const text of searchedTexts(episode)) {
+    const at = text.toLowerCase().indexOf(needle);
+    if (at < 0) continue;
+    const start = Math.max(at - 40, 0);
+    return (start ? "…" : "") + text.slice(start, at + needle.length + 240);
+  }
+  return null;
+}
+
+function rankIn(order, { reward, number: place }) {
+  if (order === "oldest") return [0, place];
+  if (order === "newest") return [0, -place];
+  return [reward === null ? UNSCORED_RANK : reward * (order === "best" ? -1 : 1), -place];
+}
+
+function compareRanks(a, b) {
+  return a.rank[0] - b.rank[0] || a.rank[1] - b.rank[1];
+}
+
+/** Every attempt that the file holds, in the journal's order. */
+function exportedAttempts(data) {
+  return Object.values(data.episodes).flat().sort((a, b) => a.number - b.number);
+}
+
+function exportedAttempt(data, { id, attempt }) {
+  return exportedAttempts(data).findLast((each) => each.id === id && (!attempt || each.attempt === attempt));
+}
+
+EXPORTED_ANSWERS.episodes = (data, query) => {
+  const passes = (row) => {
+    if (["split", "task", "step"].some((key) => query[key] && query[key] !== `${row[key]}`)) return false;
+    if (query.status) return query.status === (row.retried ? "retried" : row.status);
+    return !row.retried || query.text !== "";
+  };
+  const matching = exportedAttempts(data).filter(passes);
+  const needle = query.text.toLowerCase();
+  const rows = matching
+    .map((row) => ({ ...row, rank: rankIn(query.order, row), hit: needle && firstHit(row, needle) }))
+    .filter((row) => row.hit || !needle);
+  const total = matching.filter((row) => !row.retried || query.status === "retried").length;
+  return { rows, total, next: null, progress: 1, changed: [], revision: 1, known: 0 };
+};
+
+EXPORTED_ANSWERS.group = (data, { id }) => exportedAttempts(data).filter((row) => row.group === data.episodes[id]?.[0]?.group);
+
+EXPORTED_ANSWERS.evaluations = (data, { id }) => {
+  const { slot } = exportedAttempt(data, { id });
+  return exportedAttempts(data).filter((row) => row.split === "eval" && row.slot === slot && !row.retried);
+};
+
+EXPORTED_ANSWERS.episode = (data, wanted) => ({ episode: exportedAttempt(data, wanted) ?? null });
+
+EXPORTED_ANSWERS.tokens = (data, wanted) => ({ tokens: exportedAttempt(data, wanted)?.tokens ?? null });
