@@ -17,7 +17,7 @@ _REPLIERS_TRIED = 4
 """Of the turns whose replies read the same, only the latest few are tried."""
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True):
     """Where a message was first shown."""
 
     turn: int

@@ -21,6 +21,7 @@ COUNTED_COLUMNS = frozenset({"shared_ids", "prompt_ids", "token_ids"})
 """With these in its entry, a transcript has each turn's counts of tokens."""
 _PREVIEW_LETTERS = 240
 _MAX_DEPTH = 64
+_WORD = re.compile(r"[^\s,]{1,60}")
 
 Fields = list[tuple[str, str]]
 """Names, each with its value as text."""
@@ -43,7 +44,7 @@ class ShownMessage(Struct):
 def summary(row: Row) -> dict[str, Any]:
     """What the index knows, without reading the journal."""
     seconds = None if row.start is None or row.end is None else row.end - row.start
-    known = {"number": row.number, "changed": row.changed, "seconds": seconds, "scored": row.scored_in is not None}
+    known = {"number": row.number, "changed": row.changed, "start": row.start, "seconds": seconds}
     if row.split == "eval":
         known |= {"slot": GroupId.parse(row.group).number, "checksum": row.example}
     return row.public() | known
@@ -159,7 +160,7 @@ def _conversation(stored: list[dict[str, Any]]) -> tuple[dict[int, ShownMessage]
                 prompt.append(messages.number(message))
         reply = _reply(turn)
         lineage = branches.add(prompt, messages.number(reply), [hint for hint in (parent, base) if hint is not None])
-        shown = asdict(lineage) | {name: turn[name] for name in ("finish_reason", "player", "train", "reward")}
+        shown = asdict(lineage) | {name: turn[name] for name in ("parent", "finish_reason", "player", "train", "reward")}
         shown |= {"reply": reply, "notes": _fields(turn["info"])}
         if "token_ids" in turn:
             shown |= {"tokens": len(turn["token_ids"]), "context": turn["shared_ids"] + len(turn["prompt_ids"])}
@@ -254,7 +255,7 @@ def _as_text(value: object, depth: int = 0) -> str:
     if isinstance(value, dict):
         return "\n".join(_as_line(_as_text(name), item, depth) for name, item in value.items())
     texts = [_as_text(item, depth + 1) for item in value]
-    if all(isinstance(item, int | float) for item in value):
+    if not any(isinstance(item, dict | list) for item in value) and all(map(_WORD.fullmatch, texts)):
         return f"[{', '.join(texts)}]"
     return "\n".join("- " + text.replace("\n", "\n  ") for text in texts)
 

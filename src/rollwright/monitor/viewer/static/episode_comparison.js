@@ -51,7 +51,7 @@ function evaluationScores({ same, others }, chip) {
   const column = (step) => {
     const rows = same.filter((row) => row.step === step);
     const rewards = rows.map((row) => row.reward).filter((reward) => reward !== null);
-    const average = rows.length > 1 && h("span.average", `mean ${number(sum(rewards) / rewards.length)}`);
+    const average = rows.length > 1 && h("span.average", `mean ${number(mean(rewards))}`);
     return h("div.evaluation", h("div", h("b", `Step ${number(step)}`), " ", average), h("div.bar", rows.map((row) => chip(row, null))));
   };
   const different = new Set(others.map((row) => row.step)).size;
@@ -71,8 +71,10 @@ function columnHead(episode, href) {
   const title = episode.split === "eval" ? `Step ${number(episode.step)}` : episode.id;
   const link = h("a", { key: "alone", href, title: "Read it alone" }, title);
   const about = [episode.split === "eval" && episode.id, episode.retried && `attempt ${episode.attempt}`].filter(Boolean);
+  const parts = Object.entries(episode.rewards).map(([name, value]) => `${name} ${number(value)}`);
+  const length = episode.stripped ? [] : [counted(episode.turns.length, "turn")];
   return [
     h("div.bar", h("h3", link), statusBadge(episode), h("span.muted.grow", about.join(" · ")), h("b.score", number(episode.reward))),
-    h("div.muted", [counted(episode.turns.length, "turn"), ...Object.entries(episode.rewards).map(([name, value]) => `${name} ${number(value)}`)].join(" · ")),
+    h("div.muted", [...length, ...parts].join(" · ")),
   ];
 }

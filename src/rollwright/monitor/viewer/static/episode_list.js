@@ -49,16 +49,17 @@ class Listing {
   /** Takes in what was added or has changed. With more than `most` such rows, it gives up and is `overrun`. */
   async update(most, isWanted) {
     this.stale = false;
-    const { revision, reading } = this.first;
+    const { revision, began, known } = this.first;
     const news = { since: revision, known: this.latest.known, until_reward: this.next?.[0], until_number: this.next?.[1] };
     const first = await this.ask(null, news);
+    if (first.began === began && first.revision < revision) return; // The journal is being read again.
     const found = [...first.rows];
     for (let page = first; page.next !== null && found.length <= most; ) {
       if (!isWanted()) return;
       page = await this.ask(page.next, news);
       found.push(...page.rows);
     }
-    this.overrun = found.length > most || first.reading !== reading;
+    this.overrun = found.length > most || (known > 0 && first.began !== began);
     if (this.overrun) return;
     this.first = first;
     for (const changed of first.changed) this.rows.delete(changed);

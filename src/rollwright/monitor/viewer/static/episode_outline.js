@@ -27,21 +27,14 @@ function layOutTree(turns) {
   });
 }
 
-function treeShape(tag, attributes) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  return element;
-}
-
 function treeRow({ lane, from, above, below }, turn, lanes) {
   const spacing = Math.min(14, OUTLINE_TREE_PIXELS / lanes);
   const x = (of) => 6 + of * spacing;
   const [middle, bottom] = [OUTLINE_ROW_PIXELS / 2, OUTLINE_ROW_PIXELS];
   const lines = [...above.map((of) => `M${x(of)} 0V${middle}`), ...below.map((of) => `M${x(of)} ${middle}V${bottom}`)];
   if (from >= 0 && from !== lane) lines.push(`M${x(from)} 0Q${x(from)} ${middle} ${x(lane)} ${middle}`);
-  const kind = turn.follows === null ? "start" : "on";
-  const node = treeShape("circle", { cx: x(lane), cy: middle, r: 3.5, class: kind });
-  return fill(treeShape("svg", { width: x(lanes - 1) + 6, height: bottom }), treeShape("path", { d: lines.join("") }), node);
+  const node = svg(turn.follows === null ? "circle.start" : "circle", { cx: x(lane), cy: middle, r: 3.5 });
+  return svg("svg", { width: x(lanes - 1) + 6, height: bottom }, svg("path", { d: lines.join("") }), node);
 }
 
 class TurnOutline {

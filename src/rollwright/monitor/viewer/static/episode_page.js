@@ -13,9 +13,13 @@ const EPISODE_KEYS = [
 class EpisodePage {
   /** The transcripts in sight, by `keyOf`. */
   transcripts = new Map();
+  /** What was asked of the server for them, likewise. */
+  fetched = new Map();
   asked = 0;
   title = h("div.episode-title");
-  neighbours = h("div.episode-neighbours");
+  chips = h("div.chips");
+  views = h("div.bar");
+  neighbours = h("div.episode-neighbours", this.chips, this.views);
   tokenChoice = h("span.bar");
   hits = h("span.muted", { id: "hits" });
   body = h("div.episode-body");
@@ -51,8 +55,8 @@ class EpisodePage {
     return address.tab === "episodes" && address.get("episode") !== "";
   }
 
-  keyOf({ id, attempt }) {
-    return JSON.stringify([this.app.run.number, id, attempt]);
+  keyOf({ id, attempt, start }) {
+    return JSON.stringify([this.app.run.number, id, attempt, start]);
   }
 
   listLink() {
@@ -73,6 +77,8 @@ class EpisodePage {
     if (asked !== this.asked || !this.isShown()) return;
     const attempts = members.filter((row) => row.id === id);
     const row = attempts.findLast((each) => ["", `${each.attempt}`].includes(address.get("attempt")));
+    // A journal that `keep_detail` has rewritten is read again, and the reader need not notice.
+    if (run.index.progress < 1 && !row && run === this.run && id === this.episode?.id) return;
     if (!row) return this.showAbsent(id);
     const compare = ["group", row.split === "eval" && "evaluations"].find((kind) => kind === address.get("compare")) ?? "";
     const evaluations = compare === "evaluations" && splitByExample(await ask(run, "evaluations", { id }), row);
@@ -81,7 +87,7 @@ class EpisodePage {
     const [episode, ...others] = await Promise.all([row, ...columns].map((each) => this.fetch(run, each)));
     if (asked !== this.asked || !this.isShown()) return;
     if (!episode) return this.showAbsent(id);
-    Object.assign(this, { episode, attempts, group, evaluations, compare });
+    Object.assign(this, { run, episode, attempts, group, evaluations, compare });
     this.drawBody(run, others.filter(Boolean));
     this.drawHead();
     this.scrollAsAsked();
@@ -98,7 +104,6 @@ class EpisodePage {
   async fetch(run, row) {
     const key = this.keyOf(row);
     const wanted = { id: row.id, attempt: row.attempt };
-    this.fetched ??= new Map();
     const held = this.fetched.get(key) ?? {};
     this.fetched.set(key, held);
     const forget = (error) => {
@@ -120,7 +125,7 @@ class EpisodePage {
     const { index, reading } = this.app.run;
     const text = index.progress < 1 ? `Looking for ${name}${reading}` : `This ${EXPORTED ? "file" : "run"} does not hold ${name}.`;
     Object.assign(this, { episode: null, layout: null, transcripts: new Map(), outline: null });
-    refill(this.title, this.backLink());
+    redraw(this.title, this.backLink());
     this.neighbours.hidden = this.tools.hidden = true;
     fill(this.body, h("div.empty", text));
   }
@@ -152,7 +157,7 @@ class EpisodePage {
     if (isNew || look !== this.look) {
       const omitted = this.compare ? sharedOpening(shown) : 0;
       transcripts.forEach((transcript, at) => {
-        transcript.draw({ needle: this.needle, colouring: this.colouring, omitted });
+        transcript.draw({ needle: this.needle, colouring: this.colouring, compared: this.compare !== "", omitted });
         if (isNew) transcript.returnTo(places[at]);
       });
       if (this.compare) this.drawOpening(transcripts.find((transcript) => transcript.sections.length), omitted);
@@ -160,6 +165,7 @@ class EpisodePage {
     }
     Object.assign(this, { layout, look });
     if (this.compare) this.drawColumnHeads(transcripts);
+    if (isNew) this.body.querySelector(".column[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }
 
   arrange(transcripts) {
@@ -173,19 +179,20 @@ class EpisodePage {
     const [{ episode, element }] = transcripts;
     this.outline = new TurnOutline(episode.turns, (index) => this.chooseTurn(index));
     const help = EPISODE_KEYS.map(([keys, meaning]) => h("div", h("span", keys.split(" ").map((key) => h("kbd", key))), meaning));
-    fill(this.body, h("aside", this.outline.element, h("div.key-help", help)), element);
+    fill(this.body, h("aside", this.outline.element, h("details.key-help", h("summary", "Keys"), help)), element);
     this.outline.point(0);
     // So that the keys that scroll act on it.
     if (!this.element.contains(document.activeElement)) element.focus({ preventScroll: true });
   }
 
   drawOpening(transcript, count) {
-    fill(this.opening, transcript?.episode.turns[0].new.slice(0, count).map((added, at) => transcript.message(added, 0, at)));
+    const messages = transcript?.episode.turns[0].new.slice(0, count).map((added, at) => transcript.message(added, 0, at));
+    fill(this.opening, transcript && h("div.episode-details", transcript.example()), messages);
   }
 
   drawColumnHeads(transcripts) {
     transcripts.forEach(({ episode }, at) => {
-      refill(this.heads[at], columnHead(episode, address.link({ ...fieldsOfEpisode(episode), compare: null, with: null })));
+      redraw(this.heads[at], columnHead(episode, address.link({ ...fieldsOfEpisode(episode), compare: null, with: null })));
       this.heads[at].parentNode.ariaCurrent = episode.id === this.episode.id ? "true" : null;
     });
   }
@@ -203,7 +210,7 @@ class EpisodePage {
     const options = [["", "Text"], ...Object.entries(COLOURINGS).map(([name, { label }]) => [name, label])];
     const hasColours = [...this.transcripts.values()].some(({ episode }) => episode.tokens?.some((tokens) => tokens.logprobs.length));
     const choice = choiceOf(options, this.colouringName(), (tokens) => address.amend({ tokens }));
-    refill(this.tokenChoice, choice, this.colouring && hasColours && colourScale(this.colouring));
+    redraw(this.tokenChoice, choice, this.colouring && hasColours && colourScale(this.colouring));
     if (document.activeElement !== this.find) this.find.value = this.needle.text;
   }
 
@@ -214,27 +221,23 @@ class EpisodePage {
     const size = !episode.stripped && `${counted(episode.turns.length, "turn")} · ${counted(tokens, "token")}`;
     const timeline = address.linkTo("timeline", fieldsOfEpisode(episode));
     const time = episode.seconds !== null && h("a", { key: "time", href: timeline, title: "See it on the timeline" }, duration(episode.seconds));
-    const facts = [mark(episode.task), useOf(episode), size, time].filter(Boolean).map((fact) => h("span", fact));
+    const facts = [mark(episode.task), useOf(episode, this.group, this.run), size, time].filter(Boolean).map((fact) => h("span", fact));
     const ofTurns = episode.turns.map((turn) => turn.reward).filter((reward) => reward !== null);
     const parts = [...Object.entries(episode.rewards), ...(ofTurns.length ? [["turn rewards", sum(ofTurns)]] : [])];
     const figure = (kind, name, value) => h(kind, h("span.muted", name), h("b", number(value)));
-    refill(
+    redraw(
       this.title,
       this.backLink(),
       h("div.grow", h("div.bar", h("h2", mark(episode.id)), statusBadge(episode)), h("div.episode-facts", facts)),
       h("div.reward-parts", parts.map(([name, value]) => figure("div.reward-part", mark(name), value))),
-      figure("div.reward-part.total", "Reward", episode.reward),
+      figure("div.reward-part.total", episode.status === "failed" && episode.reward !== null ? "Counts as" : "Reward", episode.reward),
     );
   }
 
   drawNeighbours() {
     const { episode, attempts, group, evaluations, compare } = this;
-    const columns = [...this.transcripts.values()].map((transcript) => transcript.episode.id);
-    const toggle = ({ id }) => {
-      const ids = columns.includes(id) ? columns.filter((each) => each !== id) : [...columns, id];
-      if (ids.length) address.amend({ with: ids.join(",") });
-    };
-    const chip = (row, label) => rewardChip(row, label, columns.includes(row.id), () => (compare ? toggle(row) : this.open(row)));
+    const columns = this.idsInSight();
+    const chip = (row, label) => rewardChip(row, label, columns.includes(row.id), () => (this.compare ? this.toggleColumn(row) : this.open(row)));
     const size = EXPORTED?.[this.app.run.number].group_sizes[episode.group];
     const ofGroup = [
       h("span.muted", `Group ${episode.group}`),
@@ -244,23 +247,30 @@ class EpisodePage {
     const attemptChip = (row) => rewardChip(row, `${row.attempt}`, row.attempt === episode.attempt, () => this.open(row));
     const views = [["", "Episode"], ["group", "Compare group"], ...(episode.split === "eval" ? [["evaluations", "Across evaluations"]] : [])];
     const step = (key, title, by) => h("button", { key, title, ariaLabel: title, onclick: () => this.stepInList(by) }, key);
-    this.chips ??= h("div.chips");
-    this.views ??= h("div.bar");
-    refill(this.chips, evaluations ? evaluationScores(evaluations, chip) : ofGroup);
-    refill(
+    redraw(this.chips, evaluations ? evaluationScores(evaluations, chip) : ofGroup);
+    redraw(
       this.views,
       !compare && (attempts.length > 1 || episode.retried) && h("span.bar.attempts", h("span.muted", "Attempt"), attempts.map(attemptChip)),
       choiceOf(views, compare, (kind) => address.go({ compare: kind, with: null })),
       step("↑", "Previous in the list", -1),
       step("↓", "Next in the list", 1),
     );
-    if (!this.neighbours.firstChild) fill(this.neighbours, this.chips, this.views);
   }
 
   // Moving about
 
   open(row) {
     if (row) address.go({ ...fieldsOfEpisode(row), with: null });
+  }
+
+  idsInSight() {
+    return [...this.transcripts.values()].map((transcript) => transcript.episode.id);
+  }
+
+  toggleColumn({ id }) {
+    const columns = this.idsInSight();
+    const ids = columns.includes(id) ? columns.filter((each) => each !== id) : [...columns, id];
+    if (ids.length) address.amend({ with: ids.join(",") });
   }
 
   stepInGroup(by) {

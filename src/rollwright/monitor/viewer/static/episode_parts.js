@@ -45,13 +45,13 @@ function placeInGroup({ id }) {
 }
 
 /** What became of an episode, in words. */
-function useOf({ split, step, trained, retried, status, scored }) {
+function useOf({ split, step, trained, retried, status }, group, run) {
   if (retried) return "This attempt failed, so it does not count";
   if (split === "eval") return step === null ? "Held out" : `Evaluates step ${number(step)}`;
   if (trained) return `Trained in step ${number(step)}`;
-  if (step !== null) return `Left out of step ${number(step)}, which trained on its group`;
-  if (status === "filtered" || status === "cancelled") return "Not trained on";
-  return scored ? "Waiting for a step" : "Waiting for its group";
+  if (step !== null && group.some((row) => row.trained)) return `Its group was trained in step ${number(step)}, without it`;
+  if (step !== null) return `Left out of step ${number(step)}, as was all of its group`;
+  return run.state === "finished" || status === "filtered" || status === "cancelled" ? "Not trained on" : "Not trained on so far";
 }
 
 function excerpt(text) {
@@ -79,13 +79,12 @@ function firstAndLastLine(text) {
 }
 
 function callInShort(call) {
-  const values = call.arguments.map(([name, value]) => (call.arguments.length > 1 ? `${name}: ` : "") + excerpt(value));
-  return values.join(", ");
+  return call.arguments.map(([, value]) => excerpt(value)).join(", ");
 }
 
 function messageInShort({ parts, calls, reasoning }) {
   const said = parts.map((part) => (typeof part === "string" ? excerpt(part) : "[image]"));
-  return [...calls.map((call) => `${call.name} ${callInShort(call)}`), ...said].join(" · ") || excerpt(reasoning);
+  return [...calls.map((call) => `${call.name}(${callInShort(call)})`), ...said].join(" ") || excerpt(reasoning);
 }
 
 /** A click shows it over the whole page. */
@@ -106,12 +105,10 @@ function thumbnail(run, { digest, width, height }) {
   return button;
 }
 
-/** As `fill`, for a part that is drawn again while it is in use. A control with the same `key` keeps the focus. */
-function refill(element, ...children) {
+/** As `refill`, for a part with controls. If it has changed, the control with the same `key` keeps the focus. */
+function redraw(element, ...children) {
   const focused = element.contains(document.activeElement) ? document.activeElement.key : null;
-  const { scrollLeft, scrollTop } = element;
-  fill(element, children);
-  Object.assign(element, { scrollLeft, scrollTop });
+  refill(element, children);
   if (!focused) return;
   [...element.querySelectorAll("a, button")].find((control) => control.key === focused)?.focus({ preventScroll: true });
 }

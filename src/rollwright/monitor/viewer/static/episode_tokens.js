@@ -45,7 +45,7 @@ const COLOURINGS = {
 
 function colourScale({ scale: [start, colours, end] }) {
   if (!colours.length) return null;
-  const style = `background: linear-gradient(to right, ${[colours[0], ...colours]})`;
+  const style = `background: linear-gradient(to right, ${colours.length > 1 ? colours : [colours[0], colours[0]]})`;
   return h("span.bar.muted", start, h("span.colour-scale", { style }), end);
 }
 

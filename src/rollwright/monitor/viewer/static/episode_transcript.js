@@ -5,6 +5,9 @@
 const SHORT_LINES = 6;
 const SHORT_LETTERS = 600;
 const SHORT_CALL_LETTERS = 100;
+const SHORT_TRACEBACK_LINES = 12;
+/** What a group's reward or a step may change after an episode has ended. */
+const LATE_FIELDS = ["status", "reward", "rewards", "reason", "error", "logged", "step", "trained", "changed"];
 
 function isShortText(text) {
   return text.length <= SHORT_LETTERS && countLines(text) <= SHORT_LINES;
@@ -24,11 +27,11 @@ class Transcript {
     this.painter = new IntersectionObserver((changes) => this.paint(changes), { root: this.element, rootMargin: "100%" });
   }
 
-  /** With a `colouring`, replies are shown as tokens. The first `omitted` messages are shown elsewhere. */
-  draw({ needle, colouring, omitted = 0 }) {
+  /** With a `colouring`, replies are shown as tokens. In a comparison, the example and `omitted` messages are elsewhere. */
+  draw({ needle, colouring, compared, omitted }) {
     const place = this.place();
     if (needle.text !== this.needle?.text) this.forgetClosedFolds();
-    Object.assign(this, { needle, colouring: this.episode.tokens ? colouring : null, omitted, facts: [] });
+    Object.assign(this, { needle, colouring: this.episode.tokens ? colouring : null, compared, omitted, facts: [] });
     this.painter.disconnect();
     this.failure = h("div");
     this.sections = this.episode.turns.map((turn, index) => this.turn(turn, index));
@@ -42,17 +45,12 @@ class Transcript {
   }
 
   /** The turns never change. A later score, reason or advantage is put in without moving anything. */
-  update({ turns, messages, tokens, ...latest }) {
-    const { status, reward, rewards, reason, error, step, trained, scored, changed, logged } = latest;
-    Object.assign(this.episode, { status, reward, rewards, reason, error, step, trained, scored, changed, logged });
-    turns.forEach((turn, index) => (this.episode.turns[index].advantage = turn.advantage));
-    this.episode.turns.forEach((turn, index) => fill(this.facts[index], this.factsOf(turn)));
-    const shown = JSON.stringify([status, reason]);
-    if (this.failure.shown !== shown) fill(this.failure, reason && this.reason());
-    this.failure.shown = shown;
-    const values = JSON.stringify(logged);
-    if (this.logged.shown !== values) fill(this.logged, this.fieldsFold("logged", "Logged", logged));
-    this.logged.shown = values;
+  update(latest) {
+    for (const name of LATE_FIELDS) this.episode[name] = latest[name];
+    latest.turns.forEach((turn, index) => (this.episode.turns[index].advantage = turn.advantage));
+    this.episode.turns.forEach((turn, index) => refill(this.facts[index], this.factsOf(turn)));
+    refill(this.failure, this.episode.reason && this.reason());
+    refill(this.logged, this.fieldsFold("logged", "Logged", this.episode.logged));
   }
 
   // Moving about
@@ -144,20 +142,26 @@ class Transcript {
     return h(kind, this.needle.mark(text));
   }
 
+  /** The model's own words, letter for letter. Only what it has fenced as code is set apart. */
+  prose(text) {
+    const pieces = text.split(/(^```[^]*?^```$\n?)/m);
+    return h("div.prose", pieces.map((piece, at) => (at % 2 ? this.text(piece) : this.needle.mark(piece))));
+  }
+
   fields(fields) {
     return h("dl.fields", fields.map(([name, value]) => [h("dt", this.needle.mark(name)), h("dd", this.text(value))]));
   }
 
   fieldsFold(key, title, fields, images = []) {
     if (!fields.length) return null;
-    const hint = fields.slice(0, 12).map(([name, value]) => (isShortText(value) && !value.includes("\n") ? `${name} ${excerpt(value)}` : name));
+    const hint = fields.slice(0, 12).map(([name, value]) => (value.includes("\n") ? name : `${name}: ${excerpt(value)}`));
     const build = () => [images.map((digest) => thumbnail(this.run, { digest })), this.fields(fields)];
     return this.fold({ key, title, hint: hint.join(" · "), texts: fields.flat() }, build);
   }
 
   reason() {
     const { status, error, reason } = this.episode;
-    const whole = { key: "reason", title: "Details", hint: sizeOfText(reason), texts: [reason] };
+    const whole = { key: "reason", title: "Details", hint: sizeOfText(reason), texts: [reason], open: countLines(reason) <= SHORT_TRACEBACK_LINES };
     const more = reason.trim() !== error && this.fold(whole, () => this.text(reason));
     return h(status === "failed" ? "div.reason.failed" : "div.reason", this.text(error, "p"), more);
   }
@@ -170,13 +174,17 @@ class Transcript {
     return colouring && !tokens && h("p.notice", advice);
   }
 
+  example() {
+    return this.fieldsFold("example", "Example", this.episode.example, this.episode.example_images);
+  }
+
   details() {
-    const { example, example_images: images, notes, output } = this.episode;
+    const { notes, output } = this.episode;
     const printed = { key: "output", title: "Output", hint: `${sizeOfText(output)} · ${firstAndLastLine(output)}`, texts: [output] };
     this.logged = h("div");
     return h(
       "div.episode-details",
-      this.fieldsFold("example", "Example", example, images),
+      !this.compared && this.example(),
       this.fieldsFold("notes", "Notes", notes),
       this.logged,
       output && this.fold(printed, () => this.text(output)),
@@ -189,7 +197,10 @@ class Transcript {
   }
 
   turnLink(index) {
-    const go = () => (this.goTo(index), this.onTurn(index, true));
+    const go = () => {
+      this.goTo(index);
+      this.onTurn(index, true);
+    };
     return h("button.turn-link", { onclick: go }, `turn ${index + 1}`);
   }
 
@@ -236,7 +247,7 @@ class Transcript {
   reasoning({ reasoning }, key) {
     if (!reasoning) return null;
     const about = { key: `${key} reasoning`, title: "Reasoning", hint: excerpt(reasoning), texts: [reasoning] };
-    return this.fold(about, () => this.text(reasoning, "div.prose.reasoning"));
+    return this.fold(about, () => h("div.reasoning", this.prose(reasoning)));
   }
 
   calls({ calls }, key) {
@@ -252,7 +263,7 @@ class Transcript {
   reply(turn, index) {
     const { reply, player } = turn;
     const key = `reply ${index}`;
-    const said = reply.parts.map((text) => this.text(text, "div.prose"));
+    const said = reply.parts.map((text) => this.prose(text));
     const parsed = [this.reasoning(reply, key), said, this.calls(reply, key)];
     const isEmpty = !reply.reasoning && !reply.parts.length && !reply.calls.length;
     const content = this.colouring ? this.tokens(turn, index) : [parsed, isEmpty && h("div.muted", "An empty reply")];
@@ -262,8 +273,11 @@ class Transcript {
     return h("div.message.reply", h("div.speaker", speaker), body);
   }
 
-  factsOf({ tokens, context, advantage, reward, train, finish_reason: finish }) {
+  factsOf({ tokens, context, advantage, reward, train, finish_reason: finish, parent, follows, dropped }) {
+    const rewritten = follows !== null && parent !== follows && !dropped.length;
+    const why = "The agent or the template changed what came before, so the prompt does not go on from the last reply's tokens";
     return [
+      rewritten && h("span.badge", { title: why }, "earlier tokens rewritten"),
       finish === "length" && h("span.badge.truncated", "cut off"),
       reward !== null && h("span.badge.info", `reward ${number(reward)}`),
       !train && h("span.badge", "not trained"),
