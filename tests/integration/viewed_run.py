@@ -103,6 +103,8 @@ async def repair(policy, example):
     reply.info["screen"] = "unchanged"
     verdict = await policy.chat(messages, tools=tools, choices=["It is fixed.", f"I give up. {HOSTILE}"])
     policy.notes["files"] = ["dates.py"]
+    policy.log("edits", 3)
+    print(f"wrote the patch for {example['messages'][-1]['content']}")
     if trouble == "broken":
         raise TypeError("a patch must be text")
     return {"fixed": float(verdict.text == "It is fixed."), "tidy": 0.5}

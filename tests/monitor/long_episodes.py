@@ -1,8 +1,10 @@
-"""Episodes of coding agents, with large results and branches, to write into a journal."""
+"""Episodes with many turns and branches to write into a journal, and the viewer's answers about episodes."""
 
 import json
 
 from monitor.journals import BEGAN, turn
+from rollwright.monitor.viewer.run import open_runs
+from rollwright.store.export import to_json
 from rollwright.types.episode import Episode, Span
 
 SYSTEM = {"role": "system", "content": "You are a careful software engineer.\n" + "Follow the project's style.\n" * 12}
@@ -60,3 +62,36 @@ def coding(group, index, turns=100, lines=400, **fields):
     fields = {"reward": 0.9, "rewards": {"tests": 1.0, "length": -0.1}, "example": {"issue": TASK}} | fields
     timeline = [Span("environment", BEGAN, BEGAN + 412)]
     return Episode(id=f"{group}.{index}", group=group, task="code", turns=made, timeline=timeline, **fields)
+
+
+def read(path):
+    [run] = open_runs([path])
+    run.curves.catch_up()
+    run.index.catch_up()
+    return run
+
+
+def answer(run, question, **query):
+    """As the page gets it."""
+    return json.loads(to_json(run.pages.answer(question, {name: str(value) for name, value in query.items()})))
+
+
+def listed(run, **query):
+    page = answer(run, "episodes", **query)
+    rows = page["rows"]
+    while page["next"]:
+        page = answer(run, "episodes", **query, after_reward=page["next"][0], after_number=page["next"][1])
+        rows += page["rows"]
+    return rows
+
+
+def ids(run, **query):
+    return [row["id"] for row in listed(run, **query)]
+
+
+def shown(run, episode, **query):
+    return answer(run, "episode", id=episode, **query)["episode"]
+
+
+def tokens_of(run, episode):
+    return answer(run, "tokens", id=episode)["tokens"]

@@ -16,30 +16,11 @@ from monitor.journals import (
     seeing,
     writing,
 )
-from rollwright.monitor.viewer import episodes as listing
-from rollwright.monitor.viewer import follower
-from rollwright.monitor.viewer.run import Seen, open_runs
+from monitor.long_episodes import ids, listed, read, shown, tokens_of
+from rollwright.monitor.viewer import follower, listing
+from rollwright.monitor.viewer.run import Seen
 from rollwright.store.segments import SegmentReader, SegmentWriter, read_frames
 from rollwright.types.episode import Episode
-
-
-def read(path):
-    [run] = open_runs([path])
-    run.curves.catch_up()
-    run.index.catch_up()
-    return run
-
-
-def listed(run, **query):
-    rows, page = [], {"next": 0, "among": None}
-    while page["next"] is not None:
-        page = run.pages.answer("episodes", query | {"offset": page["next"], "among": page["among"]})
-        rows += page["rows"]
-    return rows
-
-
-def ids(run, **query):
-    return [row["id"] for row in listed(run, **query)]
 
 
 def test_a_reader_goes_on_from_any_frame_across_segments(tmp_path):
@@ -72,12 +53,12 @@ def test_episodes_agree_with_the_run_even_when_read_one_entry_at_a_time(tmp_path
         episodes = oracle.episodes(split)
         assert ids(run, split=split, order="oldest") == [each.id for each in episodes]
         for each in episodes:
-            [shown] = [member for member in run.pages.answer("group", {"name": each.group}) if member["id"] == each.id]
-            for key in ("status", "reason", "reward", "rewards", "step", "example"):
-                assert shown[key] == getattr(each, key)
-            assert [("".join(t["tokens"]), t["advantage"]) for t in shown["turns"]] == [
-                (t.text, t.advantage) for t in each.turns
-            ]
+            seen = shown(run, each.id)
+            for key in ("status", "reward", "rewards", "step"):
+                assert seen[key] == getattr(each, key)
+            assert (seen["reason"], dict(seen["example"])) == (each.reason or "", each.example)
+            assert ["".join(turn["texts"]) for turn in tokens_of(run, each.id)] == [turn.text for turn in each.turns]
+            assert [turn["advantage"] for turn in seen["turns"]] == [turn.advantage for turn in each.turns]
 
 
 @pytest.mark.parametrize("zeros", [False, True])
@@ -159,19 +140,14 @@ def test_search_reads_the_text_beside_an_image_and_not_its_digest(tmp_path):
     assert [ids(run, text=text) for text in ("the screen", digest[:8], "image", "text")] == [["g1.0"], [], [], []]
 
 
-def test_a_turn_shows_only_its_new_messages_and_whole_characters(tmp_path):
+def test_a_character_of_several_tokens_goes_with_the_last(tmp_path):
     with writing(path := new_run(tmp_path / "run")) as journal:
         add_step(journal, 1, [episode("g1", 0, "a日")])
-    [shown] = read(path).pages.answer("group", {"name": "g1"})
-    assert [[message["role"] for message in turn["messages"]] for turn in shown["turns"]] == [["user"], ["tool"]]
-    assert shown["turns"][1]["tokens"] == ["a", "", "", "日"]
+    assert tokens_of(read(path), "g1.0")[1]["texts"] == ["a", "", "", "日"]
 
 
 def test_without_its_own_tokenizer_a_run_uses_the_models_or_plain_text(tmp_path):
     run = read(run_of(tmp_path / "run", 1, tokenizer=False, model=str(tmp_path)))
-    assert [run.pages.answer("group", {"name": "g1"})[0]["turns"][0][key] for key in ("tokens", "text")] == [
-        None,
-        "look",
-    ]
+    assert (tokens_of(run, "g1.0"), shown(run, "g1.0")["turns"][0]["reply"]["parts"]) == (None, ["look"])
     TOKENIZER.save(str(tmp_path / "tokenizer.json"))
-    assert run.pages.answer("group", {"name": "g1"})[0]["turns"][0]["tokens"] == list("look")
+    assert tokens_of(run, "g1.0")[0]["texts"] == list("look")

@@ -160,7 +160,9 @@ def _conversation(stored: list[dict[str, Any]]) -> tuple[dict[int, ShownMessage]
                 prompt.append(messages.number(message))
         reply = _reply(turn)
         lineage = branches.add(prompt, messages.number(reply), [hint for hint in (parent, base) if hint is not None])
-        shown = asdict(lineage) | {name: turn[name] for name in ("parent", "finish_reason", "player", "train", "reward")}
+        shown = asdict(lineage) | {
+            name: turn[name] for name in ("parent", "finish_reason", "player", "train", "reward")
+        }
         shown |= {"reply": reply, "notes": _fields(turn["info"])}
         if "token_ids" in turn:
             shown |= {"tokens": len(turn["token_ids"]), "context": turn["shared_ids"] + len(turn["prompt_ids"])}

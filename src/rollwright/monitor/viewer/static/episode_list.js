@@ -235,11 +235,11 @@ class EpisodeList {
 
   cells(row) {
     const attempts = row.retried ? `attempt ${row.attempt}` : row.attempt > 1 && `${row.attempt} attempts`;
-    const said = row.stripped ? h("span.muted", "Its turns were removed by keep_detail.") : h("span", row.answer || ABSENT);
-    const outcome = row.error ? h(row.status === "failed" ? "span.error" : "span.muted", row.error) : said;
-    const lines = row.hit
-      ? [h("span.hit", new Needle(this.listing.query.text).mark(row.hit)), outcome]
-      : [h("span.muted", row.question), outcome];
+    const needle = new Needle(this.listing.query.text);
+    const outcome = row.error || row.answer || (row.stripped ? "Its turns were removed by keep_detail." : ABSENT);
+    // A hit takes the question's line, unless the row shows it already.
+    const above = !row.hit || needle.isIn([row.question, outcome]) ? row.question : row.hit;
+    const lines = [h("span.muted", needle.mark(above)), h(row.status === "failed" ? "span.error" : "span", needle.mark(outcome))];
     return [
       h("span", h("b", row.id), h("span.muted", attempts)),
       h("span", { title: row.task }, row.task),
