@@ -103,7 +103,7 @@ def project(tmp_path_factory):
 def settings(project, tiny):
     code = {key: f"{project}/life_code.py:{name}" for key, name in (("agent", "agent"), ("reward", "score"))}
     task = rw.Task("t", data=TRAIN, eval_data=HELD_OUT, memory=f"{project}/life_code.py:remember", **code)
-    sizes = {"epochs": 4, "groups_per_step": 2, "group_size": 4, "max_lag": 0, "lr": 1e-3, "lr_decay": "cosine"}
+    sizes = {"epochs": 4, "groups_per_step": 2, "group_size": 4, "max_lag": 0, "lr": 2e-4, "lr_decay": "cosine"}
     return {"model": tiny(), "tasks": [task], "eval_every": 1, "checkpoint_every": 1, **sizes}
 
 
@@ -199,7 +199,7 @@ def test_saved_steps_and_the_best_are_exported(patient, tmp_path):
 def adapted(project, tiny):
     """A run of a config file, with LoRA, lag and a component of the user's own, which a callback ends."""
     own = f"shaping={project}/life_code.py:halved"
-    command("train", project / "run.toml", f"model={tiny()}", "lora=4", "lr=2e-3", own, f"out={project}/adapted")
+    command("train", project / "run.toml", f"model={tiny()}", "lora=4", "lr=1e-3", own, f"out={project}/adapted")
     return rw.open_run(project / "adapted")
 
 
@@ -228,7 +228,7 @@ def test_a_fork_takes_other_data_and_another_algorithm_from_the_command_line(ada
     start = plain_model(fork.path / "checkpoints/step-000003")
     assert plain_score(start, adapted, 3) == pytest.approx(recorded_score(adapted, 3), abs=1e-5)
     assert fork.metrics()[:3] == adapted.metrics()[:3]
-    assert [(row["episodes"], row["lr"]) for row in fork.metrics()[3:]] == [(9, 2e-3)] * 2
+    assert [(row["episodes"], row["lr"]) for row in fork.metrics()[3:]] == [(9, 1e-3)] * 2
     assert sorted(e.example["n"] for e in fork.episodes() if e.step > 3) == sorted([*range(50, 56)] * 3)
     assert fork.best_evaluation()["step"] >= 3
     assert "`group_size` was 4 and is now 3" in (fork.path / "train.log").read_text()

@@ -10,10 +10,11 @@ from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.store.journal import JournalWriter
 from rollwright.store.resume import read_history
 from rollwright.types.errors import RunError
-from simulation import journal_checks, life_checks, witnesses
+from rollwright.types.life import EarlyEnd
+from simulation import journal_checks, life_checks, steering_checks, witnesses
 from simulation.faults import Crash, Dice, FaultyRuntime, Happening, MemoryFrames
 from simulation.ledger import Ledger
-from simulation.scenario import Scenario, change_settings, draw_scenario
+from simulation.scenario import Scenario, change_settings, draw_scenario, with_steering
 from simulation.virtual import Disk
 
 _MAX_LIVES = 30
@@ -30,6 +31,8 @@ class Life:
     notes: list[str] = field(default_factory=list)
     ending: str | RunError = "crashed"
     power_cut: bool = False
+    early: EarlyEnd | None = None
+    called: list[tuple[str, int]] = field(default_factory=list)
 
     def note(self, text):
         self.notes.append(text)
@@ -50,7 +53,8 @@ class Simulation:
     @classmethod
     def of_seed(cls, seed: int) -> "Simulation":
         rng = Random(seed)
-        return cls(draw_scenario(rng, saves_in_background=seed % 2 == 0, limited=seed % 5 > 1), rng)
+        scenario = draw_scenario(rng, saves_in_background=seed % 2 == 0, limited=seed % 5 > 1)
+        return cls(with_steering(scenario, rng) if seed % 7 in (3, 4) else scenario, rng)
 
     @property
     def unchanged(self) -> bool:
@@ -80,16 +84,25 @@ class Simulation:
             scenario, self._dice, self.frames, self.disk, resume_state.position.step, self._workload
         )
         life.log, journal = runtime.log, JournalWriter(self.frames, runtime.now)
+        resume_state.kept = self.disk.best[0] if self.disk.best else None
+
+        def enough(event, metrics):
+            life.called.append((event, metrics["step"]))
+            return event == scenario.enough[0] and metrics["step"] >= scenario.enough[1]
+
+        callbacks = {"enough": enough} if scenario.enough else {}
         try:
-            finished = TrainingLoop(scenario.settings, scenario.data, runtime, journal, life, resume_state).run()
-            life.ending = "finished" if finished else "stopped"
+            ports = (runtime, journal, life)
+            loop = TrainingLoop(scenario.settings, scenario.data, *ports, resume_state, callbacks=callbacks)
+            life.ending = "finished" if loop.run() else "stopped"
+            life.early = loop.life.end
         except Crash:
             pass
         except RunError as error:
             life.ending = error
         runtime.record("end")
         life.after = Ledger(self.frames.entries)
-        for check in journal_checks.ALL + life_checks.ALL + witnesses.ALL if checked else ():
+        for check in journal_checks.ALL + life_checks.ALL + witnesses.ALL + steering_checks.ALL if checked else ():
             check(self, life)
         runtime.maybe_lose_checkpoint()
         return life

@@ -65,12 +65,13 @@ def episodes_are_accounted_for(run, life):
         else:
             assert episode["reward"] is not None and group not in ledger.dropped
             used = group in ledger.batched or group.partition("-")[0] in evaluated
-            assert used or life.ending != "finished", f"{name} is lost"
+            is_spare = life.early and group in ledger.settled and is_training(group)
+            assert used or is_spare or life.ending != "finished", f"{name} is lost"
     if life.ending != "finished":
         return
     # What was under way at a crash left no trace. It must be played again, unless its place is gone.
     for each in reversed(run.lives):
-        if each.power_cut or each.settings != life.settings:
+        if each.power_cut or each.settings != life.settings or (life.early and each is not life):
             break
         for job in (happening.what for happening in each.log if happening.kind == "play"):
             gone = each is not life and job.group in ledger.dropped
@@ -107,7 +108,7 @@ def each_example_is_trained_once_an_epoch(run, life):
     numbers = [number for batch in ledger.batches for number in batch["numbers"]]
     assert len(set(numbers)) == len(numbers), "an example is trained twice"
     assert all(episode["example"] == group[0]["example"] for group in ledger.groups.values() for episode in group)
-    if life.ending == "finished":
+    if life.ending == "finished" and not life.early:
         assert len(ledger.steps) == total_steps(settings, data)
         assert sorted(numbers) == list(range(len(numbers))) or not run.unchanged, "an example is skipped"
     if settings.epochs is None:
@@ -160,6 +161,10 @@ def only_what_the_settings_allow_is_cancelled(run, life):
             run.counts["failed group played again at a resume"] += 1
             continue
         assert is_training(group), f"{group} is dropped"
+        if any("ended early" in (episode["reason"] or "") for episode in ledger.groups[group]):
+            assert settings.patience or run.scenario.enough, f"{group} is cancelled for no early end"
+            run.counts["group cancelled at an early end"] += 1
+            continue
         if any("resumed" in episode["reason"] for episode in ledger.groups[group]):
             assert not run.unchanged, f"{group} was waiting, and is not used after the resume"
             run.counts["group dropped for changed settings"] += 1

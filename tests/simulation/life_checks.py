@@ -154,7 +154,7 @@ def only_a_hopeless_task_stops_the_run(run, life):
 
 
 def waste_adds_up(run, life):
-    if len(run.lives) > 1 or life.ending != "finished":
+    if len(run.lives) > 1 or life.before.entries or life.ending != "finished" or life.early:
         return
     ledger, retries = life.after, {task.name: task.retries for task in life.settings.tasks}
     expected, attempts, cancelled = Counter(), {}, set()

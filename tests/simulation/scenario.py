@@ -22,6 +22,8 @@ class Scenario:
     """The Pareto shape of the environments' times."""
     broken: tuple[str, str] | None = None
     """A task and a split in which every episode fails, until the run has stopped for it."""
+    enough: tuple[str, int] | None = None
+    """The event and the step from which a callback asks to end the run."""
 
 
 RATES = {
@@ -95,6 +97,13 @@ def draw_scenario(rng: Random, *, saves_in_background: bool, limited: bool) -> S
     return Scenario(settings, data, machines, rates, seconds, rng.choice([0.8, 1.5, 4]), broken)
 
 
+def with_steering(scenario: Scenario, rng: Random) -> Scenario:
+    data = [replace(task, held_out=task.held_out or [{"id": f"{task.name}-held-0"}]) for task in scenario.data]
+    changes = {"keep_best": True, "patience": rng.choice([None, 1, 2]), "eval_every": rng.choice([1, 1, 2])}
+    enough = (rng.choice(["step", "evaluation"]), rng.randint(0, 4)) if rng.random() < 0.4 else None
+    return replace(scenario, settings=scenario.settings.model_copy(update=changes), data=data, enough=enough)
+
+
 def change_settings(rng: Random, settings: Settings, data: list[TaskData], decided_steps: int) -> Settings:
     changes = {key: value for key, value in _draw_changeable(rng).items() if rng.random() < 0.4}
     if rng.random() < 0.5:
@@ -105,6 +114,8 @@ def change_settings(rng: Random, settings: Settings, data: list[TaskData], decid
             changes["epochs"] = math.ceil(least / epoch_steps(settings, data)) + rng.randint(0, 1)
     if _DARS in (settings.selection or ()):
         changes["spare_episodes"] = 0
+    if settings.patience:
+        changes["patience"] = rng.choice([None, settings.patience, settings.patience + 1])
     settings = settings.model_copy(update=changes)
     return _with_limits(settings) if any(task.max_concurrent for task in settings.tasks) else settings
 

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from rollwright.orchestrator.episode_queue import EpisodeQueue
 from rollwright.orchestrator.failures import Failures
 from rollwright.orchestrator.learner_sync import LearnerSync
+from rollwright.orchestrator.life import RunLife
+from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.orchestrator.rollouts import RolloutManager
 from rollwright.orchestrator.scheduler import Scheduler
 from rollwright.store.journal import JournalWriter
@@ -81,6 +83,14 @@ def retry_goes_to_the_back(real):
     return lambda self, job: (math.inf, 0) if job.info.attempt else real(self, job)
 
 
+def update_does_not_wait_for_the_best_model(real):
+    return property(lambda self: bool(self._evaluation))
+
+
+def resume_forgets_the_scores(real):
+    return lambda self, settings, steps, state, *rest: real(self, settings, steps, replace(state, scores=[]), *rest)
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "bug", "finding"),
     [
@@ -95,6 +105,8 @@ def retry_goes_to_the_back(real):
         (Scheduler, "reject", rejected_slot_is_lost, "deadlock"),
         (EpisodeQueue, "remove", cancelled_episode_frees_its_slot_twice, "passes `max_concurrent`"),
         (EpisodeQueue, "rank", retry_goes_to_the_back, "overtakes"),
+        (TrainingLoop, "_holding_update", update_does_not_wait_for_the_best_model, "best"),
+        (RunLife, "__init__", resume_forgets_the_scores, "best|patience"),
     ],
 )
 def test_a_planted_bug_is_caught_and_its_seed_replays(monkeypatch, owner, method, bug, finding):

@@ -11,12 +11,15 @@ from simulation.scenario import RATES
 
 _SEEDS, _PARTS = 300, 3
 _SITUATIONS = [
+    "ended by a callback",
+    "ended by patience",
     "episode cancelled",
     "episode that outran its cancellation",
     "failed group played again at a resume",
     "failure left out",
     "failure that counts",
     "group aborted",
+    "group cancelled at an early end",
     "group dropped for changed settings",
     "group filtered",
     "group grown",

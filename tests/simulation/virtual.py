@@ -10,6 +10,7 @@ from rollwright.orchestrator import ports
 from rollwright.orchestrator.episode_queue import EpisodeQueue
 from rollwright.planner.devices import Action, Agenda
 from rollwright.types.episode import Cause, Episode, EpisodeJob, TrainEpisode
+from rollwright.types.life import Score
 from rollwright.types.step import Batch, Position, StepResult
 from rollwright.types.turn import Turn
 from rollwright.types.values import derive_seed
@@ -110,6 +111,7 @@ class Disk:
 
     checkpoints: dict[Position, int] = field(default_factory=dict)
     model: int | None = None
+    best: tuple[Score, int] | None = None
 
 
 class VirtualLearner:
@@ -149,6 +151,9 @@ class VirtualLearner:
 
     def save_model(self) -> None:
         self._queue(self._saving_pause, lambda: self._write(self._save_model))
+
+    def save_best(self, score: Score) -> None:
+        self._queue(self._machines.save_seconds, lambda: self._save_best(score))
 
     @property
     def _saving_pause(self) -> float:
@@ -192,6 +197,10 @@ class VirtualLearner:
     def _save_model(self) -> None:
         self._disk.model = self._weights
         self._answer(ports.ModelSaved())
+
+    def _save_best(self, score: Score) -> None:
+        self._disk.best = score, self._weights
+        self._answer(ports.BestSaved(score))
 
     def _answer(self, event: ports.LearnerEvent) -> None:
         self.after(self._machines.answer_seconds, lambda: self._send(event))
@@ -283,6 +292,9 @@ class VirtualRuntime:
 
     def save_model(self) -> None:
         self.learner.save_model()
+
+    def save_best(self, score: Score) -> None:
+        self.learner.save_best(score)
 
     def next_event(self, timeout: float) -> ports.Event | None:
         until = self.agenda.now + timeout

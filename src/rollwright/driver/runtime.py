@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from secrets import token_hex
-from typing import Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -196,7 +196,12 @@ class WorkerRuntime:
                 launcher = LocalLauncher(pools)
             counts, self.notes = launcher.plan()
             self.notes += device_notes(launcher.pools)
-            without_code = {"tasks": [], "callbacks": None, "optimizer": self._optimizer, **dict.fromkeys(BUILT_INS)}
+            without_code: dict[str, Any] = {
+                "tasks": [],
+                "callbacks": None,
+                "optimizer": self._optimizer,
+                **dict.fromkeys(BUILT_INS),
+            }
             self._run_context = RuntimeContext(
                 settings=settings.model_copy(update=without_code),
                 tasks=settings.tasks,

@@ -249,7 +249,10 @@ class RunFolder:
 
     def _describe_fork(self, settings: Settings, changed: Mapping[str, str]) -> str:
         others, _ = _setting_changes(self._recorded_settings, settings)
-        differences = "; ".join(dict.fromkeys([*changed.values(), *others, *self._edits])) or "nothing has changed"
+        by_key: dict[str, str] = {}
+        for change in (*changed.values(), *others, *self._edits):
+            by_key.setdefault(change.split("`")[1], change)
+        differences = "; ".join(by_key.values()) or "nothing has changed"
         assert self._origin
         data = " The order of the examples starts afresh." if self._origin.first == self._origin.used else ""
         return f"This fork goes on from step {self._origin.step} of its parent, and {differences}.{data}"

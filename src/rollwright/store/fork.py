@@ -37,7 +37,7 @@ class RunAtStep:
         self._manifest = manifest
         if step < 1:
             raise SettingsError(f"Step {step} has no training in it. Use the `model` that the run began with.")
-        self._history = read_history(_through(read_frames(folder.journal_path), step))
+        self._history = read_history(through_step(read_frames(folder.journal_path), step))
         if (last := self._history.resume_state.position.step) < step:
             raise SettingsError(f"The run in {folder.path} has {last} steps, so it has no step {step}.")
         whole = Checkpoints(folder.checkpoints_path, keep=1).whole()
@@ -74,11 +74,10 @@ class RunAtStep:
             shutil.copyfile(self.folder.tokenizer_path, fork.tokenizer_path)
         start: dict[str, Any] = {}
         with closing(SegmentWriter(fork.journal_path)) as segments:
-            for kind, payload in _through(read_frames(self.folder.journal_path), self.step):
+            for kind, payload in inherited_frames(read_frames(self.folder.journal_path), self._history):
                 if kind == Kind.START:
                     start = unpack(payload)
-                if kind not in _ENDINGS and not _is_open(_group_of(kind, payload), self._history):
-                    segments.append(kind, payload)
+                segments.append(kind, payload)
         with closing(JournalWriter(fork.journal_path)) as journal:
             journal.add_fork(str(self.folder.path), self.step)
         if not start and self.step <= self._manifest.get("fork", {}).get("step", 0):
@@ -103,7 +102,14 @@ def fork_record(path: Path) -> dict[str, Any] | None:
     return (read_manifest(path) or {}).get("fork")
 
 
-def _through(frames: Iterable[tuple[int, bytes]], step: int) -> Iterator[tuple[int, bytes]]:
+def inherited_frames(frames: Iterable[tuple[int, bytes]], history: JournalState) -> Iterator[tuple[int, bytes]]:
+    """What a fork has of a journal. `history` is that journal's at the end of the fork's step."""
+    for kind, payload in through_step(frames, history.resume_state.position.step):
+        if kind not in _ENDINGS and not _is_open(_group_of(kind, payload), history):
+            yield kind, payload
+
+
+def through_step(frames: Iterable[tuple[int, bytes]], step: int) -> Iterator[tuple[int, bytes]]:
     for kind, payload in frames:
         yield kind, payload
         if kind == Kind.STEP and unpack(payload)["metrics"]["step"] == step:
