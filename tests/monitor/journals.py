@@ -99,8 +99,8 @@ def run_of(path, steps, **settings):
 
 
 @contextmanager
-def viewing(*paths):
-    with listen(open_runs(paths), 0) as server:
+def viewing(*paths, port=0):
+    with listen(open_runs(paths), port) as server:
         thread = threading.Thread(target=server.serve_forever, daemon=True)
         thread.start()
         try:

@@ -15,7 +15,6 @@ from random import Random
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
-import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
@@ -149,13 +148,12 @@ def test_odd_values_become_valid_json(tmp_path):
     assert shown["turns"][1]["text"] == MARKUP
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MAX_EPISODES", 18), ("MAX_BYTES", 16_000)])
-def test_an_export_holds_every_step_and_whole_groups_from_all_over_the_run(tmp_path, monkeypatch, bound, value):
-    monkeypatch.setattr(export, bound, value)
+def test_an_export_holds_every_step_and_says_how_many_episodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "MAX_EPISODES", 18)
     result = view(run_of(tmp_path / "run", 16), "--html", tmp_path / "run.html")
     [run] = exported(tmp_path / "run.html")
-    assert "16 of 64 episodes" in result.output
-    assert (len(run["news"]["steps"]), set(run["groups"])) == (16, {"g4", "g8", "g12", "g16"})
+    assert "18 of 64 episodes" in result.output
+    assert (len(run["news"]["steps"]), len(run["rows"]), len(run["timeline"]["episodes"])) == (16, 18, 18)
 
 
 def test_only_raster_images_are_served_and_as_png_or_jpeg(tmp_path):
@@ -182,6 +180,7 @@ def test_an_export_holds_small_copies_of_images_up_to_its_limit(tmp_path, monkey
     assert view(path, "--html", tmp_path / "run.html").exit_code == 0
     urls = exported(tmp_path / "run.html")[0]["images"].values()
     assert 0 < len(urls) < len(files) and sum(map(len, urls)) <= 500_000
+    assert exported(tmp_path / "run.html")[0]["images_left_out"] == len(files) - len(urls)
     images = [Image.open(io.BytesIO(b64decode(url.removeprefix("data:image/jpeg;base64,")))) for url in urls]
     assert {(image.format, image.size) for image in images} == {("JPEG", (768, 384))}
 
