@@ -107,6 +107,7 @@ def write_run(folder: Path, episodes: int) -> None:
     tokenizer.decoder = decoders.Fuse()
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"group_size": GROUP_SIZE, "groups_per_step": GROUPS_PER_STEP, "tasks": [{"name": n} for n in TASKS]}
+    settings["steps"] = steps
     (folder / "run.json").write_text(json.dumps({"kind": "rollwright-run", "format": 1, "settings": settings}))
 
 
@@ -128,11 +129,12 @@ def others(progress: float) -> dict:
 def drop_from_cache(folder: Path) -> None:
     for path in (folder / "journal").iterdir() if hasattr(os, "posix_fadvise") else ():
         with path.open("rb") as file:
+            os.fsync(file.fileno())  # Pages that are not yet written would stay.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def trial(browser: Browser, folder: Path, cold: bool) -> dict[str, float]:
-    """The first five are seconds since the command began, and the others since their click."""
+    """Up to "all episodes listed" they are seconds since the command began, and the others since their click."""
     page, seconds = browser.new_page(viewport={"width": 1440, "height": 900}), {}
     page.set_default_timeout(300_000)
 
@@ -142,6 +144,7 @@ def trial(browser: Browser, folder: Path, cold: bool) -> dict[str, float]:
         page.evaluate("() => new Promise((go) => requestAnimationFrame(() => setTimeout(go)))")
         seconds[name] = time.monotonic() - start
 
+    steps = json.loads((folder / "run.json").read_text())["settings"]["steps"]
     has = "document.querySelector({!r})".format
     count = "document.getElementById('count').textContent"
     if cold:
@@ -155,23 +158,25 @@ def trial(browser: Browser, folder: Path, cold: bool) -> dict[str, float]:
             page.goto(address, wait_until="domcontentloaded")
             drawn = f"document.querySelectorAll('.wide [data-drawn]').length >= {len(TASKS)}"
             wait_until("charts drawn", drawn)
-            wait_until("charts drawn, with every step", "app.run.news.progress === 1")
+            latest = "document.querySelector('.wide .chart-latest').textContent"
+            wait_until("charts drawn, with every step", f"{latest}.endsWith('step {steps:,}')")
+            wait_until("diagnosis shown", "!document.getElementById('diagnosis').textContent.includes('Looking')")
             page.evaluate("location.hash = 'episodes'")
             wait_until("first episodes listed", has(".row"))
             wait_until("all episodes listed", f"!{count}.includes('reading')")
             print(f"The page lists {page.evaluate(count)}.", flush=True)
             start = time.monotonic()
-            page.fill("input.grow", WORDS[5].strip())
+            page.fill("input[aria-label=Search]", WORDS[5].strip())
             wait_until("search, common word", f"{count}.includes('found')")
             start = time.monotonic()
-            page.fill("input.grow", NEEDLE)
+            page.fill("input[aria-label=Search]", NEEDLE)
             wait_until("search, one match at the far end", f"{count}.startsWith('1 found')")
             start = time.monotonic()
             page.evaluate("location.hash = 'timeline'")
-            wait_until("timeline, latest", has(".lanes[data-drawn]"))
+            wait_until("timeline, latest", has(".timeline-all[data-drawn]"))
             start = time.monotonic()
             page.get_by_text("Whole run").click()
-            wait_until("timeline, whole run", "app.tab.note.textContent.includes('sample')")
+            wait_until("timeline, whole run", "document.getElementById('window').textContent.includes('sample')")
             seconds["server memory (MB)"] = psutil.Process(process.pid).memory_info().rss / 1e6
         finally:
             process.terminate()

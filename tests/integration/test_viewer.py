@@ -294,7 +294,7 @@ def test_text_stays_text(page, show, tmp_path):
     expect(page.locator("h3", has_text=MARKUP).first).to_be_visible()
     tab(page, "Settings")
     expect(page.locator("td", has_text=MARKUP)).to_be_visible()
-    tab(page, "Timeline")
+    page.goto(page.url.replace("#settings", "#timeline?episode=g1.0"))
     page.locator(".timeline-slowest[data-drawn]").hover(position={"x": 40, "y": 10})
     expect(page.locator("#tip b")).to_have_text(f"g1.0 · {MARKUP}")
     assert page.locator("#injected").count() == 0
