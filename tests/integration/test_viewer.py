@@ -168,7 +168,7 @@ def test_runs_are_overlaid_and_diagnosed(page, tmp_path):
         journal.add_end(20)
     with viewing(run_of(tmp_path / "plain", 12, tasks=TASKS), cut) as address:
         page.goto(address)
-        expect(page.locator(".finding", has_text="max_tokens")).to_contain_text("cut_off/maths")
+        expect(page.locator(".finding", has_text="max_tokens")).to_contain_text("truncated/maths")
         chart = Chart(page, "reward")
         until(lambda: places_of(FIRST_RUN, chart.area) and places_of(SECOND_RUN, chart.area))
         page.mouse.move(chart.x.pixel(20), chart.y.pixel(1))

@@ -53,7 +53,7 @@ def test_nothing_is_served_without_the_token_which_is_new_at_each_start(tmp_path
     with viewing(path) as address, viewing(path) as other:
         origin, token = address.rstrip("/").rsplit("/", 1)
         for guess in ("", f"/{token[:-1]}", f"/{token}0", urlsplit(other).path, "/%C3%A9"):
-            for page in ("/", "/app.js", "/runs", "/runs/0/details", "/runs/0/group?name=g1"):
+            for page in ("/", "/app.js", "/runs", "/runs/0/details", "/runs/0/episode?id=g1.0"):
                 status, body = request(origin + guess, page)
                 assert status == 403 and token.encode() not in body
         assert request(address, "/")[0] == 200
@@ -130,7 +130,7 @@ def test_viewing_changes_nothing_in_the_folder(tmp_path):
     path = run_of(tmp_path / "run", 2)
     before = {file: file.stat().st_mtime_ns for file in (path, *path.rglob("*"))}
     with viewing(path) as address:
-        for question in ("news", "details", "diagnosis", "indexed", "episodes", "timeline", "group?name=g1"):
+        for question in ("news", "details", "diagnosis", "indexed", "episodes", "timeline", "episode?id=g1.0"):
             assert request(address, f"/runs/0/{question}")[0] == 200
     assert view(path, "--html", tmp_path / "run.html").exit_code == 0
     assert {file: file.stat().st_mtime_ns for file in (path, *path.rglob("*"))} == before
@@ -143,9 +143,9 @@ def test_odd_values_become_valid_json(tmp_path):
     assert view(path, "--html", tmp_path / "run.html").exit_code == 0
     [run] = exported(tmp_path / "run.html")
     assert [run["news"]["steps"][0][key] for key in ("loss", "grad_norm")] == [None, None]
-    [shown] = run["groups"]["g1"]
-    assert shown["example"] == {"None": "\\ud800", "1.5": "/w==", "big": 2**80}
-    assert shown["turns"][1]["text"] == MARKUP
+    [shown] = run["episodes"]["g1.0"]
+    assert dict(shown["example"]) == {"null": "\\ud800", "1.5": "b'\\xff'", "big": str(2**80)}
+    assert shown["turns"][1]["reply"]["parts"] == [MARKUP]
 
 
 def test_an_export_holds_every_step_and_says_how_many_episodes(tmp_path, monkeypatch):

@@ -1,5 +1,13 @@
 "use strict";
 // Puts the tabs together, and keeps them up to date with the address and with the runs.
+//
+// dom.js, format.js  Elements, and numbers as text
+// address.js         The view's state, in the address
+// source.js          A run's data, from the server or from an exported file
+// overview.js        The Overview tab, with state.js, charts.js and axes.js
+// timeline.js        The Timeline tab, with timeline_drawing.js
+// episodes.js        The Episodes tab, which maps its own files
+// settings.js        The Settings tab
 
 const POLL_MILLISECONDS = 2000;
 /** A tab has an `element`, and a `refresh` that is called when the address or a journal has changed. */
