@@ -53,6 +53,7 @@ def _score_line(task: str, scores: dict[str, Any]) -> str:
     interval = " (95%: {:.3f} to {:.3f})".format(*scores["interval"]) if scores["interval"] else ""
     passes = [f"{key} {value:.3f}" for key, value in scores.items() if key.startswith("pass@") and value is not None]
     parts = [f"{key} {value:.3f}" for key, value in scores["parts"].items() if len(scores["parts"]) > 1]
+    logged = [f"log/{key} {value:.3g}" for key, value in scores["logged"].items()]
     counted = ("examples", "episodes", "failed", "left_out", "truncated")
     counts = [f"{key} {scores[key]}" for key in counted if scores[key]]
-    return "  ".join([f"{task}: reward {scores['reward']:.3f}{interval}", *passes, *parts, *counts])
+    return "  ".join([f"{task}: reward {scores['reward']:.3f}{interval}", *passes, *parts, *logged, *counts])
