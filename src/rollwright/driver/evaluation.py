@@ -181,7 +181,7 @@ class _MemoryJournal:
     def _only_in_training(self, *_: Any, **__: Any) -> Never:
         raise AssertionError("a trial has no steps")
 
-    add_batch = add_step = add_draw = add_growth = add_memory = as_stored = _only_in_training
+    add_batch = add_step = add_draw = add_growth = add_memory = add_end_request = as_stored = _only_in_training
 
     def add_attempt(self, episode: Episode) -> None:
         pass
