@@ -89,18 +89,20 @@ class Timed(VirtualRuntime):
     """Gives episodes their timelines. What an episode did not spend in its environment, it spent sampling."""
 
     def __init__(self, settings, machines, script):
-        super().__init__(machines, script, {task.name: task.timeout for task in settings.tasks}, Disk())
+        timeouts = {task.name: task.timeout for task in settings.tasks}
+        super().__init__(machines, script, timeouts, Disk(), limits={t.name: t.max_concurrent for t in settings.tasks})
         self._script, self._begun = script, {}
 
-    def start_rollouts(self, jobs):
-        for job in jobs:
-            self._begun[job.info.episode_id] = self.now(), sum(seconds for _, seconds in self._script(job).turns)
-        super().start_rollouts(jobs)
+    def begin(self, job):
+        self._begun[job.info.episode_id] = self.now(), sum(seconds for _, seconds in self._script(job).turns)
+        return super().begin(job)
 
     def next_event(self, timeout):
         if isinstance(event := super().next_event(timeout), ports.EpisodeScored):
             begun, own = self._begun[event.episode.id]
             sampled = self.now() - own
+            if event.episode.reward is not None:
+                event.episode.rewards = {"reward": event.episode.reward}
             event.episode.timeline = [Span("sampling", begun, sampled), Span("environment", sampled, self.now())]
         return event
 
@@ -130,8 +132,8 @@ def real_run(out, model, tasks, runtime=InProcess, **values):
     return Diagnosed(out, runtime, model=model, tasks=tasks, **values)
 
 
-def virtual_run(out, script, machines=None, tasks=("a",), eval_data=None, **values):
+def virtual_run(out, script, machines=None, tasks=("a",), eval_data=None, task=None, runtime=Timed, **values):
     machines = Machines(**{"update_seconds": 0.1} | (machines or {}))
-    tasks = [Task(name, data=QUESTIONS, eval_data=eval_data, reward=lambda episode: 0) for name in tasks]
+    tasks = [Task(name, data=QUESTIONS, eval_data=eval_data, reward=lambda episode: 0, **task or {}) for name in tasks]
     values = {"model": "owner/name", "tasks": tasks, "steps": 12, "group_size": 2} | values
-    return Diagnosed(out, lambda settings: Timed(settings, machines, script), **values)
+    return Diagnosed(out, lambda settings: runtime(settings, machines, script), **values)

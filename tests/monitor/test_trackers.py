@@ -44,7 +44,7 @@ def start(out, steps, names, resumed=False, reward=0.5, **values):
     task, folder = rw.Task("t", data=[{}], reward="math"), RunFolder(out)
     out.mkdir(exist_ok=True)
     write_manifest(out, parse_settings({"model": "a/b", "out": out, "tasks": task, "trackers": names, **values}), {})
-    with closing(JournalWriter(folder.journal_path)) as journal, reporting(folder, 9, resumed) as reporter:
+    with closing(JournalWriter(folder.journal_path)) as journal, reporting(folder, 9, resumed, journal) as reporter:
         for step in steps:
             journal.add_step(metrics := {"step": step, "reward": reward, "ess": None, "loss": float("nan")}, {})
             reporter.step(metrics)

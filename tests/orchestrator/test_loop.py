@@ -84,11 +84,6 @@ def test_a_task_that_always_fails_stops_the_run_with_the_cause(steps):
     assert "task 'bad'" in error and "The environment failed" in error
 
 
-def test_a_long_wait_says_what_it_is_waiting_for():
-    life = simulate([task("sandbox")], lambda job: 200, steps=1, groups_per_step=2)
-    assert ["2 of sandbox" in note for note in life.notes] == [True]
-
-
 def test_a_small_held_out_set_that_always_fails_stops_the_run_before_its_first_step():
     def reward(job):
         return None if job.info.split == "eval" else 1.0

@@ -65,9 +65,6 @@ class Diagnosis:
             findings = self._on_observation(convert(entry, Observation | Plan))
         return self._unsilenced(findings)
 
-    def add(self, metrics: Metrics) -> list[Finding]:
-        return self.read(Kind.STEP, {"metrics": metrics})
-
     def findings(self) -> list[Finding]:
         """In the order in which they began, then a wait that is still going on, and then the bottleneck."""
         found = sorted([*self._ended, *self._open.values()], key=lambda finding: finding.first_step)

@@ -41,7 +41,8 @@ def _describe(seen: TaskSummary) -> str:
 
 
 def _with_cause(causes: Commonest) -> str:
-    return f"{'all' if causes.with_cause == causes.total else causes.with_cause} with {quoted(causes.cause)}"
+    count = "all" if causes.with_cause == causes.total else causes.with_cause
+    return f"{count} with a cause like {quoted(causes.cause)}"
 
 
 def early_symptoms(observation: Observation, evidence: Evidence) -> Iterator[Symptom]:

@@ -121,7 +121,7 @@ class RunReporter:
     """It gives the diagnosis the same entries that a resume and the viewer later read from the journal."""
 
     def __init__(
-        self, progress: Progress, diagnosis: Diagnosis, trackers: Sequence[Tracker], journal: JournalWriter | None
+        self, progress: Progress, diagnosis: Diagnosis, trackers: Sequence[Tracker], journal: JournalWriter
     ) -> None:
         self._progress, self._diagnosis, self._trackers, self._journal = progress, diagnosis, trackers, journal
         self._bottleneck_said = True
@@ -142,8 +142,7 @@ class RunReporter:
 
     def observation(self, observation: Observation | Plan) -> None:
         entry = to_builtins(observation)
-        if self._journal:
-            self._journal.add_observation(entry)
+        self._journal.add_observation(entry)
         self.say(self._diagnosis.read(Kind.OBSERVATION, entry))
 
     def note(self, text: str) -> None:
@@ -171,9 +170,7 @@ class RunReporter:
 
 
 @contextmanager
-def reporting(
-    folder: RunFolder, steps: int, resumed: bool, journal: JournalWriter | None = None
-) -> Iterator[RunReporter]:
+def reporting(folder: RunFolder, steps: int, resumed: bool, journal: JournalWriter) -> Iterator[RunReporter]:
     """For a folder whose run has begun. What earlier starts have said is not said again."""
     manifest = read_manifest(folder.path)
     assert manifest
@@ -184,7 +181,7 @@ def reporting(
         findings = diagnosis.read(kind, entry)
         if kind is Kind.START:
             unsaid = findings
-        elif kind is Kind.STEP:
+        elif kind is Kind.STEP and resumed:
             next_step = entry["metrics"]["step"] + 1
     with (
         Progress(folder.log_path, steps) as progress,

@@ -85,7 +85,7 @@ class Answers:
 
     def _answer_of(self, episode: Episode) -> _Answer:
         *work, last = (turn for turn in episode.turns if turn.train)
-        reward = episode.reward or 0.0
+        reward = float(episode.reward or 0)
         if last.tool_calls:
             text, candidates = _call_text(last), _arguments(last)
         elif marked := _marked_answer(last.text):

@@ -1,5 +1,6 @@
 """Watches the episodes of the open step: what they look like so far, and where the time of the last one went."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -46,7 +47,7 @@ class _Tally:
             playing=playing,
             examples=len({self.group_of[name] for name in scored}),
             scored=len(rewards),
-            rewards=(min(rewards), fmean(rewards), max(rewards)) if rewards else None,
+            rewards=(float(min(rewards)), fmean(rewards), float(max(rewards))) if rewards else None,
             tokens=self.tokens / finished if finished else 0.0,
             cut_off=self.cut_off,
             truncated=self.truncated,
@@ -150,8 +151,13 @@ def _cause(episode: Episode) -> str:
 def _commonest(causes: Counter[str]) -> Commonest | None:
     if not causes:
         return None
-    [(cause, count)] = causes.most_common(1)
-    return Commonest(causes.total(), without_secrets(cause)[:_CAUSE_LETTERS], count)
+    alike = defaultdict[str, Counter[str]](Counter)
+    for cause, count in causes.items():  # Messages often differ only in an id, a port or a key.
+        alike[re.sub(r"\d+", "", cause.partition(": ")[0])][cause] = count
+    commonest = max(alike.values(), key=Counter.total)
+    [(cause, _)] = commonest.most_common(1)
+    # Our own messages have backticks, which a quotation would have to escape.
+    return Commonest(causes.total(), without_secrets(cause).replace("`", "")[:_CAUSE_LETTERS], commonest.total())
 
 
 class Stragglers:
