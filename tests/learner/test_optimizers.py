@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import Trainer
 
 from flat_reference import plain_model, random_groups, train_episodes
@@ -25,6 +26,7 @@ from rollwright.learner.capacity import host_holds_moments
 from rollwright.learner.checkpoint import load_learner, save_learner
 from rollwright.learner.footprint import MemoryLayout, count_weights
 from rollwright.learner.hosting import build_learner
+from rollwright.learner.optimizer import Optimizer
 from rollwright.learner.optimizer_factory import OptimizerFactory
 from rollwright.model.loading import empty_module
 from rollwright.model.parallelize import ONE_PROCESS
@@ -106,6 +108,25 @@ def test_updates_equal_plain_torch_to_the_bit_across_checkpoints_and_offloading(
         randomise_gradients(trained_weights(model), seed)
         plain.step()
     torch.testing.assert_close(learner.policy_model.trainable(), trained_weights(model), rtol=0, atol=0)
+
+
+def test_a_large_matrix_on_a_cpu_takes_no_bf16_product_and_gets_the_update_of_torch():
+    ours, theirs = torch.zeros(160, 128), torch.zeros(160, 128)
+    factory = OptimizerFactory(settings=parse_optimizer({"name": "muon", "clip": 0}), matrices=frozenset("w"))
+    optimizer, products = Optimizer({"w": ours}, factory=factory), []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "mm" in str(func):
+                products.append(args[0].dtype)
+            return func(*args, **kwargs or {})
+
+    for weight in (ours, theirs):
+        randomise_gradients({"w": weight}, 0)
+    with Watching():
+        optimizer.update(LR, 1)
+    torch.optim.Muon([theirs], LR, adjust_lr_fn="match_rms_adamw").step()
+    assert set(products) == {torch.float32} and (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @pytest.mark.parametrize("clip", [1e-4, 1, 1e6])

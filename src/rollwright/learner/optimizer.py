@@ -184,7 +184,7 @@ class Optimizer:
                 saved = whole[self._process_group.rows(len(whole))] if self.is_cut(key, whole) else whole
                 tensors[name][kind] = self._new_moment(name, kind, saved).copy_(saved)
         for name in filter(self._has_state_of, tensors.keys() | outlines.keys()):
-            state = fill_outline(outlines[name], tensors[name]) if name in outlines else tensors[name]
+            state: Any = fill_outline(outlines[name], tensors[name]) if name in outlines else tensors[name]
             if name == COMMON:
                 self._common.write(state)
             else:

@@ -2,21 +2,24 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rollwright.config.optimizer import OptimizerSettings
 from rollwright.config.settings import Settings
 from rollwright.orchestrator.learner_sync import LrSchedule
 
-_ADAMW_DEFAULTS = {"betas": (0.9, 0.95), "weight_decay": 0.0, "fused": True}
+_ADAMW_DEFAULTS: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": 0.0, "fused": True}
 # This scales an update to about the size of AdamW's, so that one `lr` and one `weight_decay` suit both.
 _MUON_DEFAULTS = {"adjust_lr_fn": "match_rms_adamw"}
 # With the weights of `LayerNorm`, these are what transformers' Trainer does not decay.
 _BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
+_SLOW_SIDE = 128
 _NO_MATRICES = (torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d)
 
 
@@ -101,7 +104,18 @@ class MuonWithAdamW(torch.optim.AdamW):
         for matrix, gradient, buffer in zip(matrices, gradients, buffers, strict=True):
             matrix.grad = gradient
             muon.state[matrix]["momentum_buffer"] = buffer
-        muon.step()
+        is_slow = weight.device.type == "cpu" and min(weight.shape[-2:]) >= _SLOW_SIDE
+        with _ProductsInFp32() if is_slow else nullcontext():
+            muon.step()
+
+
+class _ProductsInFp32(TorchFunctionMode):
+    """Most CPUs multiply bf16 matrices tens of times slower than fp32 ones. Either way, fp32 sums are rounded once."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.addmm, Tensor.matmul, Tensor.__matmul__):
+            return func(*(each.float() for each in args), **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
 
 
 def _biases_and_norms(module: Any) -> frozenset[str]:
