@@ -168,7 +168,7 @@ def test_runs_are_overlaid_and_diagnosed(page, tmp_path):
         journal.add_end(20)
     with viewing(run_of(tmp_path / "plain", 12, tasks=TASKS), cut) as address:
         page.goto(address)
-        expect(page.locator(".finding", has_text="max_tokens")).to_contain_text("truncated/maths")
+        expect(page.locator(".finding", has_text="max_tokens")).to_contain_text("truncated_replies/maths")
         chart = Chart(page, "reward")
         until(lambda: places_of(FIRST_RUN, chart.area) and places_of(SECOND_RUN, chart.area))
         page.mouse.move(chart.x.pixel(20), chart.y.pixel(1))
@@ -275,7 +275,7 @@ def test_runs_of_format_1_are_compared_by_what_they_recorded(page, show, viewed_
     tab(page, "Settings")
     digests = page.locator(".card", has_text="Model, data and code")
     expect(digests).to_contain_text("tasks.repair.data (sampled)")
-    expect(digests.locator(".differs")).to_have_count(0)
+    expect(digests).to_contain_text("tasks.repair.data (contents)")
 
 
 def test_a_warm_start_leads_with_its_loss(page, tmp_path):

@@ -14,6 +14,7 @@ from msgspec import to_builtins
 from playwright.sync_api import expect
 
 import rollwright as rw
+from integration.viewed_charts import Chart
 from integration.viewing import DEADLINE_SECONDS, tab
 from monitor.journals import add_step, new_run, viewing, writing
 from rollwright.store.lock import FolderLock
@@ -89,6 +90,9 @@ def test_a_resumed_run_is_live_through_a_long_step_until_it_is_killed(page, stop
             finally:
                 process.kill()
         expect(sentence).to_have_text(f"Killed after step {before + 3} of 500")
+        chart = Chart(page, "reward/talk")
+        assert chart.drawn["events"] == [["resume", pytest.approx(chart.x.pixel(before), abs=0.1)]]
+        assert chart.area.locator(".raw").get_attribute("d").count("M") == 2, "The failed steps are a gap."
         tab(page, "Settings")
         lr = page.locator("tr.changed").filter(has=page.get_by_text(re.compile(r"^lr")))
         expect(lr.locator("td div")).to_have_text(["0.001 at the start", f"0.002 after step {before}"])
@@ -101,10 +105,11 @@ def test_other_data_of_the_same_length_and_other_code_are_marked(page, stopped, 
     with viewing(stopped, tmp_path / "other") as address:
         page.goto(f"{address}#settings")
         expect(page.locator("td", has_text="<8 examples>")).to_have_count(2)
-        page.get_by_label("Only differences").check()
+        names = ["out", "tasks.talk.data (contents)", "tasks.talk.agent (code)"]
+        expect(page.locator("#differences tbody th")).to_have_text([f"{name}differs" for name in names])
+        page.get_by_label("Filter settings").fill("DATA")
         page.reload()
-        names = ["out", "tasks.talk.data", "tasks.talk.agent (code)"]
-        expect(page.locator(".settings tbody th")).to_have_text([f"{name}differs" for name in names])
+        expect(page.locator("#differences tbody th")).to_have_text([f"{names[1]}differs"])
 
 
 def test_the_command_follows_a_live_run_from_before_its_first_step(page, tmp_path):
@@ -120,7 +125,7 @@ def test_the_command_follows_a_live_run_from_before_its_first_step(page, tmp_pat
             expect(page.get_by_text("No episode has finished yet")).to_be_visible()
             journal.add_observation(to_builtins(Plan(1000)))
             for step in range(1, 11):
-                add_step(journal, step)
+                add_step(journal, step, **{"wait_seconds/episodes": 10.0})
             expect(page.get_by_text("40 episodes in")).to_be_visible()
             tab(page, "Overview")
             # 990 steps of 10 s.

@@ -30,7 +30,10 @@ def describe_starts(manifest: Mapping[str, Any], entries: list[dict[str, Any]]) 
 def _contents(identity: Mapping[str, Any]) -> dict[str, str]:
     """Format 1 took digests of samples. They get names of their own, since they equal no digest of the whole."""
     chosen = public_identity({key: value for key, value in identity.items() if _CONTENTS.fullmatch(key)})
-    return {f"{key} (sampled)" if _SAMPLED_DIGEST.fullmatch(str(text)) else key: text for key, text in chosen.items()}
+    return {
+        f"{key} ({'sampled' if _SAMPLED_DIGEST.fullmatch(str(text)) else 'contents'})": text
+        for key, text in chosen.items()
+    }
 
 
 def _code(digests: Mapping[str, str]) -> dict[str, str]:

@@ -4,6 +4,7 @@
 
 /** These go along from tab to tab. Every other field belongs to its tab. */
 const SHARED_FIELDS = ["run", "hide", "theme"];
+const MAX_RANGE = 1e10;
 
 class Address {
   /** Called after each change. */
@@ -42,7 +43,7 @@ class Address {
   /** The fields `from` and `to` of a zoomed view. Null unless they make a range. */
   getRange() {
     const [from, to] = [this.getNumber("from"), this.getNumber("to")];
-    return from !== null && to !== null && from < to ? [from, to] : null;
+    return from !== null && to !== null && -MAX_RANGE < from && from < to && to < MAX_RANGE ? [from, to] : null;
   }
 
   /** The `href` of this view with `changes`. Null or empty text removes a field. */

@@ -7,7 +7,10 @@ const DRAG_PIXELS = 5;
 
 /** The steps and values of a metric. A step without it is left out, and one whose value was not finite is NaN. */
 function seriesOf(rows, key) {
-  return rows.filter((row) => Object.hasOwn(row, key)).map((row) => ({ step: row.step, value: Number(row[key] ?? NaN), row }));
+  // A step that played a task and has no reward for it is a gap, and no step to draw a line across.
+  const played = key.startsWith("reward/") ? key.replace("reward", "episodes") : key;
+  const having = rows.filter((row) => Object.hasOwn(row, key) || Object.hasOwn(row, played));
+  return having.map((row) => ({ step: row.step, value: Number(row[key] ?? NaN), row }));
 }
 
 /** An exponential moving average over about `span` points. It is corrected for its start, and keeps the gaps. */

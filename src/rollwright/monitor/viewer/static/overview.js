@@ -85,7 +85,9 @@ class Overview {
   tick() {
     const named = this.runs.length > 1;
     refill(this.states, this.shown.map((run) => stateCard(run, named)));
+    const wasOpen = this.diagnosis.querySelector("details")?.open;
     refill(this.diagnosis, findingsOf(this.shown, named));
+    if (wasOpen) this.diagnosis.querySelector("details")?.setAttribute("open", "");
   }
 
   metricsIn(rows) {

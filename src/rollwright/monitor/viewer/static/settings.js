@@ -1,6 +1,6 @@
 "use strict";
 // The settings, data, code and hardware of each run, side by side and over its resumes.
-// Its address has `settings` (a filter) and `only` (just the rows that differ or changed).
+// Its address has `settings` (a filter).
 
 /** Pairs of a dotted name and a value as text. */
 function flattened(value, path = []) {
@@ -48,28 +48,28 @@ const SETTINGS_TABLES = [
 
 class SettingsTab {
   filter = h("input", { type: "search", placeholder: "Filter settings", ariaLabel: "Filter settings" });
-  only = h("input", { type: "checkbox" });
-  summary = h("span.muted.grow");
+  differences = h("div", { id: "differences" });
   tables = h("div.settings");
 
   constructor(runs) {
     this.runs = runs;
     this.filter.oninput = () => address.amend({ settings: this.filter.value });
-    this.only.onchange = () => address.go({ only: this.only.checked ? "differences" : null });
-    this.element = h("section", h("div.bar", this.filter, h("label", this.only, "Only differences"), this.summary), this.tables);
+    this.element = h("section.settings-tab", h("div.bar", this.filter), this.differences, this.tables);
   }
 
   async refresh() {
     if (this.filter.value !== address.get("settings")) this.filter.value = address.get("settings");
-    this.only.checked = Boolean(address.get("only"));
     const shown = this.runs.filter((run) => run.shown);
     const details = await Promise.all(shown.map((run) => ask(run, "details")));
     const tables = SETTINGS_TABLES.map((table) => ({ ...table, rows: this.rows(details.map(table.history), table.digests) }));
-    const count = (mark) => counted(sum(tables.map(({ rows }) => rows.filter((row) => row[mark]).length)), "row");
-    refill(this.summary, shown.length > 1 && `${count("differs")} with a difference between the runs · `, `${count("changed")} changed at a resume`);
+    const isMarked = ({ differs, changed }) => differs || changed;
+    const title = shown.length > 1 ? "What differs between the runs, or changed at a resume" : "What changed at a resume";
+    const marked = this.card({ title, rows: tables.flatMap(({ rows }) => rows.filter(isMarked)) }, shown);
+    const others = tables.map((table) => this.card({ ...table, rows: table.rows.filter((row) => !isMarked(row)) }, shown));
+    this.differences.hidden = !marked;
     this.tables.classList.toggle("single", shown.length === 1);
-    const cards = tables.map((table) => this.card(table, shown)).filter(Boolean);
-    refill(this.tables, cards.length ? cards : h("div.empty", "No row matches."));
+    refill(this.differences, marked);
+    refill(this.tables, others, !marked && !others.some(Boolean) && h("div.empty", "No row matches."));
   }
 
   /** A digest that one run did not record is no sign that the runs differ. */
@@ -87,9 +87,7 @@ class SettingsTab {
 
   card({ title, note, rows }, runs) {
     const wanted = this.filter.value.toLowerCase();
-    const kept = rows.filter(({ name, differs, changed }) => name.toLowerCase().includes(wanted) && (differs || changed || !this.only.checked));
-    // What differs comes first, where it is seen without scrolling.
-    kept.sort((a, b) => (b.differs || b.changed) - (a.differs || a.changed));
+    const kept = rows.filter(({ name }) => name.toLowerCase().includes(wanted));
     const value = ({ value: text, when }, _, all) =>
       h(text === "null" ? "div.unset" : "div", text, all.length > 1 && h("span.muted", ` ${when}`));
     const cell = (values) => h("td", values.map(value));

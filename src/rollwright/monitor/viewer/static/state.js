@@ -122,5 +122,11 @@ function findingsOf(runs, named) {
       h("span", named && [dot(run.colour), h("b", run.name), " "], withCode(text)),
       h("span.muted", h("div", stepRange(first, last)), h("code", { title: "Its name, for the setting `silence`" }, name)),
     );
-  return [h("div.bar", h("h2", "Diagnosis"), h("span.muted", verdict)), all.map(line)];
+  const [active, over] = [true, false].map((wanted) => all.filter(({ finding }) => finding.active === wanted).map(line));
+  return [
+    h("div.bar", h("h2", "Diagnosis"), h("span.muted", verdict)),
+    active,
+    // A long run has many, which would push its curves out of sight.
+    over.length > 0 && h("details", h("summary.muted", `${counted(over.length, "finding")} that no longer ${over.length > 1 ? "hold" : "holds"}`), over),
+  ];
 }

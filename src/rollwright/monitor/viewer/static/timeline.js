@@ -24,7 +24,7 @@ class Timeline {
   step = h("input", { type: "number", min: 0, placeholder: "Step", ariaLabel: "Step" });
   note = h("span.muted.grow", { id: "window" });
   keys = h("div.bar");
-  empty = h("div.empty", { hidden: true });
+  empty = h("div.empty", "Reading the episodes…");
   learner = h("div.timeline-learner");
   slowestNames = h("div.timeline-names");
   slowest = new TimelineBars();
@@ -36,10 +36,10 @@ class Timeline {
     this.app = app;
     const show = (fields) => address.open(address.linkTo("timeline", fields));
     this.step.onchange = () => show({ step: this.step.value });
-    this.whole = h("button", { onclick: () => show(this.rangeFields([-this.data.length / 100, this.data.length * 1.01])) }, "Whole run");
+    this.whole = h("button", { disabled: true, onclick: () => show(this.rangeFields([-this.data.length / 100, this.data.length * 1.01])) }, "Whole run");
     this.slowest.canvas.className = "timeline-slowest";
     this.all.canvas.className = "timeline-all";
-    this.chart = h("div.timeline",
+    this.chart = h("div.timeline", { hidden: true },
       h("hr"), h("h3.muted", "Learner"), this.learner,
       h("hr"), h("h3.muted.whole-row", "Slowest"), this.slowestNames, this.slowest.canvas,
       h("hr"), h("h3.muted", "All episodes"), this.all.canvas,
@@ -195,7 +195,6 @@ class Timeline {
     return address.linkTo("episodes", { episode: id, attempt: retried ? attempt : null });
   }
 
-  /** An episode whose retry is under way has no last attempt yet, but its failed ones can be read. */
   open(attempt) {
     if (attempt) address.open(this.linkOf(attempt));
   }

@@ -106,18 +106,21 @@ function learnerDrawing(marks, x) {
   // Too many signs would hide what they mark.
   const spaced = (some, pixels) => {
     const kept = [];
-    for (const mark of some) {
+    for (const mark of some.filter(({ at }) => at <= x.high)) {
       if (x.pixel(mark.at) >= (kept.length ? x.pixel(kept.at(-1).at) + pixels : 0)) kept.push(mark);
     }
     return kept;
   };
-  const busy = ([start, end]) => `M${x.pixel(start)},22h${Math.max(x.pixel(end) - x.pixel(start), 1)}v18H${x.pixel(start)}z`;
+  const busy = (stretch) => {
+    const [left, right] = stretch.map((time) => Math.min(Math.max(x.pixel(time), 0), x.to));
+    return right > 0 && left < x.to ? `M${left},22H${Math.max(right, left + 1)}v18H${left}z` : "";
+  };
   const at = (mark) => ({ transform: `translate(${x.pixel(mark.at)},0)` });
-  const label = (mark) => svg("text", { ...at(mark), y: 12, "text-anchor": x.pixel(mark.at) > 70 ? "end" : "start" }, `step ${number(mark.number)}`);
+  const label = (mark) => svg("text", { ...at(mark), y: 12 }, `step ${number(mark.number)}`);
   return svg("svg", { width: x.to, height: 54 },
     svg("path.busy", { d: ofKind("step").flatMap((mark) => mark.busy).map(busy).join("") }),
     spaced(ofKind("step"), 8).map((mark) => svg("line.step", { ...at(mark), y1: 17, y2: 44 })),
-    spaced(ofKind("step"), 140).map(label),
+    spaced(ofKind("step"), 76).map(label),
     spaced(ofKind("serving"), 10).map((mark) => svg("path.serving", { ...at(mark), d: "M-4,46h8l-4,7z" })),
     spaced(ofKind("evaluation"), 10).map((mark) => svg("circle", { ...at(mark), cy: 31, r: 4 })),
   );
