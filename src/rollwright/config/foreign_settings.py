@@ -24,7 +24,7 @@ _OURS = {
     "dataset_name dataset_config dataset_train_split": '`tasks.NAME.data`, as "owner/name:config:split"',
     "eval_dataset val_files dataset_test_split": "`tasks.NAME.eval_data`",
     "prompt_key": '`tasks.NAME.columns`, as {messages = "COLUMN"}',
-    "chat_template_kwargs apply_chat_template_kwargs": "`tasks.NAME.template_args`",
+    "chat_template_kwargs apply_chat_template_kwargs apply_chat_template_kwargs.*": "`tasks.NAME.template_args`",
     "custom_chat_template": "`tasks.NAME.chat_template`",
     "reward_funcs": "`tasks.NAME.reward`. The functions work unchanged, and a model is `rewards.reward_model`",
     "custom_reward_function custom_reward_function.*": '`tasks.NAME.reward`, as "file.py:name". It works unchanged',
@@ -39,7 +39,8 @@ _OURS = {
     "reward_weights": "`tasks.NAME.reward_weights`, a dict by the rewards' names",
     "tools tool_config_path": "`tasks.NAME.agent`, made by `tools.agent` from typed functions",
     "environment_factory": "`tasks.NAME.agent`, made by `envs.trl`",
-    "rollout_func multi_turn.* agent.* interaction_config_path default_agent_loop agent_loop_config_path": (
+    "rollout_func multi_turn.* agent.* interaction_config_path default_agent_loop agent_loop_config_path "
+    "max_parallel_calls max_tool_response_length tool_response_truncate_side use_inference_chat_template": (
         "`tasks.NAME.agent`: one function that plays the episode, or `tools.agent`"
     ),
     "max_tool_calling_iterations max_turns max_assistant_turns multi_turn.max_assistant_turns max_user_turns": (
@@ -51,7 +52,7 @@ _OURS = {
     "max_completion_length max_response_length response_length max_new_tokens": (
         "`tasks.NAME.max_tokens`, for each reply and not for all the turns together"
     ),
-    "max_prompt_length prompt_length max_model_len vllm_max_model_length": (
+    "max_prompt_length prompt_length max_length max_model_len vllm_max_model_length": (
         "`tasks.NAME.max_context`, for a prompt and its reply together"
     ),
     "num_generations n rollout_n": "`group_size`",
@@ -78,7 +79,7 @@ _OURS = {
     "steps_per_generation": "`minibatches`, which is steps_per_generation / gradient_accumulation_steps",
     "ppo_mini_batch_size": "`minibatches`, which is their number: train_batch_size / ppo_mini_batch_size",
     "num_iterations ppo_epochs": "`passes`",
-    "ppo_max_token_len_per_gpu ppo_micro_batch_size* use_dynamic_bsz auto_find_batch_size": (
+    "ppo_max_token_len_per_gpu ppo_micro_batch_size* micro_batch_size* use_dynamic_bsz auto_find_batch_size": (
         "`micro_batch_tokens`, which counts tokens, never changes the gradient, and is halved if memory runs out"
     ),
     # The optimizer
@@ -146,7 +147,7 @@ _OURS = {
     "bf16 fp16 dtype torch_dtype fsdp_config.dtype bf16_full_eval fp16_full_eval": "`precision`, for the whole run",
     "gradient_checkpointing enable_gradient_checkpointing": "`activation_checkpointing`",
     "torch_compile use_torch_compile fsdp_config.use_torch_compile": "`compile`",
-    "use_vllm rollout.name": '`pools.NAME.backend` of a sampler pool, "vllm" or "sglang". Unset, it is built in',
+    "use_vllm rollout.name vllm sglang": '`pools.NAME.backend` of a sampler pool, "vllm" or "sglang". Unset, it is built in',
     "vllm_mode vllm_enable_sleep_mode hybrid_engine free_cache_engine": (
         "`pools.NAME.takes_turns` of a sampler pool, to share the learner's GPUs. Without it, it has its own"
     ),
@@ -157,7 +158,8 @@ _OURS = {
     "max_num_batched_tokens max_num_seqs enable_chunked_prefill cudagraph_capture_sizes scheduling_policy": (
         "`pools.NAME.engine_args` of a vLLM or SGLang pool, under the server's own name for it"
     ),
-    "fsdp fsdp_config fsdp_config.* fsdp_size strategy deepspeed accelerator_config": (
+    "fsdp fsdp_config fsdp_config.* fsdp_size strategy deepspeed accelerator_config forward_prefetch use_orig_params "
+    "reshard_after_forward min_num_params": (
         "`pools.NAME.replicas` of a learner pool, which shards with FSDP. There is no DeepSpeed or Megatron"
     ),
     "optimizer_offload offload_policy fsdp_config.optimizer_offload fsdp_config.offload_policy": (
@@ -235,7 +237,7 @@ _LACKING = {
     "lr_scheduler_kwargs min_lr_ratio num_cycles": "options for the schedule: `lr_decay` falls towards 0, once",
     "cast_lm_head_to_fp32": 'separate type for the head. `precision = "fp16"` also rounds less than bf16',
     "router_aux_loss_coef router_replay.* enable_rollout_routing_replay": "loss or replay for experts' routing",
-    "mtp mtp.*": "multi-token prediction or speculative decoding",
+    "mtp mtp.* speculative_* num_speculative_tokens": "multi-token prediction or speculative decoding",
     "parallelism_config megatron.* ulysses_sequence_parallel_size fsdp_config.ulysses_sequence_parallel_size "
     "pipeline_model_parallel_size expert_parallel_size": "such parallelism. A learner pool shards with FSDP",
     "param_offload fsdp_config.param_offload enable_activation_offload tiled_mlp.*": (
@@ -247,7 +249,7 @@ _LACKING = {
     "video_key": "video",
     "label_smoothing_factor neftune_noise_alpha": "such regulariser",
     "sync_ref_model ref_model_*": "reference that follows the policy: `kl` is to the initial weights",
-    "use_kl_in_reward kl_penalty kl_ctrl.* target_kl": "KL penalty in the reward. `kl` is a fixed term in the loss",
+    "use_kl_in_reward kl_penalty kl_ctrl.* target_kl horizon": "KL penalty in the reward. `kl` is a fixed term in the loss",
     "kl_loss_type use_bias_correction_kl": "choice of estimator: `kl` is low_var_kl, without TRL's bias correction",
     "use_adaptive_entropy entropy_coef_* entropy_target": "adaptive entropy. `entropy_bonus` is fixed",
     "sapo_* vespo_* tau_pos tau_neg clip_cov_* kl_cov_ratio ppo_kl_coef": f"such loss{_OWN}",

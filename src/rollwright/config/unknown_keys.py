@@ -75,7 +75,7 @@ def _explain(values: Mapping[str, Any], place: Place, known: Collection[str], pr
     by_advice: dict[str, list[str]] = {}
     for key, value in values.items():
         # In a file for verl, `model` is a table.
-        if key not in known or (key == "model" and isinstance(value, Mapping)):
+        if key not in known or (key == "model" and isinstance(value, Mapping) and value):
             for name in dotted_keys(str(key), value):
                 by_advice.setdefault(_advice(name, place, known), []).append(f"`{prefix}{name}`")
     return [
