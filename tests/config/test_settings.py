@@ -34,7 +34,7 @@ def test_paths_expand_the_home_folder(model, tmp_path, monkeypatch):
     ("change", "message"),
     [
         ({"grup_size": 4}, "`grup_size`. Did you mean `group_size`"),
-        ({"learning_rate": 1e-5}, "Did you mean `lr`"),
+        ({"learning_rate": 1e-5}, "Here that is `lr`"),
         ({"max_tokens": 8}, "on a task"),
         ({"top_p": 0}, "`top_p` must be above 0"),
         ({"top_k": 1}, "`top_k` must be at least 2"),

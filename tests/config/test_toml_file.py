@@ -76,7 +76,7 @@ def test_overriding_the_length_replaces_the_other_measure(config):
         ("=3", "key=value"),
         ("tasks.qaa.weight=2", "Did you mean `qa`"),
         ("tasks.1.weight=2", "no entry '1'"),
-        ("model.name=x", "not a table"),
+        ("out.name=x", "not a table"),
     ],
 )
 def test_a_bad_override_is_explained(config, override, message):

@@ -147,7 +147,7 @@ _OURS = {
     "bf16 fp16 dtype torch_dtype fsdp_config.dtype bf16_full_eval fp16_full_eval": "`precision`, for the whole run",
     "gradient_checkpointing enable_gradient_checkpointing": "`activation_checkpointing`",
     "torch_compile use_torch_compile fsdp_config.use_torch_compile": "`compile`",
-    "use_vllm rollout.name vllm sglang": '`pools.NAME.backend` of a sampler pool, "vllm" or "sglang". Unset, it is built in',
+    "use_vllm rollout.name vllm sglang": '`pools.NAME.backend` of a sampler pool, "vllm" or "sglang"',
     "vllm_mode vllm_enable_sleep_mode hybrid_engine free_cache_engine": (
         "`pools.NAME.takes_turns` of a sampler pool, to share the learner's GPUs. Without it, it has its own"
     ),
@@ -249,7 +249,7 @@ _LACKING = {
     "video_key": "video",
     "label_smoothing_factor neftune_noise_alpha": "such regulariser",
     "sync_ref_model ref_model_*": "reference that follows the policy: `kl` is to the initial weights",
-    "use_kl_in_reward kl_penalty kl_ctrl.* target_kl horizon": "KL penalty in the reward. `kl` is a fixed term in the loss",
+    "use_kl_in_reward kl_penalty kl_ctrl.* target_kl horizon": "KL in the reward. `kl` is a fixed term in the loss",
     "kl_loss_type use_bias_correction_kl": "choice of estimator: `kl` is low_var_kl, without TRL's bias correction",
     "use_adaptive_entropy entropy_coef_* entropy_target": "adaptive entropy. `entropy_bonus` is fixed",
     "sapo_* vespo_* tau_pos tau_neg clip_cov_* kl_cov_ratio ppo_kl_coef": f"such loss{_OWN}",

@@ -1,41 +1,12 @@
 """The base of all tables of settings, and error messages for what pydantic finds in them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from rollwright.utils.checks import brief, closest, suggest
+from rollwright.utils.checks import brief
 
-# What other trainers call our settings, where the spelling gives no clue.
-_ELSEWHERE = {
-    "batch_size": "groups_per_step",
-    "beta": "kl",
-    "dataset": "data",
-    "entropy_coef": "entropy_bonus",
-    "eval_dataset": "eval_data",
-    "eval_steps": "eval_every",
-    "gradient_checkpointing": "activation_checkpointing",
-    "torch_compile": "compile",
-    "kl_coef": "kl",
-    "learning_rate": "lr",
-    "lora_r": "lora",
-    "lora_rank": "lora",
-    "loss_type": "loss",
-    "max_completion_length": "max_tokens",
-    "max_new_tokens": "max_tokens",
-    "max_steps": "steps",
-    "model_name": "model",
-    "model_name_or_path": "model",
-    "num_generations": "group_size",
-    "num_iterations": "passes",
-    "num_train_epochs": "epochs",
-    "output_dir": "out",
-    "reward_funcs": "reward",
-    "save_steps": "checkpoint_every",
-    "save_total_limit": "keep_checkpoints",
-    "train_dataset": "data",
-}
 _DEMANDS = {
     "bool": "must be true or false",
     "dict": "must be a dict (a table in TOML)",
@@ -63,15 +34,6 @@ class Table(BaseModel):
         return value
 
 
-def unknown_key(key: str, known: Collection[str], task_keys: Collection[str] = ()) -> str:
-    meant = _ELSEWHERE.get(key) or closest(key, [*known, *task_keys])
-    if meant in known:
-        return f"Unknown setting `{key}`. Did you mean `{meant}`?"
-    if meant in task_keys:
-        return f"Unknown setting `{key}`. Set `{meant}` on a task; on the command line that is tasks.NAME.{meant}=..."
-    return f"Unknown setting `{key}`. docs/settings.md lists those that there are."
-
-
 def explain(error: ValidationError, settings: type[BaseModel], pool: type[BaseModel]) -> str:
     """One line for each bad setting."""
     lines = []
@@ -79,9 +41,6 @@ def explain(error: ValidationError, settings: type[BaseModel], pool: type[BaseMo
         path = problem["loc"]
         key = ".".join(map(str, path))
         fields = pool.model_fields if len(path) == 3 else settings.model_fields
-        if problem["type"] == "extra_forbidden":
-            lines.append(f"Unknown setting `{key}`. {suggest(str(path[-1]), fields)}")
-            continue
         field = fields.get(str(path[-1])) if len(path) != 2 else None
         meaning = f" ({field.description})" if field else ""
         if problem["type"] == "missing":
