@@ -74,7 +74,7 @@ _OURS = {
     "train_batch_size batch_size gen_batch_size": "`groups_per_step`, which counts examples",
     "generation_batch_size per_device_train_batch_size gradient_accumulation_steps": (
         "`groups_per_step`, which counts examples on all devices: TRL's generation batch divided by `group_size`. "
-        "Memory is set apart from that, by `micro_batch_tokens`"
+        "Its updates are `minibatches`, and memory is set apart from both, by `micro_batch_tokens`"
     ),
     "steps_per_generation": "`minibatches`, which is steps_per_generation / gradient_accumulation_steps",
     "ppo_mini_batch_size": "`minibatches`, which is their number: train_batch_size / ppo_mini_batch_size",
