@@ -176,13 +176,16 @@ def their_names(cell):
 def test_the_page_on_switching_gives_the_same_answers():
     rows = rows_under("From TRL") + rows_under("From verl")
     assert len(rows) > 50
+    wrong = []
     for theirs, ours in rows:
         words = set(re.findall(r"\w+", ours))
         for name in their_names(theirs):
             answer = foreign_answer(name)
             assert answer and answer.kind != "lacking", name
             said = {re.split(" = |\\.", each)[0 if " = " in each else -1].split()[-1] for each in quoted(answer.text)}
-            assert answer.kind == "unneeded" or said & words, (name, said)
+            if answer.kind == "ours" and not said & words:
+                wrong.append(name)
+    assert not wrong
     missing = [name for _, cell in rows_under("What Rollwright does not have") for name in quoted(cell)]
     assert not OUR_KEYS.intersection(missing)
     assert {answer.kind for answer in map(foreign_answer, missing) if answer} == {"lacking"}

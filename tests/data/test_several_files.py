@@ -9,12 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
 import rollwright as rw
+from rollwright.cli.main import app
 from rollwright.config.loading import read_config
 from rollwright.config.settings import parse_settings
 from rollwright.data import load_for_evaluation, load_for_training, load_task_data, read_examples
 from rollwright.store.identity import identify
+from rollwright.store.manifest import recorded_settings
 
 
 @pytest.fixture(autouse=True)
@@ -131,6 +134,13 @@ def test_an_image_is_found_beside_its_own_file():
     assert found == [os.path.abspath("blue/it.png"), os.path.abspath("red/it.png")]
 
 
+def test_the_data_command_takes_files_and_patterns():
+    for name in ("a-1", "a-2", "b"):
+        write(f"{name}.jsonl", name)
+    result = CliRunner().invoke(app, ["data", "b.jsonl", "a-*.jsonl"])
+    assert prompts(map(json.loads, result.stdout.splitlines())) == ["b", "a-1", "a-2"]
+
+
 def test_a_warm_start_reads_several_files():
     write("a.jsonl", "a", completion="1")
     write("b.jsonl", "b", completion="2")
@@ -165,6 +175,8 @@ def test_a_run_is_known_by_its_examples_and_their_order_not_by_its_files():
     write("whole.jsonl", "a", "b")
     write("part-1.jsonl", "a")
     write("part-2.jsonl", "b")
+    settings = parse_settings({"model": "owner/name", "out": "run", "tasks": task(["whole.jsonl", Path("b.csv")])})
+    assert recorded_settings(settings)["tasks"][0]["data"] == ["whole.jsonl", "b.csv"]
     first = identity("part-*.jsonl")
     assert first == identity("whole.jsonl") != identity(["part-2.jsonl", "part-1.jsonl"])
     write("part-3.jsonl", "c")

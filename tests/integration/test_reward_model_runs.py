@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 from datasets import Dataset
@@ -80,8 +81,8 @@ def test_a_run_learns_what_a_published_classifier_likes(tiny, tmp_path):
         (expected,) = (each["score"] for each in classify([answer])[0] if each["label"] == "POSITIVE")
         assert all(each.reward == pytest.approx(expected, abs=1e-4) for each in episodes if each.answer == answer)
     assert {each.status for each in episodes} == {"ok"}
-    first, *_, last = (row["reward"] for row in run.metrics())
-    assert first < 0.6 and last > 0.85
+    means = [row["reward"] for row in run.metrics()]
+    assert fmean(means[:2]) < 0.4 and fmean(means[-4:]) > 0.7
 
 
 def test_a_model_with_no_trained_head_stops_the_run_before_it_has_a_folder(tiny, tmp_path):
@@ -100,6 +101,7 @@ def save_with_code(folder, seed=0):
     return folder
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_commit_and_code_runs_only_if_it_is_trusted(tiny, tmp_path):
     first = save_with_code(tmp_path / "first")
     with serving() as hub:

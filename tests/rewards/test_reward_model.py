@@ -21,7 +21,7 @@ from rollwright.config.pools import pools_of, with_defaults
 from rollwright.config.settings import parse_settings
 from rollwright.driver.reward_models import device_notes, with_reward_models
 from rollwright.model.classifier import Classifier
-from rollwright.rewards import reward_model
+from rollwright.rewards import model_batches, reward_model
 from rollwright.rollout.attempt import Attempt, current
 from rollwright.rollout.scoring import score
 from rollwright.rollout.task_code import load_code, load_reward_models
@@ -130,6 +130,18 @@ def test_one_input_that_breaks_a_batch_fails_alone(decoder):
 
     first, broken, last = asyncio.run(run())
     assert first == pytest.approx(last) and "IndexError" in str(broken)
+
+
+def test_a_model_that_hangs_leaves_the_episode_out(decoder, monkeypatch):
+    reward, release = reward_model(decoder), threading.Event()
+    reward.load()
+    monkeypatch.setattr(model_batches, "_PASS_SECONDS", 0.0)
+    monkeypatch.setattr(model_batches, "_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(Classifier, "logits", lambda self, batch: release.wait() and [[0.0]])
+    try:
+        assert scored(replied("so"), reward=reward)[0].cause == "unavailable"
+    finally:
+        release.set()
 
 
 @pytest.mark.parametrize("reasoning", [False, True])

@@ -40,7 +40,7 @@ class Batcher:
         result = asyncio.wrap_future(future)
         while not result.done():
             await asyncio.wait([result], timeout=_CHECK_SECONDS)
-            if time.monotonic() > self._due:
+            if not result.done() and time.monotonic() > self._due:
                 raise ToolUnavailable(
                     f"The reward model has not finished a batch in {_PASS_SECONDS:.0f} s. Give its pool a GPU, or "
                     "use a smaller model."
