@@ -13,9 +13,8 @@ from pathlib import Path
 from statistics import median
 from unittest import mock
 
-from long_episodes import peak, save_model
-
 import rollwright as rw
+from long_episodes import peak, save_model
 from rollwright.config.algorithm import load_algorithm
 from rollwright.config.settings import Settings
 from rollwright.store import detail

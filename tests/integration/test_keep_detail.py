@@ -103,6 +103,18 @@ def test_the_planner_measures_the_steps_that_are_whole(runs):
     assert set(stripped["turns"]) == {2} and set(stripped["prompt_tokens"]) == set(whole["prompt_tokens"])
 
 
+def test_a_fork_repeats_the_next_step_if_its_own_can_still_be_learned(runs, tiny, tmp_path):
+    def fork(step):
+        command = [sys.executable, "-m", "rollwright", "fork", runs[1].path, tmp_path / "out", "--step", str(step)]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert "`keep_detail` has removed" in fork(6).stderr and not (tmp_path / "out").exists()
+    assert fork(9).returncode == 0
+    run, _ = finish(tmp_path, script=SCRIPT, model=tiny(), keep_detail=1)
+    assert summary(run.episodes()) == summary(runs[0].episodes())
+    assert run.metrics()[-1]["grad_norm"] == pytest.approx(runs[0].metrics()[-1]["grad_norm"], rel=1e-3)
+
+
 def test_without_its_checkpoints_the_run_is_refused_and_left_as_it_is(runs, tiny, tmp_path):
     shutil.copytree(runs[1].path, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoints"))
     before = contents(tmp_path / "out/journal")

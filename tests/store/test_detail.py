@@ -20,6 +20,7 @@ from rollwright.algorithms import Selection
 from rollwright.algorithms.selection import Vade
 from rollwright.config.algorithm import load_algorithm
 from rollwright.config.settings import Settings, parse_settings
+from rollwright.monitor.viewer.episodes import EpisodeIndex, entry_of
 from rollwright.orchestrator import learner_sync
 from rollwright.orchestrator.loop import TrainingLoop
 from rollwright.store import detail
@@ -336,6 +337,19 @@ def test_offsets_from_before_a_rewriting_still_give_their_entries(tmp_path):
         for name in ("in every step", f"step {step + 1}"):
             assert images.get(fingerprint(picture(name))) == picture(name)
         assert images.get(fingerprint(picture(f"step {step}"))) is None
+
+
+def test_a_live_viewer_shows_every_episode_as_it_now_is(tmp_path):
+    index, saved = EpisodeIndex(tmp_path / "journal"), []
+    with limited(tmp_path, lambda: saved[-2:], keep=2) as journal:
+        for step in range(1, 8):
+            write_step(journal, step)
+            saved.append(step)
+            index.catch_up()
+            shown = [(row.step, entry_of(row, payload)) for row, payload in index.payloads(index.rows())]
+            expected = [(episode.step, episode.id, episode.stripped) for episode in Run(tmp_path).episodes()]
+            assert [(step, entry["id"], entry["stripped"]) for step, entry in shown] == expected
+    assert index.error is None and whole_steps(Run(tmp_path)) == [6, 7]
 
 
 def test_steps_go_on_while_a_segment_is_rewritten_and_an_image_that_returns_meanwhile_is_kept(tmp_path, monkeypatch):
