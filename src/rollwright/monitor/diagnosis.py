@@ -116,16 +116,13 @@ class Diagnosis:
             return []
         step = observation.step
         self._wait = _finding(Symptom("long_wait", "", describe_wait(observation), True, "info"), step, step)
-        symptoms = []
-        for symptom in early_symptoms(observation, self._evidence):
-            key = symptom.kind, symptom.task
-            if key not in self._open and key not in self._raised_early:
-                self._early.add(key)
-                self._raised_early.add(key)
-                symptoms.append(symptom)
-            elif key in self._early and key in self._open:
-                symptoms.append(symptom)
-        return [self._wait, *self._update(symptoms, step, judges=self._early.__contains__)]
+        symptoms = {(each.kind, each.task): each for each in early_symptoms(observation, self._evidence)}
+        new = symptoms.keys() - self._open.keys() - self._raised_early
+        self._early |= new
+        self._raised_early |= new
+        # A wait raises findings and brings their figures up to date. Only a step ends them.
+        symptoms = {key: symptom for key, symptom in symptoms.items() if key in self._early}
+        return [self._wait, *self._update(symptoms.values(), step, judges=symptoms.__contains__)]
 
     def _update(self, symptoms: Iterable[Symptom], step: int, judges: Callable[[_Key], bool]) -> list[Finding]:
         """Returns the findings that begin. One for which `judges` is true ends unless it has a symptom."""

@@ -27,7 +27,7 @@ _MAX_LABELS = 1024
 
 _MARKED_ANSWER = re.compile(
     r"\\boxed\{(?P<boxed>(?:[^{}]|\{[^{}]*\})*)\}|<answer>(?P<tagged>[^<]*)</answer>"
-    r"|(?:####|\banswer(?: is\b:?|\**:))(?P<stated>[^\n]*\w[^\n]*)\s*\Z",
+    r"|(?:####|\banswer(?: is\b:?|\**:))(?P<stated>[^\n]+)\Z",
     re.IGNORECASE,
 )
 # Signs and operators stay, since -5 is not 5.
@@ -106,7 +106,7 @@ def _is_small_number(value: object) -> bool:
 
 
 def _marked_answer(text: str) -> str | None:
-    marks = list(_MARKED_ANSWER.finditer(text[-_MAX_LETTERS:]))
+    marks = list(_MARKED_ANSWER.finditer(text.rstrip()[-_MAX_LETTERS:]))
     return marks[-1][marks[-1].lastindex or 0] if marks else None
 
 

@@ -170,8 +170,8 @@ class Stragglers:
         self._now = now
         self._starts: dict[str, tuple[float, float]] = {}
         """For each episode under way, when its first attempt was asked for, and when its latest."""
-        self._last: dict[str, tuple[float, dict[str, float]]] = {}
-        """For each group, when its latest episode finished, and that one's seconds by phase."""
+        self._last: dict[str, tuple[float, Episode, dict[str, float]]] = {}
+        """For each group: when its latest episode finished, that episode, and its seconds outside its timeline."""
         self._lost_at = 0.0
         self._lost = 0
         """How many of the episodes under way have started again, since their worker was lost."""
@@ -192,7 +192,7 @@ class Stragglers:
     def finished(self, episode: Episode) -> None:
         now = self._now()
         first, latest = self._starts.pop(episode.id, (now, now))
-        seconds = {**phase_seconds(episode), "retries": latest - first}
+        seconds = {"retries": latest - first}
         if episode.timeline:
             began = max(now - duration(episode), latest)
             # The runtime does not say which episodes it lost. These were asked for before the loss, and began after.
@@ -202,12 +202,15 @@ class Stragglers:
         elif episode.status == "failed":  # Its timeline was lost with its worker.
             seconds["retries"] = now - first
         if split_of(episode.group) == "train":
-            self._last[episode.group] = now, seconds
+            self._last[episode.group] = now, episode, seconds
 
     def forget(self, group: str) -> None:
         self._last.pop(group, None)
 
     def end_step(self, batch: Sequence[Episode]) -> Metrics:
         ends = [self._last.pop(group) for group in dict.fromkeys(each.group for each in batch) if group in self._last]
-        _, seconds = max(ends, key=lambda end: end[0], default=(0.0, {}))
+        if not ends:
+            return {}
+        _, episode, outside = max(ends, key=lambda end: end[0])
+        seconds = phase_seconds(episode) | outside
         return {f"straggler_seconds/{phase}": value for phase, value in seconds.items() if value > 0}
