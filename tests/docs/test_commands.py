@@ -34,7 +34,7 @@ def parse(line):
     if words:  # Otherwise the text only names the command.
         given = command.make_context(name, words).params
         if "overrides" in given:
-            parse_settings(read_config(given["config"], given["overrides"] or ()))
+            parse_settings(read_config(given.get("config", "run.toml"), given["overrides"] or ()))
 
 
 @pytest.mark.parametrize("line", found(r"(?:^|\$ |-- )rollwright ([a-z].*)"))

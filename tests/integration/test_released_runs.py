@@ -217,3 +217,23 @@ def test_a_releases_checkpoint_of_a_multimodal_model_is_evaluated_and_resumed_wh
     for turn, model in ((episode.turns[0], released), (run.episodes("eval")[-1].turns[0], whole)):
         expected = flat_logprobs(model, turn.prompt_ids, turn.token_ids, vocabulary=None)
         assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_releases_run_is_exported_and_forked_at_any_step(release, ranks, tiny, tmp_path):
+    pools = {"learner": {"kind": "learner", "replicas": ranks}} if ranks > 1 else {}
+    settings = {"model": tiny(), "steps": 3, "max_lag": 0, "eval_every": 1, "checkpoint_every": 2, "pools": pools}
+    python(tmp_path, "-c", SHORT, json.dumps(settings), PYTHONPATH=str(release))
+    parent = rw.open_run((tmp_path / "out").rename(tmp_path / "parent"))
+    for step in (1, 2):
+        python(tmp_path, "-m", "rollwright", "export", "parent", f"step{step}", "--step", str(step))
+        turn = next(episode for episode in parent.episodes("eval") if episode.step == step).turns[0]
+        expected = flat_logprobs(plain_model(tmp_path / f"step{step}"), turn.prompt_ids, turn.token_ids)
+        assert turn.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+    python(tmp_path, "-m", "rollwright", "fork", "parent", "out", "--step", "2")
+    python(tmp_path, "-c", SHORT, json.dumps(settings | {"pools": {}}))
+    fork = rw.open_run(tmp_path / "out")
+    assert "and nothing has changed" in (fork.path / "train.log").read_text()
+    assert fork.metrics()[:2] == parent.metrics()[:2]
+    assert fork.metrics()[2]["grad_norm"] == pytest.approx(parent.metrics()[2]["grad_norm"], rel=1e-3)

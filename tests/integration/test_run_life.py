@@ -4,6 +4,7 @@ import json
 import math
 import os
 import threading
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -268,3 +269,19 @@ def test_a_callback_that_raises_loses_nothing_and_more_patience_goes_on(settings
     run = rw.train(**settings, patience=3, out=tmp_path)
     assert len(run.metrics()) == ended + 2
     assert [kind for kind, _ in read_entries(run.path / "journal", Kind.STOP, Kind.END)] == [Kind.STOP, *[Kind.END] * 2]
+
+
+@pytest.mark.slow
+def test_each_step_is_learned_again_with_the_settings_that_it_had_unless_it_was_stripped(settings, tmp_path):
+    task = replace(settings["tasks"][0], memory=None)
+    values = settings | {"tasks": [task], "epochs": None, "lr_decay": "none", "replay": "rollout_replay"}
+    values |= {"out": tmp_path / "run", "keep_checkpoints": 1}
+    rw.train(**values, steps=2)
+    run = rw.train(**values, steps=5, optimizer={"weight_decay": 50.0})
+    command("export", run.path, tmp_path / "four", "--step", 4)
+    assert plain_score(plain_model(tmp_path / "four"), run, 4) == pytest.approx(recorded_score(run, 4), abs=1e-5)
+    rw.train(**values, steps=16, keep_detail=1)
+    refusal = command("fork", run.path, tmp_path / "fork", "--step", 4, code=2)
+    assert "`keep_detail` has removed" in refusal and "Steps with a checkpoint: 16." in refusal
+    command("fork", run.path, tmp_path / "fork", "--step", 16)
+    assert len(rw.train(**values | {"out": tmp_path / "fork"}, steps=17).metrics()) == 17

@@ -18,9 +18,9 @@ class Recording:
     def __init__(self):
         self.lists, self.first_at = [], {}
 
-    def loop(self, settings, data, runtime, *others):
+    def loop(self, settings, data, runtime, *others, **options):
         self.now = runtime.now
-        return TrainingLoop(settings, data, runtime, *others, preparer=self)
+        return TrainingLoop(settings, data, runtime, *others, preparer=self, **options)
 
     def prepare(self, examples):
         self.lists.append(examples)

@@ -262,4 +262,4 @@ def _tokens_only(episode: TrainEpisode) -> TrainEpisode:
     """The learner needs none of the user's objects, and should not have to import their classes."""
     nothing = TreePath[Message]()
     turns = [replace_turn(turn, conversation=nothing, info={}) for turn in episode.turns]
-    return replace(episode, example={}, info={}, timeline=[], turns=turns)
+    return replace(episode, example={}, info={}, timeline=[], turns=turns, output="", logged={})
