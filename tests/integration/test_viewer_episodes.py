@@ -16,6 +16,8 @@ from monitor.journals import MARKUP, add_step, episode, new_run, picture, run_of
 from monitor.long_episodes import PATCH, coding, result
 from rollwright.monitor.viewer.page import export_html
 from rollwright.monitor.viewer.run import open_runs
+from rollwright.store.entries import Kind, strip_entry
+from rollwright.store.segments import read_segment, replace_segment
 
 PHOTO_COLOUR = (0xE0, 0x7B, 0x1A)
 
@@ -264,6 +266,7 @@ def test_a_long_episode_is_folded_and_keeps_its_score_and_its_labels_in_sight(pa
     turn = page.locator(".turn").nth(61)
     expect(turn.locator(".result pre")).to_have_text(result(60, 400))
     transcript.hover()
+    page.evaluate("() => new Promise((go) => requestAnimationFrame(() => requestAnimationFrame(go)))")
     page.mouse.wheel(0, 3000)
     until(lambda: top_of(turn) < -2000)
     for label in (turn.locator(".result .speaker span"), turn.locator(".result summary"), page.locator(".total")):
@@ -430,6 +433,49 @@ def test_on_a_live_run_an_open_episode_gets_its_news_and_keeps_its_folds(page, t
         expect(page.locator(".evaluation")).to_have_text(["Step 0 mean 0.501", "Step 1 0"])
         expect(page.locator(".column h3")).to_have_text(["Step 0", "Step 1"])
         expect(page.get_by_role("button", name="Across evaluations")).to_be_focused()
+
+
+def test_a_flood_of_new_episodes_waits_until_the_reader_asks_for_it(page, tmp_path):
+    with viewing(path := run_of(tmp_path / "run", 1)) as address, writing(path) as journal:
+        page.goto(f"{address}#episodes")
+        page.locator(".row").first.focus()
+        page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")  # It does not poll meanwhile.
+        add_step(journal, 2, [episode("g2", index) for index in range(560)])
+        page.evaluate("app.tab.refresh()")
+        expect(page.locator("#count")).to_have_text("564 episodes")
+        expect(listed_ids(page)).to_have_text(["g1.3", "g1.2", "g1.1", "g1.0"])
+        page.get_by_role("button", name="Show new episodes").click()
+        expect(listed_ids(page).first).to_have_text("g2.559")
+
+
+def test_keep_detail_strips_episodes_under_a_reader_and_the_page_says_so(page, tmp_path):
+    path = run_of(tmp_path / "run", 2)
+    with viewing(path) as address:
+        page.goto(f"{address}#episodes?episode=g1.1")
+        expect(page.locator(".prose")).to_have_text(["look", "answer 1-1"])
+        frames = list(read_segment(path / "journal", 1))
+        stripped = [(kind, strip_entry(kind, data) if kind == Kind.TRAIN_EPISODE else data) for kind, data in frames]
+        replace_segment(path / "journal", 1, stripped)
+        page.keyboard.press("t")
+        expect(page.locator(".notice")).to_contain_text("removed to save space, as keep_detail asks")
+        expect(page.locator(".prose")).to_have_text(["look", "answer 1-1"])
+        page.keyboard.press("l")
+        expect(page.locator(".episode-facts")).to_have_text("codeTrained in step 15 s")
+        expect(page.locator(".transcript")).to_contain_text("as keep_detail asks")
+        page.keyboard.press("Escape")
+        page.get_by_role("spinbutton", name="Step").fill("2")
+        expect(page.locator(".preview")).to_have_text(["Its turns were removed by keep_detail."] * 4)
+        expect(column(page, 5)).to_have_text(["1", "0", "1", "0"])
+
+
+def test_a_file_that_holds_part_of_a_group_says_so(page, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollwright.monitor.viewer.page.MAX_EPISODES", 3)
+    export_html(open_runs([run_of(tmp_path / "run", 1)]), tmp_path / "run.html")
+    page.goto(f"{(tmp_path / 'run.html').as_uri()}#episodes")
+    expect(page.locator("#count")).to_have_text("3 episodes in this file")
+    page.locator(".row").first.click()
+    expect(page.locator(".chips")).to_contain_text("3 of its 4 episodes are in this file")
+    expect(page.locator(".chips button")).to_have_count(3)
 
 
 RELEASED_RUN = """

@@ -332,7 +332,7 @@ class EpisodePage {
   }
 
   marks() {
-    return [...this.body.querySelectorAll("mark")].filter((mark) => !mark.closest("details:not([open]) > .fold-body"));
+    return [...this.element.querySelectorAll("mark")].filter((mark) => !mark.closest("details:not([open]) > .fold-body"));
   }
 
   describeHits() {

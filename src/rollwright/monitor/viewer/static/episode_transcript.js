@@ -31,7 +31,7 @@ class Transcript {
   draw({ needle, colouring, compared, omitted }) {
     const place = this.place();
     if (needle.text !== this.needle?.text) this.forgetClosedFolds();
-    Object.assign(this, { needle, colouring: this.episode.tokens ? colouring : null, compared, omitted, facts: [] });
+    Object.assign(this, { needle, colouring: this.episode.tokens?.length ? colouring : null, compared, omitted, facts: [] });
     this.painter.disconnect();
     this.failure = h("div");
     this.sections = this.episode.turns.map((turn, index) => this.turn(turn, index));
@@ -57,13 +57,13 @@ class Transcript {
 
   place() {
     if (!this.element.scrollTop || !this.sections.length) return null;
-    const index = firstInSight(this.element, this.sections);
+    const index = firstInSight(this.element, this.sections, 2);
     const [top, section] = [this.element.getBoundingClientRect().top, this.sections[index].getBoundingClientRect()];
     return { index, share: (top - section.top) / section.height };
   }
 
   returnTo(place) {
-    if (!place || place.share < 0) return;
+    if (!place || (place.index === 0 && place.share < 0)) return;
     const section = this.sections[place.index];
     this.scrollTo(section);
     this.element.scrollTop += place.share * section.offsetHeight;
@@ -168,7 +168,10 @@ class Transcript {
 
   notices(colouring) {
     const { stripped, turns, tokens } = this.episode;
-    if (stripped) return h("p.notice", "Its turns, example, notes and output were removed to save space, as keep_detail asks.");
+    // An episode that is open keeps its text, but its tokens may be gone by the time that they are asked for.
+    if (stripped || (colouring && tokens?.length < turns.length)) {
+      return h("p.notice", "Its turns, example, notes and output were removed to save space, as keep_detail asks.");
+    }
     if (!turns.length) return h("p.notice", "The model gave no reply in this episode.");
     const advice = "The tokenizer was not found, so replies are plain text. Copy the model's tokenizer.json into the run folder to see tokens.";
     return colouring && !tokens && h("p.notice", advice);
