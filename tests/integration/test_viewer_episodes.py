@@ -242,6 +242,10 @@ def test_a_search_marks_its_hit_and_opens_the_fold_that_it_is_in(page, visit, vi
         expect(page.locator(".transcript details[open]")).to_have_count(1)
         page.get_by_role("link", name="← List").click()
 
+    visit(text="deck: 7010")
+    page.locator(".row").first.click()
+    expect(page.locator("mark.current")).to_have_text("deck")
+
     visit(run="long", text="trip[72-333]")
     page.locator(".row").click()
     expect(page.locator("mark.current")).to_be_in_viewport()

@@ -29,6 +29,14 @@ def said(role, content):
 def result(number, lines):
     if number % len(MOVES) == 3:
         return f"Edited src/dates.py, revision {number}."
+    if number % len(MOVES) == 1:
+        return "\n".join(
+            f"src/calendar_{number}.py:{line + 1}: days = 366 if is_leap(year) else 365" for line in range(lines)
+        )
+    if number % len(MOVES) == 2:
+        return "\n".join(
+            [f"# src/dates.py, as of turn {number}", *["    return year % 4 == 0  # Is it so simple?"] * (lines - 1)]
+        )
     passed = [f"tests/test_dates.py::test_round_trip[{number}-{line}] PASSED in 0.01s" for line in range(lines - 2)]
     return "\n".join([f"collected {lines - 2} items", *passed, f"1 failed, {number} passed in 2.31s"])
 

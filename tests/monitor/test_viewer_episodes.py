@@ -170,6 +170,7 @@ def test_attempts_are_numbered_and_a_step_has_all_of_its_groups(tmp_path):
         "[3, 4]",
         "solved: TRUE",
         "sizes",
+        "power: 9001",
         "the judge broke",
         "printed line",
         "0.625",

@@ -117,9 +117,8 @@ def value_texts(entry: dict[str, Any]) -> Iterator[str]:
     yield from _texts(_logged(entry))
 
 
-def _texts(fields: Fields) -> Iterator[str]:
-    for field in fields:
-        yield from field
+def _texts(fields: Fields) -> list[str]:
+    return [f"{name}: {value}" if name else value for name, value in fields]
 
 
 # Turns and messages

@@ -10,6 +10,24 @@ const EPISODE_KEYS = [
   ["Esc", "back to the list"],
 ];
 
+/** What it is, what became of it, and its score with the parts. */
+function episodeTitle(episode, use, needle) {
+  const tokens = sum(episode.turns.map((turn) => turn.tokens));
+  const size = !episode.stripped && `${counted(episode.turns.length, "turn")} · ${counted(tokens, "token")}`;
+  const timeline = { key: "time", href: address.linkTo("timeline", fieldsOfEpisode(episode)), title: "See it on the timeline" };
+  const time = episode.seconds !== null && h("a", timeline, duration(episode.seconds));
+  const facts = [needle.mark(episode.task), use, size, time].filter(Boolean).map((fact) => h("span", fact));
+  const ofTurns = episode.turns.map((turn) => turn.reward).filter((reward) => reward !== null);
+  const parts = [...Object.entries(episode.rewards), ...(ofTurns.length ? [["turn rewards", sum(ofTurns)]] : [])];
+  const figure = (kind, name, value) => h(kind, h("span.muted", name), h("b", number(value)));
+  const total = episode.status === "failed" && episode.reward !== null ? "Counts as" : "Reward";
+  return [
+    h("div.grow", h("div.bar", h("h2", needle.mark(episode.id)), statusBadge(episode)), h("div.episode-facts", facts)),
+    h("div.reward-parts", parts.map(([name, value]) => figure("div.reward-part", needle.mark(name), value))),
+    figure("div.reward-part.total", total, episode.reward),
+  ];
+}
+
 class EpisodePage {
   /** The transcripts in sight, by `keyOf`. */
   transcripts = new Map();
@@ -160,7 +178,7 @@ class EpisodePage {
         transcript.draw({ needle: this.needle, colouring: this.colouring, compared: this.compare !== "", omitted });
         if (isNew) transcript.returnTo(places[at]);
       });
-      if (this.compare) this.drawOpening(transcripts.find((transcript) => transcript.sections.length), omitted);
+      if (this.compare) fill(this.opening, transcripts.find((transcript) => transcript.sections.length)?.opening());
       for (const transcript of transcripts) transcript.point(this.turn);
     }
     Object.assign(this, { layout, look });
@@ -185,11 +203,6 @@ class EpisodePage {
     if (!this.element.contains(document.activeElement)) element.focus({ preventScroll: true });
   }
 
-  drawOpening(transcript, count) {
-    const messages = transcript?.episode.turns[0].new.slice(0, count).map((added, at) => transcript.message(added, 0, at));
-    fill(this.opening, transcript && h("div.episode-details", transcript.example()), messages);
-  }
-
   drawColumnHeads(transcripts) {
     transcripts.forEach(({ episode }, at) => {
       redraw(this.heads[at], columnHead(episode, address.link({ ...fieldsOfEpisode(episode), compare: null, with: null })));
@@ -205,33 +218,13 @@ class EpisodePage {
 
   drawHead() {
     this.neighbours.hidden = this.tools.hidden = false;
-    this.drawTitle();
+    redraw(this.title, this.backLink(), episodeTitle(this.episode, useOf(this.episode, this.group, this.run), this.needle));
     this.drawNeighbours();
     const options = [["", "Text"], ...Object.entries(COLOURINGS).map(([name, { label }]) => [name, label])];
     const hasColours = [...this.transcripts.values()].some(({ episode }) => episode.tokens?.some((tokens) => tokens.logprobs.length));
     const choice = choiceOf(options, this.colouringName(), (tokens) => address.amend({ tokens }));
     redraw(this.tokenChoice, choice, this.colouring && hasColours && colourScale(this.colouring));
     if (document.activeElement !== this.find) this.find.value = this.needle.text;
-  }
-
-  drawTitle() {
-    const episode = this.episode;
-    const mark = (text) => this.needle.mark(text);
-    const tokens = sum(episode.turns.map((turn) => turn.tokens));
-    const size = !episode.stripped && `${counted(episode.turns.length, "turn")} · ${counted(tokens, "token")}`;
-    const timeline = address.linkTo("timeline", fieldsOfEpisode(episode));
-    const time = episode.seconds !== null && h("a", { key: "time", href: timeline, title: "See it on the timeline" }, duration(episode.seconds));
-    const facts = [mark(episode.task), useOf(episode, this.group, this.run), size, time].filter(Boolean).map((fact) => h("span", fact));
-    const ofTurns = episode.turns.map((turn) => turn.reward).filter((reward) => reward !== null);
-    const parts = [...Object.entries(episode.rewards), ...(ofTurns.length ? [["turn rewards", sum(ofTurns)]] : [])];
-    const figure = (kind, name, value) => h(kind, h("span.muted", name), h("b", number(value)));
-    redraw(
-      this.title,
-      this.backLink(),
-      h("div.grow", h("div.bar", h("h2", mark(episode.id)), statusBadge(episode)), h("div.episode-facts", facts)),
-      h("div.reward-parts", parts.map(([name, value]) => figure("div.reward-part", mark(name), value))),
-      figure("div.reward-part.total", episode.status === "failed" && episode.reward !== null ? "Counts as" : "Reward", episode.reward),
-    );
   }
 
   drawNeighbours() {

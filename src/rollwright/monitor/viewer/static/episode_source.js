@@ -9,8 +9,12 @@ function imageAddress(run, digest) {
   return EXPORTED ? EXPORTED[run.number].images[digest] : `runs/${run.number}/image?digest=${digest}`;
 }
 
+function textsOfFields(fields) {
+  return fields.map(([name, value]) => (name ? `${name}: ${value}` : value));
+}
+
 function textsOfCall(call) {
-  return [call.name, ...call.arguments.flat()];
+  return [call.name, ...textsOfFields(call.arguments)];
 }
 
 function textsOfMessage(message) {
@@ -22,9 +26,9 @@ function textsOfMessage(message) {
 function searchedTexts(episode) {
   const ofTurn = (turn) => {
     const messages = [...turn.new.map((added) => episode.messages[added.message]), turn.reply];
-    return [...messages.flatMap(textsOfMessage), turn.player ?? "", ...turn.notes.flat()];
+    return [...messages.flatMap(textsOfMessage), turn.player ?? "", ...textsOfFields(turn.notes)];
   };
-  const fields = [...episode.example, ...episode.notes, ...episode.logged].flat();
+  const fields = textsOfFields([...episode.example, ...episode.notes, ...episode.logged]);
   const names = [episode.id, episode.task, ...Object.keys(episode.rewards)];
   return [episode.reason, ...names, ...episode.turns.flatMap(ofTurn), ...fields, episode.output];
 }

@@ -149,20 +149,25 @@ class Transcript {
   }
 
   fields(fields) {
-    return h("dl.fields", fields.map(([name, value]) => [h("dt", this.needle.mark(name)), h("dd", this.text(value))]));
+    const field = ([name, value]) => {
+      const spansBoth = this.needle.isIn(textsOfFields([[name, value]])) && !this.needle.isIn([name, value]);
+      return [h("dt", spansBoth ? h("mark", name) : this.needle.mark(name)), h("dd", this.text(value))];
+    };
+    return h("dl.fields", fields.map(field));
   }
 
   fieldsFold(key, title, fields, images = []) {
     if (!fields.length) return null;
     const hint = fields.slice(0, 12).map(([name, value]) => (value.includes("\n") ? name : `${name}: ${excerpt(value)}`));
     const build = () => [images.map((digest) => thumbnail(this.run, { digest })), this.fields(fields)];
-    return this.fold({ key, title, hint: hint.join(" · "), texts: fields.flat() }, build);
+    return this.fold({ key, title, hint: hint.join(" · "), texts: textsOfFields(fields) }, build);
   }
 
   reason() {
     const { status, error, reason } = this.episode;
-    const whole = { key: "reason", title: "Details", hint: sizeOfText(reason), texts: [reason], open: countLines(reason) <= SHORT_TRACEBACK_LINES };
-    const more = reason.trim() !== error && this.fold(whole, () => this.text(reason));
+    const rest = reason.startsWith(error) && /^\s|^$/.test(reason.slice(error.length)) ? reason.slice(error.length).trim() : reason;
+    const about = { key: "reason", title: "Details", hint: sizeOfText(rest), texts: [rest], open: countLines(rest) <= SHORT_TRACEBACK_LINES };
+    const more = rest && this.fold(about, () => this.text(rest));
     return h(status === "failed" ? "div.reason.failed" : "div.reason", this.text(error, "p"), more);
   }
 
@@ -192,6 +197,16 @@ class Transcript {
       this.logged,
       output && this.fold(printed, () => this.text(output)),
     );
+  }
+
+  /** What a comparison shows once: the example, and the first `omitted` messages, all but the last in a fold. */
+  opening() {
+    const added = this.episode.turns[0].new.slice(0, this.omitted);
+    const messages = added.map((each, at) => this.message(each, 0, at));
+    const earlier = added.slice(0, -1).map((each) => this.episode.messages[each.message]);
+    const about = { key: "opening", title: "Earlier in the prompt", hint: counted(earlier.length, "message"), texts: earlier.flatMap(textsOfMessage) };
+    const folded = earlier.length > 1 && this.fold(about, () => messages.slice(0, -1));
+    return [h("div.episode-details", this.example(), folded), folded ? messages.at(-1) : messages];
   }
 
   turn(turn, index) {
@@ -258,7 +273,7 @@ class Transcript {
       const title = h("b.tool", this.needle.mark(call.name || "unreadable call"));
       const values = call.arguments.flat().join("");
       if (values.length <= SHORT_CALL_LETTERS && !values.includes("\n")) return h("div.call", title, this.fields(call.arguments));
-      const about = { key: `${key} call ${at}`, title, hint: callInShort(call), texts: call.arguments.flat() };
+      const about = { key: `${key} call ${at}`, title, hint: callInShort(call), texts: textsOfFields(call.arguments) };
       return this.fold(about, () => this.fields(call.arguments));
     });
   }
