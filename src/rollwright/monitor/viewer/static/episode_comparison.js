@@ -21,7 +21,9 @@ function groupColumns(rows, episode) {
  * at a resume. An episode that `keep_detail` has stripped has no example, and counts as having that of its neighbour.
  */
 function splitByExample(slot, episode) {
-  const rows = slot.filter((row) => row.step !== null).sort((a, b) => a.step - b.step || placeInGroup(a) - placeInGroup(b));
+  const rows = slot
+    .filter((row) => row.step !== null)
+    .sort((a, b) => a.step - b.step || placeInGroup(a) - placeInGroup(b));
   const known = rows.filter((row) => row.checksum !== null);
   const checksumOf = (row) => row.checksum ?? (known.findLast((other) => other.step <= row.step) ?? known[0])?.checksum;
   const isSame = (row) => row.task === episode.task && checksumOf(row) === checksumOf(episode);
@@ -33,7 +35,10 @@ function evaluationColumns(rows, episode) {
   const alike = rows.filter((row) => placeInGroup(row) === placeInGroup(episode) && row.status !== "cancelled");
   const whole = alike.filter((row) => row.checksum !== null);
   const count = Math.min(EVALUATION_COLUMNS, whole.length);
-  const spread = Array.from({ length: count }, (_, at) => whole[Math.round((at * (whole.length - 1)) / (count - 1 || 1))]);
+  const spread = Array.from(
+    { length: count },
+    (_, at) => whole[Math.round((at * (whole.length - 1)) / (count - 1 || 1))],
+  );
   return rows.filter((row) => spread.includes(row) || row.id === episode.id);
 }
 
@@ -42,7 +47,12 @@ function rewardChip(row, label, pressed, onclick) {
   const title = `${row.id}: ${row.retried ? "retried" : row.status}, reward ${number(row.reward)}`;
   const kind = row.status === "failed" ? "button.reward-chip.failed" : "button.reward-chip";
   const value = row.reward === null ? row.status : number(row.reward);
-  return h(kind, { key: `chip ${row.number}`, title, ariaPressed: `${pressed}`, onclick }, label !== null && h("span", label), h("b", value));
+  return h(
+    kind,
+    { key: `chip ${row.number}`, title, ariaPressed: `${pressed}`, onclick },
+    label !== null && h("span", label),
+    h("b", value),
+  );
 }
 
 /** A column for each evaluation, with the mean of its samples and a chip for each. */
@@ -52,10 +62,18 @@ function evaluationScores({ same, others }, chip) {
     const rows = same.filter((row) => row.step === step);
     const rewards = rows.map((row) => row.reward).filter((reward) => reward !== null);
     const average = rows.length > 1 && h("span.average", `mean ${number(mean(rewards))}`);
-    return h("div.evaluation", h("div", h("b", `Step ${number(step)}`), " ", average), h("div.bar", rows.map((row) => chip(row, null))));
+    return h(
+      "div.evaluation",
+      h("div", h("b", `Step ${number(step)}`), " ", average),
+      h(
+        "div.bar",
+        rows.map((row) => chip(row, null)),
+      ),
+    );
   };
   const different = new Set(others.map((row) => row.step)).size;
-  const note = different > 0 && `Not shown: ${counted(different, "evaluation")} in which another example had this one's place.`;
+  const note =
+    different > 0 && `Not shown: ${counted(different, "evaluation")} in which another example had this one's place.`;
   return [steps.map(column), note && h("span.muted", note)];
 }
 
@@ -70,11 +88,19 @@ function sharedOpening(episodes) {
 function columnHead(episode, href) {
   const title = episode.split === "eval" ? `Step ${number(episode.step)}` : episode.id;
   const link = h("a", { key: "alone", href, title: "Read it alone" }, title);
-  const about = [episode.split === "eval" && episode.id, episode.retried && `attempt ${episode.attempt}`].filter(Boolean);
+  const about = [episode.split === "eval" && episode.id, episode.retried && `attempt ${episode.attempt}`].filter(
+    Boolean,
+  );
   const parts = Object.entries(episode.rewards).map(([name, value]) => `${name} ${number(value)}`);
   const length = episode.stripped ? [] : [counted(episode.turns.length, "turn")];
   return [
-    h("div.bar", h("h3", link), statusBadge(episode), h("span.muted.grow", about.join(" · ")), h("b.score", number(episode.reward))),
+    h(
+      "div.bar",
+      h("h3", link),
+      statusBadge(episode),
+      h("span.muted.grow", about.join(" · ")),
+      h("b.score", number(episode.reward)),
+    ),
     h("div.muted", [...length, ...parts].join(" · ")),
   ];
 }

@@ -6,7 +6,12 @@ const PAGE_ROWS = 50;
 const MOST_NEW_ROWS = 500;
 const TYPING_MILLISECONDS = 200;
 const EPISODE_STATUSES = ["ok", "truncated", "filtered", "failed", "cancelled", "retried"];
-const EPISODE_ORDERS = { newest: "Newest first", oldest: "Oldest first", best: "Highest reward", worst: "Lowest reward" };
+const EPISODE_ORDERS = {
+  newest: "Newest first",
+  oldest: "Oldest first",
+  best: "Highest reward",
+  worst: "Lowest reward",
+};
 
 /** What has been fetched for one run and one query. */
 class Listing {
@@ -35,7 +40,12 @@ class Listing {
   }
 
   async ask(after, more) {
-    this.latest = await ask(this.run, "episodes", { ...this.query, after_reward: after?.[0], after_number: after?.[1], ...more });
+    this.latest = await ask(this.run, "episodes", {
+      ...this.query,
+      after_reward: after?.[0],
+      after_number: after?.[1],
+      ...more,
+    });
     return this.latest;
   }
 
@@ -50,11 +60,16 @@ class Listing {
   async update(most, isWanted) {
     this.stale = false;
     const { revision, began, known } = this.first;
-    const news = { since: revision, known: this.latest.known, until_reward: this.next?.[0], until_number: this.next?.[1] };
+    const news = {
+      since: revision,
+      known: this.latest.known,
+      until_reward: this.next?.[0],
+      until_number: this.next?.[1],
+    };
     const first = await this.ask(null, news);
     if (first.began === began && first.revision < revision) return; // The journal is being read again.
     const found = [...first.rows];
-    for (let page = first; page.next !== null && found.length <= most; ) {
+    for (let page = first; page.next !== null && found.length <= most;) {
       if (!isWanted()) return;
       page = await this.ask(page.next, news);
       found.push(...page.rows);
@@ -99,7 +114,14 @@ class EpisodeList {
     };
     const titles = ["Episode", "Task", "Step", "Status", "Reward", "Turns", "Time"].map((title) => h("span", title));
     const heading = h("div.row-titles", titles, h("span.bar", this.count, h("span.grow"), this.newer));
-    this.scroller = h("div.card.episode-rows", { onscroll: () => this.onScroll() }, heading, this.rows, this.note, this.more);
+    this.scroller = h(
+      "div.card.episode-rows",
+      { onscroll: () => this.onScroll() },
+      heading,
+      this.rows,
+      this.note,
+      this.more,
+    );
     this.element = h("div.episode-list", h("div.bar", app.runPicker(), Object.values(this.fields)), this.scroller);
   }
 
@@ -137,7 +159,10 @@ class EpisodeList {
     const { run, query } = this.listing;
     const tasks = [...new Set(["", ...run.index.tasks, query.task])];
     if (JSON.stringify(tasks) !== JSON.stringify([...this.fields.task.options].map((option) => option.value))) {
-      fill(this.fields.task, tasks.map((value) => h("option", { value }, value || "All tasks")));
+      fill(
+        this.fields.task,
+        tasks.map((value) => h("option", { value }, value || "All tasks")),
+      );
     }
     for (const [name, field] of Object.entries(this.fields)) {
       const beingTyped = this.timer && field.matches("input");
@@ -161,7 +186,11 @@ class EpisodeList {
         if (listing.lacksRows) await listing.extend();
         else await listing.update(this.isUntouched() ? PAGE_ROWS : MOST_NEW_ROWS, isWanted);
         if (!isWanted()) return;
-        if (this.isUntouched() && (listing.overrun || listing.rows.size > listing.wanted + MOST_NEW_ROWS) && !EXPORTED) {
+        if (
+          this.isUntouched() &&
+          (listing.overrun || listing.rows.size > listing.wanted + MOST_NEW_ROWS) &&
+          !EXPORTED
+        ) {
           this.listing = new Listing(listing.run, listing.query); // The old rows stay in sight until it has some.
           return this.fetch();
         }
@@ -239,7 +268,10 @@ class EpisodeList {
     const outcome = row.error || row.answer || (row.stripped ? "Its turns were removed by keep_detail." : ABSENT);
     // A hit takes the question's line, unless the row shows it already.
     const above = !row.hit || needle.isIn([row.question, outcome]) ? row.question : row.hit;
-    const lines = [h("span.muted", needle.mark(above)), h(row.status === "failed" ? "span.error" : "span", needle.mark(outcome))];
+    const lines = [
+      h("span.muted", needle.mark(above)),
+      h(row.status === "failed" ? "span.error" : "span", needle.mark(outcome)),
+    ];
     return [
       h("span", h("b", row.id), h("span.muted", attempts)),
       h("span", { title: row.task }, row.task),

@@ -14,7 +14,11 @@ const EPISODE_KEYS = [
 function episodeTitle(episode, use, needle) {
   const tokens = sum(episode.turns.map((turn) => turn.tokens));
   const size = !episode.stripped && `${counted(episode.turns.length, "turn")} · ${counted(tokens, "token")}`;
-  const timeline = { key: "time", href: address.linkTo("timeline", fieldsOfEpisode(episode)), title: "See it on the timeline" };
+  const timeline = {
+    key: "time",
+    href: address.linkTo("timeline", fieldsOfEpisode(episode)),
+    title: "See it on the timeline",
+  };
   const time = episode.seconds !== null && h("a", timeline, duration(episode.seconds));
   const facts = [needle.mark(episode.task), use, size, time].filter(Boolean).map((fact) => h("span", fact));
   const ofTurns = episode.turns.map((turn) => turn.reward).filter((reward) => reward !== null);
@@ -23,7 +27,10 @@ function episodeTitle(episode, use, needle) {
   const total = episode.status === "failed" && episode.reward !== null ? "Counts as" : "Reward";
   return [
     h("div.grow", h("div.bar", h("h2", needle.mark(episode.id)), statusBadge(episode)), h("div.episode-facts", facts)),
-    h("div.reward-parts", parts.map(([name, value]) => figure("div.reward-part", needle.mark(name), value))),
+    h(
+      "div.reward-parts",
+      parts.map(([name, value]) => figure("div.reward-part", needle.mark(name), value)),
+    ),
     figure("div.reward-part.total", total, episode.reward),
   ];
 }
@@ -59,14 +66,34 @@ class EpisodePage {
     Object.assign(this, { app, list });
     const typing = () => {
       clearTimeout(this.typingTimer);
-      this.typingTimer = setTimeout(() => this.isShown() && address.amend({ find: this.find.value }), TYPING_MILLISECONDS);
+      this.typingTimer = setTimeout(
+        () => this.isShown() && address.amend({ find: this.find.value }),
+        TYPING_MILLISECONDS,
+      );
     };
     const entering = (event) => event.key === "Enter" && this.stepInHits(event.shiftKey ? -1 : 1);
-    this.find = h("input", { type: "search", ariaLabel: "Find", placeholder: "Find in this episode", oninput: typing, onkeydown: entering });
+    this.find = h("input", {
+      type: "search",
+      ariaLabel: "Find",
+      placeholder: "Find in this episode",
+      oninput: typing,
+      onkeydown: entering,
+    });
     const button = (label, onclick) => h("button", { onclick }, label);
-    this.tools = h("div.bar.episode-tools", this.tokenChoice, h("span.grow"), this.hits, this.find,
-      button("Expand all", this.keys.e), button("Collapse all", this.keys.c));
-    this.element = h("div.card.episode-page", h("div.episode-head", this.title, this.neighbours, this.tools), this.body);
+    this.tools = h(
+      "div.bar.episode-tools",
+      this.tokenChoice,
+      h("span.grow"),
+      this.hits,
+      this.find,
+      button("Expand all", this.keys.e),
+      button("Collapse all", this.keys.c),
+    );
+    this.element = h(
+      "div.card.episode-page",
+      h("div.episode-head", this.title, this.neighbours, this.tools),
+      this.body,
+    );
   }
 
   isShown() {
@@ -98,7 +125,8 @@ class EpisodePage {
     // A journal that `keep_detail` has rewritten is read again, and the reader need not notice.
     if (run.index.progress < 1 && !row && run === this.run && id === this.episode?.id) return;
     if (!row) return this.showAbsent(id);
-    const compare = ["group", row.split === "eval" && "evaluations"].find((kind) => kind === address.get("compare")) ?? "";
+    const compare =
+      ["group", row.split === "eval" && "evaluations"].find((kind) => kind === address.get("compare")) ?? "";
     const evaluations = compare === "evaluations" && splitByExample(await ask(run, "evaluations", { id }), row);
     const group = latestAttempts(members);
     const columns = compare ? this.chooseColumns(row, evaluations ? evaluations.same : group, compare) : [row];
@@ -114,7 +142,8 @@ class EpisodePage {
   chooseColumns(row, candidates, compare) {
     const ids = address.get("with").split(",");
     let columns = candidates.filter((each) => ids.includes(each.id));
-    if (!columns.length) columns = compare === "group" ? groupColumns(candidates, row) : evaluationColumns(candidates, row);
+    if (!columns.length)
+      columns = compare === "group" ? groupColumns(candidates, row) : evaluationColumns(candidates, row);
     return columns.length ? columns.map((each) => (each.id === row.id ? row : each)) : [row];
   }
 
@@ -128,7 +157,8 @@ class EpisodePage {
       this.fetched.delete(key);
       throw error;
     };
-    if (held.changed !== row.changed) Object.assign(held, { changed: row.changed, episode: ask(run, "episode", wanted).catch(forget) });
+    if (held.changed !== row.changed)
+      Object.assign(held, { changed: row.changed, episode: ask(run, "episode", wanted).catch(forget) });
     if (this.colouringName()) held.tokens ??= ask(run, "tokens", wanted).catch(forget);
     const [{ episode }, tokens] = await Promise.all([held.episode, held.tokens]);
     return episode && { ...episode, tokens: tokens?.tokens };
@@ -141,7 +171,8 @@ class EpisodePage {
   showAbsent(id) {
     const name = address.get("attempt") ? `attempt ${address.get("attempt")} of ${id}` : id;
     const { index, reading } = this.app.run;
-    const text = index.progress < 1 ? `Looking for ${name}${reading}` : `This ${EXPORTED ? "file" : "run"} does not hold ${name}.`;
+    const text =
+      index.progress < 1 ? `Looking for ${name}${reading}` : `This ${EXPORTED ? "file" : "run"} does not hold ${name}.`;
     Object.assign(this, { episode: null, layout: null, transcripts: new Map(), outline: null });
     redraw(this.title, this.backLink());
     this.neighbours.hidden = this.tools.hidden = true;
@@ -154,7 +185,8 @@ class EpisodePage {
     const keys = episodes.map((episode) => this.keyOf(episode));
     const kept = [...keys, this.keyOf(this.episode)];
     for (const key of this.fetched.keys()) if (!kept.includes(key)) this.fetched.delete(key);
-    const transcriptOf = (episode, at) => this.transcripts.get(keys[at]) ?? new Transcript(run, episode, (...where) => this.cameTo(...where));
+    const transcriptOf = (episode, at) =>
+      this.transcripts.get(keys[at]) ?? new Transcript(run, episode, (...where) => this.cameTo(...where));
     const transcripts = episodes.map(transcriptOf);
     this.transcripts = new Map(transcripts.map((transcript, at) => [keys[at], transcript]));
     transcripts.forEach((transcript, at) => {
@@ -168,7 +200,12 @@ class EpisodePage {
     this.colouring = name && COLOURINGS[name].fit(shown);
     this.needle = new Needle(address.get("find"));
     const layout = JSON.stringify([this.compare, keys]);
-    const look = JSON.stringify([layout, name, this.needle.text, name === "advantage" && shown.map((episode) => episode.trained)]);
+    const look = JSON.stringify([
+      layout,
+      name,
+      this.needle.text,
+      name === "advantage" && shown.map((episode) => episode.trained),
+    ]);
     const isNew = layout !== this.layout;
     const places = transcripts.map((transcript) => transcript.place());
     if (isNew) this.arrange(transcripts);
@@ -183,7 +220,8 @@ class EpisodePage {
     }
     Object.assign(this, { layout, look });
     if (this.compare) this.drawColumnHeads(transcripts);
-    if (isNew) this.body.querySelector(".column[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+    if (isNew)
+      this.body.querySelector(".column[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }
 
   arrange(transcripts) {
@@ -196,7 +234,16 @@ class EpisodePage {
     }
     const [{ episode, element }] = transcripts;
     this.outline = new TurnOutline(episode.turns, (index) => this.chooseTurn(index));
-    const help = EPISODE_KEYS.map(([keys, meaning]) => h("div", h("span", keys.split(" ").map((key) => h("kbd", key))), meaning));
+    const help = EPISODE_KEYS.map(([keys, meaning]) =>
+      h(
+        "div",
+        h(
+          "span",
+          keys.split(" ").map((key) => h("kbd", key)),
+        ),
+        meaning,
+      ),
+    );
     fill(this.body, h("aside", this.outline.element, h("details.key-help", h("summary", "Keys"), help)), element);
     this.outline.point(0);
     // So that the keys that scroll act on it.
@@ -205,7 +252,10 @@ class EpisodePage {
 
   drawColumnHeads(transcripts) {
     transcripts.forEach(({ episode }, at) => {
-      redraw(this.heads[at], columnHead(episode, address.link({ ...fieldsOfEpisode(episode), compare: null, with: null })));
+      redraw(
+        this.heads[at],
+        columnHead(episode, address.link({ ...fieldsOfEpisode(episode), compare: null, with: null })),
+      );
       this.heads[at].parentNode.ariaCurrent = episode.id === this.episode.id ? "true" : null;
     });
   }
@@ -218,10 +268,16 @@ class EpisodePage {
 
   drawHead() {
     this.neighbours.hidden = this.tools.hidden = false;
-    redraw(this.title, this.backLink(), episodeTitle(this.episode, useOf(this.episode, this.group, this.run), this.needle));
+    redraw(
+      this.title,
+      this.backLink(),
+      episodeTitle(this.episode, useOf(this.episode, this.group, this.run), this.needle),
+    );
     this.drawNeighbours();
     const options = [["", "Text"], ...Object.entries(COLOURINGS).map(([name, { label }]) => [name, label])];
-    const hasColours = [...this.transcripts.values()].some(({ episode }) => episode.tokens?.some((tokens) => tokens.logprobs.length));
+    const hasColours = [...this.transcripts.values()].some(({ episode }) =>
+      episode.tokens?.some((tokens) => tokens.logprobs.length),
+    );
     const choice = choiceOf(options, this.colouringName(), (tokens) => address.amend({ tokens }));
     redraw(this.tokenChoice, choice, this.colouring && hasColours && colourScale(this.colouring));
     if (document.activeElement !== this.find) this.find.value = this.needle.text;
@@ -230,20 +286,33 @@ class EpisodePage {
   drawNeighbours() {
     const { episode, attempts, group, evaluations, compare } = this;
     const columns = this.idsInSight();
-    const chip = (row, label) => rewardChip(row, label, columns.includes(row.id), () => (this.compare ? this.toggleColumn(row) : this.open(row)));
+    const chip = (row, label) =>
+      rewardChip(row, label, columns.includes(row.id), () => (this.compare ? this.toggleColumn(row) : this.open(row)));
     const size = EXPORTED?.[this.app.run.number].group_sizes[episode.group];
     const ofGroup = [
       h("span.muted", `Group ${episode.group}`),
       group.map((row) => chip(row, `${placeInGroup(row)}`)),
-      size > group.length && h("span.muted", `${number(group.length)} of its ${number(size)} episodes ${group.length > 1 ? "are" : "is"} in this file`),
+      size > group.length &&
+        h(
+          "span.muted",
+          `${number(group.length)} of its ${number(size)} episodes ${group.length > 1 ? "are" : "is"} in this file`,
+        ),
     ];
-    const attemptChip = (row) => rewardChip(row, `${row.attempt}`, row.attempt === episode.attempt, () => this.open(row));
-    const views = [["", "Episode"], ["group", "Compare group"], ...(episode.split === "eval" ? [["evaluations", "Across evaluations"]] : [])];
-    const step = (key, title, by) => h("button", { key, title, ariaLabel: title, onclick: () => this.stepInList(by) }, key);
+    const attemptChip = (row) =>
+      rewardChip(row, `${row.attempt}`, row.attempt === episode.attempt, () => this.open(row));
+    const views = [
+      ["", "Episode"],
+      ["group", "Compare group"],
+      ...(episode.split === "eval" ? [["evaluations", "Across evaluations"]] : []),
+    ];
+    const step = (key, title, by) =>
+      h("button", { key, title, ariaLabel: title, onclick: () => this.stepInList(by) }, key);
     redraw(this.chips, evaluations ? evaluationScores(evaluations, chip) : ofGroup);
     redraw(
       this.views,
-      !compare && (attempts.length > 1 || episode.retried) && h("span.bar.attempts", h("span.muted", "Attempt"), attempts.map(attemptChip)),
+      !compare &&
+        (attempts.length > 1 || episode.retried) &&
+        h("span.bar.attempts", h("span.muted", "Attempt"), attempts.map(attemptChip)),
       choiceOf(views, compare, (kind) => address.go({ compare: kind, with: null })),
       step("↑", "Previous in the list", -1),
       step("↓", "Next in the list", 1),
@@ -325,13 +394,18 @@ class EpisodePage {
   }
 
   marks() {
-    return [...this.element.querySelectorAll("mark")].filter((mark) => !mark.closest("details:not([open]) > .fold-body"));
+    return [...this.element.querySelectorAll("mark")].filter(
+      (mark) => !mark.closest("details:not([open]) > .fold-body"),
+    );
   }
 
   describeHits() {
     const marks = this.marks();
     const at = marks.indexOf(this.hit);
-    fill(this.hits, this.needle.text && (at < 0 ? counted(marks.length, "hit") : `Hit ${number(at + 1)} of ${number(marks.length)}`));
+    fill(
+      this.hits,
+      this.needle.text && (at < 0 ? counted(marks.length, "hit") : `Hit ${number(at + 1)} of ${number(marks.length)}`),
+    );
   }
 
   stepInHits(by) {

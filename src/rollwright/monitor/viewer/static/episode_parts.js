@@ -49,9 +49,12 @@ function useOf({ split, step, trained, retried, status }, group, run) {
   if (retried) return "This attempt failed, so it does not count";
   if (split === "eval") return step === null ? "Held out" : `Evaluates step ${number(step)}`;
   if (trained) return `Trained in step ${number(step)}`;
-  if (step !== null && group.some((row) => row.trained)) return `Its group was trained in step ${number(step)}, without it`;
+  if (step !== null && group.some((row) => row.trained))
+    return `Its group was trained in step ${number(step)}, without it`;
   if (step !== null) return `Left out of step ${number(step)}, as was all of its group`;
-  return run.state === "finished" || status === "filtered" || status === "cancelled" ? "Not trained on" : "Not trained on so far";
+  return run.state === "finished" || status === "filtered" || status === "cancelled"
+    ? "Not trained on"
+    : "Not trained on so far";
 }
 
 function excerpt(text) {
@@ -94,7 +97,11 @@ function thumbnail(run, { digest, width, height }) {
   const absent = () => h("div.muted", `${alt}: ${EXPORTED ? "not in this file" : "it cannot be read"}`);
   if (!src) return absent();
   const enlarge = () => {
-    const dialog = h("dialog.enlarged", { onclick: () => dialog.close(), onclose: () => dialog.remove() }, h("img", { src, alt }));
+    const dialog = h(
+      "dialog.enlarged",
+      { onclick: () => dialog.close(), onclose: () => dialog.remove() },
+      h("img", { src, alt }),
+    );
     document.body.append(dialog);
     dialog.showModal();
   };
@@ -115,7 +122,8 @@ function redraw(element, ...children) {
 
 /** Buttons of which one is pressed. `options` are pairs of a value and a label. */
 function choiceOf(options, chosen, choose) {
-  const button = ([value, label]) => h("button", { key: label, ariaPressed: `${value === chosen}`, onclick: () => choose(value) }, label);
+  const button = ([value, label]) =>
+    h("button", { key: label, ariaPressed: `${value === chosen}`, onclick: () => choose(value) }, label);
   return h("span.choice", options.map(button));
 }
 

@@ -55,7 +55,9 @@ function compareRanks(a, b) {
 
 /** Every attempt that the file holds, in the journal's order. */
 function exportedAttempts(data) {
-  return Object.values(data.episodes).flat().sort((a, b) => a.number - b.number);
+  return Object.values(data.episodes)
+    .flat()
+    .sort((a, b) => a.number - b.number);
 }
 
 function exportedAttempt(data, { id, attempt }) {
@@ -77,7 +79,8 @@ EXPORTED_ANSWERS.episodes = (data, query) => {
   return { rows, total, next: null, progress: 1, changed: [], revision: 1, known: 0 };
 };
 
-EXPORTED_ANSWERS.group = (data, { id }) => exportedAttempts(data).filter((row) => row.group === data.episodes[id]?.[0]?.group);
+EXPORTED_ANSWERS.group = (data, { id }) =>
+  exportedAttempts(data).filter((row) => row.group === data.episodes[id]?.[0]?.group);
 
 EXPORTED_ANSWERS.evaluations = (data, { id }) => {
   const { slot } = exportedAttempt(data, { id });

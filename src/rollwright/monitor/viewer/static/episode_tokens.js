@@ -14,7 +14,8 @@ const COLOURINGS = {
     label: "Log-probability",
     fit: () => ({
       // JSON has no -Infinity, which arrives as null.
-      colour: (turn, tokens, at) => tinted("reward", Math.min(Math.sqrt(Math.max(-(tokens.logprobs[at] ?? -4), 0) / 4), 1)),
+      colour: (turn, tokens, at) =>
+        tinted("reward", Math.min(Math.sqrt(Math.max(-(tokens.logprobs[at] ?? -4), 0) / 4), 1)),
       scale: ["0", [tinted("reward", 0), tinted("reward", 1)], "−4"],
     }),
   },
@@ -36,7 +37,8 @@ const COLOURINGS = {
       const turns = episodes.flatMap((episode) => episode.turns);
       const most = turns.reduce((largest, turn) => Math.max(largest, Math.abs(turn.advantage ?? 0)), 0);
       return {
-        colour: ({ advantage }) => tinted(advantage < 0 ? "bad" : "good", (0.8 * Math.abs(advantage ?? 0)) / (most || 1)),
+        colour: ({ advantage }) =>
+          tinted(advantage < 0 ? "bad" : "good", (0.8 * Math.abs(advantage ?? 0)) / (most || 1)),
         scale: [number(-most || 0), [tinted("bad", 0.8), tinted("bad", 0), tinted("good", 0.8)], number(most)],
       };
     },
@@ -51,7 +53,8 @@ function colourScale({ scale: [start, colours, end] }) {
 
 /** Its tokens are built by `paint`. Until then it is the same text, at the same size. */
 function tokenView(turn, tokens, needle) {
-  const given = tokens.prefix && h("span.given", { title: "The reply was given this start, which is not trained" }, tokens.prefix);
+  const given =
+    tokens.prefix && h("span.given", { title: "The reply was given this start, which is not trained" }, tokens.prefix);
   const sampled = h("span", { onpointermove: describe, onpointerleave: hideTip }, needle.mark(tokens.texts.join("")));
 
   function describe(event) {
@@ -62,7 +65,11 @@ function tokenView(turn, tokens, needle) {
       ["probability", number(Math.exp(tokens.logprobs[at] ?? -Infinity))],
       ["version", number(tokens.versions[at])],
     ];
-    const lines = [["id", `${tokens.ids[at]}`], ...(tokens.logprobs.length ? sampling : []), ["advantage", number(turn.advantage)]];
+    const lines = [
+      ["id", `${tokens.ids[at]}`],
+      ...(tokens.logprobs.length ? sampling : []),
+      ["advantage", number(turn.advantage)],
+    ];
     showTip(event, JSON.stringify(tokens.texts[at]), lines);
   }
 
@@ -73,11 +80,13 @@ function tokenView(turn, tokens, needle) {
     let used = 0;
     for (const stretch of stretches) {
       const pieces = document.createDocumentFragment();
-      for (let left = stretch.textContent.length; left > 0; ) {
+      for (let left = stretch.textContent.length; left > 0;) {
         const text = tokens.texts[at].slice(used, used + left);
         // A reply that was given, as in a warm start, has nothing to be coloured by.
         const style = tokens.logprobs.length ? `background: ${colour(turn, tokens, at)}` : "";
-        pieces.append(Object.assign(document.createElement("span"), { className: "token", textContent: text, style, at }));
+        pieces.append(
+          Object.assign(document.createElement("span"), { className: "token", textContent: text, style, at }),
+        );
         left -= text.length;
         used += text.length;
         if (used === tokens.texts[at].length) [at, used] = [at + 1, 0];

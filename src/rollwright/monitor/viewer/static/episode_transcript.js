@@ -21,17 +21,31 @@ class Transcript {
   /** `onTurn` is told the index of the turn that the reader has come to. */
   constructor(run, episode, onTurn) {
     Object.assign(this, { run, episode, onTurn });
-    this.element = h("div.transcript", { tabIndex: 0, role: "log", ariaLive: "off", ariaLabel: `Episode ${episode.id}` });
+    this.element = h("div.transcript", {
+      tabIndex: 0,
+      role: "log",
+      ariaLive: "off",
+      ariaLabel: `Episode ${episode.id}`,
+    });
     this.element.onscroll = () => this.onScroll();
     // Tokens take a span each, and an episode may have 100,000.
-    this.painter = new IntersectionObserver((changes) => this.paint(changes), { root: this.element, rootMargin: "100%" });
+    this.painter = new IntersectionObserver((changes) => this.paint(changes), {
+      root: this.element,
+      rootMargin: "100%",
+    });
   }
 
   /** With a `colouring`, replies are shown as tokens. In a comparison, the example and `omitted` messages are elsewhere. */
   draw({ needle, colouring, compared, omitted }) {
     const place = this.place();
     if (needle.text !== this.needle?.text) this.forgetClosedFolds();
-    Object.assign(this, { needle, colouring: this.episode.tokens?.length ? colouring : null, compared, omitted, facts: [] });
+    Object.assign(this, {
+      needle,
+      colouring: this.episode.tokens?.length ? colouring : null,
+      compared,
+      omitted,
+      facts: [],
+    });
     this.painter.disconnect();
     this.failure = h("div");
     this.sections = this.episode.turns.map((turn, index) => this.turn(turn, index));
@@ -145,7 +159,10 @@ class Transcript {
   /** The model's own words, letter for letter. Only what it has fenced as code is set apart. */
   prose(text) {
     const pieces = text.split(/(^```[^]*?^```$\n?)/m);
-    return h("div.prose", pieces.map((piece, at) => (at % 2 ? this.text(piece) : this.needle.mark(piece))));
+    return h(
+      "div.prose",
+      pieces.map((piece, at) => (at % 2 ? this.text(piece) : this.needle.mark(piece))),
+    );
   }
 
   fields(fields) {
@@ -158,15 +175,26 @@ class Transcript {
 
   fieldsFold(key, title, fields, images = []) {
     if (!fields.length) return null;
-    const hint = fields.slice(0, 12).map(([name, value]) => (value.includes("\n") ? name : `${name}: ${excerpt(value)}`));
+    const hint = fields
+      .slice(0, 12)
+      .map(([name, value]) => (value.includes("\n") ? name : `${name}: ${excerpt(value)}`));
     const build = () => [images.map((digest) => thumbnail(this.run, { digest })), this.fields(fields)];
     return this.fold({ key, title, hint: hint.join(" · "), texts: textsOfFields(fields) }, build);
   }
 
   reason() {
     const { status, error, reason } = this.episode;
-    const rest = reason.startsWith(error) && /^\s|^$/.test(reason.slice(error.length)) ? reason.slice(error.length).trim() : reason;
-    const about = { key: "reason", title: "Details", hint: sizeOfText(rest), texts: [rest], open: countLines(rest) <= SHORT_TRACEBACK_LINES };
+    const rest =
+      reason.startsWith(error) && /^\s|^$/.test(reason.slice(error.length))
+        ? reason.slice(error.length).trim()
+        : reason;
+    const about = {
+      key: "reason",
+      title: "Details",
+      hint: sizeOfText(rest),
+      texts: [rest],
+      open: countLines(rest) <= SHORT_TRACEBACK_LINES,
+    };
     const more = rest && this.fold(about, () => this.text(rest));
     return h(status === "failed" ? "div.reason.failed" : "div.reason", this.text(error, "p"), more);
   }
@@ -178,7 +206,8 @@ class Transcript {
       return h("p.notice", "Its turns, example, notes and output were removed to save space, as keep_detail asks.");
     }
     if (!turns.length) return h("p.notice", "The model gave no reply in this episode.");
-    const advice = "The tokenizer was not found, so replies are plain text. Copy the model's tokenizer.json into the run folder to see tokens.";
+    const advice =
+      "The tokenizer was not found, so replies are plain text. Copy the model's tokenizer.json into the run folder to see tokens.";
     return colouring && !tokens && h("p.notice", advice);
   }
 
@@ -188,7 +217,12 @@ class Transcript {
 
   details() {
     const { notes, output } = this.episode;
-    const printed = { key: "output", title: "Output", hint: `${sizeOfText(output)} · ${firstAndLastLine(output)}`, texts: [output] };
+    const printed = {
+      key: "output",
+      title: "Output",
+      hint: `${sizeOfText(output)} · ${firstAndLastLine(output)}`,
+      texts: [output],
+    };
     this.logged = h("div");
     return h(
       "div.episode-details",
@@ -204,7 +238,12 @@ class Transcript {
     const added = this.episode.turns[0].new.slice(0, this.omitted);
     const messages = added.map((each, at) => this.message(each, 0, at));
     const earlier = added.slice(0, -1).map((each) => this.episode.messages[each.message]);
-    const about = { key: "opening", title: "Earlier in the prompt", hint: counted(earlier.length, "message"), texts: earlier.flatMap(textsOfMessage) };
+    const about = {
+      key: "opening",
+      title: "Earlier in the prompt",
+      hint: counted(earlier.length, "message"),
+      texts: earlier.flatMap(textsOfMessage),
+    };
     const folded = earlier.length > 1 && this.fold(about, () => messages.slice(0, -1));
     return [h("div.episode-details", this.example(), folded), folded ? messages.at(-1) : messages];
   }
@@ -237,7 +276,11 @@ class Transcript {
     };
     const turns = [...new Set([dropped[0]?.turn + 1, dropped.at(-1)?.turn + 1])];
     const title = `${counted(dropped.length, "message")} dropped from the prompt`;
-    const about = { key: `dropped ${index}`, title, hint: `of ${turns.length > 1 ? "turns" : "turn"} ${turns.join(" to ")}` };
+    const about = {
+      key: `dropped ${index}`,
+      title,
+      hint: `of ${turns.length > 1 ? "turns" : "turn"} ${turns.join(" to ")}`,
+    };
     const gone = dropped.length > 0 && this.fold(about, () => h("ul.dropped", dropped.map(line)));
     return (sentences.length > 0 || gone) && h("div.lineage", sentences.length > 0 && h("p", sentences), gone);
   }
@@ -259,7 +302,11 @@ class Transcript {
     }
     const remark = inserted && h("div.muted", "Put earlier in the prompt, before messages that were kept");
     const body = h("div.bubble", remark, this.reasoning(message, key), content, this.calls(message, key));
-    return h(message.role === "tool" ? "div.message.result" : "div.message", h("div.speaker", h("span", message.role)), body);
+    return h(
+      message.role === "tool" ? "div.message.result" : "div.message",
+      h("div.speaker", h("span", message.role)),
+      body,
+    );
   }
 
   reasoning({ reasoning }, key) {
@@ -272,7 +319,8 @@ class Transcript {
     return calls.map((call, at) => {
       const title = h("b.tool", this.needle.mark(call.name || "unreadable call"));
       const values = call.arguments.flat().join("");
-      if (values.length <= SHORT_CALL_LETTERS && !values.includes("\n")) return h("div.call", title, this.fields(call.arguments));
+      if (values.length <= SHORT_CALL_LETTERS && !values.includes("\n"))
+        return h("div.call", title, this.fields(call.arguments));
       const about = { key: `${key} call ${at}`, title, hint: callInShort(call), texts: textsOfFields(call.arguments) };
       return this.fold(about, () => this.fields(call.arguments));
     });
@@ -293,7 +341,8 @@ class Transcript {
 
   factsOf({ tokens, context, advantage, reward, train, finish_reason: finish, parent, follows, dropped }) {
     const rewritten = follows !== null && parent !== follows && !dropped.length;
-    const why = "The agent or the template changed what came before, so the prompt does not go on from the last reply's tokens";
+    const why =
+      "The agent or the template changed what came before, so the prompt does not go on from the last reply's tokens";
     return [
       rewritten && h("span.badge", { title: why }, "earlier tokens rewritten"),
       finish === "length" && h("span.badge.truncated", "cut off"),
@@ -323,7 +372,9 @@ class Transcript {
     const build = () => {
       const text = h("pre", "…");
       const { id, attempt } = this.episode;
-      ask(this.run, "prompt", { id, attempt, turn: index }).then(({ prompt }) => fill(text, prompt ?? "It can no longer be read."));
+      ask(this.run, "prompt", { id, attempt, turn: index }).then(({ prompt }) =>
+        fill(text, prompt ?? "It can no longer be read."),
+      );
       return text;
     };
     const about = { key: `prompt ${index}`, title: "The whole prompt", hint: "as the template wrote it" };

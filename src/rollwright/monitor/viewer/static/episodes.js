@@ -40,7 +40,8 @@ class Episodes {
   }
 
   onKey(event) {
-    if (this.element.hidden || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
+    if (this.element.hidden || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]"))
+      return;
     if (event.target.matches("input, select")) {
       if (event.key !== "Escape") return;
       event.preventDefault(); // Or a search field would be emptied.
