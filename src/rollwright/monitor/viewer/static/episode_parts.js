@@ -57,6 +57,31 @@ function useOf({ split, step, trained, retried, status }, group, run) {
     : "Not trained on so far";
 }
 
+/** What it is, what became of it, and its score with the parts. */
+function episodeTitle(episode, use, needle) {
+  const tokens = sum(episode.turns.map((turn) => turn.tokens));
+  const size = !episode.stripped && `${counted(episode.turns.length, "turn")} · ${counted(tokens, "token")}`;
+  const timeline = {
+    key: "time",
+    href: address.linkTo("timeline", fieldsOfEpisode(episode)),
+    title: "See it on the timeline",
+  };
+  const time = episode.seconds !== null && h("a", timeline, duration(episode.seconds));
+  const facts = [needle.mark(episode.task), use, size, time].filter(Boolean).map((fact) => h("span", fact));
+  const ofTurns = episode.turns.map((turn) => turn.reward).filter((reward) => reward !== null);
+  const parts = [...Object.entries(episode.rewards), ...(ofTurns.length ? [["turn rewards", sum(ofTurns)]] : [])];
+  const figure = (kind, name, value) => h(kind, h("span.muted", name), h("b", number(value)));
+  const total = episode.status === "failed" && episode.reward !== null ? "Counts as" : "Reward";
+  return [
+    h("div.grow", h("div.bar", h("h2", needle.mark(episode.id)), statusBadge(episode)), h("div.episode-facts", facts)),
+    h(
+      "div.reward-parts",
+      parts.map(([name, value]) => figure("div.reward-part", needle.mark(name), value)),
+    ),
+    figure("div.reward-part.total", total, episode.reward),
+  ];
+}
+
 function excerpt(text) {
   const start = text.trimStart();
   return start.slice(0, EXCERPT_LETTERS).replace(/\s+/g, " ") + (start.length > EXCERPT_LETTERS ? "…" : "");
