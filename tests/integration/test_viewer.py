@@ -45,7 +45,6 @@ def test_every_chart_of_a_real_run_shows_its_values_where_the_labels_say(page, v
     page.set_viewport_size({"width": 2400, "height": 4000})
     with viewing(viewed_run.path) as address:
         page.goto(address)
-        expect(page.locator(".wide h3")).to_have_text(["All tasks", "recall", "repair"])
         assert len(keys) > 60
         for key in sorted(key for key in keys if not key.startswith("reward_stderr/")):
             chart = Chart(page, key)
@@ -70,8 +69,8 @@ def test_the_figures_of_a_real_run_are_its_own_and_name_their_steps(page, show, 
     expect(tile(page, "Held-out reward")).to_contain_text("step 4")
     # The part `judge` is all of its task's reward.
     assert points(steps, "reward/recall/judge") == points(steps, "reward/recall")
-    parts = page.locator(".metric-section", has_text="Parts of the reward").locator("h3")
-    expect(parts).to_have_text(["recall / judge", "repair / fixed", "repair / tidy"])
+    titles = ["All tasks", "recall", "repair", "recall / judge", "repair / fixed", "repair / tidy"]
+    expect(page.locator(".wide h3")).to_have_text(titles)
 
 
 AWKWARD = {
@@ -196,7 +195,7 @@ def test_a_forks_start_its_best_model_its_early_end_and_logged_metrics_are_shown
     expect(page.locator(".state")).to_contain_text(
         "Two evaluations brought no gain.Forked from /runs/parent at step 2."
     )
-    expect(tile(page, "Best model kept")).to_have_text("0.9 step 3")
+    expect(tile(page, "Best model kept")).to_have_text("0.9 step 3by held-out reward")
     chart = Chart(page, "reward")
     assert chart.has(chart.drawn["best"], [(3, 0.9)])
     assert chart.drawn["events"] == [["fork", pytest.approx(chart.x.pixel(2), abs=0.1)]]

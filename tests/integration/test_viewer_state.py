@@ -67,7 +67,7 @@ def test_a_run_that_an_error_stopped_says_why_and_how_old_its_last_reward_is(pag
     expect(page.locator(".state h2")).to_have_text(f"Stopped by an error after step {last} of 500")
     expect(page.locator(".state-message")).to_contain_text("ValueError: the database is gone")
     expect(page.locator(".tile").first).to_contain_text(f"steps 3\N{EN DASH}4none in steps 5\N{EN DASH}{last}")
-    expect(page.locator(".wide .chart-latest .muted")).to_have_text("step 4")
+    expect(page.locator('[data-metric="reward/talk"] .chart-latest .muted')).to_have_text("step 4")
     page.get_by_role("link", name="Look for failed episodes").click()
     failed = [episode for episode in rw.open_run(stopped).episodes() if episode.status == "failed"]
     expect(page.locator("#count")).to_have_text(f"{len(failed)} episodes")

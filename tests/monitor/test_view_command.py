@@ -53,7 +53,7 @@ def test_nothing_is_served_without_the_token_which_is_new_at_each_start(tmp_path
     with viewing(path) as address, viewing(path) as other:
         origin, token = address.rstrip("/").rsplit("/", 1)
         for guess in ("", f"/{token[:-1]}", f"/{token}0", urlsplit(other).path, "/%C3%A9"):
-            for page in ("/", "/app.js", "/runs", "/runs/0/details", "/runs/0/episode?id=g1.0"):
+            for page in ("/", "/runs", "/runs/0/details", "/runs/0/episode?id=g1.0"):
                 status, body = request(origin + guess, page)
                 assert status == 403 and token.encode() not in body
         assert request(address, "/")[0] == 200
@@ -65,7 +65,7 @@ def test_every_answer_has_the_headers_that_keep_other_pages_out(tmp_path):
     with viewing(run_of(tmp_path / "run", 1)) as address:
         own = urlsplit(address).path
         with closing(HTTPConnection(urlsplit(address).netloc, timeout=60)) as connection:
-            for path in ("/", own[:-1], own, f"{own}app.js", f"{own}runs", f"{own}absent"):
+            for path in ("/", own[:-1], own, f"{own}runs", f"{own}absent"):
                 connection.request("GET", path)
                 response = connection.getresponse()
                 response.read()

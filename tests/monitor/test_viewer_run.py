@@ -86,6 +86,8 @@ def test_the_state_follows_the_lock_and_the_latest_start(tmp_path):
         assert state(run).name == "killed"
         journal.add_end(1)
         assert state(run).name == "finished"
+        journal.add_fork("/runs/parent", 1)
+        assert state(run).name == "not started"
     segment = path / "journal/000001.seg"
     segment.write_bytes(segment.read_bytes().replace(b"SIGTERM", b"SIGTERX"))
     assert state(read(path)).name == "unfinished"

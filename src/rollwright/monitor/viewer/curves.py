@@ -55,7 +55,7 @@ class Curves(Follower):
         """Known also where the settings give `epochs`."""
         self.forks: list[dict[str, Any]] = []
         self.ending: RunState | None = None
-        """Set if the latest start recorded its end or its stop."""
+        """Set if the latest start recorded its end or its stop, or if this is a fork that has had no start."""
         self.evidence: list[tuple[int, dict[str, Any]]] = []
         """The entries that the diagnosis reads."""
         self.measured_at: float | None = None
@@ -94,5 +94,5 @@ class Curves(Follower):
             case Kind.OBSERVATION:
                 self.planned_steps = entry.get("steps", self.planned_steps)
             case Kind.FORK:
-                self.ending = None
+                self.ending = RunState("not started")
                 self.forks.append(entry)

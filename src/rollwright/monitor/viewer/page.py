@@ -20,45 +20,41 @@ MAX_BYTES = 15_000_000
 MAX_IMAGE_BYTES = 15_000_000
 
 
-def scripts() -> dict[str, Path]:
-    """In the order in which they load."""
-    return {path.name: path for path in _static_files("*.js")}
-
-
-def _static_files(pattern: str) -> list[Path]:
-    return sorted(_STATIC.glob(pattern), key=lambda path: (path.name not in _FIRST, path.name == "app.js", path.name))
-
-
-def content_policy(script_sources: str, data_source: str = "") -> str:
-    """Some elements are styled inline. No style can load anything, because every other source is closed."""
-    data = f"connect-src {data_source}; img-src {data_source} data:" if data_source else "img-src data:"
-    return (
-        f"default-src 'none'; script-src {script_sources}; {data}; style-src 'unsafe-inline'; "
+def page(exported: object = None) -> tuple[bytes, str]:
+    """The HTML with all its scripts and styles, and its content policy. With `exported` data, it asks no server."""
+    sources = [_inline(source) for source in _static_files("*.js")]
+    hashes = " ".join(f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'" for source in sources)
+    tags = "".join(f"<script>{source}</script>" for source in sources)
+    data_sources = "connect-src 'self'; img-src 'self' data:"
+    if exported is not None:
+        # Without "<" nothing in the data can end its element.
+        escaped = to_json(exported).decode().replace("<", "\\u003c")
+        tags = f'<script type="application/json" id="exported">{escaped}</script>{tags}'
+        data_sources = "img-src data:"
+    # Some elements are styled inline. No style can load anything, because every other source is closed.
+    policy = (
+        f"default-src 'none'; script-src {hashes}; {data_sources}; style-src 'unsafe-inline'; "
         "base-uri 'none'; form-action 'none'"
     )
-
-
-def page(policy: str, script_tags: str) -> str:
     head = f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-    head += "".join(f"<style>{path.read_text('utf-8')}</style>" for path in _static_files("*.css"))
-    return (
-        (_STATIC / "index.html").read_text("utf-8").replace("<!--head-->", head).replace("<!--scripts-->", script_tags)
-    )
+    head += "".join(f"<style>{style}</style>" for style in _static_files("*.css"))
+    html = (_STATIC / "index.html").read_text("utf-8").replace("<!--head-->", head).replace("<!--scripts-->", tags)
+    return html.encode(), policy
+
+
+def _static_files(pattern: str) -> list[str]:
+    paths = sorted(_STATIC.glob(pattern), key=lambda path: (path.name not in _FIRST, path.name == "app.js", path.name))
+    return [path.read_text("utf-8") for path in paths]
 
 
 def export_html(runs: list[ViewedRun], dest: Path) -> tuple[int, int]:
     """Returns how many episodes the file holds, and how many the runs have."""
     if dest.suffix.lower() not in (".html", ".htm"):
         raise SettingsError(f"--html is {dest}, which a browser would not open as a page. End the name in .html.")
-    sources = [_inline(path.read_text("utf-8")) for path in scripts().values()]
     data = [_run_data(run, run_count=len(runs)) for run in runs]
-    # Without "<" nothing in the data can end its element.
-    escaped = to_json(data).decode().replace("<", "\\u003c")
-    tags = f'<script type="application/json" id="exported">{escaped}</script>'
-    tags += "".join(f"<script>{source}</script>" for source in sources)
-    hashes = " ".join(f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'" for source in sources)
+    html, _ = page(data)
     try:
-        dest.write_bytes(page(content_policy(hashes), tags).encode())
+        dest.write_bytes(html)
     except OSError as error:
         raise SettingsError(f"Cannot write {dest}: {error.strerror}. Give --html another place.") from None
     return sum(run["held"] for run in data), sum(run["total"] for run in data)
@@ -95,7 +91,7 @@ def _run_data(run: ViewedRun, run_count: int) -> dict[str, Any]:
 
 def _images(run: ViewedRun, digests: list[str], size: int) -> tuple[dict[str, str], int]:
     """Those that fit in `size` bytes, and the count of the others."""
-    images = {}
+    images: dict[str, str] = {}
     distinct = list(dict.fromkeys(digests))
     for place, digest in enumerate(distinct):
         if url := run.pages.exported_image(digest):

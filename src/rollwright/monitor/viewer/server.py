@@ -18,7 +18,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from aiohttp import web
 
-from rollwright.monitor.viewer.page import content_policy, page, scripts
+from rollwright.monitor.viewer.page import page
 from rollwright.monitor.viewer.run import Seen, ViewedRun
 from rollwright.monitor.viewer.timeline import Window
 from rollwright.store.export import to_json
@@ -31,9 +31,9 @@ _MAX_URL_BYTES = 2**16
 # A web page can point a name of its own at 127.0.0.1, and could then read the answers. Any port will do, because a
 # tunnel may change it.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
-_POLICY = content_policy("'self'", "'self'")
+_NO_FRAMES = "frame-ancestors 'none'"
 _HEADERS = {
-    "Content-Security-Policy": f"{_POLICY}; frame-ancestors 'none'",
+    "Content-Security-Policy": f"default-src 'none'; {_NO_FRAMES}",
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
@@ -59,7 +59,7 @@ class Viewer:
 
     def __init__(self, runs: list[ViewedRun], port: int) -> None:
         self._runs = {str(number): run for number, run in enumerate(runs)}
-        self._scripts = scripts()
+        self._html, self._policy = page()
         self._token = secrets.token_hex(24)
         self._stop: Future[None] = Future()
         self.socket = socket.create_server(("127.0.0.1", port))
@@ -114,10 +114,9 @@ class Viewer:
     def _get(self, path: str, query: dict[str, str]) -> web.Response:
         match path.split("/"):
             case [""]:
-                tags = "".join(f'<script defer src="{name}"></script>' for name in self._scripts)
-                return _response("text/html", page(_POLICY, tags).encode())
-            case [name] if name in self._scripts:
-                return _response("text/javascript", self._scripts[name].read_bytes())
+                response = _response("text/html", self._html)
+                response.headers["Content-Security-Policy"] = f"{self._policy}; {_NO_FRAMES}"
+                return response
             case ["runs"]:
                 return _response("application/json", to_json([run.name for run in self._runs.values()]))
             case ["runs", number, "image"] if number in self._runs:

@@ -149,12 +149,13 @@ class MetricChart {
       svg("line", { y2: y.from - y.to }), svg("text", { x: 4, y: 10 }, name));
     const forks = run.news.forks.map(({ step }) => step);
     const resumes = [...new Set(run.news.resumes)].filter((step) => !forks.includes(step));
+    const radius = held.length * 20 > x.to - x.from ? 2 : 3.5;
     const ring = (point) => {
       const [cx, cy, error] = [x.pixel(point.step), y.pixel(point.value), this.errorOf(point)];
       const best = point.step === run.news.best?.step;
       return [
         error > 0 && svg("line.error", { x1: cx, x2: cx, y1: y.pixel(point.value - error), y2: y.pixel(point.value + error) }),
-        svg(best ? "circle.best" : "circle", { cx, cy, r: best ? 5 : 3.5 }),
+        svg(best ? "circle.best" : "circle", { cx, cy, r: best ? 5 : radius }),
       ];
     };
     return svg("g.curve", { style: `--colour: var(--${run.colour})` },
@@ -163,7 +164,7 @@ class MetricChart {
       svg("path.raw", { d: linePath(train, x, y) }),
       svg("path.smooth", { d: linePath(smooth, x, y) }),
       // With few steps, each is shown: a line may pass over steps that have no value.
-      x.pixel(1) - x.pixel(0) >= 16 && svg("path.dots", { d: train.map((point) => linePath([point], x, y)).join("") }),
+      x.pixel(1) - x.pixel(0) >= 16 && svg(this.view.span > 1 ? "path.dots.faint" : "path.dots", { d: train.map((point) => linePath([point], x, y)).join("") }),
       svg("path.held", { d: linePath(held, x, y) }),
       held.filter(({ value }) => !Number.isNaN(value)).map(ring),
     );

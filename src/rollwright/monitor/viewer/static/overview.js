@@ -5,7 +5,6 @@
 /** A metric is in the first section that has its name, up to any "/". The names are in the order of the charts. */
 const METRIC_SECTIONS = {
   Reward: ["reward"],
-  "Parts of the reward": [],
   "Logged by agents": ["log"],
   Learning: [
     "shaped_reward", "kept_reward", "entropy", "kl", "grad_norm", "loss", "lr", "logprob_gap", "lag_mean", "lag_max", "flat_groups",
@@ -33,7 +32,7 @@ function placeOf(key, tasks, supervised) {
   // The reward of a warm start says nothing, so its loss leads.
   if (supervised && key === "loss") return { section: "Reward", title: key, order: 0 };
   if (supervised && name === "reward") return { section: "Other", title: key, order: 0, task };
-  if (name === "reward") return titled(!path || tasks.includes(path) ? "Reward" : "Parts of the reward");
+  if (name === "reward") return titled("Reward");
   if (name === "log" && path) return titled("Logged by agents");
   if (name === "algorithm" && path) return { ...titled("Logged by the algorithm"), task: null };
   const [section, names] = Object.entries(METRIC_SECTIONS).find(([, each]) => each.includes(name)) ?? ["Other", []];

@@ -63,7 +63,7 @@ class SettingsTab {
     const details = await Promise.all(shown.map((run) => ask(run, "details")));
     const tables = SETTINGS_TABLES.map((table) => ({ ...table, rows: this.rows(details.map(table.history), table.digests) }));
     const isMarked = ({ differs, changed }) => differs || changed;
-    const title = shown.length > 1 ? "What differs between the runs, or changed at a resume" : "What changed at a resume";
+    const title = `What ${shown.length > 1 ? "differs between the runs, or " : ""}changed at a resume or a fork`;
     const marked = this.card({ title, rows: tables.flatMap(({ rows }) => rows.filter(isMarked)) }, shown);
     const others = tables.map((table) => this.card({ ...table, rows: table.rows.filter((row) => !isMarked(row)) }, shown));
     this.differences.hidden = !marked;
@@ -78,7 +78,7 @@ class SettingsTab {
     const rows = names.map((name) => {
       const cells = columns.map((column) => column.get(name) ?? [{ value: ABSENT }]);
       const known = cells.filter((cell) => !areDigests || cell[0].value !== ABSENT);
-      const differs = new Set(known.map((cell) => JSON.stringify(cell.map(({ value }) => value)))).size > 1;
+      const differs = new Set(known.map((cell) => JSON.stringify([cell[0].value, cell.slice(1)]))).size > 1;
       return { name, cells, differs, changed: cells.some((cell) => cell.length > 1) };
     });
     const isUnset = ({ cells }) => cells.flat().every(({ value }) => value === "none" || value === ABSENT);

@@ -19,7 +19,7 @@ function stateSentence(run) {
     case "reading":
       return `Reading the journal, ${percent(progress)}`;
     case "not started":
-      return "Nothing is in its journal yet";
+      return run.news.forks.length ? "This fork has not been started yet" : "Nothing is in its journal yet";
     case "finished":
       return cause ? `Finished early${cause}, ${after}` : `Finished ${after}`;
     case "stopped":
@@ -53,7 +53,7 @@ function stateCard(run, named) {
   return h("div.state",
     h("div.bar", named && h("b", dot(run.colour), run.name), stateBadge(run), h("h2.grow", withCode(stateSentence(run))), h("span.muted", when)),
     isLive && planned && h("progress", { max: planned, value: run.lastStep }),
-    state.message && h(state.cause === "error" ? "pre.state-message.error" : "pre.state-message", state.message),
+    state.message && (state.cause === "error" ? h("pre.state-message", state.message) : h("div", withCode(state.message))),
     notes.length > 0 && h("div.muted", notes),
   );
 }
@@ -90,7 +90,7 @@ function stepTimes({ steps }) {
 
 /** Each tile is a name and a function from a run to its figure, the steps that it is of, and notes. */
 function tilesOf(runs, supervised) {
-  const best = ({ news }) => (news.best ? [number(news.best.reward), `step ${number(news.best.step)}`] : [ABSENT]);
+  const best = ({ news }) => (news.best ? [number(news.best.reward), `step ${number(news.best.step)}`, "by held-out reward"] : [ABSENT]);
   return [
     supervised ? ["Loss", (run) => recent(run.steps, "loss", RECENT_STEPS)] : ["Reward", (run) => recent(run.steps, "reward", RECENT_STEPS)],
     runs.some((run) => run.evaluations.length) && ["Held-out reward", (run) => recent(run.evaluations, "reward", 1)],
