@@ -27,7 +27,7 @@ from rollwright.store.segments import SegmentWriter
 from rollwright.types.episode import Episode, Span
 from rollwright.types.turn import Turn
 
-GROUP_SIZE, GROUPS_PER_STEP, STEP_SECONDS, EVAL_EVERY = 8, 8, 20.0, 100
+GROUP_SIZE, GROUPS_PER_STEP, STEP_SECONDS, EVAL_EVERY, EVAL_GROUPS = 8, 8, 20.0, 100, 6
 TASKS = ("code", "search", "sql")
 NEEDLE = "xylophone"
 # Chromium must reach for nothing but the viewer.
@@ -100,7 +100,9 @@ def write_run(folder: Path, episodes: int) -> None:
             add(Kind.STEP, {"metrics": metrics, "at": at, "busy": [[at - 13, at]], "advantages": advantages})
             add(Kind.SERVING, {"version": step, "at": at + 1})
             if step % EVAL_EVERY == 0:
-                entries = [e for n in range(6) for e in play(f"eval{step}-{n}", "eval", step, TASKS[n % 3], at + 1)]
+                entries = []
+                for number in range(EVAL_GROUPS):
+                    entries += play(f"eval{step}-{number}", "eval", step, TASKS[number % 3], at + 1)
                 add(Kind.EVALUATION, {"metrics": outcomes(step, entries), "at": at + 19})
         add(Kind.END, {"step": steps})
     tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, WORDS[0]))
@@ -145,6 +147,7 @@ def trial(browser: Browser, folder: Path, cold: bool) -> dict[str, float]:
         seconds[name] = time.monotonic() - start
 
     steps = json.loads((folder / "run.json").read_text())["settings"]["steps"]
+    episodes = GROUP_SIZE * (steps * GROUPS_PER_STEP + steps // EVAL_EVERY * EVAL_GROUPS)
     has = "document.querySelector({!r})".format
     count = "document.getElementById('count').textContent"
     if cold:
@@ -163,8 +166,7 @@ def trial(browser: Browser, folder: Path, cold: bool) -> dict[str, float]:
             wait_until("diagnosis shown", "!document.getElementById('diagnosis').textContent.includes('Looking')")
             page.evaluate("location.hash = 'episodes'")
             wait_until("first episodes listed", has(".row"))
-            wait_until("all episodes listed", f"!{count}.includes('reading')")
-            print(f"The page lists {page.evaluate(count)}.", flush=True)
+            wait_until("all episodes listed", f"{count} === '{episodes:,} episodes'")
             start = time.monotonic()
             page.fill("input[aria-label=Search]", WORDS[5].strip())
             wait_until("search, common word", f"{count}.includes('found')")
