@@ -3,12 +3,12 @@
 The set that top-k, top-p and min-p kept is never computed again: under new weights the token might fall outside it.
 """
 
-from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rollwright.learner.batching import Batch
 from rollwright.model.constraints import Constraint, compute_masks
 from rollwright.model.model import Distribution, PolicyModel
+from rollwright.types.tokens import id_array
 from rollwright.types.turn import Turn
 
 OTHER_MASKS = (
@@ -70,8 +70,8 @@ class _Replay:
         self.constraint.accept(token_id)
 
 
-def _over(ids: "array[int]", temperature: float) -> Distribution | None:
-    return Distribution(temperature, kept=ids.tobytes()) if len(ids) > 1 else None
+def _over(ids: Sequence[int], temperature: float) -> Distribution | None:
+    return Distribution(temperature, kept=id_array(ids).tobytes()) if len(ids) > 1 else None
 
 
 def _rounds(replays: list[_Replay]) -> Iterator[list[_Replay]]:

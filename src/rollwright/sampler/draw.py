@@ -75,7 +75,7 @@ def _apply_filters(logs: Tensor, sources: list[_Source]) -> dict[int, "array[int
     for row, source in enumerate(sources):
         if source.token_filter:
             alike[source.token_filter, source.record_kept].append(row)
-    kept = {}
+    kept: dict[int, array[int]] = {}
     for (token_filter, record_kept), rows in alike.items():
         logs[rows] = narrowed = filtered(logs[rows], token_filter, capped=record_kept)
         if record_kept:

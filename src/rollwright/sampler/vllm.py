@@ -178,7 +178,7 @@ class Vllm(ServerApi):
 
     def _body(self, request: ServerRequest) -> dict[str, Any]:
         stops = [stop for stop in request.stop if stop][:_MAX_STOPS]
-        parameters = {
+        parameters: dict[str, Any] = {
             "max_tokens": request.max_tokens,
             **self._distribution(request),
             "seed": request.seed,
