@@ -64,7 +64,7 @@ class Classifier:
             columns["token_type_ids"] = [each.get("token_type_ids", []) for each in batch]
         inputs = {}
         for name, rows in columns.items():
-            pad = self._pad if name == "input_ids" else 0
+            pad = (self._pad or 0) if name == "input_ids" else 0
             padded = [row + [pad] * (max(lengths) - len(row)) for row in rows]
             inputs[name] = torch.tensor(padded, device=self._model.device)
         logits: list[list[float]] = self._model(**inputs).logits.reshape(len(batch), len(self.labels)).tolist()
