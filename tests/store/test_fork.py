@@ -11,7 +11,7 @@ from rollwright.driver.exporting import export_step, fork_run
 from rollwright.orchestrator.learner_sync import LrSchedule
 from rollwright.store.best import write_score
 from rollwright.store.checkpoints import Checkpoints
-from rollwright.store.command import Command, recorded_overrides
+from rollwright.store.command import TrainCommand, recorded_overrides
 from rollwright.store.folder import RunFolder
 from rollwright.store.journal import JournalWriter
 from rollwright.store.manifest import read_manifest, write_manifest
@@ -103,7 +103,7 @@ def test_a_commands_overrides_come_back_from_any_directory_but_without_its_secre
     overrides = [*shown, "tasks.0.template_args.api_key=abc1"]
     monkeypatch.chdir(tmp_path)
     settings = parse_settings(read_config(config, overrides))
-    write_manifest(tmp_path, settings, {}, Command(str(config), [each.partition("=")[0] for each in overrides]))
+    write_manifest(tmp_path, settings, {}, TrainCommand(str(config), [each.partition("=")[0] for each in overrides]))
     manifest = read_manifest(tmp_path)
     assert "abc1" not in json.dumps(manifest)
     monkeypatch.chdir(tmp_path.parent)

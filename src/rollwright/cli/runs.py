@@ -205,7 +205,7 @@ def train_from_file(config: str | Path, overrides: list[str]) -> None:
     values = read_config(config, overrides)
 
     from rollwright.driver.training import run_training
-    from rollwright.store.command import Command
+    from rollwright.store.command import TrainCommand
 
     keys = dict.fromkeys(".".join(parse_override(each)[0]) for each in overrides)
-    run_training(values, Command(os.path.abspath(os.path.expanduser(config)), list(keys)))
+    run_training(values, TrainCommand(os.path.abspath(os.path.expanduser(config)), list(keys)))

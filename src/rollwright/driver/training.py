@@ -29,7 +29,7 @@ from rollwright.rollout.scoring import decoder
 from rollwright.rollout.task_code import load_code
 from rollwright.store.best import read_score
 from rollwright.store.checkpoints import Checkpoints
-from rollwright.store.command import Command
+from rollwright.store.command import TrainCommand
 from rollwright.store.detail import DetailLimit, check_whole
 from rollwright.store.folder import RunFolder
 from rollwright.store.identity import code_digests, identify
@@ -54,7 +54,7 @@ def train(**settings: Any) -> Run:
     return run_training(settings)
 
 
-def run_training(settings: Mapping[str, Any], command: Command | None = None) -> Run:
+def run_training(settings: Mapping[str, Any], command: TrainCommand | None = None) -> Run:
     """`command` is where the settings came from, if that was a config file."""
     config = parse_settings(settings)
     check_trackers(config.trackers)

@@ -14,7 +14,7 @@ from rollwright.config.pools import Pool
 _DESCRIPTION = re.compile(r"<[\w.<> ]+>|.*<hidden.*", re.DOTALL)
 
 
-class Command(NamedTuple):
+class TrainCommand(NamedTuple):
     config: str
     """The absolute path of the config file."""
     overridden: list[str]
@@ -43,7 +43,7 @@ def is_only_described(value: Any) -> bool:
 def recorded_overrides(manifest: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The command's overrides as key=value, and the keys of those that are hidden. `out` is in neither."""
     values, overrides, hidden = recorded_values(manifest["settings"]), [], []
-    for key in Command(**manifest["command"]).overridden:
+    for key in TrainCommand(**manifest["command"]).overridden:
         value: Any = values
         for part in key.split("."):
             value = _member(value, part)

@@ -13,7 +13,7 @@ from rollwright.algorithms.algorithm import BUILT_INS
 from rollwright.config.settings import Settings, model_source
 from rollwright.config.task import TaskData
 from rollwright.store.best import read_score
-from rollwright.store.command import Command
+from rollwright.store.command import TrainCommand
 from rollwright.store.entries import ImageIndex
 from rollwright.store.identity import CodeDigests, Identity, Starts, changes, upgrade_identity
 from rollwright.store.journal import JournalWriter
@@ -169,7 +169,7 @@ class RunFolder:
         if settings.train_vision != before:
             raise self._cannot_fork([f"`train_vision` was {before} and is now {settings.train_vision}"])
 
-    def begin(self, settings: Settings, identity: Identity, command: Command | None = None) -> None:
+    def begin(self, settings: Settings, identity: Identity, command: TrainCommand | None = None) -> None:
         """Claims the folder until `close`, or until this process ends."""
         if isinstance(settings.model, ModelSource):
             identity = identity | _pins(settings.model)

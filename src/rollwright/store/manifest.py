@@ -12,7 +12,7 @@ from typing import Any
 
 from rollwright.config.settings import Settings
 from rollwright.config.task import Task, is_file_list
-from rollwright.store.command import Command
+from rollwright.store.command import TrainCommand
 from rollwright.store.identity import Identity
 from rollwright.types.errors import SettingsError
 from rollwright.utils.files import sync
@@ -26,7 +26,7 @@ _KIND = "rollwright-run"
 _MAX_DEPTH = 16
 
 
-def write_manifest(folder: Path, settings: Settings, identity: Identity, command: Command | None = None) -> None:
+def write_manifest(folder: Path, settings: Settings, identity: Identity, command: TrainCommand | None = None) -> None:
     before = read_manifest(folder) or {}
     manifest: dict[str, Any] = {"kind": _KIND, "format": FORMAT, "version": version("rollwright")}
     manifest |= {"identity": public_identity(identity), "settings": recorded_settings(settings)}
