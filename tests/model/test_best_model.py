@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from model.checkpoints import gap, save_multimodal, trained
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.model.saving import export_checkpoint, save_best
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "multimodal"])
@@ -16,7 +16,7 @@ def test_an_adapter_loads_as_it_is_and_merged(tiny, tmp_path, name):
     (tmp_path / "base/preprocessor_config.json").unlink(missing_ok=True)  # With images, some tokens are never sampled.
     auto = AutoModelForImageTextToText if name == "multimodal" else AutoModelForCausalLM
     policy_model = trained(load_policy_model(source, lora=2)).policy_model
-    save_best(policy_model, source, tmp_path / "best", None, Score(1, 0.5))
+    save_best(policy_model, source, tmp_path / "best", None, HeldOutScore(1, 0.5))
     export_checkpoint(tmp_path / "best", tmp_path / "merged", None, adapter=False)
     assert gap(policy_model, auto.from_pretrained(source)) > 1e-2
     for folder in ("best", "merged"):
@@ -25,7 +25,7 @@ def test_an_adapter_loads_as_it_is_and_merged(tiny, tmp_path, name):
 
 def test_in_16_bits_it_has_the_samplers_weights(tiny, tmp_path):
     policy_model = trained(load_policy_model(tiny(), precision="bf16"), lr=1e-4).policy_model
-    save_best(policy_model, tiny(), tmp_path / "best", None, Score(1, 0.5))
+    save_best(policy_model, tiny(), tmp_path / "best", None, HeldOutScore(1, 0.5))
     kept = AutoModelForCausalLM.from_pretrained(tmp_path / "best", dtype=torch.float32)
     for weight, sampled in zip(kept.parameters(), sampling_copy(policy_model).module.parameters(), strict=True):
         assert torch.equal(weight, sampled.float())

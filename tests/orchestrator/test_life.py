@@ -8,7 +8,7 @@ import pytest
 
 from rollwright.orchestrator.life import RunLife, best_of
 from rollwright.store.journal import JournalWriter
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.types.step import ResumeState
 from simulation.calm import calm, task
 from simulation.faults import Crash, FaultyRuntime
@@ -31,17 +31,19 @@ def change(run, **changes):
 
 
 def test_a_tie_keeps_the_earlier_and_no_score_never_wins():
-    assert best_of([Score(0, None), Score(1, -2.0), Score(2, -2.0), Score(3, None)]) == Score(1, -2.0)
-    assert best_of([Score(0, None)]) is None
+    assert best_of(
+        [HeldOutScore(0, None), HeldOutScore(1, -2.0), HeldOutScore(2, -2.0), HeldOutScore(3, None)]
+    ) == HeldOutScore(1, -2.0)
+    assert best_of([HeldOutScore(0, None)]) is None
 
 
 def test_patience_ends_a_run_and_more_of_it_goes_on():
     run = scored(patience=3)
-    assert len(run.live().after.steps) == 5 and run.disk.best[0] == Score(2, 0.5)
+    assert len(run.live().after.steps) == 5 and run.disk.best[0] == HeldOutScore(2, 0.5)
     assert len(run.live().after.steps) == 5
     change(run, patience=4)
     life = run.live()
-    assert (len(life.after.steps), life.early, run.disk.best[0]) == (7, None, Score(6, 0.9))
+    assert (len(life.after.steps), life.early, run.disk.best[0]) == (7, None, HeldOutScore(6, 0.9))
 
 
 @pytest.mark.parametrize("fault", ["crash", "lost learner"])
@@ -60,7 +62,7 @@ def test_a_fault_at_any_event_changes_neither_the_best_model_nor_the_end(fault):
         run = scored(patience=1, eval_every=2, max_lag=0)
         first = run.live(Faulty)
         last = first if first.ending == "finished" else run.live()
-        assert (len(last.after.steps), run.disk.best[0]) == (4, Score(2, 0.5))
+        assert (len(last.after.steps), run.disk.best[0]) == (4, HeldOutScore(2, 0.5))
         if first.ending == "finished" and not any(each.kind == "learner death" for each in first.log):
             assert moment > 20
             return
@@ -82,7 +84,7 @@ def test_keep_best_that_is_set_late_says_which_step_was_better():
     run.live()
     change(run, keep_best=True, steps=5)
     assert "`--step 2`" in run.live(checked=False).notes[0]
-    assert run.disk.best[0] == Score(5, 0.4)
+    assert run.disk.best[0] == HeldOutScore(5, 0.4)
 
 
 def life_with(callbacks):

@@ -10,7 +10,7 @@ from rollwright.orchestrator import ports
 from rollwright.orchestrator.episode_queue import EpisodeQueue
 from rollwright.planner.devices import Action, Agenda
 from rollwright.types.episode import Cause, Episode, EpisodeJob, TrainEpisode
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.types.step import Batch, Position, StepResult
 from rollwright.types.turn import Turn
 from rollwright.types.values import derive_seed
@@ -111,7 +111,7 @@ class Disk:
 
     checkpoints: dict[Position, int] = field(default_factory=dict)
     model: int | None = None
-    best: tuple[Score, int] | None = None
+    best: tuple[HeldOutScore, int] | None = None
 
 
 class VirtualLearner:
@@ -152,7 +152,7 @@ class VirtualLearner:
     def save_model(self) -> None:
         self._queue(self._saving_pause, lambda: self._write(self._save_model))
 
-    def save_best(self, score: Score) -> None:
+    def save_best(self, score: HeldOutScore) -> None:
         self._queue(self._machines.save_seconds, lambda: self._save_best(score))
 
     @property
@@ -198,7 +198,7 @@ class VirtualLearner:
         self._disk.model = self._weights
         self._answer(ports.ModelSaved())
 
-    def _save_best(self, score: Score) -> None:
+    def _save_best(self, score: HeldOutScore) -> None:
         self._disk.best = score, self._weights
         self._answer(ports.BestSaved(score))
 
@@ -293,7 +293,7 @@ class VirtualRuntime:
     def save_model(self) -> None:
         self.learner.save_model()
 
-    def save_best(self, score: Score) -> None:
+    def save_best(self, score: HeldOutScore) -> None:
         self.learner.save_best(score)
 
     def next_event(self, timeout: float) -> ports.Event | None:

@@ -16,7 +16,7 @@ from rollwright.store.folder import RunFolder
 from rollwright.store.journal import JournalWriter
 from rollwright.store.manifest import read_manifest, write_manifest
 from rollwright.store.storage import Storage
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.types.step import Position
 from store.folders import attempt, claim, contents
 
@@ -79,7 +79,9 @@ def test_a_checkpoint_that_is_pruned_while_it_is_read_is_not_exported(parent, tm
     assert not (tmp_path / "model").exists()
 
 
-@pytest.mark.parametrize(("score", "kept"), [(Score(2, 0.5), True), (Score(2, 0.7), False), (Score(3, 0.5), False)])
+@pytest.mark.parametrize(
+    ("score", "kept"), [(HeldOutScore(2, 0.5), True), (HeldOutScore(2, 0.7), False), (HeldOutScore(3, 0.5), False)]
+)
 def test_a_best_model_counts_only_if_the_journal_has_its_evaluation(tmp_path, score, kept):
     attempt(tmp_path, steps=2)
     journal = JournalWriter(tmp_path / "journal")

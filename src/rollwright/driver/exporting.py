@@ -11,7 +11,7 @@ from rollwright.store.folder import RunFolder
 from rollwright.store.fork import RunAtStep, fork_record
 from rollwright.store.run import Run
 from rollwright.types.errors import RunError, SettingsError
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 
 Convert = Callable[[Path, Path], object]
 """Writes a checkpoint, or the best model, as a model in a new folder."""
@@ -42,7 +42,7 @@ def export_best(run: Run, dest: Path, convert: Convert, given: Assignments) -> i
                 raise RunError(f"The run has replaced {run.best_model_path} while it was being read. Try again.")
         return int(kept["step"])
     first = (fork_record(run.path) or {}).get("step", 0)
-    best = best_of([Score(each["step"], each["reward"]) for each in run.evaluations() if each["step"] >= first])
+    best = best_of([HeldOutScore(each["step"], each["reward"]) for each in run.evaluations() if each["step"] >= first])
     if not best:
         raise SettingsError(f"The run in {run.path} has no held-out reward, so no step is the best. Give a number.")
     if not best.step:

@@ -30,7 +30,7 @@ from rollwright.sampler.protocol import Routes
 from rollwright.store.manifest import secrets_of
 from rollwright.store.storage import Storage
 from rollwright.types.episode import Episode, EpisodeId, EpisodeJob, Span, TrainEpisode
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.types.request import ChatSpec, Endpoint
 from rollwright.types.step import Batch, Position, StepResult
 from rollwright.utils.redaction import hide_in_error, public_messages
@@ -283,7 +283,7 @@ class WorkerRuntime:
         assert self._learner
         self._learner.save_model()
 
-    def save_best(self, score: Score) -> None:
+    def save_best(self, score: HeldOutScore) -> None:
         assert self._learner
         self._learner.save_best(score)
 

@@ -38,7 +38,7 @@ from rollwright.store.resume import JournalState
 from rollwright.store.run import Run, open_run
 from rollwright.store.storage import Storage, is_in_journal
 from rollwright.types.errors import RunError, SettingsError
-from rollwright.types.life import EarlyEnd, Origin
+from rollwright.types.life import EarlyEnd, ForkOrigin
 from rollwright.types.step import ResumeState
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -117,7 +117,7 @@ def run_training(settings: Mapping[str, Any], command: TrainCommand | None = Non
     return open_run(folder.path)
 
 
-def _length(config: Settings, data: Sequence[TaskData], origin: Origin | None) -> int:
+def _length(config: Settings, data: Sequence[TaskData], origin: ForkOrigin | None) -> int:
     return len(step_sizes(config, data, origin))
 
 

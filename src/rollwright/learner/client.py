@@ -31,7 +31,7 @@ from rollwright.sampler.messages import MODEL_WORKER, SamplerLoaded
 from rollwright.sampler.pool import SamplerPool, lost_too_often
 from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import RunError
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.types.request import ChatSpec
 from rollwright.types.step import Position, StepResult
 from rollwright.types.tokens import TreePath
@@ -81,7 +81,7 @@ class LearnerClient:
         folder = self._run_context.storage.folder
         self._send(WriteModel(folder.model_path, folder.adapter_path))
 
-    def save_best(self, score: Score) -> None:
+    def save_best(self, score: HeldOutScore) -> None:
         assert self._run_context.storage
         self._send(WriteBest(self._run_context.storage.folder.best_path, score))
 

@@ -17,7 +17,7 @@ from rollwright.config.optimizer import OptimizerSettings
 from rollwright.config.settings import Settings
 from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import SettingsError
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.types.step import DiskPlan
 from rollwright.types.turn import Turn
 from rollwright.weights.store import WeightStoreSpec
@@ -100,7 +100,7 @@ class WriteModel(Struct):
 
 class WriteBest(Struct):
     path: Path
-    score: Score
+    score: HeldOutScore
 
 
 class Publish(Struct):

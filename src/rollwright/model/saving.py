@@ -41,7 +41,7 @@ from rollwright.model.weight_files import (
 )
 from rollwright.store.best import RECORD_NAME, write_score
 from rollwright.types.errors import RunError, SettingsError
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.utils.files import remove, sync, sync_tree
 from rollwright.utils.hub import ADAPTER_FILES, PROCESSOR_FILES
 from rollwright.utils.model_source import ModelSource, pin_model
@@ -93,7 +93,9 @@ def save_model(
 
 
 @torch.no_grad()
-def save_best(policy_model: PolicyModel, source: str, path: Path, chat: TrainedChat | None, score: Score) -> None:
+def save_best(
+    policy_model: PolicyModel, source: str, path: Path, chat: TrainedChat | None, score: HeldOutScore
+) -> None:
     """Saves the weights that earned `score`, as the samplers have them, in place of any earlier save.
 
     Stochastic rounding would give another model than was scored. So would merging a LoRA, which is saved alone.

@@ -11,23 +11,23 @@ from rollwright.config.task import TaskData
 from rollwright.data.tasks import GENERATED_HELD_OUT, listed
 from rollwright.orchestrator.failures import is_models_doing
 from rollwright.types.episode import Episode, EpisodeId, EpisodeInfo, EpisodeJob, Example, GroupId, Split
-from rollwright.types.life import Origin
+from rollwright.types.life import ForkOrigin
 from rollwright.types.step import Position
 from rollwright.types.turn import TokenFilter
 from rollwright.types.values import derive_seed
 
 
-def step_sizes(settings: Settings, tasks: Sequence[TaskData], origin: Origin | None = None) -> list[int]:
+def step_sizes(settings: Settings, tasks: Sequence[TaskData], origin: ForkOrigin | None = None) -> list[int]:
     """The number of groups in each step."""
     return [size for epoch in _epochs(settings, tasks, origin) for size in epoch]
 
 
-def epoch_ends(settings: Settings, tasks: Sequence[TaskData], origin: Origin | None = None) -> list[int]:
+def epoch_ends(settings: Settings, tasks: Sequence[TaskData], origin: ForkOrigin | None = None) -> list[int]:
     """The last step of each epoch. A run of `steps` is one epoch."""
     return list(accumulate(map(len, _epochs(settings, tasks, origin))))
 
 
-def _epochs(settings: Settings, tasks: Sequence[TaskData], origin: Origin | None) -> list[list[int]]:
+def _epochs(settings: Settings, tasks: Sequence[TaskData], origin: ForkOrigin | None) -> list[list[int]]:
     """Of the steps that a fork has from its parent, only the sum of the sizes matters."""
     inherited = [0] * (origin.step - 1) + [origin.used] if origin else []
     if settings.epochs is None:
@@ -54,7 +54,7 @@ class TrainingExamples:
     """The run's examples by number. The order depends on the seed and the tasks alone, so a number is a position."""
 
     def __init__(
-        self, settings: Settings, tasks: Sequence[TaskData], position: Position, origin: Origin | None = None
+        self, settings: Settings, tasks: Sequence[TaskData], position: Position, origin: ForkOrigin | None = None
     ) -> None:
         seed, by_epoch = (origin.seed, origin.by_epoch) if origin else (settings.seed, settings.epochs is not None)
         first, passed = origin.first if origin else 0, set(position.passed)

@@ -17,7 +17,7 @@ from rollwright.config.settings import Settings
 from rollwright.orchestrator.batch_builder import BatchBuilder
 from rollwright.orchestrator.ports import Journal, LearnerEvent, LearnerStarted, ModelSaved, Runtime, Saved
 from rollwright.types.episode import Episode, Groups
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.types.step import Batch, ResumeState, StepResult
 
 _CHECKPOINT_SECONDS = 600.0
@@ -59,7 +59,7 @@ class LearnerSync:
         self._asked_to_save = 0
         self._saved_at = runtime.now()
         self._asked_for_model = False
-        self._asked_for_best: Score | None = None
+        self._asked_for_best: HeldOutScore | None = None
 
     def add(self, groups: list[list[Episode]]) -> None:
         self.groups += groups
@@ -101,7 +101,7 @@ class LearnerSync:
         """Makes the latest step the last."""
         self._steps = self.position.step
 
-    def save_if_due(self, stopping: bool, best: Score | None = None) -> None:
+    def save_if_due(self, stopping: bool, best: HeldOutScore | None = None) -> None:
         """`best` is the score of the latest step, if its model is to be kept."""
         step, now = self.position.step, self._runtime.now()
         if not self.caught_up:

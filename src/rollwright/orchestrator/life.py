@@ -13,7 +13,7 @@ from rollwright.orchestrator.metrics import charged_to
 from rollwright.orchestrator.ports import Journal
 from rollwright.types.episode import Metrics
 from rollwright.types.errors import RunError
-from rollwright.types.life import EarlyEnd, EndRequest, Score
+from rollwright.types.life import EarlyEnd, EndRequest, HeldOutScore
 from rollwright.types.step import ResumeState
 from rollwright.utils.user_code import user_traceback
 
@@ -34,7 +34,7 @@ class RunLife:
     ) -> None:
         self.end = early_end(settings, steps, resume_state, callbacks)
         self.last_step = resume_state.position.step if self.end else steps
-        self.unsaved_best: Score | None = None
+        self.unsaved_best: HeldOutScore | None = None
         self.failure: RunError | None = None
         """Of a callback. The loop raises it once it has a checkpoint."""
         self._settings, self._steps, self._callbacks = settings, steps, callbacks
@@ -59,7 +59,7 @@ class RunLife:
         self._call_back("step", metrics)
 
     def on_evaluation(self, metrics: Metrics) -> None:
-        self._scores.append(score := Score(metrics["step"], metrics["reward"]))
+        self._scores.append(score := HeldOutScore(metrics["step"], metrics["reward"]))
         self._consider(score)
         if end := _out_of_patience(self._scores, self._settings.patience):
             self._end_at(score.step, end)
@@ -68,7 +68,7 @@ class RunLife:
         else:
             self._call_back("evaluation", metrics)
 
-    def on_best_saved(self, score: Score) -> None:
+    def on_best_saved(self, score: HeldOutScore) -> None:
         if score != self.unsaved_best:  # A lost learner and its successor have both answered.
             return
         self._kept, self.unsaved_best = score, None
@@ -77,7 +77,7 @@ class RunLife:
         if metrics:
             self._call_back("evaluation", metrics)
 
-    def _consider(self, score: Score) -> None:
+    def _consider(self, score: HeldOutScore) -> None:
         # Without steps this is only an evaluation, which has no learner.
         if self._settings.keep_best and self._steps and _beats(score, self._kept):
             self.unsaved_best = score
@@ -115,7 +115,7 @@ def early_end(settings: Settings, steps: int, resume_state: ResumeState, callbac
     return _out_of_patience(resume_state.scores, settings.patience) if _is_just_evaluated(resume_state) else None
 
 
-def best_of(scores: Sequence[Score]) -> Score | None:
+def best_of(scores: Sequence[HeldOutScore]) -> HeldOutScore | None:
     best = None
     for score in scores:
         if _beats(score, best):
@@ -123,7 +123,7 @@ def best_of(scores: Sequence[Score]) -> Score | None:
     return best
 
 
-def _beats(score: Score, other: Score | None) -> bool:
+def _beats(score: HeldOutScore, other: HeldOutScore | None) -> bool:
     """A tie goes to the earlier one, and an evaluation with no reward never wins."""
     return score.reward is not None and (other is None or other.reward is None or score.reward > other.reward)
 
@@ -134,7 +134,7 @@ def _is_just_evaluated(resume_state: ResumeState) -> bool:
     return bool(scores) and scores[-1].step == resume_state.position.step and not resume_state.unfinished
 
 
-def _out_of_patience(scores: Sequence[Score], patience: int | None) -> EarlyEnd | None:
+def _out_of_patience(scores: Sequence[HeldOutScore], patience: int | None) -> EarlyEnd | None:
     if not patience or not (best := best_of(scores)):
         return None
     if (since := sum(score.step > best.step for score in scores)) < patience:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 
 from rollwright.types.episode import Episode, EpisodeJob, Example, Metrics, Split, TrainEpisode
-from rollwright.types.life import EndRequest, Score
+from rollwright.types.life import EndRequest, HeldOutScore
 from rollwright.types.observation import Observation
 from rollwright.types.step import Batch, ExampleDraw, Position, StepResult
 
@@ -65,7 +65,7 @@ class ModelSaved(Struct, frozen=True):
 
 
 class BestSaved(Struct, frozen=True):
-    score: Score
+    score: HeldOutScore
 
 
 class Stop(Struct, frozen=True):
@@ -107,7 +107,7 @@ class Runtime(Protocol):
     def save_model(self) -> None:
         """Writes the trained model. Answers with `ModelSaved`."""
 
-    def save_best(self, score: Score) -> None:
+    def save_best(self, score: HeldOutScore) -> None:
         """Writes the learner's present version, which earned `score`, as the best model. Answers with `BestSaved`."""
 
     def next_event(self, timeout: float) -> Event | None:

@@ -20,7 +20,7 @@ from rollwright.planner.workload import Script, Workload
 from rollwright.sampler.router import Router
 from rollwright.types.episode import Episode, EpisodeJob, Metrics, TrainEpisode
 from rollwright.types.errors import SettingsError
-from rollwright.types.life import Score
+from rollwright.types.life import HeldOutScore
 from rollwright.types.step import Batch, Position, ResumeState, StepResult
 from rollwright.types.tokens import Column, Tokens, TreePath
 from rollwright.types.turn import Turn
@@ -126,7 +126,7 @@ class ModelledRuntime:
     def save_model(self) -> None:
         self.events.append(ports.ModelSaved())
 
-    def save_best(self, score: Score) -> None:
+    def save_best(self, score: HeldOutScore) -> None:
         self.events.append(ports.BestSaved(score))
 
     def next_event(self, timeout: float) -> ports.Event | None:

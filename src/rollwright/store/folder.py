@@ -22,7 +22,7 @@ from rollwright.store.manifest import DRAFT_NAME, read_manifest, recorded_settin
 from rollwright.store.origin import FIXED_IN_A_FORK, changed_keys, new_origin
 from rollwright.store.resume import JournalState, Recovery, read_history
 from rollwright.types.errors import SettingsError
-from rollwright.types.life import Origin, Score
+from rollwright.types.life import ForkOrigin, HeldOutScore
 from rollwright.types.step import Position, ResumeState
 from rollwright.utils.checks import brief
 from rollwright.utils.files import remove, write_failure
@@ -64,8 +64,8 @@ class RunFolder:
         self._edits: list[str] = []
         self._outdated: set[str] = set()
         self._scratch: Path | None = None
-        self._scores: list[Score] = []
-        self._origin: Origin | None = None
+        self._scores: list[HeldOutScore] = []
+        self._origin: ForkOrigin | None = None
         self.fork_changes: dict[str, str] | None = None
         """At a fork's first start: how its identity differs from its parent's, by key."""
         self.notes: list[str] = []
@@ -81,7 +81,7 @@ class RunFolder:
     def resume(
         self,
         identity: Identity,
-        steps: int | Callable[[Origin | None], int],
+        steps: int | Callable[[ForkOrigin | None], int],
         code: CodeDigests | None = None,
         model: str = "",
         data: Sequence[TaskData] = (),

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from rollwright.store.identity import Identity, changes
 from rollwright.types.episode import GroupId
-from rollwright.types.life import Origin
+from rollwright.types.life import ForkOrigin
 from rollwright.types.step import ResumeState
 
 FIXED_IN_A_FORK = ("model", "lora")
@@ -18,7 +18,7 @@ def changed_keys(before: Identity, now: Identity) -> dict[str, str]:
     return {key: change for key in now for change in changes(before, {key: now[key]})}
 
 
-def new_origin(state: ResumeState, before: Identity, now: Identity, changed: Collection[str]) -> Origin:
+def new_origin(state: ResumeState, before: Identity, now: Identity, changed: Collection[str]) -> ForkOrigin:
     """`state` is the parent's at the fork. A parent that is itself a fork has an origin of its own."""
     position, parent = state.position, state.origin
     by_epoch = now["steps or epochs"] == "epochs"
@@ -26,7 +26,7 @@ def new_origin(state: ResumeState, before: Identity, now: Identity, changed: Col
     if any(map(_ORDER.fullmatch, changed)) or (by_epoch and "steps or epochs" in changed):
         # Past every slot that the journal names, so that no id is given twice.
         first = max([position.reached, *(GroupId.parse(group).number + 1 for group in state.dropped)])
-        return Origin(
+        return ForkOrigin(
             step=position.step,
             used=first,
             first=first,
@@ -37,7 +37,7 @@ def new_origin(state: ResumeState, before: Identity, now: Identity, changed: Col
     # Without a selection, only a run with a filter journals its picks.
     selects_anew = "selection" in changed or ("group_filter" in changed and not now["selection"])
     before = now | before
-    return Origin(
+    return ForkOrigin(
         step=position.step,
         used=position.reached - len(position.passed),
         first=parent.first if parent else 0,

@@ -24,7 +24,7 @@ from rollwright.store.entries import (
 from rollwright.store.segments import JournalDamaged, list_segments, read_frames, surviving_kinds
 from rollwright.types.episode import MAX_REWARD, Episode, episode_completed, split_of
 from rollwright.types.errors import RunError
-from rollwright.types.life import EndRequest, Origin, Score
+from rollwright.types.life import EndRequest, ForkOrigin, HeldOutScore
 from rollwright.types.step import Batch, ExampleDraw, Position, ResumeState, RewardsSeen, Waiting
 from rollwright.types.values import unpack
 from rollwright.utils.files import sync, sync_tree
@@ -113,13 +113,13 @@ def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None =
                 history.trained = history.trained or _learned(entry)
             case Kind.EVALUATION:
                 resume_state.evaluated = entry["metrics"]["step"]
-                resume_state.scores.append(Score(entry["metrics"]["step"], entry["metrics"].get("reward")))
+                resume_state.scores.append(HeldOutScore(entry["metrics"]["step"], entry["metrics"].get("reward")))
             case Kind.END_REQUEST:
                 resume_state.end_request = EndRequest(**entry)
             case Kind.FORK:
                 history.forked_at, resume_state.scores, resume_state.end_request = entry["step"], [], None
             case Kind.START if entry.get("origin"):
-                origin = resume_state.origin = Origin(**entry["origin"])
+                origin = resume_state.origin = ForkOrigin(**entry["origin"])
                 if origin.first >= resume_state.position.reached:  # The fork has other data.
                     resume_state.position = Position(step=origin.step, reached=origin.first)
             case Kind.END:

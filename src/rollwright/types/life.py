@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 
-class Score(Struct, frozen=True):
+class HeldOutScore(Struct, frozen=True):
     """The held-out reward of one version."""
 
     step: int
@@ -25,7 +25,7 @@ class EarlyEnd(Struct, frozen=True):
     message: str
 
 
-class Origin(Struct, frozen=True, kw_only=True):
+class ForkOrigin(Struct, frozen=True, kw_only=True):
     """How a fork's own steps follow those of its parent, whose size and data may have been different."""
 
     step: int
@@ -39,3 +39,6 @@ class Origin(Struct, frozen=True, kw_only=True):
     """With `seed`, it fixes that order. A fork that keeps the data keeps both, and so its place in the data."""
     selecting_since: int
     """The selections are shown only what came after this step."""
+
+
+Score, Origin = HeldOutScore, ForkOrigin

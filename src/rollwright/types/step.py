@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from rollwright.types.episode import Episode, Metrics
-from rollwright.types.life import EndRequest, Origin, Score
+from rollwright.types.life import EndRequest, ForkOrigin, HeldOutScore
 
 
 class StepResult(Struct, frozen=True):
@@ -109,12 +109,12 @@ class ResumeState(Struct, kw_only=True):
     """By task."""
     outdated: set[str] = field(default_factory=set)
     """The tasks whose code has changed since their waiting episodes were scored."""
-    scores: list[Score] = field(default_factory=list)
+    scores: list[HeldOutScore] = field(default_factory=list)
     """Of every evaluation or, in a fork, of its own."""
-    kept: Score | None = None
+    kept: HeldOutScore | None = None
     """The one whose model is in best/."""
     end_request: EndRequest | None = None
-    origin: Origin | None = None
+    origin: ForkOrigin | None = None
     """In a fork that has started."""
 
     @property
