@@ -129,7 +129,8 @@ def expected_of(setting, groups):
 def test_no_cut_and_no_skipping_of_tokens_changes_a_mean(world, scope, tokens, more):
     (learn, _, groups), (loss, weight) = world, logging(scope)
     of_weight = expected_of("loss_weights", groups)
-    assert of_components(learn({"loss_weights": weight, **more}, groups, tokens)[0]) == of_weight
+    alone = of_components(learn({"loss_weights": weight, **more}, groups, tokens)[0])
+    assert 0 <= alone.pop("loss/clipped") < 1 and alone == of_weight
     both = of_components(learn({"loss": loss, "loss_weights": weight, **more}, groups, tokens)[0])
     assert both == expected_of("loss", groups) | of_weight
     assert both["loss/sampled"] != of_weight["loss_weights/sampled"]

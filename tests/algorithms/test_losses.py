@@ -8,6 +8,7 @@ import torch
 import rollwright as rw
 from algorithms.flat_losses import algorithm_of
 from rollwright.algorithms import TokenBatch, needs
+from rollwright.utils.tally import Tally
 
 
 def tokens(
@@ -67,6 +68,27 @@ def weights(name, batch, **options):
 def test_ppo_clips_on_the_side_of_the_push_and_bounds_negative_advantages(ratio, advantage, options, value, derivative):
     (got_value,), (got_derivative,), _ = run("ppo", tokens([0.1 * ratio], 0.1, advantage), **options)
     assert (got_value, got_derivative) == pytest.approx((value, derivative), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "count"),
+    [
+        ("ppo", 3),
+        ("decoupled_ppo", 0),
+        ("gspo", 2),
+        ("dppo", 2),
+        ("dppo_kl", 2),
+        ("cispo", 2),
+        ("minpro", 2),
+        ("vcpo", 2),
+    ],
+)
+def test_the_clipped_share_is_of_the_tokens_that_have_an_advantage(loss, count):
+    """The ratios are 9, 9, 0.5, 0.5, 1 and 9, each in an episode of its own. The step's first update has not moved."""
+    now, advantages = [0.9, 0.9, 0.3, 0.3, 0.1, 0.9], [1, -1, 1, -1, 1, 0]
+    batch = tokens(now, [0.1, 0.1, 0.6, 0.6, 0.1, 0.1], advantages, episodes=list(range(6)))
+    algorithm_of(loss=loss).objective(batch, None, logged := Tally())
+    assert logged.read().means() == {"loss/clipped": count / 5}
 
 
 def test_decoupled_ppo_clips_around_the_start_and_masks_tokens_far_from_the_sampler():

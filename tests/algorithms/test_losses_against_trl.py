@@ -116,7 +116,11 @@ def test_the_loss_and_the_gradient_are_those_of_trl(trainer, world, name):
     trainer.args.delta, trainer._entropy_bonus_enabled = theirs.get("delta"), "entropy_coef" in theirs
     old = None if trainer.use_vllm else inputs["sampling_per_token_logps"]
     trainer.model.zero_grad()
+    trainer._metrics["eval"].clear()
     loss = trainer.compute_loss(trainer.model, inputs | {"old_per_token_logps": old})
     loss.backward()
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    if name in ("ppo", "clip_higher"):  # No advantage is 0 here, and these have no dual clip.
+        (share,) = trainer._metrics["eval"]["clip_ratio/region_mean"]
+        assert 0 < metrics["algorithm/loss/clipped"] == pytest.approx(share)
     assert relative_error(update.gradient, {key: w.grad for key, w in trainer.model.named_parameters()}) < 1e-4

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from rollwright.algorithms.components import Cap, Floor, PositiveShare, RunInfo, Scope, declare
+from rollwright.utils.tally import log
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -113,7 +114,7 @@ def decoupled_ppo(
 @declare(scope="token", proportional=True)
 def cispo(batch: TokenBatch, *, floor: Floor = 0.0, cap: Cap = 5.0) -> Tensor:
     """-sg(clip(ratio, floor, cap)) * A * log q. Only the weight is clipped, so every token keeps a gradient."""
-    return _reinforce(batch, batch.ratio.clamp(floor, cap))
+    return _reinforce(batch, _clip(batch.ratio, floor, cap))
 
 
 @declare(scope="episode", proportional=True, aggregation="episode_mean")
@@ -170,7 +171,7 @@ def dppo_top_k(
 def minpro(batch: TokenBatch, *, floor: Floor = 0.0, cap: Cap = 5.0) -> Tensor:
     """CISPO, with each ratio multiplied by the least of those before it in its episode."""
     ratio = batch.ratio.detach()
-    return _reinforce(batch, (_prefix_minimum(ratio, batch.episodes) * ratio).clamp(floor, cap))
+    return _reinforce(batch, _clip(_prefix_minimum(ratio, batch.episodes) * ratio, floor, cap))
 
 
 @declare(scope="batch", proportional=True, corrects_sampler=True, aggregation="episode_mean")
@@ -180,9 +181,9 @@ def vcpo(batch: TokenBatch, *, cap: Cap = 8.0, reference_ess: PositiveShare = 1.
     log_weights = _segment_sums(log_ratios, batch.episodes)  # [episodes]
     # (sum W)^2 / (B sum W^2), without the weights themselves, which overflow or vanish on long episodes.
     ess = 1 / (len(log_weights) * float(log_weights.softmax(0).square().sum()))
-    weights = log_weights.exp().clamp(max=cap).to(batch.logprobs.dtype)
+    weights = _clip(log_weights.exp()[batch.episodes], 0.0, cap).to(batch.logprobs.dtype)
     lr_factor = min(1.0, ess / reference_ess) ** 0.5
-    return _reinforce(batch, weights[batch.episodes]), lr_factor
+    return _reinforce(batch, weights), lr_factor
 
 
 @declare(scope="token", proportional=True, supervised=True)
@@ -198,16 +199,25 @@ def _reinforce(batch: TokenBatch, weights: Tensor) -> Tensor:
     return -coefficients * batch.logprobs.masked_fill(coefficients == 0, 0.0)
 
 
+def _clip(weights: Tensor, floor: float, cap: float) -> Tensor:
+    clipped = weights.clamp(floor, cap)
+    log("clipped", clipped != weights)
+    return clipped
+
+
 def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float, dual: float | None) -> Tensor:
     """The pessimistic one of the plain and the clipped objective, by the sign of the advantage."""
     bounded = ratio.clamp(max=1 + high).where(advantages > 0, ratio.clamp(1 - low, dual))
+    log("clipped", (bounded != ratio) & (advantages != 0))
     return -advantages * bounded.masked_fill(advantages == 0, 0.0)
 
 
 def _trust_region(batch: TokenBatch, outside: Tensor, cap: float) -> Tensor:
     """The importance-weighted policy gradient, but 0 where it would move a token further `outside` the region."""
     outwards = (batch.logprobs - batch.sampled_logprobs) * batch.advantages > 0
-    return _reinforce(batch, batch.ratio.clamp(max=cap).masked_fill(outside & outwards, 0.0))
+    masked = outside & outwards
+    log("clipped", masked)
+    return _reinforce(batch, batch.ratio.clamp(max=cap).masked_fill(masked, 0.0))
 
 
 def _prefix_minimum(ratio: Tensor, episodes: Tensor) -> Tensor:
