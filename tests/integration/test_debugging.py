@@ -7,6 +7,7 @@ import pty
 import re
 import select
 import signal
+import socket
 import subprocess
 import sys
 import termios
@@ -127,7 +128,6 @@ class Terminal:
         deadline = time.monotonic() + PATIENCE
         while self._read() or self.process.poll() is None:
             assert time.monotonic() < deadline, self.text
-        assert self.family
         alive = psutil.wait_procs(self.family, timeout=10)[1]
         assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
         assert termios.tcgetattr(self._theirs)[3] & termios.ECHO
@@ -139,12 +139,28 @@ class Terminal:
         return data
 
 
+@pytest.fixture
+def no_model():
+    """Code that has the command play on an endpoint, for agents that never call it. A model takes seconds to start."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        yield f"""
+import functools
+from rollwright.driver import debugging
+endpoint = debugging.Endpoint(base_url="http://127.0.0.1:{unused.getsockname()[1]}/v1", model="none")
+debugging.run_debug_trial = functools.partial(debugging.run_debug_trial, endpoint=endpoint)
+"""
+
+
+def check_command(first, *arguments):
+    code = f"{first}\nfrom rollwright.cli.main import main; main()"
+    return [sys.executable, "-c", code, "check", "run.toml", "--debug", *arguments]
+
+
 @contextmanager
-def debugging(folder, *arguments):
+def debugging(folder, *arguments, first=""):
     ours, theirs = pty.openpty()
     # Ctrl-C becomes a signal only on a process's controlling terminal.
-    start = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); from rollwright.cli.main import main; main()"
-    command = [sys.executable, "-c", start, "check", "run.toml", "--debug", *arguments]
+    command = check_command(f"import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0)\n{first}", *arguments)
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     environment = os.environ | {"TERM": "dumb", "PYTHONBREAKPOINT": ""}
     with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **streams) as process:
@@ -170,7 +186,7 @@ def test_pdb_stops_in_the_agent_its_tool_and_its_rewards_for_longer_than_the_tim
             time.sleep(0.3)
             terminal.type("c\n")
             terminal.expect("Trained tokens" if place == "the group reward" else PROMPT)
-        assert terminal.end() == 0
+        assert terminal.end() == 0 and terminal.family
     assert "--- Episode: ok, reward 0.75" in terminal.text and "Logged: calls 1" in terminal.text
 
 
@@ -185,8 +201,8 @@ def test_an_exception_in_a_plain_agent_is_shown_and_examined_and_not_retried(fol
     assert "--- Episode: failed" in terminal.text
 
 
-def test_quitting_pdb_ends_an_agent_that_catches_every_exception_and_its_program(folder):
-    with debugging(folder, "--task", "stubborn") as terminal:
+def test_quitting_pdb_ends_an_agent_that_catches_every_exception_and_its_program(folder, no_model):
+    with debugging(folder, "--task", "stubborn", first=no_model) as terminal:
         terminal.expect(PROMPT)
         assert ["sleep", "600"] in [each.cmdline() for each in terminal.family]
         terminal.type("q\n")
@@ -195,8 +211,8 @@ def test_quitting_pdb_ends_an_agent_that_catches_every_exception_and_its_program
 
 
 @pytest.mark.parametrize(("task", "sign"), [("hangs", "hanging"), ("blocks", "hanging"), ("waits_in_pdb", PROMPT)])
-def test_ctrl_c_ends_it_and_says_where_it_was(folder, task, sign):
-    with debugging(folder, "--task", task) as terminal:
+def test_ctrl_c_ends_it_and_says_where_it_was(folder, no_model, task, sign):
+    with debugging(folder, "--task", task, first="" if task == "hangs" else no_model) as terminal:
         terminal.expect(sign)
         time.sleep(0.3)
         terminal.type("\x03")
@@ -204,8 +220,8 @@ def test_ctrl_c_ends_it_and_says_where_it_was(folder, task, sign):
     assert re.search(rf'mine.py", line \d+, in {task}', terminal.text) and terminal.text.endswith("Interrupted.\n")
 
 
-def test_after_continue_ctrl_c_goes_back_to_pdb_which_can_still_quit(folder):
-    with debugging(folder, "--task", "goes_on") as terminal:
+def test_after_continue_ctrl_c_goes_back_to_pdb_which_can_still_quit(folder, no_model):
+    with debugging(folder, "--task", "goes_on", first=no_model) as terminal:
         terminal.expect(PROMPT)
         terminal.type("c\n")
         terminal.expect("hanging\n")
@@ -214,6 +230,14 @@ def test_after_continue_ctrl_c_goes_back_to_pdb_which_can_still_quit(folder):
         terminal.type("q\n")
         assert terminal.end() == 130
     assert terminal.text.endswith("Interrupted.\n")
+
+
+def test_pdb_reads_a_piped_stdin_and_quits_at_its_end(folder, no_model):
+    command, environment = check_command(no_model, "--task", "waits_in_pdb"), os.environ | {"PYTHONBREAKPOINT": ""}
+    done = subprocess.run(
+        command, cwd=folder, env=environment, input=b"p example['question']\n", capture_output=True, timeout=PATIENCE
+    )
+    assert b"(Pdb) 'q1'" in done.stdout and done.returncode == 130
 
 
 def test_python_plays_the_episode_that_workers_would_also_under_a_notebooks_event_loop(tiny, capsys):
