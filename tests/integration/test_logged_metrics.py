@@ -21,10 +21,10 @@ from rollwright.store.export import export_episodes
 KEY = "sk-Zq81LmXw03PvTy66RbNd"
 
 
-def test_a_run_keeps_and_averages_them_and_resumes_whatever_was_logged(tiny, tmp_path, monkeypatch):
+def test_a_run_keeps_and_averages_them_whatever_was_logged(tiny, tmp_path, monkeypatch):
     async def agent(policy, example):
         reply = await policy.chat(example["messages"])
-        print(policy.info.episode_id, "uses", KEY)
+        print(policy.info.episode_id, "uses", KEY, policy.api_key)
         policy.log("tokens", reply.usage["completion_tokens"])
         for value in (math.nan, 1e308, 1e30):
             policy.log("wild", value)
@@ -34,6 +34,7 @@ def test_a_run_keeps_and_averages_them_and_resumes_whatever_was_logged(tiny, tmp
             raise NotImplementedError
 
     def length(completions, log_metric):
+        print("scoring with", KEY)
         log_metric("group", len(completions))
         return list(range(len(completions)))
 
@@ -51,8 +52,8 @@ def test_a_run_keeps_and_averages_them_and_resumes_whatever_was_logged(tiny, tmp
     task = rw.Task("t", agent, data=data[1:], eval_data=data[:1], reward=length, max_tokens=4)
     settings = {"model": tiny(), "tasks": [task], "out": tmp_path / "run", "groups_per_step": 2, "group_size": 3}
     settings |= {"loss": loss, "group_filter": keeps, "trackers": ["tensorboard"], "max_lag": 0}
-    rw.train(**settings, steps=1)
     run = rw.train(**settings, steps=2)
+    assert rw.train(**settings, steps=2).metrics() == run.metrics()  # It reads the journal as a resume does.
 
     episodes, steps = run.episodes(), run.metrics()
     assert [metrics["step"] for metrics in steps] == [1, 2]
@@ -62,7 +63,9 @@ def test_a_run_keeps_and_averages_them_and_resumes_whatever_was_logged(tiny, tmp
         assert metrics["log/t/tokens"] == pytest.approx(fmean(len(turn.token_ids) for turn in turns))
         assert metrics["algorithm/loss/sampled"] == pytest.approx(fmean(p for turn in turns for p in turn.logprobs))
         assert metrics["log/t/wild"] == pytest.approx(1e30) and metrics["log_names_left_out/t"] == 2 * 126 + 3 - 128
-    assert all(episode.output.startswith(f"{episode.id} uses <hidden:$SERVICE_API_KEY>\n") for episode in episodes)
+    for episode in episodes:
+        assert episode.output.startswith(f"{episode.id} uses <hidden:$SERVICE_API_KEY> <hidden:api_key>\n")
+        assert episode.output.endswith("scoring with <hidden:$SERVICE_API_KEY>\n") == (episode.status == "ok")
     assert {episode.logged.get("group") for episode in episodes if episode.status == "ok"} == {2}
 
     board = EventAccumulator(str(run.path / "tensorboard")).Reload()

@@ -28,7 +28,8 @@ def test_a_handlers_functions_add_to_the_episodes_output_and_metrics(monkeypatch
         good, raised = (driver.score(RolloutDone(each))[0] for each in played)
         group = driver.score(ScoreGroup([good, raised]))
     assert (good.status, raised.status) == ("ok", "failed")
-    assert [each.output for each in group] == ["agent\nsaw 'agent' {'a': 1.0}\n"] * 2
+    own = "agent\nsaw 'agent' {'a': 1.0}\n"
+    assert [each.output for each in group] == [f"{own}[The group's rewards printed:]\nfor the whole group\n", own]
     assert [each.logged for each in group] == [{"a": 1, "size": 1}, {"a": 1}]
 
 

@@ -22,6 +22,7 @@ from rollwright.rollout.chat import ChatFormat
 from rollwright.rollout.episode import run_episode
 from rollwright.rollout.episode_log import OUTPUT_BYTES, tap_streams
 from rollwright.store.entries import episode_to_entry, score_of, with_score
+from rollwright.types.episode import GROUP_OUTPUT
 from rollwright.utils.redaction import Secrets, public_episode
 from rollwright.utils.tally import MAX_NAMES
 from workers.rig import chat_spec
@@ -93,6 +94,20 @@ def test_log_metric_reaches_every_episode_of_the_group_and_its_journalled_score(
     assert with_score(played, score_of(results[0])).logged == results[0].logged
 
 
+@pytest.mark.parametrize(("result", "status"), [([1, 0], "ok"), (None, "failed")])
+def test_what_group_rewards_print_reaches_each_episode_that_they_were_given(result, status):
+    def shows(completions):
+        print(*completions)
+        return result
+
+    played = [replace(episode("a", prompt="?"), output="own"), episode("b", prompt="?"), episode(status="failed")]
+    with tap_streams():
+        first, second, failed = scored(*played, reward=shows)
+    assert (first.output, second.output, failed.output) == (f"own\n{GROUP_OUTPUT}a b\n", f"{GROUP_OUTPUT}a b\n", "")
+    assert first.status == status and with_score(played[0], score_of(first)).output == first.output
+    assert "output" not in score_of(replace(first, output="own"))
+
+
 def test_what_a_function_logs_about_the_wrong_form_of_completions_does_not_count():
     def finds(completions, log_metric):
         log_metric("size", len(completions[0]))
@@ -125,6 +140,22 @@ def test_the_journal_hides_a_key_that_only_the_driver_knows():
     entry = public_episode(episode_to_entry(played))
     assert (entry["output"], entry["logged"]) == ("got <hidden:api_key>", {"error <hidden:api_key>": 1, "plain": 2})
     del known
+
+
+def test_the_episodes_own_key_is_hidden_wherever_it_is_put():
+    keys = []
+
+    def agent(policy, example):
+        keys.append(policy.api_key)
+        print(f"Bearer {policy.api_key}", repr(f"\n{policy.api_key}"))
+        policy.notes["key"] = policy.api_key
+        policy.log(policy.api_key, 1)
+        raise ValueError(policy.api_key)
+
+    entry = public_episode(episode_to_entry(play(agent)))
+    assert keys[0] not in repr(entry)
+    assert all("<hidden:api_key>" in repr(entry[field]) for field in ("output", "info", "logged", "reason"))
+    assert "OPENAI_API_KEY=<hidden:api_key>\n" in play(command(["env"])).output
 
 
 def test_a_stream_that_wraps_another_is_kept_once(monkeypatch):

@@ -30,7 +30,7 @@ from rollwright.store.journal import JournalWriter
 from rollwright.store.resume import read_history
 from rollwright.store.run import Run, read_episodes
 from rollwright.store.segments import SegmentReader, list_segments, read_frames
-from rollwright.types.episode import Episode, Span
+from rollwright.types.episode import GROUP_OUTPUT, Episode, Span
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.image_files import fingerprint
 from rollwright.types.step import Batch
@@ -60,6 +60,8 @@ def everything(run):
 def assert_whole_or_stripped(run, whole):
     assert (run.metrics(), run.evaluations()) == (whole.metrics(), whole.evaluations())
     for episode, original in zip(everything(run), everything(whole), strict=True):
+        if episode.output == "printed":  # A kill may come between the stripping of a group's entry and its episode's.
+            original = replace(original, output="printed")
         assert episode == (stripped(original) if episode.stripped else original)
 
 
@@ -171,7 +173,8 @@ def write_step(journal, step, evaluate=False):
     trained = episode(f"g{step}", "in every step", f"step {step}")
     journal.add_attempt(episode(f"g{step}", f"attempt {step}", status="failed", reason="It broke.", reward=None))
     journal.add_episode(trained, "train")
-    journal.add_group(trained.group, [trained], [], "train", dropped=False)
+    scored = replace(trained, output=f"printed\n{GROUP_OUTPUT}and scored")
+    journal.add_group(trained.group, [scored], [], "train", dropped=False)
     journal.add_batch(Batch(step=step, lr=0.1, groups=[trained.group], numbers=[step]))
     journal.add_step({"step": step}, {trained.id: [0.5]})
     if evaluate:
@@ -213,6 +216,7 @@ def test_old_episodes_keep_their_scores_and_only_images_that_are_needed_stay(tmp
     whole, run = write(tmp_path / "whole", 8), write(tmp_path / "run", 8, keep=3)
     assert_whole_or_stripped(run, whole)
     assert whole_steps(run) == [6, 7, 8]
+    assert [each.output.endswith("and scored") for each in run.episodes()] == [False] * 5 + [True] * 3
     assert [attempt.stripped for attempt in run.attempts()] == [True] * 5 + [False] * 3
     names = ["in every step", *(f"{what} {step}" for what in ("step", "attempt") for step in (6, 7, 8))]
     assert stored_images(run.path) == set(map(picture, names))

@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import secrets
 import socket
 import sys
 from typing import Annotated
@@ -11,6 +10,7 @@ import typer
 
 from rollwright.cli.options import TrustRemoteCode
 from rollwright.types.errors import SettingsError
+from rollwright.utils.redaction import new_api_key
 
 
 def serve(
@@ -33,7 +33,7 @@ def serve(
     source = _model_source(model)
     with _bind(host, port, api_key) as listener:  # Before the model, which takes long to load.
         if api_key is None:  # Every user of the machine can reach loopback, and so can any page in a browser.
-            api_key = f"rw-{secrets.token_urlsafe(24)}"
+            api_key = new_api_key()
             print(f"Clients must send the API key {api_key}", file=sys.stderr)
         asyncio.run(_serve(model, source, listener, api_key, trust_remote_code))
 

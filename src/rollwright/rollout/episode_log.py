@@ -22,7 +22,7 @@ from rollwright.utils.redaction import without_secrets
 from rollwright.utils.tally import MAX_NAMES, MAX_VALUE, Tally, checked_name, checked_number, logging_to
 
 OUTPUT_BYTES = 16_384
-"""Of an agent, and as much again of its reward functions."""
+"""Of an agent, and as much again of its reward functions, and of its group's."""
 # A cut may fall inside a key or a URL, whose pieces could not be recognised and hidden.
 _PIECE_OF_A_WORD = re.compile(rb"\S{0,2048}")
 
@@ -72,17 +72,15 @@ class EpisodeLog:
             self._output.dropped += middle
             self._output.add(file.read(OUTPUT_BYTES))
 
-    def logged(self) -> dict[str, float]:
-        with self._lock:
-            return self._tally.means()
-
-    def added_to(self, episode: Episode) -> Episode:
+    def added_to(self, episode: Episode, heading: str = "") -> Episode:
         """The text goes on a new line after what the episode has. Its secrets are hidden here, where they are known."""
-        episode = with_logged(episode, self.logged())
+        with self._lock:
+            logged = self._tally.means()
+        episode = replace(episode, logged=episode.logged | logged) if logged else episode
         if not self._output.total:
             return episode
         before = episode.output.removesuffix("\n") + "\n" if episode.output else ""
-        return replace(episode, output=before + without_secrets(self._text()))
+        return replace(episode, output=before + heading + without_secrets(self._text()))
 
     def _text(self) -> str:
         data, dropped = bytes(self._output.data), self._output.dropped
@@ -101,11 +99,6 @@ class EpisodeLog:
 
 def _from_a_whole_word(data: bytes) -> bytes:
     return _PIECE_OF_A_WORD.sub(b"", data, count=1)
-
-
-def with_logged(episode: Episode, logged: dict[str, float]) -> Episode:
-    """A name that the episode already has gets the new value, so scoring it twice changes nothing."""
-    return replace(episode, logged=episode.logged | logged) if logged else episode
 
 
 def tap_streams() -> ExitStack:

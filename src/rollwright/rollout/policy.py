@@ -1,6 +1,5 @@
 """The model as an agent sees it."""
 
-import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
@@ -13,6 +12,7 @@ from rollwright.rollout.tools import ToolChoice, ToolLike, chosen_tools, read_to
 from rollwright.types.episode import EpisodeInfo
 from rollwright.types.memory import read_only_memory
 from rollwright.types.turn import Message
+from rollwright.utils.redaction import new_api_key
 from rollwright.utils.user_code import json_copy
 
 
@@ -23,7 +23,7 @@ class Policy:
         self._recorder = recorder
         self._notes: dict[str, Any] = {}
         self._log = EpisodeLog()
-        self._key = f"rw-{secrets.token_urlsafe(24)}"
+        self._key = new_api_key()
 
     @property
     def info(self) -> EpisodeInfo:

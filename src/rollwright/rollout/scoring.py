@@ -15,11 +15,10 @@ from rollwright.config.foreign_rewards import ForeignReward
 from rollwright.config.task import TaskCode
 from rollwright.rollout.attempt import Attempt, Clock, cause_of, current, may_pass
 from rollwright.rollout.chat import ChatFormat
-from rollwright.rollout.episode_log import EpisodeLog, with_logged
+from rollwright.rollout.episode_log import EpisodeLog
 from rollwright.rollout.parsing import MARKUP
-from rollwright.types.episode import MAX_REWARD, Cause, Episode
+from rollwright.types.episode import GROUP_OUTPUT, MAX_REWARD, Cause, Episode
 from rollwright.types.request import ChatSpec, Endpoint
-from rollwright.utils.tally import logging_to
 from rollwright.utils.user_code import reward_parts, user_traceback
 
 
@@ -60,23 +59,26 @@ async def score(episode: Episode, task: TaskCode, decode: Decode | None = None) 
 async def score_group(episodes: Sequence[Episode], task: TaskCode, decode: Decode | None = None) -> list[Episode]:
     """Adds the group rewards to episodes that have been through `score`.
 
-    What a function logs goes to each episode that it was given. What it prints is no one episode's, and is not kept.
+    What the functions log and print goes to each episode that was still to be scored.
     """
-    group = list(episodes)
+    group, log = list(episodes), EpisodeLog()
     for name, function in task.group_rewards.items():
         places = [place for place, episode in enumerate(group) if scorable(episode)]
         if not places:
             break
-        log = EpisodeLog()
         try:
-            with logging_to(log.log):
+            with log.recording():
                 result = await _call(name, function, [_copy(group[place]) for place in places], task.timeout, decode)
             values = _one_each(name, result, len(places))
         except _Unscored as error:
-            return unscored(group, str(error), error.cause)
+            group = unscored(group, str(error), error.cause)
+            break
         for place, value in zip(places, values, strict=True):
-            group[place] = _with_parts(with_logged(group[place], log.logged()), name, value)
-    return [_with_total(episode, task, final=True) for episode in group]
+            group[place] = _with_parts(group[place], name, value)
+    return [
+        _with_total(log.added_to(episode, GROUP_OUTPUT), task, final=True) if scorable(given) else given
+        for given, episode in zip(episodes, group, strict=True)
+    ]
 
 
 def unscored(episodes: Sequence[Episode], reason: str, cause: Cause) -> list[Episode]:

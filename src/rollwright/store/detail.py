@@ -149,11 +149,16 @@ class _Number(Struct):
     step: int = 0
 
 
+class _ScoreDetail(Struct):
+    output: str = ""
+
+
 class _Progress(Struct):
     """What is read of a group, a batch, a step or an evaluation."""
 
     id: str = ""
     dropped: bool = False
+    scores: list[_ScoreDetail] = []
     unplayed: list[_EpisodeDetail] = []
     groups: list[str] = []
     metrics: _Number | None = None
@@ -225,6 +230,8 @@ class _Contents:
                 case Kind.GROUP:
                     group = _read_progress(payload)
                     self._add(segment, place, group.unplayed)
+                    if any(score.output for score in group.scores):
+                        self._open_groups[group.id].append(_WholeEntry(segment, place, ()))
                     if group.dropped:
                         self._by_step[self._open_step] += self._take([group.id])
                 case Kind.BATCH:

@@ -17,7 +17,7 @@ from msgspec import Raw, Struct, msgpack
 from msgspec.structs import asdict
 
 from rollwright.store.segments import Frame, JournalDamaged, SegmentReader, read_frames, signature
-from rollwright.types.episode import Episode, Span, Split
+from rollwright.types.episode import GROUP_OUTPUT, Episode, Span, Split
 from rollwright.types.errors import RunError
 from rollwright.types.image_files import BASE64_START, BadImage, fingerprint, image_file, map_embedded
 from rollwright.types.turn import Turn, TurnWriter, turn_from_entry
@@ -71,14 +71,21 @@ read_head = msgpack.Decoder(EpisodeHead).decode
 
 
 def score_of(episode: Episode) -> dict[str, Any]:
+    """With `logged` and `output`, if group rewards may have added to them since the episode was written."""
     score = {key: getattr(episode, key) for key in ("id", *_SCORE_FIELDS)}
-    return score | {"logged": episode.logged} if episode.logged else score  # Group rewards may have added to it.
+    if episode.logged:
+        score["logged"] = episode.logged
+    if GROUP_OUTPUT in episode.output:
+        score["output"] = episode.output
+    return score
 
 
 def with_score(episode: Episode, score: dict[str, Any]) -> Episode:
     for key in _SCORE_FIELDS:
         setattr(episode, key, score.get(key))  # Format 1 has no `cause`.
     episode.logged = score.get("logged", episode.logged)
+    if not episode.stripped:  # It may have been since the score was read.
+        episode.output = score.get("output", episode.output)
     return episode
 
 
@@ -109,10 +116,13 @@ def episode_from_entry(entry: dict[str, Any]) -> Episode:
 
 
 def strip_entry(kind: int, payload: bytes) -> bytes:
-    """An episode, or a group with its `unplayed` ones, without the bulk. What stays is not decoded."""
+    """An episode, or a group with its `scores` and its `unplayed` ones, without the bulk. What stays is not decoded."""
     fields: dict[str, Any] = _read_fields(payload)
     if kind == Kind.GROUP:
         fields["unplayed"] = [episode | _STRIPPED for episode in _read_episodes(fields["unplayed"])]
+        fields["scores"] = _read_episodes(fields["scores"])
+        for score in fields["scores"]:
+            score.pop("output", None)
     else:
         fields |= _STRIPPED
     return msgpack.encode(fields | {"replaces": signature(kind, payload)})

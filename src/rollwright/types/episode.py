@@ -16,6 +16,8 @@ Cause = Literal["error", "timeout", "exit", "max_calls", "overflow", "unavailabl
 """Why an episode has no score of its own. Workers report it, and `orchestrator.failures` decides what it counts as."""
 MAX_REWARD = 1e30
 """The greatest magnitude of a reward. Sums and squares of larger ones overflow in the statistics and in the learner."""
+GROUP_OUTPUT = "[The group's rewards printed:]\n"
+"""In `Episode.output`, what follows this line is the same for all episodes of the group."""
 
 _GROUP = re.compile(r"(?:g|eval(?P<evaluates>\d+)-)(?P<number>\d+)(?:r(?P<round>\d+))?")
 

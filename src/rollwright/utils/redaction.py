@@ -3,7 +3,7 @@
 Nothing tells a key from any other text, so a value counts as a secret unless it is known to be harmless.
 
 - `public_settings` and `public_identity` decide what run.json shows.
-- `Secrets` and the environment give the values to look for in text.
+- `Secrets` and the environment give the values to look for in text. A key from `new_api_key` is known by its form.
 - `without_secrets` is for messages. It also cuts URLs, command lines and quoted source code down to what is harmless.
 - `public_episode` changes notes, which are data, only where they hold a likely key: see `_likely_keys`.
 - `harmless_environment` is what a program inherits when it may run what a model wrote.
@@ -16,6 +16,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from hashlib import blake2b
+from secrets import token_urlsafe
 from typing import Any
 from urllib.parse import quote, unquote
 from weakref import WeakSet
@@ -75,6 +76,7 @@ _NAME_PART = re.compile(
     r"([a-z]{1,14}|[A-Z]{1,10}|[a-z]{0,8}([A-Z][a-z]{2,12}){1,4}[A-Z]{0,3})?(\d{1,4}[A-Za-z]?)?|20\d{6}"
 )
 _FILE_NAME = re.compile(r"[\w./-]+\.(py|js|mjs|ts|sh|rb|jar|json|jsonl|yaml|yml|toml|txt|csv)")
+_OWN_KEY = r"rw-[A-Za-z0-9_-]{32}(?![A-Za-z0-9_-])"
 _PLACEHOLDER = re.compile(r"<[\w.<> ]+>")
 
 _URL = re.compile(r"""(?<=://)(?:[^\s"'<>`]|<hidden[^\s<>]*>)+""")
@@ -194,6 +196,11 @@ def _digest(text: str) -> str:
 
 
 # Values to look for in text
+
+
+def new_api_key() -> str:
+    """For one of our own servers. Any process can hide it, without having been told of it."""
+    return f"rw-{token_urlsafe(24)}"
 
 
 class Secrets:
@@ -326,8 +333,12 @@ def _environment_markers(variables: tuple[tuple[str, str], ...]) -> _Markers:
 def _replacer(pairs: _Markers, public: str = "") -> Callable[[str], str]:
     markers = {secret: marker for secret, marker in pairs if secret not in public}
     longest_first = sorted(markers, key=len, reverse=True)
-    pattern = re.compile("|".join([r"<hidden:[^\s<>]*>", *map(re.escape, longest_first)]))
-    return lambda text: pattern.sub(lambda match: markers.get(match[0], match[0]), text)
+    pattern = re.compile("|".join([r"<hidden:[^\s<>]*>", *map(re.escape, longest_first), _OWN_KEY]))
+
+    def marker_for(match: re.Match[str]) -> str:
+        return markers.get(match[0], "<hidden:api_key>" if match[0].startswith("rw-") else match[0])
+
+    return lambda text: pattern.sub(marker_for, text)
 
 
 def _current_replacer(*, for_notes: bool, extra: _Markers = ()) -> Callable[[str], str]:

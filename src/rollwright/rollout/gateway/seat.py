@@ -1,9 +1,9 @@
 """A further key to an episode's gateway, whose calls are those of one player."""
 
-import secrets
 from dataclasses import dataclass, field
 
 from rollwright.rollout.reply import Reply
+from rollwright.utils.redaction import new_api_key
 
 
 @dataclass(eq=False, kw_only=True)
@@ -12,5 +12,5 @@ class Seat:
 
     player: str | None
     train: bool
-    api_key: str = field(default_factory=lambda: f"rw-{secrets.token_urlsafe(24)}", repr=False)
+    api_key: str = field(default_factory=new_api_key, repr=False)
     last_reply: Reply | None = None
