@@ -24,7 +24,7 @@ from rollwright.store.resume import read_batches, read_replay_log
 from rollwright.store.segments import SegmentWriter
 from rollwright.types.episode import Episode, Metrics, Split
 from rollwright.types.errors import RunError
-from rollwright.types.life import EarlyEnd, EndRequest, Origin
+from rollwright.types.life import EarlyEnd, EndRequest, ForkOrigin
 from rollwright.types.step import Batch, ExampleDraw
 from rollwright.types.values import pack, prepacked, unpack
 from rollwright.utils.redaction import public_episode, without_secrets
@@ -63,7 +63,7 @@ class JournalWriter:
         code: Mapping[str, Any],
         outdated: set[str],
         settings: Mapping[str, Any],
-        origin: Origin | None = None,
+        origin: ForkOrigin | None = None,
     ) -> None:
         """`settings` are as in run.json, which has only the latest start's. A fork's first start has an `origin`."""
         entry = {"identity": identity, "code": code, "outdated": sorted(outdated), "settings": settings}
