@@ -143,7 +143,12 @@ def test_a_sampled_timeline_keeps_the_failed_the_chosen_and_tasks_that_take_turn
     members[123].status = "failed"
     with writing(path := new_run(tmp_path / "run")) as journal:
         add_step(journal, 1, members)
-    window = read(path).timeline().show(Window(episode="g1.321"))
+        journal.add_evaluation({"step": 1})
+        for version in range(400):
+            journal.add_serving(version)
+    monkeypatch.setattr(timeline, "_MAX_MARKS", 5)
+    window = read(path).timeline().show(Window(0, 1e10, episode="g1.321"))
+    assert [mark.kind for mark in window["marks"]] == ["step", *["serving"] * 5, "evaluation"]
     drawn = [attempt for [attempt] in window["episodes"]]
     assert (len(drawn), window["total"]) == (50, 400)
     assert {"g1.123", "g1.321"} <= {attempt["id"] for attempt in drawn}

@@ -57,7 +57,7 @@ class Timeline:
         marks = [
             mark for mark in self._marks if mark.at >= start and (mark.busy[0][0] if mark.busy else mark.at) <= end
         ]
-        answer = self._answer(_sample(inside, window.episode), _even_sample(marks, _MAX_MARKS))
+        answer = self._answer(_sample(inside, window.episode), _sample_marks(marks))
         return answer | {"window": self._since(stretch), "total": len(inside)}
 
     def exported(self, held: set[str]) -> dict[str, Any]:
@@ -146,6 +146,13 @@ def _sample(episodes: list[_Played], chosen: str | None) -> list[_Played]:
     kept = {played.attempts[0].id: played for played in first}
     others = [played for played in episodes if played.attempts[0].id not in kept]
     return [*kept.values(), *_even_sample(others, MAX_EPISODES - len(kept))]
+
+
+def _sample_marks(marks: list[Mark]) -> list[Mark]:
+    """Each kind apart, or a few evaluations would be lost among many steps."""
+    kinds = dict.fromkeys(mark.kind for mark in marks)
+    by_kind = ([mark for mark in marks if mark.kind == kind] for kind in kinds)
+    return [mark for alike in by_kind for mark in _even_sample(alike, _MAX_MARKS)]
 
 
 def _even_sample(items: list[_Item], most: int) -> list[_Item]:

@@ -89,7 +89,7 @@ class Timeline {
     const file = EXPORTED?.[this.run.number];
     if (file && file.held < file.total) return " · only those that this file holds";
     const drawn = this.episodes.length;
-    return drawn < this.data.total && ` · drawn is a sample of ${number(drawn)}, with the slowest and failed ones`;
+    return drawn < this.data.total && ` · showing a sample of ${number(drawn)} that favours slow and failed ones`;
   }
 
   whyEmpty() {

@@ -103,7 +103,8 @@ class TimelineBars {
 /** The learner's work, the ends of steps and evaluations, and the weight updates. */
 function learnerDrawing(marks, x) {
   const ofKind = (kind) => marks.filter((mark) => mark.kind === kind);
-  // Too many signs would hide what they mark.
+  // Too many signs would hide what they mark, and only some of them would mislead.
+  const ifFew = (some) => (some.length * 8 < x.to ? some.filter(({ at }) => at <= x.high) : []);
   const spaced = (some, pixels) => {
     const kept = [];
     for (const mark of some.filter(({ at }) => at <= x.high)) {
@@ -119,10 +120,10 @@ function learnerDrawing(marks, x) {
   const label = (mark) => svg("text", { ...at(mark), y: 12 }, `step ${number(mark.number)}`);
   return svg("svg", { width: x.to, height: 54 },
     svg("path.busy", { d: ofKind("step").flatMap((mark) => mark.busy).map(busy).join("") }),
-    spaced(ofKind("step"), 8).map((mark) => svg("line.step", { ...at(mark), y1: 17, y2: 44 })),
+    ifFew(ofKind("step")).map((mark) => svg("line.step", { ...at(mark), y1: 17, y2: 44 })),
     spaced(ofKind("step"), 76).map(label),
-    spaced(ofKind("serving"), 10).map((mark) => svg("path.serving", { ...at(mark), d: "M-4,46h8l-4,7z" })),
-    spaced(ofKind("evaluation"), 10).map((mark) => svg("circle", { ...at(mark), cy: 31, r: 4 })),
+    ifFew(ofKind("serving")).map((mark) => svg("path.serving", { ...at(mark), d: "M-4,46h8l-4,7z" })),
+    ifFew(ofKind("evaluation")).map((mark) => svg("circle", { ...at(mark), cy: 31, r: 4 })),
   );
 }
 
