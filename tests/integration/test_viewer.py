@@ -17,7 +17,7 @@ from rollwright.store.best import write_score
 from rollwright.store.entries import Kind
 from rollwright.store.folder import RunFolder
 from rollwright.store.segments import SegmentWriter
-from rollwright.types.life import EarlyEnd, Score
+from rollwright.types.life import EarlyEnd, HeldOutScore
 from rollwright.types.values import pack
 
 FIRST_RUN, SECOND_RUN, FIRST_RUN_IN_THE_DARK = (0x4F, 0x5B, 0xD5), (0xE0, 0x7B, 0x1A), (0x87, 0x92, 0xFF)
@@ -189,7 +189,7 @@ def test_a_forks_start_its_best_model_its_early_end_and_logged_metrics_are_shown
                 journal.add_fork("/runs/parent", 2)
         journal.add_end(5, EarlyEnd("patience", "Two evaluations brought no gain."))
     RunFolder(path).best_path.mkdir()
-    write_score(RunFolder(path).best_path, Score(3, 0.9))
+    write_score(RunFolder(path).best_path, HeldOutScore(3, 0.9))
     show(path)
     expect(page.locator(".state h2")).to_have_text("Finished early by patience, after step 5 of 50")
     expect(page.locator(".state")).to_contain_text(
