@@ -60,6 +60,24 @@ def test_gradients_samples_and_saved_files_equal_those_of_peft(tiny, tmp_path, n
     assert isinstance(json.loads((tmp_path / "adapter/adapter_config.json").read_text())["target_modules"], list)
 
 
+@pytest.mark.parametrize(
+    ("name", "pattern", "names"),
+    [
+        ("llama", r".*\.1\.mlp.*", ["1.mlp.gate_proj", "1.mlp.up_proj", "1.mlp.down_proj"]),
+        ("qwen3_moe", r".*\.1\..*q_proj", ["1.self_attn.q_proj"]),
+        ("qwen3_moe", r".*\.1\.mlp.*_proj", [f"1.mlp.experts.{name}_proj" for name in ("gate", "up", "down")]),
+    ],
+)
+def test_a_pattern_adapts_only_the_layers_that_it_names(tiny, tmp_path, name, pattern, names):
+    policy_model = trained(load_policy_model(tiny(name), lora=lora(pattern), precision="fp32")).policy_model
+    listed = get_peft_model(plain_model(tiny(name)), LoraConfig(r=2, target_modules=names)).get_base_model()
+    assert policy_model.trainable().keys() == trained_weights(listed).keys()
+    assert all(".layers.1." in key for key in policy_model.trainable())
+    save_model(policy_model, tiny(name), tmp_path / "model", tmp_path / "adapter")
+    assert gap(policy_model, plain_model(tmp_path / "model")) < 1e-4 < gap(policy_model, plain_model(tiny(name)))
+    assert gap(policy_model, peft_model(plain_model(tiny(name)), tmp_path / "adapter")) < 1e-4
+
+
 def test_it_joins_a_given_adapter_that_has_other_targets(tiny, tmp_path):
     save_adapter(tiny(), given := tmp_path / "given", target_modules=["q_proj", "up_proj"])
     policy_model = trained(load_policy_model(str(given), lora=lora(["q_proj", "o_proj"]))).policy_model
@@ -92,9 +110,10 @@ def test_a_tower_with_layers_of_the_same_names_gets_none(tmp_path, targets):
         ("llama", "q_proj,v_proj", "Give names as a list"),
         ("llama", ["q_proj", "lm_head"], "includes lm_head"),
         ("llama", ".*", "includes model.embed_tokens"),
-        ("llama", ["self_attn"], "peft refuses"),
-        ("qwen3_5", ["conv1d"], "a convolution"),
+        ("llama", ["self_attn"], "includes model.layers.0.self_attn, but .* only for linear layers"),
+        ("qwen3_5", ["conv1d"], "includes model.layers.0.linear_attn.conv1d"),
         ("mamba", ["in_proj", "out_proj"], "has 'out_proj'"),
+        ("qwen3_moe", ".*w1", "matches no layer"),
         ("qwen3_moe", ["up_proj"], "without also targeting gate_proj"),
     ],
 )

@@ -1,6 +1,7 @@
 """Puts a run's own LoRA on a model. peft finds the layers, and targets that it would pass over are refused."""
 
 import re
+import warnings
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from rollwright.types.errors import SettingsError
 from rollwright.utils.hub import snapshot_origin
 
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 # SGLang joins the adapters of the first layers into one, and looks for them only beside the second.
 _SGLANG_FUSED = (({"q_proj", "k_proj", "v_proj"}, {"q_proj", "v_proj"}), ({"gate_proj", "up_proj"}, {"gate_proj"}))
 
@@ -73,17 +75,24 @@ def _add_to_targets(module: Any, config: Any, targets: str | list[str]) -> None:
 
     choices = _choices(module)
     matched = {path: layer for path, layer in _language_model(module).items() if _matches(targets, path)}
+    if isinstance(targets, str):
+        # In a mixture, peft would keep only the last names of what a pattern matches, and so adapt every layer.
+        matched = {path: layer for path, layer in matched.items() if _has_matrix(layer)}
+        experts = [path for path in _expert_paths(module) if _matches(targets, path)]
+        config.target_modules = {*matched, *experts} or targets
     for path, layer in matched.items():
-        if layer is module.get_output_embeddings() or isinstance(layer, torch.nn.Embedding | torch.nn.Conv1d):
+        if layer is module.get_output_embeddings() or isinstance(layer, torch.nn.Embedding) or not _has_matrix(layer):
             raise SettingsError(
-                f"`lora.targets` includes {path}, but an embedding, the head or a convolution cannot have a LoRA. "
+                f"`lora.targets` includes {path}, but a LoRA is only for linear layers other than the head. "
                 f"Leave it out, or remove `lora` to train all weights. {choices}"
             )
     if _is_multimodal(module):  # The towers' layers often have the same names as the language model's.
         outside = rf"(?!{re.escape(body_path(module))}\.).*"
         config.exclude_modules = "|".join([outside, *(rf".*\.{name}" for name in _unadaptable(module))])
     try:
-        get_peft_model(module, config).eval()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "target_modules=.* no module was matched")  # That is checked below.
+            get_peft_model(module, config).eval()
     except ValueError as error:
         is_unknown = not matched and "not found" in str(error)  # peft also knows the names of fused experts.
         fault = "matches no layer." if is_unknown else f"peft refuses: {first_line(error).rstrip('.')}."
@@ -105,6 +114,18 @@ def _matches(targets: str | list[str], path: str) -> bool:
     if isinstance(targets, str):
         return bool(re.fullmatch(targets, path))
     return any(f".{path}".endswith(f".{name}") for name in targets)
+
+
+def _has_matrix(layer: torch.nn.Module) -> bool:
+    """Unlike a norm, a convolution, or a block of several layers."""
+    return getattr(getattr(layer, "weight", None), "ndim", 0) == 2
+
+
+def _expert_paths(module: Any) -> list[str]:
+    """By which peft knows the weights of stacked experts. It passes over the names that a family does not use."""
+    stacks = experts_of(module)
+    paths = [path for path, layer in _language_model(module).items() if layer in stacks]
+    return [f"{path}.{name}" for path in paths for name in _EXPERT_NAMES]
 
 
 def _choices(module: Any) -> str:
