@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from rollwright.learner.batching import text_samples
 from rollwright.learner.forward import score_samples
 from rollwright.model.loading import load_policy_model, sampling_copy
 from rollwright.sampler.engine import Sampler
+from rollwright.store import export
 from rollwright.store.entries import episode_from_entry, episode_to_entry
 from rollwright.types.turn import TokenFilter, Turn
 from rollwright.types.values import pack, unpack
@@ -76,3 +78,12 @@ def test_the_entropy_is_over_the_set_and_a_set_of_one_has_none_and_no_gradient(f
 
     certain = sample_turns(policy_model, {"top_k": 1})[:2]
     assert learn(policy_model, [make_group([[turn] for turn in certain], [1.0, 0.0])])[0]["grad_norm"] == 0
+
+
+def test_an_export_counts_the_sets_in_what_it_holds_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_GROUP_IDS", 100)
+    turn = Turn(prompt_ids=[1], token_ids=[2, 3], kept_ids=[range(100), [3]])
+    export.EPISODE_WRITERS[".parquet"](make_group([[turn]] * 3, [0.0, 0.5, 1.0]), tmp_path / "episodes.parquet")
+    file = pyarrow.parquet.ParquetFile(tmp_path / "episodes.parquet")
+    assert file.num_row_groups == 3
+    assert file.read().to_pylist()[2]["turns"][0]["kept_ids"] == [list(range(100)), [3]]

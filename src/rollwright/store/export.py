@@ -15,11 +15,12 @@ from rollwright.store.folder import RunFolder
 from rollwright.store.run import Run, read_episodes
 from rollwright.types.episode import Episode, Split
 from rollwright.types.errors import RunError, SettingsError
-from rollwright.types.turn import sequence_length, turn_fields
+from rollwright.types.tokens import Ragged
+from rollwright.types.turn import Turn, sequence_length, turn_fields
 
 # A row group of Parquet ends at either of these.
 _GROUP_EPISODES = 256
-_GROUP_TOKENS = 2**21
+_GROUP_IDS = 2**21
 _encode = msgspec.json.Encoder(enc_hook=lambda value: str(value) if isinstance(value, Path) else repr(value)).encode
 
 
@@ -107,15 +108,21 @@ def _write_parquet(episodes: Iterable[Episode], path: Path) -> None:
 
 def _row_groups(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
     group: list[Episode] = []
-    tokens = 0
+    ids = 0
     for episode in episodes:
         group.append(episode)
-        tokens += sum(map(sequence_length, episode.turns))
-        if len(group) == _GROUP_EPISODES or tokens >= _GROUP_TOKENS:
+        ids += sum(map(_count_ids, episode.turns))
+        if len(group) == _GROUP_EPISODES or ids >= _GROUP_IDS:
             yield group
-            group, tokens = [], 0
+            group, ids = [], 0
     if group:
         yield group
+
+
+def _count_ids(turn: Turn) -> int:
+    """With those in `kept_ids` and `top_logprobs`, of which one token may have a thousand."""
+    lists = [column for column in turn.reply.columns.values() if isinstance(column, Ragged)]
+    return sequence_length(turn) + sum(column.offsets[-1] for column in lists)
 
 
 def _parquet_row(episode: Episode) -> dict[str, Any]:
