@@ -69,3 +69,5 @@ def test_check_refuses_an_algorithm_that_train_would_before_it_loads_a_model(com
     (tmp_path / "run.toml").write_text(f"model = 'absent'\nepochs = 1\ngroup_filter = 'dapo'\n{task}")
     assert command("check", "run.toml") == 2
     assert "a filter leaves some out" in capsys.readouterr().err
+    assert command("check", "run.toml", "group_filter=", "optimizer=absent.py:Lion") == 2
+    assert "`optimizer`" in capsys.readouterr().err

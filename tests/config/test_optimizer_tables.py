@@ -58,6 +58,8 @@ def test_overrides_reach_into_a_bare_value_and_a_file_is_found_beside_the_config
     assert settings.lora == LoraSettings(rank=8, alpha=16, targets=["q_proj", "v_proj"])
     assert settings.optimizer.name == f"{tmp_path}/own.py:Lion"
     assert (settings.optimizer.options, settings.optimizer.args) == ({"betas": (0.9, 0.99)}, {"k": 2})
+    without_quotes = parse(**read_config(config, ["lora.targets=[v_proj,q_proj]", "trackers=[tensorboard]"]))
+    assert (without_quotes.lora.targets, without_quotes.trackers) == (["q_proj", "v_proj"], ["tensorboard"])
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def test_paths_expand_the_home_folder(model, tmp_path, monkeypatch):
         ({"learning_rate": 1e-5}, "Here that is `lr`"),
         ({"max_tokens": 8}, "on a task"),
         ({"top_p": 0}, "`top_p` must be above 0"),
+        ({"top_p": 95}, "`top_p` must be at most 1"),
+        ({"min_p": 1}, "`min_p` must be below 1"),
         ({"top_k": 1}, "`top_k` must be at least 2"),
         ({"steps": "many"}, "`steps` must be a whole number, but it is 'many'"),
         ({"steps": 0}, "`steps` must be at least 1"),

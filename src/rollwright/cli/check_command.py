@@ -39,6 +39,7 @@ def check(
         raise SettingsError("--example chooses the episode of --debug. Add that, or play the first N with --examples.")
     settings = parse_settings({"out": "."} | read_config(config, overrides or []))
     load_algorithm(settings)  # A trial has no steps or epochs, and so would pass some components that a run refuses.
+    settings.optimizer.load_own()
     if task is not None or debug:
         settings = _with_only(settings.tasks[0].name if task is None else task, settings)
     if debug:

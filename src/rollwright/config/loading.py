@@ -18,6 +18,7 @@ from rollwright.utils.hub import is_clearly_path
 
 # out=2024 names a folder, not a number.
 _TEXT_KEYS = ("model", "out", "name", "pool")
+_LIST_KEYS = ("data", "eval_data", "targets", "trackers", "silence")
 # A bare value of these settings is short for a table with this one key.
 _SHORT_FOR = {"lora": "rank", "optimizer": "name"}
 
@@ -143,7 +144,7 @@ def parse_override(override: str) -> tuple[list[str], Any]:
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        if keys[-1] in ("data", "eval_data") and text[0] + text[-1] == "[]":  # A shell has removed the quotes.
+        if keys[-1] in _LIST_KEYS and text[0] + text[-1] == "[]":  # A shell has removed the quotes.
             return keys, [name.strip() for name in text[1:-1].split(",")]
         return keys, text
     is_text = keys[-1] in _TEXT_KEYS or keys[-2:-1] == ["columns"]

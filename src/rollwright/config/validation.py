@@ -61,6 +61,10 @@ def demand_of(problem: Mapping[str, Any]) -> str:
             return f"must be above {context['gt']:g}"
         case "greater_than_equal":
             return f"must be at least {context['ge']:g}"
+        case "less_than":
+            return f"must be below {context['lt']:g}"
+        case "less_than_equal":
+            return f"must be at most {context['le']:g}"
         case "literal_error":
             return f"must be {context['expected']}"
         case "value_error":

@@ -20,7 +20,7 @@ _MUON_DEFAULTS = {"adjust_lr_fn": "match_rms_adamw"}
 # With the weights of `LayerNorm`, these are what transformers' Trainer does not decay.
 _BIAS_OR_NORM = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 _SLOW_SIDE = 128
-_NO_MATRICES = (torch.nn.Embedding, torch.nn.Conv1d, torch.nn.Conv2d)
+_NO_MATRICES = (torch.nn.Embedding, torch.nn.Conv1d)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -270,7 +270,7 @@ def _append_chunk(sequence: Sequence, chunk: ReplyChunk, version: int, allowed: 
             kept = chunk.kept_ids or []
             if len(kept) != len(chunk.token_ids) or token_id not in kept[place]:
                 raise RunError("The server did not say which tokens its filter kept. Use a supported version of it.")
-            token["kept_ids"] = sorted(kept[place]) if request.temperature else [token_id]
+            token["kept_ids"] = sorted(kept[place])
         sequence.append(token, version)
 
 
