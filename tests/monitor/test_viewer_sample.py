@@ -6,7 +6,7 @@ import pytest
 
 from monitor.journals import BEGAN, add_step, episode, new_run, writing
 from rollwright.monitor.viewer.run import open_runs
-from rollwright.monitor.viewer.sample import Sample
+from rollwright.monitor.viewer.sample import ExportSample
 from rollwright.types.episode import Span
 
 
@@ -14,7 +14,7 @@ def sample_of(path, episodes=100, size=10**9):
     [run] = open_runs([path])
     run.curves.catch_up()
     run.index.catch_up()
-    sample = Sample(run, run.timeline(), episodes, size)
+    sample = ExportSample(run, run.timeline(), episodes, size)
     assert len(sample.episodes()) <= episodes and sum(len(data) for _, data in sample.episodes()) <= size
     return sample, [row for row, _ in sample.episodes()]
 

@@ -138,9 +138,9 @@ class Census:
 
     def __init__(self) -> None:
         self._hashes = array("q")
-        self._no_prompt = _Tally()
-        self._no_target = _Tally()
-        self.bad_images = _Tally()
+        self._no_prompt = _FaultCount()
+        self._no_target = _FaultCount()
+        self.bad_images = _FaultCount()
 
     def add(self, example: Example, location: str) -> bool:
         """Counts the example, and returns whether it has a prompt."""
@@ -202,7 +202,7 @@ def image_key(value: Any, image: Any) -> Any:
     return value
 
 
-class _Tally:
+class _FaultCount:
     """How many examples have some fault, and where the first one is."""
 
     count = 0

@@ -17,7 +17,7 @@ from rollwright.model.constraints import ChoiceConstraint, Constraint, GrammarCo
 from rollwright.model.images import TEXT_ONLY, BatchImages, ImageMismatch, SequenceImages
 from rollwright.model.mixers import cache_name, differentiable_decoding
 from rollwright.model.parallelize import ONE_PROCESS, ProcessGroup
-from rollwright.model.plan import Plan, PositionsOnly, RunningPlan, running, to_device
+from rollwright.model.plan import ForwardPlan, PositionsOnly, RunningPlan, running, to_device
 from rollwright.model.recurrence import WHOLE_MODEL, token_by_token
 from rollwright.model.vision import Vision
 from rollwright.types.images import PlacedImage
@@ -117,7 +117,7 @@ class PolicyModel:
             raise ImageMismatch("A prompt holds an image, but `model` is not a supported vision model.")
         return self.vision.sequence_images(ids, images, files) if self.vision else TEXT_ONLY
 
-    def hidden(self, plan: Plan, batch_images: BatchImages | None = None) -> Tensor:
+    def hidden(self, plan: ForwardPlan, batch_images: BatchImages | None = None) -> Tensor:
         """What goes into the head [tokens, width]."""
         if self.own_cache_because:
             return self._hidden_by_segments(plan)
@@ -166,7 +166,7 @@ class PolicyModel:
             raise NotImplementedError("it returns no cache")
         return hidden, output[name]
 
-    def _hidden_by_segments(self, plan: Plan) -> Tensor:
+    def _hidden_by_segments(self, plan: ForwardPlan) -> Tensor:
         step = token_by_token(self.step_on_own_cache) if self.stepwise else self.step_on_own_cache
         # Ranks gather each layer together, so all have to call the model equally often.
         calls = plan.segments.calls_of_whole_model(stepwise=self.stepwise)

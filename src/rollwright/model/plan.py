@@ -68,7 +68,7 @@ class Layer:
     """Whether a tree's attention goes through `flex_attention`."""
 
 
-class Plan(Protocol):
+class ForwardPlan(Protocol):
     tokens: Tensor
     positions: Tensor
     longest: int
@@ -89,7 +89,7 @@ class Plan(Protocol):
 
 @dataclass
 class RunningPlan:
-    plan: Plan
+    plan: ForwardPlan
     flex: bool = False
     calls: int = 0
     reaches: list[Reach] = field(default_factory=lambda: [UNLIMITED])

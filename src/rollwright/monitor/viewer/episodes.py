@@ -83,12 +83,12 @@ class _Batch(Struct):
     groups: list[str]
 
 
-class _Number(Struct):
+class _StepNumber(Struct):
     step: int
 
 
 class _Step(Struct):
-    metrics: _Number
+    metrics: _StepNumber
     advantages: dict[str, list[float | None]]
 
 

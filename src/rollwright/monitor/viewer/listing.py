@@ -58,7 +58,7 @@ def list_episodes(index: EpisodeIndex, query: Query) -> dict[str, Any]:
         at = bisect_right(rows, (query.after_reward, query.after_number), key=rank)
     if query.until_number is not None:
         end = bisect_right(rows, (query.until_reward, query.until_number), key=rank)
-    search = _Search(query.text)
+    search = _TextSearch(query.text)
     deadline = time.monotonic() + SLICE_SECONDS
     found: list[dict[str, Any]] = []
     with closing(EntryReader(index.journal)) as reader:
@@ -110,7 +110,7 @@ def _ordered(rows: list[Row], order: Order) -> list[Row]:
     return sorted(rows, key=_RANKS[order])
 
 
-class _Search:
+class _TextSearch:
     """Most entries are ruled out by their bytes, which must hold each word of the text, and are never decoded."""
 
     def __init__(self, text: str) -> None:

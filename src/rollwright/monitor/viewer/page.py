@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.monitor.viewer.run import Seen, ViewedRun
-from rollwright.monitor.viewer.sample import Sample
+from rollwright.monitor.viewer.sample import ExportSample
 from rollwright.store.export import to_json
 from rollwright.types.errors import RunError, SettingsError
 
@@ -71,7 +71,7 @@ def _run_data(run: ViewedRun, run_count: int) -> dict[str, Any]:
     if run.index.error:
         raise RunError(run.index.error)
     timeline = run.timeline()
-    sample = Sample(run, timeline, MAX_EPISODES // run_count, MAX_BYTES // run_count)
+    sample = ExportSample(run, timeline, MAX_EPISODES // run_count, MAX_BYTES // run_count)
     images, images_left_out = _images(run, sample.digests, MAX_IMAGE_BYTES // run_count)
     episodes = sample.episodes()
     return {

@@ -15,7 +15,7 @@ from rollwright.monitor.viewer.curves import Curves, RunState
 from rollwright.monitor.viewer.episode_pages import EpisodePages
 from rollwright.monitor.viewer.episodes import EpisodeIndex
 from rollwright.monitor.viewer.starts import describe_starts
-from rollwright.monitor.viewer.timeline import Timeline
+from rollwright.monitor.viewer.timeline import RunTimeline
 from rollwright.store.best import read_score
 from rollwright.store.folder import RunFolder
 from rollwright.store.lock import is_held
@@ -112,8 +112,8 @@ class ViewedRun:
             self.index.advance()
             return {"progress": self.index.progress, "tasks": sorted(self.index.tasks), "error": self.index.error}
 
-    def timeline(self) -> Timeline:
-        return Timeline(self.index, list(self.curves.marks))
+    def timeline(self) -> RunTimeline:
+        return RunTimeline(self.index, list(self.curves.marks))
 
     def _state(self, held: bool | None, written_at: float | None, format_number: int | None) -> RunState:
         """A step can take hours, so only the folder's lock tells a live run from one that was killed."""

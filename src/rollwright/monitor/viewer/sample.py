@@ -14,7 +14,7 @@ from msgspec import Raw, Struct, msgpack
 
 from rollwright.monitor.viewer.episodes import Row
 from rollwright.monitor.viewer.run import ViewedRun
-from rollwright.monitor.viewer.timeline import LATEST_EPISODES, Timeline
+from rollwright.monitor.viewer.timeline import LATEST_EPISODES, RunTimeline
 from rollwright.store.export import to_json
 from rollwright.types.episode import GroupId
 
@@ -38,8 +38,8 @@ class _Detail(Struct):
 _read_detail = msgpack.Decoder(_Detail).decode
 
 
-class Sample:
-    def __init__(self, run: ViewedRun, timeline: Timeline, max_episodes: int, max_bytes: int) -> None:
+class ExportSample:
+    def __init__(self, run: ViewedRun, timeline: RunTimeline, max_episodes: int, max_bytes: int) -> None:
         self._run = run
         self._rows = run.index.rows()
         self._max_episodes = max_episodes
@@ -68,7 +68,7 @@ class Sample:
             for kind, total in sorted(Counter(map(_kind, self._rows)).items())
         ]
 
-    def _queues(self, timeline: Timeline) -> list[_Queue]:
+    def _queues(self, timeline: RunTimeline) -> list[_Queue]:
         queues: list[_Queue] = []
         unusual = [row for row in self._rows if row.status != "ok" or row.attempt > 1]
         for rows in _split(unusual, _kind).values():

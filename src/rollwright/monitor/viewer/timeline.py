@@ -38,7 +38,7 @@ class _Played(Struct, gc=False):
     """Leaves out the time between attempts, in which the run may have been down."""
 
 
-class Timeline:
+class RunTimeline:
     def __init__(self, index: EpisodeIndex, marks: list[Mark]) -> None:
         self._index = index
         self._marks = marks
