@@ -18,7 +18,7 @@ from integration.viewed_charts import Chart
 from integration.viewing import DEADLINE_SECONDS, tab
 from monitor.journals import add_step, new_run, viewing, writing
 from rollwright.store.lock import FolderLock
-from rollwright.types.observation import Plan
+from rollwright.types.observation import RunPlan
 
 SCRIPT = """
 import asyncio, sys
@@ -123,7 +123,7 @@ def test_the_command_follows_a_live_run_from_before_its_first_step(page, tmp_pat
             expect(page.locator("#diagnosis")).to_contain_text("It begins with the first step")
             tab(page, "Timeline")
             expect(page.get_by_text("No episode has finished yet")).to_be_visible()
-            journal.add_observation(to_builtins(Plan(1000)))
+            journal.add_observation(to_builtins(RunPlan(1000)))
             for step in range(1, 11):
                 add_step(journal, step, **{"wait_seconds/episodes": 10.0})
             expect(page.get_by_text("40 episodes in")).to_be_visible()

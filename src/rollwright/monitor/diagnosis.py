@@ -13,7 +13,7 @@ from rollwright.monitor.symptoms import CHECKS
 from rollwright.monitor.timing import Bottleneck, TimeLeft
 from rollwright.store.entries import Kind
 from rollwright.types.episode import Metrics
-from rollwright.types.observation import Observation, Plan, TaskSummary
+from rollwright.types.observation import Observation, RunPlan, TaskSummary
 
 _Key = tuple[str, str]
 """A finding's kind and its task."""
@@ -62,7 +62,7 @@ class Diagnosis:
         elif kind == Kind.EVALUATION:
             findings = self._on_evaluation(entry["metrics"])
         else:
-            findings = self._on_observation(convert(entry, Observation | Plan))
+            findings = self._on_observation(convert(entry, Observation | RunPlan))
         return self._unsilenced(findings)
 
     def findings(self) -> list[Finding]:
@@ -107,8 +107,8 @@ class Diagnosis:
         self._held_out.add(metrics)
         return self._update(self._held_out.symptoms, metrics["step"], judges=lambda key: key[0] == "held_out_fall")
 
-    def _on_observation(self, observation: Observation | Plan) -> list[Finding]:
-        if isinstance(observation, Plan):
+    def _on_observation(self, observation: Observation | RunPlan) -> list[Finding]:
+        if isinstance(observation, RunPlan):
             self._time_left.plan(observation.steps)
             return []
         if not observation.waiting_for:

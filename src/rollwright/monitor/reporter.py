@@ -20,7 +20,7 @@ from rollwright.store.folder import RunFolder
 from rollwright.store.journal import JournalWriter
 from rollwright.store.manifest import read_manifest
 from rollwright.types.episode import Metrics, Split
-from rollwright.types.observation import Observation, Plan
+from rollwright.types.observation import Observation, RunPlan
 from rollwright.utils.checks import check_installed
 from rollwright.workers.rpc import start_helper
 
@@ -140,7 +140,7 @@ class RunReporter:
         for tracker in self._trackers:
             tracker.log("eval", metrics)
 
-    def observation(self, observation: Observation | Plan) -> None:
+    def observation(self, observation: Observation | RunPlan) -> None:
         entry = to_builtins(observation)
         self._journal.add_observation(entry)
         self.say(self._diagnosis.read(Kind.OBSERVATION, entry))
@@ -188,7 +188,7 @@ def reporting(folder: RunFolder, steps: int, resumed: bool, journal: JournalWrit
         tracking(folder.path, manifest, next_step, progress.note) as trackers,
     ):
         reporter = RunReporter(progress, diagnosis, trackers, journal)
-        reporter.observation(Plan(steps))
+        reporter.observation(RunPlan(steps))
         reporter.say(unsaid)
         progress.expect(diagnosis.seconds_left())
         yield reporter

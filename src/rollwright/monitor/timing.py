@@ -13,7 +13,7 @@ from rollwright.types.episode import Metrics
 _SETTLED_STEPS = 10
 """After so many steps, start-up no longer decides the bottleneck."""
 _MAX_STEPS = 100
-_TIMED_STEPS = 20
+_TIMED_STEPS = 10
 _TIMED_EVALUATIONS = 3
 
 # The stages that a step can wait for.

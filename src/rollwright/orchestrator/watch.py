@@ -22,7 +22,7 @@ _CAUSE_LETTERS = 200
 
 
 @dataclass
-class _Tally:
+class _EpisodeTally:
     rewards: dict[str, float | None] = field(default_factory=dict)
     """Of the episodes that did not fail, by id. None until a group reward is in."""
     group_of: dict[str, str] = field(default_factory=dict)
@@ -66,9 +66,9 @@ class StepWatch:
         self.due_at = self._since + FIRST_WAIT_SECONDS
         """When the wait is next reported, unless a step ends before."""
         self._with_group_reward = {task.name for task in tasks if task.group_reward}
-        self._tallies: dict[Split, defaultdict[str, _Tally]] = {
-            "train": defaultdict(_Tally),
-            "eval": defaultdict(_Tally),
+        self._tallies: dict[Split, defaultdict[str, _EpisodeTally]] = {
+            "train": defaultdict(_EpisodeTally),
+            "eval": defaultdict(_EpisodeTally),
         }
         self._answers = defaultdict[str, Answers](Answers)
 
@@ -136,7 +136,7 @@ class StepWatch:
         self.due_at = self._since + LONG_WAIT_SECONDS
         return Observation(split="train", step=step, seconds=self._since - since, tasks=tasks) if tasks else None
 
-    def _tally(self, episode: Episode) -> _Tally:
+    def _tally(self, episode: Episode) -> _EpisodeTally:
         return self._tallies[split_of(episode.group)][episode.task]
 
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 from rollwright.types.episode import Split
 
 
-class Plan(Struct, tag=True):
+class RunPlan(Struct, tag="Plan"):
     """What a start sets out to do."""
 
     steps: int
