@@ -87,6 +87,7 @@ def test_a_saved_data_set_may_be_among_the_files():
         (["good.jsonl", "blank.jsonl"], r"/blank.jsonl, line 1 has no prompt"),
         (["bad.jsonl", "gone.jsonl"], r"/gone.jsonl does not exist"),
         (["bad.jsonl", "gone-*.jsonl"], r"The pattern .*/gone-\*.jsonl matches no file"),
+        (".", r'or several with a pattern such as ".*/\*.parquet"'),
         ("gone/*", r"The pattern .*/gone/\* matches no file"),
         (["good.jsonl", "./good.jsonl"], "/good.jsonl is named twice"),
         (["good.jsonl", "g*.jsonl"], r"/good.jsonl is named twice, the second time by 'g\*.jsonl'"),

@@ -36,6 +36,8 @@ reward = {"name": "reward_model", "model": sys.argv[2]}
 task = rw.Task("t", data=[{"prompt": "say a"}], reward=reward, max_tokens=4)
 rw.train(model=sys.argv[1], tasks=[task], out="out", steps=int(sys.argv[3]), group_size=2, trust_remote_code=True)
 assert "torch" not in sys.modules
+if sys.argv[3] == "1":
+    assert rw.evaluate(model=sys.argv[1], tasks=[task], trust_remote_code=True, debug=True).episodes[0].reward > 50
 """
 
 

@@ -294,6 +294,7 @@ def for_workers(*tasks, **settings):
         ({"reward": "owner/name"}, r'Hub as \{name = "reward_model", model = "owner/name"\}'),
         ({"reward": "rewrds/mine.py"}, 'names no function. Write it as "file.py:name"'),
         ({"reward": "reward_model"}, r'needs options. Write it as \{name = "reward_model", model = "..."\}'),
+        ({"reward": reward_model}, r"needs options. .* rollwright.rewards.reward_model\(...\)"),
         ({"reward": {"name": "reward_modl", "model": "a/b"}}, "Did you mean `reward_model`"),
         ({"reward": [{"name": "reward_modl", "model": "a/b"}]}, "Did you mean `reward_model`"),
         ({"reward": {"name": "reward_model", "model": "a/b", "lable": 1}}, "no option `lable`. Did you mean `label`"),

@@ -223,7 +223,7 @@ def _from_folder(path: Path) -> Any:
     if not (path / "state.json").is_file():
         raise SettingsError(
             f"{path} is a folder that `save_to_disk` did not write, and it holds no Harbor task (a folder with a "
-            "task.toml). Name a data file in it."
+            f'task.toml). Name a data file in it, or several with a pattern such as "{path}/*.parquet".'
         )
     datasets = require("datasets", "datasets")
     try:

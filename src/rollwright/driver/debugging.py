@@ -5,7 +5,6 @@ from dataclasses import replace
 from msgspec import structs
 
 from rollwright.config.settings import Settings, model_source
-from rollwright.config.task import TaskCode
 from rollwright.data import load_for_evaluation
 from rollwright.data.tasks import listed
 from rollwright.driver.runtime import TaskPools, WorkerRuntime
@@ -44,7 +43,8 @@ class _DebugRuntime(WorkerRuntime):
     def _start_task_pools(self, counts: dict[str, int]) -> TaskPools:
         return _NoPools(self._workers, self._run_context.launcher, counts, [], [], self._run_context.emit)
 
-    async def play(self, job: EpisodeJob, task: TaskCode, model: ChatSpec | Endpoint) -> Episode:
+    async def play(self, job: EpisodeJob, model: ChatSpec | Endpoint) -> Episode:
+        task = load_code(self._settings.tasks[0])  # As a worker gets it: a reward model has its commit and its trust.
         route = self._samplers.assign(job.group, job.task, 1) if self._samplers else ""
         client = self._tasks.client = SamplerClient()
         client.update(self._tasks.routes)
@@ -88,7 +88,7 @@ def run_debug_trial(
             model, notes = start_up(runtime, settings, [code], [data])
         for note in notes:
             Progress(None, 0).note(note)
-        episode = run_in_terminal(runtime.play(next(iter(jobs.values())), code, model))
+        episode = run_in_terminal(runtime.play(next(iter(jobs.values())), model))
         shown = public_messages(episode.reason, episode.output, episode.logged)
     (episode,) = Failures([task], {}).settle([structs.replace(episode, step=group.evaluates, **shown)])
     return episode, model if isinstance(model, ChatSpec) else None

@@ -128,6 +128,10 @@ def _load_reward(reward: Reward, name: str, label: str, argument: str) -> Functi
             f'rollwright.rewards.reward_model("{reward}").'
         )
     function = resolve_function(reward, label) if isinstance(reward, str) else cast(Function, reward)
+    built_ins = sys.modules.get("rollwright.rewards")
+    for maker in REWARDS_WITH_OPTIONS:
+        if built_ins and function is getattr(built_ins, maker):  # It has not been called, and so lacks its options.
+            return _built_in(maker, {}, label, argument)
     if any(kind.__name__ == "PreTrainedModel" for kind in type(function).__mro__):
         raise SettingsError(
             f"{label} is a loaded model, but rewards are scored in other processes. Save it and its tokenizer with "
