@@ -156,9 +156,37 @@ def test_a_run_out_of_patience_is_finished_whatever_its_callbacks(patient, setti
     assert contents(run.path) == before
 
 
+def one_step(event, metrics, run):
+    return event == "step"
+
+
+def assert_repeats(fork, parent, step):
+    """As closely as two plain runs do. They sum their groups in the order of arrival, and differ by up to 5e-6."""
+    assert len(fork.metrics()) == step + 1 and fork.metrics()[:step] == parent.metrics()[:step]
+    assert played(fork, step + 1) == played(parent, step + 1) != {}
+    for key in ("reward", "loss", "grad_norm", "lr", "entropy", "tokens"):
+        assert fork.metrics()[step][key] == pytest.approx(parent.metrics()[step][key], rel=1e-5)
+    # The one step's own update, which would differ with a fresh optimizer.
+    start, end = (f"checkpoints/step-{number:06d}" for number in (step, step + 1))
+    theirs = updates(
+        parent.path / end, parent.path / start if (parent.path / start).exists() else parent.best_model_path
+    )
+    assert relative_error(updates(fork.path / end, fork.path / start), theirs) < 1e-5
+
+
+def test_a_fork_at_a_checkpoint_repeats_the_next_step(patient, settings, tmp_path):
+    parent, _ = patient
+    step = len(parent.metrics()) - 1
+    command("fork", parent.path, tmp_path / "fork", "--step", step)
+    fork = rw.train(**settings, callbacks=one_step, out=tmp_path / "fork")
+    ours, theirs = (contents(run.path / f"checkpoints/step-{step:06d}") for run in (fork, parent))
+    assert sorted(ours.values()) == sorted(theirs.values()) != []
+    assert_repeats(fork, parent, step)
+
+
 def test_a_fork_at_a_step_with_no_checkpoint_repeats_the_next_step(patient, settings, tmp_path):
     parent, _ = patient
-    step, before = len(parent.metrics()) - 2, contents(parent.path)
+    step, before = parent.best_evaluation()["step"], contents(parent.path)
     assert not (parent.path / f"checkpoints/step-{step:06d}").exists()
     assert "names no config file" in command("fork", parent.path, tmp_path / "fork", "--step", step, "lr=1", code=2)
     command("fork", parent.path, tmp_path / "fork", "--step", step)
@@ -166,17 +194,8 @@ def test_a_fork_at_a_step_with_no_checkpoint_repeats_the_next_step(patient, sett
     with pytest.raises(rw.SettingsError, match="`lora` was None and is now 2"):
         rw.train(**settings, lora=2, out=tmp_path / "fork")
 
-    def one_step(event, metrics, run):
-        return event == "step"
-
     fork = rw.train(**settings, callbacks=one_step, out=tmp_path / "fork")
-    assert len(fork.metrics()) == step + 1 and fork.metrics()[:step] == parent.metrics()[:step]
-    assert played(fork, step + 1) == played(parent, step + 1) != {}
-    for key in ("reward", "loss", "grad_norm", "lr", "entropy", "tokens"):
-        assert fork.metrics()[step][key] == pytest.approx(parent.metrics()[step][key], rel=1e-4)
-    # Against the one step's own update, which would differ with a fresh optimizer.
-    start, theirs = parent.best_model_path, parent.path / f"checkpoints/step-{step + 1:06d}"
-    assert relative_error(updates(fork.model_path, start), updates(theirs, start)) < 1e-2
+    assert_repeats(fork, parent, step)
     assert fork.memory("t")["groups"] == len({episode.group for episode in fork.episodes() if episode.step})
     assert json.loads((fork.path / "run.json").read_text())["fork"] == {"parent": str(parent.path), "step": step}
     with pytest.raises(rw.SettingsError, match="`seed` was 0 and is now 1"):
@@ -217,6 +236,14 @@ def test_with_lora_the_best_model_and_a_step_that_is_learned_again_give_their_sc
     command("export", run.path, tmp_path / "five", "--step", 5, "--adapter", f"shaping={project}/life_code.py:halved")
     assert plain_score(plain_model(tmp_path / "five"), run, 5) == pytest.approx(recorded_score(run, 5), abs=1e-5)
     assert sorted(os.listdir(tmp_path)) == ["best", "five"]
+
+
+def test_a_component_that_was_edited_cannot_pass_for_the_runs_own(adapted, tmp_path):
+    (tmp_path / "edited.py").write_text(CODE.replace("reward / 2", "reward / 2 + 0.02 * int(episode.id[-1] == '0')"))
+    refusal = command(
+        "export", adapted.path, tmp_path / "m", "--step", 5, f"shaping={tmp_path}/edited.py:halved", code=1
+    )
+    assert "The code of `shaping` has changed" in refusal and not (tmp_path / "m").exists()
 
 
 def test_a_fork_takes_other_data_and_another_algorithm_from_the_command_line(adapted, tmp_path):
@@ -262,7 +289,7 @@ def test_a_callback_that_raises_loses_nothing_and_more_patience_goes_on(settings
     def broken(event, metrics, run):
         assert metrics["step"] < 2
 
-    with pytest.raises(rw.RunError, match="'broken' raised an exception after the step of step 2"):
+    with pytest.raises(rw.RunError, match="'broken' raised an exception on the event 'step' of step 2"):
         rw.train(**settings, patience=1, callbacks=broken, out=tmp_path)
     assert (tmp_path / "checkpoints/step-000002").is_dir()
     ended = len(rw.train(**settings, patience=1, out=tmp_path).metrics())
@@ -276,12 +303,18 @@ def test_each_step_is_learned_again_with_the_settings_that_it_had_unless_it_was_
     task = replace(settings["tasks"][0], memory=None)
     values = settings | {"tasks": [task], "epochs": None, "lr_decay": "none", "replay": "rollout_replay"}
     values |= {"out": tmp_path / "run", "keep_checkpoints": 1}
+    (tmp_path / "own_optimizer.py").write_text("from torch.optim import AdamW")
+    own = values["optimizer"] = f"{tmp_path}/own_optimizer.py:AdamW"
     rw.train(**values, steps=2)
-    run = rw.train(**values, steps=5, optimizer={"weight_decay": 50.0})
-    command("export", run.path, tmp_path / "four", "--step", 4)
+    run = rw.train(**values | {"optimizer": {"name": own, "weight_decay": 50.0}}, steps=5)
+    export = ("export", run.path, tmp_path / "four", "--step", 4)
+    assert "optimizer=file.py:name" in command(*export, "optimizer.clip=1", code=2)
+    command(*export, f"optimizer={own}")
     assert plain_score(plain_model(tmp_path / "four"), run, 4) == pytest.approx(recorded_score(run, 4), abs=1e-5)
     rw.train(**values, steps=16, keep_detail=1)
     refusal = command("fork", run.path, tmp_path / "fork", "--step", 4, code=2)
     assert "`keep_detail` has removed" in refusal and "Steps with a checkpoint: 16." in refusal
     command("fork", run.path, tmp_path / "fork", "--step", 16)
+    rw.train(**values | {"out": tmp_path / "fork"}, steps=16)
+    assert "Raise `steps` or `epochs` to train it" in (tmp_path / "fork/train.log").read_text()
     assert len(rw.train(**values | {"out": tmp_path / "fork"}, steps=17).metrics()) == 17

@@ -124,6 +124,21 @@ def test_checkpoints_that_cannot_fit_the_disk_are_refused(check, tmp_path, monke
     assert ("`keep_checkpoints = 1`" in str(caught.value)) == (new > 1 and not old)
 
 
+@pytest.mark.parametrize(
+    ("new", "has_one", "gigabytes"), [(1, False, 98.3 + 3 * 16.4), (1, True, 98.3 + 2 * 16.4), (10, False, 311.3)]
+)
+def test_the_disk_must_hold_a_new_best_model_beside_the_old(check, tmp_path, monkeypatch, new, has_one, gigabytes):
+    if has_one:
+        (tmp_path / "best").mkdir()
+    paths = {f"{name}_path": tmp_path / name for name in ("checkpoints", "model", "best")}
+    usage = SimpleNamespace(total=10**12, free=int((gigabytes + 0.2) * 1e9))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    check(MemoryLayout(ranks=8), disk=DiskPlan(**paths, checkpoints=new, keep=2))
+    usage.free -= 10**9
+    with pytest.raises(SettingsError, match=r"best models of 16\.4 GB each"):
+        check(MemoryLayout(ranks=8), disk=DiskPlan(**paths, checkpoints=new, keep=2))
+
+
 @pytest.mark.parametrize(("done", "every", "expected"), [(0, None, 1), (0, 5, 2), (0, 3, 4), (6, 3, 2), (9, 1, 1)])
 def test_only_checkpoints_that_a_run_of_ten_steps_is_sure_to_write_are_counted(tmp_path, done, every, expected):
     storage = Storage(RunFolder(tmp_path), JournalState(), LrSchedule(peak=1.0, steps=10), 2, print)

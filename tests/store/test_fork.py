@@ -89,9 +89,10 @@ def test_a_best_model_counts_only_if_the_journal_has_its_evaluation(tmp_path, sc
     journal.close()
     RunFolder(tmp_path).best_path.mkdir()
     write_score(tmp_path / "best", score)
+    (tmp_path / ".best.old").mkdir()
     folder, history = claim(tmp_path)
     folder.close()
-    assert history.resume_state.kept == (score if kept else None)
+    assert history.resume_state.kept == (score if kept else None) and not (tmp_path / ".best.old").exists()
     assert (tmp_path / ("best" if kept else "best.attempt-1") / "best.json").exists()
 
 

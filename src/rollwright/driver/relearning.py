@@ -4,10 +4,11 @@ No sampler, agent or reward runs, so it needs no more of the user's code than th
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from rollwright.config.algorithm import load_algorithm
 from rollwright.config.loading import assign
@@ -25,14 +26,14 @@ from rollwright.store.command import is_only_described, recorded_values
 from rollwright.store.detail import check_whole
 from rollwright.store.entries import ImageIndex, Kind, read_entries
 from rollwright.store.folder import RunFolder, pin_as_recorded
-from rollwright.store.identity import identify, upgrade_identity
+from rollwright.store.identity import CodeDigests, code_digests, identify, upgrade_identity
 from rollwright.store.journal import JournalWriter
 from rollwright.store.manifest import read_manifest
 from rollwright.store.origin import changed_keys
 from rollwright.store.resume import JournalState, read_history
 from rollwright.store.segments import read_frames
 from rollwright.store.storage import Storage
-from rollwright.types.episode import Metrics, TrainEpisode
+from rollwright.types.episode import TrainEpisode
 from rollwright.types.errors import RunError, SettingsError
 from rollwright.types.request import ChatSpec
 from rollwright.types.step import Batch, ResumeState, StepResult
@@ -48,10 +49,20 @@ _PLACEMENT = ("model", "trust_remote_code", "runtime", "micro_batch_tokens", "ac
 _TASK_FIELDS = ("max_tokens", "max_context", "reward_weights", "chat_template", "template_args")
 # What a resume may change, and a step's update depends on.
 _VARYING = ("optimizer", "precision", "image_args")
-# Rounding differs with the micro-batches and the device. Other code or other weights differ by far more.
+# Rounding differs with the micro-batches and the device. Other weights differ by far more.
 _NORM_TOLERANCE = 0.1
+# An edit to a component may move the norm very little, so edited code passes only if it plainly changes nothing.
+_EDITED_NORM_TOLERANCE = 1e-4
 _NEGLIGIBLE_NORM = 1e-6
 _WAIT_SECONDS = 120.0
+
+
+class _RecordedStep(NamedTuple):
+    norm: float
+    skipped: bool
+    """Whether it had a gap that stopped the run, and so changed no weights."""
+    settings: dict[str, Any]
+    code: CodeDigests
 
 
 def relearn(folder: RunFolder, given: Assignments, *, runs_recorded_code: bool) -> None:
@@ -63,13 +74,13 @@ def relearn(folder: RunFolder, given: Assignments, *, runs_recorded_code: bool) 
     assert manifest
     history = read_history(read_frames(folder.journal_path), ImageIndex(folder.journal_path).reader())
     start = _storage(folder, history, history.forked_at).newest_step
-    metrics: dict[int, Metrics] = {}
-    stretches = [each for each in _stretches(folder, manifest["settings"], metrics) if each[0] > start]
-    plan = [_settings(folder, manifest, recorded, step, given, runs_recorded_code) for step, recorded in stretches]
+    steps = _recorded_steps(folder, manifest["settings"])
+    ends = [step for step in _ends_of_stretches(steps) if step > start]
+    plan = [_settings(folder, manifest, steps[step].settings, step, given, runs_recorded_code) for step in ends]
     for settings in plan:
         check_whole(history, start, load_algorithm(settings), settings.tasks)
     for settings in plan:
-        _learn_through(settings, folder, history, metrics)
+        _learn_through(settings, folder, history, steps)
 
 
 def from_a_fork(settings: Settings, changed: Collection[str]) -> Assignments:
@@ -82,21 +93,23 @@ def from_a_fork(settings: Settings, changed: Collection[str]) -> Assignments:
     return given
 
 
-def _stretches(
-    folder: RunFolder, settings: dict[str, Any], metrics: dict[int, Metrics]
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The last step and the settings of each stretch of steps that learned in one way. It fills `metrics`."""
-    latest: tuple[int, dict[str, Any]] | None = None
+def _recorded_steps(folder: RunFolder, settings: dict[str, Any]) -> dict[int, _RecordedStep]:
+    """`settings` are for the steps of format 1, which journalled none."""
+    steps, code = {}, {}
     for kind, entry in read_entries(folder.journal_path, Kind.START, Kind.STEP):
         if kind is Kind.START:
-            settings = entry.get("settings", settings)
-            continue
-        if latest and _way_of_learning(latest[1]) != _way_of_learning(settings):
-            yield latest
-        latest = entry["metrics"]["step"], settings
-        metrics[latest[0]] = {key: entry["metrics"].get(key) for key in ("grad_norm", "skipped")}
-    if latest:
-        yield latest
+            settings, code = entry.get("settings", settings), entry["code"]
+        else:
+            metrics = entry["metrics"]
+            skipped = bool(metrics.get("skipped")) and not metrics["grad_norm"]
+            steps[metrics["step"]] = _RecordedStep(metrics["grad_norm"], skipped, settings, code)
+    return steps
+
+
+def _ends_of_stretches(steps: Mapping[int, _RecordedStep]) -> list[int]:
+    """The last of each stretch of steps that learned in one way."""
+    stretches = groupby(steps, key=lambda step: _way_of_learning(steps[step].settings))
+    return [max(stretch) for _, stretch in stretches]
 
 
 def _way_of_learning(settings: Mapping[str, Any]) -> list[Any]:
@@ -113,18 +126,20 @@ def _settings(
     runs_recorded_code: bool,
 ) -> Settings:
     values = {key: value for key, value in recorded_values(recorded).items() if key not in _UNUSED}
-    named_code = {} if runs_recorded_code else {key: _files_in(values.get(key)) for key in (*COMPONENTS, "optimizer")}
     values["trust_remote_code"] = False
     for keys, value in given:
-        assign(values, list(keys), value)
-    given_keys = {keys[0] for keys, _ in given}
+        # A bare name must not take the run's decay, betas and clipping away.
+        is_name = list(keys) == ["optimizer"] and not isinstance(value, dict)
+        assign(values, ["optimizer", "name"] if is_name else list(keys), value)
+    given_code = _code_in([value for _, value in given])
     # With no pool for the model, its learner is placed as in training, beside a sampler and by the same memory plan.
     pools = {name: pool for name, pool in values.get("pools", {}).items() if pool.get("kind") == "learner"}
     if not pools and any(pool.get("kind") == "sampler" for pool in values.get("pools", {}).values()):
         pools = {"learner": {"kind": "learner"}}
     values |= {"pools": pools, "steps": step, "out": folder.path, "tasks": list(map(_task, values.get("tasks", ())))}
     for key in (*COMPONENTS, "optimizer", "lora", "model", "image_args", "pools"):
-        if is_only_described(values.get(key)) or (named_code.get(key) and key not in given_keys):
+        is_allowed = runs_recorded_code or _code_in(values.get(key)) <= given_code
+        if is_only_described(values.get(key)) or not is_allowed:
             raise SettingsError(
                 f"Step {step} has no checkpoint, and to learn it again takes the run's `{key}`, which run.json "
                 f"cannot supply. Choose a step that has a checkpoint, or {_how_to_give(key, runs_recorded_code)}"
@@ -150,10 +165,11 @@ def _how_to_give(key: str, in_a_fork: bool) -> str:
     return f"add it to the command, as in {example}"
 
 
-def _files_in(value: Any) -> bool:
+def _code_in(value: Any) -> set[str]:
+    """Each "file.py:name"."""
     if isinstance(value, dict | list):
-        return any(map(_files_in, value.values() if isinstance(value, dict) else value))
-    return bool(split_reference(value))
+        return set().union(*map(_code_in, value.values() if isinstance(value, dict) else value))
+    return {value} if split_reference(value) else set()
 
 
 def _task(recorded: Mapping[str, Any]) -> Task:
@@ -167,19 +183,20 @@ def _storage(folder: RunFolder, history: JournalState, step: int) -> Storage:
     return Storage(folder, history, LrSchedule(peak=0.0, steps=step), 1, Progress(None, 0).note)
 
 
-def _learn_through(settings: Settings, folder: RunFolder, history: JournalState, metrics: dict[int, Metrics]) -> None:
+def _learn_through(
+    settings: Settings, folder: RunFolder, history: JournalState, steps: Mapping[int, _RecordedStep]
+) -> None:
     step, algorithm = settings.steps or 0, load_algorithm(settings)
     storage = _storage(folder, history, step)
     storage.resumes_at = step + 1  # Versions before that one are not published, and no sampler needs any.
-    # Such a step had a gap that stopped the run, and changed no weights.
-    skipped = {number for number, each in metrics.items() if each["skipped"] and not each["grad_norm"]}
+    code = code_digests([], [], [], algorithm, settings.optimizer)
     with ExitStack() as stack:
         progress = stack.enter_context(Progress(None, 0))
         start = f"the checkpoint of step {storage.newest_step}" if storage.newest else "the initial weights"
         progress.note(f"Step {step} has no checkpoint, so it is learned again from {start} and the journal.")
         stack.callback(storage.discard_drafts)
         runtime = stack.enter_context(_LearnerAlone(settings, [], storage, objective=algorithm.objective))
-        runtime.skipped = skipped
+        runtime.skipped = {number for number, each in steps.items() if each.skipped}
         algorithm = replace(algorithm, run=replace(algorithm.run, decode=decoder(runtime.load())))
         journal = stack.enter_context(closing(JournalWriter(folder.journal_path)))
         state = ResumeState(position=history.positions[step], origin=history.resume_state.origin)
@@ -187,8 +204,9 @@ def _learn_through(settings: Settings, folder: RunFolder, history: JournalState,
         while sync.saved < step:
             event = runtime.next_event(_WAIT_SECONDS)
             if isinstance(event, StepResult):
-                worst = max(worst, _deviation(event.metrics, metrics[event.metrics["step"]]))
-                progress.inform(f"Learned step {event.metrics['step']} of {step} again.")
+                number = event.metrics["step"]
+                worst = max(worst, _deviation(number, event.metrics["grad_norm"], steps[number], code))
+                progress.inform(f"Learned step {number} of {step} again.")
             elif isinstance(event, ports.Restarted):
                 progress.note(event.cause)
             elif event is None:
@@ -198,19 +216,23 @@ def _learn_through(settings: Settings, folder: RunFolder, history: JournalState,
         progress.note(f"Each step's gradient norm is within {worst:.2%} of what the run recorded.")
 
 
-def _deviation(again: Metrics, first: Metrics) -> float:
+def _deviation(step: int, norm: float, recorded: _RecordedStep, code: CodeDigests) -> float:
     """Raises if the step was plainly not learned as it was the first time."""
-    norm, recorded = again["grad_norm"], first["grad_norm"]
-    if not math.isfinite(norm) and not math.isfinite(recorded):
+    if not math.isfinite(norm) and not math.isfinite(recorded.norm):
         return 0.0
-    deviation: float = abs(norm - recorded) / max(recorded, _NEGLIGIBLE_NORM)
-    if not deviation <= _NORM_TOLERANCE:
-        raise RunError(
-            f"Step {again['step']} cannot be learned again as the run learned it: its gradient's norm was "
-            f"{recorded:.4g}, and is now {norm:.4g}. Has the code of a component changed, or the precision, which "
-            "by default depends on the device? Undo that, or choose a step that has a checkpoint."
-        )
-    return deviation
+    deviation = abs(norm - recorded.norm) / max(recorded.norm, _NEGLIGIBLE_NORM)
+    edited = [f"`{key}`" for key, digest in code.items() if recorded.code.get(key, digest) != digest]
+    if deviation <= (_EDITED_NORM_TOLERANCE if edited else _NORM_TOLERANCE):
+        return deviation
+    cause = (
+        f"The code of {' and '.join(edited)} has changed since. Restore it, and put new code under a new name"
+        if edited
+        else "Has the precision changed, which by default depends on the device? Undo that"
+    )
+    raise RunError(
+        f"Step {step} cannot be learned again as the run learned it: its gradient's norm was {recorded.norm:.5g}, "
+        f"and is now {norm:.5g}. {cause}, or choose a step that has a checkpoint."
+    )
 
 
 class _LearnerAlone(WorkerRuntime):

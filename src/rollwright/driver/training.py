@@ -75,6 +75,10 @@ def run_training(settings: Mapping[str, Any], command: TrainCommand | None = Non
             return open_run(folder.path)
         if history.forked_at:
             _prepare_fork(folder, config, history)
+            if steps == history.forked_at:
+                remarks.append(
+                    f"The fork has all its {steps} steps from its parent. Raise `steps` or `epochs` to train it."
+                )
         config = folder.pin_model(config)
         if commits := find_commits(config, code, folder.pinned("reward_commits") or {}):
             identity["reward_commits"] = commits  # After `resume`, so it is recorded but not compared.

@@ -92,22 +92,24 @@ def _memory_remedies(
 
 def _check_disk(footprint: Footprint, plan: DiskPlan) -> None:
     checkpoint, model = footprint.checkpoint_bytes, footprint.model_bytes
-    best = (4 * footprint.trained if footprint.lora else model) if plan.best else 0
-    and_best = f", and the best model of {format_bytes(best)}" if best else ""
+    best = (4 * footprint.trained if footprint.lora else model) if plan.best_path else 0
+    # A new best model is whole before the old one goes, and the last step's may be one.
+    first_best = best if plan.best_path and not plan.best_path.exists() else 0
+    and_best = f", and best models of {format_bytes(best)} each, 2 at a time" if best else ""
     place, model_place = _existing(plan.checkpoints_path), _existing(plan.model_path.parent)
     if place.stat().st_dev != model_place.stat().st_dev:  # checkpoints/ is a link to another disk.
-        _check_free(model_place, model + best, f"the final model of {format_bytes(model)}{and_best}", "")
-        model = best = 0
+        _check_free(model_place, model + first_best + best, f"the final model of {format_bytes(model)}{and_best}", "")
+        model = first_best = best = 0
     # Old checkpoints are deleted once a new one is whole, so theirs is room for all but the first new one.
     old = sum(file.stat().st_size for file in plan.checkpoints_path.glob("step-*/**/*") if file.is_file())
     at_once, at_end = min(plan.checkpoints, plan.keep + 1), min(plan.checkpoints, plan.keep)
     first = checkpoint if plan.checkpoints else model
-    need = best + max(first, at_once * checkpoint - old, at_end * checkpoint + model - old)
+    need = first_best + max(first, at_once * checkpoint - old, at_end * checkpoint + model + best - old)
     what = f"checkpoints of {format_bytes(checkpoint)} each, {at_once} at a time"
     if model:
         what += f", and the final model of {format_bytes(model)}{and_best}"
-    free = shutil.disk_usage(place).free - best
-    keep = (free + old - max(checkpoint, model)) // checkpoint
+    free = shutil.disk_usage(place).free - first_best
+    keep = (free + old - max(checkpoint, model + best)) // checkpoint
     remedies = []
     if keep >= 1 and free >= first:
         remedies.append(f"set `keep_checkpoints = {keep}`")

@@ -95,8 +95,8 @@ class RunLife:
                     answer = callback(event, deepcopy(metrics))
             except Exception as error:
                 self.failure = self.failure or RunError(
-                    f"The callback {name!r} raised an exception after the {event} of step {step}. Nothing is lost: "
-                    f"mend or remove it, and the same command resumes the run.\n{user_traceback(error)}"
+                    f"The callback {name!r} raised an exception on the event {event!r} of step {step}. Nothing is "
+                    f"lost: mend or remove it, and the same command resumes the run.\n{user_traceback(error)}"
                 )
                 continue
             if _is_true(answer) and step < self.last_step:

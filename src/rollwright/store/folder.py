@@ -260,6 +260,8 @@ class RunFolder:
     def _remove_old_scratch(self) -> None:
         for left_over in set(self.path.glob(f"{_SCRATCH_PREFIX}*")) - {self._scratch}:
             remove(left_over)
+        if self.best_path.exists():  # A kill came while the best model before it was being removed.
+            remove(self.best_path.with_name(".best.old"))
 
     def _check_writable(self) -> None:
         nearest = next(path for path in (self.path, *self.path.parents) if os.path.lexists(path))

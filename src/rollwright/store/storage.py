@@ -47,7 +47,7 @@ class Storage:
             model_path=folder.model_path,
             checkpoints=count,
             keep=self._keep,
-            best=keep_best and not folder.best_path.exists(),
+            best_path=folder.best_path if keep_best else None,
         )
 
     def usable_steps(self) -> list[int]:

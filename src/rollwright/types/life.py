@@ -39,6 +39,3 @@ class ForkOrigin(Struct, frozen=True, kw_only=True):
     """With `seed`, it fixes that order. A fork that keeps the data keeps both, and so its place in the data."""
     selecting_since: int
     """The selections are shown only what came after this step."""
-
-
-Score, Origin = HeldOutScore, ForkOrigin

@@ -27,8 +27,8 @@ class DiskPlan(Struct, frozen=True, kw_only=True):
     model_path: Path
     checkpoints: int
     keep: int
-    best: bool = False
-    """Whether a best model is to be kept, and none is there yet."""
+    best_path: Path | None = None
+    """If a best model is to be kept."""
 
 
 class Batch(Struct, frozen=True, kw_only=True):
