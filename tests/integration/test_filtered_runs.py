@@ -46,8 +46,9 @@ def test_logprobs_and_gradients_across_updates_and_a_resume(tiny, tmp_path, rule
     (tmp_path / "sgd.py").write_text("from torch.optim import SGD\n")
     settings = {"model": tiny(), "lr": LR, "optimizer": {"name": "sgd.py:SGD", "clip": 0}, "script": SCRIPT}
     settings |= rules | {f"eval_{name}": value for name, value in held_out.items()}
-    with launched(tmp_path, hold="g6.0", **settings):
-        wait_until(lambda: progress(tmp_path)[0] >= 3)
+    with launched(tmp_path, hold="g6.0", **settings) as driver:
+        wait_until(lambda: progress(tmp_path)[0] >= 3 or driver.poll() is not None)
+        assert driver.returncode is None, driver.stderr.read()
     run, log = finish(tmp_path, **settings)
     assert "Resuming after step 3" in log
 
