@@ -212,6 +212,8 @@ def test_quitting_pdb_ends_an_agent_that_catches_every_exception_and_its_program
 
 @pytest.mark.parametrize(("task", "sign"), [("hangs", "hanging"), ("blocks", "hanging"), ("waits_in_pdb", PROMPT)])
 def test_ctrl_c_ends_it_and_says_where_it_was(folder, no_model, task, sign):
+    if task == "waits_in_pdb":  # So that the signal comes while the command looks after its workers.
+        no_model += "debugging._HANDLING_SECONDS = 5"
     with debugging(folder, "--task", task, first="" if task == "hangs" else no_model) as terminal:
         terminal.expect(sign)
         time.sleep(0.3)

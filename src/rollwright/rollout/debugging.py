@@ -107,7 +107,7 @@ async def debug_episode(
             while not (playing.done() or attempt.stopped):
                 await asyncio.wait([playing], timeout=_POLL_SECONDS)
                 poll()
-        except asyncio.CancelledError:  # Ctrl-C. With no timeout, that is how a hang is found.
+        except (asyncio.CancelledError, KeyboardInterrupt):  # Ctrl-C. With no timeout, that is how a hang is found.
             print(f"\nThe episode is stopped.{it_was_at(attempt.where())}", file=sys.stderr)
             raise
         finally:
