@@ -7,9 +7,8 @@ tensors. Only an update or an offload changes those, so only these two have to w
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -18,12 +17,11 @@ import torch.distributed as dist
 
 from rollwright.learner.checkpoint import prepare_learner
 from rollwright.learner.learner import Learner
-from rollwright.learner.memory import is_out_of_memory
+from rollwright.learner.memory import explaining_memory
 from rollwright.model.parallelize import ProcessGroup, local
 from rollwright.model.saving import TrainedChat
 from rollwright.model.startup import FILE_SECONDS, PASS_SECONDS
 from rollwright.model.weight_files import Snapshot
-from rollwright.types.errors import RunError
 from rollwright.utils.machine import available_memory
 from rollwright.workers import heartbeat
 
@@ -37,6 +35,12 @@ class _Write:
     reads_live: bool
     started: float
     outcome: Future[None]
+
+
+_NO_MEMORY = (
+    "The learner ran out of memory while writing a checkpoint, for which a rank holds one file's tensors in the host's "
+    "memory. Free some of that, and the same command resumes the run."
+)
 
 
 class CheckpointWriter:
@@ -67,7 +71,7 @@ class CheckpointWriter:
         """All ranks call this together."""
         assert not self.busy
         copy = has_room_for_copy(self._learner)
-        with _explaining_memory():
+        with explaining_memory(_NO_MEMORY):
             write = prepare_learner(self._learner, source, folder, chat, Snapshot(self._process_group, copy=copy))
         outcome: Future[None] = Future()
         outcome.add_done_callback(lambda _: self.on_end())
@@ -80,7 +84,7 @@ class CheckpointWriter:
         write, self._write = self._write, None
         assert write
         heartbeat.set_deadline(max(_seconds_left(write), PASS_SECONDS))
-        with _explaining_memory():
+        with explaining_memory(_NO_MEMORY):
             write.outcome.result()
         return write.version
 
@@ -106,19 +110,6 @@ def _run(write: Callable[[], None], outcome: Future[None]) -> None:
         outcome.set_exception(error)
     else:
         outcome.set_result(None)
-
-
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunError(
-            "The learner ran out of memory while writing a checkpoint, for which a rank holds one file's tensors in "
-            f"the host's memory. Free some of that, and the same command resumes the run. torch says: {error}"
-        ) from None
 
 
 def _group_for_writers(process_group: ProcessGroup) -> ProcessGroup:

@@ -1,12 +1,14 @@
 """The learner's memory at run time: how to tell that it ran out, and offloading to the host."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from rollwright.model.parallelize import local
+from rollwright.types.errors import RunError
 
 # Out of memory on a CPU, torch raises a plain RuntimeError, from its own allocator or from C++.
 _CPU_MESSAGES = ("DefaultCPUAllocator", "std::bad_alloc")
@@ -16,6 +18,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(message in str(error) for message in _CPU_MESSAGES)
+
+
+@contextmanager
+def explaining_memory(message: str) -> Iterator[None]:
+    """Stops the run with `message` if the block runs out of memory, where a smaller micro-batch would not help."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"{message} torch says: {error}") from None
 
 
 class OffloadedTensors:

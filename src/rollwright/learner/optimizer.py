@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollwright.learner.memory import is_out_of_memory
+from rollwright.learner.memory import explaining_memory
 from rollwright.learner.optimizer_factory import OptimizerFactory
 from rollwright.learner.optimizer_state import CommonState, Outline, fill_outline, map_tensors, outline_of, tensors_in
 from rollwright.model.parallelize import ONE_PROCESS, ProcessGroup, local
@@ -24,6 +24,11 @@ COMMON = "optimizer"
 # As in torch's `clip_grad_norm_`.
 _CLIP_EPSILON = 1e-6
 _PINNED_SHARE = 0.5
+_NO_MEMORY = (
+    "The optimizer ran out of memory: it needs each trained weight, its gradient and its state, which is 16 bytes with "
+    "AdamW. Lower `cache_tokens`, or use a device with more memory, and the same command resumes the run. In a new "
+    "run, set `lora` or choose a smaller model."
+)
 
 
 class LossScale:
@@ -119,7 +124,7 @@ class Optimizer:
         if not gradients:
             return 0.0
         self._half_updated = True
-        with _explaining_memory():
+        with explaining_memory(_NO_MEMORY):
             own_norm = float(torch.nn.utils.get_total_norm(gradients.values()))
             norm = math.hypot(*self._process_group.gather(own_norm)) / divisor
             if 0 < norm < math.inf:
@@ -300,26 +305,12 @@ class Optimizer:
         """Else a fault of the user's optimizer would count as a crash, and the learner be started again and again."""
         settings = self._factory.settings
         try:
-            with _explaining_memory():
+            with explaining_memory(_NO_MEMORY):
                 yield
         except Exception as error:
             if isinstance(error, RunError | torch.AcceleratorError) or not (settings.is_own or settings.args):
                 raise
             raise RunError(f"`optimizer` {settings.label!r} raised an exception:\n{user_traceback(error)}") from error
-
-
-@contextmanager
-def _explaining_memory() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunError(
-            "The optimizer ran out of memory: it needs each trained weight, its gradient and its state, which is 16 "
-            "bytes with AdamW. Lower `cache_tokens`, or use a device with more memory, and the same command resumes "
-            "the run. In a new run, set `lora` or choose a smaller model."
-        ) from error
 
 
 def _can_pin(weights: list[Tensor], ranks: int) -> bool:
