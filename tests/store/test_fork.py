@@ -12,9 +12,12 @@ from rollwright.orchestrator.learner_sync import LrSchedule
 from rollwright.store.best import write_score
 from rollwright.store.checkpoints import Checkpoints
 from rollwright.store.command import TrainCommand, recorded_overrides
+from rollwright.store.entries import Kind, strip_entry
 from rollwright.store.folder import RunFolder
+from rollwright.store.fork import RunAtStep
 from rollwright.store.journal import JournalWriter
 from rollwright.store.manifest import read_manifest, write_manifest
+from rollwright.store.segments import list_segments, read_segment, replace_segment
 from rollwright.store.storage import Storage
 from rollwright.types.life import HeldOutScore
 from rollwright.types.step import Position
@@ -67,6 +70,22 @@ def test_only_a_forks_first_start_may_change_what_a_resume_may_not(parent, tmp_p
     (fork / "run.json").write_text(parents)  # As if it had been killed before it wrote its own.
     with pytest.raises(rw.SettingsError, match="cannot go on, because `group_size` was 3 and is now 8"):
         claim(fork, loss="ppo")
+
+
+def test_a_step_that_is_stripped_while_it_is_read_gives_no_fork(parent, tmp_path, monkeypatch):
+    copy_to, journal = RunAtStep.copy_to, parent.path / "journal"
+
+    def strip_and_copy(self, *paths):
+        for number, _ in enumerate(list_segments(journal), start=1):
+            frames = list(read_segment(journal, number))
+            stripped = [(k, strip_entry(k, each) if k == Kind.TRAIN_EPISODE else each) for k, each in frames]
+            replace_segment(journal, number, stripped)
+        copy_to(self, *paths)
+
+    monkeypatch.setattr(RunAtStep, "copy_to", strip_and_copy)
+    with pytest.raises(rw.RunError, match="has stripped step 1"):
+        fork_run(parent, tmp_path / "fork", 1)
+    assert not (tmp_path / "fork").exists()
 
 
 def test_a_checkpoint_that_is_pruned_while_it_is_read_is_not_exported(parent, tmp_path):

@@ -67,9 +67,6 @@ class RunAtStep:
         """Makes a fork in the new folder `path`, which is then to be renamed."""
         fork = RunFolder(path)
         path.mkdir()
-        if self.checkpoint:
-            with self.reading_checkpoint() as checkpoint:
-                shutil.copytree(checkpoint, fork.checkpoints_path / checkpoint.name)
         if self.folder.tokenizer_path.exists():
             shutil.copyfile(self.folder.tokenizer_path, fork.tokenizer_path)
         start: dict[str, Any] = {}
@@ -89,6 +86,16 @@ class RunAtStep:
         write_forked_manifest(
             path, self._manifest, then | {"fork": {"parent": str(self.folder.path), "step": self.step}}
         )
+        # After the journal: a live run strips the steps that follow a checkpoint only once it has removed that.
+        if self.checkpoint:
+            with self.reading_checkpoint() as checkpoint:
+                shutil.copytree(checkpoint, fork.checkpoints_path / checkpoint.name)
+        try:
+            RunAtStep(fork, self.step)
+        except SettingsError:  # The initial weights and a fork's first checkpoint do not hold the stripping back.
+            raise RunError(
+                f"`keep_detail` has stripped step {self.step} while it was being read. Choose a later step."
+            ) from None
         sync_tree(path)
 
     def _refuse(self, cause: str, checkpoints: list[Checkpoint]) -> NoReturn:
