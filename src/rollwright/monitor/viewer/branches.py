@@ -17,7 +17,7 @@ _REPLIERS_TRIED = 4
 """Of the turns whose replies read the same, only the latest few are tried."""
 
 
-class Origin(Struct, frozen=True):
+class MessageOrigin(Struct, frozen=True):
     """Where a message was first shown."""
 
     turn: int
@@ -40,7 +40,7 @@ class Lineage(Struct):
     """The turn that the prompt has most in common with."""
     kept: int
     """How many messages it has of that turn's prompt and reply."""
-    dropped: list[Origin]
+    dropped: list[MessageOrigin]
     new: list[NewMessage]
 
 
@@ -58,7 +58,7 @@ class Branches:
     def __init__(self) -> None:
         self.conversations: list[list[int]] = []
         """Each turn's prompt, and then its reply."""
-        self._origins: list[list[Origin]] = []
+        self._origins: list[list[MessageOrigin]] = []
         self._repliers = defaultdict[int, list[int]](list)
         self._first_shown: dict[int, int] = {}
 
@@ -67,8 +67,8 @@ class Branches:
         turn = len(self.conversations)
         source, runs = self._closest(prompt, hints)
         earlier = [] if source is None else self._origins[source]
-        origins: list[Origin] = []
-        dropped: list[Origin] = []
+        origins: list[MessageOrigin] = []
+        dropped: list[MessageOrigin] = []
         new: list[NewMessage] = []
         passed = 0
         for run in [*runs, _Run(len(earlier), len(prompt), 0)]:
@@ -76,14 +76,16 @@ class Branches:
             for message in prompt[len(origins) : run.later]:
                 first = self._first_shown.setdefault(message, turn)
                 new.append(NewMessage(message, inserted=run.size > 0, repeats=first if first < turn else None))
-                origins.append(Origin(turn, message))
+                origins.append(MessageOrigin(turn, message))
             passed = run.earlier + run.size
             origins += earlier[run.earlier : passed]
-        if source is not None and dropped == [Origin(source, None)]:  # Another reply to the same prompt drops nothing.
+        if source is not None and dropped == [
+            MessageOrigin(source, None)
+        ]:  # Another reply to the same prompt drops nothing.
             dropped = []
         follows = next((origin.turn for origin in reversed(origins) if origin.message is None), None)
         self.conversations.append([*prompt, reply])
-        self._origins.append([*origins, Origin(turn, None)])
+        self._origins.append([*origins, MessageOrigin(turn, None)])
         self._repliers[reply].append(turn)
         self._first_shown.setdefault(reply, turn)
         return Lineage(follows, source, sum(run.size for run in runs), dropped, new)
