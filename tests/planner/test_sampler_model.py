@@ -180,3 +180,9 @@ def test_the_meter_finds_the_costs_of_passes_and_starts_again():
     assert costs == pytest.approx([0.03, 0.002, 0.005])
     assert [metrics[f"sampler/{count}"] for count in ("passes", "prefill_tokens", "decode_tokens")] == [4, 130, 20]
     assert not any(meter.take().values())
+
+    # The line through these would give a pass of no tokens -0.1 s. The best one from the origin has the slope 7/50.
+    meter.add(1, 1, 0.1)
+    meter.add(2, 2, 0.3)
+    metrics = meter.take()
+    assert [metrics[f"sampler/{part}_seconds"] for part in ("pass", "decode_token")] == pytest.approx([0, 0.14])

@@ -1,5 +1,6 @@
 """Continuous batching. Requests join, leave and get new weights between any two steps."""
 
+import itertools
 import time
 from collections.abc import Hashable, Mapping
 
@@ -233,7 +234,7 @@ class PassMeter:
         """For the passes since the last call."""
         moments, self._moments = self._moments, np.zeros((3, 4))
         passes, prefill, sampled, seconds = moments[0].tolist()
-        fixed, per_prefill, per_sampled = np.linalg.lstsq(moments[:, :3], moments[:, 3], rcond=None)[0].tolist()
+        fixed, per_prefill, per_sampled = _fit_costs(moments[:, :3], moments[:, 3])
         return {
             "sampler/seconds": seconds,
             "sampler/passes": int(passes),
@@ -243,3 +244,13 @@ class PassMeter:
             "sampler/prefill_token_seconds": per_prefill,
             "sampler/decode_token_seconds": per_sampled,
         }
+
+
+def _fit_costs(gram: np.ndarray, products: np.ndarray) -> list[float]:
+    """Least squares with no negative cost, from the normal equations. It tries each choice of the costs that are 0."""
+    fits = [np.zeros(3)]
+    for used in map(np.array, itertools.product((1, 0), repeat=3)):
+        fit = used * np.linalg.lstsq(gram * np.outer(used, used), products * used, rcond=None)[0]
+        if fit.min() >= 0:
+            fits.append(fit)
+    return [float(cost) for cost in max(fits, key=lambda fit: float(fit @ products))]
