@@ -93,6 +93,19 @@ def test_a_journal_that_was_replaced_is_read_again(tmp_path):
     assert len(ids(run)) == 4
 
 
+def test_a_new_run_that_ends_in_the_same_entry_at_the_same_place_is_read_again(tmp_path):
+    def write(loss):
+        with writing(new_run(tmp_path / "run")) as journal:
+            journal.add_step({"step": 1, "loss": loss}, {})
+            journal.add_end(1)
+
+    write(0.5)
+    run = read(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run")
+    write(0.25)
+    assert run.news(Seen())["steps"] == [{"step": 1, "loss": 0.25}]
+
+
 def test_damage_is_reported_and_what_came_before_it_is_shown(tmp_path):
     path = run_of(tmp_path / "run", 3)
     segment = path / "journal/000001.seg"

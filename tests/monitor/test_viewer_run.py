@@ -50,8 +50,8 @@ def test_the_curves_go_on_when_a_closed_segment_is_rewritten_under_them(tmp_path
         replace_segment(path / "journal", 1, kept)
         add_step(journal, 4)
     after = run.news(Seen(before["reading"], steps=3))
-    assert after["reading"] != before["reading"] and after["error"] is None
-    assert after["steps"] == rw.open_run(path).metrics()
+    assert after["reading"] == before["reading"] and after["error"] is None
+    assert before["steps"] + after["steps"] == rw.open_run(path).metrics()
 
 
 def test_the_findings_of_a_growing_run_are_those_of_the_whole(tmp_path):

@@ -345,6 +345,7 @@ def test_offsets_from_before_a_rewriting_still_give_their_entries(tmp_path):
 
 def test_a_live_viewer_shows_every_episode_as_it_now_is(tmp_path):
     index, saved = EpisodeIndex(tmp_path / "journal"), []
+    reading = index.reading
     with limited(tmp_path, lambda: saved[-2:], keep=2) as journal:
         for step in range(1, 8):
             write_step(journal, step)
@@ -354,6 +355,11 @@ def test_a_live_viewer_shows_every_episode_as_it_now_is(tmp_path):
             expected = [(episode.step, episode.id, episode.stripped) for episode in Run(tmp_path).episodes()]
             assert [(step, entry["id"], entry["stripped"]) for step, entry in shown] == expected
     assert index.error is None and whole_steps(Run(tmp_path)) == [6, 7]
+    strip_through(tmp_path, 7)  # It moves the last entry that was read.
+    with closing(JournalWriter(tmp_path / "journal")) as journal:
+        write_step(journal, 8)
+    index.catch_up()
+    assert [row.step for row in index.rows()] == list(range(1, 9)) and index.reading == reading
 
 
 def test_steps_go_on_while_a_segment_is_rewritten_and_an_image_that_returns_meanwhile_is_kept(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """A closed segment's table of contents spares a reader the walk through it, and never changes what is read."""
 
 import os
+import shutil
 from contextlib import closing
 
 import pytest
@@ -59,6 +60,14 @@ def test_a_table_that_does_not_fit_is_ignored(folder, harm):
     if harm == "removed":
         table.unlink()
     assert rare(folder) == oracle(folder) and len(rare(folder)) == 3
+
+
+def test_a_table_that_fits_and_is_wrong_cannot_mislead_a_resume_about_its_images(folder, tmp_path_factory):
+    write(other := tmp_path_factory.mktemp("other"), [COMMON] * 11)
+    shutil.copy(other / "000001.toc", folder)
+    assert len(rare(folder)) == 2, "The table fits."
+    with closing(SegmentReader(folder)) as reader:
+        assert [head for _, head in reader.after(None, {RARE}, head=20)] == oracle(folder)
 
 
 def test_a_segment_that_is_written_again_does_not_keep_its_old_table(folder):

@@ -186,7 +186,8 @@ class SegmentReader:
     def after(self, last: Frame | None, kinds: Container[int], head: int = 0) -> Iterator[tuple[Frame, bytes]]:
         """Each whole frame of `kinds` after `last`, with its payload. Of the others only the header is read.
 
-        With `head`, only so many bytes of each payload are read, and they are not checked.
+        With `head`, only so many bytes of each payload are read, and they are not checked. Nothing would then
+        show that a table of contents is wrong, so none is used.
         """
         paths = list_segments(self._folder)
         first, start = (last.segment, last.offset + last.length) if last else (1, 0)
@@ -194,7 +195,7 @@ class SegmentReader:
             if number < first:
                 continue
             size = os.fstat(descriptor := self._open(number)).st_size
-            contents = self._contents(size) if number < len(paths) else {}
+            contents = self._contents(size) if number < len(paths) and not head else {}
             while start < size:
                 fields = contents.get(start) or _parse_header(os.pread(descriptor, _HEADER_BYTES, start))
                 end = start + _HEADER_BYTES + (fields[1] if fields else 0)
@@ -222,10 +223,17 @@ class SegmentReader:
         """If its segment has been replaced since, what took its place. None if it is gone or fails its checksum."""
         if (payload := self._read(frame)) is not None:
             return payload
-        if self._by_signature is None:
-            self._by_signature = dict(self._signatures())
-        moved = self._by_signature.get(_FIELDS.pack(frame.kind, frame.length, frame.checksum))
+        moved = self._moved(frame)
         return self._read(moved) if moved else None
+
+    def find(self, frame: Frame) -> Frame | None:
+        """The frame or, if its segment has been replaced since, what took its place. None if it is gone."""
+        if self.holds(frame):
+            return frame
+        try:
+            return self._moved(frame)
+        except FileNotFoundError:
+            return None
 
     def share_read(self, last: Frame) -> float:
         sizes = [path.stat().st_size for path in list_segments(self._folder)]
@@ -239,6 +247,12 @@ class SegmentReader:
     def _read(self, frame: Frame) -> bytes | None:
         payload = os.pread(self._open(frame.segment), frame.length, frame.offset)
         return payload if crc32(payload) == frame.checksum else None
+
+    def _moved(self, frame: Frame) -> Frame | None:
+        self._open(frame.segment)
+        if self._by_signature is None:
+            self._by_signature = dict(self._signatures())
+        return self._by_signature.get(_FIELDS.pack(frame.kind, frame.length, frame.checksum))
 
     def _contents(self, size: int) -> dict[int, tuple[int, int, int]]:
         """The header at each offset of the open segment. Empty if it has no table of contents that fits it."""

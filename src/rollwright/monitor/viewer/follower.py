@@ -27,7 +27,8 @@ class Follower(ABC):
         self.progress = 0.0
         """The share of the journal that is read, which is 1 once there is nothing more to read."""
         self.error: str | None = None
-        self.last: Frame | None
+        self._first: Frame | None
+        self._last: Frame | None
         self._start_over()
 
     def advance(self) -> None:
@@ -35,11 +36,10 @@ class Follower(ABC):
             deadline = time.monotonic() + SLICE_SECONDS
             self.error = None
             try:
-                if self.last and not reader.holds(self.last):
-                    self._start_over()
-                for frame, payload in reader.after(self.last, self.kinds):
+                self._find_place(reader)
+                for frame, payload in reader.after(self._last, self.kinds):
                     self._take(frame, payload)
-                    self.last = frame
+                    self._first, self._last = self._first or frame, frame
                     if time.monotonic() > deadline:
                         self.progress = min(reader.share_read(frame), 0.999)
                         return
@@ -53,8 +53,15 @@ class Follower(ABC):
             time.sleep(0.001)  # Or a request that waits for the lock would never get it.
             self.advance()
 
+    def _find_place(self, reader: SegmentReader) -> None:
+        """`keep_detail` may have moved what was read. A new run in the same folder may have the same last entry."""
+        if self._first and self._last:
+            self._first, self._last = reader.find(self._first), reader.find(self._last)
+            if not (self._first and self._last):
+                self._start_over()
+
     def _start_over(self) -> None:
-        self.last = None
+        self._first = self._last = None
         self.reading = token_hex(4)
         """An id of this pass through the journal. It changes when what was read before no longer holds."""
         self._clear()

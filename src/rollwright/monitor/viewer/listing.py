@@ -49,7 +49,7 @@ class Query(Struct):
 def list_episodes(index: EpisodeIndex, query: Query) -> dict[str, Any]:
     """A search that runs out of time returns what it has, and `next` says where to go on."""
     with index.lock:
-        played, revision = index.played(), index.revision
+        played, revision, reading, indexed = index.played(), index.revision, index.reading, index.progress
     matching = _filtered(played, query)
     rank = _RANKS[query.order]
     rows = _ordered([row for row in matching if row.changed > query.since] if query.since else matching, query.order)
@@ -78,8 +78,8 @@ def list_episodes(index: EpisodeIndex, query: Query) -> dict[str, Any]:
         "changed": [row.number for row in played[: query.known] if row.changed > query.since],
         "revision": revision,
         "known": len(played),
-        # It tells a new journal from one that is read again after `keep_detail` has rewritten it.
-        "began": played[0].start if played else None,
+        "reading": reading,
+        "indexed": indexed,
     }
 
 

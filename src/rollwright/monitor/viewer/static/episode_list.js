@@ -36,7 +36,7 @@ class Listing {
   }
 
   get lacksRows() {
-    return this.next !== null && this.rows.size < this.wanted;
+    return this.next !== null && this.rows.size < this.wanted && !this.overrun;
   }
 
   async ask(after, more) {
@@ -59,7 +59,8 @@ class Listing {
   /** Takes in what was added or has changed. With more than `most` such rows, it gives up and is `overrun`. */
   async update(most, isWanted) {
     this.stale = false;
-    const { revision, began, known } = this.first;
+    if (this.overrun) return this.ask(null, { since: this.latest.revision }); // Only for the count.
+    const { revision, reading } = this.first;
     const news = {
       since: revision,
       known: this.latest.known,
@@ -67,14 +68,13 @@ class Listing {
       until_number: this.next?.[1],
     };
     const first = await this.ask(null, news);
-    if (first.began === began && first.revision < revision) return; // The journal is being read again.
     const found = [...first.rows];
     for (let page = first; page.next !== null && found.length <= most;) {
       if (!isWanted()) return;
       page = await this.ask(page.next, news);
       found.push(...page.rows);
     }
-    this.overrun = found.length > most || (known > 0 && first.began !== began);
+    this.overrun = found.length > most || first.reading !== reading;
     if (this.overrun) return;
     this.first = first;
     for (const changed of first.changed) this.rows.delete(changed);
@@ -182,7 +182,7 @@ class EpisodeList {
     const listing = this.listing;
     const isWanted = () => listing === this.listing;
     const work = async () => {
-      while (isWanted() && !listing.overrun && (listing.lacksRows || listing.stale)) {
+      while (isWanted() && (listing.lacksRows || listing.stale)) {
         if (listing.lacksRows) await listing.extend();
         else await listing.update(this.isUntouched() ? PAGE_ROWS : MOST_NEW_ROWS, isWanted);
         if (!isWanted()) return;
@@ -220,7 +220,7 @@ class EpisodeList {
 
   /** Rows that stay are not built again, and the one at the top of the window stays there. */
   draw() {
-    const { rows, next, overrun, lacksRows, latest, run } = this.listing;
+    const { rows, next, overrun, lacksRows, latest } = this.listing;
     if (this.element.hidden) return;
     const focused = this.rows.contains(document.activeElement) ? document.activeElement : null;
     const inSight = this.leftAt ? [...this.rows.children].slice(firstInSight(this.scroller, this.rows.children)) : [];
@@ -238,7 +238,7 @@ class EpisodeList {
     if (focused?.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
     this.more.hidden = next === null || lacksRows;
     this.newer.hidden = !overrun;
-    this.note.hidden = rows.size > 0 || next !== null || run.index.progress < 1;
+    this.note.hidden = rows.size > 0 || next !== null || latest.indexed < 1;
     fill(this.note, this.isFiltered() ? "No episode matches." : "No episode has finished yet.");
     fill(this.count, latest && this.describe());
   }
@@ -252,7 +252,8 @@ class EpisodeList {
     const total = counted(latest.total, query.status === "retried" ? "failed attempt" : "episode");
     const found = `${number(rows.size)} found in ${next === null ? "" : `the first ${percent(progress)} of `}`;
     const data = EXPORTED?.[run.number];
-    return `${query.text ? found : ""}${total}${data?.total > data?.rows.length ? " in this file" : ""}${run.reading}`;
+    const where = data?.total > data?.rows.length ? " in this file" : "";
+    return `${query.text ? found : ""}${total}${where}${readingNote(latest.indexed)}`;
   }
 
   link(row) {

@@ -93,13 +93,12 @@ class EpisodePage {
     const asked = ++this.asked;
     const run = this.app.run;
     const id = address.get("episode");
+    const reading = readingNote(run.index.progress);
     const members = await ask(run, "group", { id });
     if (asked !== this.asked || !this.isShown()) return;
     const attempts = members.filter((row) => row.id === id);
     const row = attempts.findLast((each) => ["", `${each.attempt}`].includes(address.get("attempt")));
-    // A journal that `keep_detail` has rewritten is read again, and the reader need not notice.
-    if (run.index.progress < 1 && !row && run === this.run && id === this.episode?.id) return;
-    if (!row) return this.showAbsent(id);
+    if (!row) return this.showAbsent(id, reading);
     const compare =
       ["group", row.split === "eval" && "evaluations"].find((kind) => kind === address.get("compare")) ?? "";
     const evaluations = compare === "evaluations" && splitByExample(await ask(run, "evaluations", { id }), row);
@@ -107,7 +106,7 @@ class EpisodePage {
     const columns = compare ? this.chooseColumns(row, evaluations ? evaluations.same : group, compare) : [row];
     const [episode, ...others] = await Promise.all([row, ...columns].map((each) => this.fetch(run, each)));
     if (asked !== this.asked || !this.isShown()) return;
-    if (!episode) return this.showAbsent(id);
+    if (!episode) return this.showAbsent(id, reading);
     Object.assign(this, { run, episode, attempts, group, evaluations, compare });
     this.drawBody(run, others.filter(Boolean));
     this.drawHead();
@@ -143,11 +142,9 @@ class EpisodePage {
     return Object.hasOwn(COLOURINGS, address.get("tokens")) ? address.get("tokens") : "";
   }
 
-  showAbsent(id) {
+  showAbsent(id, reading) {
     const name = address.get("attempt") ? `attempt ${address.get("attempt")} of ${id}` : id;
-    const { index, reading } = this.app.run;
-    const text =
-      index.progress < 1 ? `Looking for ${name}${reading}` : `This ${EXPORTED ? "file" : "run"} does not hold ${name}.`;
+    const text = reading ? `Looking for ${name}${reading}` : `This ${EXPORTED ? "file" : "run"} does not hold ${name}.`;
     Object.assign(this, { episode: null, layout: null, transcripts: new Map(), outline: null });
     redraw(this.title, this.backLink());
     this.neighbours.hidden = this.tools.hidden = true;

@@ -76,7 +76,7 @@ EXPORTED_ANSWERS.episodes = (data, query) => {
     .map((row) => ({ ...row, rank: rankIn(query.order, row), hit: needle && firstHit(row, needle) }))
     .filter((row) => row.hit || !needle);
   const total = matching.filter((row) => !row.retried || query.status === "retried").length;
-  return { rows, total, next: null, progress: 1, changed: [], revision: 1, known: 0 };
+  return { rows, total, next: null, progress: 1, changed: [], revision: 1, known: 0, indexed: 1 };
 };
 
 EXPORTED_ANSWERS.group = (data, { id }) =>

@@ -7,7 +7,7 @@ const SHORT_LETTERS = 600;
 const SHORT_CALL_LETTERS = 100;
 const SHORT_TRACEBACK_LINES = 12;
 /** What a group's reward or a step may change after an episode has ended. */
-const LATE_FIELDS = ["status", "reward", "rewards", "reason", "error", "logged", "step", "trained", "changed"];
+const LATE_FIELDS = ["status", "reward", "rewards", "reason", "error", "logged", "output", "step", "trained", "changed"];
 
 function isShortText(text) {
   return text.length <= SHORT_LETTERS && countLines(text) <= SHORT_LINES;
@@ -65,6 +65,7 @@ class Transcript {
     this.episode.turns.forEach((turn, index) => refill(this.facts[index], this.factsOf(turn)));
     refill(this.failure, this.episode.reason && this.reason());
     refill(this.logged, this.fieldsFold("logged", "Logged", this.episode.logged));
+    refill(this.output, this.episode.output && this.outputFold());
   }
 
   // Moving about
@@ -215,21 +216,21 @@ class Transcript {
     return this.fieldsFold("example", "Example", this.episode.example, this.episode.example_images);
   }
 
+  outputFold() {
+    const { output } = this.episode;
+    const hint = `${sizeOfText(output)} · ${firstAndLastLine(output)}`;
+    return this.fold({ key: "output", title: "Output", hint, texts: [output] }, () => this.text(output));
+  }
+
   details() {
-    const { notes, output } = this.episode;
-    const printed = {
-      key: "output",
-      title: "Output",
-      hint: `${sizeOfText(output)} · ${firstAndLastLine(output)}`,
-      texts: [output],
-    };
     this.logged = h("div");
+    this.output = h("div");
     return h(
       "div.episode-details",
       !this.compared && this.example(),
-      this.fieldsFold("notes", "Notes", notes),
+      this.fieldsFold("notes", "Notes", this.episode.notes),
       this.logged,
-      output && this.fold(printed, () => this.text(output)),
+      this.output,
     );
   }
 

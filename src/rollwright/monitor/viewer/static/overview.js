@@ -100,7 +100,7 @@ class Overview {
 
   /** The place of each metric that gets a chart. */
   places() {
-    const keys = new Set(this.runs.flatMap((run) => [...this.metricsIn(run.steps), ...this.metricsIn(run.evaluations)]));
+    const keys = new Set(this.shown.flatMap((run) => [...this.metricsIn(run.steps), ...this.metricsIn(run.evaluations)]));
     keys.delete("step");
     const rewards = [...keys].filter((key) => key.startsWith("reward/")).map((key) => key.slice("reward/".length));
     const tasks = rewards.filter((path) => !rewards.some((other) => path.startsWith(`${other}/`)));

@@ -81,8 +81,9 @@ class Run {
     if (name === "live" && EXPORTED) return "unfinished";
     return name === "live" && !this.reached ? "unknown" : name;
   }
+}
 
-  get reading() {
-    return this.index.progress < 1 ? ` · reading the journal, ${percent(this.index.progress)}` : "";
-  }
+/** `progress` must be from no later than the answer that it qualifies, or a partial answer would look final. */
+function readingNote(progress) {
+  return progress < 1 ? ` · reading the journal, ${percent(progress)}` : "";
 }

@@ -29,7 +29,8 @@ function stateSentence(run) {
     case "live": {
       const left = run.secondsLeft === null ? 0 : run.secondsLeft - (now - measuredAt);
       const where = run.lastStep ? `Step ${steps} is done` : "The first step is under way";
-      return left > 0 ? `${where}, with about ${duration(Number(left.toPrecision(2)))} left` : where;
+      const rough = Number(left.toPrecision(2));
+      return left > 0 ? `${where}, with about ${duration(rough < 120 ? rough : 60 * Math.round(rough / 60))} left` : where;
     }
     default:
       return `Last seen ${after}`;

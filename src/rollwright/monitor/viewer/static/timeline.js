@@ -64,6 +64,7 @@ class Timeline {
   async load() {
     if (this.pressed || this.moving) return; // An answer would pull the view back.
     const asked = ++this.asked;
+    const reading = readingNote(this.run.index.progress);
     const [start, end] = address.getRange() ?? [];
     const step = address.getNumber("step");
     const isStep = !address.get("step") || Number.isSafeInteger(step);
@@ -72,7 +73,7 @@ class Timeline {
     this.empty.hidden = Boolean(data.window);
     this.chart.hidden = this.keys.hidden = this.whole.disabled = !data.window;
     if (!data.window) {
-      fill(this.empty, this.whyEmpty());
+      fill(this.empty, reading ? `Not found so far${reading}` : this.whyEmpty());
       return fill(this.note);
     }
     this.data = data;
@@ -80,7 +81,7 @@ class Timeline {
     const seconds = data.window[1] - data.window[0];
     const margin = start === undefined ? seconds / 60 + MIN_WINDOW_SECONDS : 0;
     this.range = [data.window[0] - margin, data.window[1] + margin];
-    fill(this.note, `${counted(data.total, "episode")} in ${duration(seconds)}`, this.sampleNote(), this.run.reading);
+    fill(this.note, `${counted(data.total, "episode")} in ${duration(seconds)}`, this.sampleNote(), reading);
     fill(this.origin, `Time since the first episode began, on ${moment(data.origin)}`);
     this.draw();
   }
@@ -94,7 +95,6 @@ class Timeline {
 
   whyEmpty() {
     const [step, episode, { lastStep, steps, evaluations }] = [address.get("step"), address.get("episode"), this.run];
-    if (this.run.reading) return `Not found so far${this.run.reading}`;
     if (episode) return `This ${EXPORTED ? "file" : "run"} has no times of an episode ${episode}.`;
     if (!step) return "No episode has finished yet.";
     if ([...steps, ...evaluations].some((row) => row.step === Number(step))) return `Step ${step} has no episodes with times.`;
