@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from integration.viewed_charts import Chart
-from integration.viewing import places_of, tab, until
+from integration.viewing import also_exported, places_of, tab, until
 from monitor.journals import CUT_OFF, MARKUP, TASKS, add_step, episode, new_run, run_of, viewing, writing
 from rollwright.store.best import write_score
 from rollwright.store.entries import Kind
@@ -52,6 +52,7 @@ def test_every_chart_of_a_real_run_shows_its_values_where_the_labels_say(page, v
             assert chart.has(chart.drawn["rings"], points(evaluations, key)), key
 
 
+@also_exported("show")
 def test_the_figures_of_a_real_run_are_its_own_and_name_their_steps(page, show, viewed_run):
     steps, evaluations = viewed_run.metrics(), viewed_run.evaluations()
     show(viewed_run.path)
@@ -121,6 +122,7 @@ def test_a_long_curve_keeps_its_spike(page, tmp_path):
     assert len(line) < 1000 and chart.has([min(line, key=lambda place: place[1])], [(12_345, 90)])
 
 
+@also_exported("show")
 def test_numbers_are_written_truthfully(page, show, tmp_path):
     times = [2.12, 2.5, 9.0, 1.0]
     with writing(path := new_run(tmp_path / "run", seed=2**53 + 1)) as journal:
@@ -168,12 +170,14 @@ def test_runs_are_overlaid_and_diagnosed(page, tmp_path):
     with viewing(run_of(tmp_path / "plain", 12, tasks=TASKS), cut) as address:
         page.goto(address)
         expect(page.locator(".finding", has_text="max_tokens")).to_contain_text("truncated_replies/maths")
+        expect(page.locator("[data-metric='replies/maths']")).to_have_count(1)
         chart = Chart(page, "reward")
         until(lambda: places_of(FIRST_RUN, chart.area) and places_of(SECOND_RUN, chart.area))
         page.mouse.move(chart.x.pixel(20), chart.y.pixel(1))
         expect(page.locator("#tip")).to_have_text("Step 20cut1.5cut, held out0.75")
         page.locator("#runs button", has_text="cut").click()
         until(lambda: not places_of(SECOND_RUN, chart.area))
+        expect(page.locator("[data-metric='replies/maths']")).to_have_count(0)  # Only the hidden run has it.
         page.locator("#theme").click()
         page.reload()
         expect(page.locator("#runs [aria-pressed=false]")).to_contain_text("cut")
@@ -284,6 +288,7 @@ def test_a_warm_start_leads_with_its_loss(page, tmp_path):
         expect(tile(page, "Loss")).to_have_text("2.5 step 1")
 
 
+@also_exported("show")
 def test_text_stays_text(page, show, tmp_path):
     with writing(path := new_run(tmp_path / "<i>run", model=MARKUP)) as journal:
         add_step(journal, 1, [episode("g1", 0, task=MARKUP)], **{MARKUP: 1.0, "constructor": 2.0})
@@ -299,10 +304,14 @@ def test_text_stays_text(page, show, tmp_path):
     assert page.locator("#injected").count() == 0
 
 
-@pytest.mark.parametrize("name", ["overview", "timeline", "settings"])
-def test_a_phone_needs_no_sideways_scrolling(page, viewed_run, name):
+def test_a_phone_needs_no_sideways_scrolling(page, viewed_run):
     page.set_viewport_size({"width": 390, "height": 800})
     with viewing(viewed_run.path) as address:
-        page.goto(f"{address}#{name}")
-        page.locator("[data-drawn]:visible, .settings td").first.wait_for()
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        for name, drawn in [
+            ("overview", ".chart svg"),
+            ("timeline", ".timeline-all[data-drawn]"),
+            ("settings", ".settings td"),
+        ]:
+            page.goto(f"{address}#{name}")
+            page.locator(drawn).first.wait_for()
+            assert page.evaluate("document.documentElement.scrollWidth") == 390, name

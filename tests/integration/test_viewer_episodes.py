@@ -11,13 +11,14 @@ from playwright.sync_api import expect
 import rollwright as rw
 from integration.test_released_runs import python, release  # noqa: F401
 from integration.viewed_run import EVALUATED, HOSTILE, SCREEN_COLOUR, TICKET
-from integration.viewing import places_of, tab, until
+from integration.viewing import also_exported, places_of, tab, until
 from monitor.journals import MARKUP, add_step, episode, new_run, picture, run_of, seeing, viewing, writing
 from monitor.long_episodes import PATCH, coding, result
 from rollwright.monitor.viewer.page import export_html
 from rollwright.monitor.viewer.run import open_runs
 from rollwright.store.entries import Kind, strip_entry
 from rollwright.store.segments import read_segment, replace_segment
+from rollwright.types.episode import GROUP_OUTPUT
 
 PHOTO_COLOUR = (0xE0, 0x7B, 0x1A)
 
@@ -48,18 +49,21 @@ def paths(viewed_run, tmp_path_factory):
     return [viewed_run.path, long, write_odd_run(folder / "odd")]
 
 
-@pytest.fixture(scope="module", params=["served", "exported"])
-def site(request, paths, tmp_path_factory):
-    if request.param == "served":
-        with viewing(*paths) as address:
-            yield address
-    else:
-        export_html(open_runs(paths), file := tmp_path_factory.mktemp("export") / "runs.html")
-        yield file.as_uri()
+@pytest.fixture(scope="module")
+def served(paths):
+    with viewing(*paths) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def exported(paths, tmp_path_factory):
+    export_html(open_runs(paths), file := tmp_path_factory.mktemp("export") / "runs.html")
+    return file.as_uri()
 
 
 @pytest.fixture
-def visit(page, site):
+def visit(request, page):
+    site = request.getfixturevalue(getattr(request, "param", "served"))
     return lambda **fields: page.goto(f"{site}#episodes?{urlencode(fields)}")
 
 
@@ -89,6 +93,7 @@ def top_of(element):
     return element.bounding_box()["y"]
 
 
+@also_exported("visit")
 def test_the_list_filters_orders_and_says_why_an_episode_failed(page, visit, viewed_run):
     visit()
     expect(page.locator("#count")).to_have_text("50 episodes")
@@ -151,7 +156,8 @@ def test_an_episode_reads_like_a_chat(page, visit, viewed_run):
     expect(page.locator(".transcript details[open]")).to_have_count(0)
 
 
-def test_the_exact_tokens_are_one_click_away(page, visit, site, viewed_run):
+@also_exported("visit")
+def test_the_exact_tokens_are_one_click_away(page, visit, viewed_run):
     from transformers import PreTrainedTokenizerFast
 
     decode = PreTrainedTokenizerFast.from_pretrained(viewed_run.model_path).decode
@@ -167,7 +173,7 @@ def test_the_exact_tokens_are_one_click_away(page, visit, site, viewed_run):
     values = [str(turn.token_ids[chosen]), written(turn.logprobs[chosen])]
     expect(page.locator("#tip span:last-child").nth(0)).to_have_text(values[0])
     expect(page.locator("#tip span:last-child").nth(1)).to_have_text(values[1])
-    if site.startswith("http"):
+    if page.url.startswith("http"):
         fold(page, "The whole prompt").last.locator("summary").click()
         expect(fold(page, "The whole prompt").last.locator("pre")).to_have_text(decode(played.turns[-1].prompt_ids))
 
@@ -186,6 +192,7 @@ def test_the_exact_tokens_are_one_click_away(page, visit, site, viewed_run):
     expect(page.locator(".colour-scale")).to_have_count(0)
 
 
+@also_exported("visit")
 def test_every_attempt_is_shown_and_has_an_address(page, visit, viewed_run):
     slow = troubled(viewed_run, "timeout")
     visit(status="retried", text="timed out")
@@ -226,6 +233,7 @@ def test_an_agent_that_keeps_its_last_messages_shows_what_it_dropped(page, visit
     assert_shows_each_message_once(page, played)
 
 
+@also_exported("visit")
 def test_a_search_marks_its_hit_and_opens_the_fold_that_it_is_in(page, visit, viewed_run):
     judged, retried = troubled(viewed_run, "judge"), troubled(viewed_run, "retried")
     visit()
@@ -332,6 +340,7 @@ def test_a_group_is_compared_with_its_prompt_shown_once(page, visit, viewed_run)
     expect(page.locator(".column h3")).to_have_text([members[place].id for place in (0, 1, 3)])
 
 
+@also_exported("visit")
 def test_a_held_out_example_is_seen_across_evaluations(page, visit, viewed_run):
     same = sorted((each for each in viewed_run.episodes("eval") if each.task == "recall"), key=lambda each: each.id)
     visit(episode=same[3].id)
@@ -348,6 +357,7 @@ def test_a_held_out_example_is_seen_across_evaluations(page, visit, viewed_run):
     expect(page.locator(".chips")).to_contain_text("1 evaluation in which another example had this one's place")
 
 
+@also_exported("visit")
 def test_images_stand_in_their_messages_and_examples(page, visit):
     visit(run="odd", episode="g1.1")
     until(lambda: places_of(SCREEN_COLOUR, page.locator(".result")))
@@ -357,6 +367,7 @@ def test_images_stand_in_their_messages_and_examples(page, visit):
     until(lambda: len(places_of(PHOTO_COLOUR, page.locator("dialog"))) > 10 * 64 * 48)
 
 
+@also_exported("visit")
 def test_text_stays_text(page, visit, viewed_run):
     def assert_harmless(text, times):
         until(lambda: page.locator(".episodes").text_content().count(text) >= times)
@@ -415,13 +426,16 @@ def test_on_a_live_run_an_open_episode_gets_its_news_and_keeps_its_folds(page, t
         summary.click()
         top = top_of(summary)
         journal.add_episode(second := episode("g1", 1), "train")
-        journal.add_group("g1", [replace(first, reward=0.75), second], [], "train", dropped=False)
+        journal.add_group(
+            "g1", [replace(first, reward=0.75, output=f"{GROUP_OUTPUT}judged"), second], [], "train", dropped=False
+        )
         journal.add_step({"step": 1}, {"g1.0": [-0.125] * 30})
         expect(page.locator(".episode-facts")).to_contain_text("Trained in step 1")
         expect(page.locator(".chips button")).to_have_text(["00.75", "11"])
+        expect(fold(page, "Output")).to_contain_text("judged")
         expect(page.locator(".facts").nth(19)).to_contain_text("advantage -0.125")
         expect(summary).to_be_focused()
-        assert top_of(summary) == top and page.locator(".result details[open]").count() == 1
+        assert abs(top_of(summary) - top) < 1 and page.locator(".result details[open]").count() == 1
         page.keyboard.press("t")
         expect(page.locator(".notice")).to_contain_text("The tokenizer was not found")
         expect(summary).to_be_in_viewport()
@@ -447,9 +461,29 @@ def test_a_flood_of_new_episodes_waits_until_the_reader_asks_for_it(page, tmp_pa
         add_step(journal, 2, [episode("g2", index) for index in range(560)])
         page.evaluate("app.tab.refresh()")
         expect(page.locator("#count")).to_have_text("564 episodes")
+        expect(page.get_by_role("button", name="Show new episodes")).to_be_visible()
+        add_step(journal, 3)
+        page.evaluate("app.tab.refresh()")
+        expect(page.locator("#count")).to_have_text("568 episodes")
         expect(listed_ids(page)).to_have_text(["g1.3", "g1.2", "g1.1", "g1.0"])
         page.get_by_role("button", name="Show new episodes").click()
-        expect(listed_ids(page).first).to_have_text("g2.559")
+        expect(listed_ids(page).first).to_have_text("g3.3")
+
+
+def test_a_count_from_before_the_journal_was_all_read_says_so(page, tmp_path):
+    with viewing(run_of(tmp_path / "run", 2)) as address:
+        held = []
+        page.route("**/indexed?*", lambda route: held.append(route))
+        page.goto(f"{address}#episodes")
+        expect(page.locator("#count")).to_have_text("0 episodes · reading the journal, 0%")
+        page.route("**/episodes?*", lambda route: held.append(route))
+        until(lambda: page.evaluate("true") and held)
+        held.pop().continue_()
+        until(lambda: page.evaluate("true") and held)  # The page now knows that all is read, and asks for the list.
+        assert page.locator("#count").inner_text() == "0 episodes · reading the journal, 0%"
+        expect(page.get_by_text("No episode has finished yet")).to_be_hidden()
+        held.pop().continue_()
+        expect(page.locator("#count")).to_have_text("8 episodes")
 
 
 def test_keep_detail_strips_episodes_under_a_reader_and_the_page_says_so(page, tmp_path):

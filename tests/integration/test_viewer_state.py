@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 
 import rollwright as rw
 from integration.viewed_charts import Chart
-from integration.viewing import DEADLINE_SECONDS, tab
+from integration.viewing import DEADLINE_SECONDS, also_exported, tab
 from monitor.journals import add_step, new_run, viewing, writing
 from rollwright.store.lock import FolderLock
 from rollwright.types.observation import RunPlan
@@ -59,6 +59,7 @@ def stopped(tmp_path_factory, tiny):
     return folder / "stopped"
 
 
+@also_exported("show")
 def test_a_run_that_an_error_stopped_says_why_and_how_old_its_last_reward_is(page, show, stopped):
     last = rw.open_run(stopped).metrics()[-1]["step"]
     assert last > 6
@@ -128,8 +129,9 @@ def test_the_command_follows_a_live_run_from_before_its_first_step(page, tmp_pat
                 add_step(journal, step, **{"wait_seconds/episodes": 10.0})
             expect(page.get_by_text("40 episodes in")).to_be_visible()
             tab(page, "Overview")
-            # 990 steps of 10 s.
-            expect(page.locator(".state h2")).to_have_text("Step 10 of 1,000 is done, with about 2 h 45 min left")
+            # 990 steps of 10 s are 2 h 45 min, less the time since the last one.
+            left = re.compile(r"^Step 10 of 1,000 is done, with about 2 h 4[0-5] min left$")
+            expect(page.locator(".state h2")).to_have_text(left)
             process.send_signal(signal.SIGINT)
             assert process.wait(DEADLINE_SECONDS) == 0
             expect(page.locator("#alerts")).to_contain_text("does not answer")

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from integration.viewed_charts import Chart, time_axis
 from integration.viewed_run import TIMEOUT_SECONDS
-from integration.viewing import places_of, tab, until
+from integration.viewing import also_exported, places_of, tab, until
 from monitor.journals import BEGAN, add_step, episode, new_run, viewing
 from rollwright.monitor.viewer import page as export
 from rollwright.monitor.viewer import timeline
@@ -36,6 +36,7 @@ def opened(page):
     return page.locator(".episode-head h2")
 
 
+@also_exported("show")
 def test_every_attempt_of_an_episode_that_held_a_step_up_is_drawn_where_the_axis_says(page, show, viewed_run):
     entries = read_entries(viewed_run.path / "journal", Kind.TRAIN_EPISODE, Kind.EVAL_EPISODE, Kind.ATTEMPT)
     played = [(e["id"], e["timeline"][0][1], e["timeline"][-1][2]) for _, e in entries if e["timeline"]]
@@ -45,9 +46,10 @@ def test_every_attempt_of_an_episode_that_held_a_step_up_is_drawn_where_the_axis
     assert len(attempts) == 3 and attempts[0][1] - attempts[0][0] >= TIMEOUT_SECONDS
     show(viewed_run.path)
     page.goto(f"{page.url}#timeline?step={slow.step}")
-    expect(page.locator(".timeline-names a").first).to_contain_text(f"{slow.id} 3 attempts")
+    name = page.locator(".timeline-names a", has_text=f"{slow.id} 3 attempts")
+    place = name.evaluate("(name) => [...name.parentNode.children].indexOf(name)")
     canvas, axis = page.locator(".timeline-slowest"), time_axis(page)
-    row = canvas.bounding_box()["y"] + 11
+    row = canvas.bounding_box()["y"] + 22 * place + 11
     ends = [x for x, y in on_screen(FAILED, canvas) if abs(y - row) < 1]
     assert [min(ends) + 2, max(ends) - 1] == pytest.approx([axis.pixel(end) for _, end in attempts[:2]], abs=1.5)
     page.mouse.move(axis.pixel(sum(attempts[1]) / 2), row)
@@ -57,6 +59,7 @@ def test_every_attempt_of_an_episode_that_held_a_step_up_is_drawn_where_the_axis
     assert fields(page) == {"episode": slow.id, "attempt": "2"}
 
 
+@also_exported("show")
 def test_a_step_or_an_episode_that_does_not_exist_gets_a_message(page, show, viewed_run):
     show(viewed_run.path)
     tab(page, "Timeline")

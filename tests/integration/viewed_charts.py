@@ -29,6 +29,10 @@ _ON_SCREEN = """(chart) => {
     events: all(".chart-event", (event) => [event.textContent, place(event, 0, 0)[0]]),
   };
 }"""
+_INTO_SIGHT = """(area) => {
+  const { top, bottom } = area.getBoundingClientRect();
+  if (top < 200 || bottom > innerHeight) area.scrollIntoView({ block: "center" });
+}"""
 
 
 def _value_of(label):
@@ -62,7 +66,7 @@ def time_axis(page):
 class Chart:
     def __init__(self, page, metric):
         self.area = page.locator(f'[data-metric="{metric}"] .chart')
-        self.area.evaluate("(area) => area.scrollIntoView({ block: 'center' })")
+        self.area.evaluate(_INTO_SIGHT)
         self.area.locator("> svg").wait_for()
         self.drawn = self.area.evaluate(_ON_SCREEN)
         self.x, self.y = Axis(self.drawn["x"], 0), Axis(self.drawn["y"], 1)

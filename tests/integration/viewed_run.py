@@ -146,7 +146,8 @@ def write_run(folder):
         rw.Task("recall", recall, data=decks, eval_data=[deck(10)], group_reward=judge),
     ]
     sizes = {"steps": STEPS, "groups_per_step": 2, "group_size": GROUP_SIZE, "eval_every": 2, "eval_samples": 2}
-    return rw.train(model=save_model(folder / "model"), tasks=tasks, out=folder / "viewed", lr=1e-3, **sizes)
+    # With a lag, which groups a step takes would depend on how fast they were played.
+    return rw.train(model=save_model(folder / "model"), tasks=tasks, out=folder / "viewed", lr=1e-3, max_lag=0, **sizes)
 
 
 @pytest.fixture(scope="session")

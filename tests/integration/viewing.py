@@ -20,7 +20,7 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-DEADLINE_SECONDS = 60 if os.environ.get("CI") == "true" else 20
+DEADLINE_SECONDS = 60
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +29,16 @@ def browser():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed.")
     expect.set_options(timeout=DEADLINE_SECONDS * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*OFFLINE, "--disable-gpu"])
+        context = browser.new_context(viewport={"width": 1300, "height": 850})
+        context.new_page()  # It keeps the window open, which costs more than most tests.
+        yield context
+        browser.close()
 
 
 @pytest.fixture
 def page(browser):
-    page, faults = browser.new_page(viewport={"width": 1300, "height": 850}), []
+    page, faults = browser.new_page(), []
     page.set_default_timeout(DEADLINE_SECONDS * 1000)
     page.on("pageerror", lambda error: faults.append(error.stack))
     # A poll may outlive the test's server.
@@ -45,12 +49,17 @@ def page(browser):
     assert not faults
 
 
-@pytest.fixture(params=["served", "exported"])
+def also_exported(fixture):
+    """For a test of what an exported file works out for itself. The rest of the page is the same code."""
+    return pytest.mark.parametrize(fixture, ["served", "exported"], indirect=True)
+
+
+@pytest.fixture
 def show(request, page, tmp_path):
     with ExitStack() as stack:
 
         def show(*paths):
-            if request.param == "served":
+            if getattr(request, "param", "served") == "served":
                 return page.goto(stack.enter_context(viewing(*paths)))
             export_html(open_runs(paths), tmp_path / "runs.html")
             return page.goto((tmp_path / "runs.html").as_uri())
@@ -62,6 +71,7 @@ def until(condition):
     deadline = time.monotonic() + DEADLINE_SECONDS
     while not condition():
         assert time.monotonic() < deadline
+        time.sleep(0.1)
 
 
 def places_of(colour, element):
