@@ -52,15 +52,16 @@ def yes_no_run(rng: np.random.Generator, *, yes: float, accuracy: tuple[float, f
         is_yes = rng.random(groups) < yes
         right = rng.beta(0.3 * skill, 0.3 * (1 - skill), groups) if accuracy else np.where(is_yes, 0.99, 0.01)
         said_yes = rng.binomial(size, np.where(is_yes, right, 1 - right))
+        summary = {"groups": groups}
         for key, counts, is_right in ((1, said_yes, is_yes), (0, size - said_yes, ~is_yes)):
             if 2 * counts.sum() > groups * size:
                 rows = [
                     (step * groups + place, count, float(hit) if count else None, [float(not hit)] * (size - count))
                     for place, (count, hit) in enumerate(zip(counts.tolist(), is_right.tolist(), strict=True))
                 ]
-                tasks = {"t": {"answer": {"text": str(key), "key": key, "groups": rows}}}
-                entry = {"type": "Observation", "split": "train", "step": step, "seconds": 1, "tasks": tasks}
-                diagnosis.read(Kind.OBSERVATION, entry)
+                summary["answer"] = {"text": str(key), "key": key, "groups": rows}
+        entry = {"type": "Observation", "split": "train", "step": step, "seconds": 1, "tasks": {"t": summary}}
+        diagnosis.read(Kind.OBSERVATION, entry)
         metrics = {"step": step, "groups/t": groups, "reward_min/t": 0, "reward_max/t": 1}
         diagnosis.read(Kind.STEP, {"metrics": metrics})
     return warns(diagnosis, "same_answer")

@@ -34,9 +34,9 @@ def test_missing_and_broken_metrics_are_passed_over(rows):
 
 
 def test_a_finding_does_not_flicker_at_its_threshold_but_can_begin_anew():
-    values = ([0.45] * 4 + [0.55] * 4) * 3 + [1.0] * 8 + [0.2] * 4
+    values = ([0.45] * 4 + [0.55] * 4) * 3 + [1.0] * 48 + [0.2] * 4
     spans = [(f.first_step, f.last_step, f.active) for f in diagnose(steps("ess", values), {})]
-    assert spans == [(4, 25, False), (35, 36, True)]
+    assert spans == [(4, 25, False), (75, 76, True)]
 
 
 @pytest.mark.parametrize("values", [[1e-7] * 8 + [1e-5] * 8, [0.004] * 8 + [0.015] * 8, [0.01] * 8 + [1] + [0.01] * 8])
@@ -49,10 +49,10 @@ def test_a_resume_says_a_finding_again_only_if_it_begins_anew(tmp_path):
     with closing(folder):
         folder.begin(parse_settings({"model": "owner/name", "out": tmp_path, "tasks": task}), {})
     said = []
-    for start, values in ((1, [0.2] * 5), (6, [0.2] * 5), (11, [1.0] * 5 + [0.2] * 5)):
+    for start, values in ((1, [0.2] * 5), (6, [0.2] * 5), (11, [1.0] * 45 + [0.2] * 5)):
         with (
             closing(JournalWriter(folder.journal_path)) as journal,
-            reporting(folder, 20, start > 1, journal) as reporter,
+            reporting(folder, 60, start > 1, journal) as reporter,
         ):
             for metrics in steps("ess", values, start):
                 journal.add_step(metrics, {})

@@ -5,7 +5,9 @@ import re
 import pytest
 
 from monitor.runs import QUESTIONS, Timed, virtual_run
+from rollwright.monitor.diagnosis import Diagnosis
 from rollwright.orchestrator.ports import GroupScored
+from rollwright.store.entries import Kind
 from simulation.virtual import Script
 
 OPTIONS = {"steps": 1, "groups_per_step": 16, "group_size": 4, "max_lag": 0, "task": {"timeout": 10_000}}
@@ -98,3 +100,29 @@ def test_rewards_that_are_still_to_come_from_the_group_are_not_taken_for_zeros(t
     run = virtual_run(tmp_path, lambda _: Script([(5, 1)], 0), **options)
     assert "64 of 64 started episodes have finished, after 5 sampled tokens on average. [" in run.log
     assert not run.warnings
+
+
+def test_quick_failures_in_a_later_step_are_not_taken_for_a_task_that_earlier_steps_showed_to_work(tmp_path):
+    def script(job):
+        succeeds = job.info.index > 1
+        is_slow = succeeds and int(job.group[1:]) >= 32
+        return Script([(5, 200 if is_slow else 1)], succeeds)
+
+    run = virtual_run(tmp_path, script, **OPTIONS | {"steps": 3})
+    assert "32 scored 0 each" in run.log and not run.warnings
+
+
+@pytest.mark.parametrize(("pause", "times"), [(10, 1), (50, 2)])
+def test_a_finding_that_is_soon_back_is_not_said_again(pause, times):
+    diagnosis, said = Diagnosis({}), []
+    for step, ess in enumerate([0.1] * 5 + [1] * pause + [0.1] * 5, start=1):
+        said += diagnosis.read(Kind.STEP, {"metrics": {"step": step, "ess": ess}})
+    assert len(said) == len(diagnosis.findings()) == times and diagnosis.findings()[-1].active
+
+
+def test_a_first_step_whose_replies_were_all_cut_off_for_nothing_is_enough():
+    diagnosis = Diagnosis({"tasks": [{"name": "t", "max_tokens": 48}]})
+    counts = {"groups/t": 8, "flat_groups/t": 8, "replies/t": 64, "cut_off_replies/t": 63}
+    first, second, third = (diagnosis.read(Kind.STEP, {"metrics": {"step": n, **counts}}) for n in (1, 2, 3))
+    assert [finding.name for finding in first + second] == ["truncated_replies/t"]
+    assert "cut off by `max_tokens`, which is the likely cause" in third[0].text

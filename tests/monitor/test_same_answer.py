@@ -23,29 +23,53 @@ def yes_is_right(number, _):
 
 
 def turn(reply, prompt):
-    fields = {"text": reply}
+    fields = reply if isinstance(reply, dict) else {"text": reply}
     if isinstance(reply, tuple):
         fields = {"tool_calls": [{"function": {"name": reply[0], "arguments": json.dumps(reply[1])}}]}
     return Turn(prompt_ids=[prompt], token_ids=[], logprobs=[], versions=[], **fields)
 
 
-def found(replies, reward=yes_is_right, prompt=lambda number: number, label=target, **settings):
-    """`replies` and `reward` take the number of the example and that of the episode. A pair is a tool call."""
+def told(replies, reward=yes_is_right, prompt=lambda number: number, label=target, ahead=1, size=8, **settings):
+    """`replies` and `reward` take the number of the example and that of the episode. A pair is a tool call.
+
+    The `size` groups of each of `ahead` steps finish together.
+    """
     watch, diagnosis = StepWatch([], lambda: 0.0), Diagnosis({"tasks": [{"name": "t"}], **settings})
-    for step in range(1, 9):
-        batch = []
-        for number in range(8 * step, 8 * step + 8):
-            group = Group(number=number, task="t", example={"id": number % 5, "target": label(number)}, size=4)
-            for index in range(4):
-                turns = [turn(reply, prompt(number)) for reply in replies(number, 4 * number + index)]
-                fields = {"task": "t", "example": group.example, "group": group.id, "turns": turns}
-                group.episodes.append(Episode(id=f"{group.id}.{index}", reward=reward(number, index), **fields))
-            watch.settled(group)
-            batch += group.episodes
+
+    def play(number):
+        group = Group(number=number, task="t", example={"id": number % 5, "target": label(number)}, size=4)
+        for index in range(4):
+            turns = [turn(reply, prompt(number)) for reply in replies(number, 4 * number + index)]
+            fields = {"task": "t", "example": group.example, "group": group.id, "turns": turns}
+            group.episodes.append(Episode(id=f"{group.id}.{index}", reward=reward(number, index), **fields))
+        watch.settled(group)
+        return group.episodes
+
+    played = []
+    for step in range(1, 64 // size + 1):
+        played = played or [each for number in range(size * step, size * (step + ahead)) for each in play(number)]
+        batch, played = played[: 4 * size], played[4 * size :]
         if observation := watch.end_step(step):
             diagnosis.read(Kind.OBSERVATION, to_builtins(observation))
-        diagnosis.read(Kind.STEP, {"metrics": {"step": step, **symptoms(batch, {})}})
-    return [finding.text for finding in diagnosis.findings() if finding.kind == "same_answer"]
+        flat = {episode.id: [0] for episode in batch}
+        diagnosis.read(Kind.STEP, {"metrics": {"step": step, **symptoms(batch, flat)}})
+    return diagnosis.findings()
+
+
+def found(replies, **options):
+    return [finding.text for finding in told(replies, **options) if finding.kind == "same_answer"]
+
+
+def test_steps_whose_groups_finished_early_do_not_hide_it():
+    [text] = found(lambda *_: ["Yes"], ahead=2, size=4)
+    assert "answered 'Yes'" in text
+
+
+@pytest.mark.parametrize(("one_in", "kinds"), [(4, ["flat_groups", "same_answer"]), (8, []), (1000, ["solved"])])
+def test_a_constant_that_is_mostly_right_has_not_solved_its_task(one_in, kinds):
+    findings = told(lambda *_: ["Yes"], reward=lambda number, _: float(number % one_in > 0), size=4)
+    assert sorted(finding.kind for finding in findings) == kinds
+    assert all("answered 'Yes'" in finding.text for finding in findings if finding.severity == "warning")
 
 
 @pytest.mark.parametrize(
@@ -58,6 +82,7 @@ def found(replies, reward=yes_is_right, prompt=lambda number: number, label=targ
         (lambda _, n: [f"Case {n}. <answer>B</answer>"], "'B'"),
         (lambda _, n: [f"I weighed {n} things.\n\nYes."], "'Yes.'"),
         (lambda _, n: [f"Yes, for {n} reasons"], "'Yes'"),
+        (lambda _, n: [f"Yes, {n % 5}"], "'Yes'"),
         (lambda _, n: [("search", {"for": n}), "Yes"], "'Yes'"),
         (lambda _, n: [("search", {"for": n}), ("submit", {"answer": "yes"})], "'yes'"),
         (lambda _, n: ["left"] * (1 + n % 7), "'left'"),
@@ -85,10 +110,11 @@ def test_one_answer_is_found_and_quoted(replies, quote):
         (lambda number, _: [f"1. Take {number}.\n2. Halve it.\nHope this helps!"], {}),
         (lambda number, _: [["5", "-5", "0.5", "0,5"][number % 4]], {}),
         (lambda number, _: ["+-"[number % 2]], {}),
+        (lambda *_: [{"reasoning": "Let me see", "finish_reason": "length"}], {"reward": lambda *_: 0.0}),
     ],
     ids=[
         *("right", "constant is right", "constant is the best", "noisy reward", "one example", "warm start"),
-        *("done", "submit", "code", "list", "numbers", "signs"),
+        *("done", "submit", "code", "list", "numbers", "signs", "cut off while thinking"),
     ],
 )
 def test_what_only_looks_like_one_answer(replies, options):

@@ -33,7 +33,7 @@ def test_the_estimate_is_the_time_that_the_rest_takes_with_its_evaluations(tmp_p
     assert len(re.findall(r"step \d+/12 .* left \d", run.log)) == 11
 
 
-def test_a_resume_keeps_the_pace_from_before_and_takes_the_new_length():
+def test_a_resume_takes_the_new_length_and_keeps_the_old_pace_only_until_it_has_its_own():
     diagnosis = Diagnosis({})
 
     def step(number, seconds, waited):
@@ -49,6 +49,18 @@ def test_a_resume_keeps_the_pace_from_before_and_takes_the_new_length():
     assert diagnosis.seconds_left() == 180
     step(3, 500, 1)
     assert diagnosis.seconds_left() == 170
+    step(4, 2, 2)
+    assert diagnosis.seconds_left() == 32
+
+
+def test_steps_that_are_sampled_together_share_their_time():
+    diagnosis, paces = Diagnosis({}), []
+    diagnosis.read(Kind.START, {"settings": {"max_lag": 1}})
+    diagnosis.read(Kind.OBSERVATION, {"type": "Plan", "steps": 100})
+    for step, seconds in enumerate([60, 0, *[30, 0] * 7], start=1):
+        diagnosis.read(Kind.STEP, {"metrics": {"step": step, "wait_seconds/episodes": seconds}})
+        paces.append(diagnosis.seconds_left() / (100 - step))
+    assert paces == [60, 30, 30] + [15] * 13
 
 
 @pytest.mark.parametrize(("seconds", "text"), [(0.2, "0s"), (59.7, "1m00s"), (1500, "25m"), (7199, "2h00m")])

@@ -1,6 +1,8 @@
 """Says what is wrong with a run, from a few kinds of entry in its journal."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any, Literal
 
 from msgspec import Struct, convert
@@ -17,6 +19,9 @@ from rollwright.types.observation import Observation, RunPlan, TaskSummary
 
 _Key = tuple[str, str]
 """A finding's kind and its task."""
+
+_QUIET_STEPS = 32
+"""A finding that is back within so many steps is the same one, and is not said again."""
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -44,7 +49,7 @@ class Diagnosis:
         self._bottleneck = Bottleneck(settings)
         self._time_left = TimeLeft()
         self._open: dict[_Key, Finding] = {}
-        self._ended: list[Finding] = []
+        self._ended: defaultdict[_Key, list[Finding]] = defaultdict(list)
         self._observed: Mapping[str, TaskSummary] = {}
         """What was observed of the step whose entry comes next."""
         self._wait: Finding | None = None
@@ -67,7 +72,7 @@ class Diagnosis:
 
     def findings(self) -> list[Finding]:
         """In the order in which they began, then a wait that is still going on, and then the bottleneck."""
-        found = sorted([*self._ended, *self._open.values()], key=lambda finding: finding.first_step)
+        found = sorted(chain(*self._ended.values(), self._open.values()), key=lambda finding: finding.first_step)
         return self._unsilenced([*found, self._wait] if self._wait else found) + self.bottleneck()
 
     def bottleneck(self) -> list[Finding]:
@@ -133,10 +138,13 @@ class Diagnosis:
             if earlier := before.pop(key, None):
                 text = symptom.text if symptom.clear else earlier.text
                 self._open[key] = replace(earlier, text=text, last_step=step)
+            elif symptom.clear and (ended := self._ended[key]) and step - ended[-1].last_step <= _QUIET_STEPS:
+                self._open[key] = replace(ended.pop(), text=symptom.text, last_step=step, active=True)
             elif symptom.clear:
                 self._open[key] = _finding(symptom, step, step)
                 begun.append(self._open[key])
-        self._ended += [replace(finding, active=False) for finding in before.values()]
+        for key, finding in before.items():
+            self._ended[key].append(replace(finding, active=False))
         return begun
 
     def _unsilenced(self, findings: Iterable[Finding]) -> list[Finding]:

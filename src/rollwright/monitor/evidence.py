@@ -99,7 +99,7 @@ class Evidence:
             summary = observed.get(task, _NOTHING)
             if summary.retries:
                 metrics[f"retries/{task}"], self.retry_causes[task] = summary.retries.total, summary.retries.cause
-            if summary.answer or metrics.get(f"groups/{task}"):
+            if summary.groups:  # Not the step's own, which may have finished before the last step did.
                 self._add_answer(task, summary.answer)
         self._rows.append(metrics)
         for key, counts in self._counts.items():
@@ -148,6 +148,17 @@ class Evidence:
 
     def highest(self, task: str) -> float:
         return self._extremes.get(task, (0, 0))[1]
+
+    def constant_answer(self, task: str) -> str | None:
+        """The answer that nearly all episodes of the window gave, if that was wrong for several examples."""
+        answers = [answer for step, answer in self.answers[task] if step > self.step - self.steps]
+        groups = [group for answer in answers for group in answer.groups]
+        same, others = sum(group.same for group in groups), sum(len(group.others) for group in groups)
+        wrong = {each.prompt for each in groups if each.best is not None and self.attained(task, each.best) < SOLVED}
+        return answers[-1].text if len(groups) >= MIN_COUNT and len(wrong) > 1 and same >= 9 * others else None
+
+    def has_given_more(self, task: str, reward: float) -> bool:
+        return task in self._extremes and self.highest(task) > reward
 
     def current(self, key: str) -> str:
         """Such as " (now 0.03)", to follow a setting's name."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from rollwright.config.settings import is_supervised
 from rollwright.monitor.evidence import MIN_COUNT, SOLVED, Evidence, Symptom, number, quoted, span
+from rollwright.monitor.symptoms import constant_fix
 from rollwright.types.episode import Metrics
 
 _MIN_EXAMPLES = 4
@@ -64,8 +65,7 @@ def _same_answer(evidence: Evidence, task: str) -> Symptom | None:
         f"Task {task!r}: the model gives one answer whatever it is asked. {same} of {episodes} episodes "
         f"({same / episodes:.0%}) on {len(examples)} different examples in {span(first, last)} answered "
         f"{quoted(latest.text)}, which scored low on {len(wrong_examples)} of those examples. The reward is what a "
-        "constant earns. Balance the answers in `data`, and check that `reward` does not pay for a constant. Then "
-        f"start again with a lower `lr`{evidence.current('lr')}, or with `kl` or `entropy_bonus`."
+        f"constant earns. {constant_fix(evidence)}"
     )
     return Symptom("same_answer", task, text, same >= 0.9 * episodes and right_otherwise <= 0.1 * wrong)
 

@@ -78,7 +78,8 @@ def _no_signal(task: str, seen: TaskSummary, when: str, evidence: Evidence) -> I
     if not seen.rewards or is_supervised(evidence.settings.get("loss")):
         return
     lowest, mean, highest = seen.rewards
-    if lowest == highest and evidence.attained(task, mean) < SOLVED:
+    # If a step has had better episodes, these are only the quick ones. Should they be all, the steps will show it.
+    if lowest == highest and evidence.attained(task, mean) < SOLVED and not evidence.has_given_more(task, highest):
         facts = (
             f"Task {task!r}: all {seen.scored} episodes that have been scored {when} got {mean:.3g}, after "
             f"{seen.tokens:.0f} sampled tokens on average. Equal rewards give no gradient."
@@ -94,7 +95,7 @@ def _no_signal(task: str, seen: TaskSummary, when: str, evidence: Evidence) -> I
             return
         fix = (
             f"One reply ends in {quoted(seen.ending)}. Check that the `reward` finds the answer in such a reply. If "
-            "it does, the task is too hard: give partial credit, or use easier `data`."
+            "it does, the task may be too hard: give partial credit, or use easier `data`."
         )
         yield Symptom("filtered_groups" if seen.rejected else "flat_groups", task, f"{facts} {fix}", True)
     elif seen.rejected >= max(3 * MIN_COUNT, 0.8 * seen.groups) or seen.rejected == seen.groups >= MIN_COUNT:

@@ -54,11 +54,19 @@ def _idle_symptom(evidence: Evidence, kind: str, task: str, facts: str, reward: 
     attained = evidence.attained(task, reward)
     bottom, top = evidence.reward_range(task)
     facts += f" {reward:.3g}, on a range of {bottom:.3g} to {top:.3g}."
-    threshold = SOLVED - 0.1 if ("solved", task) in evidence.holding else SOLVED
+    # Whichever of the two findings holds has the benefit of the doubt.
+    threshold = SOLVED + 0.1 * ((kind, task) in evidence.holding) - 0.1 * (("solved", task) in evidence.holding)
+    constant = evidence.constant_answer(task)
     if attained >= threshold:
         text = f"Task {task!r} is mostly solved: {facts} To learn more, give it harder `data` or a lower `weight`."
-        return Symptom("solved", task, text, clear, "info")
-    if attained <= 1 - SOLVED:
+        return Symptom("solved", task, text, clear and constant is None, "info")
+    if attained <= 1 - SOLVED and 2 * evidence.total(f"cut_off_replies/{task}") > evidence.total(f"replies/{task}"):
+        fix = "Most replies were cut off by `max_tokens`, which is the likely cause."
+    elif ("same_answer", task) in evidence.holding:
+        fix = "The cause is that the model gives one answer whatever it is asked."
+    elif constant is not None:
+        fix = f"Nearly every episode answered {quoted(constant)}, also where that scored low. {constant_fix(evidence)}"
+    elif attained <= 1 - SOLVED:
         fix = (
             "Hardly an episode succeeds. Read a few, to check the `reward`. Then give partial credit, use easier "
             "`data`, or raise `group_size`."
@@ -71,6 +79,13 @@ def _idle_symptom(evidence: Evidence, kind: str, task: str, facts: str, reward: 
             "`group_size`, or use a `reward` with finer steps."
         )
     return Symptom(kind, task, f"Task {task!r}: {facts} {fix}", clear)
+
+
+def constant_fix(evidence: Evidence) -> str:
+    return (
+        "Balance the answers in `data`, and check that `reward` does not pay for a constant. Then start again with a "
+        f"lower `lr`{evidence.current('lr')}, or with `kl` or `entropy_bonus`."
+    )
 
 
 def _is_majority(some: Sequence[float], groups: Sequence[float]) -> bool:
@@ -93,7 +108,7 @@ def entropy_collapse(evidence: Evidence) -> Iterator[Symptom]:
         return
     unsolved = []
     for task, reward in evidence.rewards.items():
-        if reward.level is None:
+        if reward.level is None or ("same_answer", task) in evidence.holding:  # That finding says more.
             continue
         attained = evidence.attained(task, reward.level)
         if attained < SOLVED:
@@ -270,7 +285,8 @@ def _share(evidence: Evidence, task: str, part: str, whole: str, limit: float, n
     half = WINDOW // 2
     late, late_total = (sum(list(evidence.counts(f"{key}/{task}"))[-half:]) for key in (part, whole))
     if evidence.steps < WINDOW:
-        clear = evidence.steps >= 2 and count >= 3 * limit * total
+        taught_nothing = 0 < evidence.total(f"groups/{task}") == evidence.total(f"flat_groups/{task}")
+        clear = (evidence.steps >= 2 or taught_nothing) and count >= 3 * limit * total
     else:
         falling = late * (total - late_total) < 0.75 * (count - late) * late_total
         clear = count >= limit * total and late >= limit * late_total and not falling

@@ -155,13 +155,17 @@ class TimeLeft:
         self._evaluated: int | None = None
         self._steps: deque[float] = deque(maxlen=_TIMED_STEPS)
         self._evaluations: deque[float] = deque(maxlen=_TIMED_EVALUATIONS)
-        self._warming_up = True
-        self._first_step: float | None = None
+        self._steps_since_start = 0
+        self._cycle = 1
+        """So many steps may be sampled together, of which the first then takes long and the others no time."""
+        self._step_seconds: float | None = None
+        self._has_warmed_up = False
         self._first_evaluation = 0.0
-        """These two include warming up, and count only until there are others."""
+        """It includes warming up, and counts only until there are others."""
 
     def start(self, settings: Mapping[str, Any]) -> None:
-        self._eval_every, self._warming_up = settings.get("eval_every"), True
+        self._eval_every, self._steps_since_start = settings.get("eval_every"), 0
+        self._cycle = min((settings.get("max_lag") or 0) + 1, _TIMED_STEPS)
 
     def plan(self, steps: int) -> None:
         self._total = steps
@@ -175,17 +179,20 @@ class TimeLeft:
         evaluation = number(metrics.get("wait_seconds/evaluation")) or 0
         if step == 1:
             self._first_evaluation = max((number(metrics.get("seconds")) or 0) - waited, 0)
-        if self._warming_up:  # After a resume, it also had episodes that were played before.
-            self._first_step = waited - evaluation
-        else:
-            self._steps.append(waited - evaluation)
-            if evaluation:
-                self._evaluations.append(evaluation)
-        self._step, self._warming_up = step, False
+        if evaluation and self._steps_since_start:
+            self._evaluations.append(evaluation)
+        self._step = step
+        self._steps.append(waited - evaluation)
+        self._steps_since_start += 1
+        # A start's first cycle warms up and, after a resume, has episodes that were played before.
+        cycles = min(self._steps_since_start - self._cycle, _TIMED_STEPS) // self._cycle
+        if cycles > 0:
+            self._step_seconds, self._has_warmed_up = fmean(list(self._steps)[-cycles * self._cycle :]), True
+        elif not self._has_warmed_up:
+            self._step_seconds = fmean(self._steps)
 
     def seconds(self) -> float | None:
-        each_step = fmean(self._steps) if self._steps else self._first_step
-        if self._total is None or each_step is None:
+        if self._total is None or (each_step := self._step_seconds) is None:
             return None
         each_evaluation = fmean(self._evaluations) if self._evaluations else self._first_evaluation
         return max(self._total - self._step, 0) * each_step + self._evaluations_left(self._total) * each_evaluation

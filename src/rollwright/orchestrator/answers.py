@@ -20,6 +20,8 @@ from rollwright.types.turn import Turn
 
 _MAX_GROUPS = 128
 """Of one step. More would show nothing new."""
+_FIRST_GROUPS = 8
+"""The rest of a step is read only if these have a common answer, which spares a healthy run the time."""
 _MAX_LETTERS = 300
 """How far from its end a reply is searched for its final answer. Longer replies are compared letter by letter."""
 _MAX_LABEL_LETTERS = 40
@@ -46,27 +48,27 @@ class Answers:
 
     def __init__(self) -> None:
         self._groups: list[tuple[int, list[_Answer]]] = []
+        self._is_varied = False
         self._values: defaultdict[str, set[str]] = defaultdict(set)
         """The short values that each field of the examples has had."""
         self._labels: set[str] = set()
         """Those of the fields that vary."""
 
     def add(self, group: Sequence[Episode]) -> None:
-        episodes = list(filter(episode_completed, group))
-        if episodes and len(self._groups) < _MAX_GROUPS:
+        if self._is_varied or len(self._groups) == _MAX_GROUPS:
+            return
+        if episodes := list(filter(episode_completed, group)):
             self._learn_labels(episodes[0].example)
             self._groups.append((_prompt_checksum(episodes[0]), list(map(self._answer_of, episodes))))
+            self._is_varied = len(self._groups) == _FIRST_GROUPS and _majority(self._groups) is None
 
     def take(self) -> CommonAnswer | None:
         """None unless most episodes gave one answer."""
-        groups, self._groups = self._groups, []
-        answers = [answer for _, group in groups for answer in group]
-        if not answers:
+        groups, self._groups, self._is_varied = self._groups, [], False
+        if (key := _majority(groups)) is None:
             return None
-        [(key, count)] = Counter(answer.key for answer in answers).most_common(1)
-        if 2 * count <= len(answers):
-            return None
-        [(text, _)] = Counter(answer.text for answer in answers if answer.key == key).most_common(1)
+        texts = Counter(answer.text for _, group in groups for answer in group if answer.key == key)
+        [(text, _)] = texts.most_common(1)
         rows = []
         for prompt, group in groups:
             same = [answer.reward for answer in group if answer.key == key]
@@ -88,6 +90,9 @@ class Answers:
         reward = float(episode.reward or 0)
         if last.tool_calls:
             text, candidates = _call_text(last), _arguments(last)
+        elif last.finish_reason == "length" and not last.text.strip():
+            # It was cut off while it reasoned. That is no answer, and so is like no other.
+            return _Answer(_checksum(episode.id), "", reward)
         elif marked := _marked_answer(last.text):
             text, candidates = marked, [marked]
         else:
@@ -101,6 +106,12 @@ class Answers:
         return _Answer(_checksum(*actions[:-1], _normal(text)), text.strip(), reward)
 
 
+def _majority(groups: Sequence[tuple[int, list[_Answer]]]) -> int | None:
+    """The key of the answer that more than half of the episodes gave."""
+    keys = Counter(answer.key for _, group in groups for answer in group)
+    return next((key for key, count in keys.most_common(1) if 2 * count > keys.total()), None)
+
+
 def _is_small_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 10**_MAX_LABEL_LETTERS
 
@@ -111,10 +122,15 @@ def _marked_answer(text: str) -> str | None:
 
 
 def _outer_clauses(text: str) -> list[str]:
-    """As in "..., so: yes." and in "Yes, because ...". A number at the start only begins a list."""
+    """As in "..., so: yes." and in "Yes, because ...". A number at the start only begins a list.
+
+    One at the end comes second, since "Yes, 12" may be an explanation that was cut off.
+    """
     text = text.strip()
     first, last = _CLAUSE_END.split(text[:_MAX_LETTERS], maxsplit=1)[0], _CLAUSE_END.split(text[-_MAX_LETTERS:])[-1]
-    return [last, first] if any(map(str.isalpha, first)) else [last]
+    if not any(map(str.isalpha, first)):
+        return [last]
+    return [last, first] if any(map(str.isalpha, last)) else [first, last]
 
 
 def _call_text(turn: Turn) -> str:

@@ -123,14 +123,13 @@ class StepWatch:
         self._tallies["eval"].clear()
 
     def end_step(self, step: int) -> Observation | None:
-        """None if the step's metrics say it all."""
+        """None if nothing was played since the last step, as when `max_lag` let this one's groups finish early."""
         tasks = {}
         for task, tally in sorted(self._tallies["train"].items()):
             if answer := self._answers[task].take():
                 text = without_secrets(answer.text)
                 answer.text = text if len(text) <= _QUOTED_LETTERS else text[:_QUOTED_LETTERS] + "..."
-            if answer or tally.retries:
-                tasks[task] = TaskSummary(answer=answer, retries=_commonest(tally.retries))
+            tasks[task] = TaskSummary(groups=tally.groups, answer=answer, retries=_commonest(tally.retries))
         self._tallies["train"].clear()
         since, self._since = self._since, self._now()
         self.due_at = self._since + LONG_WAIT_SECONDS

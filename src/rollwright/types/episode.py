@@ -70,7 +70,7 @@ class EpisodeId(NamedTuple):
 
 
 def split_of(group: str) -> Split:
-    return GroupId.parse(group).split
+    return "eval" if group.startswith("eval") else "train"
 
 
 class Span(NamedTuple):

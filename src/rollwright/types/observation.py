@@ -68,7 +68,7 @@ class TaskSummary(Struct, kw_only=True, omit_defaults=True):
 
 
 class Observation(Struct, kw_only=True, tag=True):
-    """Made during a long wait, and at the end of a step that had retries or a common answer."""
+    """Made during a long wait, and at the end of a step."""
 
     split: Split
     step: int
