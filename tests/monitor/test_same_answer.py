@@ -46,7 +46,7 @@ def told(replies, reward=yes_is_right, prompt=lambda number: number, label=targe
         return group.episodes
 
     played = []
-    for step in range(1, 64 // size + 1):
+    for step in range(1, settings.get("steps", 64 // size) + 1):
         played = played or [each for number in range(size * step, size * (step + ahead)) for each in play(number)]
         batch, played = played[: 4 * size], played[4 * size :]
         if observation := watch.end_step(step):
@@ -69,7 +69,11 @@ def test_steps_whose_groups_finished_early_do_not_hide_it():
 def test_a_constant_that_is_mostly_right_has_not_solved_its_task(one_in, kinds):
     findings = told(lambda *_: ["Yes"], reward=lambda number, _: float(number % one_in > 0), size=4)
     assert sorted(finding.kind for finding in findings) == kinds
-    assert all("answered 'Yes'" in finding.text for finding in findings if finding.severity == "warning")
+
+
+def test_flat_groups_quote_the_answer_before_it_is_a_finding_of_its_own():
+    finding = told(lambda *_: ["Yes"], reward=lambda number, _: float(number > 4), size=1, steps=8)[0]
+    assert finding.kind == "flat_groups" and "Nearly every episode answered 'Yes'" in finding.text
 
 
 @pytest.mark.parametrize(
