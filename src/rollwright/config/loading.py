@@ -173,13 +173,18 @@ def assign(values: dict[str, Any], keys: list[str], value: Any) -> None:
             del holder[slot]
 
 
-def _find(items: list[Any], key: str, keys: list[str]) -> int:
-    """The index of the table that has `key` as its name or, failing that, as its index."""
+def indices_by_key(items: list[Any]) -> dict[str, int]:
+    """An override finds an item of a list by its name or, failing that, by its index."""
     indices = {
         str(item["name"]): index for index, item in enumerate(items) if isinstance(item, dict) and "name" in item
     }
     for index in range(len(items)):
         indices.setdefault(str(index), index)
+    return indices
+
+
+def _find(items: list[Any], key: str, keys: list[str]) -> int:
+    indices = indices_by_key(items)
     if key not in indices:
         raise SettingsError(
             f"Cannot set `{'.'.join(keys)}`: the config file has no entry {key!r} there. {suggest(key, indices)}"

@@ -1,12 +1,11 @@
 """The model of any step of a run, and forks. Both start from what the run's folder still has of that step."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from rollwright.driver.relearning import Assignments, relearn
 from rollwright.orchestrator.life import best_of
-from rollwright.store.export import new_path
+from rollwright.store.export import check_outside, new_path
 from rollwright.store.folder import RunFolder
 from rollwright.store.fork import RunAtStep, fork_record
 from rollwright.store.run import Run
@@ -19,7 +18,7 @@ Convert = Callable[[Path, Path], object]
 
 def export_step(run: Run, dest: Path, step: int, convert: Convert, given: Assignments) -> None:
     at_step = RunAtStep(RunFolder(run.path), step)
-    _check_outside(dest, at_step.folder.checkpoints_path)
+    check_outside(dest, at_step.folder.checkpoints_path)
     with new_path(dest) as draft:
         if at_step.is_saved:
             with at_step.reading_checkpoint() as checkpoint:
@@ -35,7 +34,7 @@ def export_step(run: Run, dest: Path, step: int, convert: Convert, given: Assign
 def export_best(run: Run, dest: Path, convert: Convert, given: Assignments) -> int:
     """The model in best/ or, if none was kept, that of the best evaluation. Returns its step."""
     if kept := run.best_evaluation():
-        _check_outside(dest, run.best_model_path)
+        check_outside(dest, run.best_model_path)
         with new_path(dest) as draft:
             convert(run.best_model_path, draft)
             if run.best_evaluation() != kept:
@@ -55,13 +54,8 @@ def fork_run(run: Run, new: Path, step: int) -> bool:
     """False if `new` is that fork already."""
     if fork_record(new) == {"parent": str(run.path), "step": step}:
         return False
-    _check_outside(new, run.path)
+    check_outside(new, run.path)
     at_step = RunAtStep(RunFolder(run.path), step)
     with new_path(new) as draft:
         at_step.copy_to(draft, new)
     return True
-
-
-def _check_outside(path: Path, source: Path) -> None:
-    if Path(os.path.realpath(path)).is_relative_to(source.resolve()):
-        raise SettingsError(f"{path} is in {source}, which is to be copied. Choose another place.")

@@ -13,6 +13,7 @@ from rollwright.store.run import Run
 from rollwright.types.episode import Metrics
 from rollwright.types.errors import SettingsError
 from rollwright.types.life import EarlyEnd
+from rollwright.utils.user_code import unused_name
 
 _PARAMETERS = ("event", "metrics", "run")
 _SHAPE = (
@@ -41,17 +42,13 @@ def check_held_out(settings: Settings, data: Sequence[TaskData]) -> list[str]:
 
 def load_callbacks(settings: Settings) -> Callbacks:
     given = settings.callbacks
-    callbacks = {}
+    callbacks: dict[str, Callable[[CallbackEvent, Metrics], Any]] = {}
     for code in given if isinstance(given, list | tuple) else [] if given is None else [given]:
         function = resolve_function(code, "A callback") if isinstance(code, str) else code
         inner = getattr(function, "func", function)
-        name = base = getattr(inner, "__name__", type(inner).__name__)
+        name = getattr(inner, "__name__", type(inner).__name__)
         _check_callback(function, f"The callback {name!r}")
-        count = 1
-        while name in callbacks:
-            count += 1
-            name = f"{base}_{count}"
-        callbacks[name] = partial(_with_run, function, Run(settings.out))
+        callbacks[unused_name(name, callbacks)] = partial(_with_run, function, Run(settings.out))
     return callbacks
 
 

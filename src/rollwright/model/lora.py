@@ -55,9 +55,14 @@ def lora_layers(module: Any) -> list[tuple[str, Any]]:
     return [(path, layer) for path, layer in module.named_modules() if hasattr(layer, "lora_A")]
 
 
+def _adapted_paths(module: Any) -> list[str]:
+    """Without the LoRAs on bare parameters, such as a mixture's experts."""
+    return [path for path, layer in lora_layers(module) if not hasattr(layer, "parameter_name")]
+
+
 def check_for_sglang(module: Any) -> None:
     """`module` has its LoRA."""
-    adapted = {path for path, layer in lora_layers(module) if not hasattr(layer, "parameter_name")}
+    adapted = set(_adapted_paths(module))
     for path in sorted(adapted):
         parent, _, name = path.rpartition(".")
         siblings = dict(module.get_submodule(parent).named_children())
@@ -99,7 +104,7 @@ def _add_to_targets(module: Any, config: Any, targets: str | list[str]) -> None:
         if isinstance(targets, str) and is_unknown:
             fault += ' Text is a regular expression for a whole path. Give names as a list, such as ["a", "b"].'
         raise SettingsError(f"`lora.targets` is {targets!r}, which {fault} {choices}") from None
-    adapted = [path for path, layer in lora_layers(module) if not hasattr(layer, "parameter_name")]
+    adapted = _adapted_paths(module)
     for name in [] if isinstance(targets, str) else targets:
         # peft moves the names of a mixture's experts and routers to `target_parameters`.
         is_parameter = config.target_parameters and name not in config.target_modules

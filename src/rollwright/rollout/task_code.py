@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
@@ -23,6 +23,7 @@ from rollwright.config.task import (
 )
 from rollwright.types.errors import SettingsError
 from rollwright.utils.checks import suggest
+from rollwright.utils.user_code import unused_name
 from rollwright.workers import heartbeat
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ def load_reward_models(tasks: Iterable[TaskCode]) -> None:
             model.load()
 
 
-def named_rewards(rewards: Rewards | None, taken: Container[str] = ()) -> dict[str, Reward]:
+def named_rewards(rewards: Rewards | None, taken: Collection[str] = ()) -> dict[str, Reward]:
     """The parts of `reward` or `group_reward`. Those that the user has not named get names that are not `taken`."""
     if rewards is None:
         return {}
@@ -94,12 +95,7 @@ def named_rewards(rewards: Rewards | None, taken: Container[str] = ()) -> dict[s
     named: dict[str, Reward] = {}
     is_list = isinstance(rewards, Sequence) and not isinstance(rewards, str) and not callable(rewards)
     for reward in cast(Sequence[Reward], rewards if is_list else [rewards]):
-        name = _name_of(reward)
-        count = 1
-        while name in named or name in taken:
-            count += 1
-            name = f"{_name_of(reward)}_{count}"
-        named[name] = reward
+        named[unused_name(_name_of(reward), {*named, *taken})] = reward
     return named
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
 
+from rollwright.config.loading import indices_by_key
 from rollwright.config.pools import Pool
 
 _DESCRIPTION = re.compile(r"<[\w.<> ]+>|.*<hidden.*", re.DOTALL)
@@ -55,10 +56,8 @@ def recorded_overrides(manifest: Mapping[str, Any]) -> tuple[list[str], list[str
 
 
 def _member(holder: Any, key: str) -> Any:
-    """As an override finds it: in a list, by its name or else by its index."""
     if isinstance(holder, list):
-        named = {str(item["name"]): item for item in holder if isinstance(item, dict) and "name" in item}
-        holder = {str(index): item for index, item in enumerate(holder)} | named
+        holder = {name: holder[index] for name, index in indices_by_key(holder).items()}
     if isinstance(holder, dict):
         return holder.get(key)
     return holder if key == "rank" else None  # A `lora` table with only a rank is recorded as that number.

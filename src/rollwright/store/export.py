@@ -36,10 +36,14 @@ def export_model(
         )
     if not source.is_dir():
         raise SettingsError(f"The run in {run.path} has no adapter, as it did not use `lora`. Leave out --adapter.")
-    if Path(os.path.realpath(dest)).is_relative_to(source.resolve()):
-        raise SettingsError(f"{dest} is in the folder that is to be copied. Choose another place.")
+    check_outside(dest, source)
     with new_path(dest) as draft:
         copy(source, draft)
+
+
+def check_outside(dest: Path, source: Path) -> None:
+    if Path(os.path.realpath(dest)).is_relative_to(source.resolve()):
+        raise SettingsError(f"{dest} is in the folder that is to be copied. Choose another place.")
 
 
 def export_episodes(run: Run, dest: Path, split: Split) -> tuple[int, int]:

@@ -23,7 +23,7 @@ from rollwright.store.origin import FIXED_IN_A_FORK, changed_keys, new_origin
 from rollwright.store.resume import JournalState, Recovery, read_history
 from rollwright.types.errors import SettingsError
 from rollwright.types.life import ForkOrigin, HeldOutScore
-from rollwright.types.step import Position, ResumeState
+from rollwright.types.step import ResumeState
 from rollwright.utils.checks import brief
 from rollwright.utils.files import remove, write_failure
 from rollwright.utils.model_source import ModelSource, pin_model
@@ -236,9 +236,8 @@ class RunFolder:
         self.fork_changes = changed = changed_keys(self._recorded_identity, identity)
         if fixed := [changed[key] for key in FIXED_IN_A_FORK if key in changed]:
             raise self._cannot_fork(fixed)
-        state.origin = self._origin = origin = new_origin(state, self._recorded_identity, identity, changed)
-        if origin.first >= state.position.reached:
-            state.position = Position(step=origin.step, reached=origin.first)
+        self._origin = new_origin(state, self._recorded_identity, identity, changed)
+        state.start_fork(self._origin)
 
     def _cannot_fork(self, changes: list[str]) -> SettingsError:
         return SettingsError(

@@ -119,9 +119,7 @@ def read_history(frames: Iterable[tuple[int, bytes]], images: ReadImage | None =
             case Kind.FORK:
                 history.forked_at, resume_state.scores, resume_state.end_request = entry["step"], [], None
             case Kind.START if entry.get("origin"):
-                origin = resume_state.origin = ForkOrigin(**entry["origin"])
-                if origin.first >= resume_state.position.reached:  # The fork has other data.
-                    resume_state.position = Position(step=origin.step, reached=origin.first)
+                resume_state.start_fork(ForkOrigin(**entry["origin"]))
             case Kind.END:
                 history.ended = entry["step"]
     if decided:

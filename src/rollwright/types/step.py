@@ -121,3 +121,8 @@ class ResumeState(Struct, kw_only=True):
     def decided(self) -> Position:
         """After the unfinished step, if there is one."""
         return self.position.after(self.unfinished[0]) if self.unfinished else self.position
+
+    def start_fork(self, origin: ForkOrigin) -> None:
+        self.origin = origin
+        if origin.first >= self.position.reached:  # The fork has other data.
+            self.position = Position(step=origin.step, reached=origin.first)

@@ -5,7 +5,7 @@ import os
 import reprlib
 import sysconfig
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from numbers import Real
 from types import FrameType
 from typing import Any
@@ -79,6 +79,15 @@ def reward_parts(value: Any, name: str) -> dict[str, float]:
     if not all(isinstance(key, str) for key in value):
         raise ValueError(f"The parts that {name!r} returned must have strings as names, not {list(value)!r}.")
     return {str(key): finite(part, f"The part {key!r} of {name!r}") for key, part in value.items()}
+
+
+def unused_name(base: str, taken: Container[str]) -> str:
+    """Users' functions can share a name, as lambdas do. The second one is `name_2`."""
+    name, count = base, 1
+    while name in taken:
+        count += 1
+        name = f"{base}_{count}"
+    return name
 
 
 def user_traceback(error: BaseException) -> str:
