@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from monitor.journals import add_step, episode, new_run, run_of, writing
 from monitor.long_episodes import answer, coding, ids, listed, read, said, shown, talk
 from rollwright.monitor.viewer.branches import Branches
-from rollwright.monitor.viewer.transcripts import headline
 from rollwright.types.step import Batch
+from rollwright.utils.user_code import headline
 
 SYSTEM = said("system", "rules")
 

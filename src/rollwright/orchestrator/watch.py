@@ -13,6 +13,7 @@ from rollwright.orchestrator.metrics import duration, has_unparsed_call, phase_s
 from rollwright.types.episode import Episode, Metrics, Split, split_of
 from rollwright.types.observation import Commonest, Observation, TaskSummary
 from rollwright.utils.redaction import without_secrets
+from rollwright.utils.user_code import headline
 
 LONG_WAIT_SECONDS = 120.0
 FIRST_WAIT_SECONDS = 30.0
@@ -140,11 +141,7 @@ class StepWatch:
 
 
 def _cause(episode: Episode) -> str:
-    """The exception, if its reason has a traceback. Otherwise the reason's first line."""
-    lines = (episode.reason or "").strip().splitlines() or ["no reason is known"]
-    frames = [place for place, line in enumerate(lines) if line.startswith('  File "')]
-    after = [line for line in lines[frames[-1] :] if line[:1].strip()] if frames else []
-    return (after or lines)[0].removesuffix(" It was at:")
+    return headline(episode.reason or "") or "no reason is known"
 
 
 def _commonest(causes: Counter[str]) -> Commonest | None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import reprlib
 import sysconfig
 import traceback
@@ -124,6 +125,14 @@ def describe(stacks: Iterable[Stack]) -> str:
 
 def it_was_at(where: str) -> str:
     return f" It was at:\n{where}" if where else ""
+
+
+def headline(reason: str) -> str:
+    """The exception that ends a traceback, or else the reason's first line."""
+    lines = [re.sub(r"^ *\| ", "", line) for line in reason.strip().splitlines()]  # As in a group of exceptions.
+    last_frame = max((number for number, line in enumerate(lines) if line.startswith('  File "')), default=len(lines))
+    raised = next((line for line in lines[last_frame:] if line[:1].strip()), None)
+    return (raised or (lines[0] if lines else "")).removesuffix(" It was at:")
 
 
 def _entry(frame: FrameType) -> tuple[str, int, str]:

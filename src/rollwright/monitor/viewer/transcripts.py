@@ -16,6 +16,7 @@ from rollwright.monitor.viewer.branches import Branches
 from rollwright.monitor.viewer.episodes import Row
 from rollwright.monitor.viewer.images import digest_of, digests_in
 from rollwright.types.episode import GroupId
+from rollwright.utils.user_code import headline
 
 COUNTED_COLUMNS = frozenset({"shared_ids", "prompt_ids", "token_ids"})
 """With these in its entry, a transcript has each turn's counts of tokens."""
@@ -62,14 +63,6 @@ def preview(entry: dict[str, Any]) -> dict[str, Any]:
         "length": len(turns),
         "stripped": entry.get("stripped", False),
     }
-
-
-def headline(reason: str) -> str:
-    """The exception that ends a traceback, or else the reason's first line."""
-    lines = [re.sub(r"^ *\| ", "", line) for line in reason.strip().splitlines()]  # As in a group of exceptions.
-    last_frame = max((number for number, line in enumerate(lines) if line.startswith('  File "')), default=len(lines))
-    raised = next((line for line in lines[last_frame:] if line[:1].strip()), None)
-    return raised or (lines[0].removesuffix(" It was at:") if lines else "")
 
 
 def transcript(row: Row, entry: dict[str, Any]) -> dict[str, Any]:
